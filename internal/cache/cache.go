@@ -1,0 +1,56 @@
+// Package cache locates the folder for Kiln's downloads and builds, and lets
+// processes share it.
+package cache
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Dir returns KILN_CACHE_DIR, or else the kiln folder in the user's cache. It
+// does not create the folder.
+func Dir() (string, error) {
+	if dir := os.Getenv("KILN_CACHE_DIR"); dir != "" {
+		return filepath.Abs(dir)
+	}
+	dir, err := os.UserCacheDir()
+	if err != nil {
+		return "", fmt.Errorf("find a cache folder: %w; set KILN_CACHE_DIR", err)
+	}
+	return filepath.Join(dir, "kiln"), nil
+}
+
+// Lock waits until no other process or goroutine is making the entry at path,
+// and keeps them out until unlock is called.
+func Lock(ctx context.Context, path string) (unlock func(), err error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return nil, fmt.Errorf("%w; set KILN_CACHE_DIR to a writable folder", err)
+	}
+	f, err := os.OpenFile(path+".lock", os.O_CREATE|os.O_RDWR, 0o644)
+	if err != nil {
+		return nil, fmt.Errorf("%w; set KILN_CACHE_DIR to a writable folder", err)
+	}
+	// A blocking flock could not be cancelled.
+	for {
+		err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+		if err == nil {
+			return func() { _ = f.Close() }, nil
+		}
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			select {
+			case <-time.After(50 * time.Millisecond):
+				continue
+			case <-ctx.Done():
+				err = ctx.Err()
+			}
+		}
+		_ = f.Close()
+		return nil, fmt.Errorf("lock %s: %w", path, err)
+	}
+}

@@ -1,0 +1,67 @@
+// Package protocol holds what the node and kiln-guest agree on: the guest's
+// devices and addresses here, and the RPC schemas in the packages below.
+package protocol
+
+// Revision is what this agent reports from Wake.
+const Revision = 1
+
+// Port is where the agent listens on the control link.
+const Port = 49983
+
+// TokenHeader carries the access token. Until the first Wake there is none.
+const TokenHeader = "X-Access-Token"
+
+// A Link is one of a guest's two network interfaces. Every guest has the same
+// addresses, because a snapshot remembers them. The agent tells the interfaces
+// apart by MAC address.
+type Link struct {
+	HostIP, GuestIP   string
+	HostMAC, GuestMAC string
+}
+
+// PrefixLength is the size of each link's subnet.
+const PrefixLength = 24
+
+// The host's MAC addresses are those that QEMU's user networking derives from
+// the host's IP addresses, so that one neighbour entry suits it and a tap.
+var (
+	// ControlLink carries the node's calls. The workload does not see it.
+	ControlLink = Link{
+		HostIP: "169.254.0.1", HostMAC: "52:55:a9:fe:00:01",
+		GuestIP: "169.254.0.2", GuestMAC: "06:00:a9:fe:00:02",
+	}
+	// WorkloadLink is the workload's eth0.
+	WorkloadLink = Link{
+		HostIP: "169.254.1.1", HostMAC: "52:55:a9:fe:01:01",
+		GuestIP: "169.254.1.2", GuestMAC: "06:00:a9:fe:01:02",
+	}
+)
+
+// Paths in the initramfs.
+const (
+	// InitPath is kiln-guest itself.
+	InitPath = "/init"
+	// ModulesDir, if present, holds uncompressed kernel modules that the agent
+	// loads in the order of their names.
+	ModulesDir = "/modules"
+)
+
+// A guest has two virtio disks, in no promised order: the read-only one is the
+// image, and the writable one is the sandbox's private ext4.
+
+// FatalPrefix starts the console line on which the agent says why it cannot go
+// on, before it stops the machine.
+const FatalPrefix = "kiln-guest: fatal: "
+
+// HTTP routes beside the RPC services.
+const (
+	// HealthRoute answers 204, with no token.
+	HealthRoute = "/health"
+	// FilesRoute is envd's upload and download.
+	FilesRoute = "/files"
+	// ArchiveRoute moves trees as tar streams, for `kiln cp`. GET sends the file
+	// or folder at ?path= under its base name. PUT unpacks into the folder at
+	// ?path=. With ?username= the result belongs to that user, else to the
+	// default user. Errors have the form of FilesRoute's.
+	ArchiveRoute = "/kiln/v1/archive"
+)
