@@ -1,0 +1,176 @@
+// Package debian reads single packages from a Debian mirror. It needs neither
+// root nor apt, so it works on any Linux host.
+//
+// Trust runs as it does in apt: the signed InRelease file lists the digest of
+// the package index, which lists the digest of each package. Nothing is
+// unpacked before its digest has been checked.
+package debian
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"strconv"
+	"strings"
+
+	"github.com/kilnvm/kiln/internal/debian/download"
+)
+
+const (
+	// Suite is the Debian release that Kiln's kernels and default image come from.
+	Suite = "trixie"
+	// PublicMirror is used unless KILN_DEBIAN_MIRROR names another.
+	PublicMirror = "https://deb.debian.org/debian"
+)
+
+// Mirror returns the URL of the mirror to use.
+func Mirror() string {
+	return strings.TrimRight(cmp.Or(strings.TrimSpace(os.Getenv("KILN_DEBIAN_MIRROR")), PublicMirror), "/")
+}
+
+// An Archive is the main component of Suite, for one architecture.
+type Archive struct {
+	mirror   string
+	scratch  string
+	progress func(string)
+	index    []byte
+}
+
+// Open fetches and verifies the mirror's package index for the Debian
+// architecture arch. Downloads pass through the folder scratch and leave
+// nothing in it. progress may be nil.
+func Open(ctx context.Context, arch, scratch string, progress func(line string)) (*Archive, error) {
+	if progress == nil {
+		progress = func(string) {}
+	}
+	a := &Archive{mirror: Mirror(), scratch: scratch, progress: progress}
+	if err := a.loadIndex(ctx, arch); err != nil {
+		return nil, fmt.Errorf("read Debian's package index: %w; KILN_DEBIAN_MIRROR selects another mirror", err)
+	}
+	return a, nil
+}
+
+func (a *Archive) loadIndex(ctx context.Context, arch string) error {
+	dist := a.mirror + "/dists/" + Suite + "/"
+	signed, err := download.Bytes(ctx, a.scratch, download.Request{URL: dist + "InRelease", MaxSize: 16 << 20, Progress: a.progress})
+	if err != nil {
+		return err
+	}
+	release, err := a.verifyRelease(signed)
+	if err != nil {
+		return err
+	}
+	name, req, err := findIndex(release, arch)
+	if err != nil {
+		return err
+	}
+	req.Progress = a.progress
+	// An index's digest names it even while the mirror is being updated.
+	req.URL = dist + path.Dir(name) + "/by-hash/SHA256/" + req.SHA256
+	f, err := download.File(ctx, a.scratch, req)
+	if errors.Is(err, download.ErrNotFound) {
+		req.URL = dist + name
+		f, err = download.File(ctx, a.scratch, req)
+	}
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	r, err := Decompress(ctx, f)
+	if err != nil {
+		return err
+	}
+	defer r.Close()
+	index := bytes.NewBufferString("\n") // so that every field follows a newline
+	if _, err := io.Copy(index, r); err != nil {
+		return fmt.Errorf("unpack %s: %w", name, err)
+	}
+	a.index = index.Bytes()
+	return nil
+}
+
+// findIndex looks up the package index in a release file. It prefers gzip,
+// which is a third larger than xz and several times quicker to unpack.
+func findIndex(release stanza, arch string) (string, download.Request, error) {
+	for _, ext := range []string{".gz", ".xz"} {
+		name := "main/binary-" + arch + "/Packages" + ext
+		for line := range strings.Lines(release["SHA256"]) {
+			if f := strings.Fields(line); len(f) == 3 && f[2] == name {
+				size, err := strconv.ParseInt(f[1], 10, 64)
+				return name, download.Request{SHA256: f[0], MaxSize: size}, err
+			}
+		}
+	}
+	return "", download.Request{}, fmt.Errorf("InRelease lists no package index for %s", arch)
+}
+
+// A Package is an entry of the index.
+type Package struct {
+	Name, Version string
+	// Depends holds the name of each dependency, or of its first alternative.
+	Depends []string
+	// Filename, Size and SHA256 describe the .deb file.
+	Filename string
+	Size     int64
+	SHA256   string
+}
+
+// Package returns the newest version of the named package.
+func (a *Archive) Package(name string) (Package, error) {
+	var newest stanza
+	key := []byte("\nPackage: " + name + "\n")
+	for rest := a.index; ; {
+		i := bytes.Index(rest, key)
+		if i < 0 {
+			break
+		}
+		text, _, _ := bytes.Cut(rest[i+1:], []byte("\n\n"))
+		rest = rest[i+len(key):]
+		if s := parseStanza(text); newest == nil || compareVersions(s["Version"], newest["Version"]) > 0 {
+			newest = s
+		}
+	}
+	if newest == nil {
+		return Package{}, fmt.Errorf("the mirror has no package %s in Debian %s", name, Suite)
+	}
+	p := Package{Name: name, Version: newest["Version"], Filename: newest["Filename"], SHA256: newest["SHA256"]}
+	p.Size, _ = strconv.ParseInt(newest["Size"], 10, 64)
+	if p.Filename == "" || p.Size <= 0 || len(p.SHA256) != 64 {
+		return Package{}, fmt.Errorf("the mirror's index lacks the file name, size or SHA-256 of %s", name)
+	}
+	for dep := range strings.SplitSeq(newest["Depends"], ",") {
+		if words := strings.Fields(dep); len(words) > 0 {
+			p.Depends = append(p.Depends, words[0])
+		}
+	}
+	return p, nil
+}
+
+// A stanza is one paragraph of a control file. Continuation lines are joined
+// by newlines.
+type stanza map[string]string
+
+func parseStanza(text []byte) stanza {
+	fields := map[string][]string{}
+	var key string
+	lines := bufio.NewScanner(bytes.NewReader(text))
+	lines.Buffer(nil, len(text)+1)
+	for lines.Scan() {
+		value := lines.Text()
+		if !strings.HasPrefix(value, " ") && !strings.HasPrefix(value, "\t") {
+			key, value, _ = strings.Cut(value, ":")
+		}
+		fields[key] = append(fields[key], strings.TrimSpace(value))
+	}
+	s := stanza{}
+	for key, values := range fields {
+		s[key] = strings.Join(values, "\n")
+	}
+	return s
+}
