@@ -1,0 +1,127 @@
+// Package layercache keeps downloaded layers in a folder that any number of
+// processes may share.
+//
+// It needs no locks. An entry appears by rename, only once its digest is known
+// to be right, and is checked again at every use. Users hold entries open, so
+// eviction never disturbs them.
+package layercache
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/kilnvm/kiln/rootfs/internal/source"
+)
+
+const (
+	partialPrefix = "partial-"
+	// A download that has not grown for this long has lost its process.
+	abandonedAfter = time.Hour
+)
+
+// Cache is a folder of layers.
+type Cache struct {
+	dir   string
+	limit int64
+}
+
+// Open returns the cache below dir, which Trim holds to limit bytes.
+func Open(dir string, limit int64) (*Cache, error) {
+	c := &Cache{filepath.Join(dir, "layers-v1"), limit}
+	err := os.MkdirAll(dir, 0o755)
+	if err == nil {
+		err = os.MkdirAll(c.dir, 0o700) // layers may be private
+	}
+	if err != nil {
+		return nil, fmt.Errorf("make the layer cache: %w; set KILN_CACHE_DIR to a writable folder", err)
+	}
+	return c, nil
+}
+
+// path gives each origin its own entries: one registry's word that a user may
+// read a digest must not unlock what came from another.
+func (c *Cache) path(origin string, d v1.Descriptor) string {
+	return filepath.Join(c.dir, fmt.Sprintf("%x", sha256.Sum256([]byte(origin+" "+d.Digest.String()))))
+}
+
+// Get returns the layer if the cache has a sound copy from origin and allowed
+// agrees; otherwise nil.
+func (c *Cache) Get(ctx context.Context, origin string, d v1.Descriptor, allowed func() bool) *os.File {
+	f, err := os.Open(c.path(origin, d))
+	if err != nil {
+		return nil
+	}
+	// A bad entry is left for Put to replace: the descriptor may be what is wrong.
+	if !allowed() || copyVerified(ctx, io.Discard, f, d) != nil {
+		_ = f.Close()
+		return nil
+	}
+	now := time.Now()
+	_ = os.Chtimes(f.Name(), now, now)
+	return f
+}
+
+// Put stores r if it matches d, and returns the open entry.
+func (c *Cache) Put(ctx context.Context, origin string, d v1.Descriptor, r io.Reader) (*os.File, error) {
+	f, err := os.CreateTemp(c.dir, partialPrefix)
+	if err != nil {
+		return nil, err
+	}
+	if err = copyVerified(ctx, f, r, d); err == nil {
+		err = os.Rename(f.Name(), c.path(origin, d))
+	}
+	if err != nil {
+		_ = f.Close()
+		_ = os.Remove(f.Name())
+		return nil, err
+	}
+	return f, nil
+}
+
+func copyVerified(ctx context.Context, w io.Writer, r io.Reader, d v1.Descriptor) error {
+	r, err := source.Verify(ctx, r, d.Digest, d.Size)
+	if err != nil {
+		return err
+	}
+	_, err = io.CopyBuffer(struct{ io.Writer }{w}, r, make([]byte, 256<<10))
+	return err
+}
+
+// Trim removes abandoned downloads, and the least recently used layers beyond
+// the limit. What it cannot remove waits for the next call.
+func (c *Cache) Trim() {
+	entries, _ := os.ReadDir(c.dir)
+	var layers []fs.FileInfo
+	for _, e := range entries {
+		info, err := e.Info()
+		switch {
+		case err != nil:
+		case strings.HasPrefix(e.Name(), partialPrefix):
+			if time.Since(info.ModTime()) > abandonedAfter {
+				_ = os.Remove(filepath.Join(c.dir, e.Name()))
+			}
+		default:
+			layers = append(layers, info)
+		}
+	}
+	slices.SortFunc(layers, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	left := c.limit
+	for _, info := range layers {
+		// Even a tiny file takes a block.
+		if size := max(info.Size(), 4096); size <= left {
+			left -= size
+		} else {
+			_ = os.Remove(filepath.Join(c.dir, info.Name()))
+		}
+	}
+}

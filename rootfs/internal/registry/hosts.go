@@ -1,0 +1,155 @@
+package registry
+
+import (
+	"bytes"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/google/go-containerregistry/pkg/name"
+)
+
+// Host is the configuration of one registry.
+type Host struct {
+	Mirrors  []string
+	CAFile   string
+	Insecure bool
+}
+
+// daemonConfig is what we use of Docker's daemon.json.
+type daemonConfig struct {
+	Mirrors  []string `json:"registry-mirrors"`
+	Insecure []string `json:"insecure-registries"`
+}
+
+// absent reports whether one of Docker's files is not there for this user.
+func absent(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission)
+}
+
+func readDaemonConfig(dir string) (daemonConfig, error) {
+	var config daemonConfig
+	path := filepath.Join(dir, "daemon.json")
+	raw, err := os.ReadFile(path)
+	if err != nil && !absent(err) {
+		return config, err
+	}
+	if raw = bytes.TrimSpace(bytes.TrimPrefix(raw, []byte("\ufeff"))); len(raw) > 0 {
+		if err := json.Unmarshal(raw, &config); err != nil {
+			return config, fmt.Errorf("read %s: %w", path, err)
+		}
+	}
+	return config, nil
+}
+
+func hostname(host string) string { return (&url.URL{Host: host}).Hostname() }
+
+func isLoopback(host string) bool {
+	host = hostname(host)
+	addr, err := netip.ParseAddr(host)
+	return host == "localhost" || err == nil && addr.IsLoopback()
+}
+
+func (d daemonConfig) insecure(host string) bool {
+	addr, _ := netip.ParseAddr(hostname(host))
+	return slices.ContainsFunc(d.Insecure, func(entry string) bool {
+		if prefix, err := netip.ParsePrefix(entry); err == nil {
+			return prefix.Contains(addr)
+		}
+		return host == strings.TrimPrefix(strings.TrimPrefix(entry, "http://"), "https://")
+	})
+}
+
+func (c *Client) host(host string) Host {
+	if h, ok := c.Hosts[host]; ok || host != name.DefaultRegistry {
+		return h
+	}
+	return c.Hosts["docker.io"]
+}
+
+// endpoint is one place to ask for a repository.
+type endpoint struct {
+	host, repo string
+	mirror     bool
+	plainHTTP  bool // may be used if HTTPS fails
+	skipVerify bool
+}
+
+// endpoints lists a repository's mirrors, and then its own registry.
+func (c *Client) endpoints(repo name.Repository) ([]endpoint, error) {
+	daemon, err := readDaemonConfig(c.DockerDir)
+	if err != nil {
+		return nil, err
+	}
+	at := func(host, path string) endpoint {
+		insecure := c.host(host).Insecure || daemon.insecure(host)
+		return endpoint{host: host, repo: path, plainHTTP: insecure || isLoopback(host), skipVerify: insecure}
+	}
+	mirrors := c.host(repo.RegistryStr()).Mirrors
+	if repo.RegistryStr() == name.DefaultRegistry {
+		mirrors = slices.Concat(mirrors, daemon.Mirrors)
+	}
+	var all []endpoint
+	for _, mirror := range mirrors {
+		if !strings.Contains(mirror, "://") {
+			mirror = "https://" + mirror
+		}
+		u, err := url.Parse(mirror)
+		if err != nil || u.Host == "" || u.User != nil || u.Scheme != "https" && u.Scheme != "http" {
+			return nil, fmt.Errorf("a mirror of %s is not of the form [https://]HOST[/PREFIX]", repo.RegistryStr())
+		}
+		prefix := strings.TrimPrefix(strings.TrimSuffix(u.Path, "/")+"/", "/v2/")
+		e := at(u.Host, strings.TrimPrefix(prefix, "/")+repo.RepositoryStr())
+		e.mirror, e.plainHTTP = true, e.plainHTTP || u.Scheme == "http"
+		all = append(all, e)
+	}
+	return append(all, at(repo.RegistryStr(), repo.RepositoryStr())), nil
+}
+
+// tlsConfig adds a host's own authorities to the system's.
+func (c *Client) tlsConfig(host string) (*tls.Config, error) {
+	roots, err := x509.SystemCertPool()
+	if err != nil {
+		roots = x509.NewCertPool()
+	}
+	config := &tls.Config{RootCAs: roots}
+	trust := func(path string) error {
+		pem, err := os.ReadFile(path)
+		if err == nil && !roots.AppendCertsFromPEM(bytes.TrimPrefix(pem, []byte("\ufeff"))) {
+			err = fmt.Errorf("%s holds no PEM certificate", path)
+		}
+		return err
+	}
+	if path := c.host(host).CAFile; path != "" {
+		if err := trust(path); err != nil {
+			return nil, fmt.Errorf("read the CA file for %s: %w", host, err)
+		}
+	}
+	dir := filepath.Join(c.DockerDir, "certs.d", host)
+	files, _ := os.ReadDir(dir)
+	for _, file := range files {
+		path := filepath.Join(dir, file.Name())
+		var err error
+		if strings.HasSuffix(path, ".crt") {
+			err = trust(path)
+		} else if base, ok := strings.CutSuffix(path, ".cert"); ok && !c.Anonymous {
+			var pair tls.Certificate
+			if pair, err = tls.LoadX509KeyPair(path, base+".key"); err == nil {
+				config.Certificates = append(config.Certificates, pair)
+			}
+		}
+		if err != nil && !absent(err) {
+			return nil, fmt.Errorf("read Docker's certificates for %s: %w", host, err)
+		}
+	}
+	return config, nil
+}

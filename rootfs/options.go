@@ -1,0 +1,132 @@
+package rootfs
+
+import (
+	"cmp"
+	"context"
+	"runtime"
+	"time"
+
+	"github.com/google/go-containerregistry/pkg/authn"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/kilnvm/kiln/internal/cache"
+	"github.com/kilnvm/kiln/rootfs/internal/fault"
+	"github.com/kilnvm/kiln/rootfs/internal/layercache"
+	"github.com/kilnvm/kiln/rootfs/internal/registry"
+	"github.com/kilnvm/kiln/rootfs/internal/source"
+)
+
+// Options adjust Build and Export. The zero value works.
+type Options struct {
+	// CacheDir is the folder below which pulled layers are kept. Empty means
+	// KILN_CACHE_DIR, or else the user's cache folder.
+	CacheDir string
+	// Platform is OS/ARCH[/VARIANT], as in "linux/amd64". Empty means this machine's.
+	Platform string
+	// Credentials are for the image's own registry, never its mirrors. Nil
+	// means those of Docker's configuration and helpers, unless Anonymous.
+	Credentials *Credentials
+	// Anonymous keeps this machine's credentials out of a pull made for someone
+	// else: Docker's config.json, its helpers and its client certificates.
+	Anonymous bool
+	// Registries configures registries by host, with the port if there is one.
+	// Docker Hub is "docker.io".
+	Registries map[string]Registry
+	// Limits bound what an image may cost.
+	Limits Limits
+	// Progress, if set, receives lines for a person to read, one at a time and
+	// about one a second.
+	Progress func(line string)
+}
+
+// Registry configures one registry. Docker's /etc/docker/certs.d, and the
+// registry-mirrors and insecure-registries of its daemon.json, apply as well.
+// A registry on loopback may always use plain HTTP.
+type Registry struct {
+	Mirrors  []string // [https://]HOST[/PREFIX], tried in order before the registry
+	CAFile   string   // PEM authorities to trust besides the system's
+	Insecure bool     // allow plain HTTP and unverified certificates
+}
+
+// Credentials log in to a registry: by name and password, by an OAuth refresh
+// token (IdentityToken), or by a ready bearer token (RegistryToken).
+type Credentials struct {
+	Username, Password, IdentityToken, RegistryToken string
+}
+
+// Limits bound all of an image's layers together, counting what later layers
+// delete. A zero field means the default.
+type Limits struct {
+	Size      int64 // unpacked bytes; 128 GiB
+	Entries   int   // files, directories, links and whiteouts; 2,000,000
+	Depth     int   // components of a path; 256
+	CacheSize int64 // bytes of layers that the cache keeps between pulls; 20 GiB
+}
+
+func (l Limits) withDefaults() Limits {
+	return Limits{
+		Size:      cmp.Or(l.Size, 128<<30),
+		Entries:   cmp.Or(l.Entries, 2_000_000),
+		Depth:     cmp.Or(l.Depth, 256),
+		CacheSize: cmp.Or(l.CacheSize, 20<<30),
+	}
+}
+
+func (o Options) platform() (v1.Platform, error) {
+	p, err := v1.ParsePlatform(cmp.Or(o.Platform, "linux/"+runtime.GOARCH))
+	if err != nil || p.OS != "linux" || p.Architecture == "" {
+		return v1.Platform{}, fault.Invalid("the platform %q is not of the form linux/amd64 or linux/arm64", o.Platform)
+	}
+	return *p, nil
+}
+
+// open returns the image with all its layers at hand.
+func (o Options) open(ctx context.Context, image, scratchDir string, p *progress) (*source.Image, error) {
+	platform, err := o.platform()
+	if err != nil {
+		return nil, err
+	}
+	limits := o.Limits.withDefaults()
+	if !IsLocal(image) {
+		return o.pull(ctx, image, platform, limits, p)
+	}
+	im, err := source.Local{Platform: platform, ScratchDir: scratchDir, MaxSize: limits.Size}.Open(ctx, image)
+	if err != nil {
+		return nil, err
+	}
+	if err := im.CheckSize(limits.Size); err != nil {
+		_ = im.Close()
+		return nil, err
+	}
+	return im, nil
+}
+
+func (o Options) pull(ctx context.Context, image string, platform v1.Platform, limits Limits, p *progress) (*source.Image, error) {
+	ref, err := registry.Parse(image)
+	if err != nil {
+		return nil, err
+	}
+	dir := o.CacheDir
+	if dir == "" {
+		if dir, err = cache.Dir(); err != nil {
+			return nil, err
+		}
+	}
+	layers, err := layercache.Open(dir, limits.CacheSize)
+	if err != nil {
+		return nil, err
+	}
+	client := &registry.Client{
+		Platform: platform, Anonymous: o.Anonymous, Hosts: map[string]registry.Host{}, DockerDir: "/etc/docker",
+		Cache: layers, MaxSize: limits.Size, Patience: 20 * time.Second, Backoff: 200 * time.Millisecond,
+		Note: p.note, Meter: p.meter,
+	}
+	for host, r := range o.Registries {
+		client.Hosts[host] = registry.Host(r)
+	}
+	if c := o.Credentials; c != nil {
+		client.Auth = &authn.AuthConfig{Username: c.Username, Password: c.Password, IdentityToken: c.IdentityToken, RegistryToken: c.RegistryToken}
+	}
+	p.note("resolving " + ref.Name())
+	return client.Pull(ctx, ref)
+}
