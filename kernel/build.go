@@ -211,7 +211,7 @@ func findTree(dir string) (string, error) {
 }
 
 // expectedObjects is roughly how many files the fragments have make compile.
-const expectedObjects = 1500
+const expectedObjects = 1540
 
 func compileProgress(o Options) func(line string) {
 	objects, start, reported := 0, time.Now(), time.Now()

@@ -3,14 +3,17 @@ package debian
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"strings"
 	"time"
 
 	"github.com/ProtonMail/go-crypto/openpgp"
+	"github.com/ProtonMail/go-crypto/openpgp/armor"
 	"github.com/ProtonMail/go-crypto/openpgp/clearsign"
 	pgperrors "github.com/ProtonMail/go-crypto/openpgp/errors"
 )
@@ -24,15 +27,15 @@ func (a *Archive) verifyRelease(signed []byte) (stanza, error) {
 	if block == nil {
 		return nil, errors.New("InRelease is not a signed release file")
 	}
-	keyring, keys, required, err := loadKeyring()
+	ring, err := loadKeyring()
 	if err != nil {
 		return nil, err
 	}
-	_, err = block.VerifySignature(keys, nil)
+	_, err = block.VerifySignature(ring.keys, nil)
 	switch {
 	case err == nil:
-	case required || !errors.Is(err, pgperrors.ErrUnknownIssuer):
-		return nil, fmt.Errorf("InRelease does not verify against %s: %w", keyring, err)
+	case ring.required || !errors.Is(err, pgperrors.ErrUnknownIssuer):
+		return nil, fmt.Errorf("InRelease does not verify against %s: %w", ring.path, err)
 	case strings.HasPrefix(a.mirror, "https://"):
 		a.progress("this host has no signing key for Debian " + Suite + ", so only HTTPS vouches for the mirror")
 	default:
@@ -49,30 +52,77 @@ func (a *Archive) verifyRelease(signed []byte) (stanza, error) {
 	return release, nil
 }
 
-// loadKeyring reads the keys that may sign the archive. A signature is required
-// if the user chose the keyring or if it has a key for Suite: the mirror must
-// not be able to escape the check by signing with a key of its own.
-func loadKeyring() (path string, keys openpgp.EntityList, required bool, err error) {
+// A keyring holds the keys that may sign the archive.
+type keyring struct {
+	path string
+	data []byte
+	keys openpgp.EntityList
+	// required is set if the user chose the keyring or if it has a key for
+	// Suite. The mirror must not escape the check by signing with its own key.
+	required bool
+}
+
+func loadKeyring() (keyring, error) {
 	chosen := os.Getenv("KILN_DEBIAN_KEYRING")
-	path, required = cmp.Or(chosen, systemKeyring), chosen != ""
-	data, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) && !required {
-		return path, nil, false, nil
+	k := keyring{path: cmp.Or(chosen, systemKeyring), required: chosen != ""}
+	var err error
+	if k.data, err = os.ReadFile(k.path); errors.Is(err, fs.ErrNotExist) && !k.required {
+		return k, nil
+	}
+	if err == nil && bytes.Contains(k.data, []byte("-----BEGIN PGP")) {
+		k.data, err = dearmor(k.data)
+	}
+	if err == nil {
+		k.keys, err = openpgp.ReadKeyRing(bytes.NewReader(k.data))
 	}
 	if err != nil {
-		return "", nil, false, fmt.Errorf("read keyring: %w", err)
+		return k, fmt.Errorf("read keyring %s: %w", k.path, err)
 	}
-	read := openpgp.ReadKeyRing
-	if bytes.Contains(data, []byte("-----BEGIN PGP")) {
-		read, data = openpgp.ReadArmoredKeyRing, bytes.TrimPrefix(data, []byte("\ufeff"))
-	}
-	if keys, err = read(bytes.NewReader(data)); err != nil {
-		return "", nil, false, fmt.Errorf("read keyring %s: %w", path, err)
-	}
-	for _, key := range keys {
+	for _, key := range k.keys {
 		for name := range key.Identities {
-			required = required || strings.Contains(name, "/"+Suite+")")
+			k.required = k.required || strings.Contains(name, "/"+Suite+")")
 		}
 	}
-	return path, keys, required, nil
+	return k, nil
+}
+
+func dearmor(text []byte) ([]byte, error) {
+	block, err := armor.Decode(bytes.NewReader(bytes.TrimPrefix(text, []byte("\ufeff"))))
+	if err != nil {
+		return nil, err
+	}
+	return io.ReadAll(block.Body)
+}
+
+// Keyring returns keys with which apt can verify the mirror, in OpenPGP's binary
+// form. A host that has no key for Suite gets Debian's current ones from the
+// mirror, under the rules of Open.
+func Keyring(ctx context.Context, scratch string, progress func(line string)) ([]byte, error) {
+	ring, err := loadKeyring()
+	if err != nil {
+		return nil, err
+	}
+	if ring.required {
+		return ring.data, nil
+	}
+	a, err := Open(ctx, "amd64", scratch, progress)
+	if err != nil {
+		return nil, err
+	}
+	p, err := a.Package("debian-archive-keyring")
+	if err != nil {
+		return nil, err
+	}
+	var data []byte
+	err = a.Walk(ctx, p, func(name string, content io.Reader) (err error) {
+		// One of the .gpg and .pgp names is a link to the other.
+		if strings.HasPrefix(name, "/usr/share/keyrings/debian-archive-keyring.") {
+			data, err = io.ReadAll(content)
+		}
+		return err
+	})
+	if err == nil && data == nil {
+		err = fmt.Errorf("%s holds no keyring", p.Name)
+	}
+	return data, err
 }

@@ -35,7 +35,7 @@ var needs = map[Need]struct {
 	packages []string
 }{
 	NeedRun:         {packages: []string{"ca-certificates", "e2fsprogs"}},
-	NeedBase:        {packages: []string{"ca-certificates", "mmdebstrap"}},
+	NeedBase:        {packages: []string{"ca-certificates", "mmdebstrap", "uidmap"}},
 	NeedKernel:      {packages: []string{"bc", "bison", "flex", "gcc", "libc6-dev", "libelf-dev", "make", "xz-utils"}},
 	NeedTest:        {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "busybox-static", "libcap2-bin", "musl"}},
 	NeedTestAll:     {includes: []Need{NeedTest}, packages: []string{"docker-registry", "umoci"}},
@@ -61,6 +61,7 @@ var provides = map[string]func() bool{
 	"mmdebstrap":      program("mmdebstrap"),
 	"musl":            file("/lib/ld-musl-*.so.1"),
 	qemuPackage:       program("qemu-system-x86_64"),
+	"uidmap":          func() bool { return os.Geteuid() == 0 || findProgram("newuidmap") != "" },
 	"umoci":           program("umoci"),
 	"xfsprogs":        program("mkfs.xfs"),
 	"xz-utils":        program("xz"),

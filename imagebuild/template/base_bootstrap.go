@@ -1,0 +1,169 @@
+package template
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/debian"
+	"github.com/kilnvm/kiln/internal/doctor"
+)
+
+// bootstrapBase runs mmdebstrap and hands the tar that it writes to consume.
+func bootstrapBase(ctx context.Context, progress func(string), consume func(tree io.Reader) error) error {
+	if err := doctor.Require(doctor.NeedBase); err != nil {
+		return err
+	}
+	// Not in the cache: apt reads these files under another uid, to which a
+	// home folder may be closed.
+	scratch, err := os.MkdirTemp("", "kiln-base-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(scratch)
+	mode, err := chooseBaseMode(ctx)
+	if err != nil {
+		return err
+	}
+	keys, err := debian.Keyring(ctx, scratch, progress)
+	if err != nil {
+		return err
+	}
+	keyring := filepath.Join(scratch, "keyring.gpg")
+	if err := errors.Join(os.WriteFile(keyring, keys, 0o644), os.Chmod(keyring, 0o644), os.Chmod(scratch, 0o755)); err != nil {
+		return err
+	}
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	cmd := mode.command(ctx, append(mode.flags,
+		"--variant=apt", "--format=tar", "--verbose", "--keyring="+keyring,
+		"--include="+strings.Join(basePackages, ","),
+		`--aptopt=Acquire::Retries "3"`, "--dpkgopt=force-unsafe-io",
+		// As --dpkgopt, these would send every essential package through a slow filter.
+		`--extract-hook=printf %s '`+baseNoDocs+`' >"$1/etc/dpkg/dpkg.cfg.d/no-docs"`,
+		`--customize-hook=chroot "$1" `+baseSetup,
+		debian.Suite, "-", "deb "+debian.Mirror()+" "+debian.Suite+" main"))
+	progress("building Debian " + debian.Suite + " with mmdebstrap, " + mode.name)
+
+	tree, err := cmd.StdoutPipe()
+	if err != nil {
+		return err
+	}
+	log, err := cmd.StderrPipe()
+	if err != nil {
+		return err
+	}
+	// Pdeathsig fires when the starting thread ends, so keep it.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	consumed := make(chan error, 1)
+	go func() {
+		err := consume(tree)
+		_, _ = io.Copy(io.Discard, tree) // lets mmdebstrap finish and remove its tree
+		consumed <- err
+	}()
+	tail := followBaseLog(log, progress)
+	consumeErr := <-consumed
+	if err := cmd.Wait(); ctx.Err() != nil {
+		return ctx.Err()
+	} else if err != nil {
+		return fmt.Errorf("mmdebstrap: %w\n%s", err, tail)
+	}
+	return consumeErr
+}
+
+// baseSteps turns lines of mmdebstrap's log into progress.
+var baseSteps = map[string]string{
+	"I: running apt-get update":     "reading the package index",
+	"I: downloading packages":       "downloading the essential packages",
+	"I: installing essential":       "installing the essential packages",
+	"I: installing remaining":       "installing git, curl, sudo and Python",
+	"Setting up python3-minimal":    "compiling Python's modules",
+	"Setting up ca-certificates":    "adding CA certificates",
+	"I: cleaning package lists and": "packing the image",
+}
+
+// followBaseLog reports progress until the log ends, and returns its last lines.
+func followBaseLog(log io.Reader, progress func(string)) string {
+	var tail []string
+	for lines := bufio.NewReader(log); ; {
+		line, err := lines.ReadString('\n')
+		for prefix, step := range baseSteps {
+			if strings.HasPrefix(line, prefix) {
+				progress(step)
+			}
+		}
+		tail = append(tail[max(0, len(tail)-20):], line)
+		if err != nil {
+			return strings.TrimSpace(strings.Join(tail, ""))
+		}
+	}
+}
+
+// A baseMode is a way to let mmdebstrap enter a tree and give its files owners.
+type baseMode struct {
+	name string
+	// wrapper is the command that mmdebstrap runs under, if any.
+	wrapper []string
+	flags   []string
+}
+
+// chooseBaseMode returns the quickest mode that works for this process.
+func chooseBaseMode(ctx context.Context) (baseMode, error) {
+	works := func(command ...string) bool {
+		cmd := exec.CommandContext(ctx, command[0], command[1:]...)
+		cmd.Env = baseEnvironment()
+		return cmd.Run() == nil
+	}
+	switch {
+	case os.Geteuid() == 0:
+		// No package here needs /proc or /sys. Without mounts, a plain container
+		// will do, and a killed build leaves none behind.
+		return baseMode{name: "as root", flags: []string{"--mode=root", "--skip=chroot/mount"}}, nil
+	case works("mmdebstrap", "--unshare-helper", "true"):
+		return baseMode{name: "in a user namespace", flags: []string{"--mode=unshare", "--skip=chroot/mount/proc,chroot/mount/sys"}}, nil
+	}
+	if ctx.Err() != nil {
+		return baseMode{}, ctx.Err()
+	}
+	return baseMode{}, errors.New("this user cannot make a user namespace with subordinate ids: install uidmap and run `sudo usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 $USER`, or run this once as root")
+}
+
+func (m baseMode) command(ctx context.Context, args []string) *exec.Cmd {
+	// The umask would show in the modes of the image's files.
+	shell := append([]string{"-c", `umask 022 && exec "$@"`, "sh"}, m.wrapper...)
+	cmd := exec.CommandContext(ctx, "/bin/sh", append(append(shell, "mmdebstrap"), args...)...)
+	cmd.Dir, cmd.Env = "/", baseEnvironment()
+	// mmdebstrap cleans up on an interrupt to its whole group, as from a terminal.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGINT}
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGINT) }
+	cmd.WaitDelay = time.Minute
+	return cmd
+}
+
+// baseEnvironment passes on only what it takes to reach the mirror, since the
+// packages' scripts see it too.
+func baseEnvironment() []string {
+	env := []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin:" + os.Getenv("PATH")}
+	for _, name := range []string{"TMPDIR", "http_proxy", "https_proxy", "no_proxy"} {
+		// apt reads proxies from the lower-case names alone.
+		if value := cmp.Or(os.Getenv(name), os.Getenv(strings.ToUpper(name))); value != "" {
+			env = append(env, name+"="+value)
+		}
+	}
+	return env
+}

@@ -1,0 +1,184 @@
+package template
+
+import (
+	"archive/tar"
+	"bufio"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"time"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/empty"
+	"github.com/google/go-containerregistry/pkg/v1/layout"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+	"github.com/google/go-containerregistry/pkg/v1/partial"
+	"github.com/google/go-containerregistry/pkg/v1/types"
+	"github.com/klauspost/compress/zstd"
+)
+
+// writeBaseLayout turns the tar of a bootstrapped tree into an OCI layout in dir.
+func writeBaseLayout(dir string, tree io.Reader) error {
+	out, err := layout.Write(dir, empty.Index)
+	if err != nil {
+		return err
+	}
+	layer, err := writeBaseLayer(filepath.Join(dir, "blobs", "sha256"), tree)
+	if err != nil {
+		return err
+	}
+	image := mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON)
+	image, err = mutate.ConfigFile(image, &v1.ConfigFile{
+		OS: "linux", Architecture: "amd64", Config: baseConfig, RootFS: v1.RootFS{Type: "layers"},
+	})
+	if err != nil {
+		return err
+	}
+	if image, err = mutate.AppendLayers(image, layer); err != nil {
+		return err
+	}
+	return out.AppendImage(image,
+		layout.WithPlatform(v1.Platform{OS: "linux", Architecture: "amd64"}),
+		layout.WithAnnotations(map[string]string{"org.opencontainers.image.ref.name": "latest"}))
+}
+
+// A baseLayer is a blob whose digests were taken as it was written.
+type baseLayer struct {
+	path           string
+	digest, diffID v1.Hash
+	size           int64
+}
+
+func (l baseLayer) Digest() (v1.Hash, error)            { return l.digest, nil }
+func (l baseLayer) DiffID() (v1.Hash, error)            { return l.diffID, nil }
+func (l baseLayer) Size() (int64, error)                { return l.size, nil }
+func (l baseLayer) MediaType() (types.MediaType, error) { return types.OCILayerZStd, nil }
+func (l baseLayer) Compressed() (io.ReadCloser, error)  { return os.Open(l.path) }
+
+func writeBaseLayer(blobs string, tree io.Reader) (v1.Layer, error) {
+	if err := os.MkdirAll(blobs, 0o755); err != nil {
+		return nil, err
+	}
+	f, err := os.Create(filepath.Join(blobs, "layer"))
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	digest, diffID := sha256.New(), sha256.New()
+	packed, err := zstd.NewWriter(io.MultiWriter(f, digest), zstd.WithEncoderLevel(zstd.SpeedFastest))
+	if err != nil {
+		return nil, err
+	}
+	err = finishBaseTree(tar.NewWriter(io.MultiWriter(packed, diffID)), tar.NewReader(bufio.NewReaderSize(tree, 1<<20)))
+	if err := errors.Join(err, packed.Close(), f.Sync()); err != nil {
+		return nil, err
+	}
+	l := baseLayer{
+		digest: v1.Hash{Algorithm: "sha256", Hex: fmt.Sprintf("%x", digest.Sum(nil))},
+		diffID: v1.Hash{Algorithm: "sha256", Hex: fmt.Sprintf("%x", diffID.Sum(nil))},
+	}
+	l.path = filepath.Join(blobs, l.digest.Hex)
+	if l.size, err = f.Seek(0, io.SeekCurrent); err != nil {
+		return nil, err
+	}
+	if err := os.Rename(f.Name(), l.path); err != nil {
+		return nil, err
+	}
+	return partial.CompressedToLayer(l)
+}
+
+// finishBaseTree copies the tree, less what the image must not have, plus baseFiles.
+func finishBaseTree(out *tar.Writer, in *tar.Reader) error {
+	buf := make([]byte, 256<<10)
+	for {
+		h, err := in.Next()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err != nil {
+			return err
+		}
+		if droppedFromBase(h) {
+			continue
+		}
+		// A build host that labels its files labels these too.
+		for key := range h.PAXRecords {
+			if key != "SCHILY.xattr.security.capability" {
+				delete(h.PAXRecords, key)
+			}
+		}
+		h.Xattrs = nil //nolint:staticcheck // the reader fills it, and the writer would put the labels back
+		if err := out.WriteHeader(h); err != nil {
+			return err
+		}
+		if _, err := io.CopyBuffer(out, in, buf); err != nil {
+			return err
+		}
+	}
+	for _, f := range baseFiles {
+		h := &tar.Header{Name: "./" + f.name, Mode: f.mode, Size: int64(len(f.content)), ModTime: time.Now().Truncate(time.Second)}
+		if err := out.WriteHeader(h); err != nil {
+			return err
+		}
+		if _, err := io.WriteString(out, f.content); err != nil {
+			return err
+		}
+	}
+	return out.Close()
+}
+
+func droppedFromBase(h *tar.Header) bool {
+	name := path.Clean(h.Name)
+	under := func(dir string) bool { return strings.HasPrefix(name, dir+"/") }
+	for _, f := range baseFiles {
+		if f.name == name {
+			return true
+		}
+	}
+	switch {
+	case under("dev"): // differs with the builder's privileges, and a guest mounts its own
+		return true
+	case name == "etc/apt/sources.list", path.Base(name) == "99mmdebstrap": // the builder's mirror and options
+		return true
+	case h.Typeflag == tar.TypeDir:
+		return false
+	// The essential packages are first unpacked without dpkg and its filters.
+	case under("usr/share/doc"):
+		return path.Base(name) != "copyright" && path.Dir(name) != "usr/share/doc"
+	case under("usr/share/locale"):
+		return path.Dir(name) != "usr/share/locale"
+	}
+	return under("usr/share/info") || under("usr/share/man")
+}
+
+// baseIsWhole reports whether dir holds an image with all its blobs.
+func baseIsWhole(dir string) bool {
+	index, err := layout.ImageIndexFromPath(dir)
+	if err != nil {
+		return false
+	}
+	list, err := index.IndexManifest()
+	if err != nil || len(list.Manifests) != 1 {
+		return false
+	}
+	image, err := index.Image(list.Manifests[0].Digest)
+	if err != nil {
+		return false
+	}
+	manifest, err := image.Manifest()
+	if err != nil {
+		return false
+	}
+	for _, blob := range append([]v1.Descriptor{manifest.Config}, manifest.Layers...) {
+		info, err := os.Stat(filepath.Join(dir, "blobs", blob.Digest.Algorithm, blob.Digest.Hex))
+		if err != nil || info.Size() != blob.Size {
+			return false
+		}
+	}
+	return true
+}

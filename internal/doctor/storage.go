@@ -1,0 +1,73 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// minimumSpace is about what the default template and one sandbox take.
+	minimumSpace = 2 << 30
+	lowSpace     = 10 << 30
+)
+
+// nearestExisting returns dir, or else the ancestor that it would be made in.
+func nearestExisting(dir string) string {
+	dir, _ = filepath.Abs(dir)
+	for {
+		if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) || dir == filepath.Dir(dir) {
+			return dir
+		}
+		dir = filepath.Dir(dir)
+	}
+}
+
+func checkReflink(dataDir string) Finding {
+	dir := nearestExisting(dataDir)
+	var files [2]*os.File
+	for i := range files {
+		f, err := os.CreateTemp(dir, ".doctor-")
+		if err != nil {
+			return fail(fmt.Sprintf("cannot write in %s: %v", dir, errors.Unwrap(err)),
+				"the node cannot keep its state", "choose a writable folder with --data-dir")
+		}
+		_ = os.Remove(f.Name())
+		defer f.Close()
+		files[i] = f
+	}
+	_, err := files[0].Write(make([]byte, 4096))
+	if err == nil {
+		err = unix.IoctlFileClone(int(files[1].Fd()), int(files[0].Fd()))
+	}
+	if err != nil {
+		return warn(fmt.Sprintf("%s cannot clone files: %v", dir, err),
+			"disks and memory files are copied, which takes more time and space", "put the data folder on XFS or Btrfs")
+	}
+	return ok(dir + " can clone files")
+}
+
+func checkSpace(dataDir string) Finding {
+	dir := nearestExisting(dataDir)
+	var stat unix.Statfs_t
+	if err := unix.Statfs(dir, &stat); err != nil {
+		return warn(fmt.Sprintf("cannot measure %s: %v", dir, err), "the free space is unknown", "choose another folder with --data-dir")
+	}
+	return gradeSpace(dir, stat.Bavail*uint64(stat.Bsize))
+}
+
+func gradeSpace(dir string, free uint64) Finding {
+	const remedy = "free some space, or choose a larger disk with --data-dir"
+	found := fmt.Sprintf("%.1f GiB free in %s", float64(free)/(1<<30), dir)
+	switch {
+	case free < minimumSpace:
+		return fail(found, "there is no room for a template and its sandboxes", remedy)
+	case free < lowSpace:
+		return warn(found, "there is room for few templates and sandboxes", remedy)
+	}
+	return ok(found)
+}
