@@ -1,0 +1,139 @@
+package microvm
+
+import (
+	"context"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"sync"
+	"time"
+
+	"connectrpc.com/connect"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/guest/protocol/filesystem/filesystemconnect"
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
+)
+
+// AgentURL is the base of requests made with Agent.Do.
+const AgentURL = "http://guest"
+
+// maxMessage bounds one message from a guest, which may be hostile.
+const maxMessage = 16 << 20
+
+// Agent is a client of one VM's guest agent. All guests have the same address
+// and Go pools connections by address, so no two VMs may share a transport.
+type Agent struct {
+	Exec       guestv1connect.ExecClient
+	Filesystem filesystemconnect.FilesystemClient
+
+	control   guestv1connect.ControlClient
+	token     string
+	transport *http.Transport
+
+	// life ends with Close, and takes every connection with it. Nothing else
+	// would: a dead guest sends no reset.
+	life  context.Context
+	close context.CancelFunc
+}
+
+func newAgent(dial func(context.Context) (net.Conn, error), token string) *Agent {
+	a := &Agent{token: token}
+	a.life, a.close = context.WithCancel(context.Background())
+	a.transport = &http.Transport{
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			if err := a.life.Err(); err != nil {
+				return nil, net.ErrClosed
+			}
+			// The transport lets a dial outlast the request that asked for it.
+			ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
+			defer cancel()
+			defer context.AfterFunc(a.life, cancel)()
+			conn, err := dial(ctx)
+			if err != nil {
+				return nil, err
+			}
+			return &ownedConn{conn, context.AfterFunc(a.life, func() { abort(conn) })}, nil
+		},
+		DisableCompression:     true,
+		MaxIdleConnsPerHost:    8,
+		MaxResponseHeaderBytes: 64 << 10,
+	}
+	options := connect.WithClientOptions(connect.WithReadMaxBytes(maxMessage), connect.WithAcceptCompression("gzip", nil, nil))
+	a.Exec = guestv1connect.NewExecClient(a, AgentURL, options)
+	a.Filesystem = filesystemconnect.NewFilesystemClient(a, AgentURL, options)
+	a.control = guestv1connect.NewControlClient(a, AgentURL, options)
+	return a
+}
+
+type ownedConn struct {
+	net.Conn
+	disown func() bool
+}
+
+func (c *ownedConn) Close() error {
+	c.disown()
+	return c.Conn.Close()
+}
+
+// abort closes without a farewell. A socket that lingered for a dead guest's
+// reply would keep the namespace alive for minutes.
+func abort(conn net.Conn) {
+	if tcp, ok := conn.(*net.TCPConn); ok {
+		_ = tcp.SetLinger(0)
+	}
+	_ = conn.Close()
+}
+
+// Do sends a request with the guest's token, and follows no redirect.
+func (a *Agent) Do(request *http.Request) (*http.Response, error) {
+	if _, ok := request.Header[protocol.TokenHeader]; !ok {
+		useToken(request.Header, a.token)
+	}
+	return a.transport.RoundTrip(request)
+}
+
+// Request calls one of the agent's HTTP routes.
+func (a *Agent) Request(ctx context.Context, method, route string, query url.Values, body io.Reader) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, method, AgentURL+route+"?"+query.Encode(), body)
+	if err != nil {
+		return nil, err
+	}
+	if body != nil {
+		request.Header.Set("Content-Type", "application/octet-stream")
+	}
+	return a.Do(request)
+}
+
+func useToken(header http.Header, token string) { header.Set(protocol.TokenHeader, token) }
+
+// Close breaks all calls, present and future.
+func (a *Agent) Close() error {
+	a.close()
+	return nil
+}
+
+// awaitAgent waits for a booting guest. A probe sent too early is lost and takes
+// TCP a second or more to repeat, so new ones start without waiting for the old.
+func (a *Agent) awaitAgent(ctx context.Context) error {
+	var probes sync.WaitGroup
+	defer probes.Wait()
+	waiting, answered := context.WithCancel(ctx)
+	defer answered()
+	for start := time.Now(); waiting.Err() == nil; {
+		probes.Go(func() {
+			probe, cancel := context.WithTimeout(waiting, 5*time.Second)
+			defer cancel()
+			if response, err := a.Request(probe, http.MethodGet, protocol.HealthRoute, nil, nil); err == nil {
+				_ = response.Body.Close()
+				answered()
+			}
+		})
+		select {
+		case <-time.After(max(20*time.Millisecond, time.Since(start)/20)):
+		case <-waiting.Done():
+		}
+	}
+	return ctx.Err()
+}

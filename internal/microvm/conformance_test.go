@@ -1,0 +1,248 @@
+package microvm_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/internal/vmm/firecracker"
+	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+)
+
+// TestConformance is what every VMM must do. It runs on the one that this
+// machine offers: QEMU, or Firecracker with KVM or in the lab.
+func TestConformance(t *testing.T) {
+	host := vmmtest.NewHost(t)
+	t.Logf("platform: %+v", host.Driver.Platform())
+	booted := host.Boot(t, vmmtest.Shape, vmmtest.Busybox(t))
+	// /dev/shm is memory and /disk is the private disk.
+	vmmtest.Shell(t, booted, "echo memory >/dev/shm/f; echo disk >/disk; sleep 9999 & echo $! >/pid")
+	template := host.Capture(t, booted)
+
+	suite := conformance{host, template}
+	t.Run("the source goes on without changing its snapshot", func(t *testing.T) {
+		vmmtest.Shell(t, booted, "echo later >/dev/shm/f; echo later >/disk; sync")
+		expect(t, host.Restore(t, template), "cat /dev/shm/f /disk; kill -0 $(cat /pid)", "memory\ndisk")
+	})
+	t.Run("clones are apart", suite.clonesAreApart)
+	t.Run("captures of clones", suite.generations)
+	t.Run("a failed capture spoils nothing", suite.failedCapture)
+	t.Run("a disk snapshot boots", suite.diskOnly)
+	t.Run("a new host adopts a running guest", suite.adoption)
+	t.Run("death is noticed", suite.death)
+	t.Run("bad starts leave nothing", suite.badStarts)
+	t.Run("confinement", suite.confinement)
+}
+
+type conformance struct {
+	host     *vmmtest.Host
+	template *snapshot.Snapshot
+}
+
+func expect(t *testing.T, vm *microvm.VM, script, want string) {
+	t.Helper()
+	if got := vmmtest.Shell(t, vm, script); got != want {
+		t.Errorf("%s printed %q, want %q", script, got, want)
+	}
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func (c conformance) clonesAreApart(t *testing.T) {
+	a, b := c.host.Restore(t, c.template), c.host.Restore(t, c.template)
+	const unique = "head -c16 /dev/urandom | md5sum; hostname; cat /proc/sys/kernel/random/boot_id"
+	other := strings.Split(vmmtest.Shell(t, b, unique), "\n")
+	for i, line := range strings.Split(vmmtest.Shell(t, a, unique), "\n") {
+		if line == other[i] {
+			t.Errorf("both clones printed %q", line)
+		}
+	}
+	vmmtest.Shell(t, a, "echo a >/dev/shm/f; echo a >/disk; sync")
+	expect(t, b, "echo 3 >/proc/sys/vm/drop_caches; cat /dev/shm/f /disk", "memory\ndisk")
+	expect(t, a, "cat /dev/shm/f /disk; ls /sys/class/net", "a\na\neth0\nlo")
+}
+
+// generations changes memory before each capture, of a guest that was restored
+// and of one that has been captured before.
+func (c conformance) generations(t *testing.T) {
+	const sums = "md5sum /dev/shm/g* /g*"
+	s := c.template
+	for generation := range 2 {
+		vm := c.host.Restore(t, s)
+		for round := range 2 {
+			vmmtest.Shell(t, vm, fmt.Sprintf("head -c1000000 /dev/urandom | tee /g%d%d >/dev/shm/g%[1]d%[2]d", generation, round))
+			s = c.host.Capture(t, vm)
+		}
+		want := vmmtest.Shell(t, vm, sums)
+		check(t, vm.Stop())
+		expect(t, c.host.Restore(t, s), "echo 3 >/proc/sys/vm/drop_caches;"+sums, want)
+	}
+}
+
+func (c conformance) failedCapture(t *testing.T) {
+	vm := c.host.Restore(t, c.template)
+	want := vmmtest.Shell(t, vm, "head -c2000000 /dev/urandom >/dev/shm/r; md5sum /dev/shm/r")
+	// Each obstacle fails the capture at another step, some after the VMM has
+	// cleared its record of dirty pages.
+	for _, obstacle := range []string{vmm.StateFile, vmm.MemoryFile, vmm.DiskFile} {
+		dir := c.host.NewDir(t)
+		check(t, os.Mkdir(filepath.Join(dir, obstacle), 0o700))
+		if _, err := vm.Capture(t.Context(), dir, microvm.CaptureOptions{}); err == nil {
+			t.Fatalf("a capture succeeded with a folder in the place of %s", obstacle)
+		}
+		check(t, vm.Resume(t.Context()))
+		check(t, os.RemoveAll(dir))
+	}
+	expect(t, c.host.Restore(t, c.host.Capture(t, vm)), "md5sum /dev/shm/r", want)
+}
+
+func (c conformance) diskOnly(t *testing.T) {
+	testenv.Slow(t)
+	vm := c.host.Restore(t, c.template)
+	vmmtest.Shell(t, vm, "echo unsynced >/late")
+	seal, err := vm.Capture(t.Context(), c.host.NewDir(t), microvm.CaptureOptions{DiskOnly: true})
+	check(t, err)
+	s, err := seal()
+	check(t, err)
+	if s.HasMemory() {
+		t.Error("a snapshot of the disk has memory")
+	}
+	dir := c.host.NewDir(t)
+	check(t, snapshot.CopyDisks(dir, s.Dir))
+	expect(t, c.host.Run(t, microvm.Spec{Shape: s.Shape, Dir: dir}), "cat /late /disk; ls /dev/shm", "unsynced\ndisk")
+}
+
+func (c conformance) adoption(t *testing.T) {
+	// A host of its own, so that the other guests are not leftovers too.
+	first := vmmtest.NewHost(t)
+	dir, identity := first.NewDir(t), microvm.Identity{}.Renamed("adopted")
+	check(t, snapshot.CopyDisks(dir, c.template.Dir))
+	vm, err := first.Start(t.Context(), microvm.Spec{Shape: c.template.Shape, Dir: dir, Snapshot: c.template, Identity: identity})
+	check(t, err)
+	// With nobody reading it, a flood on the console must not stall the guest.
+	vmmtest.Shell(t, vm, "(until [ -e /go ]; do sleep 0.1; done; seq 16000 >/dev/console; touch /flooded) >/dev/null 2>&1 &")
+	vmmtest.Shell(t, vm, "touch /go")
+	_, captureErr := vm.Capture(t.Context(), first.NewDir(t), microvm.CaptureOptions{})
+	vm.Slot.Abandon() // frozen, as by a node that died in mid-capture
+
+	second, err := microvm.OpenHost(first.Config)
+	check(t, err)
+	slots, err := second.Slots.Leftovers()
+	check(t, err)
+	if len(slots) != 1 || slots[0].Process == nil || slots[0].MachineDir() != dir {
+		t.Fatalf("found the slots %+v, want the one of %s", slots, dir)
+	}
+	defer func() { check(t, slots[0].Release()) }()
+	check(t, captureErr)
+	adopted, err := second.Adopt(t.Context(), slots[0], vm.Platform, c.template.Shape, identity)
+	check(t, err)
+	check(t, adopted.Resume(t.Context()))
+	expect(t, adopted, "until [ -e /flooded ]; do sleep 0.1; done; hostname", "adopted")
+	if size := len(adopted.Slot.Process.Console.String()); size == 0 || size > 64<<10 {
+		t.Errorf("the console holds %d bytes, want some and at most 64 KiB", size)
+	}
+	expect(t, c.host.Restore(t, first.Capture(t, adopted)), "ls /flooded", "/flooded")
+}
+
+func (c conformance) death(t *testing.T) {
+	vm := c.host.Restore(t, c.template)
+	vmmtest.Shell(t, vm, "(sleep 1; echo last words >/dev/console; sleep 1; reboot -f) >/dev/null 2>&1 &")
+	select {
+	case <-vm.Slot.Process.Done():
+	case <-time.After(2 * time.Minute):
+		t.Fatal("the VMM outlived its guest")
+	}
+	if err := vm.Slot.Process.Err(); !strings.Contains(err.Error(), "guest stopped") || !strings.Contains(err.Error(), "last words") {
+		t.Errorf("the account of the death is %q", err)
+	}
+}
+
+func (c conformance) badStarts(t *testing.T) {
+	host := vmmtest.NewHost(t)
+	elf, err := os.ReadFile(filepath.Join(c.template.Dir, vmm.KernelFile))
+	check(t, err)
+	// The headers are whole and most of the code is an endless loop.
+	hangs := append([]byte{}, elf...)
+	for i := 2<<20 + 4096; i < 10<<20; i += 2 {
+		hangs[i], hangs[i+1] = 0xeb, 0xfe
+	}
+	for _, test := range []struct {
+		name, file string
+		content    []byte
+		timeout    time.Duration
+		want       string
+	}{
+		{"not a kernel", vmm.KernelFile, []byte("text"), 0, "kernel"},
+		{"a kernel that hangs", vmm.KernelFile, hangs, 3 * time.Second, "guest"},
+		{"not a file system", vmm.BaseFile, make([]byte, 1<<20), 0, "the guest agent gave up"},
+	} {
+		t.Run(test.name, func(t *testing.T) {
+			dir := host.NewDir(t)
+			check(t, snapshot.CopyDisks(dir, c.template.Dir))
+			check(t, os.Remove(filepath.Join(dir, test.file)))
+			check(t, os.WriteFile(filepath.Join(dir, test.file), test.content, 0o644))
+			vm, err := host.Start(t.Context(), microvm.Spec{Shape: c.template.Shape, Dir: dir, Timeout: test.timeout})
+			if err == nil {
+				t.Fatalf("the guest started (stop: %v)", vm.Stop())
+			}
+			if !strings.Contains(strings.ToLower(err.Error()), test.want) {
+				t.Errorf("the error does not say %q: %v", test.want, err)
+			}
+			if left, _ := os.ReadDir(filepath.Join(host.Dir, "slots")); len(left) > 0 {
+				t.Errorf("the slot %s is left", left[0].Name())
+			}
+		})
+	}
+	foreign := *c.template
+	foreign.Platform.CPU = "another"
+	_, err = host.Start(t.Context(), microvm.Spec{Shape: foreign.Shape, Dir: host.NewDir(t), Snapshot: &foreign})
+	if mismatch, ok := errors.AsType[microvm.MismatchError](err); !ok || !strings.Contains(string(mismatch), `CPU "another"`) {
+		t.Errorf("a snapshot of another CPU gave %v", err)
+	}
+}
+
+func (c conformance) confinement(t *testing.T) {
+	if c.host.Driver.Platform().VMM != firecracker.Name {
+		t.Skip("only Firecracker is jailed; `make test-lab` runs this")
+	}
+	a, b := c.host.Restore(t, c.template), c.host.Restore(t, c.template)
+	proc := "/proc/" + strconv.Itoa(a.Slot.Process.PID)
+	read := func(path string) string {
+		content, err := os.ReadFile(path)
+		check(t, err)
+		return string(content)
+	}
+	if a.Slot.UID == 0 || a.Slot.UID == b.Slot.UID {
+		t.Errorf("the two VMMs have the user ids %d and %d", a.Slot.UID, b.Slot.UID)
+	}
+	for file, want := range map[string][]string{
+		proc + "/status":  {fmt.Sprintf("Uid:\t%d\t%[1]d\t%[1]d\t%[1]d", a.Slot.UID), "CapEff:\t0000000000000000"},
+		proc + "/cgroup":  {"/" + filepath.Base(string(a.Slot.Cgroup)) + "\n"},
+		proc + "/net/dev": {"control0", "workload0"},
+		filepath.Join(string(a.Slot.Cgroup), "memory.max"): {strconv.FormatInt(c.template.Shape.Memory+firecracker.Overhead, 10)},
+		filepath.Join(string(a.Slot.Cgroup), "cpu.max"):    {"200000 100000"},
+	} {
+		for _, text := range want {
+			if content := read(file); !strings.Contains(content, text) {
+				t.Errorf("%s lacks %q:\n%s", file, text, content)
+			}
+		}
+	}
+	if _, err := os.Stat(proc + "/root/etc"); !errors.Is(err, os.ErrNotExist) {
+		t.Errorf("the VMM sees the host's /etc (%v)", err)
+	}
+}

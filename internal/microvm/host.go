@@ -1,0 +1,148 @@
+// Package microvm runs one guest from start to end, on either VMM: it joins a
+// slot, a machine and the guest agent, and holds the one path by which guests
+// are started and the one by which they are captured.
+package microvm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/kilnvm/kiln/internal/hostinfo"
+	"github.com/kilnvm/kiln/internal/network"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/internal/vmm/firecracker"
+	"github.com/kilnvm/kiln/internal/vmm/qemu"
+)
+
+// Auto asks for Firecracker where it can run, and QEMU elsewhere.
+const Auto = "auto"
+
+// HostConfig chooses and places the VMM.
+type HostConfig struct {
+	VMM         string // Auto, firecracker.Name or qemu.Name
+	Firecracker string // its path; empty means to look for it
+	CPUTemplate string // for Firecracker: a static template's name, or a custom one's file
+	Dir         string // gets the folders slots and vmm
+	FirstUID    int    // of the jailed VMMs
+}
+
+// A Host starts guests.
+type Host struct {
+	// Driver boots guests, and restores the snapshots that fit it.
+	Driver vmm.Driver
+	Slots  *vmm.Slots
+	// Overhead is the most memory that a VM takes beside its guest's.
+	Overhead int64
+	// Warnings say what this host lacks, and what that costs.
+	Warnings []string
+
+	// earlier has the Firecracker releases that older snapshots need.
+	earlier []*firecracker.Driver
+}
+
+// OpenHost finds out what the machine can do.
+func OpenHost(config HostConfig) (*Host, error) {
+	h := &Host{}
+	noNamespaces := network.Probe()
+	slots := vmm.SlotsConfig{Dir: filepath.Join(config.Dir, "slots"), Namespaces: noNamespaces == nil}
+
+	var err error
+	switch config.VMM {
+	case firecracker.Name, Auto:
+		if err = h.openFirecracker(config, noNamespaces); err == nil {
+			h.Overhead, slots.FirstUID = firecracker.Overhead, config.FirstUID
+			break
+		}
+		if config.VMM == firecracker.Name {
+			return nil, fmt.Errorf("cannot use Firecracker: %w", err)
+		}
+		h.Warnings = append(h.Warnings, fmt.Sprintf("Firecracker cannot be used: %v", err))
+		fallthrough
+	case qemu.Name:
+		if h.Driver, err = qemu.New(slots.Namespaces); err != nil {
+			return nil, err
+		}
+		h.Overhead = qemu.Overhead
+		h.Warnings = append(h.Warnings, "guests run in QEMU's emulator, which is slow and no security boundary")
+	default:
+		return nil, fmt.Errorf("there is no VMM %q; choose auto, firecracker or qemu", config.VMM)
+	}
+
+	if h.Slots, err = vmm.OpenSlots(slots); err != nil {
+		return nil, err
+	}
+	if noNamespaces != nil {
+		h.Warnings = append(h.Warnings, fmt.Sprintf("guests are on QEMU's user networking, which allows no egress (%v)", noNamespaces))
+	}
+	if h.Slots.NoCgroup != nil {
+		h.Warnings = append(h.Warnings, fmt.Sprintf("VMMs have no CPU or memory limits of their own (%v)", h.Slots.NoCgroup))
+	}
+	return h, nil
+}
+
+func (h *Host) openFirecracker(config HostConfig, noNamespaces error) error {
+	if err := hostinfo.UsableKVM(); err != nil {
+		return err
+	}
+	if os.Geteuid() != 0 {
+		return errors.New("its jailer needs root")
+	}
+	if noNamespaces != nil {
+		return noNamespaces
+	}
+	binary, err := hostinfo.FindFirecracker(config.Firecracker)
+	if err != nil {
+		return err
+	}
+	current, earlier, err := firecracker.Install(filepath.Join(config.Dir, "vmm"), binary, config.CPUTemplate)
+	if err == nil {
+		h.Driver, h.earlier = current, earlier
+	}
+	return err
+}
+
+// MismatchError names the ways in which a snapshot does not fit this host.
+type MismatchError string
+
+func (e MismatchError) Error() string { return "the snapshot's memory needs " + string(e) }
+
+// DriverFor returns the driver that can restore a snapshot made on a platform.
+func (h *Host) DriverFor(platform vmm.Platform) (vmm.Driver, error) {
+	mismatch := platform.Mismatch(h.Driver.Platform())
+	if mismatch == "" {
+		return h.Driver, nil
+	}
+	for _, driver := range h.earlier {
+		if platform.Mismatch(driver.Platform()) == "" {
+			return driver, nil
+		}
+	}
+	return nil, MismatchError(mismatch)
+}
+
+// Prune removes the earlier Firecracker releases whose snapshot format is not in
+// use. Nothing else may be using the host meanwhile.
+func (h *Host) Prune(formats map[string]bool) (err error) {
+	h.earlier = slices.DeleteFunc(h.earlier, func(driver *firecracker.Driver) bool {
+		if formats[driver.Platform().Format] {
+			return false
+		}
+		err = errors.Join(err, driver.Uninstall())
+		return true
+	})
+	return err
+}
+
+// Adopt takes charge of a guest that an earlier node started on a platform and
+// left in a slot. That node may have died in mid-capture, so Resume must follow.
+func (h *Host) Adopt(ctx context.Context, slot *vmm.Slot, platform vmm.Platform, shape vmm.Shape, identity Identity) (*VM, error) {
+	machine, err := h.Driver.Adopt(ctx, slot)
+	if err != nil {
+		return nil, err
+	}
+	return newVM(slot, machine, platform, shape, identity), nil
+}

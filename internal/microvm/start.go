@@ -1,0 +1,100 @@
+package microvm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// DefaultStartTimeout is ample for a cold boot under emulation on a busy host.
+const DefaultStartTimeout = 2 * time.Minute
+
+// Spec says which guest to start.
+type Spec struct {
+	vmm.Shape
+	// Dir holds the machine's disks, kernel and initramfs.
+	Dir string
+	// Snapshot has the memory to restore. Nil means a cold boot.
+	Snapshot *snapshot.Snapshot
+	Identity Identity
+	// Timeout bounds the start. Zero means DefaultStartTimeout.
+	Timeout time.Duration
+	// Phase, if set, is called at the end of each phase of the start.
+	Phase func(name string)
+}
+
+// Start boots or restores a guest and returns once it can run a command. A
+// failure leaves nothing behind but spec.Dir.
+func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
+	if spec.Timeout == 0 {
+		spec.Timeout = DefaultStartTimeout
+	}
+	if spec.Phase == nil {
+		spec.Phase = func(string) {}
+	}
+	slot, err := h.Slots.Take()
+	if err != nil {
+		return nil, err
+	}
+	spec.Phase("slot")
+	limited, cancel := context.WithTimeout(ctx, spec.Timeout)
+	defer cancel()
+	vm, err := h.start(limited, slot, spec)
+	if err == nil {
+		return vm, nil
+	}
+	if slot.Process != nil && ctx.Err() == nil {
+		err = diagnose(err, slot.Process, limited.Err() != nil, spec.Timeout)
+	}
+	return nil, errors.Join(err, slot.Release())
+}
+
+func (h *Host) start(ctx context.Context, slot *vmm.Slot, spec Spec) (*VM, error) {
+	machineSpec := vmm.Spec{Shape: spec.Shape, Dir: spec.Dir}
+	driver := h.Driver
+	var token string // a booted agent has none
+	if spec.Snapshot != nil {
+		var err error
+		if driver, err = h.DriverFor(spec.Snapshot.Platform); err != nil {
+			return nil, err
+		}
+		machineSpec.Snapshot, token = spec.Snapshot.Dir, spec.Snapshot.Token
+	}
+	machine, err := driver.Start(ctx, slot, machineSpec)
+	if err != nil {
+		return nil, err
+	}
+	spec.Phase("vmm")
+	vm := newVM(slot, machine, driver.Platform(), spec.Shape, spec.Identity)
+	ctx, cancel := slot.Process.Bind(ctx)
+	defer cancel()
+	if spec.Snapshot == nil {
+		if err := vm.awaitAgent(ctx); err != nil {
+			return nil, slot.Process.Explain(err)
+		}
+		spec.Phase("boot")
+	}
+	if err := vm.wake(ctx, token, spec.Snapshot != nil); err != nil {
+		return nil, slot.Process.Explain(err)
+	}
+	spec.Phase("wake")
+	return vm, nil
+}
+
+// diagnose finds the most telling account of a failed start.
+func diagnose(err error, process *vmm.Process, timedOut bool, limit time.Duration) error {
+	if _, rest, found := strings.Cut(process.Console.String(), protocol.FatalPrefix); found {
+		reason, _, _ := strings.Cut(rest, "\n")
+		return fmt.Errorf("the guest agent gave up: %.1000s", reason)
+	}
+	if timedOut {
+		return &vmm.ExitError{Reason: fmt.Sprintf("the guest did not answer within %v", limit), Console: process.Console.Tail(20)}
+	}
+	return err
+}

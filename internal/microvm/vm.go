@@ -1,0 +1,134 @@
+package microvm
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"time"
+
+	"connectrpc.com/connect"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// Identity is what sets a guest apart from the other clones of its snapshot.
+type Identity struct {
+	Token    string            `json:"token"`
+	Hostname string            `json:"hostname"`
+	BootID   string            `json:"boot_id"`
+	Env      map[string]string `json:"env,omitempty"`
+	User     string            `json:"user,omitempty"`
+	Workdir  string            `json:"workdir,omitempty"`
+}
+
+// Renamed returns the same settings for a new guest, with a token and a boot id
+// of its own.
+func (id Identity) Renamed(hostname string) Identity {
+	var b [16]byte
+	rand.Read(b[:])
+	b[6], b[8] = b[6]&0x0f|0x40, b[8]&0x3f|0x80 // a version 4 UUID
+	id.Hostname, id.Token = hostname, rand.Text()
+	id.BootID = fmt.Sprintf("%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:])
+	return id
+}
+
+// A VM is one incarnation of a guest: one VMM process. Capture, Resume and Stop
+// must not be called concurrently.
+type VM struct {
+	*Agent
+	Slot     *vmm.Slot
+	Platform vmm.Platform
+
+	machine  vmm.Machine
+	shape    vmm.Shape
+	identity Identity
+}
+
+func newVM(slot *vmm.Slot, machine vmm.Machine, platform vmm.Platform, shape vmm.Shape, identity Identity) *VM {
+	agent := newAgent(machine.Dial, identity.Token)
+	slot.Own(agent)
+	return &VM{Agent: agent, Slot: slot, machine: machine, Platform: platform, shape: shape, identity: identity}
+}
+
+// wake gives the guest its identity. token is the one that it answers to so far.
+func (vm *VM) wake(ctx context.Context, token string, restored bool) error {
+	entropy := make([]byte, 64)
+	rand.Read(entropy)
+	request := connect.NewRequest(&guestv1.WakeRequest{
+		UnixNanos: time.Now().UnixNano(), Entropy: entropy, Restored: restored,
+		Token: vm.identity.Token, Hostname: vm.identity.Hostname, BootId: vm.identity.BootID,
+		Env: vm.identity.Env, User: vm.identity.User, Workdir: vm.identity.Workdir,
+	})
+	useToken(request.Header(), token)
+	if _, err := vm.control.Wake(ctx, request); err != nil {
+		return fmt.Errorf("wake the guest: %w", err)
+	}
+	// The guest's clock is behind by as long as the call took to arrive, which
+	// on a busy host or from a cold cache is long enough to matter.
+	if time.Since(time.Unix(0, request.Msg.UnixNanos)) > maxClockLag {
+		request.Msg.UnixNanos, request.Msg.Restored = time.Now().UnixNano(), false
+		useToken(request.Header(), vm.identity.Token)
+		if _, err := vm.control.Wake(ctx, request); err != nil {
+			return fmt.Errorf("wake the guest: %w", err)
+		}
+	}
+	return nil
+}
+
+const maxClockLag = 500 * time.Millisecond
+
+// CaptureOptions says what kind of snapshot to take.
+type CaptureOptions struct {
+	// DiskOnly leaves out the memory.
+	DiskOnly bool
+	// Template has the guest forget its finished processes first.
+	Template bool
+}
+
+// Capture writes a snapshot into dir, an empty folder. Whether or not it
+// succeeds, the guest is left frozen: Resume or Stop must follow.
+//
+// The snapshot is whole once the returned function has flushed it, which need
+// not keep the guest waiting.
+func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (seal func() (*snapshot.Snapshot, error), err error) {
+	ctx, cancel := vm.Slot.Process.Bind(ctx)
+	defer cancel()
+	quiesce, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
+	defer cancel()
+	if _, err := vm.control.Quiesce(quiesce, connect.NewRequest(&guestv1.QuiesceRequest{Template: options.Template})); err != nil {
+		return nil, vm.Slot.Process.Explain(fmt.Errorf("quiesce the guest: %w", err))
+	}
+	manifest := snapshot.Manifest{Taken: time.Now().UTC(), Shape: vm.shape, Platform: vm.Platform}
+	if options.DiskOnly {
+		err = vm.machine.Pause(ctx)
+	} else {
+		manifest.Token = vm.identity.Token
+		err = vm.machine.Save(ctx, dir)
+	}
+	if err != nil {
+		return nil, vm.Slot.Process.Explain(err)
+	}
+	// The page cache in the memory image matches the disk of this instant only.
+	if err := snapshot.CopyDisks(dir, vm.Slot.MachineDir()); err != nil {
+		return nil, err
+	}
+	return func() (*snapshot.Snapshot, error) { return snapshot.Seal(dir, manifest) }, nil
+}
+
+// Resume lets the guest go on after a Capture. It is harmless at other times.
+func (vm *VM) Resume(ctx context.Context) error {
+	ctx, cancel := vm.Slot.Process.Bind(ctx)
+	defer cancel()
+	ctx, cancel = context.WithTimeout(ctx, DefaultStartTimeout)
+	defer cancel()
+	err := vm.machine.Resume(ctx)
+	if err == nil {
+		err = vm.wake(ctx, vm.identity.Token, false)
+	}
+	return vm.Slot.Process.Explain(err)
+}
+
+// Stop kills the guest and frees its slot.
+func (vm *VM) Stop() error { return vm.Slot.Release() }

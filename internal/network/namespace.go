@@ -1,0 +1,136 @@
+// Package network makes the network namespace of one VM. The namespace is a
+// dead end: it holds the VM's two taps and nothing else, so the only way in or
+// out is a socket that the node opens inside it.
+package network
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"runtime"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+)
+
+// The names of the taps. Snapshots record them, so they never change.
+const (
+	ControlTap  = "control0"
+	WorkloadTap = "workload0"
+)
+
+const threadNamespace = "/proc/thread-self/ns/net"
+
+// A Namespace has no name and no mount. It lasts while this value is open or a
+// process runs in it.
+type Namespace struct{ file *os.File }
+
+// New makes a namespace whose taps belong to the given user and group id.
+func New(owner int) (*Namespace, error) {
+	var ns Namespace
+	unshare := func() error { return os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWNET)) }
+	err := onThread(unshare, func() (err error) {
+		if ns.file, err = os.Open(threadNamespace); err != nil {
+			return err
+		}
+		return furnish(owner)
+	})
+	if err != nil {
+		ns.Close()
+		return nil, fmt.Errorf("make a network namespace: %w", err)
+	}
+	return &ns, nil
+}
+
+// Of opens the namespace that a process runs in.
+func Of(pid int) (*Namespace, error) {
+	file, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", pid))
+	if err != nil {
+		return nil, err
+	}
+	return &Namespace{file}, nil
+}
+
+// Probe says why this process cannot make namespaces with taps, if it cannot.
+func Probe() error {
+	ns, err := New(os.Geteuid())
+	if err == nil {
+		ns.Close()
+	}
+	return err
+}
+
+// Close lets go of the namespace.
+func (ns *Namespace) Close() {
+	if ns.file != nil {
+		_ = ns.file.Close()
+	}
+}
+
+// Do runs f on a thread inside the namespace. Sockets and processes that f
+// makes on its own goroutine belong to the namespace.
+func (ns *Namespace) Do(f func() error) error {
+	return onThread(func() error { return enter(ns.file) }, f)
+}
+
+// DialAgent connects to the guest agent.
+func (ns *Namespace) DialAgent(ctx context.Context) (conn net.Conn, err error) {
+	dialer := net.Dialer{
+		KeepAlive: -1, // the link cannot fail, and probes would wake an idle guest
+		// A socket made outside the namespace has no such device, and so can
+		// never reach the guest's address on the host's own network.
+		Control: func(_, _ string, raw syscall.RawConn) error {
+			var bindErr error
+			err := raw.Control(func(fd uintptr) { bindErr = unix.BindToDevice(int(fd), ControlTap) })
+			return errors.Join(err, bindErr)
+		},
+	}
+	address := net.JoinHostPort(protocol.ControlLink.GuestIP, strconv.Itoa(protocol.Port))
+	err = ns.Do(func() (err error) {
+		conn, err = dialer.DialContext(ctx, "tcp4", address)
+		return err
+	})
+	return conn, err
+}
+
+// onThread runs f on a thread that move has taken to another namespace.
+func onThread(move, f func() error) error {
+	result := make(chan error, 1)
+	go func() {
+		runtime.LockOSThread()
+		home, err := os.Open(threadNamespace)
+		if err == nil {
+			defer home.Close()
+			err = move()
+		}
+		if err != nil {
+			runtime.UnlockOSThread()
+			result <- err
+			return
+		}
+		err = f()
+		// A thread that cannot go home stays locked, and ends with the goroutine.
+		if enter(home) == nil {
+			runtime.UnlockOSThread()
+		}
+		result <- err
+	}()
+	return <-result
+}
+
+func enter(namespace *os.File) error {
+	raw, err := namespace.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var setErr error
+	if err := raw.Control(func(fd uintptr) { setErr = unix.Setns(int(fd), unix.CLONE_NEWNET) }); err != nil {
+		return err
+	}
+	return os.NewSyscallError("setns", setErr)
+}

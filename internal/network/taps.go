@@ -1,0 +1,86 @@
+package network
+
+import (
+	"fmt"
+	"net"
+	"os"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+)
+
+// furnish sets up the calling thread's namespace, which must be new.
+func furnish(owner int) error {
+	// Router solicitations would only wake the guest. A kernel without IPv6, or
+	// a container with a read-only /proc/sys, is no reason to stop.
+	_ = os.WriteFile("/proc/sys/net/ipv6/conf/default/disable_ipv6", []byte("1"), 0)
+
+	h, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return err
+	}
+	defer h.Close()
+
+	loopback := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}
+	if err := h.LinkSetUp(loopback); err != nil {
+		return fmt.Errorf("raise the loopback: %w", err)
+	}
+	for name, link := range map[string]protocol.Link{ControlTap: protocol.ControlLink, WorkloadTap: protocol.WorkloadLink} {
+		if err := addTap(h, name, link, owner); err != nil {
+			return fmt.Errorf("tap %s: %w", name, err)
+		}
+	}
+	// Every other address is the namespace's own, so what the guest sends is
+	// refused at once instead of being dropped until it times out.
+	everywhere := &netlink.Route{
+		Dst:       &net.IPNet{IP: net.IPv4zero, Mask: net.CIDRMask(0, 32)},
+		LinkIndex: loopback.Index,
+		Type:      unix.RTN_LOCAL,
+		Scope:     netlink.SCOPE_HOST,
+		Table:     unix.RT_TABLE_MAIN,
+	}
+	if err := h.RouteAdd(everywhere); err != nil {
+		return fmt.Errorf("add the local route: %w", err)
+	}
+	return nil
+}
+
+func addTap(h *netlink.Handle, name string, link protocol.Link, owner int) error {
+	hostMAC, err := net.ParseMAC(link.HostMAC)
+	if err != nil {
+		return err
+	}
+	guestMAC, err := net.ParseMAC(link.GuestMAC)
+	if err != nil {
+		return err
+	}
+	tap := &netlink.Tuntap{
+		LinkAttrs: netlink.LinkAttrs{Name: name},
+		Mode:      netlink.TUNTAP_MODE_TAP,
+		Flags:     netlink.TUNTAP_NO_PI | netlink.TUNTAP_VNET_HDR,
+		Owner:     uint32(owner),
+		Group:     uint32(owner),
+	}
+	if err := h.LinkAdd(tap); err != nil {
+		return err
+	}
+	if err := h.LinkSetHardwareAddr(tap, hostMAC); err != nil {
+		return err
+	}
+	address := &net.IPNet{IP: net.ParseIP(link.HostIP), Mask: net.CIDRMask(protocol.PrefixLength, 32)}
+	if err := h.AddrAdd(tap, &netlink.Addr{IPNet: address}); err != nil {
+		return err
+	}
+	if err := h.LinkSetUp(tap); err != nil {
+		return err
+	}
+	// A fixed neighbour spares each restore a round of ARP.
+	return h.NeighAdd(&netlink.Neigh{
+		LinkIndex:    tap.Index,
+		State:        netlink.NUD_PERMANENT,
+		IP:           net.ParseIP(link.GuestIP),
+		HardwareAddr: guestMAC,
+	})
+}

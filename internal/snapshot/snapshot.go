@@ -1,0 +1,151 @@
+// Package snapshot is the on-disk form of a machine at one instant. Templates,
+// pauses, checkpoints and forks all use it.
+//
+// A snapshot is a folder that never changes and needs no other: a manifest, the
+// private disk, hard links to the base disk, kernel and initramfs, and, unless it
+// is of the disk alone, the memory and device state. Whoever still uses one of
+// its files holds a link to it, so deleting a snapshot harms nobody.
+package snapshot
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/clone"
+	"github.com/kilnvm/kiln/internal/durable"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// Format is the version of the folder's layout and of Manifest.
+const Format = 1
+
+// ManifestFile is the manifest's name in the folder.
+const ManifestFile = "snapshot.json"
+
+// ErrDamaged marks a snapshot whose files are not as they were written.
+var ErrDamaged = errors.New("the snapshot is damaged")
+
+// Manifest describes a snapshot.
+type Manifest struct {
+	Format   int          `json:"format"`
+	Taken    time.Time    `json:"taken"`
+	Shape    vmm.Shape    `json:"shape"`
+	Platform vmm.Platform `json:"platform"`
+	// Token is what the guest agent in the memory image answers to.
+	Token string `json:"token,omitempty"`
+	// Sizes lists the files.
+	Sizes map[string]int64 `json:"sizes"`
+	// StateCRC is the CRC-32 of the device state.
+	StateCRC uint32 `json:"state_crc,omitempty"`
+}
+
+// HasMemory is false for a snapshot of the disk alone, which can only be booted.
+func (m *Manifest) HasMemory() bool {
+	_, ok := m.Sizes[vmm.MemoryFile]
+	return ok
+}
+
+// A Snapshot is an opened folder.
+type Snapshot struct {
+	Dir string
+	Manifest
+}
+
+// Seal completes a folder that holds a machine's files: it writes the manifest,
+// with its sizes and checksum filled in, and flushes everything to disk.
+func Seal(dir string, m Manifest) (*Snapshot, error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return nil, err
+	}
+	m.Format, m.Sizes = Format, map[string]int64{}
+	for _, entry := range entries {
+		info, err := entry.Info()
+		if err != nil {
+			return nil, err
+		}
+		m.Sizes[entry.Name()] = info.Size()
+	}
+	if m.HasMemory() {
+		if m.StateCRC, err = checksum(filepath.Join(dir, vmm.StateFile)); err != nil {
+			return nil, err
+		}
+	}
+	content, err := json.MarshalIndent(m, "", "  ")
+	if err != nil {
+		return nil, err
+	}
+	if err := os.WriteFile(filepath.Join(dir, ManifestFile), content, 0o600); err != nil {
+		return nil, err
+	}
+	return &Snapshot{dir, m}, errors.Join(durable.SyncDir(dir), durable.Sync(filepath.Dir(dir)))
+}
+
+// Open reads a snapshot's manifest.
+func Open(dir string) (*Snapshot, error) {
+	content, err := os.ReadFile(filepath.Join(dir, ManifestFile))
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
+	}
+	s := &Snapshot{Dir: dir}
+	if err := json.Unmarshal(content, &s.Manifest); err != nil {
+		return nil, fmt.Errorf("%w: %s: %w", ErrDamaged, ManifestFile, err)
+	}
+	if s.Format > Format {
+		return nil, fmt.Errorf("the snapshot has format %d and this Kiln reads up to %d; upgrade Kiln", s.Format, Format)
+	}
+	return s, nil
+}
+
+// Check makes sure that the files needed for a boot, or with memory for a
+// restore, are whole. It reads only the device state, so it is cheap.
+func (s *Snapshot) Check(memory bool) error {
+	names := append(slices.Clone(vmm.SharedFiles), vmm.DiskFile)
+	if memory {
+		names = append(names, vmm.MemoryFile, vmm.StateFile)
+	}
+	for _, name := range names {
+		info, err := os.Stat(filepath.Join(s.Dir, name))
+		if err != nil {
+			return fmt.Errorf("%w: its %s is missing", ErrDamaged, name)
+		}
+		if info.Size() != s.Sizes[name] {
+			return fmt.Errorf("%w: its %s has %d bytes, not %d", ErrDamaged, name, info.Size(), s.Sizes[name])
+		}
+	}
+	if !memory {
+		return nil
+	}
+	sum, err := checksum(filepath.Join(s.Dir, vmm.StateFile))
+	if err == nil && sum != s.StateCRC {
+		return fmt.Errorf("%w: its %s fails its checksum", ErrDamaged, vmm.StateFile)
+	}
+	return err
+}
+
+// CopyDisks gives dst, a new folder, what a machine or a snapshot in src boots
+// from: links to the shared files, and a private disk of its own.
+func CopyDisks(dst, src string) error {
+	if err := vmm.Link(dst, src, vmm.SharedFiles...); err != nil {
+		return err
+	}
+	return clone.Path(filepath.Join(dst, vmm.DiskFile), filepath.Join(src, vmm.DiskFile))
+}
+
+func checksum(path string) (uint32, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return 0, err
+	}
+	defer f.Close()
+	sum := crc32.NewIEEE()
+	_, err = io.Copy(sum, f)
+	return sum.Sum32(), err
+}

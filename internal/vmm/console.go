@@ -1,0 +1,91 @@
+package vmm
+
+import (
+	"io"
+	"strings"
+	"sync"
+	"time"
+	"unicode"
+)
+
+// A guest decides how much it prints, so the node keeps a fixed amount and reads
+// at a bounded rate, a little over a megabyte a second.
+const (
+	consoleSize  = 64 << 10
+	consoleRead  = 16 << 10
+	consolePause = 10 * time.Millisecond
+)
+
+// Console keeps the end of a VM's output. The zero value is empty and ready.
+type Console struct {
+	readers sync.WaitGroup
+
+	mu   sync.Mutex
+	data []byte
+}
+
+// Follow copies r into the console, in the background, until it ends.
+func (c *Console) Follow(r io.Reader) {
+	c.readers.Go(func() {
+		buffer := make([]byte, consoleRead)
+		for {
+			n, err := r.Read(buffer)
+			c.append(buffer[:n])
+			if err != nil {
+				return
+			}
+			time.Sleep(consolePause)
+		}
+	})
+}
+
+func (c *Console) append(p []byte) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.data = append(c.data, p...)
+	if excess := len(c.data) - consoleSize; excess > 0 {
+		c.data = append(c.data[:0], c.data[excess:]...)
+	}
+}
+
+// drain waits for the readers to reach their ends.
+func (c *Console) drain(limit time.Duration) {
+	drained := make(chan struct{})
+	go func() {
+		c.readers.Wait()
+		close(drained)
+	}()
+	select {
+	case <-drained:
+	case <-time.After(limit):
+	}
+}
+
+// String returns the console as text that is safe to show in a terminal.
+func (c *Console) String() string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return Printable(string(c.data))
+}
+
+// Tail returns up to the given number of last lines of String, within 4 KiB.
+func (c *Console) Tail(lines int) string {
+	all := strings.Split(strings.TrimSpace(c.String()), "\n")
+	tail := strings.Join(all[max(len(all)-lines, 0):], "\n")
+	return strings.ToValidUTF8(tail[max(len(tail)-4096, 0):], "")
+}
+
+// Printable keeps the line breaks and tabs of a guest's text, and replaces all
+// else that a terminal would act on.
+func Printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		switch {
+		case r == '\r':
+			return -1
+		case r == '\n' || r == '\t' || unicode.IsGraphic(r):
+			return r
+		default:
+			return unicode.ReplacementChar
+		}
+	}, text)
+}

@@ -1,0 +1,140 @@
+package firecracker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+
+	sdk "github.com/firecracker-microvm/firecracker-go-sdk/client"
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
+	ops "github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
+	"github.com/go-openapi/runtime"
+	openapi "github.com/go-openapi/runtime/client"
+	"github.com/go-openapi/strfmt"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/network"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// client is the SDK's generated client on a connection of our own. The SDK's
+// Machine is of no use here: it polls for the socket every 10 ms, and ties the
+// VMM's life to the node's.
+type client struct {
+	http      *http.Transport
+	transport runtime.ClientTransport
+	ops       ops.ClientIface
+}
+
+func newClient(dial func(context.Context) (net.Conn, error)) *client {
+	c := &client{http: &http.Transport{
+		DialContext:        func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx) },
+		DisableCompression: true,
+	}}
+	c.transport = openapi.NewWithClient("localhost", "/", []string{"http"}, &http.Client{Transport: c.http})
+	c.ops = sdk.New(c.transport, strfmt.Default).Operations
+	return c
+}
+
+func (c *client) Close() error {
+	c.http.CloseIdleConnections()
+	return nil
+}
+
+func (c *client) boot(ctx context.Context, shape vmm.Shape, template cpuTemplate) error {
+	if _, err := c.ops.PutMachineConfiguration(ops.NewPutMachineConfigurationParamsWithContext(ctx).WithBody(&models.MachineConfiguration{
+		VcpuCount: new(int64(shape.CPUs)), MemSizeMib: new(shape.Memory >> 20), Smt: new(false), TrackDirtyPages: true,
+		CPUTemplate: models.CPUTemplate(template.static),
+	})); err != nil {
+		return err
+	}
+	if template.custom != nil {
+		if err := c.put(ctx, "/cpu-config", template.custom); err != nil {
+			return err
+		}
+	}
+	if _, err := c.ops.PutGuestBootSource(ops.NewPutGuestBootSourceParamsWithContext(ctx).WithBody(&models.BootSource{
+		KernelImagePath: new(vmm.KernelFile), InitrdPath: vmm.InitramfsFile, BootArgs: vmm.BootArgs + " reboot=k pci=off",
+	})); err != nil {
+		return err
+	}
+	for _, drive := range []*models.Drive{
+		{DriveID: new("base"), PathOnHost: new(vmm.BaseFile), IsRootDevice: new(false), IsReadOnly: new(true)},
+		// Without Writeback, an fsync in the guest would not reach the host's disk.
+		{DriveID: new("disk"), PathOnHost: new(vmm.DiskFile), IsRootDevice: new(false), IsReadOnly: new(false), CacheType: new("Writeback")},
+	} {
+		if _, err := c.ops.PutGuestDriveByID(ops.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(*drive.DriveID).WithBody(drive)); err != nil {
+			return err
+		}
+	}
+	for _, nic := range []*models.NetworkInterface{
+		{IfaceID: new("control"), HostDevName: new(network.ControlTap), GuestMac: protocol.ControlLink.GuestMAC},
+		{IfaceID: new("workload"), HostDevName: new(network.WorkloadTap), GuestMac: protocol.WorkloadLink.GuestMAC},
+	} {
+		if _, err := c.ops.PutGuestNetworkInterfaceByID(ops.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(*nic.IfaceID).WithBody(nic)); err != nil {
+			return err
+		}
+	}
+	if err := c.put(ctx, "/entropy", object{}); err != nil {
+		return err
+	}
+	if err := c.put(ctx, "/balloon", object{"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true}); err != nil {
+		return err
+	}
+	_, err := c.ops.CreateSyncAction(ops.NewCreateSyncActionParamsWithContext(ctx).WithInfo(&models.InstanceActionInfo{ActionType: new("InstanceStart")}))
+	return err
+}
+
+func (c *client) load(ctx context.Context) error {
+	return c.put(ctx, "/snapshot/load", object{
+		"snapshot_path":     vmm.StateFile,
+		"mem_backend":       object{"backend_type": "File", "backend_path": vmm.MemoryFile},
+		"track_dirty_pages": true,
+		"resume_vm":         true,
+	})
+}
+
+func (c *client) describe(ctx context.Context) error {
+	_, err := c.ops.GetMachineConfiguration(ops.NewGetMachineConfigurationParamsWithContext(ctx))
+	return err
+}
+
+func (c *client) setState(ctx context.Context, state string) error {
+	_, err := c.ops.PatchVM(ops.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
+	return err
+}
+
+func (c *client) snapshot(ctx context.Context, kind, memory, state string) error {
+	_, err := c.ops.CreateSnapshot(ops.NewCreateSnapshotParamsWithContext(ctx).WithBody(&models.SnapshotCreateParams{
+		SnapshotType: kind, MemFilePath: &memory, SnapshotPath: &state,
+	}))
+	return err
+}
+
+type object = map[string]any
+
+// put makes the calls whose fields are newer than the SDK's models.
+func (c *client) put(ctx context.Context, path string, body any) error {
+	_, err := c.transport.Submit(&runtime.ClientOperation{
+		Method: http.MethodPut, PathPattern: path, Context: ctx, Schemes: []string{"http"},
+		ConsumesMediaTypes: []string{runtime.JSONMime}, ProducesMediaTypes: []string{runtime.JSONMime},
+		Params: runtime.ClientRequestWriterFunc(func(r runtime.ClientRequest, _ strfmt.Registry) error {
+			return r.SetBodyParam(body)
+		}),
+		Reader: runtime.ClientResponseReaderFunc(func(r runtime.ClientResponse, consumer runtime.Consumer) (any, error) {
+			if r.Code() == http.StatusNoContent {
+				return nil, nil
+			}
+			var fault models.Error
+			_ = consumer.Consume(io.LimitReader(r.Body(), 64<<10), &fault)
+			return nil, errors.New(fault.FaultMessage)
+		}),
+	})
+	if err != nil {
+		return fmt.Errorf("firecracker %s: %w", path, err)
+	}
+	return nil
+}

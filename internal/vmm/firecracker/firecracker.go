@@ -1,0 +1,131 @@
+// Package firecracker runs guests on stock Firecracker, each under the jailer
+// with a user id, cgroup and network namespace of its own.
+package firecracker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/hostinfo"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// Name is this VMM's name in platforms and in the API.
+const Name = "firecracker"
+
+// Overhead is the memory that a VM's cgroup gets beside the guest's own. The VMM
+// takes little of it; the rest is room for page tables and for disk writes.
+const Overhead = 128 << 20
+
+const (
+	jailID    = "vm"
+	apiSocket = "api.sock"
+)
+
+// Driver implements vmm.Driver.
+type Driver struct {
+	binary   hostinfo.Firecracker
+	template cpuTemplate
+	platform vmm.Platform
+}
+
+// Platform implements vmm.Driver.
+func (d *Driver) Platform() vmm.Platform { return d.platform }
+
+// Start implements vmm.Driver.
+func (d *Driver) Start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.Machine, error) {
+	m := newMachine(slot, filepath.Join(slot.Dir, filepath.Base(d.binary.Path), jailID, "root"))
+	if err := errors.Join(slot.Stage(m.jail, spec), slot.Limit(spec.Shape, Overhead)); err != nil {
+		return nil, err
+	}
+	// The private disk is the only file that the VMM's user may write.
+	if err := os.Chown(filepath.Join(m.jail, vmm.DiskFile), slot.UID, slot.UID); err != nil {
+		return nil, err
+	}
+	if err := m.firstDiffBase(spec); err != nil {
+		return nil, err
+	}
+	// The jailer starts inside the namespace and cgroup, so it is told of neither.
+	id := strconv.Itoa(slot.UID)
+	cmd := exec.Command(d.binary.Jailer,
+		"--id", jailID, "--exec-file", d.binary.Path, "--uid", id, "--gid", id, "--chroot-base-dir", slot.Dir,
+		"--", "--api-sock", "/"+apiSocket, "--level", "Warning")
+	if err := slot.Spawn(cmd); err != nil {
+		return nil, fmt.Errorf("start the jailer: %w", err)
+	}
+
+	ctx, cancel := slot.Process.Bind(ctx)
+	defer cancel()
+	var err error
+	if spec.Snapshot == "" {
+		err = m.api.boot(ctx, spec.Shape, d.template)
+	} else {
+		err = m.api.load(ctx)
+	}
+	if err != nil {
+		return nil, slot.Process.Explain(err)
+	}
+	return m, nil
+}
+
+// Adopt implements vmm.Driver. The VMM may be another release than d's.
+func (d *Driver) Adopt(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error) {
+	entries, err := os.ReadDir(slot.Dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if entry.IsDir() && slot.Net != nil {
+			m := newMachine(slot, filepath.Join(slot.Dir, entry.Name(), jailID, "root"))
+			// The reply also shows that an earlier node's last call has ended.
+			return m, slot.Process.Explain(m.api.describe(ctx))
+		}
+	}
+	return nil, fmt.Errorf("slot %d holds no jail", slot.Index)
+}
+
+type machine struct {
+	slot *vmm.Slot
+	jail string // the VMM's root folder, which it can write to
+	api  *client
+}
+
+func newMachine(slot *vmm.Slot, jail string) *machine {
+	m := &machine{slot: slot, jail: jail}
+	m.api = newClient(m.dialAPI)
+	slot.Own(m.api)
+	return m
+}
+
+// dialAPI waits for the socket, since Firecracker cannot inherit one.
+func (m *machine) dialAPI(ctx context.Context) (net.Conn, error) {
+	for start := time.Now(); ; {
+		conn, err := vmm.DialSocket(ctx, filepath.Join(m.jail, apiSocket))
+		if err == nil {
+			return conn, nil
+		}
+		if time.Since(start) > time.Minute {
+			return nil, err
+		}
+		select {
+		case <-time.After(max(200*time.Microsecond, time.Since(start)/32)):
+		case <-m.slot.Process.Done():
+			return nil, m.slot.Process.Err()
+		case <-ctx.Done():
+			return nil, err
+		}
+	}
+}
+
+func (m *machine) Dial(ctx context.Context) (net.Conn, error) { return m.slot.Net.DialAgent(ctx) }
+
+func (m *machine) Pause(ctx context.Context) error { return m.api.setState(ctx, "Paused") }
+
+func (m *machine) Resume(ctx context.Context) error { return m.api.setState(ctx, "Resumed") }

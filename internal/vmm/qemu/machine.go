@@ -1,0 +1,160 @@
+package qemu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"regexp"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/clone"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// A machine's memory is saved in one of two ways. After a boot it is the shared
+// memory file, and the state holds only devices. After a restore the file stays
+// the one that was restored, and the state also holds every non-zero page.
+type machine struct {
+	slot      *vmm.Slot
+	monitor   *monitor
+	forwarded string // the agent's address on loopback, under user networking
+}
+
+func attach(ctx context.Context, slot *vmm.Slot) (*machine, error) {
+	serial, err := vmm.DialSocket(ctx, filepath.Join(slot.Dir, serialSocket))
+	if err != nil {
+		return nil, err
+	}
+	slot.Own(serial)
+	slot.Process.Console.Follow(serial)
+
+	m := &machine{slot: slot}
+	if m.monitor, err = dialMonitor(ctx, slot); err != nil {
+		return nil, err
+	}
+	capabilities := object{"capabilities": []object{
+		{"capability": "x-ignore-shared", "state": true},
+		{"capability": "events", "state": true},
+	}}
+	// A node that died in mid-capture may have left one under way.
+	if err := m.settle(ctx); err != nil {
+		return nil, err
+	}
+	if err := m.monitor.call(ctx, "migrate-set-capabilities", capabilities, nil); err != nil {
+		return nil, err
+	}
+	if slot.Net == nil {
+		err = m.findForward(ctx)
+	}
+	return m, err
+}
+
+// settle waits until no migration is under way. One whose reader has gone fails
+// by itself.
+func (m *machine) settle(ctx context.Context) error {
+	for {
+		var migration struct{ Status string }
+		if err := m.monitor.call(ctx, "query-migrate", nil, &migration); err != nil {
+			return err
+		}
+		switch migration.Status {
+		case "", "none", "completed", "failed", "cancelled":
+			return nil
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+}
+
+var forwardRow = regexp.MustCompile(`HOST_FORWARD\]\s+\d+\s+127\.0\.0\.1\s+(\d+)`)
+
+// findForward asks which port the kernel gave the forward to the agent.
+func (m *machine) findForward(ctx context.Context) error {
+	var table string
+	if err := m.monitor.call(ctx, "human-monitor-command", object{"command-line": "info usernet"}, &table); err != nil {
+		return err
+	}
+	row := forwardRow.FindStringSubmatch(table)
+	if row == nil {
+		return fmt.Errorf("QEMU lists no forward to the guest agent: %q", table)
+	}
+	m.forwarded = "127.0.0.1:" + row[1]
+	return nil
+}
+
+func (m *machine) Dial(ctx context.Context) (net.Conn, error) {
+	if m.slot.Net != nil {
+		return m.slot.Net.DialAgent(ctx)
+	}
+	// Once QEMU has gone, its port may be somebody else's.
+	if err := m.slot.Process.Err(); err != nil {
+		return nil, err
+	}
+	return new(net.Dialer).DialContext(ctx, "tcp", m.forwarded)
+}
+
+func (m *machine) Pause(ctx context.Context) error { return m.monitor.call(ctx, "stop", nil, nil) }
+
+func (m *machine) Resume(ctx context.Context) error {
+	if err := m.settle(ctx); err != nil {
+		return err
+	}
+	return m.monitor.call(ctx, "cont", nil, nil)
+}
+
+func (m *machine) load(ctx context.Context) error {
+	state, err := os.Open(filepath.Join(m.slot.Dir, vmm.StateFile))
+	if err != nil {
+		return err
+	}
+	defer state.Close()
+	return m.migrate(ctx, "migrate-incoming", func(qemu io.ReadWriter) error {
+		_, err := io.Copy(qemu, state)
+		return err
+	})
+}
+
+func (m *machine) Save(ctx context.Context, dir string) error {
+	state, err := os.OpenFile(filepath.Join(dir, vmm.StateFile), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
+	if err != nil {
+		return err
+	}
+	defer state.Close()
+	if err := m.Pause(ctx); err != nil {
+		return err
+	}
+	if err := m.monitor.call(ctx, "migrate-set-parameters", object{"max-bandwidth": 1 << 40}, nil); err != nil {
+		return err
+	}
+	err = m.migrate(ctx, "migrate", func(qemu io.ReadWriter) error {
+		_, err := io.Copy(state, qemu)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if _, err := os.Stat(filepath.Join(m.slot.Dir, vmm.StateFile)); err == nil {
+		return vmm.Link(dir, m.slot.Dir, vmm.MemoryFile) // restored, so never written
+	}
+	return clone.Path(filepath.Join(dir, vmm.MemoryFile), filepath.Join(m.slot.Dir, vmm.MemoryFile))
+}
+
+// migrate runs a migration over a socket, which every QEMU release accepts.
+func (m *machine) migrate(ctx context.Context, command string, transfer func(qemu io.ReadWriter) error) error {
+	stream, err := m.monitor.passSocket(ctx, "stream")
+	if err != nil {
+		return err
+	}
+	defer stream.Close()
+	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
+	m.monitor.migration = ""
+	if err := m.monitor.call(ctx, command, object{"uri": "fd:stream"}, nil); err != nil {
+		return err
+	}
+	err = transfer(stream)
+	_ = stream.Close() // so that QEMU does not wait for more of a short file
+	return errors.Join(err, m.monitor.awaitMigration(ctx))
+}

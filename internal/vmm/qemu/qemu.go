@@ -1,0 +1,130 @@
+// Package qemu runs guests on QEMU's emulated microvm, for machines without
+// usable KVM. The guests and snapshots are real, but the emulator is slow and
+// no security boundary.
+package qemu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+
+	"github.com/kilnvm/kiln/internal/hostinfo"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// Name is this VMM's name in platforms and in the API.
+const Name = "qemu"
+
+// Overhead is the memory that QEMU may take beside the guest's own, most of it
+// for translated code.
+const Overhead = 320 << 20
+
+const (
+	monitorSocket = "monitor.sock"
+	serialSocket  = "serial.sock"
+)
+
+// Driver implements vmm.Driver.
+type Driver struct {
+	path     string
+	tscKHz   int64
+	platform vmm.Platform
+}
+
+// New finds QEMU. With taps false, guests get its restricted user networking,
+// which needs no privilege.
+func New(taps bool) (*Driver, error) {
+	path, version, err := hostinfo.FindQEMU()
+	if err != nil {
+		return nil, err
+	}
+	rate, err := tscKHz()
+	if err != nil {
+		return nil, err
+	}
+	// The microvm machine has no versions, so a snapshot fits one release series.
+	// The guest has also learnt the rate of this CPU's time-stamp counter.
+	numbers := strings.SplitN(version, ".", 3)
+	platform := vmm.Platform{
+		VMM: Name, Version: version, Format: strings.Join(numbers[:min(2, len(numbers))], "."),
+		CPU: hostinfo.CPUModel(), Network: "user",
+	}
+	if taps {
+		platform.Network = "tap"
+	}
+	return &Driver{path: path, tscKHz: rate, platform: platform}, nil
+}
+
+// Platform implements vmm.Driver.
+func (d *Driver) Platform() vmm.Platform { return d.platform }
+
+// Start implements vmm.Driver.
+func (d *Driver) Start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.Machine, error) {
+	if err := errors.Join(slot.Stage(slot.Dir, spec), slot.Limit(spec.Shape, Overhead)); err != nil {
+		return nil, err
+	}
+	cmd := exec.Command(d.path, d.arguments(spec, slot.Net != nil)...)
+	cmd.Dir = slot.Dir
+	// Sockets that already listen can be dialled without waiting for QEMU.
+	closeSockets := func() {
+		for _, socket := range cmd.ExtraFiles {
+			_ = socket.Close()
+		}
+	}
+	for _, name := range []string{monitorSocket, serialSocket} {
+		socket, err := listen(slot.Dir, name)
+		if err != nil {
+			closeSockets()
+			return nil, err
+		}
+		cmd.ExtraFiles = append(cmd.ExtraFiles, socket)
+	}
+	err := slot.Spawn(cmd)
+	closeSockets()
+	if err != nil {
+		return nil, fmt.Errorf("start QEMU: %w", err)
+	}
+
+	m, err := attach(ctx, slot)
+	if err == nil && spec.Snapshot != "" {
+		err = m.load(ctx)
+	}
+	if err == nil {
+		err = m.Resume(ctx)
+	}
+	if err != nil {
+		return nil, slot.Process.Explain(err)
+	}
+	return m, nil
+}
+
+// Adopt implements vmm.Driver.
+func (d *Driver) Adopt(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error) {
+	m, err := attach(ctx, slot)
+	if err != nil {
+		return nil, slot.Process.Explain(err)
+	}
+	return m, nil
+}
+
+func listen(dir, name string) (*os.File, error) {
+	// The detour through a descriptor keeps the address short.
+	folder, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer folder.Close()
+	address := filepath.Join(fmt.Sprintf("/proc/self/fd/%d", folder.Fd()), name)
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: address, Net: "unix"})
+	if err != nil {
+		return nil, err
+	}
+	listener.SetUnlinkOnClose(false)
+	defer listener.Close()
+	return listener.File()
+}

@@ -1,0 +1,128 @@
+package vmm
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"sync"
+
+	"github.com/kilnvm/kiln/internal/cgroup"
+	"github.com/kilnvm/kiln/internal/network"
+)
+
+// SlotsConfig says how well slots are to be kept apart.
+type SlotsConfig struct {
+	// Dir holds a folder for each slot in use.
+	Dir string
+	// Namespaces gives each slot a network namespace with taps.
+	Namespaces bool
+	// FirstUID is the user and group id of slot 0. Zero leaves VMMs with the
+	// node's own.
+	FirstUID int
+}
+
+// Slots hands out the places for VMs. All that a slot holds is named by its
+// number, so a new node can find what an old one left.
+type Slots struct {
+	config SlotsConfig
+
+	// Cgroup is the parent of the slots' cgroups. If the host has none to offer
+	// it is empty, and NoCgroup says why.
+	Cgroup   cgroup.Group
+	NoCgroup error
+
+	mu    sync.Mutex
+	taken map[int]bool
+}
+
+// OpenSlots prepares config.Dir. Call Leftovers before the first Take.
+func OpenSlots(config SlotsConfig) (*Slots, error) {
+	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
+		return nil, err
+	}
+	s := &Slots{config: config, taken: map[int]bool{}}
+	s.Cgroup, s.NoCgroup = cgroup.NewRoot(fmt.Sprintf("kiln-%.4x", sha256.Sum256([]byte(config.Dir))))
+	return s, nil
+}
+
+// Close removes the parent cgroup unless VMs still run in it.
+func (s *Slots) Close() {
+	if s.Cgroup != "" {
+		_ = s.Cgroup.Remove()
+	}
+}
+
+// Take prepares the lowest free slot.
+func (s *Slots) Take() (*Slot, error) {
+	s.mu.Lock()
+	index := 0
+	for s.taken[index] {
+		index++
+	}
+	s.taken[index] = true
+	s.mu.Unlock()
+
+	slot := s.slot(index)
+	if err := s.prepare(slot); err != nil {
+		return nil, errors.Join(fmt.Errorf("prepare slot %d: %w", index, err), slot.Release())
+	}
+	return slot, nil
+}
+
+// prepare makes the folder first, and Release removes it last, so that it marks
+// every slot that may hold anything.
+func (s *Slots) prepare(slot *Slot) (err error) {
+	if err := os.Mkdir(slot.Dir, 0o700); err != nil {
+		return err
+	}
+	if slot.Cgroup != "" {
+		if err := slot.Cgroup.Make(); err != nil {
+			return err
+		}
+	}
+	if s.config.Namespaces {
+		slot.Net, err = network.New(slot.UID)
+	}
+	return err
+}
+
+// Leftovers takes the slots that an earlier node was using. One whose VMM still
+// runs has a Process. The caller adopts or releases each.
+func (s *Slots) Leftovers() ([]*Slot, error) {
+	entries, err := os.ReadDir(s.config.Dir)
+	if err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var slots []*Slot
+	for _, entry := range entries {
+		index, err := strconv.Atoi(entry.Name())
+		if err != nil || s.taken[index] {
+			continue
+		}
+		s.taken[index] = true
+		slot := s.slot(index)
+		if slot.Process = findProcess(slot); slot.Process != nil && s.config.Namespaces {
+			// If the VMM has just died, adopting it fails, which is right.
+			slot.Net, _ = network.Of(slot.Process.PID)
+		}
+		slots = append(slots, slot)
+	}
+	return slots, nil
+}
+
+func (s *Slots) slot(index int) *Slot {
+	name := strconv.Itoa(index)
+	slot := &Slot{Index: index, Dir: filepath.Join(s.config.Dir, name), UID: os.Geteuid(), slots: s}
+	if s.config.FirstUID != 0 {
+		slot.UID = s.config.FirstUID + index
+	}
+	if s.Cgroup != "" {
+		slot.Cgroup = s.Cgroup.Child("slot-" + name)
+	}
+	return slot
+}

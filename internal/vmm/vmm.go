@@ -1,0 +1,102 @@
+// Package vmm is the boundary between Kiln and a virtual machine monitor. It
+// holds what the two drivers share: the slot that a VM lives in, its process,
+// and the names of its files.
+package vmm
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"strings"
+)
+
+// The files of a machine, named alike in a sandbox's folder, in a snapshot and
+// in a jail. Device state records the disks' names, so these never change.
+const (
+	KernelFile    = "kernel"
+	InitramfsFile = "initramfs"
+	BaseFile      = "base.ext4" // the image, read-only
+	DiskFile      = "disk.ext4" // the private disk
+	MemoryFile    = "memory"
+	StateFile     = "state"
+)
+
+// SharedFiles never change, so all their users hold hard links to one copy and
+// the file system counts the references.
+var SharedFiles = []string{KernelFile, InitramfsFile, BaseFile}
+
+// A Driver starts machines on one VMM.
+type Driver interface {
+	// Platform describes the snapshots that this driver makes and accepts.
+	Platform() Platform
+	// Start boots or restores a machine in an unused slot. On failure the caller
+	// still releases the slot.
+	Start(ctx context.Context, slot *Slot, spec Spec) (Machine, error)
+	// Adopt takes charge of the VMM that an earlier node left running in a slot.
+	Adopt(ctx context.Context, slot *Slot) (Machine, error)
+}
+
+// A Machine is a running VM. Its process belongs to its slot. Only Dial may be
+// called concurrently.
+type Machine interface {
+	// Dial connects to the guest agent.
+	Dial(ctx context.Context) (net.Conn, error)
+	// Pause stops the CPUs.
+	Pause(ctx context.Context) error
+	// Save stops the CPUs and writes MemoryFile and StateFile into dir. Even
+	// after a failure they stay stopped, and the private disk still, until Resume.
+	Save(ctx context.Context, dir string) error
+	// Resume starts the CPUs if they are stopped.
+	Resume(ctx context.Context) error
+}
+
+// Shape is a machine's size. A snapshot restores only into its own shape.
+type Shape struct {
+	CPUs   int   `json:"cpus"`
+	Memory int64 `json:"memory"` // bytes, a multiple of 1 MiB
+}
+
+// Spec says what to start.
+type Spec struct {
+	Shape
+	// Dir holds SharedFiles and DiskFile, on the same file system as the slot.
+	Dir string
+	// Snapshot is a folder that Save wrote. Empty means a cold boot.
+	Snapshot string
+}
+
+// BootArgs is the part of the kernel's command line that both VMMs use. The
+// console shows only errors, since each character costs an exit to the VMM.
+const BootArgs = "console=ttyS0 quiet loglevel=4 panic=-1 swiotlb=noforce " +
+	"i8042.noaux i8042.nomux i8042.dumbkbd i8042.nopnp random.trust_cpu=on"
+
+// Platform is what a snapshot's memory depends on. An empty field is one that
+// does not matter to the VMM in question.
+type Platform struct {
+	VMM         string `json:"vmm"`
+	Version     string `json:"version"` // informative; Format decides
+	Format      string `json:"format"`
+	CPU         string `json:"cpu,omitempty"`
+	CPUTemplate string `json:"cpu_template,omitempty"`
+	HostKernel  string `json:"host_kernel,omitempty"`
+	Network     string `json:"network"` // "tap" or "user"
+}
+
+// Mismatch names each way in which a snapshot made on p does not fit host. It
+// is empty if the snapshot fits.
+func (p Platform) Mismatch(host Platform) string {
+	var differences []string
+	compare := func(what, needs, has string) {
+		if needs != has {
+			differences = append(differences, fmt.Sprintf("%s %q (this node has %q)", what, needs, has))
+		}
+	}
+	if compare("VMM", p.VMM, host.VMM); differences == nil {
+		compare("snapshot format", p.Format, host.Format)
+		compare("CPU", p.CPU, host.CPU)
+		compare("CPU template", p.CPUTemplate, host.CPUTemplate)
+		compare("host kernel", p.HostKernel, host.HostKernel)
+		compare("network", p.Network, host.Network)
+	}
+	return strings.Join(differences, ", ")
+}

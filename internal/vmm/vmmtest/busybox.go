@@ -1,0 +1,32 @@
+package vmmtest
+
+import (
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/internal/testimage"
+)
+
+// BusyboxLayer holds this machine's static busybox with its commands in /bin, and
+// nothing else: no /etc, no /tmp.
+func BusyboxLayer(t testing.TB) testimage.Layer {
+	t.Helper()
+	busybox := testenv.Program(t, "busybox")
+	commands, err := exec.Command(busybox, "--list").Output()
+	must(t, err)
+	layer := testimage.Layer{testimage.Dir("bin"), testimage.HostFile("bin/busybox", busybox)}
+	for command := range strings.FieldsSeq(string(commands)) {
+		if command != "busybox" {
+			layer = append(layer, testimage.Symlink("bin/"+command, "busybox"))
+		}
+	}
+	return layer
+}
+
+// Busybox returns the reference of an image of BusyboxLayer.
+func Busybox(t testing.TB) string {
+	t.Helper()
+	return testimage.New(BusyboxLayer(t)).Layout(t)
+}
