@@ -1,0 +1,119 @@
+package api
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+)
+
+// Error is a problem as RFC 9457 describes it.
+type Error struct {
+	Title  string `json:"title"`
+	Status int    `json:"status"`
+	Code   Code   `json:"code" doc:"Stable; programs should look at this."`
+	Detail string `json:"detail" doc:"The cause and the remedy, for people."`
+}
+
+func (e *Error) Error() string { return e.Detail }
+
+// Errorf makes an error with the status that belongs to its code.
+func Errorf(code Code, format string, args ...any) *Error {
+	status, ok := statuses[code]
+	if !ok {
+		status = http.StatusInternalServerError
+	}
+	return &Error{Title: http.StatusText(status), Status: status, Code: code, Detail: fmt.Sprintf(format, args...)}
+}
+
+// CodeOf returns the code of the Error in err's chain, or "" if there is none.
+func CodeOf(err error) Code {
+	if problem, ok := errors.AsType[*Error](err); ok {
+		return problem.Code
+	}
+	return ""
+}
+
+// Code names a kind of error.
+type Code string
+
+// The request is at fault.
+const (
+	CodeInvalidRequest       Code = "invalid_request"
+	CodeTooLarge             Code = "too_large"
+	CodeUnauthorized         Code = "unauthorized"
+	CodeNotFound             Code = "not_found" // no such route
+	CodeSandboxNotFound      Code = "sandbox_not_found"
+	CodeTemplateNotFound     Code = "template_not_found"
+	CodeCheckpointNotFound   Code = "checkpoint_not_found"
+	CodeProcessNotFound      Code = "process_not_found"
+	CodeFileNotFound         Code = "file_not_found"
+	CodeImageNotFound        Code = "image_not_found"
+	CodeImageInvalid         Code = "image_invalid"
+	CodeImageDenied          Code = "image_denied" // the registry wants other credentials
+	CodeProgramNotFound      Code = "program_not_found"
+	CodeProgramNotExecutable Code = "program_not_executable"
+	CodeBuildFailed          Code = "build_failed"
+	CodeIdempotencyMismatch  Code = "idempotency_mismatch"
+	CodeCursorExpired        Code = "cursor_expired"
+)
+
+// The sandbox is not in a state to do what was asked.
+const (
+	CodeSandboxPaused    Code = "sandbox_paused"
+	CodeSandboxFailed    Code = "sandbox_failed"
+	CodeSandboxElsewhere Code = "sandbox_elsewhere" // another node has it
+	CodeSandboxExhausted Code = "sandbox_exhausted" // out of memory, processes or disk
+	CodeAlreadyExists    Code = "already_exists"
+	CodeLimitReached     Code = "limit_reached"
+	CodeInterrupted      Code = "interrupted" // by a rollback, or by the node stopping
+	CodePlatformMismatch Code = "platform_mismatch"
+	CodeSnapshotDamaged  Code = "snapshot_damaged"
+	CodeNoMemory         Code = "no_memory" // the snapshot is of the disk alone
+)
+
+// The node cannot do it now. The same request may work later, or on another node.
+const (
+	CodeNoCapacity       Code = "no_capacity"
+	CodeMemoryPressure   Code = "memory_pressure"
+	CodeDiskPressure     Code = "disk_pressure"
+	CodeStoreUnavailable Code = "store_unavailable"
+	CodeKeyUnavailable   Code = "key_unavailable"
+)
+
+// Something broke.
+const (
+	CodeStartFailed Code = "start_failed"
+	CodeGuestError  Code = "guest_error"
+	CodeInternal    Code = "internal"
+)
+
+var statuses = func() map[Code]int {
+	byCode := map[Code]int{}
+	for status, codes := range map[int][]Code{
+		http.StatusBadRequest:            {CodeInvalidRequest},
+		http.StatusUnauthorized:          {CodeUnauthorized},
+		http.StatusGone:                  {CodeCursorExpired},
+		http.StatusRequestEntityTooLarge: {CodeTooLarge},
+		http.StatusBadGateway:            {CodeGuestError},
+		http.StatusInsufficientStorage:   {CodeSandboxExhausted},
+		http.StatusNotFound: {
+			CodeNotFound, CodeSandboxNotFound, CodeTemplateNotFound, CodeCheckpointNotFound,
+			CodeProcessNotFound, CodeFileNotFound, CodeImageNotFound,
+		},
+		http.StatusConflict: {
+			CodeIdempotencyMismatch, CodeSandboxPaused, CodeSandboxFailed, CodeSandboxElsewhere, CodeAlreadyExists,
+			CodeLimitReached, CodeInterrupted, CodePlatformMismatch, CodeSnapshotDamaged, CodeNoMemory,
+		},
+		http.StatusUnprocessableEntity: {
+			CodeImageInvalid, CodeImageDenied, CodeProgramNotFound, CodeProgramNotExecutable, CodeBuildFailed,
+		},
+		http.StatusServiceUnavailable: {
+			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable,
+		},
+	} {
+		for _, code := range codes {
+			byCode[code] = status
+		}
+	}
+	return byCode
+}()

@@ -1,0 +1,56 @@
+package api
+
+import "time"
+
+// Node describes a node and its room for more.
+type Node struct {
+	ID        string        `json:"id"`
+	Version   string        `json:"version"`
+	Platform  Platform      `json:"platform"`
+	Warnings  []string      `json:"warnings,omitempty" doc:"What this host lacks, and what that costs."`
+	Capacity  Capacity      `json:"capacity"`
+	Sandboxes map[State]int `json:"sandboxes" doc:"How many are in each state."`
+	Refused   map[Code]int  `json:"refused,omitempty" doc:"Requests refused for lack of room since the node started, by error code."`
+}
+
+// Capacity is counted in CPUs and bytes.
+type Capacity struct {
+	CPU    Resource `json:"cpu"`
+	Memory Resource `json:"memory"`
+	Disk   Resource `json:"disk"`
+}
+
+// Resource is one kind of capacity.
+type Resource struct {
+	Total      int64 `json:"total" doc:"What the host has, or the node is capped at."`
+	Reserved   int64 `json:"reserved" doc:"Promised to running sandboxes."`
+	Used       int64 `json:"used" doc:"Really in use, by anything on the host. For CPUs, the load average."`
+	Admissible int64 `json:"admissible" doc:"What may still be promised; zero under pressure."`
+}
+
+// The types of Event.
+const (
+	EventCreated           = "sandbox.created"
+	EventUpdated           = "sandbox.updated"
+	EventPaused            = "sandbox.paused"
+	EventStored            = "sandbox.stored"
+	EventResumed           = "sandbox.resumed"
+	EventRolledBack        = "sandbox.rolled_back"
+	EventFailed            = "sandbox.failed"
+	EventDeleted           = "sandbox.deleted"
+	EventMoved             = "sandbox.moved" // to or from another node
+	EventCheckpointCreated = "checkpoint.created"
+	EventCheckpointDeleted = "checkpoint.deleted"
+)
+
+// Event is one step in a sandbox's life, and one line of /v1/events.
+type Event struct {
+	Cursor     string    `json:"cursor" doc:"Resumes the stream after this event."`
+	Time       time.Time `json:"time"`
+	Type       string    `json:"type"`
+	Sandbox    string    `json:"sandbox"`
+	State      State     `json:"state,omitempty" doc:"The sandbox's state afterwards; absent once it has gone."`
+	Checkpoint string    `json:"checkpoint,omitempty"`
+	Reason     string    `json:"reason,omitempty" doc:"Why, if nobody asked for it."`
+	Error      *Error    `json:"error,omitempty" doc:"Set alone, on the last line of a stream that breaks."`
+}

@@ -1,0 +1,197 @@
+package api
+
+import "time"
+
+// State is where a sandbox is in its life.
+type State string
+
+// The states of a sandbox.
+const (
+	StateRunning State = "running"
+	StatePaused  State = "paused" // on disk, with no process or RAM
+	StateFailed  State = "failed" // its VM is gone; its disk and checkpoints are not
+)
+
+// How a sandbox's VM was started.
+const (
+	StartedFromSnapshot = "snapshot"
+	StartedFromBoot     = "boot"
+)
+
+// Durability says what a snapshot would survive.
+type Durability string
+
+// The durabilities.
+const (
+	DurabilityLocal  Durability = "local"  // a power cut
+	DurabilityStored Durability = "stored" // also the loss of its node, if the store is elsewhere
+)
+
+// What happens when a sandbox's timeout passes.
+const (
+	OnTimeoutDelete = "delete"
+	OnTimeoutPause  = "pause"
+)
+
+// Sandbox is one microVM's life.
+type Sandbox struct {
+	ID       string            `json:"id"`
+	Tenant   string            `json:"tenant"`
+	Node     string            `json:"node"`
+	State    State             `json:"state" doc:"running, paused or failed."`
+	Template string            `json:"template"`
+	BuildID  string            `json:"build_id"`
+	Parent   string            `json:"parent,omitempty" doc:"The sandbox that this one was forked from, or whose checkpoint it started from."`
+	Labels   map[string]string `json:"labels,omitempty"`
+	Size
+	Lifecycle
+	Platform    Platform   `json:"platform"`
+	StartedFrom string     `json:"started_from" doc:"How its VM last started: snapshot or boot."`
+	CreatedAt   time.Time  `json:"created_at"`
+	ExpiresAt   time.Time  `json:"expires_at,omitzero" doc:"When a running sandbox times out, or when any other is deleted."`
+	PausedAt    time.Time  `json:"paused_at,omitzero"`
+	DiskOnly    bool       `json:"disk_only,omitempty" doc:"It was paused without its memory."`
+	Durability  Durability `json:"durability,omitempty" doc:"Of a paused sandbox: local or stored."`
+	Failure     *Failure   `json:"failure,omitempty"`
+}
+
+// Size is what a sandbox gets, which its template fixes.
+type Size struct {
+	CPUs        int   `json:"cpus,omitempty" minimum:"0" maximum:"32"`
+	MemoryBytes int64 `json:"memory_bytes,omitempty" minimum:"0"`
+	DiskBytes   int64 `json:"disk_bytes,omitempty" minimum:"0" doc:"Room for what the sandbox writes; the image is extra."`
+}
+
+// Lifecycle is what the node does to a sandbox unasked.
+type Lifecycle struct {
+	TimeoutSeconds            int64  `json:"timeout_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"How long it may run after each create or resume. Zero means for ever."`
+	OnTimeout                 string `json:"on_timeout,omitempty" enum:"delete,pause" doc:"The default is delete."`
+	IdleSeconds               int64  `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Pause after this long with no process or file call. Zero means never."`
+	AutoResume                bool   `json:"auto_resume,omitempty" doc:"A process or file call resumes it."`
+	CheckpointIntervalSeconds int64  `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Take rolling checkpoints while it runs. Zero means none."`
+}
+
+// Platform is what the memory of a snapshot depends on.
+type Platform struct {
+	VMM         string `json:"vmm" doc:"firecracker or qemu."`
+	Version     string `json:"version"`
+	Format      string `json:"format" doc:"The VMM's snapshot format."`
+	CPU         string `json:"cpu,omitempty"`
+	CPUTemplate string `json:"cpu_template,omitempty"`
+	HostKernel  string `json:"host_kernel,omitempty"`
+	Network     string `json:"network" doc:"tap, or user where the node cannot make namespaces."`
+}
+
+// Failure says why a sandbox's VM is gone.
+type Failure struct {
+	At      time.Time `json:"at"`
+	Reason  string    `json:"reason"`
+	Console string    `json:"console,omitempty" doc:"The last lines of its console."`
+}
+
+// CreateRequest makes a sandbox from a template or from a checkpoint.
+type CreateRequest struct {
+	Template   string            `json:"template,omitempty" doc:"The default is base."`
+	Checkpoint *CheckpointRef    `json:"checkpoint,omitempty"`
+	Labels     map[string]string `json:"labels,omitempty" maxProperties:"64"`
+	Env        map[string]string `json:"env,omitempty" maxProperties:"1024" doc:"Variables for every command, over the image's."`
+	Boot       bool              `json:"boot,omitempty" doc:"Boot from the disk instead of restoring the memory. The template's start command does not run."`
+	Lifecycle
+
+	// IdempotencyKey travels as a header.
+	IdempotencyKey string `json:"-"`
+}
+
+// UpdateRequest changes the fields that it sets.
+type UpdateRequest struct {
+	Labels                    map[string]string `json:"labels,omitzero" required:"false" maxProperties:"64" doc:"Replaces all labels."`
+	TimeoutSeconds            *int64            `json:"timeout_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Counts from now."`
+	OnTimeout                 *string           `json:"on_timeout,omitempty" enum:"delete,pause"`
+	IdleSeconds               *int64            `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000"`
+	AutoResume                *bool             `json:"auto_resume,omitempty"`
+	CheckpointIntervalSeconds *int64            `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000"`
+}
+
+// ListOptions selects a page of sandboxes. Its fields are the query parameters
+// state, template, label (KEY=VALUE, repeated), limit and page.
+type ListOptions struct {
+	State    State
+	Template string
+	Labels   map[string]string // all must match
+	Limit    int               // 100 by default, at most 1000
+	Page     string            // the NextPage of the page before
+}
+
+// SandboxList is a page of sandboxes, oldest first.
+type SandboxList struct {
+	Sandboxes []Sandbox `json:"sandboxes"`
+	NextPage  string    `json:"next_page,omitempty"`
+	Cursor    string    `json:"cursor" doc:"Events from here on are those that this page does not reflect."`
+}
+
+// PauseRequest saves a sandbox and stops its VM. Pausing a paused sandbox only
+// waits for the durability.
+type PauseRequest struct {
+	DiskOnly bool       `json:"disk_only,omitempty" doc:"Drop the memory, and with it the processes. The sandbox will resume by booting."`
+	Wait     Durability `json:"wait,omitempty" enum:"local,stored" doc:"The default is local."`
+}
+
+// ResumeRequest starts a paused sandbox, or with Boot a failed one. Resuming a
+// running sandbox does nothing.
+type ResumeRequest struct {
+	Boot bool `json:"boot,omitempty" doc:"Boot from the disk, giving up the memory and the processes."`
+}
+
+// ForkRequest makes copies of a running or paused sandbox: all of them, or none.
+// They inherit its variables and its life cycle.
+type ForkRequest struct {
+	Count  int               `json:"count,omitempty" minimum:"0" maximum:"100" doc:"The default is 1."`
+	Labels map[string]string `json:"labels,omitempty" maxProperties:"64" doc:"Set over the parent's."`
+	Boot   bool              `json:"boot,omitempty" doc:"Boot the copies from the parent's disk."`
+
+	// IdempotencyKey travels as a header.
+	IdempotencyKey string `json:"-"`
+}
+
+// ForkResult lists the copies.
+type ForkResult struct {
+	Sandboxes []Sandbox `json:"sandboxes"`
+}
+
+// Checkpoint is a snapshot that is kept while its sandbox goes on, and deleted
+// with it.
+type Checkpoint struct {
+	ID         string     `json:"id"`
+	Name       string     `json:"name,omitempty"`
+	Rolling    bool       `json:"rolling,omitempty" doc:"The node took it, and will thin it out."`
+	CreatedAt  time.Time  `json:"created_at"`
+	DiskOnly   bool       `json:"disk_only,omitempty"`
+	Durability Durability `json:"durability"`
+}
+
+// LatestCheckpoint stands for a sandbox's newest checkpoint.
+const LatestCheckpoint = "latest"
+
+// CheckpointRef points at a checkpoint.
+type CheckpointRef struct {
+	Sandbox    string `json:"sandbox"`
+	Checkpoint string `json:"checkpoint" doc:"Its id, its name, or latest."`
+}
+
+// CheckpointRequest takes a checkpoint of a running or paused sandbox.
+type CheckpointRequest struct {
+	Name string     `json:"name,omitempty" doc:"Unique within the sandbox."`
+	Wait Durability `json:"wait,omitempty" enum:"local,stored" doc:"The default is local."`
+}
+
+// CheckpointList lists checkpoints, oldest first.
+type CheckpointList struct {
+	Checkpoints []Checkpoint `json:"checkpoints"`
+}
+
+// RollbackRequest replaces a sandbox, in any state, by one of its checkpoints,
+// and leaves it running. Later checkpoints are kept.
+type RollbackRequest struct {
+	Checkpoint string `json:"checkpoint" doc:"Its id, its name, or latest."`
+	Boot       bool   `json:"boot,omitempty" doc:"Boot from the checkpoint's disk."`
+}

@@ -1,0 +1,62 @@
+package api
+
+import "time"
+
+// DefaultTemplate is the template of a create that names none.
+const DefaultTemplate = "base"
+
+// Template is a named starting point: an image, booted and ready.
+type Template struct {
+	Name        string `json:"name"`
+	BuildID     string `json:"build_id" doc:"Changes whenever the template is baked."`
+	Image       string `json:"image,omitempty"`
+	ImageDigest string `json:"image_digest,omitempty"`
+	Start       string `json:"start,omitempty"`
+	Ready       string `json:"ready,omitempty"`
+	Size
+	Kernel    Kernel    `json:"kernel"`
+	Platform  Platform  `json:"platform"`
+	CreatedAt time.Time `json:"created_at"`
+}
+
+// Kernel is the guest kernel that a template was baked with.
+type Kernel struct {
+	Flavor  string `json:"flavor" doc:"tuned, stock or custom."`
+	Release string `json:"release"`
+}
+
+// TemplateList lists templates by name.
+type TemplateList struct {
+	Templates []Template `json:"templates"`
+}
+
+// BuildRequest bakes a template, and replaces any of the same name once it has
+// succeeded. Its source is an image in a registry, a checkpoint, or an OCI
+// archive: for that the body is multipart/form-data, with this as the part
+// "request" and then the archive as the part "image".
+type BuildRequest struct {
+	Name        string         `json:"name"`
+	Image       string         `json:"image,omitempty" doc:"A registry reference. With an uploaded archive, only a note of where it came from."`
+	Credentials *Credentials   `json:"credentials,omitempty"`
+	Checkpoint  *CheckpointRef `json:"checkpoint,omitempty"`
+	Start       string         `json:"start,omitempty" doc:"Left running in the snapshot. A script for /bin/sh, or a JSON array of a program and its arguments."`
+	Ready       string         `json:"ready,omitempty" doc:"In the same form; repeated until it succeeds."`
+
+	ReadyTimeoutSeconds int64 `json:"ready_timeout_seconds,omitempty" minimum:"0" maximum:"86400" doc:"The default is 300."`
+	Size
+}
+
+// Credentials log in to the image's registry. The node does not keep them.
+type Credentials struct {
+	Username      string `json:"username,omitempty"`
+	Password      string `json:"password,omitempty"`
+	IdentityToken string `json:"identity_token,omitempty"`
+	RegistryToken string `json:"registry_token,omitempty"`
+}
+
+// BuildEvent is one line of a build's stream. The last has Template or Error.
+type BuildEvent struct {
+	Log      string    `json:"log,omitempty"`
+	Template *Template `json:"template,omitempty"`
+	Error    *Error    `json:"error,omitempty"`
+}
