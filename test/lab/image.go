@@ -25,6 +25,7 @@ const (
 	kernelFile = "vmlinux"
 	initrdFile = "initrd"
 	rootFile   = "root.ext4"
+	qemuPrefix = "qemu/usr"
 )
 
 // ensureImage returns the folder of the lab's image, and builds it if the
@@ -42,7 +43,7 @@ func ensureImage(ctx context.Context, progress io.Writer) (string, error) {
 	if _, err := os.Stat(image); err == nil {
 		return image, nil
 	}
-	fmt.Fprintf(progress, "lab: building %s; this takes a minute or two, once\n", image)
+	fmt.Fprintf(progress, "lab: building %s; this takes about two minutes, once\n", image)
 	unlock, err := cache.Lock(ctx, image)
 	if err != nil {
 		return "", err

@@ -6,7 +6,6 @@ import (
 	"flag"
 	"fmt"
 	"io"
-	"os"
 	"path"
 	"path/filepath"
 	"regexp"
@@ -89,9 +88,6 @@ func (j *job) addPut(s string) error {
 	}
 	host, err := filepath.EvalSymlinks(s[:i])
 	if err != nil {
-		return err
-	}
-	if _, err := os.Stat(host); err != nil {
 		return err
 	}
 	j.puts = append(j.puts, put{host, lab})

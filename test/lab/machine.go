@@ -16,11 +16,14 @@ import (
 )
 
 // cpuModel is the lab's processor. The emulator has AMD's SVM and nested
-// paging, but not Intel's VMX.
-const cpuModel = "EPYC,+svm,+npt"
+// paging, but not Intel's VMX. A named model has the topology leaves that
+// Firecracker reads and, unlike "max", no fifth level of page tables to walk.
+// check=off silences warnings about the features that the emulator lacks.
+const cpuModel = "EPYC,+svm,+npt,check=off"
 
 var kernelArgs = []string{
-	"console=ttyS0", "quiet",
+	// TERM keeps systemd's escape sequences out of the console's tail.
+	"console=ttyS0", "quiet", "TERM=dumb",
 	// With QEMU's -no-reboot, a kernel fault ends the run at once.
 	"panic=-1", "oops=panic",
 	// The emulator does not speculate, and the defences slow every VM exit.
@@ -44,18 +47,18 @@ type machine struct {
 
 // boot starts the lab. The caller must call watch, which ends it.
 func boot(ctx context.Context, image string, j *job) (_ *machine, err error) {
-	qemu, err := program("qemu-system-x86_64", "qemu-system-x86")
-	if err != nil {
-		return nil, err
-	}
 	khz, err := tscKHz()
 	if err != nil {
 		return nil, err
 	}
 	// Scratch files lie beside the image because /tmp is often in memory.
 	scratch := filepath.Dir(image)
-	cmd := exec.Command(qemu,
+	// The image's QEMU runs on the image's loader and libraries.
+	libraries := qemuPrefix + "/lib/x86_64-linux-gnu"
+	cmd := exec.Command(libraries+"/ld-linux-x86-64.so.2", "--library-path", libraries,
+		qemuPrefix+"/bin/qemu-system-x86_64", "-L", qemuPrefix+"/share/qemu", "-L", qemuPrefix+"/share/seabios",
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
+		// Each device left out is one less for the firmware and kernel to probe.
 		"-machine", "q35,sata=off,smbus=off,smm=off,vmport=off,i8042=off",
 		"-accel", "tcg", "-cpu", cpuModel,
 		"-smp", strconv.Itoa(j.cpus), "-m", fmt.Sprintf("%dM", j.memory>>20),
@@ -68,7 +71,7 @@ func boot(ctx context.Context, image string, j *job) (_ *machine, err error) {
 	)
 	cmd.Args = append(cmd.Args, networkArgs(j.loopback)...)
 	cmd.Dir = image
-	cmd.Env = append(os.Environ(), "TMPDIR="+scratch)
+	cmd.Env = append(os.Environ(), "TMPDIR="+scratch, "QEMU_MODULE_DIR="+libraries+"/qemu")
 	// In a group of its own QEMU misses Ctrl-C, which would look like a crash.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	m := &machine{qemu: cmd}

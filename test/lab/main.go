@@ -13,10 +13,10 @@
 // The exit code is CMD's, or 128 plus the signal that ended it, or 125 when
 // the lab itself failed. (`go run` prints a non-zero code and exits with 1.)
 //
-// The lab needs an x86-64 Linux machine with the Debian packages
-// qemu-system-x86 and xfsprogs. The first run also needs mmdebstrap,
-// debian-archive-keyring and Debian's mirror, to build an image that it keeps
-// in Kiln's cache. Times measured in the lab mean something only as ratios.
+// The lab needs an x86-64 Linux machine with xfsprogs. The first run also
+// needs mmdebstrap, debian-archive-keyring and Debian's mirror, to build an
+// image that it keeps in Kiln's cache, QEMU included. Times measured in the lab
+// mean something only as ratios.
 package main
 
 import (
