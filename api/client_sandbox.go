@@ -1,0 +1,168 @@
+package api
+
+import (
+	"context"
+	"io"
+	"iter"
+	"maps"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+)
+
+func sandboxPath(id string, below ...string) []string {
+	return append([]string{"sandboxes", id}, below...)
+}
+
+// CreateSandbox returns once a command can run in the new sandbox.
+func (c *Client) CreateSandbox(ctx context.Context, r CreateRequest) (*Sandbox, error) {
+	return call[Sandbox](ctx, c, request{method: http.MethodPost, path: []string{"sandboxes"}, value: r, key: r.IdempotencyKey})
+}
+
+// ListSandboxes returns one page of sandboxes.
+func (c *Client) ListSandboxes(ctx context.Context, o ListOptions) (*SandboxList, error) {
+	query := url.Values{}
+	for name, value := range map[string]string{"state": string(o.State), "template": o.Template, "page": o.Page} {
+		if value != "" {
+			query.Set(name, value)
+		}
+	}
+	for _, key := range slices.Sorted(maps.Keys(o.Labels)) {
+		query.Add("label", key+"="+o.Labels[key])
+	}
+	if o.Limit != 0 {
+		query.Set("limit", strconv.Itoa(o.Limit))
+	}
+	return call[SandboxList](ctx, c, request{method: http.MethodGet, path: []string{"sandboxes"}, query: query})
+}
+
+// Sandboxes yields every sandbox that o selects, fetching pages of o.Limit.
+func (c *Client) Sandboxes(ctx context.Context, o ListOptions) iter.Seq2[Sandbox, error] {
+	return sequence(func(emit func(Sandbox) error) error {
+		for next := o; ; {
+			page, err := c.ListSandboxes(ctx, next)
+			if err != nil {
+				return err
+			}
+			for _, sandbox := range page.Sandboxes {
+				if err := emit(sandbox); err != nil {
+					return err
+				}
+			}
+			if next.Page = page.NextPage; next.Page == "" {
+				return nil
+			}
+		}
+	})
+}
+
+// GetSandbox describes a sandbox.
+func (c *Client) GetSandbox(ctx context.Context, id string) (*Sandbox, error) {
+	return call[Sandbox](ctx, c, request{method: http.MethodGet, path: sandboxPath(id)})
+}
+
+// UpdateSandbox changes a sandbox's labels or life cycle.
+func (c *Client) UpdateSandbox(ctx context.Context, id string, r UpdateRequest) (*Sandbox, error) {
+	return call[Sandbox](ctx, c, request{method: http.MethodPatch, path: sandboxPath(id), value: r})
+}
+
+// DeleteSandbox deletes a sandbox, in any state, with its checkpoints.
+func (c *Client) DeleteSandbox(ctx context.Context, id string) error {
+	return c.do(ctx, request{method: http.MethodDelete, path: sandboxPath(id)})
+}
+
+// Console returns the end of a sandbox's serial console. The guest wrote it.
+func (c *Client) Console(ctx context.Context, id string) (string, error) {
+	body, err := c.send(ctx, request{method: http.MethodGet, path: sandboxPath(id, "console")})
+	if err != nil {
+		return "", err
+	}
+	defer body.Close()
+	text, err := io.ReadAll(body)
+	if err != nil {
+		return "", c.broken(ctx, err)
+	}
+	return string(text), nil
+}
+
+// Pause saves a sandbox and stops its VM.
+func (c *Client) Pause(ctx context.Context, id string, r PauseRequest) (*Sandbox, error) {
+	return call[Sandbox](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "pause"), value: r})
+}
+
+// Resume starts a paused sandbox again.
+func (c *Client) Resume(ctx context.Context, id string, r ResumeRequest) (*Sandbox, error) {
+	return call[Sandbox](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "resume"), value: r})
+}
+
+// Rollback replaces a sandbox by one of its checkpoints.
+func (c *Client) Rollback(ctx context.Context, id string, r RollbackRequest) (*Sandbox, error) {
+	return call[Sandbox](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "rollback"), value: r})
+}
+
+// Fork copies a sandbox and returns the copies.
+func (c *Client) Fork(ctx context.Context, id string, r ForkRequest) ([]Sandbox, error) {
+	result, err := call[ForkResult](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "fork"), value: r, key: r.IdempotencyKey})
+	if err != nil {
+		return nil, err
+	}
+	return result.Sandboxes, nil
+}
+
+// CreateCheckpoint takes a snapshot of a sandbox, which goes on.
+func (c *Client) CreateCheckpoint(ctx context.Context, id string, r CheckpointRequest) (*Checkpoint, error) {
+	return call[Checkpoint](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "checkpoints"), value: r})
+}
+
+// ListCheckpoints returns a sandbox's checkpoints, oldest first.
+func (c *Client) ListCheckpoints(ctx context.Context, id string) ([]Checkpoint, error) {
+	list, err := call[CheckpointList](ctx, c, request{method: http.MethodGet, path: sandboxPath(id, "checkpoints")})
+	if err != nil {
+		return nil, err
+	}
+	return list.Checkpoints, nil
+}
+
+// DeleteCheckpoint deletes the checkpoint that has the given id or name.
+func (c *Client) DeleteCheckpoint(ctx context.Context, id, checkpoint string) error {
+	return c.do(ctx, request{method: http.MethodDelete, path: sandboxPath(id, "checkpoints", checkpoint)})
+}
+
+// Events yields the events after cursor, or from now on if cursor is empty. With
+// follow it goes on until ctx ends, and reattaches when its connection breaks.
+func (c *Client) Events(ctx context.Context, cursor string, follow bool) iter.Seq2[Event, error] {
+	return sequence(func(emit func(Event) error) error {
+		at, reached := cursor, false
+		if follow && at == "" {
+			// A stream that broke before its first event would have no place to go on from.
+			page, err := c.ListSandboxes(ctx, ListOptions{Limit: 1})
+			if err != nil {
+				return err
+			}
+			at, reached = page.Cursor, true
+		}
+		attach := func(advanced func()) error {
+			query := url.Values{"follow": {strconv.FormatBool(follow)}}
+			if at != "" {
+				query.Set("cursor", at)
+			}
+			err := stream(ctx, c, request{method: http.MethodGet, path: []string{"events"}, query: query}, func(e Event) error {
+				if e.Error != nil {
+					return e.Error
+				}
+				at = e.Cursor
+				advanced()
+				return emit(e)
+			})
+			if err == nil && follow {
+				return c.broken(ctx, io.ErrUnexpectedEOF)
+			}
+			return err
+		}
+		if !follow {
+			return attach(func() {})
+		}
+		return c.persist(ctx, reached, attach)
+	})
+}
