@@ -28,7 +28,7 @@ const baseRevision = 1
 
 // basePackages are installed beside Debian's essential packages and apt.
 var basePackages = []string{
-	"ca-certificates", "curl", "git", "passwd", "procps", "sudo",
+	"ca-certificates", "curl", "git", "mount", "passwd", "procps", "sudo",
 	"python3", "python-is-python3", "python3-pip", "python3-venv",
 }
 

@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -31,7 +32,7 @@ func bootstrapBase(ctx context.Context, progress func(string), consume func(tree
 		return err
 	}
 	defer os.RemoveAll(scratch)
-	mode, err := chooseBaseMode(ctx)
+	mode, err := chooseBaseMode(ctx, scratch)
 	if err != nil {
 		return err
 	}
@@ -46,14 +47,14 @@ func bootstrapBase(ctx context.Context, progress func(string), consume func(tree
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	cmd := mode.command(ctx, append(mode.flags,
-		"--variant=apt", "--format=tar", "--verbose", "--keyring="+keyring,
-		"--include="+strings.Join(basePackages, ","),
+	cmd := mode.command(ctx, slices.Concat([]string{
+		"--variant=apt", "--format=tar", "--verbose", "--keyring=" + keyring,
+		"--include=" + strings.Join(basePackages, ","),
 		`--aptopt=Acquire::Retries "3"`, "--dpkgopt=force-unsafe-io",
 		// As --dpkgopt, these would send every essential package through a slow filter.
-		`--extract-hook=printf %s '`+baseNoDocs+`' >"$1/etc/dpkg/dpkg.cfg.d/no-docs"`,
-		`--customize-hook=chroot "$1" `+baseSetup,
-		debian.Suite, "-", "deb "+debian.Mirror()+" "+debian.Suite+" main"))
+		`--extract-hook=printf %s '` + baseNoDocs + `' >"$1/etc/dpkg/dpkg.cfg.d/no-docs"`,
+		`--customize-hook=chroot "$1" ` + baseSetup,
+	}, mode.flags, []string{debian.Suite, "-", "deb " + debian.Mirror() + " " + debian.Suite + " main"}))
 	progress("building Debian " + debian.Suite + " with mmdebstrap, " + mode.name)
 
 	tree, err := cmd.StdoutPipe()
@@ -122,31 +123,58 @@ type baseMode struct {
 	flags   []string
 }
 
+// baseUnderFakeroot suits a user who has no subordinate ids. A namespace with
+// one id allows a real chroot, and fakeroot remembers the other owners.
+func baseUnderFakeroot(scratch string) baseMode {
+	const lib = "/usr/lib/x86_64-linux-gnu/libfakeroot"
+	// fakeroot knows files by inode number and misses some deletions, so a new
+	// file could inherit an old one's mode. A tmpfs does not reuse numbers.
+	const onTmpfs = `mkdir -p "$TMPDIR" && mount -t tmpfs tmpfs "$TMPDIR" && exec "$@"`
+	return baseMode{
+		name: "under fakeroot",
+		wrapper: []string{
+			"unshare", "--map-root-user", "--mount",
+			"env", "FAKEROOTDONTTRYCHOWN=1", "TMPDIR=" + filepath.Join(scratch, "tree"),
+			"sh", "-c", onTmpfs, "sh", "fakeroot",
+		},
+		flags: []string{
+			"--mode=root", "--skip=chroot/mount",
+			`--extract-hook=cp -RL ` + lib + ` "$1` + lib + `"`,
+			`--customize-hook=rm -r "$1` + lib + `"`,
+		},
+	}
+}
+
 // chooseBaseMode returns the quickest mode that works for this process.
-func chooseBaseMode(ctx context.Context) (baseMode, error) {
+// mmdebstrap's fakechroot mode is never tried, because it works only where the
+// host has the image's C library.
+func chooseBaseMode(ctx context.Context, scratch string) (baseMode, error) {
 	works := func(command ...string) bool {
 		cmd := exec.CommandContext(ctx, command[0], command[1:]...)
 		cmd.Env = baseEnvironment()
 		return cmd.Run() == nil
 	}
-	switch {
+	switch fakeroot := baseUnderFakeroot(scratch); {
 	case os.Geteuid() == 0:
 		// No package here needs /proc or /sys. Without mounts, a plain container
 		// will do, and a killed build leaves none behind.
 		return baseMode{name: "as root", flags: []string{"--mode=root", "--skip=chroot/mount"}}, nil
 	case works("mmdebstrap", "--unshare-helper", "true"):
 		return baseMode{name: "in a user namespace", flags: []string{"--mode=unshare", "--skip=chroot/mount/proc,chroot/mount/sys"}}, nil
-	}
-	if ctx.Err() != nil {
+	case works(slices.Concat(fakeroot.wrapper, []string{"/usr/sbin/chroot", "/", "true"})...):
+		return fakeroot, nil
+	case ctx.Err() != nil:
 		return baseMode{}, ctx.Err()
 	}
-	return baseMode{}, errors.New("this user cannot make a user namespace with subordinate ids: install uidmap and run `sudo usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 $USER`, or run this once as root")
+	return baseMode{}, errors.New("without root it takes a user namespace, which this user cannot make (`unshare --map-root-user true` shows why); " +
+		"run this as root, for which a plain container will do, or allow them: `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0` on Ubuntu, " +
+		"`sudo sysctl kernel.unprivileged_userns_clone=1 user.max_user_namespaces=1000` on Debian")
 }
 
 func (m baseMode) command(ctx context.Context, args []string) *exec.Cmd {
 	// The umask would show in the modes of the image's files.
-	shell := append([]string{"-c", `umask 022 && exec "$@"`, "sh"}, m.wrapper...)
-	cmd := exec.CommandContext(ctx, "/bin/sh", append(append(shell, "mmdebstrap"), args...)...)
+	shell := []string{"-c", `umask 022 && exec "$@"`, "sh"}
+	cmd := exec.CommandContext(ctx, "/bin/sh", slices.Concat(shell, m.wrapper, []string{"mmdebstrap"}, args)...)
 	cmd.Dir, cmd.Env = "/", baseEnvironment()
 	// mmdebstrap cleans up on an interrupt to its whole group, as from a terminal.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGINT}

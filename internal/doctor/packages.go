@@ -35,7 +35,7 @@ var needs = map[Need]struct {
 	packages []string
 }{
 	NeedRun:         {packages: []string{"ca-certificates", "e2fsprogs"}},
-	NeedBase:        {packages: []string{"ca-certificates", "mmdebstrap", "uidmap"}},
+	NeedBase:        {packages: []string{"ca-certificates", "fakeroot", "mmdebstrap", "uidmap"}},
 	NeedKernel:      {packages: []string{"bc", "bison", "flex", "gcc", "libc6-dev", "libelf-dev", "make", "xz-utils"}},
 	NeedTest:        {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "busybox-static", "libcap2-bin", "musl"}},
 	NeedTestAll:     {includes: []Need{NeedTest}, packages: []string{"docker-registry", "umoci"}},
@@ -52,6 +52,7 @@ var provides = map[string]func() bool{
 	"ca-certificates": file("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"),
 	"docker-registry": program("docker-registry"),
 	"e2fsprogs":       program("mke2fs"),
+	"fakeroot":        unlessRoot(program("fakeroot")),
 	"flex":            program("flex"),
 	"gcc":             program("gcc"),
 	"libc6-dev":       file("/usr/include/stdio.h"),
@@ -61,7 +62,7 @@ var provides = map[string]func() bool{
 	"mmdebstrap":      program("mmdebstrap"),
 	"musl":            file("/lib/ld-musl-*.so.1"),
 	qemuPackage:       program("qemu-system-x86_64"),
-	"uidmap":          func() bool { return os.Geteuid() == 0 || findProgram("newuidmap") != "" },
+	"uidmap":          unlessRoot(program("newuidmap")),
 	"umoci":           program("umoci"),
 	"xfsprogs":        program("mkfs.xfs"),
 	"xz-utils":        program("xz"),
@@ -148,4 +149,9 @@ func file(patterns ...string) func() bool {
 			return len(found) > 0
 		})
 	}
+}
+
+// unlessRoot marks a package that root can do without.
+func unlessRoot(present func() bool) func() bool {
+	return func() bool { return os.Geteuid() == 0 || present() }
 }
