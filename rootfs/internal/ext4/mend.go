@@ -4,6 +4,11 @@ import (
 	"encoding/binary"
 	"fmt"
 	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/rootfs/internal/fault"
 )
 
 var le = binary.LittleEndian
@@ -13,15 +18,23 @@ var le = binary.LittleEndian
 const (
 	superOffset         = 1024
 	superInodes         = 0x00
+	superFreeInodes     = 0x10
 	superInodesPerGroup = 0x28
+	superCompat         = 0x5c
+	superHash           = 0xfc
+	superFlags          = 0x160
 
 	groupSize        = 32
 	groupInodeBitmap = 0x04
 	groupInodeTable  = 0x08
+	groupFreeInodes  = 0x0e
 
+	inodeLength     = 0x04
 	inodeAtime      = 0x08
 	inodeCtime      = 0x0c
 	inodeMtime      = 0x10
+	inodeFlags      = 0x20
+	inodeBlocks     = 0x28 // an extent tree, or a device number
 	inodeXattrBlock = 0x68
 	inodeCtimeExtra = 0x84
 	inodeMtimeExtra = 0x88
@@ -53,16 +66,20 @@ func mend(f *os.File) error {
 	v := volume{f}
 	err := v.edit(superOffset, 1024, func(super []byte) error {
 		perGroup := int(le.Uint32(super[superInodesPerGroup:]))
-		groups := make([]byte, int(le.Uint32(super[superInodes:]))/perGroup*groupSize)
-		if _, err := f.ReadAt(groups, blockSize); err != nil {
-			return err
-		}
-		for ; len(groups) > 0; groups = groups[groupSize:] {
-			if err := v.mendGroup(groups[:groupSize], perGroup); err != nil {
-				return err
+		groups := int(le.Uint32(super[superInodes:])) / perGroup
+		super[superCompat] |= 0x20 // dir_index
+		super[superFlags] |= 0x02  // hashes take bytes as unsigned
+		super[superHash] = hashTEA
+		return v.edit(blockSize, groups*groupSize, func(table []byte) error {
+			for group := range slices.Chunk(table, groupSize) {
+				freed, err := v.mendGroup(group, perGroup)
+				if err != nil {
+					return err
+				}
+				le.PutUint32(super[superFreeInodes:], le.Uint32(super[superFreeInodes:])+uint32(freed))
 			}
-		}
-		return nil
+			return nil
+		})
 	})
 	if err != nil {
 		return fmt.Errorf("finish the file system: %w", err)
@@ -70,25 +87,29 @@ func mend(f *os.File) error {
 	return nil
 }
 
-func (v volume) mendGroup(group []byte, inodes int) error {
-	// The bits past the group's last inode must be set.
-	err := v.edit(blockAt(group[groupInodeBitmap:]), blockSize, func(bitmap []byte) error {
+// mendGroup returns the number of padding inodes that it freed.
+func (v volume) mendGroup(group []byte, inodes int) (freed int, err error) {
+	err = v.edit(blockAt(group[groupInodeBitmap:]), blockSize, func(bitmap []byte) error {
+		// The bits past the group's last inode must be set.
 		for i := inodes / 8; i < blockSize; i++ {
 			bitmap[i] = 0xff
 		}
-		return nil
-	})
-	if err != nil {
-		return err
-	}
-	return v.edit(blockAt(group[groupInodeTable:]), inodes*inodeSize, func(table []byte) error {
-		for ; len(table) > 0; table = table[inodeSize:] {
-			if err := v.mendInode(table[:inodeSize]); err != nil {
-				return err
+		return v.edit(blockAt(group[groupInodeTable:]), inodes*inodeSize, func(table []byte) error {
+			for i := range inodes {
+				inode := table[i*inodeSize:][:inodeSize]
+				if le.Uint16(inode)&unix.S_IFMT == unix.S_IFCHR && le.Uint64(inode[inodeBlocks:]) == 0 {
+					clear(inode)
+					bitmap[i/8] &^= 1 << (i % 8)
+					freed++
+				} else if err := v.mendInode(inode); err != nil {
+					return err
+				}
 			}
-		}
-		return nil
+			return nil
+		})
 	})
+	le.PutUint16(group[groupFreeInodes:], le.Uint16(group[groupFreeInodes:])+uint16(freed))
+	return freed, err
 }
 
 func (v volume) mendInode(inode []byte) error {
@@ -99,7 +120,24 @@ func (v volume) mendInode(inode []byte) error {
 	copy(inode[inodeCtimeExtra:][:4], inode[inodeMtimeExtra:])
 
 	if at := blockAt(inode[inodeXattrBlock:]); at != 0 {
-		return v.edit(at, blockSize, sortXattrs)
+		if err := v.edit(at, blockSize, sortXattrs); err != nil {
+			return err
+		}
 	}
-	return nil
+	size := int(le.Uint32(inode[inodeLength:]))
+	if le.Uint16(inode)&unix.S_IFMT != unix.S_IFDIR || size <= indexAbove {
+		return nil
+	}
+	// A directory is contiguous, so its first extent locates all of it.
+	extents := inode[inodeBlocks:]
+	if depth := le.Uint16(extents[6:]); depth != 0 {
+		return fault.TooLarge("a directory's entries take more than the limit of 512 MiB")
+	}
+	return v.edit(blockAt(extents[20:]), size, func(dir []byte) error {
+		indexed, err := indexDirectory(dir)
+		if indexed {
+			le.PutUint32(inode[inodeFlags:], le.Uint32(inode[inodeFlags:])|0x1000)
+		}
+		return err
+	})
 }

@@ -132,6 +132,7 @@ func (e *emitter) Write(p []byte) (int, error) {
 
 func (e *emitter) children(dir string, n *flatten.Inode) error {
 	links := 3 // its name, its ".", and room for the root's lost+found
+	size := 0
 	for _, name := range n.Names() {
 		if err := e.ctx.Err(); err != nil {
 			return err
@@ -146,6 +147,7 @@ func (e *emitter) children(dir string, n *flatten.Inode) error {
 			continue
 		}
 		e.report.Entries++
+		size += recordSize(len(name))
 
 		var err error
 		if first, ok := e.seen[child]; ok {
@@ -166,7 +168,7 @@ func (e *emitter) children(dir string, n *flatten.Inode) error {
 			return err
 		}
 	}
-	return nil
+	return e.pad(dir, size)
 }
 
 func (e *emitter) hardLink(path, target string) error {

@@ -52,7 +52,7 @@ func (c *Client) connect(ctx context.Context, g *guard, auth authn.Authenticator
 	})
 }
 
-func transient(err error) bool {
+func (e endpoint) transient(err error) bool {
 	var (
 		status *transport.Error
 		cert   *tls.CertificateVerificationError
@@ -64,12 +64,12 @@ func transient(err error) bool {
 	case errors.As(err, &dns):
 		return !dns.IsNotFound
 	}
-	return !fault.Known(err) && !errors.As(err, &cert) && !errors.Is(err, errRefused) && !errors.Is(err, http.ErrSchemeMismatch)
+	return !fault.Known(err) && !errors.As(err, &cert) && !errors.Is(err, errRefused) && (e.plainHTTP || !errors.Is(err, http.ErrSchemeMismatch))
 }
 
 // again waits before the next attempt, and reports whether to make one.
 func (s *session) again(ctx context.Context, failures int, err error) bool {
-	if failures >= attempts || ctx.Err() != nil || !transient(err) {
+	if failures >= attempts || ctx.Err() != nil || !s.transient(err) {
 		return false
 	}
 	s.Note(fmt.Sprintf("retrying %s: %v", s.endpoint.host, s.explain(err)))
@@ -218,6 +218,9 @@ func (e endpoint) explain(err error) error {
 		cert   *tls.CertificateVerificationError
 	)
 	switch {
+	// This comes first: where plain HTTP was tried as well, its failure says less.
+	case errors.As(err, &cert):
+		return fmt.Errorf("%w; give the registry's CA in its configuration, or as /etc/docker/certs.d/%s/ca.crt", cert, e.host)
 	case errors.As(err, &status):
 		switch code := status.StatusCode; code {
 		case http.StatusNotFound:
@@ -229,9 +232,7 @@ func (e endpoint) explain(err error) error {
 		default:
 			return fmt.Errorf("%s answered %d %s", e.host, code, http.StatusText(code))
 		}
-	case errors.As(err, &cert):
-		return fmt.Errorf("%w; give the registry's CA in its configuration, or as /etc/docker/certs.d/%s/ca.crt", cert, e.host)
-	case errors.Is(err, http.ErrSchemeMismatch), errors.As(err, new(tls.RecordHeaderError)) && !e.plainHTTP:
+	case !e.plainHTTP && errors.Is(err, http.ErrSchemeMismatch):
 		return fmt.Errorf("%s does not speak HTTPS; configure it as insecure to use plain HTTP", e.host)
 	}
 	return err
