@@ -41,7 +41,7 @@ func parseJob(args []string, usage io.Writer) (*job, error) {
 	j := &job{memory: 4 << 30, endMark: rand.Text()}
 	flags := flag.NewFlagSet("lab", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
-	flags.IntVar(&j.cpus, "cpus", 1, "give the lab `N` processors")
+	flags.IntVar(&j.cpus, "cpus", 1, "give the lab `N` processors; only 1 is dependable for KVM guests")
 	flags.Func("memory", "give the lab `SIZE` of memory (default 4GiB)", j.setMemory)
 	flags.DurationVar(&j.timeout, "timeout", 30*time.Minute, "fail if boot and command take longer")
 	flags.BoolVar(&j.console, "console", false, "copy the lab's console to standard error")

@@ -103,7 +103,7 @@ exit 7
 	const text = `it's "$HOME" 100% \n`
 	var stdout, stderr bytes.Buffer
 	code, err := run(t.Context(), []string{
-		"--cpus", "2", "--put", dir + "=/tmp/a folder", "--loopback", open,
+		"--put", dir + "=/tmp/a folder", "--loopback", open,
 		"--env", "TEXT=" + text, "--env", "OPEN=" + open, "--env", "SHUT=" + shut,
 		"--", "/tmp/a folder/script", text,
 	}, &stdout, &stderr)

@@ -10,6 +10,12 @@
 // /data/tmp. The root file system is ext4. Nothing written in the lab, even to
 // a --put path, reaches this machine.
 //
+// Run KVM guests on one lab processor, the default. With more, the emulator now
+// and then runs a stale translation of code that KVM has just patched, and the
+// lab's kernel oopses on an int3; a guest may also hang. Guests are best given
+// one vCPU too: when they compete for the processor, those with two are many
+// times slower.
+//
 // The exit code is CMD's, or 128 plus the signal that ended it, or 125 when
 // the lab itself failed. (`go run` prints a non-zero code and exits with 1.)
 //
@@ -77,6 +83,9 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) (int, err
 	}
 	if runtime.GOARCH != "amd64" {
 		return 0, errors.New("the lab needs an x86-64 machine")
+	}
+	if j.cpus > 1 {
+		fmt.Fprintln(stderr, "lab: with more than one processor, KVM guests can hang or crash the lab; prefer --cpus 1")
 	}
 	image, err := ensureImage(ctx, stderr)
 	if err != nil {
