@@ -1,0 +1,18 @@
+// Command kiln-guest is PID 1 of every sandbox. The kernel starts it from the
+// initramfs; it takes no arguments.
+package main
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/kilnvm/kiln/internal/guest"
+)
+
+func main() {
+	if os.Getpid() != 1 {
+		fmt.Fprintln(os.Stderr, "kiln-guest runs only as PID 1 of a sandbox; to start one, use `kiln run`")
+		os.Exit(2)
+	}
+	guest.Run()
+}

@@ -1,0 +1,120 @@
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"strings"
+	"time"
+
+	"connectrpc.com/connect"
+
+	"github.com/kilnvm/kiln/internal/guest/account"
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+)
+
+// freezePatience is how long Quiesce waits for the last task to stop. A capture
+// is sound without that; the disk alone may then lack the task's last writes.
+const freezePatience = 2 * time.Second
+
+// system is what Control needs of machine.Machine, which no test may run on its
+// own host.
+type system interface {
+	SetClock(time.Time) error
+	Reseed(entropy []byte) error
+	SetBootID(string) error
+	SetHostname(string) error
+	Frozen()
+	Thawing(restored bool)
+	Sync() error
+}
+
+// Wake leaves the clock, entropy, boot id or host name alone if its field is
+// empty. It thaws the workload even if one of those steps fails.
+func (a *agent) Wake(ctx context.Context, req *connect.Request[guestv1.WakeRequest]) (*connect.Response[guestv1.WakeResponse], error) {
+	a.control.Lock()
+	defer a.control.Unlock()
+	w := req.Msg
+	if !a.admits(req.Header().Get(protocol.TokenHeader)) && !a.admits(w.Token) {
+		return nil, errBadToken()
+	}
+	if !validHostname(w.Hostname) {
+		return nil, connect.NewError(connect.CodeInvalidArgument,
+			fmt.Errorf("host name %q: use at most 64 letters, digits, dots, hyphens and underscores", w.Hostname))
+	}
+
+	var errs []error
+	if w.UnixNanos != 0 {
+		errs = append(errs, a.system.SetClock(time.Unix(0, w.UnixNanos)))
+	}
+	if len(w.Entropy) > 0 {
+		errs = append(errs, a.system.Reseed(w.Entropy))
+	}
+	if w.BootId != "" {
+		errs = append(errs, a.system.SetBootID(w.BootId))
+	}
+	if w.Hostname != "" {
+		errs = append(errs, a.system.SetHostname(w.Hostname))
+	}
+	a.token.Store(&w.Token)
+	a.setDefaults(account.Defaults{User: w.User, Workdir: w.Workdir, Env: w.Env})
+	if w.Restored {
+		a.conns.resetOthers(ctx)
+	}
+	a.system.Thawing(w.Restored)
+	if err := errors.Join(append(errs, a.commands.Thaw())...); err != nil {
+		return nil, connect.NewError(connect.CodeInternal, err)
+	}
+	return connect.NewResponse(&guestv1.WakeResponse{Revision: protocol.Revision}), nil
+}
+
+func validHostname(name string) bool {
+	const allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_"
+	return len(name) <= 64 && strings.Trim(name, allowed) == ""
+}
+
+// setDefaults cannot fail. A missing user, or a folder that cannot be made, is
+// reported to each command that needs it.
+func (a *agent) setDefaults(d account.Defaults) {
+	old := a.accounts.Defaults()
+	a.accounts.SetDefaults(d)
+	if d.Workdir == "" || d.Workdir == old.Workdir && d.User == old.User {
+		return
+	}
+	if user, err := a.accounts.Lookup(""); err == nil {
+		_ = user.MkdirAll(user.Resolve(user.Home, d.Workdir))
+	}
+}
+
+// Quiesce leaves the workload frozen until the next Wake, even if it fails.
+func (a *agent) Quiesce(ctx context.Context, req *connect.Request[guestv1.QuiesceRequest]) (*connect.Response[guestv1.QuiesceResponse], error) {
+	if err := a.freeze(ctx); err != nil {
+		return nil, connect.NewError(connect.CodeInternal, err)
+	}
+	if req.Msg.Template {
+		a.commands.ForgetFinished()
+		a.warmUp()
+	}
+	// No lock is held, so a node that tires of a slow disk can still Wake.
+	if err := a.system.Sync(); err != nil {
+		return nil, connect.NewError(connect.CodeInternal, err)
+	}
+	return connect.NewResponse(&guestv1.QuiesceResponse{}), nil
+}
+
+func (a *agent) freeze(ctx context.Context) error {
+	a.control.Lock()
+	defer a.control.Unlock()
+	if err := ctx.Err(); err != nil {
+		return err // the Wake that undoes this call may have come and gone
+	}
+	stopped, err := a.commands.Freeze(freezePatience)
+	if stopped {
+		a.system.Frozen()
+	} else if err == nil {
+		log.Printf("some tasks had not stopped after %v", freezePatience)
+	}
+	return err
+}

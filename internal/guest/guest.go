@@ -1,0 +1,105 @@
+// Package guest is the agent that runs as PID 1 in every sandbox. It boots the
+// system and serves the node: Control and Exec here, envd's protocol in package
+// envd. It needs nothing from the image, and its imports are kept light because
+// all of it stays in every guest's memory.
+package guest
+
+import (
+	"crypto/subtle"
+	"fmt"
+	"log"
+	"net/http"
+	"os"
+	"os/signal"
+	"sync"
+	"sync/atomic"
+
+	"connectrpc.com/connect"
+	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/guest/account"
+	"github.com/kilnvm/kiln/internal/guest/command"
+	"github.com/kilnvm/kiln/internal/guest/machine"
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
+)
+
+// maxMessageSize bounds one RPC request. File contents do not travel in these.
+const maxMessageSize = 8 << 20
+
+// Run boots the guest and serves the node. It never returns, and must be called
+// only by PID 1 of a guest.
+func Run() {
+	log.SetFlags(0)
+	log.SetPrefix("kiln-guest: ")
+	tuneRuntime()
+	// The runtime would exit on these, and the kernel panics when PID 1 exits.
+	// They are caught and dropped, since children would inherit an Ignore.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGILL, unix.SIGTRAP,
+		unix.SIGABRT, unix.SIGBUS, unix.SIGFPE, unix.SIGSEGV, unix.SIGPIPE, unix.SIGTERM, unix.SIGSTKFLT, unix.SIGSYS)
+
+	m, err := machine.Boot()
+	if err != nil {
+		machine.Fatal(err)
+	}
+	accounts := account.Open("/etc")
+	commands := command.NewTable(command.Config{Accounts: accounts, JournalMemory: m.JournalMemory, Workload: m.Workload})
+	err = newAgent(m, accounts, commands).server().Serve(m.Listener)
+	machine.Fatal(fmt.Errorf("serve the control link: %w", err))
+}
+
+type agent struct {
+	system   system
+	accounts *account.DB
+	commands *command.Table
+	conns    conns
+	token    atomic.Pointer[string] // empty admits everyone
+
+	control sync.Mutex // keeps Wake and Quiesce apart
+}
+
+func newAgent(s system, accounts *account.DB, commands *command.Table) *agent {
+	a := &agent{system: s, accounts: accounts, commands: commands}
+	a.token.Store(new(string))
+	return a
+}
+
+func (a *agent) server() *http.Server {
+	options := connect.WithHandlerOptions(
+		connect.WithReadMaxBytes(maxMessageSize),
+		// The link is a copy in memory, so compression only costs.
+		connect.WithCompression("gzip", nil, nil),
+	)
+	mux := http.NewServeMux()
+	mux.Handle(guestv1connect.NewControlHandler(a, options))
+	mux.Handle(guestv1connect.NewExecHandler(execService{a.commands}, options))
+	mux.HandleFunc("GET "+protocol.HealthRoute, func(w http.ResponseWriter, _ *http.Request) {
+		w.WriteHeader(http.StatusNoContent)
+	})
+	//ENVD
+	// There are no timeouts: streams are unbounded, and the only peer is the node.
+	return &http.Server{Handler: a.authorize(mux), ConnContext: a.conns.add, ConnState: a.conns.observe}
+}
+
+func (a *agent) admits(token string) bool {
+	current := *a.token.Load()
+	return current == "" || subtle.ConstantTimeCompare([]byte(token), []byte(current)) == 1
+}
+
+func errBadToken() error {
+	return connect.NewError(connect.CodeUnauthenticated, fmt.Errorf("the %s header is missing or wrong", protocol.TokenHeader))
+}
+
+func (a *agent) authorize(next http.Handler) http.Handler {
+	rpcErrors := connect.NewErrorWriter()
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch path := r.URL.Path; {
+		case a.admits(r.Header.Get(protocol.TokenHeader)), path == protocol.HealthRoute,
+			path == guestv1connect.ControlWakeProcedure: // which checks for itself
+			next.ServeHTTP(w, r)
+		//SIGN
+		default:
+			_ = rpcErrors.Write(w, r, errBadToken())
+		}
+	})
+}

@@ -1,0 +1,156 @@
+// Package machine is the part of the agent that only PID 1 of a guest may run:
+// it turns a bare kernel into a system, and renews that system's clock,
+// randomness and identity after a restore.
+package machine
+
+import (
+	"errors"
+	"fmt"
+	"log"
+	"net"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/guest/cgroup"
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+)
+
+// devicePatience is how long a disk or a network interface may take to appear.
+const devicePatience = 10 * time.Second
+
+// A Machine is a booted guest. Only Sync may be called concurrently.
+type Machine struct {
+	// Listener is on the control link, in a network namespace of its own.
+	Listener net.Listener
+	Workload *cgroup.Workload
+	// JournalMemory is the part of the agent's reserve that output may fill.
+	JournalMemory int
+
+	// Descriptors that stay open, out of the workload's reach and off Wake's bill.
+	disk, random, bootIDFile int
+
+	hostname, bootID string
+	// noSockets means that the workload is frozen and has no TCP socket.
+	noSockets bool
+}
+
+// Boot assembles the root file system, enters it, and sets up the rest.
+func Boot() (*Machine, error) {
+	// Two steps change the namespaces of the thread that they run on.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+
+	// These mounts stay behind, covered by the new root. That matters for /proc:
+	// a user namespace may mount its own only while one with nothing mounted
+	// over its files exists, and the workload's has the boot id over one.
+	if err := mountAll(kernelMounts); err != nil {
+		return nil, err
+	}
+	if err := loadModules(); err != nil {
+		return nil, err
+	}
+	memory, err := Memory()
+	if err != nil {
+		return nil, err
+	}
+	plan := divide(memory)
+	m := &Machine{JournalMemory: int(plan.journals)}
+	if m.bootIDFile, err = unix.Open("/boot_id", unix.O_RDWR|unix.O_CREAT|unix.O_CLOEXEC, 0o444); err != nil {
+		return nil, fmt.Errorf("create the boot id: %w", err)
+	}
+	if m.disk, err = enterRoot(); err != nil {
+		return nil, err
+	}
+	if err := m.furnish(plan); err != nil {
+		return nil, err
+	}
+	if m.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0); err != nil {
+		return nil, fmt.Errorf("open /dev/urandom: %w", err)
+	}
+	if err := setLimits(plan); err != nil {
+		return nil, err
+	}
+	if m.Workload, err = cgroup.Mount("/sys/fs/cgroup", plan.workload); err != nil {
+		return nil, fmt.Errorf("confine the workload: %w", err)
+	}
+	if m.Listener, err = setUpNetwork(); err != nil {
+		return nil, fmt.Errorf("set up the network: %w", err)
+	}
+	return m, nil
+}
+
+// Fatal says on the console why the guest cannot go on, and reboots it, which
+// ends the VMM.
+func Fatal(err error) {
+	fmt.Fprintf(os.Stderr, "\n%s%s\n", protocol.FatalPrefix, strings.ReplaceAll(err.Error(), "\n", "; "))
+	_ = unix.IoctlSetInt(unix.Stderr, unix.TCSBRK, 1) // tcdrain
+	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)
+	os.Exit(1)
+}
+
+// warn logs the failure of a step that the guest can do without.
+func warn(err error) {
+	if err != nil {
+		log.Print(err)
+	}
+}
+
+func loadModules() error {
+	modules, err := os.ReadDir(protocol.ModulesDir)
+	if errors.Is(err, os.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	for _, module := range modules {
+		f, err := os.Open(filepath.Join(protocol.ModulesDir, module.Name()))
+		if err != nil {
+			return err
+		}
+		err = unix.FinitModule(int(f.Fd()), "", 0)
+		f.Close()
+		// ENODEV is a driver for hardware that this guest lacks.
+		if err != nil && !errors.Is(err, unix.EEXIST) && !errors.Is(err, unix.ENODEV) {
+			return fmt.Errorf("load kernel module %s: %w", module.Name(), err)
+		}
+	}
+	return os.RemoveAll(protocol.ModulesDir) // the initramfs is memory
+}
+
+// await retries find, since drivers may still be probing.
+func await(find func() error) error {
+	for deadline := time.Now().Add(devicePatience); ; time.Sleep(5 * time.Millisecond) {
+		if err := find(); err == nil || time.Now().After(deadline) {
+			return err
+		}
+	}
+}
+
+func sysctl(name, value string) error {
+	return os.WriteFile("/proc/sys/"+name, []byte(value), 0)
+}
+
+func setLimits(p plan) error {
+	// The workload must meet its own limit on tasks well before the kernel's,
+	// because the Go runtime dies when it cannot have a thread.
+	tasks := strconv.Itoa(p.workload.Tasks + 1<<15)
+	warn(errors.Join(
+		sysctl("fs/inotify/max_user_watches", "524288"),
+		sysctl("fs/inotify/max_user_instances", "1024"),
+		sysctl("net/ipv4/ping_group_range", "0 2147483647"),
+		// Each kill would print the whole task list to a slow serial port.
+		sysctl("vm/oom_dump_tasks", "0"),
+	))
+	return errors.Join(
+		sysctl("kernel/threads-max", tasks),
+		sysctl("kernel/pid_max", tasks),
+		unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}),
+		unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1 << 16, Max: 1 << 20}),
+	)
+}

@@ -1,0 +1,53 @@
+package machine
+
+import (
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/kilnvm/kiln/internal/guest/cgroup"
+)
+
+// MemoryInfo is the kernel's account of its memory, in bytes.
+type MemoryInfo struct{ Total, Available, Cached int64 }
+
+// Memory reads /proc/meminfo.
+func Memory() (MemoryInfo, error) {
+	var info MemoryInfo
+	text, err := os.ReadFile("/proc/meminfo")
+	wanted := map[string]*int64{"MemTotal:": &info.Total, "MemAvailable:": &info.Available, "Cached:": &info.Cached}
+	for line := range strings.Lines(string(text)) {
+		if fields := strings.Fields(line); len(fields) > 1 && wanted[fields[0]] != nil {
+			kib, _ := strconv.ParseInt(fields[1], 10, 64)
+			*wanted[fields[0]] = kib << 10
+		}
+	}
+	return info, err
+}
+
+// A plan divides the guest's memory, so that the workload runs out before the
+// agent does. The kernel never kills PID 1, and without swap it cannot evict
+// the agent's code, which lies in the initramfs.
+type plan struct {
+	journals int64
+	workload cgroup.Limits
+	// No kill frees a tmpfs, so when all are full some memory must be left.
+	shm, run int64
+}
+
+func divide(memory MemoryInfo) plan {
+	const (
+		mib         = 1 << 20
+		agentHeap   = 12 * mib
+		bytesPerPID = 256 << 10
+	)
+	journals := min(max(memory.Total/32, 5*mib), 64*mib)
+	// The collector needs half as much again as is live.
+	workload := max(memory.Available-journals*3/2-agentHeap, memory.Available/2)
+	return plan{
+		journals: journals,
+		workload: cgroup.Limits{Memory: workload, Tasks: int(min(max(workload/bytesPerPID, 128), 1<<15))},
+		shm:      workload / 2,
+		run:      workload / 8,
+	}
+}
