@@ -130,9 +130,6 @@ func (c *Client) newRequest(ctx context.Context, r request) (*http.Request, erro
 		}
 		r.body, r.mediaType = bytes.NewReader(encoded), "application/json"
 	}
-	if _, ok := r.body.(io.Closer); ok {
-		r.body = struct{ io.Reader }{r.body}
-	}
 	req, err := http.NewRequestWithContext(ctx, r.method, target, r.body)
 	if err != nil {
 		return nil, err
@@ -149,7 +146,23 @@ func (c *Client) newRequest(ctx context.Context, r request) (*http.Request, erro
 		}
 		req.Header.Set(IdempotencyKeyHeader, r.key)
 	}
+	if r.body != nil && req.GetBody == nil {
+		req.Body = interruptible(ctx, r.body)
+	}
 	return req, nil
+}
+
+// interruptible lets ctx end a request whose body is blocked in Read, which
+// net/http would wait for. Closing the result does not close body.
+func interruptible(ctx context.Context, body io.Reader) io.ReadCloser {
+	r, w := io.Pipe()
+	stop := context.AfterFunc(ctx, func() { w.CloseWithError(ctx.Err()) })
+	go func() {
+		defer stop()
+		_, err := io.Copy(w, body)
+		w.CloseWithError(err)
+	}()
+	return r
 }
 
 // refusal reads an unsuccessful response. One that is not a node's, such as a
