@@ -1,0 +1,81 @@
+// Package endpoint works out which node the command line talks to.
+package endpoint
+
+import (
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/http"
+	"os"
+	"strings"
+
+	"github.com/kilnvm/kiln/api"
+)
+
+// defaultURL is where a node listens unless told otherwise.
+const defaultURL = "http://127.0.0.1:7070"
+
+// Endpoint is a node and the means to use it.
+type Endpoint struct{ URL, Key, CAFile string }
+
+// Find reads KILN_URL, KILN_API_KEY and KILN_CA_FILE, and fills in the rest from
+// the first of dataDirs in which locate finds a node. A key from a data folder is
+// only ever paired with that folder's URL.
+func Find(getenv func(string) string, dataDirs []string, locate func(dataDir string) (url, key, caFile string, err error)) (Endpoint, error) {
+	given := Endpoint{
+		URL:    strings.TrimRight(strings.TrimSpace(getenv("KILN_URL")), "/"),
+		Key:    getenv("KILN_API_KEY"),
+		CAFile: getenv("KILN_CA_FILE"),
+	}
+	if given.URL != "" && given.Key != "" {
+		return given, nil
+	}
+	var denied error
+	for _, dir := range dataDirs {
+		url, key, caFile, err := locate(dir)
+		if errors.Is(err, fs.ErrPermission) {
+			denied = fmt.Errorf("you may not read the node's key in %s; use sudo, or set KILN_URL and KILN_API_KEY", dir)
+		}
+		if err == nil && (given.URL == "" || given.URL == url) {
+			return Endpoint{URL: url, Key: cmp.Or(given.Key, key), CAFile: cmp.Or(given.CAFile, caFile)}, nil
+		}
+	}
+	switch {
+	case given.URL != "":
+		return Endpoint{}, errors.New("KILN_URL is set but KILN_API_KEY is not; a node's first key is in admin.key in its data folder")
+	case given.Key != "" && getenv("KILN_DATA_DIR") == "":
+		given.URL = defaultURL
+		return given, nil
+	case denied != nil:
+		return Endpoint{}, denied
+	}
+	return Endpoint{}, fmt.Errorf("found no node in %s; start one with `kiln node`, or set KILN_DATA_DIR, or KILN_URL and KILN_API_KEY",
+		strings.Join(dataDirs, " or "))
+}
+
+// Client returns a client that trusts the CA file beside the system's authorities.
+func (e Endpoint) Client() (*api.Client, error) {
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	if e.CAFile != "" {
+		pem, err := os.ReadFile(e.CAFile)
+		if err != nil {
+			return nil, fmt.Errorf("read the node's certificate authority (KILN_CA_FILE): %w", err)
+		}
+		roots, err := x509.SystemCertPool()
+		if err != nil {
+			roots = x509.NewCertPool()
+		}
+		if !roots.AppendCertsFromPEM(pem) {
+			return nil, fmt.Errorf("%s holds no PEM certificate; check KILN_CA_FILE", e.CAFile)
+		}
+		transport.TLSClientConfig = &tls.Config{RootCAs: roots}
+	}
+	c, err := api.NewClient(e.URL, e.Key, api.WithHTTPClient(&http.Client{Transport: transport}))
+	if err != nil {
+		return nil, fmt.Errorf("check KILN_URL and KILN_API_KEY: %w", err)
+	}
+	return c, nil
+}
