@@ -1,0 +1,110 @@
+package storetest
+
+import (
+	"bytes"
+	"io"
+	"log"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/store"
+)
+
+// A Proxy stands on loopback in front of an S3 server. It starts up, and each
+// switch applies to the requests that come after it.
+type Proxy struct {
+	// Options are the server's, with the proxy as the endpoint.
+	Options store.S3Options
+
+	next     http.Handler
+	requests atomic.Int64
+
+	mu      sync.Mutex // guards the rest
+	down    bool
+	delay   time.Duration
+	lose    int
+	changed chan struct{} // closed by a switch
+}
+
+// NewProxy starts a proxy until the test ends.
+func NewProxy(t testing.TB, server store.S3Options) *Proxy {
+	t.Helper()
+	target, err := url.Parse(server.Endpoint)
+	if err != nil {
+		t.Fatal(err)
+	}
+	// It leaves the Host header alone, which the signature covers.
+	next := httputil.NewSingleHostReverseProxy(target)
+	next.ErrorLog = log.New(io.Discard, "", 0)
+	p := &Proxy{Options: server, next: next, changed: make(chan struct{})}
+	front := httptest.NewServer(http.HandlerFunc(p.serve))
+	p.Options.Endpoint = front.URL
+	t.Cleanup(func() {
+		p.Down()
+		front.Close()
+	})
+	return p
+}
+
+// Up passes requests on, including any that Slow is holding.
+func (p *Proxy) Up() { p.set(false, 0) }
+
+// Down closes the connection of every request.
+func (p *Proxy) Down() { p.set(true, 0) }
+
+// Slow holds each request for delay. An hour makes a store that has stalled.
+func (p *Proxy) Slow(delay time.Duration) { p.set(false, delay) }
+
+// LoseReplies lets the next n writes take effect, but closes their connections
+// instead of answering.
+func (p *Proxy) LoseReplies(n int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.lose = n
+}
+
+// Requests counts all requests so far.
+func (p *Proxy) Requests() int64 { return p.requests.Load() }
+
+func (p *Proxy) set(down bool, delay time.Duration) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	close(p.changed)
+	p.down, p.delay, p.changed = down, delay, make(chan struct{})
+}
+
+func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) {
+	p.requests.Add(1)
+	// The server notices that a client has given up only once the body is read.
+	body, err := io.ReadAll(r.Body)
+	r.Body = io.NopCloser(bytes.NewReader(body))
+	p.mu.Lock()
+	delay, changed := p.delay, p.changed
+	p.mu.Unlock()
+	select {
+	case <-time.After(delay):
+	case <-changed:
+	case <-r.Context().Done():
+	}
+	p.mu.Lock()
+	down, lose := p.down, p.lose > 0 && r.Method == http.MethodPut
+	if lose {
+		p.lose--
+	}
+	p.mu.Unlock()
+	switch {
+	case down || err != nil || r.Context().Err() != nil:
+	case lose:
+		p.next.ServeHTTP(httptest.NewRecorder(), r)
+	default:
+		p.next.ServeHTTP(w, r)
+		return
+	}
+	panic(http.ErrAbortHandler)
+}
