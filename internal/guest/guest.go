@@ -6,6 +6,7 @@ package guest
 
 import (
 	"crypto/subtle"
+	"errors"
 	"fmt"
 	"log"
 	"net/http"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/kilnvm/kiln/internal/guest/account"
 	"github.com/kilnvm/kiln/internal/guest/command"
+	"github.com/kilnvm/kiln/internal/guest/envd"
 	"github.com/kilnvm/kiln/internal/guest/machine"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
@@ -73,10 +75,7 @@ func (a *agent) server() *http.Server {
 	mux := http.NewServeMux()
 	mux.Handle(guestv1connect.NewControlHandler(a, options))
 	mux.Handle(guestv1connect.NewExecHandler(execService{a.commands}, options))
-	mux.HandleFunc("GET "+protocol.HealthRoute, func(w http.ResponseWriter, _ *http.Request) {
-		w.WriteHeader(http.StatusNoContent)
-	})
-	//ENVD
+	envd.Register(mux, a.accounts, a.commands, options)
 	// There are no timeouts: streams are unbounded, and the only peer is the node.
 	return &http.Server{Handler: a.authorize(mux), ConnContext: a.conns.add, ConnState: a.conns.observe}
 }
@@ -86,9 +85,9 @@ func (a *agent) admits(token string) bool {
 	return current == "" || subtle.ConstantTimeCompare([]byte(token), []byte(current)) == 1
 }
 
-func errBadToken() error {
-	return connect.NewError(connect.CodeUnauthenticated, fmt.Errorf("the %s header is missing or wrong", protocol.TokenHeader))
-}
+var errToken = errors.New("the " + protocol.TokenHeader + " header is missing or wrong")
+
+func errBadToken() error { return connect.NewError(connect.CodeUnauthenticated, errToken) }
 
 func (a *agent) authorize(next http.Handler) http.Handler {
 	rpcErrors := connect.NewErrorWriter()
@@ -97,9 +96,16 @@ func (a *agent) authorize(next http.Handler) http.Handler {
 		case a.admits(r.Header.Get(protocol.TokenHeader)), path == protocol.HealthRoute,
 			path == guestv1connect.ControlWakeProcedure: // which checks for itself
 			next.ServeHTTP(w, r)
-		//SIGN
-		default:
+		case path == protocol.FilesRoute:
+			if err := envd.CheckSignature(r, *a.token.Load()); err != nil {
+				envd.WriteError(w, http.StatusUnauthorized, err)
+				return
+			}
+			next.ServeHTTP(w, r)
+		case r.Method == http.MethodPost: // every other POST is an RPC
 			_ = rpcErrors.Write(w, r, errBadToken())
+		default:
+			envd.WriteError(w, http.StatusUnauthorized, errToken)
 		}
 	})
 }

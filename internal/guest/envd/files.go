@@ -1,0 +1,249 @@
+package envd
+
+import (
+	"compress/gzip"
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"encoding/base64"
+	"errors"
+	"io"
+	"io/fs"
+	"mime"
+	"mime/multipart"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxDrain is how much of a failed upload is read before the answer.
+const maxDrain = 256 << 20
+
+// CheckSignature admits a request to FilesRoute whose URL was signed with token.
+func CheckSignature(r *http.Request, token string) error {
+	query, operation := r.URL.Query(), "read"
+	if r.Method == http.MethodPost {
+		operation = "write"
+	}
+	parts := []string{query.Get("path"), operation, query.Get("username"), token}
+	expiry := query.Get("signature_expiration")
+	if expiry != "" {
+		parts = append(parts, expiry)
+	}
+	sum := sha256.Sum256([]byte(strings.Join(parts, ":")))
+	if subtle.ConstantTimeCompare([]byte(query.Get("signature")), []byte("v1_"+base64.RawStdEncoding.EncodeToString(sum[:]))) != 1 {
+		return errors.New("the request has neither a valid access token nor a valid signature")
+	}
+	if seconds, err := strconv.ParseInt(expiry, 10, 64); expiry != "" && (err != nil || seconds < time.Now().Unix()) {
+		return errors.New("signature is already expired")
+	}
+	return nil
+}
+
+// target returns the user and the path that a request's query names.
+func (c callers) target(r *http.Request) (caller, string, error) {
+	query := r.URL.Query()
+	who, err := c.named(query.Get("username"))
+	return who, who.resolve(query.Get("path")), err
+}
+
+// openRegular refuses all but a regular file, before opening it: opening a FIFO
+// waits, and opening a device can act on it.
+func openRegular(path string, flags int) (*os.File, fs.FileInfo, error) {
+	check := func(info fs.FileInfo) error {
+		if info.IsDir() {
+			return refuse("%s is a directory", path)
+		} else if !info.Mode().IsRegular() {
+			return refuse("%s is a pipe, a socket or a device; use a command to read or write it", path)
+		}
+		return nil
+	}
+	if info, err := os.Stat(path); err == nil && check(info) != nil {
+		return nil, nil, check(info)
+	}
+	f, err := os.OpenFile(path, flags|unix.O_NONBLOCK|unix.O_NOCTTY, 0o644)
+	if err != nil {
+		return nil, nil, err
+	}
+	info, err := f.Stat()
+	if err == nil {
+		err = check(info) // it may have been swapped meanwhile
+	}
+	if err != nil {
+		f.Close()
+		return nil, nil, err
+	}
+	return f, info, nil
+}
+
+// generated reports whether the kernel makes the file up as it is read, so that
+// its size means nothing.
+func generated(path string) bool {
+	var st unix.Statfs_t
+	return unix.Statfs(path, &st) == nil &&
+		(st.Type == unix.PROC_SUPER_MAGIC || st.Type == unix.SYSFS_MAGIC || st.Type == unix.CGROUP2_SUPER_MAGIC)
+}
+
+func (c callers) download(w http.ResponseWriter, r *http.Request) error {
+	_, path, err := c.target(r)
+	if err != nil {
+		return err
+	}
+	f, info, err := openRegular(path, os.O_RDONLY)
+	if err != nil {
+		return absent(path, err)
+	}
+	defer f.Close()
+	// A browser must never run a sandbox's file as a page of the node's.
+	w.Header().Set("Content-Type", "application/octet-stream")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": filepath.Base(path)}))
+	if !generated(path) {
+		http.ServeContent(w, r, "", info.ModTime(), f)
+		return nil
+	}
+	defer context.AfterFunc(r.Context(), func() { f.Close() })() // /proc/kmsg has no end
+	if n, err := io.Copy(struct{ io.Writer }{w}, f); err != nil && n == 0 {
+		return err
+	} else if err != nil {
+		panic(http.ErrAbortHandler)
+	}
+	return nil
+}
+
+// An input marks the errors of a request's body as the client's.
+type input struct{ io.Reader }
+
+func (in input) Read(p []byte) (int, error) {
+	n, err := in.Reader.Read(p)
+	if err != nil && err != io.EOF {
+		err = refuse("read the upload: %v", err)
+	}
+	return n, err
+}
+
+func decodeBody(r *http.Request) (io.Reader, error) {
+	switch encoding := strings.ToLower(r.Header.Get("Content-Encoding")); encoding {
+	case "", "identity":
+		return r.Body, nil
+	case "gzip":
+		body, err := gzip.NewReader(r.Body)
+		if err != nil {
+			return nil, refuse("the body is not gzip: %v", err)
+		}
+		return body, nil
+	default:
+		return nil, refuse("Content-Encoding %q is not supported; use gzip or none", encoding)
+	}
+}
+
+// drain reads what is left of a body, because many clients look at the answer
+// only once they have sent it all.
+func drain(r *http.Request) { _, _ = io.CopyN(io.Discard, r.Body, maxDrain) }
+
+type uploaded struct {
+	Name     string            `json:"name"`
+	Path     string            `json:"path"`
+	Type     string            `json:"type"`
+	Metadata map[string]string `json:"metadata,omitempty"`
+}
+
+func (c callers) upload(w http.ResponseWriter, r *http.Request) error {
+	defer drain(r)
+	who, _, err := c.target(r)
+	if err != nil {
+		return err
+	}
+	metadata, err := parseMetadata(r.Header)
+	if err != nil {
+		return err
+	}
+	body, err := decodeBody(r)
+	if err != nil {
+		return err
+	}
+	var files []uploaded
+	save := func(name string, content io.Reader) error {
+		if name == "" {
+			return refuse("the upload has no name; give the query parameter path")
+		}
+		path := who.resolve(name)
+		files = append(files, uploaded{filepath.Base(path), path, "file", metadata})
+		return who.store(path, input{content}, metadata)
+	}
+	name := r.URL.Query().Get("path")
+	switch kind, parameters, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind {
+	case "application/octet-stream":
+		err = save(name, body)
+	case "multipart/form-data":
+		err = saveParts(multipart.NewReader(body, parameters["boundary"]), name, save)
+	default:
+		err = refuse("Content-Type %q is not supported; use multipart/form-data or application/octet-stream", kind)
+	}
+	if err != nil {
+		return err
+	}
+	drain(r)
+	writeJSON(w, http.StatusOK, files)
+	return nil
+}
+
+// saveParts stores each part called "file" under name or else its own file name.
+func saveParts(parts *multipart.Reader, name string, save func(string, io.Reader) error) error {
+	for saved := 0; ; {
+		part, err := parts.NextRawPart()
+		switch {
+		case err == io.EOF && saved > 0: //nolint:errorlint // a wrapped EOF is a truncated body
+			return nil
+		case err == io.EOF: //nolint:errorlint // as above
+			return refuse(`the upload has no part called "file"`)
+		case err != nil:
+			return refuse("read the upload: %v", err)
+		case part.FormName() != "file":
+			continue
+		case name != "" && saved > 0:
+			return refuse("the query parameter path names one file, but the upload has several; the first was written")
+		}
+		target := name
+		if target == "" {
+			// Part.FileName would drop the folders.
+			_, parameters, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
+			target = parameters["filename"]
+		}
+		if err := save(target, part); err != nil {
+			return err
+		}
+		saved++
+	}
+}
+
+// store writes in place, as a shell's > does, so that links, modes and watches
+// hold. A new file that could not be finished is removed.
+func (c caller) store(path string, content io.Reader, metadata map[string]string) error {
+	if err := c.MkdirAll(filepath.Dir(path)); err != nil {
+		return err
+	}
+	_, missing := os.Lstat(path)
+	f, _, err := openRegular(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
+	if err != nil {
+		return err
+	}
+	if !generated(path) {
+		err = f.Chown(int(c.UID), int(c.GID))
+	}
+	if err == nil {
+		_, err = io.Copy(f, content)
+	}
+	if err = errors.Join(err, f.Close()); err == nil {
+		err = replaceMetadata(path, metadata)
+	}
+	if err != nil && missing != nil {
+		_ = os.Remove(path)
+	}
+	return err
+}
