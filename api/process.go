@@ -9,8 +9,8 @@ type ExecRequest struct {
 	Env            map[string]string `json:"env,omitempty" maxProperties:"1024" doc:"Over the sandbox's and the image's."`
 	Workdir        string            `json:"workdir,omitempty"`
 	User           string            `json:"user,omitempty" doc:"NAME, UID, or either with :GROUP. The default is the image's."`
-	Input          string            `json:"input,omitempty" doc:"Text for standard input, which is then closed unless stdin is set."`
-	Stdin          bool              `json:"stdin,omitempty" doc:"Keep standard input open for the input call."`
+	Input          string            `json:"input,omitempty" doc:"All of standard input."`
+	Stdin          bool              `json:"stdin,omitempty" doc:"Instead of input, keep standard input open for the input call."`
 	Terminal       *TerminalSize     `json:"terminal,omitempty" doc:"Run on a terminal, whose output is all stdout."`
 	TimeoutSeconds float64           `json:"timeout_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Then kill it and all that it started. Zero means never."`
 

@@ -95,7 +95,7 @@ type CreateRequest struct {
 	Checkpoint *CheckpointRef    `json:"checkpoint,omitempty"`
 	Labels     map[string]string `json:"labels,omitempty" maxProperties:"64"`
 	Env        map[string]string `json:"env,omitempty" maxProperties:"1024" doc:"Variables for every command, over the image's."`
-	Boot       bool              `json:"boot,omitempty" doc:"Boot from the disk instead of restoring the memory. The template's start command does not run."`
+	Boot       bool              `json:"boot,omitempty" doc:"Boot from the disk instead of restoring the memory. The template's start command runs anew."`
 	Lifecycle
 
 	// IdempotencyKey travels as a header.

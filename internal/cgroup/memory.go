@@ -20,10 +20,15 @@ func (g Group) Memory() (Memory, bool) {
 	if err != nil || limit >= 1<<62 { // v2 says "max"; v1 gives a huge number
 		return Memory{}, false
 	}
+	return Memory{Total: limit, Used: g.UsedMemory()}, true
+}
+
+// UsedMemory is the memory of the group's members that the kernel cannot take back.
+func (g Group) UsedMemory() int64 {
 	stat := g.read("memory.stat")
 	v2 := field(stat, "anon") + field(stat, "shmem") + field(stat, "kernel") - field(stat, "slab_reclaimable")
 	v1 := field(stat, "total_rss") + field(stat, "total_shmem")
-	return Memory{Total: limit, Used: max(v1, v2)}, true
+	return max(v1, v2)
 }
 
 // MemoryLimited lists the groups, of either version, that limit this process's

@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Path makes dst, which must not exist, a copy of src. It leaves no dst behind
-// on failure.
+// Path makes dst, which must not exist, a copy of src that all can read,
+// whatever the umask. It leaves no dst behind on failure.
 func Path(dst, src string) error {
 	in, err := os.Open(src)
 	if err != nil {
@@ -30,7 +30,7 @@ func To(dst string, src *os.File) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(File(out, src), out.Close()); err != nil {
+	if err := errors.Join(File(out, src), out.Chmod(0o644), out.Close()); err != nil {
 		_ = os.Remove(dst)
 		return err
 	}

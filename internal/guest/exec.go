@@ -34,7 +34,7 @@ func (s execService) Start(ctx context.Context, req *connect.Request[guestv1.Sta
 	}
 	spec := command.Spec{
 		ID: req.Msg.Id, Argv: c.GetArgv(), Env: c.GetEnv(), Workdir: c.GetWorkdir(), User: c.GetUser(), Stdin: c.GetStdin(),
-		Timeout: min(time.Duration(c.GetTimeoutMillis()), math.MaxInt64/time.Millisecond) * time.Millisecond,
+		Input: c.GetInput(), Timeout: min(time.Duration(c.GetTimeoutMillis()), math.MaxInt64/time.Millisecond) * time.Millisecond,
 	}
 	if size := c.GetTerminal(); size != nil {
 		spec.Terminal = &command.Size{Cols: size.Cols, Rows: size.Rows}

@@ -25,8 +25,6 @@ type Spec struct {
 	Identity Identity
 	// Timeout bounds the start. Zero means DefaultStartTimeout.
 	Timeout time.Duration
-	// Phase, if set, is called at the end of each phase of the start.
-	Phase func(name string)
 }
 
 // Start boots or restores a guest and returns once it can run a command. A
@@ -35,14 +33,10 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 	if spec.Timeout == 0 {
 		spec.Timeout = DefaultStartTimeout
 	}
-	if spec.Phase == nil {
-		spec.Phase = func(string) {}
-	}
 	slot, err := h.Slots.Take()
 	if err != nil {
 		return nil, err
 	}
-	spec.Phase("slot")
 	limited, cancel := context.WithTimeout(ctx, spec.Timeout)
 	defer cancel()
 	vm, err := h.start(limited, slot, spec)
@@ -70,7 +64,6 @@ func (h *Host) start(ctx context.Context, slot *vmm.Slot, spec Spec) (*VM, error
 	if err != nil {
 		return nil, err
 	}
-	spec.Phase("vmm")
 	vm := newVM(slot, machine, driver.Platform(), spec.Shape, spec.Identity)
 	ctx, cancel := slot.Process.Bind(ctx)
 	defer cancel()
@@ -78,12 +71,10 @@ func (h *Host) start(ctx context.Context, slot *vmm.Slot, spec Spec) (*VM, error
 		if err := vm.awaitAgent(ctx); err != nil {
 			return nil, slot.Process.Explain(err)
 		}
-		spec.Phase("boot")
 	}
 	if err := vm.wake(ctx, token, spec.Snapshot != nil); err != nil {
 		return nil, slot.Process.Explain(err)
 	}
-	spec.Phase("wake")
 	return vm, nil
 }
 

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -148,4 +149,12 @@ func checksum(path string) (uint32, error) {
 	sum := crc32.NewIEEE()
 	_, err = io.Copy(sum, f)
 	return sum.Sum32(), err
+}
+
+// LinkInto makes dir, an empty folder, a second snapshot of the same files.
+func (s *Snapshot) LinkInto(dir string) error {
+	if err := vmm.Link(dir, s.Dir, append(slices.Collect(maps.Keys(s.Sizes)), ManifestFile)...); err != nil {
+		return err
+	}
+	return errors.Join(durable.Sync(dir), durable.Sync(filepath.Dir(dir)))
 }

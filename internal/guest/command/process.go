@@ -158,3 +158,10 @@ func (p *Process) Resize(size Size) error {
 	}
 	return resize(p.io.input, size)
 }
+
+// feed gives the process all of its input. The process need not read it.
+func (p *Process) feed(input []byte) {
+	if p.Write(context.Background(), input) == nil {
+		_ = p.CloseInput(context.Background())
+	}
+}

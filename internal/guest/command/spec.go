@@ -26,9 +26,11 @@ type Spec struct {
 	Argv []string
 	Env  map[string]string
 	// Workdir, if relative, starts at the default one. Empty means the default.
-	Workdir  string
-	User     string // empty means the default
-	Stdin    bool
+	Workdir string
+	User    string // empty means the default
+	Stdin   bool
+	// Input, if not empty, is all of standard input.
+	Input    []byte
 	Terminal *Size
 	// Timeout kills the command and all that it started, unless the command
 	// itself has ended by then. Zero means never.
@@ -50,7 +52,7 @@ func (s Spec) digest() digest {
 		}
 	}
 	add(s.Argv...)
-	add(s.Workdir, s.User)
+	add(s.Workdir, s.User, string(s.Input))
 	for _, name := range slices.Sorted(maps.Keys(s.Env)) {
 		add(name, s.Env[name])
 	}

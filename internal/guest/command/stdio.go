@@ -40,7 +40,7 @@ func openStdio(spec Spec, user account.User) (*stdio, error) {
 	if s.terminal {
 		err = s.openTerminal(*spec.Terminal, user)
 	} else {
-		err = s.openPipes(spec.Stdin, user)
+		err = s.openPipes(spec.Stdin || len(spec.Input) > 0, user)
 	}
 	if err != nil {
 		s.close()

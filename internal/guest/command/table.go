@@ -105,7 +105,11 @@ func (t *Table) Start(ctx context.Context, spec Spec) (*Process, *journal.Reader
 		known, thawed := t.find(spec.ID), t.thawed
 		if known == nil && thawed == nil && ready != nil && ctx.Err() == nil {
 			defer t.mu.Unlock()
-			return t.start(spec, digest, ready)
+			p, reader, err := t.start(spec, digest, ready)
+			if err == nil && len(spec.Input) > 0 {
+				go p.feed(spec.Input)
+			}
+			return p, reader, err
 		}
 		t.mu.Unlock()
 

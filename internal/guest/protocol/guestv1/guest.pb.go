@@ -391,6 +391,9 @@ type Command struct {
 	// After this long the process and all that it started are killed. Zero
 	// means never.
 	TimeoutMillis int64 `protobuf:"varint,7,opt,name=timeout_millis,json=timeoutMillis,proto3" json:"timeout_millis,omitempty"`
+	// All of standard input, which is closed after it. It is written once, however
+	// often Start is repeated.
+	Input         []byte `protobuf:"bytes,8,opt,name=input,proto3" json:"input,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -472,6 +475,13 @@ func (x *Command) GetTimeoutMillis() int64 {
 		return x.TimeoutMillis
 	}
 	return 0
+}
+
+func (x *Command) GetInput() []byte {
+	if x != nil {
+		return x.Input
+	}
+	return nil
 }
 
 type TerminalSize struct {
@@ -1538,7 +1548,7 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\brevision\x18\x01 \x01(\rR\brevision\",\n" +
 	"\x0eQuiesceRequest\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\bR\btemplate\"\x11\n" +
-	"\x0fQuiesceResponse\"\xac\x02\n" +
+	"\x0fQuiesceResponse\"\xc2\x02\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\tR\x04argv\x121\n" +
 	"\x03env\x18\x02 \x03(\v2\x1f.kiln.guest.v1.Command.EnvEntryR\x03env\x12\x18\n" +
@@ -1546,7 +1556,8 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\x04user\x18\x04 \x01(\tR\x04user\x12\x14\n" +
 	"\x05stdin\x18\x05 \x01(\bR\x05stdin\x127\n" +
 	"\bterminal\x18\x06 \x01(\v2\x1b.kiln.guest.v1.TerminalSizeR\bterminal\x12%\n" +
-	"\x0etimeout_millis\x18\a \x01(\x03R\rtimeoutMillis\x1a6\n" +
+	"\x0etimeout_millis\x18\a \x01(\x03R\rtimeoutMillis\x12\x14\n" +
+	"\x05input\x18\b \x01(\fR\x05input\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"6\n" +

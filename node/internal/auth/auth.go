@@ -1,0 +1,82 @@
+// Package auth makes and checks API keys.
+package auth
+
+import (
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/durable"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// Keys have the one form that every E2B SDK accepts. With 160 random bits, a plain
+// hash is enough to store them.
+var keyPattern = regexp.MustCompile(`^e2b_[0-9a-f]{40}$`)
+
+const adminKeyName = "admin"
+
+func hash(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }
+
+// Check finds the key that a caller has shown.
+func Check(db *state.DB, key string) (*state.Key, error) {
+	found, err := db.Key(hash(key))
+	if err == nil && found == nil {
+		return nil, api.Errorf(api.CodeUnauthorized, "the API key is missing or unknown; send `Authorization: Bearer KEY` or set KILN_API_KEY (the operator's key is admin.key in the node's data folder)")
+	}
+	return found, err
+}
+
+// ReadKeyFile returns the key in a file, however an editor has saved it.
+func ReadKeyFile(path string) (string, error) {
+	content, err := os.ReadFile(path)
+	if err != nil {
+		return "", err
+	}
+	key := strings.TrimSpace(strings.TrimPrefix(string(content), "\ufeff"))
+	if !keyPattern.MatchString(key) {
+		return "", fmt.Errorf("%s does not hold a key (e2b_ and 40 hexadecimal digits); delete it and the node makes a new one", path)
+	}
+	return key, nil
+}
+
+// EnsureAdminKey makes the key in the file at path the operator's, and revokes the
+// one that was there before. With no such file it writes a new key.
+func EnsureAdminKey(db *state.DB, path string) error {
+	key, err := ReadKeyFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		secret := make([]byte, 20)
+		rand.Read(secret)
+		key = "e2b_" + hex.EncodeToString(secret)
+		err = durable.WriteFile(path, []byte(key+"\n"), 0o600)
+	}
+	if err != nil {
+		return err
+	}
+	keys, err := db.Keys()
+	if err != nil {
+		return err
+	}
+	known := false
+	for _, other := range keys {
+		if other.Hash == hash(key) {
+			known = true
+		} else if other.Operator && other.Name == adminKeyName {
+			if err := db.DeleteKey(other.Hash); err != nil {
+				return err
+			}
+		}
+	}
+	if known {
+		return nil
+	}
+	return db.PutKey(state.Key{Hash: hash(key), Name: adminKeyName, Tenant: state.DefaultTenant, Operator: true, CreatedAt: time.Now().UTC()})
+}

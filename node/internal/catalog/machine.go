@@ -1,0 +1,79 @@
+package catalog
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"io"
+	"strings"
+
+	"connectrpc.com/connect"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// machine is the template.Machine of one build.
+type machine struct {
+	catalog  *Catalog
+	template *state.Template
+	dir      string
+
+	vm       *microvm.VM
+	snapshot string
+}
+
+func (m *machine) Boot(ctx context.Context) (err error) {
+	t := m.template
+	m.vm, err = m.catalog.Host.Start(ctx, microvm.Spec{
+		Shape: vmm.Shape{CPUs: t.CPUs, Memory: t.MemoryBytes}, Dir: m.dir, Timeout: m.catalog.StartTimeout,
+		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir}.Renamed("template"),
+	})
+	return err
+}
+
+func (m *machine) Run(ctx context.Context, argv []string, output io.Writer) (int, error) {
+	ctx, cancel := m.vm.Slot.Process.Bind(ctx)
+	defer cancel()
+	stream, err := m.vm.Exec.Start(ctx, connect.NewRequest(&guestv1.StartRequest{
+		Id: strings.ToLower(rand.Text()), Attach: true, Command: &guestv1.Command{Argv: argv},
+	}))
+	if err == nil {
+		defer stream.Close()
+		for stream.Receive() {
+			if exit := stream.Msg().GetExit(); exit != nil {
+				return int(exit.Code), nil
+			}
+			if _, err := output.Write(stream.Msg().GetOutput().GetData()); err != nil {
+				return 0, err
+			}
+		}
+		err = stream.Err()
+	}
+	if refusal, ok := errors.AsType[*connect.Error](err); ok && connect.IsWireError(err) {
+		return 0, errors.New(refusal.Message())
+	}
+	return 0, m.vm.Slot.Process.Explain(errors.Join(errors.New("the guest stopped reporting"), err))
+}
+
+func (m *machine) Capture(ctx context.Context) error {
+	id, err := m.catalog.Library.Add()
+	if err != nil {
+		return err
+	}
+	m.snapshot = id
+	seal, err := m.vm.Capture(ctx, m.catalog.Library.Dir(id), microvm.CaptureOptions{Template: true})
+	if err == nil {
+		_, err = seal()
+	}
+	return err
+}
+
+func (m *machine) stop() error {
+	if m.vm == nil {
+		return nil
+	}
+	return m.vm.Stop()
+}

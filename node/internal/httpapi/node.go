@@ -1,0 +1,58 @@
+package httpapi
+
+import (
+	"context"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/kilnvm/kiln/api"
+)
+
+func (s *Server) nodeRoutes() {
+	register(s, route{pattern: "GET /v1/node", id: "get-node", summary: "Describe the node and its capacity"},
+		func(context.Context, *nothing) (*body[api.Node], error) { return answer(s.Describe(), nil) })
+	register(s, route{pattern: "GET /v1/events", id: "read-events", summary: "Read life-cycle events from a cursor", response: linesOf[api.Event](s)}, s.events)
+	register(s, route{pattern: "GET /healthz", id: "health", summary: "Whether the node runs"},
+		func(context.Context, *nothing) (*nothing, error) { return nil, nil })
+	register(s, route{pattern: "GET /readyz", id: "readiness", summary: "Whether the node takes requests"},
+		func(context.Context, *nothing) (*nothing, error) {
+			if s.Stopping.Err() != nil {
+				return nil, api.Errorf(api.CodeNoCapacity, "the node is stopping")
+			}
+			return nil, nil
+		})
+}
+
+type readEvents struct {
+	Cursor string `query:"cursor" doc:"From an event or a listing of sandboxes. Without one, the stream starts now."`
+	Follow bool   `query:"follow" doc:"Wait for more events."`
+}
+
+func (s *Server) events(ctx context.Context, in *readEvents) (*huma.StreamResponse, error) {
+	page, err := s.DB.Events(tenant(ctx), in.Cursor)
+	return lines(func(send func(any) bool) {
+		ctx, cancel := s.untilStopping(ctx)
+		defer cancel()
+		var err error
+		for err == nil {
+			for _, event := range page.Events {
+				if !send(event) {
+					return
+				}
+			}
+			if page.Changed != nil {
+				if !in.Follow {
+					return
+				}
+				select {
+				case <-page.Changed:
+				case <-ctx.Done():
+				}
+			}
+			if err = ctx.Err(); err == nil {
+				page, err = s.DB.Events(tenant(ctx), page.Cursor)
+			}
+		}
+		send(api.Event{Error: s.problem(ctx, err)})
+	}), err
+}

@@ -1,0 +1,124 @@
+package httpapi
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/kilnvm/kiln/api"
+)
+
+const sandboxPath = "/v1/sandboxes/{id}"
+
+// InSandbox is the parameter of every route under sandboxPath. It and its kin are
+// exported because huma reads no unexported field.
+type InSandbox struct {
+	ID string `path:"id"`
+}
+
+// Keyed is the parameter of a request that can be made safe to repeat.
+type Keyed struct {
+	Key string `header:"Idempotency-Key" maxLength:"255" doc:"A repeat with the same key and body gives the first result, as long as that exists."`
+}
+
+// toSandbox is a request with a body that may be left out.
+type toSandbox[T any] struct {
+	InSandbox
+	Body *T
+}
+
+// transition registers a route that changes a sandbox and answers with it.
+func transition[T any](s *Server, r route, do func(context.Context, string, string, T) (api.Sandbox, error)) {
+	register(s, r, func(ctx context.Context, in *toSandbox[T]) (*body[api.Sandbox], error) {
+		return answer(do(ctx, tenant(ctx), in.ID, orZero(in.Body)))
+	})
+}
+
+func (s *Server) sandboxRoutes() {
+	register(s, route{pattern: "POST /v1/sandboxes", id: "create-sandbox", summary: "Create a sandbox", status: http.StatusCreated},
+		func(ctx context.Context, in *struct {
+			Keyed
+			Body *api.CreateRequest
+		}) (*body[api.Sandbox], error) {
+			request := orZero(in.Body)
+			request.IdempotencyKey = in.Key
+			return answer(s.Sandboxes.Create(ctx, tenant(ctx), request))
+		})
+	register(s, route{pattern: "GET /v1/sandboxes", id: "list-sandboxes", summary: "List sandboxes"}, s.listSandboxes)
+	register(s, route{pattern: "GET " + sandboxPath, id: "get-sandbox", summary: "Describe a sandbox"},
+		func(ctx context.Context, in *InSandbox) (*body[api.Sandbox], error) {
+			return answer(s.Sandboxes.Get(ctx, tenant(ctx), in.ID))
+		})
+	register(s, route{pattern: "DELETE " + sandboxPath, id: "delete-sandbox", summary: "Delete a sandbox and its checkpoints"},
+		func(ctx context.Context, in *InSandbox) (*nothing, error) {
+			return nil, s.Sandboxes.Delete(ctx, tenant(ctx), in.ID)
+		})
+	register(s, route{pattern: "GET " + sandboxPath + "/console", id: "read-console", summary: "Read the end of the console", response: bytesOf("text/plain")},
+		func(ctx context.Context, in *InSandbox) (*huma.StreamResponse, error) {
+			text, err := s.Sandboxes.Console(ctx, tenant(ctx), in.ID)
+			return raw(func(w http.ResponseWriter) {
+				w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+				_, _ = io.WriteString(w, text)
+			}), err
+		})
+
+	transition(s, route{pattern: "PATCH " + sandboxPath, id: "update-sandbox", summary: "Change labels and life cycle"}, s.Sandboxes.Update)
+	transition(s, route{pattern: "POST " + sandboxPath + "/pause", id: "pause-sandbox", summary: "Pause a sandbox"}, s.Sandboxes.Pause)
+	transition(s, route{pattern: "POST " + sandboxPath + "/resume", id: "resume-sandbox", summary: "Resume a sandbox"}, s.Sandboxes.Resume)
+	transition(s, route{pattern: "POST " + sandboxPath + "/rollback", id: "roll-back-sandbox", summary: "Go back to a checkpoint"}, s.Sandboxes.Rollback)
+
+	register(s, route{pattern: "POST " + sandboxPath + "/fork", id: "fork-sandbox", summary: "Make copies of a sandbox", status: http.StatusCreated},
+		func(ctx context.Context, in *struct {
+			InSandbox
+			Keyed
+			Body *api.ForkRequest
+		}) (*body[api.ForkResult], error) {
+			request := orZero(in.Body)
+			request.IdempotencyKey = in.Key
+			children, err := s.Sandboxes.Fork(ctx, tenant(ctx), in.ID, request)
+			return answer(api.ForkResult{Sandboxes: children}, err)
+		})
+}
+
+type listSandboxes struct {
+	State    string   `query:"state" enum:"running,paused,failed"`
+	Template string   `query:"template"`
+	Labels   []string `query:"label,explode" doc:"KEY=VALUE; all must match."`
+	Limit    int      `query:"limit" default:"100" minimum:"1" maximum:"1000"`
+	Page     string   `query:"page" pattern:"^[0-9a-f]{16}$" patternDescription:"the next_page of a listing"`
+}
+
+func (s *Server) listSandboxes(ctx context.Context, in *listSandboxes) (*body[*api.SandboxList], error) {
+	options := api.ListOptions{State: api.State(in.State), Template: in.Template, Limit: in.Limit, Page: in.Page, Labels: map[string]string{}}
+	for _, label := range in.Labels {
+		key, value, ok := strings.Cut(label, "=")
+		if !ok {
+			return nil, api.Errorf(api.CodeInvalidRequest, "the label filter %.80q is not KEY=VALUE", label)
+		}
+		options.Labels[key] = value
+	}
+	return answer(s.DB.List(tenant(ctx), options))
+}
+
+func (s *Server) checkpointRoutes() {
+	const path = sandboxPath + "/checkpoints"
+	register(s, route{pattern: "POST " + path, id: "create-checkpoint", summary: "Take a checkpoint", status: http.StatusCreated},
+		func(ctx context.Context, in *toSandbox[api.CheckpointRequest]) (*body[api.Checkpoint], error) {
+			return answer(s.Sandboxes.Checkpoint(ctx, tenant(ctx), in.ID, orZero(in.Body)))
+		})
+	register(s, route{pattern: "GET " + path, id: "list-checkpoints", summary: "List checkpoints"},
+		func(ctx context.Context, in *InSandbox) (*body[api.CheckpointList], error) {
+			list, err := s.Sandboxes.Checkpoints(ctx, tenant(ctx), in.ID)
+			return answer(api.CheckpointList{Checkpoints: list}, err)
+		})
+	register(s, route{pattern: "DELETE " + path + "/{checkpoint}", id: "delete-checkpoint", summary: "Delete a checkpoint"},
+		func(ctx context.Context, in *struct {
+			InSandbox
+			Checkpoint string `path:"checkpoint"`
+		}) (*nothing, error) {
+			return nil, s.Sandboxes.DeleteCheckpoint(ctx, tenant(ctx), in.ID, in.Checkpoint)
+		})
+}

@@ -1,0 +1,214 @@
+// Package httpapi serves /v1. It translates between HTTP and the node's parts, and
+// holds no life-cycle logic.
+package httpapi
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/danielgtaylor/huma/v2"
+	"github.com/danielgtaylor/huma/v2/adapters/humago"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/auth"
+	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// Config is what the routes lead to.
+type Config struct {
+	DB        *state.DB
+	Sandboxes *sandbox.Manager
+	Catalog   *catalog.Catalog
+	Describe  func() api.Node
+	Log       *slog.Logger
+	// Stopping ends when the node begins to stop, and takes open streams with it.
+	Stopping context.Context
+}
+
+// Server is an http.Handler.
+type Server struct {
+	Config
+	mux  *http.ServeMux
+	huma huma.API
+}
+
+// maxBody bounds a JSON request.
+const maxBody = 4 << 20
+
+// New registers every route.
+func New(config Config) *Server {
+	s := &Server{Config: config, mux: http.NewServeMux()}
+	settings := huma.DefaultConfig("Kiln", "1")
+	settings.Info.Description = "Sandboxes for AI agents, as microVMs."
+	settings.CreateHooks, settings.DocsPath, settings.SchemasPath = nil, "", ""
+	settings.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"key": {Type: "http", Scheme: "bearer"}}
+	settings.Security = []map[string][]string{{"key": {}}}
+	format := huma.Format{Marshal: huma.DefaultJSONFormat.Marshal, Unmarshal: func(data []byte, v any) error {
+		return json.Unmarshal(bytes.TrimPrefix(data, bom), v)
+	}}
+	settings.Formats = map[string]huma.Format{"application/json": format, "json": format}
+	s.huma = humago.New(s.mux, settings)
+
+	s.sandboxRoutes()
+	s.checkpointRoutes()
+	s.processRoutes()
+	s.fileRoutes()
+	s.templateRoutes()
+	s.nodeRoutes()
+	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		writeProblem(w, api.Errorf(api.CodeNotFound, "there is no route %s %.200q; /openapi.json lists them", r.Method, r.URL.Path))
+	})
+
+	// A request is checked for mistyped fields, but an answer may gain some.
+	for name, schema := range settings.Components.Schemas.Map() {
+		if !strings.HasSuffix(name, "Request") {
+			schema.AdditionalProperties = true
+		}
+	}
+	return s
+}
+
+var bom = []byte("\ufeff")
+
+// OpenAPI describes the routes.
+func (s *Server) OpenAPI() *huma.OpenAPI { return s.huma.OpenAPI() }
+
+type callerKey struct{}
+
+func caller(ctx context.Context) *state.Key { return ctx.Value(callerKey{}).(*state.Key) }
+
+func tenant(ctx context.Context) string { return caller(ctx).Tenant }
+
+// ServeHTTP asks for a key on every path but a few.
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	switch r.URL.Path {
+	case "/healthz", "/readyz", "/openapi.json":
+		s.mux.ServeHTTP(w, r)
+		return
+	}
+	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if !strings.EqualFold(scheme, "Bearer") {
+		secret = ""
+	}
+	key, err := auth.Check(s.DB, strings.TrimSpace(secret))
+	if err != nil {
+		w.Header().Set("WWW-Authenticate", "Bearer")
+		writeProblem(w, s.problem(r.Context(), err))
+		return
+	}
+	// `curl -d` calls its body a form.
+	if r.Header.Get("Content-Type") == "application/x-www-form-urlencoded" {
+		r.Header.Set("Content-Type", "application/json")
+	}
+	s.mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callerKey{}, key)))
+}
+
+// A route describes one operation.
+type route struct {
+	pattern string // "METHOD /path"
+	id      string
+	summary string
+	status  int // of success, if it is not the usual one
+	// request and response describe bodies that are not one JSON value.
+	request, response map[string]*huma.MediaType
+}
+
+func register[I, O any](s *Server, r route, handle func(context.Context, *I) (*O, error)) {
+	method, path, _ := strings.Cut(r.pattern, " ")
+	op := huma.Operation{
+		Method: method, Path: path, OperationID: r.id, Summary: r.summary, DefaultStatus: r.status,
+		MaxBodyBytes: maxBody, BodyReadTimeout: time.Minute,
+	}
+	if r.response != nil {
+		op.Responses = map[string]*huma.Response{"200": {Description: "OK", Content: r.response}}
+	}
+	if !strings.HasPrefix(path, "/v1/") {
+		op.Security = []map[string][]string{{}}
+	}
+	huma.Register(s.huma, op, func(ctx context.Context, input *I) (*O, error) {
+		output, err := handle(ctx, input)
+		if err != nil {
+			return nil, (*Problem)(s.problem(ctx, err))
+		}
+		return output, nil
+	})
+	// Told of a body beforehand, huma would read all of it into memory.
+	if r.request != nil {
+		item := s.OpenAPI().Paths[path]
+		map[string]*huma.Operation{http.MethodPost: item.Post, http.MethodPut: item.Put}[method].RequestBody = &huma.RequestBody{Content: r.request}
+	}
+}
+
+// body is an answer of one JSON value.
+type body[T any] struct{ Body T }
+
+func answer[T any](value T, err error) (*body[T], error) { return &body[T]{value}, err }
+
+// nothing is an empty answer.
+type nothing struct{}
+
+// orZero reads a request body that may be left out.
+func orZero[T any](value *T) T {
+	if value == nil {
+		value = new(T)
+	}
+	return *value
+}
+
+// problem classifies an error, and logs those that are the node's own fault.
+func (s *Server) problem(ctx context.Context, err error) *api.Error {
+	p := problem.From(err, api.CodeInternal)
+	if p.Status == http.StatusInternalServerError && ctx.Err() == nil {
+		s.Log.Error("a request failed", "error", p.Detail)
+	}
+	return p
+}
+
+// Problem is api.Error as huma wants an error.
+type Problem api.Error
+
+func (p *Problem) Error() string { return p.Detail }
+
+// GetStatus implements huma.StatusError.
+func (p *Problem) GetStatus() int { return p.Status }
+
+// ContentType implements huma.ContentTypeFilter.
+func (p *Problem) ContentType(string) string { return api.MediaProblem }
+
+func writeProblem(w http.ResponseWriter, p *api.Error) {
+	w.Header().Set("Content-Type", api.MediaProblem)
+	w.WriteHeader(p.Status)
+	_ = json.NewEncoder(w).Encode(p)
+}
+
+// huma makes its own errors, for requests that do not fit their schema, through a
+// package variable.
+func init() {
+	huma.NewError = func(status int, message string, causes ...error) huma.StatusError {
+		for _, cause := range causes[:min(len(causes), 5)] {
+			// The value is left out: it may be large, or somebody's secret.
+			if detail, ok := cause.(*huma.ErrorDetail); ok { //nolint:errorlint // huma does not wrap these
+				message += fmt.Sprintf("; %s: %s", detail.Location, detail.Message)
+			} else if cause != nil {
+				message += "; " + cause.Error()
+			}
+		}
+		code := api.CodeInvalidRequest
+		if status == http.StatusRequestEntityTooLarge {
+			code = api.CodeTooLarge
+		} else if status >= http.StatusInternalServerError {
+			code = api.CodeInternal
+		}
+		return (*Problem)(api.Errorf(code, "%.2000s (see /openapi.json)", message))
+	}
+}

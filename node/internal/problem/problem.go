@@ -1,0 +1,57 @@
+// Package problem turns the errors of the node's parts into the API's.
+package problem
+
+import (
+	"context"
+	"errors"
+	"syscall"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/template"
+	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/rootfs"
+)
+
+// kinds is in order: the first that matches wins.
+var kinds = []struct {
+	err    error
+	code   api.Code
+	remedy string
+}{
+	{template.ErrNotReady, api.CodeBuildFailed, ""},
+	{syscall.ENOSPC, api.CodeDiskPressure, "; free some space in the node's data folder"},
+	{keyring.ErrKey, api.CodeKeyUnavailable, ""},
+	{store.ErrUnavailable, api.CodeStoreUnavailable, "; try again when the store is back"},
+	{snapshot.ErrDamaged, api.CodeSnapshotDamaged, damageRemedy},
+	{archive.ErrDamaged, api.CodeSnapshotDamaged, damageRemedy},
+	{rootfs.ErrNotFound, api.CodeImageNotFound, ""},
+	{rootfs.ErrUnauthorized, api.CodeImageDenied, ""},
+	{rootfs.ErrInvalid, api.CodeImageInvalid, ""},
+	{rootfs.ErrTooLarge, api.CodeTooLarge, ""},
+	{context.Canceled, api.CodeInterrupted, "; the request was cancelled, the sandbox deleted, or the node is stopping"},
+}
+
+const damageRemedy = "; boot from its disk if that is whole, roll back to a checkpoint, or delete it"
+
+// From classifies err. What is of no known kind gets the code otherwise. The text
+// may quote a guest or an image, so it is made safe for a terminal.
+func From(err error, otherwise api.Code) *api.Error {
+	text := vmm.Printable(err.Error())
+	for _, kind := range kinds {
+		if errors.Is(err, kind.err) {
+			return api.Errorf(kind.code, "%s%s", text, kind.remedy)
+		}
+	}
+	if code := api.CodeOf(err); code != "" {
+		return api.Errorf(code, "%s", text)
+	}
+	if _, ok := errors.AsType[microvm.MismatchError](err); ok {
+		return api.Errorf(api.CodePlatformMismatch, "%s; use a node that matches, or give up the memory and boot from the disk (--boot, or \"boot\": true)", text)
+	}
+	return api.Errorf(otherwise, "%s", text)
+}

@@ -1,0 +1,201 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+const (
+	// tick is how often deadlines are looked at. They are wall-clock times, which
+	// timers would miss across a restart or a change of the clock.
+	tick = 250 * time.Millisecond
+	// retryAfter is the wait after a chore has failed.
+	retryAfter = 5 * time.Second
+	// settle spares the upload of a pause that is resumed at once.
+	settle = 2 * time.Second
+	// uploaders bounds the uploads that nobody is waiting for.
+	uploaders = 2
+)
+
+// chores is the progress of what the node does to a sandbox unasked.
+type chores struct {
+	lifecycle, store chore
+	lastRolling      time.Time
+}
+
+type chore struct {
+	running   bool
+	notBefore time.Time
+}
+
+func (m *Manager) keepHouse() {
+	m.work.Go(m.keepStore)
+	uploads := make(lock, uploaders)
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+		case <-m.life.Done():
+			return
+		}
+		for _, sb := range m.all() {
+			if m.due(sb) != nil {
+				m.start(sb, &sb.chores.lifecycle, func() error { return m.exclusively(sb.life, sb, m.doDue) })
+			}
+			record := sb.get()
+			if next := nextUpload(record); storeIsBehind(record) && (next == nil || m.Now().Sub(next.Taken) > settle) {
+				m.start(sb, &sb.chores.store, func() error {
+					if err := uploads.acquire(m.life); err != nil {
+						return err
+					}
+					defer uploads.release()
+					return m.syncStore(m.life, sb)
+				})
+			}
+		}
+	}
+}
+
+// start does a chore in the background, unless it is under way or has just failed.
+func (m *Manager) start(sb *sandbox, c *chore, do func() error) {
+	sb.mu.Lock()
+	defer sb.mu.Unlock()
+	if c.running || time.Now().Before(c.notBefore) {
+		return
+	}
+	c.running = true
+	m.work.Go(func() {
+		err := do()
+		sb.mu.Lock()
+		defer sb.mu.Unlock()
+		c.running = false
+		if err != nil && m.life.Err() == nil && api.CodeOf(err) != api.CodeSandboxNotFound && !errors.Is(err, errNotHere) {
+			m.Log.Warn("background work failed; trying again", "sandbox", sb.id, "error", err)
+			c.notBefore = time.Now().Add(retryAfter)
+		}
+	})
+}
+
+// doDue decides anew, since the sandbox may have changed while the lock was awaited.
+func (m *Manager) doDue(ctx context.Context, sb *sandbox) error {
+	if do := m.due(sb); do != nil {
+		return do(ctx)
+	}
+	return nil
+}
+
+// due returns what the clock now asks of a sandbox, if anything.
+func (m *Manager) due(sb *sandbox) func(context.Context) error {
+	sb.mu.Lock()
+	defer sb.mu.Unlock()
+	record, now := sb.record, m.Now()
+	running := record.State == api.StateRunning
+	expired := !record.ExpiresAt.IsZero() && !now.Before(record.ExpiresAt)
+	passed := func(since time.Time, limit int64) bool {
+		return running && limit > 0 && now.Sub(since) >= seconds(limit)
+	}
+	switch {
+	case expired && running && record.OnTimeout == api.OnTimeoutPause:
+		return func(ctx context.Context) error { return m.pause(ctx, sb, false, "it timed out") }
+	case expired && running:
+		return func(context.Context) error { return m.delete(sb, "it timed out") }
+	case expired:
+		return func(context.Context) error { return m.delete(sb, "its retention ended") }
+	case sb.calls == 0 && passed(sb.lastUse, record.IdleSeconds):
+		return func(ctx context.Context) error { return m.pauseIdle(ctx, sb) }
+	}
+	if doomed := thin(record.Checkpoints, now, m.CheckpointRetention); doomed != nil {
+		return func(context.Context) error { return m.deleteCheckpoints(sb, doomed, "thinned with age") }
+	}
+	if passed(sb.chores.lastRolling, record.CheckpointIntervalSeconds) {
+		return func(ctx context.Context) error {
+			err := m.checkpoint(ctx, sb, &state.Checkpoint{Rolling: true})
+			sb.mu.Lock()
+			defer sb.mu.Unlock()
+			sb.chores.lastRolling = m.Now()
+			return err
+		}
+	}
+	return nil
+}
+
+// pauseIdle never breaks a call: once new ones are held back, it looks again.
+func (m *Manager) pauseIdle(ctx context.Context, sb *sandbox) error {
+	sb.mu.Lock()
+	idle := sb.calls == 0
+	sb.pausing = idle
+	sb.mu.Unlock()
+	if !idle {
+		return nil
+	}
+	return m.pause(ctx, sb, false, "it was idle")
+}
+
+// The store is collected soon after something is deleted from it, and now and then
+// for what other nodes have left.
+const (
+	collectSoon   = 5 * time.Second
+	collectAnyway = time.Hour
+)
+
+func (m *Manager) keepStore() {
+	lastCollected := time.Now()
+	for wait := collectSoon; ; {
+		select {
+		case <-time.After(wait):
+		case <-m.life.Done():
+			return
+		}
+		if m.Gate.DiskIsLow() {
+			m.evict()
+		}
+		started := time.Now()
+		deleted, err := m.Catalog.Tidy(m.life)
+		if m.garbage.Swap(false) || deleted || time.Since(lastCollected) > collectAnyway {
+			_, collectErr := m.Archive.Collect(m.life)
+			err, lastCollected = errors.Join(err, collectErr), time.Now()
+			if collectErr != nil {
+				m.garbage.Store(true)
+			}
+		}
+		if err != nil && m.life.Err() == nil {
+			m.Log.Warn("cannot tidy the store; trying again", "error", err)
+		}
+		// A large store takes long to walk, and gets at most a tenth of the time.
+		wait = max(collectSoon, 10*time.Since(started))
+	}
+}
+
+// evict removes local copies of stored snapshots, least lately used first, until
+// the disk is no longer low.
+func (m *Manager) evict() {
+	type cached struct {
+		id   string
+		used time.Time
+	}
+	var copies []cached
+	for _, sb := range m.all() {
+		for _, snapshot := range sb.get().Snapshots() {
+			if !snapshot.Stored {
+				continue
+			}
+			if used, local := m.Library.LastUsed(snapshot.ID); local {
+				copies = append(copies, cached{snapshot.ID, used})
+			}
+		}
+	}
+	slices.SortFunc(copies, func(a, b cached) int { return a.used.Compare(b.used) })
+	for _, c := range copies {
+		if !m.Gate.DiskIsLow() {
+			return
+		}
+		m.Log.Info("evicting the local copy of a stored snapshot", "snapshot", c.id)
+		m.Library.Remove(c.id)
+	}
+}

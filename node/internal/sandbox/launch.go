@@ -1,0 +1,164 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"connectrpc.com/connect"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/template"
+	"github.com/kilnvm/kiln/internal/crashpoint"
+	"github.com/kilnvm/kiln/internal/durable"
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/ids"
+	"github.com/kilnvm/kiln/node/internal/library"
+	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// A source is what a VM starts from. It is only read.
+type source struct {
+	disks  string             // a snapshot's folder, or a failed sandbox's
+	memory *snapshot.Snapshot // nil for a boot
+}
+
+// sourceOf never falls back to a boot unasked.
+func sourceOf(s *snapshot.Snapshot, boot bool) (source, error) {
+	if boot {
+		return source{disks: s.Dir}, nil
+	}
+	if !s.HasMemory() {
+		return source{}, api.Errorf(api.CodeNoMemory, `the snapshot is of the disk alone, so no process can go on; ask for a boot (--boot, or "boot": true)`)
+	}
+	return source{s.Dir, s}, nil
+}
+
+// open holds one of a sandbox's snapshots, fetching it from the store if need be.
+func (m *Manager) open(ctx context.Context, record *state.Sandbox, s *state.Snapshot, memory bool) (*snapshot.Snapshot, func(), error) {
+	return m.Library.Open(ctx, library.Want{Tenant: record.Tenant, ID: s.ID, Memory: memory, Uploaded: s.Uploaded, Like: record.BuildID})
+}
+
+// openSource is open for a VM to start from. It spares the download of a snapshot
+// that could not be restored here.
+func (m *Manager) openSource(ctx context.Context, record *state.Sandbox, s *state.Snapshot, boot bool) (source, func(), error) {
+	if !boot && !s.DiskOnly {
+		if _, err := m.Host.DriverFor(vmm.Platform(s.Platform)); err != nil {
+			return source{}, nil, err
+		}
+	}
+	opened, release, err := m.open(ctx, record, s, !boot)
+	if err != nil {
+		return source{}, nil, err
+	}
+	from, err := sourceOf(opened, boot)
+	if err != nil {
+		release()
+	}
+	return from, release, err
+}
+
+// launch starts a VM for record on new disks, and makes record say so. Until the
+// record is saved, u can take it all back.
+func (m *Manager) launch(ctx context.Context, u *undo.Stack, record *state.Sandbox, from source) (*microvm.VM, error) {
+	name := ids.New(m.DB.NodeID)
+	dir := m.machineDir(name)
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return nil, err
+	}
+	u.Push(func() { m.removeMachine(name) })
+	if err := snapshot.CopyDisks(dir, from.disks); err != nil {
+		return nil, err
+	}
+	crashpoint.Reach(crashpoint.CreateDisks)
+
+	// The source may be deleted once the record is saved, so the copy must be on
+	// disk by then. The flush hides behind the start.
+	flushed := make(chan error, 1)
+	go func() {
+		flushed <- errors.Join(durable.Sync(filepath.Join(dir, vmm.DiskFile)), durable.Sync(dir), durable.Sync(m.MachinesDir))
+	}()
+	record.StartedFrom = api.StartedFromSnapshot
+	if from.memory == nil {
+		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, microvm.NewBootID()
+	}
+	vm, err := m.Host.Start(ctx, microvm.Spec{
+		Shape: shapeOf(record), Dir: dir, Snapshot: from.memory, Identity: record.Identity, Timeout: m.StartTimeout,
+	})
+	flushErr := <-flushed
+	if err != nil {
+		return nil, problem.From(fmt.Errorf("start the VM: %w", err), api.CodeStartFailed)
+	}
+	u.Push(func() { m.stop(vm) })
+	if from.memory == nil && record.Start != "" {
+		m.runStartCommand(ctx, record, vm)
+	}
+	record.Machine, record.Pause, record.Platform = name, nil, api.Platform(vm.Platform)
+	m.enter(record, api.StateRunning)
+	return vm, flushErr
+}
+
+// runStartCommand brings back a template's workload after a boot. If it cannot, the
+// sandbox is still worth having for its disk.
+func (m *Manager) runStartCommand(ctx context.Context, record *state.Sandbox, vm *microvm.VM) {
+	ctx, cancel := context.WithTimeout(ctx, m.StartTimeout)
+	defer cancel()
+	stream, err := vm.Exec.Start(ctx, connect.NewRequest(&guestv1.StartRequest{
+		Id: "start", Command: &guestv1.Command{Argv: template.Argv(record.Start)},
+	}))
+	if err == nil {
+		stream.Receive()
+		err = errors.Join(stream.Err(), stream.Close())
+	}
+	if err != nil {
+		m.Log.Warn("the start command did not run", "sandbox", record.ID, "error", err)
+	}
+}
+
+func shapeOf(record *state.Sandbox) vmm.Shape {
+	return vmm.Shape{CPUs: record.CPUs, Memory: record.MemoryBytes}
+}
+
+// admit promises room for count VMs, which u gives back.
+func (m *Manager) admit(u *undo.Stack, size api.Size, count int) error {
+	if m.Gate.DiskIsLow() {
+		m.evict()
+	}
+	if err := m.Gate.Admit(size, count); err != nil {
+		return err
+	}
+	u.Push(func() { m.Gate.Release(size, count) })
+	return nil
+}
+
+// relaunch gives an existing sandbox a new VM, in place of any that it has.
+func (m *Manager) relaunch(ctx context.Context, sb *sandbox, from source, started crashpoint.Point, c change) (err error) {
+	var u undo.Stack
+	defer u.Run()
+	if record := sb.get(); record.State != api.StateRunning {
+		if err := m.admit(&u, record.Size, 1); err != nil {
+			return err
+		}
+	}
+	if err := m.claim(ctx, sb); err != nil {
+		return err
+	}
+	crashpoint.Reach(crashpoint.ResumeClaimed)
+	c.record = sb.get().Clone()
+	if c.vm, err = m.launch(ctx, &u, c.record, from); err != nil {
+		return err
+	}
+	crashpoint.Reach(started)
+	if err := m.commit(sb, c); err != nil {
+		return err
+	}
+	u.Keep()
+	return nil
+}

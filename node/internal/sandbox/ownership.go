@@ -1,0 +1,205 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/ids"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// The states of an ownership record. Any node may take a paused sandbox, by a
+// conditional write that raises the epoch. "Running" means only that the owner may
+// have something newer than the store has.
+const (
+	ownedRunning = "running"
+	ownedPaused  = "paused"
+	ownedDeleted = "deleted"
+)
+
+// published is the content of an ownership record.
+type published struct {
+	Format  int            `json:"format"`
+	Sandbox *state.Sandbox `json:"sandbox"`
+}
+
+// remote reads a sandbox's record from the store.
+func (m *Manager) remote(ctx context.Context, tenant, id string) (*state.Sandbox, *archive.Ownership, error) {
+	if !ids.Valid(id) {
+		return nil, nil, notFound(id)
+	}
+	owner, err := m.Archive.Owner(ctx, tenant, id)
+	if errors.Is(err, store.ErrNotFound) || err == nil && owner.State == ownedDeleted {
+		return nil, nil, notFound(id)
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("the sandbox is not on this node, and the store cannot say more: %w", err)
+	}
+	var content published
+	if err := json.Unmarshal(owner.Record, &content); err != nil || content.Sandbox == nil || content.Sandbox.ID != id || content.Sandbox.Tenant != tenant {
+		return nil, nil, fmt.Errorf("%w: the ownership record of %s", archive.ErrDamaged, id)
+	}
+	if content.Format > state.Format {
+		return nil, nil, api.Errorf(api.CodeSandboxElsewhere, "node %s stored the sandbox in a newer format; upgrade this node", owner.Node)
+	}
+	content.Sandbox.Node = owner.Node
+	return content.Sandbox, owner, nil
+}
+
+// find returns a sandbox of this node, taking it over if it is paused in the store.
+func (m *Manager) find(ctx context.Context, tenant, id string) (*sandbox, error) {
+	if sb, err := m.local(tenant, id); !errors.Is(err, errNotHere) {
+		return sb, err
+	}
+	unlock, err := m.takeover.Lock(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	for {
+		if sb, err := m.local(tenant, id); !errors.Is(err, errNotHere) {
+			return sb, err
+		}
+		if sb, err := m.take(ctx, tenant, id); !errors.Is(err, store.ErrConflict) {
+			return sb, err
+		}
+	}
+}
+
+func (m *Manager) take(ctx context.Context, tenant, id string) (*sandbox, error) {
+	record, owner, err := m.remote(ctx, tenant, id)
+	if err != nil {
+		return nil, err
+	}
+	if owner.State != ownedPaused {
+		return nil, api.Errorf(api.CodeSandboxElsewhere, "the sandbox is on node %s, which may have more of it than the store has; ask that node, or if it is lost, create a sandbox from a stored checkpoint", owner.Node)
+	}
+	// It stays on offer, so a crash before the record is saved here loses nothing.
+	owner.Node, owner.Epoch = m.DB.NodeID, owner.Epoch+1
+	if err := m.Archive.SetOwner(ctx, id, owner); err != nil {
+		return nil, err
+	}
+	record.Node, record.Sequence = m.DB.NodeID, 0
+	record.Store.Moves, record.Store.Offered, record.Store.Published = owner.Epoch-1, true, record.Store.Version
+	m.adding.RLock()
+	defer m.adding.RUnlock()
+	if err := m.DB.Save([]*state.Sandbox{record}, m.stamp(record, event(api.EventMoved, "taken from the store"))...); err != nil {
+		return nil, err
+	}
+	return m.add(record, nil), nil
+}
+
+// errMoved means that the store names another owner.
+var errMoved = errors.New("another node has taken the sandbox")
+
+// owner reads the ownership record of a sandbox that this node believes to be its
+// own, or starts one.
+func (m *Manager) owner(ctx context.Context, record *state.Sandbox) (*archive.Ownership, error) {
+	epoch := record.Store.Moves + 1
+	owner, err := m.Archive.Owner(ctx, record.Tenant, record.ID)
+	if errors.Is(err, store.ErrNotFound) {
+		return &archive.Ownership{Tenant: record.Tenant, Node: m.DB.NodeID, Epoch: epoch}, nil
+	}
+	if err == nil && (owner.Node != m.DB.NodeID || owner.Epoch != epoch) {
+		return nil, errMoved
+	}
+	return owner, err
+}
+
+// writeOwner publishes record, less the snapshots that the store lacks. The caller
+// holds sb.owning.
+func (m *Manager) writeOwner(ctx context.Context, record *state.Sandbox, as string) error {
+	shown := record.Clone()
+	shown.Machine = ""
+	shown.Checkpoints = slices.DeleteFunc(shown.Checkpoints, func(c state.Checkpoint) bool { return !c.Uploaded })
+	if as != ownedPaused {
+		shown.Pause = nil
+		if shown.State == api.StatePaused {
+			shown.State = api.StateRunning
+		}
+	}
+	for _, snapshot := range shown.Snapshots() {
+		snapshot.Stored = true
+	}
+	content, err := json.Marshal(published{state.Format, shown})
+	if err != nil {
+		return err
+	}
+	for {
+		owner, err := m.owner(ctx, record)
+		if err != nil {
+			return err
+		}
+		owner.State, owner.Record = as, content
+		if err := m.Archive.SetOwner(ctx, record.ID, owner); !errors.Is(err, store.ErrConflict) {
+			return err
+		}
+	}
+}
+
+// confirm makes sure that a sandbox on offer has not been taken. If it has, this
+// node forgets it and returns errNotHere. The caller holds sb.operating.
+func (m *Manager) confirm(ctx context.Context, sb *sandbox) error {
+	record := sb.get()
+	if !record.Store.Offered {
+		return nil
+	}
+	_, err := m.owner(ctx, record)
+	return m.forgetIfMoved(sb, err)
+}
+
+// unlessMoved returns err, unless it came of this node's record being stale.
+func (m *Manager) unlessMoved(ctx context.Context, sb *sandbox, err error) error {
+	if moved := m.confirm(ctx, sb); errors.Is(moved, errNotHere) {
+		return moved
+	}
+	return err
+}
+
+// claim takes a sandbox off offer, as must be done before it runs or changes. The
+// caller holds sb.operating.
+func (m *Manager) claim(ctx context.Context, sb *sandbox) error {
+	if !sb.get().Store.Offered {
+		return nil
+	}
+	if err := m.confirm(ctx, sb); err != nil {
+		return err
+	}
+	if err := sb.owning.acquire(ctx); err != nil {
+		return err
+	}
+	defer sb.owning.release()
+	// Should the node die or the write fail, the pause is put on offer again.
+	err := m.note(sb, func(record *state.Sandbox) {
+		record.Pause.Stored = false
+		record.Store.Version++
+	})
+	if err == nil {
+		err = m.writeOwner(ctx, sb.get(), ownedRunning)
+	}
+	if err != nil {
+		return m.forgetIfMoved(sb, err)
+	}
+	return m.note(sb, func(record *state.Sandbox) { record.Store.Offered = false })
+}
+
+// forgetIfMoved removes this node's copy of a sandbox, and nothing in the store,
+// when err is errMoved. The caller holds sb.operating.
+func (m *Manager) forgetIfMoved(sb *sandbox, err error) error {
+	if !errors.Is(err, errMoved) {
+		return err
+	}
+	next := tombstone(sb.get())
+	next.Store = state.StoreStatus{}
+	if err := m.commit(sb, change{record: next, events: event(api.EventMoved, errMoved.Error())}); err != nil {
+		return err
+	}
+	sb.end()
+	return errNotHere
+}

@@ -1,0 +1,104 @@
+package sandbox
+
+import (
+	"context"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/crashpoint"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// Pause returns once the sandbox is on disk and its VM is gone, or with
+// api.DurabilityStored once the store has it too.
+func (m *Manager) Pause(ctx context.Context, tenant, id string, request api.PauseRequest) (api.Sandbox, error) {
+	var paused *state.Sandbox
+	sb, err := m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
+		err := m.pause(ctx, sb, request.DiskOnly, "")
+		paused = sb.get()
+		return err
+	})
+	if err == nil && request.Wait == api.DurabilityStored {
+		paused, err = m.awaitStored(ctx, sb, paused.Pause.ID)
+	}
+	if err != nil {
+		return api.Sandbox{}, err
+	}
+	return paused.View(), nil
+}
+
+func (m *Manager) pause(ctx context.Context, sb *sandbox, diskOnly bool, reason string) error {
+	switch record := sb.get(); record.State {
+	case api.StatePaused:
+		return m.confirm(ctx, sb)
+	case api.StateFailed:
+		return notRunning(record)
+	}
+	sb.setPausing(true)
+	defer sb.setPausing(false)
+	var u undo.Stack
+	defer u.Run()
+	_, snapshot, err := m.capture(ctx, &u, sb, capture{diskOnly: diskOnly, last: true, captured: crashpoint.PauseCaptured})
+	if err != nil {
+		return err
+	}
+	crashpoint.Reach(crashpoint.PauseSealed)
+	next := sb.get().Clone()
+	next.Machine, next.Pause = "", &snapshot
+	m.enter(next, api.StatePaused)
+	if err := m.commit(sb, change{record: next, events: event(api.EventPaused, reason), committed: crashpoint.PauseCommitted}); err != nil {
+		return err
+	}
+	u.Keep()
+	return nil
+}
+
+func (sb *sandbox) setPausing(pausing bool) {
+	sb.mu.Lock()
+	defer sb.mu.Unlock()
+	sb.pausing = pausing
+}
+
+// Resume returns once the sandbox can run a command.
+func (m *Manager) Resume(ctx context.Context, tenant, id string, request api.ResumeRequest) (view api.Sandbox, err error) {
+	_, err = m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
+		err := m.resume(ctx, sb, request.Boot, "")
+		view = sb.get().View()
+		return err
+	})
+	return view, err
+}
+
+func (m *Manager) resume(ctx context.Context, sb *sandbox, boot bool, reason string) error {
+	var from source
+	switch record := sb.get(); record.State {
+	case api.StateRunning:
+		return nil
+	case api.StateFailed:
+		if !boot {
+			return notRunning(record)
+		}
+		from.disks = m.machineDir(record.Machine)
+	default:
+		opened, release, err := m.openSource(ctx, record, record.Pause, boot || record.Pause.DiskOnly)
+		if err != nil {
+			return m.unlessMoved(ctx, sb, err)
+		}
+		defer release()
+		from = opened
+	}
+	return m.relaunch(ctx, sb, from, crashpoint.ResumeStarted, change{events: event(api.EventResumed, reason), committed: crashpoint.ResumeCommitted})
+}
+
+// notRunning explains why a sandbox's guest cannot be used.
+func notRunning(record *state.Sandbox) error {
+	switch record.State {
+	case api.StatePaused:
+		return api.Errorf(api.CodeSandboxPaused, "the sandbox is paused; resume it with `kiln resume %s`", record.ID)
+	case api.StateFailed:
+		return api.Errorf(api.CodeSandboxFailed, "the sandbox has failed: %s; boot it from its disk (`kiln resume --boot %s`), roll it back to a checkpoint, or delete it",
+			record.Failure.Reason, record.ID)
+	default:
+		return notFound(record.ID)
+	}
+}

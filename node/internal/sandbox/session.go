@@ -1,0 +1,93 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/microvm"
+)
+
+// A Session is one call's access to a running guest. While any is open, the sandbox
+// is not idle. It does not stop a pause, which breaks the call.
+type Session struct {
+	*microvm.Agent
+
+	manager *Manager
+	sandbox *sandbox
+	vm      *microvm.VM
+}
+
+// Use opens a session, resuming the sandbox first if it was made to be.
+func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) {
+	sb, err := m.local(tenant, id)
+	if err == nil {
+		if session := m.session(sb); session != nil {
+			return session, nil
+		}
+	} else if errors.Is(err, errNotHere) {
+		// Only a sandbox that will run here is worth taking from the store.
+		if record, _, err := m.remote(ctx, tenant, id); err != nil {
+			return nil, err
+		} else if record.State == api.StatePaused && !record.AutoResume {
+			return nil, notRunning(record)
+		}
+	}
+	var session *Session
+	_, err = m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
+		if record := sb.get(); record.State == api.StatePaused && record.AutoResume {
+			if err := m.resume(ctx, sb, false, "a request came"); err != nil {
+				return err
+			}
+		}
+		if session = m.session(sb); session == nil {
+			return notRunning(sb.get())
+		}
+		return nil
+	})
+	return session, err
+}
+
+func (m *Manager) session(sb *sandbox) *Session {
+	sb.mu.Lock()
+	defer sb.mu.Unlock()
+	if sb.vm == nil || sb.pausing {
+		return nil
+	}
+	sb.calls++
+	return &Session{sb.vm.Agent, m, sb, sb.vm}
+}
+
+// Close ends the session.
+func (s *Session) Close() {
+	s.sandbox.mu.Lock()
+	defer s.sandbox.mu.Unlock()
+	s.sandbox.calls--
+	s.sandbox.lastUse = s.manager.Now()
+}
+
+// Ended says what became of the guest, for a call that lost its connection. It is
+// nil if the guest still runs.
+func (s *Session) Ended(ctx context.Context) error {
+	// A connection breaks a moment before the VMM's end is seen and recorded.
+	select {
+	case <-s.vm.Slot.Process.Done():
+	case <-time.After(250 * time.Millisecond):
+	case <-ctx.Done():
+	}
+	if s.vm.Slot.Process.Err() != nil {
+		s.manager.fail(s.sandbox, s.vm)
+	}
+	switch record, vm := s.sandbox.current(); vm {
+	case s.vm:
+		if s.sandbox.life.Err() != nil && s.manager.life.Err() == nil {
+			return notFound(record.ID)
+		}
+		return nil
+	case nil:
+		return notRunning(record)
+	default:
+		return api.Errorf(api.CodeInterrupted, "the sandbox was rolled back, or paused and resumed, during the call")
+	}
+}

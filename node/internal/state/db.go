@@ -1,0 +1,183 @@
+// Package state is the node's own record of what it holds, in one bbolt file.
+// Every change is on disk when its call returns.
+package state
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strconv"
+	"sync"
+	"time"
+
+	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
+
+	"github.com/kilnvm/kiln/node/internal/ids"
+)
+
+// Format is the version of the buckets and of the JSON in them. Adding a field
+// whose zero value is right does not change it.
+const Format = 1
+
+// The buckets, and how their keys are made.
+var (
+	metaBucket      = []byte("meta")
+	tenantsBucket   = []byte("tenants")   // name
+	keysBucket      = []byte("keys")      // hash
+	templatesBucket = []byte("templates") // tenant/name
+	buildsBucket    = []byte("builds")    // tenant/build id, of builds that the store may hold
+	sandboxesBucket = []byte("sandboxes") // tenant/sequence number
+	eventsBucket    = []byte("events")    // sequence number
+)
+
+// DB is the open file. It is safe for concurrent use.
+type DB struct {
+	// NodeID is chosen when the file is made.
+	NodeID string
+	// EventHistory is how many events are kept. Set it before any is written.
+	EventHistory uint64
+
+	bolt *bbolt.DB
+
+	committing sync.Mutex
+	mu         sync.Mutex
+	next       *batch        // what the next commit will hold
+	changed    chan struct{} // closed and replaced by each commit
+}
+
+// Open opens or makes the file, and locks it against other nodes.
+func Open(path string) (*DB, error) {
+	bolt, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: 2 * time.Second, FreelistType: bbolt.FreelistMapType})
+	if errors.Is(err, bolterrors.ErrTimeout) {
+		return nil, fmt.Errorf("another node is using %s; stop it, or choose another --data-dir", path)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w; the node has touched no sandbox, so put back a copy of the file if you have one", path, err)
+	}
+	db := &DB{bolt: bolt, EventHistory: 100_000, changed: make(chan struct{})}
+	// A node must be able to start on a full disk, so only a new file is written to.
+	err = bolt.View(db.readMeta)
+	if err == nil && db.NodeID == "" {
+		err = bolt.Update(db.initialise)
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("%s: %w", path, err), bolt.Close())
+	}
+	return db, nil
+}
+
+func (db *DB) readMeta(tx *bbolt.Tx) error {
+	meta := tx.Bucket(metaBucket)
+	if meta == nil {
+		return nil
+	}
+	if format := string(meta.Get([]byte("format"))); format != strconv.Itoa(Format) {
+		return fmt.Errorf("it has format %s and this Kiln reads format %d; upgrade Kiln", format, Format)
+	}
+	db.NodeID = string(meta.Get([]byte("node")))
+	return nil
+}
+
+func (db *DB) initialise(tx *bbolt.Tx) error {
+	for _, name := range [][]byte{metaBucket, tenantsBucket, keysBucket, templatesBucket, buildsBucket, sandboxesBucket, eventsBucket} {
+		if _, err := tx.CreateBucket(name); err != nil {
+			return err
+		}
+	}
+	db.NodeID = ids.Node()
+	meta := tx.Bucket(metaBucket)
+	return errors.Join(
+		meta.Put([]byte("format"), []byte(strconv.Itoa(Format))),
+		meta.Put([]byte("node"), []byte(db.NodeID)),
+		put(tx, tenantsBucket, DefaultTenant, Tenant{Name: DefaultTenant, CreatedAt: time.Now().UTC()}),
+	)
+}
+
+// Close closes the file.
+func (db *DB) Close() error { return db.bolt.Close() }
+
+type batch struct {
+	changes []func(*bbolt.Tx) error
+	done    bool // guarded by committing, as is err
+	err     error
+}
+
+// update commits a change together with all others that arrive while the commit
+// before is being flushed. Unlike bbolt's Batch, it makes a lone caller wait for
+// no timer.
+func (db *DB) update(change func(*bbolt.Tx) error) error {
+	db.mu.Lock()
+	if db.next == nil {
+		db.next = &batch{}
+	}
+	mine := db.next
+	mine.changes = append(mine.changes, change)
+	db.mu.Unlock()
+
+	db.committing.Lock()
+	defer db.committing.Unlock()
+	if mine.done {
+		return mine.err
+	}
+	db.mu.Lock()
+	db.next = nil
+	db.mu.Unlock()
+	mine.done, mine.err = true, db.bolt.Update(func(tx *bbolt.Tx) error {
+		for _, change := range mine.changes {
+			if err := change(tx); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	close(db.changed)
+	db.changed = make(chan struct{})
+	return mine.err
+}
+
+func put(tx *bbolt.Tx, bucket []byte, key string, value any) error {
+	content, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return tx.Bucket(bucket).Put([]byte(key), content)
+}
+
+// get returns nil if there is no such key.
+func get[T any](db *DB, bucket []byte, key string) (value *T, err error) {
+	err = db.bolt.View(func(tx *bbolt.Tx) error {
+		if content := tx.Bucket(bucket).Get([]byte(key)); content != nil {
+			return json.Unmarshal(content, &value)
+		}
+		return nil
+	})
+	return value, err
+}
+
+func all[T any](db *DB, bucket []byte) (values []*T, err error) {
+	err = db.bolt.View(func(tx *bbolt.Tx) error {
+		return tx.Bucket(bucket).ForEach(func(key, content []byte) error {
+			value := new(T)
+			if err := json.Unmarshal(content, value); err != nil {
+				return fmt.Errorf("the record %s/%s is damaged: %w", bucket, key, err)
+			}
+			values = append(values, value)
+			return nil
+		})
+	})
+	return values, err
+}
+
+func (db *DB) put(bucket []byte, key string, value any) error {
+	return db.update(func(tx *bbolt.Tx) error { return put(tx, bucket, key, value) })
+}
+
+func (db *DB) delete(bucket []byte, key string) error {
+	return db.update(func(tx *bbolt.Tx) error { return tx.Bucket(bucket).Delete([]byte(key)) })
+}
+
+// sequenceKey sorts as the number does.
+func sequenceKey(n uint64) string { return fmt.Sprintf("%016x", n) }

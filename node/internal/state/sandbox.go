@@ -1,0 +1,209 @@
+package state
+
+import (
+	"bytes"
+	"encoding/json"
+	"slices"
+	"time"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/microvm"
+)
+
+// Deleted is the state of a sandbox that is gone for the API, and whose record
+// remains only until the store is rid of it.
+const Deleted api.State = "deleted"
+
+// Sandbox is all that is known of a sandbox. The same JSON goes into its ownership
+// record in the store, from which another node can take it over.
+type Sandbox struct {
+	api.Sandbox
+	// Sequence orders a node's sandboxes. Save assigns it.
+	Sequence uint64           `json:"sequence"`
+	Identity microvm.Identity `json:"identity"`
+	// Start and Kernel are the template's.
+	Start  string     `json:"start,omitempty"`
+	Kernel api.Kernel `json:"kernel"`
+	// Request is the keyed create or fork that made the sandbox.
+	Request Request `json:"request,omitzero"`
+
+	// Machine names the folder with the disks of a running or failed sandbox.
+	Machine string `json:"machine,omitempty"`
+	// Pause is the snapshot of a paused one.
+	Pause       *Snapshot    `json:"pause,omitempty"`
+	Checkpoints []Checkpoint `json:"checkpoints,omitempty"`
+
+	Store StoreStatus `json:"store,omitzero"`
+}
+
+// Request holds the hashes of an idempotency key and of the body that came with it.
+type Request struct {
+	Key  string `json:"key"`
+	Body string `json:"body"`
+}
+
+// A Snapshot belongs to exactly one record.
+type Snapshot struct {
+	ID       string       `json:"id"`
+	Taken    time.Time    `json:"taken"`
+	DiskOnly bool         `json:"disk_only,omitempty"`
+	Platform api.Platform `json:"platform"`
+	// Uploaded means that the store has it whole, so the local copy is a cache.
+	Uploaded bool `json:"uploaded,omitempty"`
+	// Stored means that the ownership record also leads to it.
+	Stored bool `json:"stored,omitempty"`
+}
+
+// Durability is Stored in the API's words.
+func (s Snapshot) Durability() api.Durability {
+	if s.Stored {
+		return api.DurabilityStored
+	}
+	return api.DurabilityLocal
+}
+
+// A Checkpoint has its snapshot's id.
+type Checkpoint struct {
+	Snapshot
+	Name    string `json:"name,omitempty"`
+	Rolling bool   `json:"rolling,omitempty"`
+}
+
+// View is the checkpoint as the API shows it.
+func (c Checkpoint) View() api.Checkpoint {
+	return api.Checkpoint{ID: c.ID, Name: c.Name, Rolling: c.Rolling, CreatedAt: c.Taken, DiskOnly: c.DiskOnly, Durability: c.Durability()}
+}
+
+// StoreStatus is how far the store has followed a sandbox. Begun and Offered are
+// set before the writes that they stand for, so after a crash they err towards
+// the store knowing more.
+type StoreStatus struct {
+	// Begun means that the store may hold something of the sandbox.
+	Begun bool `json:"begun,omitempty"`
+	// Offered means that the ownership record may say "paused", which lets any
+	// node take the sandbox.
+	Offered bool `json:"offered,omitempty"`
+	// Moves counts the times that the sandbox has changed nodes. The epoch of its
+	// ownership record is one more.
+	Moves uint64 `json:"moves,omitempty"`
+	// Version counts changes; Published is the one in the ownership record.
+	Version   uint64 `json:"version,omitempty"`
+	Published uint64 `json:"published,omitempty"`
+	// Base is an earlier pause, kept in the store only for the next upload to
+	// build on. ParentBase serves the same end, but is the parent's to delete.
+	Base       string `json:"base,omitempty"`
+	ParentBase string `json:"parent_base,omitempty"`
+	// Dropped lists snapshots that are still to be deleted from the store.
+	Dropped []string `json:"dropped,omitempty"`
+}
+
+// Snapshots lists the sandbox's own, oldest first. The pointers lead into s.
+func (s *Sandbox) Snapshots() []*Snapshot {
+	var all []*Snapshot
+	for i := range s.Checkpoints {
+		all = append(all, &s.Checkpoints[i].Snapshot)
+	}
+	if s.Pause != nil {
+		all = append(all, s.Pause)
+	}
+	return all
+}
+
+// Snapshot returns nil if the sandbox has none with that id.
+func (s *Sandbox) Snapshot(id string) *Snapshot {
+	for _, snapshot := range s.Snapshots() {
+		if snapshot.ID == id {
+			return snapshot
+		}
+	}
+	return nil
+}
+
+// Clone returns a copy that may be changed, except within its maps.
+func (s *Sandbox) Clone() *Sandbox {
+	clone := *s
+	clone.Checkpoints, clone.Store.Dropped = slices.Clone(s.Checkpoints), slices.Clone(s.Store.Dropped)
+	if s.Pause != nil {
+		clone.Pause = new(*s.Pause)
+	}
+	return &clone
+}
+
+// View is the sandbox as the API shows it.
+func (s *Sandbox) View() api.Sandbox {
+	view := s.Sandbox
+	if s.Pause != nil {
+		view.PausedAt, view.DiskOnly, view.Durability = s.Pause.Taken, s.Pause.DiskOnly, s.Pause.Durability()
+	}
+	return view
+}
+
+// Gone reports whether nothing is left of a deleted sandbox, here or in the store.
+func (s *Sandbox) Gone() bool { return s.State == Deleted && !s.Store.Begun }
+
+// Save writes sandboxes and appends events, all or nothing. A sandbox that is
+// Gone is removed.
+func (db *DB) Save(sandboxes []*Sandbox, events ...api.Event) error {
+	return db.update(func(tx *bbolt.Tx) (err error) {
+		bucket := tx.Bucket(sandboxesBucket)
+		for _, s := range sandboxes {
+			if s.Sequence == 0 {
+				if s.Sequence, err = bucket.NextSequence(); err != nil {
+					return err
+				}
+			}
+			key := s.Tenant + "/" + sequenceKey(s.Sequence)
+			if s.Gone() {
+				err = bucket.Delete([]byte(key))
+			} else {
+				err = put(tx, sandboxesBucket, key, s)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return db.appendEvents(tx, sandboxes[0].Tenant, events)
+	})
+}
+
+// Sandboxes lists every tenant's sandboxes, deleted ones included.
+func (db *DB) Sandboxes() ([]*Sandbox, error) { return all[Sandbox](db, sandboxesBucket) }
+
+// List returns a page of a tenant's sandboxes and the event cursor of the same
+// instant. options.Limit must be positive.
+func (db *DB) List(tenant string, options api.ListOptions) (*api.SandboxList, error) {
+	list := &api.SandboxList{Sandboxes: []api.Sandbox{}}
+	prefix := []byte(tenant + "/")
+	return list, db.bolt.View(func(tx *bbolt.Tx) error {
+		list.Cursor = db.cursor(tx.Bucket(eventsBucket).Sequence())
+		cursor := tx.Bucket(sandboxesBucket).Cursor()
+		for key, content := cursor.Seek([]byte(tenant + "/" + options.Page)); bytes.HasPrefix(key, prefix); key, content = cursor.Next() {
+			var s Sandbox
+			if err := json.Unmarshal(content, &s); err != nil {
+				return err
+			}
+			if !matches(&s, options) {
+				continue
+			}
+			if len(list.Sandboxes) == options.Limit {
+				list.NextPage = sequenceKey(s.Sequence)
+				break
+			}
+			list.Sandboxes = append(list.Sandboxes, s.View())
+		}
+		return nil
+	})
+}
+
+func matches(s *Sandbox, options api.ListOptions) bool {
+	for key, want := range options.Labels {
+		if value, ok := s.Labels[key]; !ok || value != want {
+			return false
+		}
+	}
+	return s.State != Deleted &&
+		(options.State == "" || s.State == options.State) &&
+		(options.Template == "" || s.Template == options.Template)
+}

@@ -1,0 +1,48 @@
+package node
+
+import (
+	"bytes"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+)
+
+// reloadingTLS serves the certificate that the files hold at each handshake. While
+// they do not make a pair, as in the middle of a renewal, it serves the last that did.
+func reloadingTLS(files TLSConfig, log *slog.Logger) (*tls.Config, error) {
+	var mu sync.Mutex
+	var current *tls.Certificate
+	var seen []byte
+	reload := func() error {
+		certificate, err := os.ReadFile(files.Certificate)
+		key, keyErr := os.ReadFile(files.Key)
+		both := bytes.Join([][]byte{certificate, key}, []byte{0})
+		if bytes.Equal(both, seen) {
+			return nil
+		}
+		seen = both
+		if err := errors.Join(err, keyErr); err != nil {
+			return err
+		}
+		bom := []byte("\ufeff")
+		pair, err := tls.X509KeyPair(bytes.TrimPrefix(certificate, bom), bytes.TrimPrefix(key, bom))
+		if err == nil {
+			current = &pair
+		}
+		return err
+	}
+	if err := reload(); err != nil {
+		return nil, fmt.Errorf("load tls.certificate and tls.key: %w", err)
+	}
+	return &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+		mu.Lock()
+		defer mu.Unlock()
+		if err := reload(); err != nil {
+			log.Warn("keeping the last good TLS certificate", "error", err)
+		}
+		return current, nil
+	}}, nil
+}
