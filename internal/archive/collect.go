@@ -89,7 +89,9 @@ func (c *collector) run(ctx context.Context, folders map[string][]store.Object) 
 	if err := c.store.Put(ctx, flag, wrap(flag, stamp{Format: format}, nil, nil)); err != nil {
 		return err
 	}
-	if settled, err := c.settle(ctx); !settled {
+	if settled, err := c.settle(ctx); errors.Is(err, store.ErrUnavailable) {
+		return err // the next collector takes the flag down
+	} else if !settled {
 		return errors.Join(err, c.store.Delete(ctx, flag))
 	}
 	flags, err := c.store.List(ctx, objectKey(c.tenant, collectorsFolder, ""))

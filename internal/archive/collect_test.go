@@ -113,7 +113,7 @@ func TestRivalsAtEveryStep(t *testing.T) {
 	for name, operation := range h.operations() {
 		for _, collecting := range []int{0, 1, 2, 3} {
 			for first, steps := 1, 1; first <= steps; first++ {
-				for second := first + 1; second <= first+3; second++ {
+				for second := first + 1; second <= first+3 || (name == "collect" && second <= steps); second++ {
 					var mu sync.Mutex
 					s, step, heir := h.store.clone(), 0, "parent"
 					inherit := func(next string, collect bool) {
@@ -153,6 +153,36 @@ func TestRivalsAtEveryStep(t *testing.T) {
 				}
 			}
 		}
+	}
+}
+
+// A collector decides that the parent is garbage, but its deletions arrive only
+// after an upload, which had already chosen that parent, has finished.
+func TestStalledCollector(t *testing.T) {
+	h := newHistory(t)
+	for at, reached := int64(1), true; reached; at++ {
+		var step atomic.Int64
+		var late sync.Map
+		s := h.store.clone()
+		stalled := hooked{s, func(op, key string, call func() error) error {
+			if op != "delete" {
+				return call()
+			}
+			late.Store(key, true)
+			return nil
+		}}
+		expect(t, h.upload(hooked{s, func(_, _ string, call func() error) error {
+			if step.Add(1) == at {
+				must(0, h.delete(s, "parent"))
+				must(New(stalled, nil).Collect(t.Context()))
+			}
+			return call()
+		}}, "child", "parent"), nil)
+		for key := range late.Range {
+			expect(t, s.Delete(t.Context(), key.(string)), nil)
+		}
+		reached = step.Load() >= at
+		h.verify(s, fmt.Sprintf("a collector that stalls at step %d", at), "child")
 	}
 }
 

@@ -79,7 +79,7 @@ func (a *Archive) review(ctx context.Context, tenant string, key *keyring.Key, o
 	for _, object := range objects {
 		r, err := a.readRecord(ctx, object)
 		if errors.Is(err, ErrDamaged) {
-			if _, obsolete[object], err = a.store.Get(ctx, object); err != nil {
+			if _, obsolete[object], err = a.store.Get(ctx, object); err != nil && !errors.Is(err, store.ErrNotFound) {
 				return false, nil, err
 			}
 			continue

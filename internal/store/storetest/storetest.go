@@ -31,8 +31,9 @@ import (
 )
 
 // S3 starts SeaweedFS until the test ends, and returns what store.Open needs for
-// an empty bucket. Append "/NAME" to the URL for further, separate stores. It
-// skips the test outside the slow tier.
+// an empty bucket. Append "/NAME" to the URL for further, separate stores. The
+// server is slow to start, so share it among subtests. It skips the test outside
+// the slow tier.
 func S3(t testing.TB) (url string, options store.S3Options) {
 	t.Helper()
 	testenv.Slow(t)
@@ -65,9 +66,11 @@ func S3(t testing.TB) (url string, options store.S3Options) {
 				return err
 			}
 		}
-		// The first write waits for a volume, which is best not left to a test.
-		if _, err := client.PutObject(ctx, bucket, "ready", bytes.NewReader(make([]byte, 1<<16)), 1<<16, minio.PutObjectOptions{}); err != nil {
-			return err
+		// A new server takes one write, and then holds the rest while it warms up.
+		for range 3 {
+			if _, err := client.PutObject(ctx, bucket, "ready", bytes.NewReader(make([]byte, 1<<16)), 1<<16, minio.PutObjectOptions{}); err != nil {
+				return err
+			}
 		}
 		return client.RemoveObject(ctx, bucket, "ready", minio.RemoveObjectOptions{})
 	})
