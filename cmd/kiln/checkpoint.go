@@ -1,0 +1,80 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
+)
+
+func newCheckpoint() *cobra.Command {
+	var (
+		request api.CheckpointRequest
+		asJSON  bool
+	)
+	cmd := &cobra.Command{
+		Use:     "checkpoint ID [NAME]",
+		Short:   "Keep a snapshot of a sandbox to go back to",
+		Long:    "Keep a snapshot of a sandbox, which goes on running, and print the checkpoint's id.",
+		Example: "  kiln checkpoint $id before-upgrade\n  kiln rollback $id before-upgrade",
+		Args:    arity(1, 2),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			if len(args) == 2 {
+				request.Name = args[1]
+			}
+			checkpoint, err := c.CreateCheckpoint(cmd.Context(), args[0], request)
+			if err != nil {
+				return err
+			}
+			return printResult(cmd, asJSON, checkpoint, checkpoint.ID)
+		}),
+	}
+	addWaitFlag(cmd.Flags(), &request.Wait)
+	addJSONFlag(cmd.Flags(), &asJSON)
+	cmd.AddCommand(newCheckpointLs(), newCheckpointRm())
+	return cmd
+}
+
+func newCheckpointLs() *cobra.Command {
+	var form listFlags
+	cmd := &cobra.Command{
+		Use:     "ls ID",
+		Aliases: []string{"list"},
+		Short:   "List a sandbox's checkpoints, oldest first",
+		Example: "  kiln checkpoint ls $id",
+		Args:    arity(1, 1),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			checkpoints, err := c.ListCheckpoints(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			header := []string{"CHECKPOINT", "NAME", "HOLDS", "DURABILITY", "CREATED"}
+			return printList(cmd, form, checkpoints, header, func(k api.Checkpoint) []string {
+				name, holds := k.Name, "memory, disk"
+				if k.Rolling {
+					name = "(rolling)"
+				}
+				if k.DiskOnly {
+					holds = "disk"
+				}
+				return []string{k.ID, name, holds, string(k.Durability), display.When(k.CreatedAt)}
+			})
+		}),
+	}
+	form.add(cmd.Flags())
+	return cmd
+}
+
+func newCheckpointRm() *cobra.Command {
+	return &cobra.Command{
+		Use:     "rm ID CHECKPOINT...",
+		Short:   "Delete a sandbox's checkpoints",
+		Example: "  kiln checkpoint rm $id before-upgrade",
+		Args:    arity(2, many),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			return forEach(cmd, args[1:], func(checkpoint string) error {
+				return c.DeleteCheckpoint(cmd.Context(), args[0], checkpoint)
+			})
+		}),
+	}
+}

@@ -1,0 +1,94 @@
+package main
+
+import (
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
+	"github.com/kilnvm/kiln/internal/doctor"
+	"github.com/kilnvm/kiln/kernel"
+)
+
+func newDoctor() *cobra.Command {
+	var (
+		fix, asJSON, quiet bool
+		configFile         string
+		uses               []string
+	)
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check this machine, and install what it lacks",
+		Long: `Check this machine, and say what each shortcoming costs and how to mend it.
+The exit status is 1 if a node could not run sandboxes here.`,
+		Example: `  kiln doctor
+  kiln doctor --fix --for run,base`,
+		Args: arity(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			needs := make([]doctor.Need, len(uses))
+			for i, use := range uses {
+				known := choice(&needs[i], doctor.NeedRun, doctor.NeedBase, doctor.NeedKernel,
+					doctor.NeedTest, doctor.NeedTestAll, doctor.NeedLab, doctor.NeedFirecracker)
+				if err := known.Set(use); err != nil {
+					return usagef("invalid argument %q for --for: %w", use, err)
+				}
+			}
+			config, err := loadConfig(configFile)
+			if err != nil {
+				return err
+			}
+			options := doctor.Options{DataDir: config.DataDir, Firecracker: config.Firecracker, Progress: progress(cmd)}
+			if fix {
+				if err := doctor.Fix(cmd.Context(), options, needs...); err != nil || quiet {
+					return err
+				}
+			}
+			if tuned := kernel.Tuned(kernel.Options{}); tuned != nil {
+				options.TunedKernel = tuned.Release
+			}
+			findings := doctor.Check(cmd.Context(), options)
+			if err := cmd.Context().Err(); err != nil {
+				return err
+			}
+			if quiet {
+				findings = slices.DeleteFunc(findings, func(f doctor.Finding) bool { return f.Status == doctor.OK })
+			}
+			if err := printFindings(cmd, findings, asJSON); err != nil {
+				return err
+			}
+			for _, need := range needs {
+				if err := doctor.Require(need); err != nil {
+					return err
+				}
+			}
+			if slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Status == doctor.Fail }) {
+				return exitStatus(1)
+			}
+			return nil
+		},
+	}
+	flags := cmd.Flags()
+	flags.BoolVar(&fix, "fix", false, "first install missing packages, and Firecracker where it can run")
+	flags.StringSliceVar(&uses, "for", nil, "`USES` to be ready for: run (the default), base, kernel, test, test-all, lab, firecracker")
+	flags.BoolVarP(&quiet, "quiet", "q", false, "leave out what is well; with --fix, only install")
+	flags.StringVar(&configFile, "config", "", "check for the node that `FILE` configures")
+	addJSONFlag(flags, &asJSON)
+	return cmd
+}
+
+func printFindings(cmd *cobra.Command, findings []doctor.Finding, asJSON bool) error {
+	if asJSON {
+		return printJSON(cmd, findings)
+	}
+	var rows [][]string
+	for _, f := range findings {
+		rows = append(rows, []string{string(f.Status), f.Name, f.Found})
+		if f.Cost != "" {
+			rows = append(rows, []string{"", "", "Cost: " + f.Cost})
+		}
+		if f.Remedy != "" {
+			rows = append(rows, []string{"", "", "Remedy: " + f.Remedy})
+		}
+	}
+	return display.Table(cmd.OutOrStdout(), rows)
+}

@@ -1,0 +1,177 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cmd/kiln/internal/envfile"
+	"github.com/kilnvm/kiln/internal/size"
+)
+
+const many = math.MaxInt
+
+// arity accepts from least to most arguments.
+func arity(least, most int) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		usage := strings.TrimSuffix(cmd.UseLine(), " [flags]")
+		switch {
+		case len(args) < least:
+			return usagef("too few arguments for: %s", usage)
+		case len(args) > most:
+			return usagef("unexpected argument %q for: %s", args[most], usage)
+		}
+		return nil
+	}
+}
+
+// bytesFlag is a size such as 512MiB or 2G.
+type bytesFlag struct{ to *int64 }
+
+func (bytesFlag) Type() string   { return "size" }
+func (bytesFlag) String() string { return "" }
+
+func (f bytesFlag) Set(text string) (err error) {
+	*f.to, err = size.Parse(text)
+	return err
+}
+
+// secondsFlag is a duration. It rounds up to whole seconds, so that a short one
+// does not become zero, which means never.
+type secondsFlag struct{ to *int64 }
+
+func (secondsFlag) Type() string   { return "duration" }
+func (secondsFlag) String() string { return "" }
+
+func (f secondsFlag) Set(text string) error {
+	seconds, err := parseSeconds(text)
+	*f.to = int64(math.Ceil(seconds))
+	return err
+}
+
+// exactSecondsFlag is a duration that keeps its fraction.
+type exactSecondsFlag struct{ to *float64 }
+
+func (exactSecondsFlag) Type() string   { return "duration" }
+func (exactSecondsFlag) String() string { return "" }
+
+func (f exactSecondsFlag) Set(text string) (err error) {
+	*f.to, err = parseSeconds(text)
+	return err
+}
+
+// parseSeconds reads Go's durations, days, and bare seconds.
+func parseSeconds(text string) (float64, error) {
+	const day, longest = 24 * 60 * 60, 10 * 365 * 24 * 60 * 60
+	number, days := strings.CutSuffix(text, "d")
+	seconds, err := strconv.ParseFloat(number, 64)
+	if err != nil {
+		var d time.Duration
+		d, err = time.ParseDuration(text)
+		seconds = d.Seconds()
+	} else if days {
+		seconds *= day
+	}
+	if err != nil || math.IsNaN(seconds) || seconds < 0 || seconds > longest {
+		return 0, errors.New("write a time of up to ten years, such as 90s, 15m, 1h30m or 7d")
+	}
+	return seconds, nil
+}
+
+// labelsFlag collects KEY=VALUE pairs, one to a flag.
+type labelsFlag struct{ to *map[string]string }
+
+func (labelsFlag) Type() string   { return "KEY=VALUE" }
+func (labelsFlag) String() string { return "" }
+
+func (f labelsFlag) Set(text string) error {
+	key, value, ok := strings.Cut(text, "=")
+	if !ok || key == "" {
+		return errors.New("write KEY=VALUE")
+	}
+	if *f.to == nil {
+		*f.to = map[string]string{}
+	}
+	(*f.to)[key] = value
+	return nil
+}
+
+// choiceFlag is one of a few words.
+type choiceFlag[T ~string] struct {
+	to    *T
+	words []T
+}
+
+func choice[T ~string](to *T, words ...T) choiceFlag[T] { return choiceFlag[T]{to, words} }
+
+func (f choiceFlag[T]) String() string { return string(*f.to) }
+
+func (f choiceFlag[T]) Type() string {
+	words := make([]string, len(f.words))
+	for i, word := range f.words {
+		words[i] = string(word)
+	}
+	return strings.Join(words, "|")
+}
+
+func (f choiceFlag[T]) Set(text string) error {
+	for _, word := range f.words {
+		if string(word) == text {
+			*f.to = word
+			return nil
+		}
+	}
+	return fmt.Errorf("choose one of %s", f.Type())
+}
+
+// checkpointFlag is SANDBOX:CHECKPOINT.
+type checkpointFlag struct{ to **api.CheckpointRef }
+
+func (checkpointFlag) Type() string   { return "ID:CHECKPOINT" }
+func (checkpointFlag) String() string { return "" }
+
+func (f checkpointFlag) Set(text string) error {
+	sandbox, checkpoint, _ := strings.Cut(text, ":")
+	if sandbox == "" || checkpoint == "" {
+		return errors.New("write a sandbox's id, a colon, and a checkpoint's id or name, or latest")
+	}
+	*f.to = &api.CheckpointRef{Sandbox: sandbox, Checkpoint: checkpoint}
+	return nil
+}
+
+type envFlags struct{ files, variables []string }
+
+func (e *envFlags) add(flags *pflag.FlagSet) {
+	flags.StringArrayVarP(&e.variables, "env", "e", nil, "set a variable: `NAME=VALUE`, or NAME to pass on your own")
+	flags.StringArrayVar(&e.files, "env-file", nil, "read variables from `FILE`, one to a line")
+}
+
+func (e *envFlags) read() (map[string]string, error) { return envfile.Merge(e.files, e.variables) }
+
+func addLifecycleFlags(flags *pflag.FlagSet, l *api.Lifecycle) {
+	flags.Var(secondsFlag{&l.TimeoutSeconds}, "timeout", "how long it may run; 0 is for ever")
+	flags.Var(choice(&l.OnTimeout, api.OnTimeoutDelete, api.OnTimeoutPause), "on-timeout", "what happens then; at first, delete")
+	flags.Var(secondsFlag{&l.IdleSeconds}, "idle", "pause it after this long with no command or file call; 0 is never")
+	flags.BoolVar(&l.AutoResume, "auto-resume", false, "let a command or file call resume it")
+	flags.Var(secondsFlag{&l.CheckpointIntervalSeconds}, "checkpoint-every", "take rolling checkpoints this often; 0 is never")
+}
+
+func addWaitFlag(flags *pflag.FlagSet, to *api.Durability) {
+	flags.Var(choice(to, api.DurabilityLocal, api.DurabilityStored), "wait", "return once it is on the node's disk (the default), or in the store")
+}
+
+func addJSONFlag(flags *pflag.FlagSet, to *bool) {
+	flags.BoolVar(to, "json", false, "print JSON")
+}
+
+// acceptJSONFlag is for a verb that prints nothing but JSON.
+func acceptJSONFlag(flags *pflag.FlagSet) {
+	flags.Bool("json", false, "print JSON, as without this flag")
+}

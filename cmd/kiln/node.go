@@ -1,0 +1,113 @@
+package main
+
+import (
+	"errors"
+	"io/fs"
+	"log/slog"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kilnvm/kiln/cmd/kiln/internal/notify"
+	"github.com/kilnvm/kiln/node"
+)
+
+const (
+	systemConfig  = "/etc/kiln/node.toml"
+	systemDataDir = "/var/lib/kiln"
+)
+
+func newNode() *cobra.Command {
+	var (
+		configFile string
+		verbose    bool
+		given      node.Config
+	)
+	cmd := &cobra.Command{
+		Use:   "node",
+		Short: "Serve sandboxes on this machine",
+		Long: `Serve sandboxes on this machine, until SIGINT or SIGTERM. Sandboxes go on running
+when the node stops, and the next node on the same data folder takes them over.
+
+Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
+		Example: `  kiln node
+  kiln node --data-dir /srv/kiln --listen 127.0.0.1:8080 --vmm firecracker`,
+		Args: arity(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			config, err := loadConfig(configFile)
+			if err != nil {
+				return err
+			}
+			override(&config.DataDir, given.DataDir)
+			override(&config.Listen, given.Listen)
+			override(&config.VMM, given.VMM)
+			override(&config.Firecracker, given.Firecracker)
+			override(&config.Kernel, given.Kernel)
+			override(&config.Store, given.Store)
+			options := &slog.HandlerOptions{}
+			if verbose {
+				options.Level = slog.LevelDebug
+			}
+			log := slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), options))
+
+			systemd := notify.Open(log)
+			n, err := node.Start(cmd.Context(), config, log)
+			if err != nil {
+				return err
+			}
+			stopping := systemd.Ready(n.URL())
+			select {
+			case <-cmd.Context().Done():
+			case err = <-n.Done():
+			}
+			stopping()
+			return errors.Join(err, n.Close())
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&configFile, "config", "", "read settings from `FILE` (default "+systemConfig+", if it exists)")
+	flags.StringVar(&given.DataDir, "data-dir", "", "keep state in `DIR` (default "+node.DefaultConfig().DataDir+")")
+	flags.StringVar(&given.Listen, "listen", "", "serve the API at `ADDRESS` (default "+node.DefaultConfig().Listen+")")
+	flags.Var(choice(&given.VMM, "auto", "firecracker", "qemu"), "vmm", "what runs the guests (default auto)")
+	flags.StringVar(&given.Firecracker, "firecracker", "", "use the Firecracker binary at `PATH`")
+	flags.StringVar(&given.Kernel, "kernel", "", "bake templates with the ELF kernel at `PATH`")
+	flags.StringVar(&given.Store, "store", "", "keep snapshots at `URL`, file://DIR or s3://BUCKET/PREFIX")
+	flags.BoolVarP(&verbose, "verbose", "v", false, "log debugging detail too")
+	return cmd
+}
+
+func override[T ~string](setting *T, value T) {
+	if value != "" {
+		*setting = value
+	}
+}
+
+// loadConfig returns the settings of this machine's node, before flags.
+func loadConfig(file string) (config node.Config, err error) {
+	if _, err := os.Stat(systemConfig); file == "" && !errors.Is(err, fs.ErrNotExist) {
+		file = systemConfig
+	}
+	if config = node.DefaultConfig(); file != "" {
+		config, err = node.LoadConfig(file)
+	}
+	override(&config.DataDir, os.Getenv("KILN_DATA_DIR"))
+	return config, err
+}
+
+// localDataDirs returns the folders in which to look for this machine's node.
+func localDataDirs() []string {
+	if dir := os.Getenv("KILN_DATA_DIR"); dir != "" {
+		return []string{dir}
+	}
+	var dirs []string
+	if config, err := loadConfig(""); err == nil {
+		dirs = append(dirs, config.DataDir)
+	}
+	for _, dir := range []string{node.DefaultConfig().DataDir, systemDataDir} {
+		if !slices.Contains(dirs, dir) {
+			dirs = append(dirs, dir)
+		}
+	}
+	return dirs
+}
