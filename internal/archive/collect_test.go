@@ -113,7 +113,7 @@ func TestRivalsAtEveryStep(t *testing.T) {
 	for name, operation := range h.operations() {
 		for _, collecting := range []int{0, 1, 2, 3} {
 			for first, steps := 1, 1; first <= steps; first++ {
-				for second := first + 1; second <= first+3 || (name == "collect" && second <= steps); second++ {
+				for second := first + 1; second <= first+3 || (name == "collect" && second <= first+6); second++ {
 					var mu sync.Mutex
 					s, step, heir := h.store.clone(), 0, "parent"
 					inherit := func(next string, collect bool) {
