@@ -1,0 +1,166 @@
+package e2e
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/cgroup"
+)
+
+// vmPIDs finds the node's VMMs, by the pipe that each prints to.
+func (n *testNode) vmPIDs() []int {
+	var pids []int
+	links, _ := filepath.Glob("/proc/[0-9]*/fd/1")
+	for _, link := range links {
+		if target, _ := os.Readlink(link); strings.HasPrefix(target, filepath.Join(n.dataDir, "slots")+"/") {
+			pid, _ := strconv.Atoi(strings.Split(link, "/")[2])
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+func (n *testNode) killVMs() {
+	for deadline := time.Now().Add(patience); len(n.vmPIDs()) > 0 && time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		for _, pid := range n.vmPIDs() {
+			_ = syscall.Kill(pid, syscall.SIGKILL)
+		}
+	}
+}
+
+// cgroups lists the node's parent cgroup, if it has one, and then its slots'.
+func (n *testNode) cgroups() []string {
+	parent := fmt.Sprintf("/sys/fs/cgroup/kiln-%.4x", sha256.Sum256([]byte(filepath.Join(n.dataDir, "slots"))))
+	slots, _ := filepath.Glob(parent + "/slot-*")
+	return append([]string{parent}, slots...)
+}
+
+func (n *testNode) removeCgroups() {
+	groups := n.cgroups()
+	for _, group := range append(groups[1:], groups[0]) {
+		_ = cgroup.Group(group).Remove()
+	}
+}
+
+func (n *testNode) entries(folder string) int {
+	entries, _ := os.ReadDir(filepath.Join(n.dataDir, folder))
+	return len(entries)
+}
+
+// descriptors counts what the node holds open that belongs to a VM.
+func (n *testNode) descriptors() map[string]int {
+	held := map[string]int{}
+	links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", n.process.Process.Pid))
+	for _, link := range links {
+		target, _ := os.Readlink(link)
+		for _, kind := range []string{"net:[", "pidfd", "socket:", "/slots/", "/machines/", "/snapshots/", "/builds/"} {
+			if strings.Contains(target, kind) {
+				held[kind]++
+			}
+		}
+	}
+	// Its own API's sockets, and those to a store, are in its own namespace.
+	for _, table := range []string{"tcp", "tcp6"} {
+		content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/%s", n.process.Process.Pid, table))
+		for _, link := range links {
+			target, _ := os.Readlink(link)
+			if inode, ok := strings.CutPrefix(target, "socket:["); ok && strings.Contains(string(content), " "+strings.TrimSuffix(inode, "]")+" ") {
+				held["socket:"]--
+			}
+		}
+	}
+	return held
+}
+
+// strays says what is on the host that the node's listings do not account for.
+func (n *testNode) strays(t testing.TB) error {
+	// A test's own context has ended by the time it cleans up.
+	ctx := context.WithoutCancel(t.Context())
+	snapshots := len(must(n.ListTemplates(ctx))(t))
+	count := map[api.State]int{}
+	var memory int64
+	for s, err := range n.Sandboxes(ctx, api.ListOptions{}) {
+		check(t, err)
+		count[s.State]++
+		checkpoints, _ := n.ListCheckpoints(ctx, s.ID)
+		snapshots += len(checkpoints)
+		if s.State == api.StateRunning {
+			memory += s.MemoryBytes
+		}
+	}
+	running := count[api.StateRunning]
+	var strays []error
+	compare := func(what string, got, want int) {
+		if got != want {
+			strays = append(strays, fmt.Errorf("%s: %d, want %d", what, got, want))
+		}
+	}
+	compare("VMM processes", len(n.vmPIDs()), running)
+	compare("slots", n.entries("slots"), running)
+	compare("machines", n.entries("machines"), running+count[api.StateFailed])
+	compare("builds", n.entries("builds"), 0)
+	compare("snapshots beyond those listed", max(n.entries("snapshots")-snapshots-count[api.StatePaused], 0), 0)
+	compare("reserved MiB", int(must(n.Node(ctx))(t).Capacity.Memory.Reserved>>20), int(memory>>20))
+	compare("cgroups beyond those in use", max(len(n.cgroups())-1-running, 0), 0)
+	if mounts, _ := os.ReadFile("/proc/self/mounts"); strings.Contains(string(mounts), n.dataDir+"/") {
+		strays = append(strays, errors.New("something is mounted in the data folder"))
+	}
+	if running == 0 && n.process != nil {
+		// With no process in it and no descriptor of it, a namespace and its taps are gone.
+		for kind, held := range n.descriptors() {
+			compare("descriptors of the kind "+kind, held, 0)
+		}
+	}
+	return errors.Join(strays...)
+}
+
+// wantNoStrays waits for the node to finish what it does in the background.
+func (n *testNode) wantNoStrays(t testing.TB) {
+	t.Helper()
+	eventually(t, func() error { return n.strays(t) })
+}
+
+// wantNothingLeft deletes all sandboxes, and checks that nothing of them remains.
+func (n *testNode) wantNothingLeft(t testing.TB) {
+	t.Helper()
+	ctx := context.WithoutCancel(t.Context())
+	for _, s := range must(n.ListSandboxes(ctx, api.ListOptions{Limit: 1000}))(t).Sandboxes {
+		if err := n.DeleteSandbox(ctx, s.ID); err != nil && api.CodeOf(err) != api.CodeSandboxNotFound {
+			t.Errorf("delete %s: %v", s.ID, err)
+		}
+	}
+	n.wantNoStrays(t)
+}
+
+// storeFiles lists the objects in the node's own folder store, with their sizes.
+func (n *testNode) storeFiles() map[string]int64 {
+	files := map[string]int64{}
+	_ = filepath.WalkDir(filepath.Join(n.dataDir, "store"), func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return nil
+		}
+		if info, err := entry.Info(); err == nil {
+			files[path] = info.Size()
+		}
+		return nil
+	})
+	return files
+}
+
+func (n *testNode) storeSize() (total int64) {
+	for _, size := range n.storeFiles() {
+		total += size
+	}
+	return total
+}
