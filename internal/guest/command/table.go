@@ -274,7 +274,7 @@ func (t *Table) Freeze(patience time.Duration) (bool, error) {
 	}
 	t.mu.Unlock()
 	if t.groups == nil {
-		return false, nil
+		return true, nil
 	}
 	t.groups.tidy() // now, so that no restored guest has to
 	return t.groups.workload.Freeze(patience)
