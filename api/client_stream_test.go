@@ -65,10 +65,10 @@ func TestExecStreamSurvivesACutAtEveryByte(t *testing.T) {
 			}
 			offset, _ := strconv.ParseInt(r.FormValue("offset"), 10, 64)
 			if requests.Add(1) > 1 {
-				w.Write(journalFrom(offset))
+				_, _ = w.Write(journalFrom(offset))
 				return
 			}
-			w.Write(journalFrom(0)[:cut])
+			_, _ = w.Write(journalFrom(0)[:cut])
 			if write(w); cut%2 == 0 {
 				panic(http.ErrAbortHandler)
 			}
@@ -121,7 +121,7 @@ func TestStreamOutlivesARestart(t *testing.T) {
 			http.Error(w, "no upstream", http.StatusBadGateway)
 		default:
 			offset, _ := strconv.ParseInt(r.FormValue("offset"), 10, 64)
-			w.Write(journalFrom(offset))
+			_, _ = w.Write(journalFrom(offset))
 		}
 	})
 	server := httptest.NewServer(handler)

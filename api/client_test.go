@@ -103,7 +103,7 @@ func TestAnswersThatAreErrors(t *testing.T) {
 		"problem":   {func(w http.ResponseWriter, _ *http.Request) { refuse(w, api.CodeNoCapacity) }, api.CodeNoCapacity, "no"},
 		"proxy":     {func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "<h1>Oops</h1>", http.StatusBadGateway) }, "", "502"},
 		"redirect":  {http.RedirectHandler("/login", http.StatusFound).ServeHTTP, "", "/login"},
-		"web page":  {func(w http.ResponseWriter, _ *http.Request) { io.WriteString(w, "<html>") }, "", "check the URL"},
+		"web page":  {func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "<html>") }, "", "check the URL"},
 		"cut short": {func(w http.ResponseWriter, _ *http.Request) { write(w, 1); panic(http.ErrAbortHandler) }, "", "broke"},
 	} {
 		_, err := serve(t, test.handler).CreateSandbox(t.Context(), api.CreateRequest{})

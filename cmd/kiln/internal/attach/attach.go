@@ -165,8 +165,12 @@ type process struct {
 // far end is left alone, so that its output can still be read.
 func (p process) abandon(live context.Context, err error) (int, error) {
 	if live.Err() == nil {
-		if p.id != "" && api.CodeOf(err) == "" {
-			err = fmt.Errorf("%w\nThe command may still run; see: kiln logs -f %s %s", err, p.sandbox, p.id)
+		switch code := api.CodeOf(err); {
+		case p.id == "":
+		case code == api.CodeProcessNotFound:
+			err = errors.New("the sandbox no longer has the command; it was probably rolled back or booted anew")
+		case code == "" || code == api.CodeSandboxPaused:
+			err = fmt.Errorf("%w\nThe command was not stopped; for its output, use: kiln logs -f %s %s", err, p.sandbox, p.id)
 		}
 		return 0, err
 	}
