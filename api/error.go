@@ -55,6 +55,13 @@ const (
 	CodeBuildFailed          Code = "build_failed"
 	CodeIdempotencyMismatch  Code = "idempotency_mismatch"
 	CodeCursorExpired        Code = "cursor_expired"
+	CodeForbidden            Code = "forbidden" // by the key's scope, or by the operator's ceiling
+	CodeTenantSuspended      Code = "tenant_suspended"
+	CodeQuotaExceeded        Code = "quota_exceeded"
+	CodeRateLimited          Code = "rate_limited"
+	CodeTenantNotFound       Code = "tenant_not_found"
+	CodeKeyNotFound          Code = "key_not_found"
+	CodeSecretNotFound       Code = "secret_not_found"
 )
 
 // The sandbox is not in a state to do what was asked.
@@ -73,17 +80,19 @@ const (
 
 // The node cannot do it now. The same request may work later, or on another node.
 const (
-	CodeNoCapacity       Code = "no_capacity"
-	CodeMemoryPressure   Code = "memory_pressure"
-	CodeDiskPressure     Code = "disk_pressure"
-	CodeStoreUnavailable Code = "store_unavailable"
-	CodeKeyUnavailable   Code = "key_unavailable"
+	CodeNoCapacity        Code = "no_capacity"
+	CodeMemoryPressure    Code = "memory_pressure"
+	CodeDiskPressure      Code = "disk_pressure"
+	CodeStoreUnavailable  Code = "store_unavailable"
+	CodeKeyUnavailable    Code = "key_unavailable"
+	CodeSecretUnavailable Code = "secret_unavailable"
 )
 
 // Something broke.
 const (
 	CodeStartFailed Code = "start_failed"
 	CodeGuestError  Code = "guest_error"
+	CodePortClosed  Code = "port_closed" // nothing listens on that port in the guest
 	CodeInternal    Code = "internal"
 )
 
@@ -94,11 +103,13 @@ var statuses = func() map[Code]int {
 		http.StatusUnauthorized:          {CodeUnauthorized},
 		http.StatusGone:                  {CodeCursorExpired},
 		http.StatusRequestEntityTooLarge: {CodeTooLarge},
-		http.StatusBadGateway:            {CodeGuestError},
+		http.StatusBadGateway:            {CodeGuestError, CodePortClosed},
+		http.StatusForbidden:             {CodeForbidden, CodeTenantSuspended},
+		http.StatusTooManyRequests:       {CodeQuotaExceeded, CodeRateLimited},
 		http.StatusInsufficientStorage:   {CodeSandboxExhausted},
 		http.StatusNotFound: {
 			CodeNotFound, CodeSandboxNotFound, CodeTemplateNotFound, CodeCheckpointNotFound,
-			CodeProcessNotFound, CodeFileNotFound, CodeImageNotFound,
+			CodeProcessNotFound, CodeFileNotFound, CodeImageNotFound, CodeTenantNotFound, CodeKeyNotFound, CodeSecretNotFound,
 		},
 		http.StatusConflict: {
 			CodeIdempotencyMismatch, CodeSandboxPaused, CodeSandboxFailed, CodeSandboxElsewhere, CodeAlreadyExists,
@@ -108,7 +119,7 @@ var statuses = func() map[Code]int {
 			CodeImageInvalid, CodeImageDenied, CodeProgramNotFound, CodeProgramNotExecutable, CodeBuildFailed,
 		},
 		http.StatusServiceUnavailable: {
-			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable,
+			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable, CodeSecretUnavailable,
 		},
 	} {
 		for _, code := range codes {

@@ -45,14 +45,16 @@ type Sandbox struct {
 	Labels   map[string]string `json:"labels,omitempty"`
 	Size
 	Lifecycle
-	Platform    Platform   `json:"platform"`
-	StartedFrom string     `json:"started_from" doc:"How its VM last started: snapshot or boot."`
-	CreatedAt   time.Time  `json:"created_at"`
-	ExpiresAt   time.Time  `json:"expires_at,omitzero" doc:"When a running sandbox times out, or when any other is deleted."`
-	PausedAt    time.Time  `json:"paused_at,omitzero"`
-	DiskOnly    bool       `json:"disk_only,omitempty" doc:"It was paused without its memory."`
-	Durability  Durability `json:"durability,omitempty" doc:"Of a paused sandbox: local or stored."`
-	Failure     *Failure   `json:"failure,omitempty"`
+	Access
+	Secrets     []SecretBinding `json:"secrets,omitempty"`
+	Platform    Platform        `json:"platform"`
+	StartedFrom string          `json:"started_from" doc:"How its VM last started: snapshot or boot."`
+	CreatedAt   time.Time       `json:"created_at"`
+	ExpiresAt   time.Time       `json:"expires_at,omitzero" doc:"When a running sandbox times out, or when any other is deleted."`
+	PausedAt    time.Time       `json:"paused_at,omitzero"`
+	DiskOnly    bool            `json:"disk_only,omitempty" doc:"It was paused without its memory."`
+	Durability  Durability      `json:"durability,omitempty" doc:"Of a paused sandbox: local or stored."`
+	Failure     *Failure        `json:"failure,omitempty"`
 }
 
 // Size is what a sandbox gets, which its template fixes.
@@ -69,6 +71,14 @@ type Lifecycle struct {
 	IdleSeconds               int64  `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Pause after this long with no process or file call. Zero means never."`
 	AutoResume                bool   `json:"auto_resume,omitempty" doc:"A process or file call resumes it."`
 	CheckpointIntervalSeconds int64  `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Take rolling checkpoints while it runs. Zero means none."`
+}
+
+// Access is a sandbox's dealings with the world. A request that leaves a field out
+// keeps what the sandbox has, inherits, or gets by default.
+type Access struct {
+	Egress  *EgressPolicy `json:"egress,omitempty"`
+	Ingress *Ingress      `json:"ingress,omitempty"`
+	Limits  *Limits       `json:"limits,omitempty"`
 }
 
 // Platform is what the memory of a snapshot depends on.
@@ -96,7 +106,9 @@ type CreateRequest struct {
 	Labels     map[string]string `json:"labels,omitempty" maxProperties:"64"`
 	Env        map[string]string `json:"env,omitempty" maxProperties:"1024" doc:"Variables for every command, over the image's."`
 	Boot       bool              `json:"boot,omitempty" doc:"Boot from the disk instead of restoring the memory. The template's start command runs anew."`
+	Secrets    []SecretBinding   `json:"secrets,omitempty" maxItems:"64"`
 	Lifecycle
+	Access
 
 	// IdempotencyKey travels as a header.
 	IdempotencyKey string `json:"-"`
@@ -104,6 +116,7 @@ type CreateRequest struct {
 
 // UpdateRequest changes the fields that it sets.
 type UpdateRequest struct {
+	Access
 	Labels                    map[string]string `json:"labels,omitzero" required:"false" maxProperties:"64" doc:"Replaces all labels."`
 	TimeoutSeconds            *int64            `json:"timeout_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Counts from now."`
 	OnTimeout                 *string           `json:"on_timeout,omitempty" enum:"delete,pause"`

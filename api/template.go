@@ -7,12 +7,14 @@ const DefaultTemplate = "base"
 
 // Template is a named starting point: an image, booted and ready.
 type Template struct {
-	Name        string `json:"name"`
-	BuildID     string `json:"build_id" doc:"Changes whenever the template is baked."`
-	Image       string `json:"image,omitempty"`
-	ImageDigest string `json:"image_digest,omitempty"`
-	Start       string `json:"start,omitempty"`
-	Ready       string `json:"ready,omitempty"`
+	Name        string          `json:"name"`
+	BuildID     string          `json:"build_id" doc:"Changes whenever the template is baked."`
+	Image       string          `json:"image,omitempty"`
+	ImageDigest string          `json:"image_digest,omitempty"`
+	Start       string          `json:"start,omitempty"`
+	Ready       string          `json:"ready,omitempty"`
+	Secrets     []SecretBinding `json:"secrets,omitempty" doc:"Every sandbox of the template gets these."`
+	Published   bool            `json:"published,omitempty" doc:"The operator has made it available to all tenants."`
 	Size
 	Kernel    Kernel    `json:"kernel"`
 	Platform  Platform  `json:"platform"`
@@ -41,6 +43,9 @@ type BuildRequest struct {
 	Checkpoint  *CheckpointRef `json:"checkpoint,omitempty"`
 	Start       string         `json:"start,omitempty" doc:"Left running in the snapshot. A script for /bin/sh, or a JSON array of a program and its arguments."`
 	Ready       string         `json:"ready,omitempty" doc:"In the same form; repeated until it succeeds."`
+
+	Secrets []SecretBinding `json:"secrets,omitempty" maxItems:"64" doc:"The start command gets their placeholders, and every sandbox these bindings."`
+	Publish bool            `json:"publish,omitempty" doc:"Make it available to all tenants; for operators."`
 
 	ReadyTimeoutSeconds int64 `json:"ready_timeout_seconds,omitempty" minimum:"0" maximum:"86400" doc:"The default is 300."`
 	Size

@@ -23,6 +23,8 @@ import (
 type Config struct {
 	DataDir string `toml:"data_dir"`
 	Listen  string `toml:"listen"`
+	// OperatorListen, if set, is the only address that takes operators' keys.
+	OperatorListen string `toml:"operator_listen"`
 
 	VMM         string `toml:"vmm"`          // auto, firecracker or qemu
 	Firecracker string `toml:"firecracker"`  // its path; empty means to look for it
@@ -37,6 +39,10 @@ type Config struct {
 	TLS        TLSConfig                 `toml:"tls"`
 	Sandbox    SandboxConfig             `toml:"sandbox"`
 	Admission  AdmissionConfig           `toml:"admission"`
+	Limits     LimitsConfig              `toml:"limits"`
+	Egress     EgressConfig              `toml:"egress"`
+	Ingress    IngressConfig             `toml:"ingress"`
+	Secrets    SecretsConfig             `toml:"secrets"`
 	Images     ImagesConfig              `toml:"images"`
 	Registries map[string]RegistryConfig `toml:"registries"` // by host
 	Tenants    map[string]TenantConfig   `toml:"tenants"`    // by name

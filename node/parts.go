@@ -21,8 +21,10 @@ import (
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/auth"
 	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/egress"
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/rootfs"
 )
@@ -31,7 +33,12 @@ import (
 type parts struct {
 	db        *state.DB
 	host      *microvm.Host
+	objects   store.Store
+	keys      *keyring.Keyring
+	archive   *archive.Archive
 	gate      *admission.Gate
+	egress    *egress.Service
+	secrets   *secret.Service
 	catalog   *catalog.Catalog
 	sandboxes *sandbox.Manager
 }
@@ -54,8 +61,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err != nil {
 		return nil, err
 	}
-	stored, err := openArchive(config)
-	if err != nil {
+	if err := p.openArchive(config); err != nil {
 		return nil, err
 	}
 	p.host, err = microvm.OpenHost(microvm.HostConfig{
@@ -68,12 +74,18 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if p.gate, err = openGate(config, p.host.Slots.Cgroup); err != nil {
 		return nil, err
 	}
-	snapshots, err := library.New(in("snapshots"), p.db.NodeID, stored, log)
+	if p.egress, err = openEgress(u, config, p, log); err != nil {
+		return nil, err
+	}
+	if p.secrets, err = openSecrets(u, config, p, log); err != nil {
+		return nil, err
+	}
+	snapshots, err := library.New(in("snapshots"), p.db.NodeID, p.archive, log)
 	if err != nil {
 		return nil, err
 	}
 	p.catalog = catalog.New(catalog.Config{
-		DB: p.db, Host: p.host, Library: snapshots, Archive: stored, Gate: p.gate, Log: log,
+		DB: p.db, Host: p.host, Library: snapshots, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Log: log,
 		WorkDir: in("builds"), DefaultSize: config.defaultSize(), Guest: guest, Kernel: guestKernel,
 		Images: imageOptions(config), StartTimeout: config.Sandbox.StartTimeout.Duration,
 	})
@@ -81,8 +93,8 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		config.Now = time.Now
 	}
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
-		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: stored, Gate: p.gate, Log: log,
-		MachinesDir: in("machines"), StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now,
+		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Log: log,
+		MachinesDir: in("machines"), StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
 		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
 	})
 	if err != nil {
@@ -108,25 +120,26 @@ func guestFiles(config Config) (guest string, find func(context.Context, func(st
 	return guest, func(context.Context, func(string)) (*kernel.Kernel, error) { return kernel.Open(config.Kernel) }, err
 }
 
-func openArchive(config Config) (*archive.Archive, error) {
+func (p *parts) openArchive(config Config) error {
 	folder := url.URL{Scheme: "file", Path: filepath.Join(config.DataDir, "store")}
 	objects, err := store.Open(cmp.Or(config.Store, folder.String()), store.S3Options(config.S3))
 	if err != nil {
-		return nil, err
+		return err
 	}
 	keys := map[string]keyring.Config{}
 	for name, tenant := range config.Tenants {
 		// A key under a mistyped name would leave the real tenant's data in the clear.
 		if name != state.DefaultTenant {
-			return nil, fmt.Errorf("[tenants.%s]: there is no such tenant; the only one is %q", name, state.DefaultTenant)
+			return fmt.Errorf("[tenants.%s]: there is no such tenant; the only one is %q", name, state.DefaultTenant)
 		}
 		keys[name] = keyring.Config{AgeIdentity: tenant.Key.AgeIdentity, Vault: (*keyring.VaultConfig)(tenant.Key.Vault)}
 	}
 	ring, err := keyring.New(keys)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return archive.New(objects, ring), nil
+	p.objects, p.keys, p.archive = objects, ring, archive.New(objects, ring)
+	return nil
 }
 
 func openGate(config Config, vms cgroup.Group) (*admission.Gate, error) {

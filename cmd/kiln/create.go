@@ -47,6 +47,8 @@ func newCreate() *cobra.Command {
 	flags.StringVar(&request.IdempotencyKey, "idempotency-key", "", "a repeat with the same `KEY` returns the same sandbox")
 	env.add(flags)
 	addLifecycleFlags(flags, &request.Lifecycle)
+	addAccessFlags(flags, &request.Access)
+	addSecretFlag(flags, &request.Secrets)
 	addJSONFlag(flags, &asJSON)
 	return cmd
 }

@@ -163,6 +163,12 @@ func addLifecycleFlags(flags *pflag.FlagSet, l *api.Lifecycle) {
 	flags.Var(secondsFlag{&l.CheckpointIntervalSeconds}, "checkpoint-every", "take rolling checkpoints this often; 0 is never")
 }
 
+func addAccessFlags(flags *pflag.FlagSet, a *api.Access) {
+	addEgressFlags(flags, &a.Egress)
+	addIngressFlags(flags, &a.Ingress)
+	addLimitFlags(flags, &a.Limits)
+}
+
 func addWaitFlag(flags *pflag.FlagSet, to *api.Durability) {
 	flags.Var(choice(to, api.DurabilityLocal, api.DurabilityStored), "wait", "return once it is on the node's disk (the default), or in the store")
 }

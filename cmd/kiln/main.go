@@ -50,6 +50,8 @@ Without those they find this machine's node, in KILN_DATA_DIR or its usual folde
 	section("Sandboxes", newRun(), newCreate(), newLs(), newInspect(), newUpdate(), newRm(), newEvents())
 	section("Inside a sandbox", newExec(), newShell(), newCp(), newPs(), newKill(), newLogs())
 	section("Snapshots", newPause(), newResume(), newFork(), newCheckpoint(), newRollback())
+	section("Network and secrets", newEgress(), newPortForward(), newSecret())
+	section("Tenants", newTenant(), newKey(), newUsage())
 	section("Images", newTemplate(), newRootfs(), newKernel())
 	section("The host", newNode(), newStatus(), newDoctor(), newVersion())
 	return root

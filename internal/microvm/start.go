@@ -25,6 +25,8 @@ type Spec struct {
 	Identity Identity
 	// Timeout bounds the start. Zero means DefaultStartTimeout.
 	Timeout time.Duration
+	// Prepare, if set, is given the slot before anything runs in it.
+	Prepare func(*vmm.Slot) error
 }
 
 // Start boots or restores a guest and returns once it can run a command. A
@@ -50,6 +52,11 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 }
 
 func (h *Host) start(ctx context.Context, slot *vmm.Slot, spec Spec) (*VM, error) {
+	if spec.Prepare != nil {
+		if err := spec.Prepare(slot); err != nil {
+			return nil, err
+		}
+	}
 	machineSpec := vmm.Spec{Shape: spec.Shape, Dir: spec.Dir}
 	driver := h.Driver
 	var token string // a booted agent has none

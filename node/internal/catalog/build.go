@@ -61,7 +61,7 @@ func (c *Catalog) Begin(tenant string, operator bool, request api.BuildRequest) 
 	}
 	const step = 2 << 20 // memory comes in whole huge pages
 	t := &state.Template{Tenant: tenant, ReadyTimeoutSeconds: request.ReadyTimeoutSeconds, Template: api.Template{
-		Name: request.Name, Image: request.Image, Start: request.Start, Ready: request.Ready,
+		Name: request.Name, Image: request.Image, Start: request.Start, Ready: request.Ready, Secrets: request.Secrets, Published: request.Publish,
 		Size: api.Size{
 			CPUs:        cmp.Or(request.CPUs, c.DefaultSize.CPUs),
 			MemoryBytes: cmp.Or(request.MemoryBytes, c.DefaultSize.MemoryBytes),

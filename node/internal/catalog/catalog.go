@@ -15,8 +15,10 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/node/internal/egress"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/library"
+	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/rootfs"
 )
@@ -28,6 +30,8 @@ type Config struct {
 	Library *library.Library
 	Archive *archive.Archive
 	Gate    *admission.Gate
+	Egress  *egress.Service
+	Secrets *secret.Service
 	Log     *slog.Logger
 
 	// WorkDir gets a folder for each build under way.

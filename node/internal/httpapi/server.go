@@ -64,6 +64,10 @@ func New(config Config) *Server {
 	s.fileRoutes()
 	s.templateRoutes()
 	s.nodeRoutes()
+	s.egressRoutes()
+	s.secretRoutes()
+	s.ingressRoutes()
+	s.tenantRoutes()
 	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		writeProblem(w, api.Errorf(api.CodeNotFound, "there is no route %s %.200q; /openapi.json lists them", r.Method, r.URL.Path))
 	})
@@ -78,6 +82,9 @@ func New(config Config) *Server {
 }
 
 var bom = []byte("\ufeff")
+
+// ForTenants is the API for a listener that operators do not use: it refuses their keys.
+func (s *Server) ForTenants() http.Handler { return s }
 
 // OpenAPI describes the routes.
 func (s *Server) OpenAPI() *huma.OpenAPI { return s.huma.OpenAPI() }

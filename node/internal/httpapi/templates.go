@@ -7,6 +7,7 @@ import (
 	"io"
 	"mime"
 	"mime/multipart"
+	"reflect"
 
 	"github.com/danielgtaylor/huma/v2"
 
@@ -57,7 +58,7 @@ func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma
 		return nil, api.Errorf(api.CodeInvalidRequest, "read the build request: %.500v", err)
 	}
 	if request.Checkpoint != nil {
-		if image != nil || request != (api.BuildRequest{Name: request.Name, Checkpoint: request.Checkpoint}) {
+		if image != nil || !reflect.DeepEqual(request, api.BuildRequest{Name: request.Name, Checkpoint: request.Checkpoint}) {
 			return nil, api.Errorf(api.CodeInvalidRequest, "a checkpoint fixes a template's image, commands and size; give only the name with it")
 		}
 		t, err := s.Sandboxes.MakeTemplate(ctx, tenant(ctx), request.Name, *request.Checkpoint)

@@ -38,10 +38,13 @@ func (m *Manager) Create(ctx context.Context, tenant string, request api.CreateR
 		defer release()
 		model.Labels, model.Lifecycle, model.Request = request.Labels, request.Lifecycle, key
 		model.Identity.Env = merge(model.Identity.Env, request.Env)
+		if err := cmp.Or(m.chooseAccess(model, request.Access), m.chooseSecrets(ctx, model, request.Secrets)); err != nil {
+			return nil, err
+		}
 
 		var u undo.Stack
 		defer u.Run()
-		if err := m.admit(&u, model.Size, 1); err != nil {
+		if err := m.admit(&u, model, 1); err != nil {
 			return nil, err
 		}
 		return m.spawn(ctx, &u, model, from, 1, crashpoint.CreateStarted, crashpoint.CreateCommitted)
@@ -72,7 +75,7 @@ func (m *Manager) origin(ctx context.Context, tenant string, request api.CreateR
 		release()
 	}
 	return &state.Sandbox{
-		Sandbox:  api.Sandbox{Tenant: tenant, Template: t.Name, BuildID: t.BuildID, Size: t.Size},
+		Sandbox:  api.Sandbox{Tenant: tenant, Template: t.Name, BuildID: t.BuildID, Size: t.Size, Secrets: t.Secrets},
 		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir},
 		Start:    t.Start, Kernel: t.Kernel,
 	}, from, release, err
@@ -83,7 +86,7 @@ func offspring(parent *state.Sandbox) *state.Sandbox {
 	return &state.Sandbox{
 		Sandbox: api.Sandbox{
 			Tenant: parent.Tenant, Template: parent.Template, BuildID: parent.BuildID, Parent: parent.ID,
-			Labels: parent.Labels, Size: parent.Size, Lifecycle: parent.Lifecycle,
+			Labels: parent.Labels, Size: parent.Size, Lifecycle: parent.Lifecycle, Access: parent.Access, Secrets: parent.Secrets,
 		},
 		Identity: parent.Identity, Start: parent.Start, Kernel: parent.Kernel,
 		Store: state.StoreStatus{ParentBase: cmp.Or(newestUploaded(parent), parent.Store.Base, parent.Store.ParentBase)},
@@ -100,6 +103,7 @@ func (m *Manager) spawn(ctx context.Context, u *undo.Stack, model *state.Sandbox
 		record := model.Clone()
 		record.ID, record.Node, record.CreatedAt = ids.New(m.DB.NodeID), m.DB.NodeID, m.now()
 		record.Identity = record.Identity.Renamed(record.ID)
+		renewIngress(record)
 		records[i] = record
 		u.Push(undos[i].Run)
 		group.Go(func() (err error) {

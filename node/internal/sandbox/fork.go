@@ -26,7 +26,7 @@ func (m *Manager) Fork(ctx context.Context, tenant, id string, request api.ForkR
 			if err := cmp.Or(checkLabels(model.Labels), m.confirm(ctx, sb)); err != nil {
 				return err
 			}
-			if err := m.admit(&room, model.Size, count); err != nil {
+			if err := m.admit(&room, model, count); err != nil {
 				return err
 			}
 			from, err = m.forkSource(ctx, &scratch, sb, request.Boot)

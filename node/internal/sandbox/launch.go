@@ -68,6 +68,9 @@ func (m *Manager) openSource(ctx context.Context, record *state.Sandbox, s *stat
 // launch starts a VM for record on new disks, and makes record say so. Until the
 // record is saved, u can take it all back.
 func (m *Manager) launch(ctx context.Context, u *undo.Stack, record *state.Sandbox, from source) (*microvm.VM, error) {
+	if err := m.trust(ctx, record); err != nil {
+		return nil, err
+	}
 	name := ids.New(m.DB.NodeID)
 	dir := m.machineDir(name)
 	if err := os.Mkdir(dir, 0o700); err != nil {
@@ -91,12 +94,16 @@ func (m *Manager) launch(ctx context.Context, u *undo.Stack, record *state.Sandb
 	}
 	vm, err := m.Host.Start(ctx, microvm.Spec{
 		Shape: shapeOf(record), Dir: dir, Snapshot: from.memory, Identity: record.Identity, Timeout: m.StartTimeout,
+		Prepare: func(slot *vmm.Slot) error { return m.connect(record, slot) },
 	})
 	flushErr := <-flushed
 	if err != nil {
 		return nil, problem.From(fmt.Errorf("start the VM: %w", err), api.CodeStartFailed)
 	}
 	u.Push(func() { m.stop(vm) })
+	if err := m.applyLimits(ctx, record, vm); err != nil {
+		return nil, err
+	}
 	if from.memory == nil && record.Start != "" {
 		m.runStartCommand(ctx, record, vm)
 	}
@@ -126,24 +133,12 @@ func shapeOf(record *state.Sandbox) vmm.Shape {
 	return vmm.Shape{CPUs: record.CPUs, Memory: record.MemoryBytes}
 }
 
-// admit promises room for count VMs, which u gives back.
-func (m *Manager) admit(u *undo.Stack, size api.Size, count int) error {
-	if m.Gate.DiskIsLow() {
-		m.evict()
-	}
-	if err := m.Gate.Admit(size, count); err != nil {
-		return err
-	}
-	u.Push(func() { m.Gate.Release(size, count) })
-	return nil
-}
-
 // relaunch gives an existing sandbox a new VM, in place of any that it has.
 func (m *Manager) relaunch(ctx context.Context, sb *sandbox, from source, started crashpoint.Point, c change) (err error) {
 	var u undo.Stack
 	defer u.Run()
 	if record := sb.get(); record.State != api.StateRunning {
-		if err := m.admit(&u, record.Size, 1); err != nil {
+		if err := m.admit(&u, record, 1); err != nil {
 			return err
 		}
 	}

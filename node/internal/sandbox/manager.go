@@ -26,8 +26,10 @@ import (
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/egress"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/library"
+	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -39,6 +41,8 @@ type Config struct {
 	Catalog *catalog.Catalog
 	Archive *archive.Archive
 	Gate    *admission.Gate
+	Egress  *egress.Service
+	Secrets *secret.Service
 	Log     *slog.Logger
 
 	// MachinesDir gets a folder of disks for each running or failed sandbox.
@@ -49,6 +53,8 @@ type Config struct {
 	CheckpointRetention time.Duration
 	// StartTimeout bounds a boot or a restore.
 	StartTimeout time.Duration
+	// Limits are those of a sandbox that asks for none, and the most that one may ask for.
+	Limits api.Limits
 	// Now is the clock for timeouts and retention.
 	Now func() time.Time
 }

@@ -82,6 +82,12 @@ func (m *Manager) adopt(ctx context.Context, records []*state.Sandbox) (map[stri
 		adopting.Go(func() {
 			if record := running[filepath.Base(slot.MachineDir())]; record != nil && slot.Process != nil {
 				vm, err := m.Host.Adopt(limited, slot, vmm.Platform(record.Platform), shapeOf(record), record.Identity)
+				if err == nil {
+					// The sandbox is worth more than its network, which fails closed.
+					if err := m.connect(record, slot); err != nil {
+						m.Log.Error("an adopted sandbox has no egress", "sandbox", record.ID, "error", err)
+					}
+				}
 				mu.Lock()
 				defer mu.Unlock()
 				if err == nil {

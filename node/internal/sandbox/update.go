@@ -1,12 +1,14 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/state"
 )
 
-// Update changes a sandbox's labels and life cycle.
+// Update changes a sandbox's labels, life cycle and access.
 func (m *Manager) Update(ctx context.Context, tenant, id string, request api.UpdateRequest) (view api.Sandbox, err error) {
 	if err := checkLabels(request.Labels); err != nil {
 		return view, err
@@ -27,10 +29,25 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 		if request.TimeoutSeconds != nil && next.State == api.StateRunning {
 			m.enter(next, api.StateRunning)
 		}
+		if err := m.chooseAccess(next, request.Access); err != nil {
+			return err
+		}
 		view = next.View()
-		return m.commit(sb, change{record: next, events: event(api.EventUpdated, "")})
+		if err := m.commit(sb, change{record: next, events: event(api.EventUpdated, "")}); err != nil {
+			return err
+		}
+		_, vm := sb.current()
+		if vm == nil {
+			return nil
+		}
+		m.applyEgress(next, vm.Slot)
+		return m.applyLimits(ctx, next, vm)
 	})
 	return view, err
+}
+
+func (m *Manager) chooseAccess(record *state.Sandbox, asked api.Access) error {
+	return cmp.Or(m.chooseEgress(record, asked.Egress), chooseIngress(record, asked.Ingress), m.chooseLimits(record, asked.Limits))
 }
 
 func set[T any](field, value *T) {

@@ -1,0 +1,4 @@
+package api
+
+// EgressPolicy says what a sandbox may reach.
+type EgressPolicy struct{}

@@ -1,0 +1,4 @@
+package api
+
+// Ingress says who may reach a sandbox's ports.
+type Ingress struct{}

@@ -1,0 +1,4 @@
+package node
+
+// IngressConfig says how sandboxes' ports are reached.
+type IngressConfig struct{}

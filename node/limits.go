@@ -1,0 +1,8 @@
+package node
+
+import "github.com/kilnvm/kiln/api"
+
+// LimitsConfig holds each sandbox's limits.
+type LimitsConfig struct{}
+
+func (c LimitsConfig) resolve() api.Limits { return api.Limits{} }
