@@ -19,6 +19,8 @@ func (b *buildFlags) add(flags *pflag.FlagSet) {
 	flags.IntVar(&b.request.CPUs, "cpus", 0, "virtual CPUs of each sandbox")
 	flags.Var(bytesFlag{&b.request.MemoryBytes}, "memory", "memory of each sandbox, such as 512MiB or 2G")
 	flags.Var(bytesFlag{&b.request.DiskBytes}, "disk", "room for what each sandbox writes")
+	flags.BoolVar(&b.request.Publish, "publish", false, "make it available to all tenants")
+	addSecretFlag(flags, &b.request.Secrets)
 	addJSONFlag(flags, &b.json)
 }
 

@@ -12,6 +12,7 @@ import (
 func newUpdate() *cobra.Command {
 	var (
 		lifecycle api.Lifecycle
+		access    api.Access
 		set       map[string]string
 		unset     []string
 	)
@@ -30,6 +31,7 @@ func newUpdate() *cobra.Command {
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
 			flags := cmd.Flags()
 			request := api.UpdateRequest{
+				Access:                    access,
 				TimeoutSeconds:            ifGiven(flags, "timeout", lifecycle.TimeoutSeconds),
 				OnTimeout:                 ifGiven(flags, "on-timeout", lifecycle.OnTimeout),
 				IdleSeconds:               ifGiven(flags, "idle", lifecycle.IdleSeconds),
@@ -56,6 +58,7 @@ func newUpdate() *cobra.Command {
 	flags.VarP(labelsFlag{&set}, "label", "l", "set a label")
 	flags.StringArrayVar(&unset, "remove-label", nil, "remove the label `KEY`")
 	addLifecycleFlags(flags, &lifecycle)
+	addAccessFlags(flags, &access)
 	return cmd
 }
 
