@@ -8,7 +8,10 @@ import (
 )
 
 // EgressConfig bounds what sandboxes may reach.
-type EgressConfig struct{}
+type EgressConfig struct {
+	DNS  []string `toml:"dns"`
+	Open []string `toml:"open"`
+}
 
 func openEgress(u *undo.Stack, config Config, p *parts, log *slog.Logger) (*egress.Service, error) {
 	return &egress.Service{}, nil
