@@ -19,6 +19,7 @@ import (
 const (
 	maxIDLength = 256
 	maxSignal   = 64
+	maxMillis   = math.MaxInt64 / int64(time.Millisecond)
 )
 
 // execService is the Exec service of guest.proto.
@@ -34,7 +35,7 @@ func (s execService) Start(ctx context.Context, req *connect.Request[guestv1.Sta
 	}
 	spec := command.Spec{
 		ID: req.Msg.Id, Argv: c.GetArgv(), Env: c.GetEnv(), Workdir: c.GetWorkdir(), User: c.GetUser(), Stdin: c.GetStdin(),
-		Input: c.GetInput(), Timeout: min(time.Duration(c.GetTimeoutMillis()), math.MaxInt64/time.Millisecond) * time.Millisecond,
+		Input: c.GetInput(), Timeout: time.Duration(min(c.GetTimeoutMillis(), maxMillis)) * time.Millisecond,
 	}
 	if size := c.GetTerminal(); size != nil {
 		spec.Terminal = &command.Size{Cols: size.Cols, Rows: size.Rows}

@@ -121,7 +121,7 @@ type input struct{ io.Reader }
 
 func (in input) Read(p []byte) (int, error) {
 	n, err := in.Reader.Read(p)
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		err = refuse("read the upload: %v", err)
 	}
 	return n, err
@@ -198,9 +198,9 @@ func saveParts(parts *multipart.Reader, name string, save func(string, io.Reader
 	for saved := 0; ; {
 		part, err := parts.NextRawPart()
 		switch {
-		case err == io.EOF && saved > 0: //nolint:errorlint // a wrapped EOF is a truncated body
+		case err == io.EOF && saved > 0: // a wrapped EOF is a truncated body
 			return nil
-		case err == io.EOF: //nolint:errorlint // as above
+		case err == io.EOF:
 			return refuse(`the upload has no part called "file"`)
 		case err != nil:
 			return refuse("read the upload: %v", err)
