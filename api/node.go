@@ -40,6 +40,7 @@ const (
 	EventDeleted           = "sandbox.deleted"
 	EventMoved             = "sandbox.moved" // to or from another node
 	EventCheckpointCreated = "checkpoint.created"
+	EventCheckpointStored  = "checkpoint.stored"
 	EventCheckpointDeleted = "checkpoint.deleted"
 )
 

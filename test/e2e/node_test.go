@@ -218,3 +218,11 @@ func (n *testNode) kiln(t testing.TB, stdin string, args ...string) (stdout, std
 	}
 	return out.String(), errOut.String(), cmd.ProcessState.ExitCode()
 }
+
+// restartWith stops the node cleanly and starts it with another configuration.
+func (n *testNode) restartWith(t testing.TB, config string) {
+	t.Helper()
+	n.stop(syscall.SIGTERM)
+	n.config = config
+	n.start(t)
+}

@@ -219,7 +219,7 @@ func (m *Manager) markPublished(ctx context.Context, sb *sandbox, shown *state.S
 		switch {
 		case snapshot == nil || snapshot.Stored || !old.Uploaded:
 		case old != shown.Pause:
-			snapshot.Stored, events = true, append(events, api.Event{Type: api.EventStored, Checkpoint: old.ID})
+			snapshot.Stored, events = true, append(events, api.Event{Type: api.EventCheckpointStored, Checkpoint: old.ID})
 		case as == ownedPaused && next.Store.Version == shown.Store.Version:
 			snapshot.Stored, events = true, append(events, api.Event{Type: api.EventStored})
 		}

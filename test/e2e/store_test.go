@@ -1,0 +1,243 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/internal/store/storetest"
+	"github.com/kilnvm/kiln/internal/testenv"
+)
+
+var stored = api.PauseRequest{Wait: api.DurabilityStored}
+
+// dropLocalCopies removes every snapshot but the templates', as eviction would.
+func (n *testNode) dropLocalCopies(t testing.TB) {
+	t.Helper()
+	keep := map[string]bool{}
+	for _, template := range must(n.ListTemplates(t.Context()))(t) {
+		keep[template.BuildID] = true
+	}
+	for _, entry := range must(os.ReadDir(filepath.Join(n.dataDir, "snapshots")))(t) {
+		if !keep[entry.Name()] {
+			check(t, os.RemoveAll(filepath.Join(n.dataDir, "snapshots", entry.Name())))
+		}
+	}
+}
+
+// wantEmptyStore deletes the template too, and waits for the collector.
+func (n *testNode) wantEmptyStore(t testing.TB) {
+	t.Helper()
+	check(t, n.DeleteTemplate(t.Context(), busybox))
+	eventually(t, func() error {
+		files := n.storeFiles()
+		maps.DeleteFunc(files, func(_ string, size int64) bool { return size == 0 }) // locks
+		if len(files) > 0 {
+			return fmt.Errorf("the store still holds %v", files)
+		}
+		return nil
+	})
+}
+
+func s3Config(url string, o store.S3Options) string {
+	return fmt.Sprintf("store = %q\n[s3]\nendpoint = %q\naccess_key = %q\nsecret_key = %q\n", url, o.Endpoint, o.AccessKey, o.SecretKey)
+}
+
+// wantMoves pauses a sandbox on one node, and resumes it on others that have only the
+// store: one with no key, and one with the key.
+func wantMoves(t *testing.T, storeConfig, keyConfig string) {
+	first, keyless, second := startNode(t, storeConfig+keyConfig), newNode(t, storeConfig), newNode(t, storeConfig+keyConfig)
+	b := first.create(t, api.CreateRequest{Labels: map[string]string{"label": "a private label"}})
+	b.startKeeper("early")
+	b.checkpoint(api.CheckpointRequest{Name: "early"})
+	b.sh(tellKeeper("late") + "; echo a private file >/file")
+	equal(t, "the durability", b.pause(stored).Durability, api.DurabilityStored)
+
+	keyless.start(t)
+	wantError(t, failure(keyless.Resume(t.Context(), b.ID, api.ResumeRequest{})), api.CodeKeyUnavailable, "encrypted")
+
+	first.stop(syscall.SIGKILL)
+	second.start(t)
+	moved := second.own(t, b.Sandbox)
+	equal(t, "the state, seen from the store", moved.get().State, api.StatePaused)
+	equal(t, "the node", moved.resume().Node, must(second.Node(t.Context()))(t).ID)
+	moved.expect(askKeeper+"; cat /file", "late\na private file")
+	moved.sh(tellKeeper("moved"))
+
+	// The first node comes back with a stale copy, which must never run.
+	first.start(t)
+	wantError(t, failure(first.Resume(t.Context(), b.ID, api.ResumeRequest{})), api.CodeSandboxElsewhere)
+	first.wantNoStrays(t)
+	first.create(t, api.CreateRequest{Checkpoint: &api.CheckpointRef{Sandbox: b.ID, Checkpoint: "early"}}).expect(askKeeper, "early")
+	moved.pause(stored)
+	b.resume()
+	b.expect(askKeeper, "moved")
+	b.pause(stored)
+	b.delete()
+	eventually(t, func() error {
+		if _, err := second.Resume(t.Context(), b.ID, api.ResumeRequest{}); api.CodeOf(err) != api.CodeSandboxElsewhere {
+			wantError(t, err, api.CodeSandboxNotFound)
+			return nil
+		}
+		return errors.New("the deletion has not reached the store")
+	})
+}
+
+func TestASandboxMovesThroughAFolder(t *testing.T) {
+	testenv.Slow(t)
+	wantMoves(t, fmt.Sprintf("store = 'file://%s'\n", t.TempDir()), fmt.Sprintf("[tenants.default.key]\nage_identity = %q\n", storetest.AgeIdentity(t)))
+}
+
+func TestWithS3(t *testing.T) {
+	testenv.Guests(t)
+	if os.Getenv("KILN_TEST_LAB") != "" {
+		t.Skip("the lab has neither SeaweedFS nor Vault; `make test-all` runs this")
+	}
+	url, options := storetest.S3(t)
+
+	t.Run("a sandbox moves under a key in Vault", func(t *testing.T) {
+		vault := storetest.Vault(t)
+		wantMoves(t, s3Config(url+"/moves", options),
+			fmt.Sprintf("[tenants.default.key.vault]\naddress = %q\nmount = %q\nkey = %q\ntoken_file = %q\n", vault.Address, vault.Mount, vault.Key, vault.TokenFile))
+	})
+
+	t.Run("a store that is down or slow", func(t *testing.T) {
+		proxy := storetest.NewProxy(t, options)
+		n := startNode(t, s3Config(url+"/outage", proxy.Options))
+		b, doomed := n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})
+		b.startKeeper("kept")
+		doomed.pause(stored)
+
+		proxy.Down()
+		wantError(t, failure(n.Pause(t.Context(), b.ID, stored)), api.CodeStoreUnavailable, "safe on this node")
+		equal(t, "the durability", b.get().Durability, api.DurabilityLocal)
+		b.resume()
+		wantError(t, failure(n.Resume(t.Context(), doomed.ID, api.ResumeRequest{})), api.CodeStoreUnavailable)
+
+		proxy.Slow(time.Hour)
+		b.cycle()
+		n.create(t, api.CreateRequest{}).expect("echo works", "works")
+		doomed.delete()
+		wantError(t, failure(n.GetSandbox(t.Context(), doomed.ID)), api.CodeSandboxNotFound)
+		b.pause(api.PauseRequest{})
+		n.stop(syscall.SIGKILL)
+
+		// The next node finishes the work unasked.
+		proxy.Slow(50 * time.Millisecond)
+		n.start(t)
+		eventually(t, func() error {
+			if durability := b.get().Durability; durability != api.DurabilityStored {
+				return fmt.Errorf("the durability is %s", durability)
+			}
+			return nil
+		})
+		n.dropLocalCopies(t)
+		proxy.LoseReplies(1)
+		b.resume()
+		b.expect(askKeeper, "kept")
+	})
+}
+
+func TestUploadsAndDamage(t *testing.T) {
+	testenv.Slow(t)
+	n := startNode(t, "")
+	b := n.create(t, api.CreateRequest{})
+	b.startKeeper("kept")
+	b.checkpoint(api.CheckpointRequest{Wait: api.DurabilityStored})
+	before := n.storeFiles()
+
+	b.sh("head -c 10485760 /dev/urandom >/random")
+	b.pause(stored)
+	var added int64
+	var biggest string
+	after := n.storeFiles()
+	for path, size := range after {
+		if added += max(size-before[path], 0); before[path] == 0 && size > after[biggest] {
+			biggest = path
+		}
+	}
+	t.Logf("after a 10 MiB file, the upload was %.1f MiB", float64(added)/(1<<20))
+	if added < 10<<20 || added >= 40<<20 {
+		t.Errorf("the upload was %d bytes, want from 10 MiB to under 40 MiB", added)
+	}
+
+	// A damaged chunk is refused by name, and spoils nothing.
+	n.dropLocalCopies(t)
+	pack := must(os.ReadFile(biggest))(t)
+	check(t, flipByte(biggest))
+	wantError(t, failure(n.Resume(t.Context(), b.ID, api.ResumeRequest{})), api.CodeSnapshotDamaged, filepath.Base(biggest))
+	n.wantNoStrays(t)
+	check(t, os.WriteFile(biggest, pack, 0o600))
+	b.resume()
+
+	// A damaged local copy is replaced from the store.
+	check(t, n.DeleteCheckpoint(t.Context(), b.ID, api.LatestCheckpoint))
+	b.pause(stored)
+	check(t, flipByte(filepath.Join(n.onlySnapshot(t), "state")))
+	b.resume()
+	b.expect(askKeeper+"; wc -c </random", "kept\n10485760")
+	b.delete()
+	n.wantEmptyStore(t)
+}
+
+func TestAFullDisk(t *testing.T) {
+	testenv.Slow(t)
+	config := fmt.Sprintf("store = 'file://%s'\n", t.TempDir()) + smallSandboxes + "[admission]\ncpu_overcommit = 100\n"
+	dir := t.TempDir()
+	if err := unix.Mount("tmpfs", dir, "tmpfs", 0, "size=1g"); err != nil {
+		t.Skipf("a small disk needs the privilege to mount: %v", err)
+	}
+	t.Cleanup(func() { check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	// With next to no reserve, writes really fail instead of being refused.
+	n := newNode(t, config+"disk_reserve = '1'\n")
+	n.dataDir = filepath.Join(dir, "data")
+	n.start(t)
+	n.bakeBusybox(t)
+	filler := filepath.Join(dir, "filler")
+	leave := func(free int64) {
+		_ = os.Remove(filler)
+		var fs unix.Statfs_t
+		check(t, unix.Statfs(dir, &fs))
+		f := must(os.Create(filler))(t)
+		defer f.Close()
+		check(t, unix.Fallocate(int(f.Fd()), 0, 0, int64(fs.Bavail)*fs.Bsize-free))
+	}
+
+	b, doomed := n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})
+	b.startKeeper("before")
+	b.sh(tellKeeper("kept") + "; sync")
+	leave(1 << 20)
+	wantError(t, failure(n.Pause(t.Context(), b.ID, api.PauseRequest{})), api.CodeDiskPressure)
+	wantError(t, failure(n.Fork(t.Context(), b.ID, api.ForkRequest{})), api.CodeDiskPressure)
+	leave(0)
+	wantError(t, failure(n.CreateSandbox(t.Context(), api.CreateRequest{Template: busybox})), api.CodeDiskPressure)
+	n.stop(syscall.SIGKILL)
+	n.start(t)
+	doomed.delete()
+	check(t, os.Remove(filler))
+	n.wantNoStrays(t)
+	b.pause(stored)
+
+	// When the disk runs low, the local copy of what is stored makes way.
+	n.restartWith(t, config+"disk_reserve = '200MiB'\n")
+	snapshot := n.onlySnapshot(t)
+	leave(300 << 20)
+	eventually(t, func() error {
+		if _, err := os.Stat(snapshot); err == nil {
+			return errors.New("the local copy is not evicted")
+		}
+		return nil
+	})
+	check(t, os.Remove(filler))
+	b.resume()
+	b.expect(askKeeper, "kept")
+}
