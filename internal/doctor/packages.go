@@ -23,6 +23,7 @@ const (
 	NeedTest        Need = "test"        // make test
 	NeedTestAll     Need = "test-all"    // make test-all
 	NeedLab         Need = "lab"         // make test-lab
+	NeedLint        Need = "lint"        // make lint
 	NeedFirecracker Need = "firecracker" // have the pinned release, even without KVM
 )
 
@@ -38,8 +39,9 @@ var needs = map[Need]struct {
 	NeedBase:        {packages: []string{"ca-certificates", "fakeroot", "mmdebstrap", "uidmap"}},
 	NeedKernel:      {packages: []string{"bc", "bison", "flex", "gcc", "libc6-dev", "libelf-dev", "make", "xz-utils"}},
 	NeedTest:        {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "busybox-static", "libcap2-bin", "musl"}},
-	NeedTestAll:     {includes: []Need{NeedTest}, packages: []string{"docker-registry", "umoci"}},
+	NeedTestAll:     {includes: []Need{NeedTest}, packages: []string{"docker-registry", "gcc", "libc6-dev", "umoci"}},
 	NeedLab:         {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "xfsprogs"}},
+	NeedLint:        {packages: []string{"shellcheck"}},
 	NeedFirecracker: {},
 }
 
@@ -62,6 +64,7 @@ var provides = map[string]func() bool{
 	"mmdebstrap":      program("mmdebstrap"),
 	"musl":            file("/lib/ld-musl-*.so.1"),
 	qemuPackage:       program("qemu-system-x86_64"),
+	"shellcheck":      program("shellcheck"),
 	"uidmap":          unlessRoot(program("newuidmap")),
 	"umoci":           program("umoci"),
 	"xfsprogs":        program("mkfs.xfs"),

@@ -1,0 +1,82 @@
+# Each target installs the Debian packages that it needs, or prints the command that would.
+
+export CGO_ENABLED := 0
+export KILN_TEST_VMM ?= qemu
+
+cache := $(or $(KILN_CACHE_DIR),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kiln)
+export PATH := $(cache)/tools/bin:$(PATH)
+
+need := go run ./internal/doctor/needs
+with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
+
+.PHONY: help go-version build demo test test-all test-lab test-soak test-soak-lab test-huge bench bench-lab lint generate
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
+
+# With GOTOOLCHAIN=auto, an older Go fetches the right one when asked its version here.
+go-version:
+	@want=$$(awk '$$1 == "go" { print $$2 }' go.mod); \
+	have=$$(go env GOVERSION 2>/dev/null | sed 's/^go//'); \
+	if [ "$$(printf '%s\n' "$$want" "$$have" | sort -V | head -n 1)" != "$$want" ]; then \
+		echo "Kiln needs Go $$want or later, and this machine has $${have:-none that works}; see https://go.dev/doc/install" >&2; \
+		exit 1; \
+	fi
+
+build: go-version ## Build bin/kiln and bin/kiln-guest
+	go build -ldflags='-s -w' -o bin/ ./cmd/...
+
+demo: go-version ## Bake the default template and try sandboxes out
+	@$(need) run base
+	@echo 'Compiling Kiln; the first time takes a minute or two'
+	@$(MAKE) --no-print-directory build
+	@docs/demo.sh
+
+test: go-version ## The quick tests, with real guests
+	@$(need) test
+	@$(MAKE) --no-print-directory build
+	$(with_guests) go test -timeout 30m ./...
+
+test-all: build ## Also the slow suites, and those with a real registry, S3 and Vault
+	@$(need) test-all
+	@test/tools.sh $(cache)/tools weed vault
+	$(with_guests) KILN_TEST_SLOW=1 go test -timeout 60m ./...
+	$(with_guests) KILN_TEST_SLOW=1 CGO_ENABLED=1 go test -race -timeout 30m -run 'Concurrent' ./test/e2e ./node/...
+
+test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp picks tests
+	@$(need) test-all lab
+	go run ./test/onfirecracker -run '$(or $(RUN),.)'
+
+soaked := NoOutputIsLost|ClockIsRight|RoundsOf|TestFork|RandomNumbers|Generations|SurvivesExhaustion|Concurrent
+
+test-soak: build ## The tests that repeat, at their full counts, on QEMU
+	@$(need) test-all
+	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_SOAK=1 CGO_ENABLED=1 go test -race -v -timeout 3h -run '$(soaked)|RandomMoments' ./test/e2e
+
+test-soak-lab: ## The same on Firecracker
+	KILN_TEST_SOAK=1 $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),$(soaked))'
+
+test-huge: go-version ## Convert a 20 GiB image; needs 41 GiB of disk
+	@$(need) run
+	KILN_TEST_HUGE=1 go test -v -timeout 60m -run Huge ./rootfs
+
+bench: build ## The benchmarks, on QEMU
+	@$(need) test-all
+	$(with_guests) go test -run '^$$' -bench . -benchtime 7x -timeout 60m -p 1 ./test/bench ./test/e2e
+
+bench-lab: go-version ## The end-to-end benchmarks on Firecracker
+	@$(need) test-all lab
+	go run ./test/onfirecracker -bench '$(or $(RUN),.)'
+
+lint: go-version ## The linters, on all code
+	@$(need) lint
+	@test/tools.sh $(cache)/tools golangci-lint
+	go mod tidy -diff
+	go vet ./...
+	GOARCH=arm64 go build ./...
+	golangci-lint run ./...
+	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
+
+generate: go-version ## Remake api/openapi.json and, given protoc, the guest protocol
+	go test ./node/internal/httpapi -run OpenAPI -update
+	go generate ./...

@@ -1,0 +1,95 @@
+#!/usr/bin/env bash
+# What `make demo` runs: a node of its own, a template, and a few sandboxes. It leaves
+# only downloads in the cache.
+set -euo pipefail
+
+bin=$(cd "$(dirname "$0")/../bin" && pwd)
+PATH=$bin:$PATH
+
+# Firecracker's jailer needs root.
+if [ "$EUID" -ne 0 ] && [ -e /dev/kvm ] && grep -qwE 'vmx|svm' /proc/cpuinfo && command -v sudo >/dev/null; then
+	echo 'This machine has KVM. With sudo the demo runs on Firecracker; without, on an emulator.'
+	if sudo -n true 2>/dev/null || { [ -t 0 ] && sudo -v; }; then
+		exec sudo -H "$0"
+	fi
+fi
+kiln doctor --fix --quiet --for run,base
+
+# Not /tmp, which is often in memory, and often forbids the jailer's device nodes.
+work=$(mktemp -d /var/tmp/kiln-demo.XXXXXX)
+unset KILN_URL KILN_API_KEY KILN_TENANT
+export KILN_DATA_DIR=$work/data
+
+# Sandboxes outlive their node, so they go first.
+finish() {
+	trap '' INT TERM
+	kiln ls -q 2>/dev/null | xargs -r kiln rm || true
+	kill "$node" 2>/dev/null && wait "$node" || true
+	rm -rf "$work"
+}
+
+# In a session of its own, the node is still there after Ctrl-C to delete the sandboxes.
+setsid kiln node --config /dev/null --data-dir "$KILN_DATA_DIR" --listen 127.0.0.1:0 2>"$work/node.log" &
+node=$!
+trap finish EXIT
+trap 'exit 130' INT TERM
+
+heading() { printf '\n== %s\n' "$1"; }
+
+timings=()
+
+# Usage: timed LABEL COMMAND...    The command's output is left in $output.
+timed() {
+	local label=$1 start=${EPOCHREALTIME/[.,]/}
+	shift
+	echo "\$ $*"
+	output=$("$@")
+	timings+=("$(printf '%-34s %7d ms' "$label" $(((${EPOCHREALTIME/[.,]/} - start) / 1000)))")
+	[ -z "$output" ] || echo "$output"
+}
+
+heading 'Start a node'
+until kiln status >"$work/status" 2>/dev/null; do
+	kill -0 "$node" 2>/dev/null || { cat "$work/node.log" >&2 && exit 1; }
+	sleep 0.1
+done
+grep -E '^(VMM|Warning)' "$work/status"
+
+heading 'Bake the default template: Debian with Python, booted and saved'
+timed 'bake base, once' kiln template base
+
+heading 'Restore a sandbox and run Python in it'
+timed 'create a sandbox' kiln create base
+id=$output
+timed 'run Python' kiln exec "$id" -- python -c 'import platform; print("Python", platform.python_version(), "on Linux", platform.release())'
+timed 'run a small command' kiln exec "$id" -- hostname
+
+heading 'Start a process that counts in its memory; pause it, resume it, fork it'
+# shellcheck disable=SC2016 # for the guest's shell
+kiln exec -d "$id" -- sh -c 'while sleep 0.2; do echo "process $$ has counted to $((n += 1))" >>/tmp/count; done' >/dev/null
+count() { kiln exec "$1" -- sh -c 'sleep 1; tail -n 1 /tmp/count'; }
+count "$id"
+timed 'pause' kiln pause "$id"
+timed 'resume' kiln resume "$id"
+count "$id"
+timed 'fork into two' kiln fork "$id" -n 2
+for child in $output; do
+	echo "$child: $(count "$child")"
+done
+
+if grep -q '^VMM *qemu' "$work/status"; then
+	heading 'Timings, on an emulator; Firecracker on KVM is much faster'
+else
+	heading 'Timings'
+fi
+printf '%s\n' "${timings[@]}"
+
+heading 'Try next'
+cat <<'END'
+bin/kiln doctor                 # what this host can do, and how to get more from it
+bin/kiln node &                 # a node that stays; with sudo, on Firecracker if there is KVM
+bin/kiln template base
+bin/kiln run base               # a shell in a new sandbox
+bin/kiln template build node --image node:22
+bin/kiln kernel build           # the tuned guest kernel, for templates baked after it
+END

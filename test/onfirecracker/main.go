@@ -1,0 +1,178 @@
+// Command onfirecracker runs the VMM conformance suite and the end-to-end suite on
+// real Firecracker with the tuned kernel: directly if this process can use KVM, and
+// otherwise in the lab. `make test-lab` is the usual way in.
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kilnvm/kiln/imagebuild/template"
+	"github.com/kilnvm/kiln/internal/cache"
+	"github.com/kilnvm/kiln/internal/doctor"
+	"github.com/kilnvm/kiln/internal/hostinfo"
+	"github.com/kilnvm/kiln/kernel"
+)
+
+var (
+	probe = flag.Bool("probe", false, "only find or download Firecracker; fail if there is none to be had")
+	tests = flag.String("run", ".", "run the tests that match")
+	bench = flag.String("bench", "", "run the benchmarks that match, and no tests")
+	labs  = flag.Int("labs", min(runtime.NumCPU(), 4), "share the tests among this many labs, of one processor each")
+)
+
+func main() {
+	flag.Parse()
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	err := run(ctx)
+	stop()
+	if err != nil {
+		say(err.Error())
+		os.Exit(1)
+	}
+}
+
+func say(line string) { fmt.Fprintln(os.Stderr, line) }
+
+// A suite is the test programs and all that they need.
+type suite struct {
+	firecracker hostinfo.Firecracker
+	cache, bin  string
+	direct      bool
+}
+
+func run(ctx context.Context) (err error) {
+	s := suite{direct: hostinfo.UsableKVM() == nil && os.Geteuid() == 0}
+	if s.firecracker, err = findFirecracker(ctx); err != nil || *probe {
+		return err
+	}
+	if s.cache, err = cache.Dir(); err != nil {
+		return err
+	}
+	// The jailer makes device nodes, which a /tmp mounted nodev would not open.
+	if s.bin, err = os.MkdirTemp("/var/tmp", "kiln-suite-"); err != nil {
+		return err
+	}
+	defer os.RemoveAll(s.bin)
+	if err := s.prepare(ctx); err != nil {
+		return err
+	}
+	if *bench != "" {
+		return s.start(ctx, "", "e2e.test", "-test.run=^$", "-test.benchtime=7x", "-test.bench="+*bench)
+	}
+	shares := *labs
+	if s.direct {
+		shares = 1
+	}
+	var group errgroup.Group
+	group.SetLimit(shares)
+	for _, program := range []string{"e2e.test", "microvm.test"} {
+		listing, err := exec.CommandContext(ctx, filepath.Join(s.bin, program), "-test.list="+*tests).Output()
+		if err != nil {
+			return errors.Join(err, group.Wait())
+		}
+		for i, names := range deal(strings.Fields(string(listing)), shares) {
+			group.Go(func() error {
+				return s.start(ctx, fmt.Sprintf("%s %d", program, i+1), program, "-test.v", "-test.run=^("+strings.Join(names, "|")+")$")
+			})
+		}
+	}
+	return group.Wait()
+}
+
+func findFirecracker(ctx context.Context) (hostinfo.Firecracker, error) {
+	found, err := hostinfo.FindFirecracker("")
+	if !errors.Is(err, hostinfo.ErrNoFirecracker) {
+		return found, err
+	}
+	if err := doctor.Fix(ctx, doctor.Options{Progress: say}, doctor.NeedFirecracker); err != nil {
+		return found, fmt.Errorf("there is no Firecracker to test (%w); set KILN_FIRECRACKER to one with its jailer beside it", err)
+	}
+	return hostinfo.FindFirecracker("")
+}
+
+// prepare builds what the lab, which has no network, could not get by itself.
+func (s suite) prepare(ctx context.Context) error {
+	if options := (kernel.Options{Progress: say}); kernel.Tuned(options) == nil {
+		if err := doctor.Fix(ctx, doctor.Options{Progress: say}, doctor.NeedKernel); err != nil {
+			return err
+		}
+		if _, err := kernel.Build(ctx, options); err != nil {
+			return err
+		}
+	}
+	if _, err := kernel.Stock(ctx, kernel.Options{Progress: say}); err != nil {
+		return err
+	}
+	if _, err := template.BaseImage(ctx, template.BaseOptions{Progress: say}); err != nil {
+		return err
+	}
+	for _, args := range [][]string{
+		{"build", "-ldflags=-s -w", "-o", s.bin, "./cmd/...", "./test/lab"},
+		{"test", "-c", "-o", s.bin, "./test/e2e", "./internal/microvm"},
+	} {
+		if output, err := exec.CommandContext(ctx, "go", args...).CombinedOutput(); err != nil {
+			return fmt.Errorf("go %s: %w\n%s", args[0], err, output)
+		}
+	}
+	return nil
+}
+
+// deal shares out the tests among up to count hands.
+func deal(names []string, count int) (hands [][]string) {
+	for i, name := range slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, "Test") }) {
+		if i < count {
+			hands = append(hands, nil)
+		}
+		hands[i%count] = append(hands[i%count], name)
+	}
+	return hands
+}
+
+// start runs a test program. Given a title, it prints the output in one piece at the
+// end, so that labs side by side do not mix their lines.
+func (s suite) start(ctx context.Context, title, program string, args ...string) error {
+	env := []string{
+		"KILN_TEST_GUESTS=1", "KILN_TEST_SLOW=1", "KILN_TEST_VMM=firecracker", "KILN_TEST_SOAK=" + os.Getenv("KILN_TEST_SOAK"),
+	}
+	args = append(args, "-test.timeout=0")
+	var cmd *exec.Cmd
+	if s.direct {
+		cmd = exec.CommandContext(ctx, filepath.Join(s.bin, program), args...)
+		cmd.Env = append(append(os.Environ(), env...), "KILN_TEST_BIN="+s.bin, "KILN_FIRECRACKER="+s.firecracker.Path, "TMPDIR=/var/tmp")
+	} else {
+		flags := []string{
+			"--timeout=3h", "--put", s.bin + "=/opt/kiln",
+			"--put", s.firecracker.Path + "=/opt/vmm/firecracker", "--put", s.firecracker.Jailer + "=/opt/vmm/jailer",
+			"--put", filepath.Join(s.cache, "kernel") + "=/cache/kernel", "--put", filepath.Join(s.cache, "base") + "=/cache/base",
+		}
+		for _, variable := range append(env, "KILN_TEST_LAB=1", "KILN_TEST_BIN=/opt/kiln", "KILN_FIRECRACKER=/opt/vmm/firecracker", "KILN_CACHE_DIR=/cache") {
+			flags = append(flags, "--env", variable)
+		}
+		cmd = exec.CommandContext(ctx, filepath.Join(s.bin, "lab"), append(append(flags, "--", "/opt/kiln/"+program), args...)...)
+	}
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	if title != "" && !s.direct && *labs > 1 {
+		say("Started " + title + " in a lab")
+		var output bytes.Buffer
+		cmd.Stdout, cmd.Stderr = &output, &output
+		defer func() { fmt.Printf("=== %s, on Firecracker %s in the lab\n%s", title, s.firecracker.Version, &output) }()
+	}
+	if err := cmd.Run(); err != nil {
+		return fmt.Errorf("%s failed on Firecracker: %w", program, err)
+	}
+	return nil
+}
