@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"log"
 	"net/http"
+	"net/netip"
 	"os"
 	"os/signal"
 	"sync"
@@ -46,7 +47,9 @@ func Run() {
 	}
 	accounts := account.Open("/etc")
 	commands := command.NewTable(command.Config{Accounts: accounts, JournalMemory: m.JournalMemory, Workload: m.Workload})
-	err = newAgent(m, accounts, commands).server().Serve(m.Listener)
+	a := newAgent(m, accounts, commands)
+	a.addresses = append(a.addresses, netip.MustParseAddr(protocol.WorkloadLink.GuestIP))
+	err = a.server().Serve(m.Listener)
 	machine.Fatal(fmt.Errorf("serve the control link: %w", err))
 }
 
@@ -56,12 +59,15 @@ type agent struct {
 	commands *command.Table
 	conns    conns
 	token    atomic.Pointer[string] // empty admits everyone
+	// addresses are where the workload's ports are looked for.
+	addresses []netip.Addr
 
 	control sync.Mutex // keeps Wake and Quiesce apart
 }
 
 func newAgent(s system, accounts *account.DB, commands *command.Table) *agent {
 	a := &agent{system: s, accounts: accounts, commands: commands}
+	a.addresses = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
 	a.token.Store(new(string))
 	return a
 }
@@ -75,6 +81,7 @@ func (a *agent) server() *http.Server {
 	mux := http.NewServeMux()
 	mux.Handle(guestv1connect.NewControlHandler(a, options))
 	mux.Handle(guestv1connect.NewExecHandler(execService{a.commands}, options))
+	mux.HandleFunc("GET "+protocol.DialRoute, a.dial)
 	envd.Register(mux, a.accounts, a.commands, options)
 	// There are no timeouts: streams are unbounded, and the only peer is the node.
 	return &http.Server{Handler: a.authorize(mux), ConnContext: a.conns.add, ConnState: a.conns.observe}

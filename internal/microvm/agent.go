@@ -12,6 +12,7 @@ import (
 	"connectrpc.com/connect"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/guest/protocol/duplex"
 	"github.com/kilnvm/kiln/internal/guest/protocol/filesystem/filesystemconnect"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
 )
@@ -27,6 +28,7 @@ const maxMessage = 16 << 20
 type Agent struct {
 	Exec       guestv1connect.ExecClient
 	Filesystem filesystemconnect.FilesystemClient
+	Ports      *Ports
 
 	control   guestv1connect.ControlClient
 	token     string
@@ -54,7 +56,9 @@ func newAgent(dial func(context.Context) (net.Conn, error), token string) *Agent
 			if err != nil {
 				return nil, err
 			}
-			return &ownedConn{conn, context.AfterFunc(a.life, func() { abort(conn) })}, nil
+			// A socket that lingered for a dead guest's farewell would keep the
+			// namespace alive for minutes.
+			return &ownedConn{conn, context.AfterFunc(a.life, func() { duplex.Reset(conn) })}, nil
 		},
 		DisableCompression:     true,
 		MaxIdleConnsPerHost:    8,
@@ -64,6 +68,7 @@ func newAgent(dial func(context.Context) (net.Conn, error), token string) *Agent
 	a.Exec = guestv1connect.NewExecClient(a, AgentURL, options)
 	a.Filesystem = filesystemconnect.NewFilesystemClient(a, AgentURL, options)
 	a.control = guestv1connect.NewControlClient(a, AgentURL, options)
+	a.Ports = newPorts(a)
 	return a
 }
 
@@ -72,18 +77,11 @@ type ownedConn struct {
 	disown func() bool
 }
 
+func (c *ownedConn) NetConn() net.Conn { return c.Conn }
+
 func (c *ownedConn) Close() error {
 	c.disown()
 	return c.Conn.Close()
-}
-
-// abort closes without a farewell. A socket that lingered for a dead guest's
-// reply would keep the namespace alive for minutes.
-func abort(conn net.Conn) {
-	if tcp, ok := conn.(*net.TCPConn); ok {
-		_ = tcp.SetLinger(0)
-	}
-	_ = conn.Close()
 }
 
 // Do sends a request with the guest's token, and follows no redirect.

@@ -39,6 +39,9 @@ type Host struct {
 	Overhead int64
 	// Warnings say what this host lacks, and what that costs.
 	Warnings []string
+	// DiskLimit is that of a guest that boots. A snapshot passes its own on, so a
+	// template that was baked with the usual limit restores with no more to do.
+	DiskLimit vmm.DiskLimit
 
 	// earlier has the Firecracker releases that older snapshots need.
 	earlier []*firecracker.Driver

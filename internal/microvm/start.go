@@ -58,6 +58,7 @@ func (h *Host) start(ctx context.Context, slot *vmm.Slot, spec Spec) (*VM, error
 		}
 	}
 	machineSpec := vmm.Spec{Shape: spec.Shape, Dir: spec.Dir}
+	machineSpec.DiskLimit = h.DiskLimit
 	driver := h.Driver
 	var token string // a booted agent has none
 	if spec.Snapshot != nil {
@@ -66,12 +67,13 @@ func (h *Host) start(ctx context.Context, slot *vmm.Slot, spec Spec) (*VM, error
 			return nil, err
 		}
 		machineSpec.Snapshot, token = spec.Snapshot.Dir, spec.Snapshot.Token
+		machineSpec.DiskLimit = spec.Snapshot.Shape.DiskLimit
 	}
 	machine, err := driver.Start(ctx, slot, machineSpec)
 	if err != nil {
 		return nil, err
 	}
-	vm := newVM(slot, machine, driver.Platform(), spec.Shape, spec.Identity)
+	vm := newVM(slot, machine, driver.Platform(), machineSpec.Shape, spec.Identity)
 	ctx, cancel := slot.Process.Bind(ctx)
 	defer cancel()
 	if spec.Snapshot == nil {

@@ -48,13 +48,27 @@ type Machine interface {
 	Save(ctx context.Context, dir string) error
 	// Resume starts the CPUs if they are stopped.
 	Resume(ctx context.Context) error
+	// LimitDisks replaces the limit on each disk.
+	LimitDisks(ctx context.Context, limit DiskLimit) error
 }
 
 // Shape is a machine's size. A snapshot restores only into its own shape.
 type Shape struct {
 	CPUs   int   `json:"cpus"`
 	Memory int64 `json:"memory"` // bytes, a multiple of 1 MiB
+	// DiskLimit alone can change while the machine runs. It is zero if there is
+	// none, or if it is not known.
+	DiskLimit DiskLimit `json:"disk_limit,omitzero"`
 }
+
+// DiskLimit bounds the reads and writes of one disk together. Zero is no bound.
+type DiskLimit struct {
+	BytesPerSecond int64 `json:"bytes_per_second"`
+	OpsPerSecond   int64 `json:"ops_per_second"`
+}
+
+// Disks names a machine's disks as its VMM knows them.
+var Disks = []string{"base", "disk"}
 
 // Spec says what to start.
 type Spec struct {

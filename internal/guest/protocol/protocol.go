@@ -2,8 +2,8 @@
 // devices and addresses here, and the RPC schemas in the packages below.
 package protocol
 
-// Revision is what this agent reports from Wake.
-const Revision = 1
+// Revision is what this agent reports from Wake. Revision 2 added DialRoute.
+const Revision = 2
 
 // Port is where the agent listens on the control link.
 const Port = 49983
@@ -64,4 +64,11 @@ const (
 	// ?path=. With ?username= the result belongs to that user, else to the
 	// default user. Errors have the form of FilesRoute's.
 	ArchiveRoute = "/kiln/v1/archive"
+	// DialRoute connects to the workload's TCP port ?port=, at 127.0.0.1, ::1 or
+	// eth0's address, whichever accepts first in that order. The request is a GET
+	// that upgrades to DialProtocol. If nothing listens, the answer is 502.
+	DialRoute = "/kiln/v1/dial"
 )
+
+// DialProtocol is a TCP connection's bytes, unframed, with its half-close and reset.
+const DialProtocol = "kiln-tcp"

@@ -66,6 +66,7 @@ func (c *client) boot(ctx context.Context, shape vmm.Shape, template cpuTemplate
 		// Without Writeback, an fsync in the guest would not reach the host's disk.
 		{DriveID: new("disk"), PathOnHost: new(vmm.DiskFile), IsRootDevice: new(false), IsReadOnly: new(false), CacheType: new("Writeback")},
 	} {
+		drive.RateLimiter = rateLimiter(shape.DiskLimit)
 		if _, err := c.ops.PutGuestDriveByID(ops.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(*drive.DriveID).WithBody(drive)); err != nil {
 			return err
 		}
@@ -95,6 +96,26 @@ func (c *client) load(ctx context.Context) error {
 		"track_dirty_pages": true,
 		"resume_vm":         true,
 	})
+}
+
+func (c *client) limitDisks(ctx context.Context, limit vmm.DiskLimit) error {
+	for _, id := range vmm.Disks {
+		drive := &models.PartialDrive{DriveID: &id, RateLimiter: rateLimiter(limit)}
+		if _, err := c.ops.PatchGuestDriveByID(ops.NewPatchGuestDriveByIDParamsWithContext(ctx).WithDriveID(id).WithBody(drive)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// rateLimiter has buckets that hold a second's worth. One of size zero is switched
+// off. A snapshot keeps them.
+func rateLimiter(limit vmm.DiskLimit) *models.RateLimiter {
+	second := new(int64(1000))
+	return &models.RateLimiter{
+		Bandwidth: &models.TokenBucket{Size: &limit.BytesPerSecond, RefillTime: second},
+		Ops:       &models.TokenBucket{Size: &limit.OpsPerSecond, RefillTime: second},
+	}
 }
 
 func (c *client) describe(ctx context.Context) error {

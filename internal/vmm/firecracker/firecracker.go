@@ -129,3 +129,7 @@ func (m *machine) Dial(ctx context.Context) (net.Conn, error) { return m.slot.Ne
 func (m *machine) Pause(ctx context.Context) error { return m.api.setState(ctx, "Paused") }
 
 func (m *machine) Resume(ctx context.Context) error { return m.api.setState(ctx, "Resumed") }
+
+func (m *machine) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
+	return m.api.limitDisks(ctx, limit)
+}

@@ -21,6 +21,8 @@ func (d *Driver) arguments(spec vmm.Spec, taps bool) []string {
 	if spec.Snapshot != "" {
 		share = "off"
 	}
+	// A throttle is no part of the saved state, so a restore is told of it anew.
+	throttle := fmt.Sprintf(",throttling.bps-total=%d,throttling.iops-total=%d", spec.DiskLimit.BytesPerSecond, spec.DiskLimit.OpsPerSecond)
 	args := []string{
 		"-machine", "microvm,acpi=on,rtc=on,memory-backend=ram",
 		"-accel", "tcg,tb-size=128",
@@ -40,9 +42,9 @@ func (d *Driver) arguments(spec vmm.Spec, taps bool) []string {
 		// Calibrating the TSC against an emulated timer hangs on a busy host.
 		"-append", fmt.Sprintf("%s reboot=t tsc=reliable tsc_early_khz=%d no_timer_check mitigations=off", vmm.BootArgs, d.tscKHz),
 		"-global", "virtio-mmio.force-legacy=false",
-		"-drive", "id=base,if=none,format=raw,file.locking=off,readonly=on,file=" + vmm.BaseFile,
+		"-drive", "id=base,if=none,format=raw,file.locking=off,readonly=on,file=" + vmm.BaseFile + throttle,
 		"-device", "virtio-blk-device,drive=base",
-		"-drive", "id=disk,if=none,format=raw,file.locking=off,werror=report,file=" + vmm.DiskFile,
+		"-drive", "id=disk,if=none,format=raw,file.locking=off,werror=report,file=" + vmm.DiskFile + throttle,
 		"-device", "virtio-blk-device,drive=disk",
 		"-device", "virtio-rng-device",
 	}

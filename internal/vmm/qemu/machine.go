@@ -105,6 +105,18 @@ func (m *machine) Resume(ctx context.Context) error {
 	return m.monitor.call(ctx, "cont", nil, nil)
 }
 
+func (m *machine) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
+	for _, disk := range vmm.Disks {
+		if err := m.monitor.call(ctx, "block_set_io_throttle", object{
+			"device": disk, "bps": limit.BytesPerSecond, "iops": limit.OpsPerSecond,
+			"bps_rd": 0, "bps_wr": 0, "iops_rd": 0, "iops_wr": 0, // all are required
+		}, nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 func (m *machine) load(ctx context.Context) error {
 	state, err := os.Open(filepath.Join(m.slot.Dir, vmm.StateFile))
 	if err != nil {

@@ -1,0 +1,28 @@
+package microvm
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// LimitDisks changes the limit on the guest's disks. It does not trouble the VMM if
+// the limit is known to hold already, as after a restore of a snapshot that had it.
+// It must not be called concurrently with Capture, Resume or Stop.
+func (vm *VM) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
+	if limit == vm.shape.DiskLimit {
+		return nil
+	}
+	ctx, cancel := vm.Slot.Process.Bind(ctx)
+	defer cancel()
+	ctx, cancel = context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	vm.shape.DiskLimit = vmm.DiskLimit{} // a failure may leave either, or one on each disk
+	if err := vm.machine.LimitDisks(ctx, limit); err != nil {
+		return vm.Slot.Process.Explain(fmt.Errorf("limit the disks: %w", err))
+	}
+	vm.shape.DiskLimit = limit
+	return nil
+}
