@@ -22,6 +22,7 @@ import (
 type Client struct {
 	base     string // with no slash at the end
 	key      string
+	tenant   string // to act as
 	http     *http.Client
 	patience time.Duration
 }
@@ -136,6 +137,9 @@ func (c *Client) newRequest(ctx context.Context, r request) (*http.Request, erro
 	}
 	if c.key != "" {
 		req.Header.Set("Authorization", "Bearer "+c.key)
+	}
+	if c.tenant != "" {
+		req.Header.Set(TenantHeader, c.tenant)
 	}
 	if r.mediaType != "" {
 		req.Header.Set("Content-Type", r.mediaType)

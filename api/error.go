@@ -12,6 +12,8 @@ type Error struct {
 	Status int    `json:"status"`
 	Code   Code   `json:"code" doc:"Stable; programs should look at this."`
 	Detail string `json:"detail" doc:"The cause and the remedy, for people."`
+
+	RetryAfterSeconds int64 `json:"retry_after_seconds,omitempty" doc:"With rate_limited; the header Retry-After has the same."`
 }
 
 func (e *Error) Error() string { return e.Detail }

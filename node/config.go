@@ -47,7 +47,7 @@ type Config struct {
 	Registries map[string]RegistryConfig `toml:"registries"` // by host
 	Tenants    map[string]TenantConfig   `toml:"tenants"`    // by name
 
-	// Now is the clock for timeouts and retention. Nil means the real one.
+	// Now is the clock for timeouts, retention and usage. Nil means the real one.
 	Now func() time.Time `toml:"-"`
 }
 
@@ -113,6 +113,8 @@ type TenantConfig struct {
 type KeyConfig struct {
 	AgeIdentity string       `toml:"age_identity"` // a file
 	Vault       *VaultConfig `toml:"vault"`
+	// ReadUnencrypted accepts what was stored before the key was configured.
+	ReadUnencrypted bool `toml:"read_unencrypted"`
 }
 
 // VaultConfig names a key of Vault's transit engine.

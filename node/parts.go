@@ -26,6 +26,8 @@ import (
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
+	"github.com/kilnvm/kiln/node/internal/usage"
 	"github.com/kilnvm/kiln/rootfs"
 )
 
@@ -37,6 +39,8 @@ type parts struct {
 	keys      *keyring.Keyring
 	archive   *archive.Archive
 	gate      *admission.Gate
+	tenants   *tenancy.Registry
+	usage     *usage.Ledger
 	egress    *egress.Service
 	secrets   *secret.Service
 	catalog   *catalog.Catalog
@@ -57,11 +61,18 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := errors.Join(auth.EnsureAdminKey(p.db, in(adminKeyFile)), os.RemoveAll(in("builds")), os.MkdirAll(in("builds"), 0o700)); err != nil {
 		return nil, err
 	}
+	if config.Now == nil {
+		config.Now = time.Now
+	}
+	p.db.Now = config.Now
+	if p.tenants, err = tenancy.Open(p.db); err != nil {
+		return nil, err
+	}
 	guest, guestKernel, err := guestFiles(config)
 	if err != nil {
 		return nil, err
 	}
-	if err := p.openArchive(config); err != nil {
+	if err := p.openArchive(config, log); err != nil {
 		return nil, err
 	}
 	p.host, err = microvm.OpenHost(microvm.HostConfig{
@@ -77,6 +88,8 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if p.egress, err = openEgress(u, config, p, log); err != nil {
 		return nil, err
 	}
+	p.usage = usage.New(p.db, p.objects, log)
+	p.egress.Meter = p.usage.Egress
 	if p.secrets, err = openSecrets(u, config, p, log); err != nil {
 		return nil, err
 	}
@@ -85,15 +98,15 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	p.catalog = catalog.New(catalog.Config{
-		DB: p.db, Host: p.host, Library: snapshots, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Log: log,
+		DB: p.db, Host: p.host, Library: snapshots, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
 		WorkDir: in("builds"), DefaultSize: config.defaultSize(), Guest: guest, Kernel: guestKernel,
 		Images: imageOptions(config), StartTimeout: config.Sandbox.StartTimeout.Duration,
 	})
-	if config.Now == nil {
-		config.Now = time.Now
+	if err := p.catalog.Recount(); err != nil {
+		return nil, err
 	}
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
-		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Log: log,
+		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
 		MachinesDir: in("machines"), StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
 		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
 	})
@@ -101,6 +114,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	u.Push(p.sandboxes.Close)
+	p.keepAccounts(u, log)
 	return p, nil
 }
 
@@ -120,21 +134,13 @@ func guestFiles(config Config) (guest string, find func(context.Context, func(st
 	return guest, func(context.Context, func(string)) (*kernel.Kernel, error) { return kernel.Open(config.Kernel) }, err
 }
 
-func (p *parts) openArchive(config Config) error {
+func (p *parts) openArchive(config Config, log *slog.Logger) error {
 	folder := url.URL{Scheme: "file", Path: filepath.Join(config.DataDir, "store")}
 	objects, err := store.Open(cmp.Or(config.Store, folder.String()), store.S3Options(config.S3))
 	if err != nil {
 		return err
 	}
-	keys := map[string]keyring.Config{}
-	for name, tenant := range config.Tenants {
-		// A key under a mistyped name would leave the real tenant's data in the clear.
-		if name != state.DefaultTenant {
-			return fmt.Errorf("[tenants.%s]: there is no such tenant; the only one is %q", name, state.DefaultTenant)
-		}
-		keys[name] = keyring.Config{AgeIdentity: tenant.Key.AgeIdentity, Vault: (*keyring.VaultConfig)(tenant.Key.Vault)}
-	}
-	ring, err := keyring.New(keys)
+	ring, err := openKeyring(config, p.tenants, log)
 	if err != nil {
 		return err
 	}

@@ -29,6 +29,9 @@ type Options struct {
 	// Anonymous keeps this machine's credentials out of a pull made for someone
 	// else: Docker's config.json, its helpers and its client certificates.
 	Anonymous bool
+	// PublicOnly keeps a pull away from this machine and from private networks,
+	// unless its registry is in Registries. Mirrors are not restricted.
+	PublicOnly bool
 	// Registries configures registries by host, with the port if there is one.
 	// Docker Hub is "docker.io".
 	Registries map[string]Registry
@@ -117,7 +120,7 @@ func (o Options) pull(ctx context.Context, image string, platform v1.Platform, l
 		return nil, err
 	}
 	client := &registry.Client{
-		Platform: platform, Anonymous: o.Anonymous, Hosts: map[string]registry.Host{}, DockerDir: "/etc/docker",
+		Platform: platform, Anonymous: o.Anonymous, PublicOnly: o.PublicOnly, Hosts: map[string]registry.Host{}, DockerDir: "/etc/docker",
 		Cache: layers, MaxSize: limits.Size, Patience: 20 * time.Second, Backoff: 200 * time.Millisecond,
 		Note: p.note, Meter: p.meter,
 	}

@@ -26,11 +26,22 @@ const adminKeyName = "admin"
 
 func hash(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }
 
+// NewKey returns a new secret, and the start of its record.
+func NewKey() (string, state.Key) {
+	random := make([]byte, 20)
+	rand.Read(random)
+	secret := "e2b_" + hex.EncodeToString(random)
+	return secret, state.Key{Hash: hash(secret)}
+}
+
+// IsAdminKey reports whether a key is the one that EnsureAdminKey looks after.
+func IsAdminKey(key *state.Key) bool { return key.Operator && key.Name == adminKeyName }
+
 // Check finds the key that a caller has shown.
 func Check(db *state.DB, key string) (*state.Key, error) {
 	found, err := db.Key(hash(key))
 	if err == nil && found == nil {
-		return nil, api.Errorf(api.CodeUnauthorized, "the API key is missing or unknown; send `Authorization: Bearer KEY` or set KILN_API_KEY (the operator's key is admin.key in the node's data folder)")
+		return nil, api.Errorf(api.CodeUnauthorized, "the API key is missing, unknown or revoked; send `Authorization: Bearer KEY` or set KILN_API_KEY (the operator's key is admin.key in the node's data folder)")
 	}
 	return found, err
 }
@@ -53,9 +64,7 @@ func ReadKeyFile(path string) (string, error) {
 func EnsureAdminKey(db *state.DB, path string) error {
 	key, err := ReadKeyFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		secret := make([]byte, 20)
-		rand.Read(secret)
-		key = "e2b_" + hex.EncodeToString(secret)
+		key, _ = NewKey()
 		err = durable.WriteFile(path, []byte(key+"\n"), 0o600)
 	}
 	if err != nil {
@@ -69,7 +78,7 @@ func EnsureAdminKey(db *state.DB, path string) error {
 	for _, other := range keys {
 		if other.Hash == hash(key) {
 			known = true
-		} else if other.Operator && other.Name == adminKeyName {
+		} else if IsAdminKey(other) {
 			if err := db.DeleteKey(other.Hash); err != nil {
 				return err
 			}

@@ -5,7 +5,9 @@ package catalog
 import (
 	"context"
 	"log/slog"
+	"maps"
 	"regexp"
+	"slices"
 	"sync"
 	"time"
 
@@ -20,6 +22,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
 	"github.com/kilnvm/kiln/rootfs"
 )
 
@@ -30,6 +33,7 @@ type Config struct {
 	Library *library.Library
 	Archive *archive.Archive
 	Gate    *admission.Gate
+	Tenants *tenancy.Registry
 	Egress  *egress.Service
 	Secrets *secret.Service
 	Log     *slog.Logger
@@ -71,43 +75,52 @@ func checkName(name string) error {
 	return nil
 }
 
-// Get finds a template.
+// Get finds a tenant's own template, or else a published one.
 func (c *Catalog) Get(tenant, name string) (*state.Template, error) {
-	t, err := c.DB.Template(tenant, name)
-	if err != nil || t != nil {
-		return t, err
+	if isPrivateBake(name) {
+		return nil, notFound(name)
 	}
+	t, err := c.find(tenant, name)
+	if err != nil {
+		return nil, err
+	}
+	return seenBy(tenant, t), nil
+}
+
+func notFound(name string) error {
 	remedy := "`kiln template ls` lists them, and `kiln template build` makes one"
 	if name == api.DefaultTemplate {
 		remedy = "bake it with `kiln template base`"
 	}
-	return nil, api.Errorf(api.CodeTemplateNotFound, "there is no template %.80q; %s", name, remedy)
+	return api.Errorf(api.CodeTemplateNotFound, "there is no template %.80q; %s", name, remedy)
 }
 
-// List returns a tenant's templates by name.
+// List returns, by name, the templates that Get finds.
 func (c *Catalog) List(tenant string) ([]api.Template, error) {
 	all, err := c.DB.Templates()
-	list := []api.Template{}
+	byName := map[string]api.Template{}
 	for _, t := range all {
-		if t.Tenant == tenant {
-			list = append(list, t.Template)
+		if _, taken := byName[t.Name]; t.Tenant == tenant && !isPrivateBake(t.Name) || t.Published && !taken {
+			byName[t.Name] = seenBy(tenant, t).Template
 		}
+	}
+	list := []api.Template{}
+	for _, name := range slices.Sorted(maps.Keys(byName)) {
+		list = append(list, byName[name])
 	}
 	return list, err
 }
 
 // Delete removes a template. Its sandboxes hold their own links to its files.
 func (c *Catalog) Delete(tenant, name string) error {
-	c.names.Lock()
 	t, err := c.Get(tenant, name)
-	if err == nil {
-		err = c.DB.DeleteTemplate(t)
+	if err != nil {
+		return err
 	}
-	c.names.Unlock()
-	if err == nil {
-		c.Library.Remove(t.BuildID)
+	if t.Tenant != tenant {
+		return isPublished(name)
 	}
-	return err
+	return c.remove(tenant, name)
 }
 
 // publish gives a finished snapshot its name. With onlyOver set, it does so only
@@ -116,7 +129,7 @@ func (c *Catalog) publish(t *state.Template, onlyOver string) error {
 	c.names.Lock()
 	old, err := c.DB.Template(t.Tenant, t.Name)
 	if err == nil && (onlyOver == "" || old != nil && old.BuildID == onlyOver) {
-		err = c.DB.PutTemplate(t)
+		err = c.put(t, old, onlyOver == "")
 	} else {
 		old = t
 	}
@@ -134,18 +147,22 @@ func (c *Catalog) publish(t *state.Template, onlyOver string) error {
 // memory is wanted and was made for another platform, it bakes the template first.
 func (c *Catalog) Open(ctx context.Context, tenant, name string, memory bool) (t *state.Template, s *snapshot.Snapshot, release func(), err error) {
 	if t, err = c.Get(tenant, name); err == nil && memory && c.outdated(t) {
-		err = c.rebake(ctx, tenant, name)
+		err = c.rebake(ctx, t.Tenant, name)
 	}
 	if err != nil {
 		return nil, nil, nil, err
 	}
-	return c.open(ctx, tenant, name, memory)
+	if t, s, release, err = c.open(ctx, tenant, name, memory); err == nil && t.Tenant != tenant && isPersonal(t) {
+		defer release()
+		return c.openPrivate(ctx, tenant, t, s, memory)
+	}
+	return t, s, release, err
 }
 
 func (c *Catalog) open(ctx context.Context, tenant, name string, memory bool) (*state.Template, *snapshot.Snapshot, func(), error) {
 	c.names.RLock()
 	defer c.names.RUnlock()
-	t, err := c.Get(tenant, name)
+	t, err := c.find(tenant, name)
 	if err != nil {
 		return nil, nil, nil, err
 	}
@@ -170,7 +187,7 @@ func (c *Catalog) Adopt(name string, sandbox *state.Sandbox, s *snapshot.Snapsho
 	}
 	t := &state.Template{
 		Template: api.Template{
-			Name: name, BuildID: id, Start: sandbox.Start, Size: sandbox.Size, Kernel: sandbox.Kernel,
+			Name: name, BuildID: id, Start: sandbox.Start, Size: sandbox.Size, Kernel: sandbox.Kernel, Secrets: sandbox.Secrets,
 			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(),
 		},
 		Tenant: sandbox.Tenant, FromCheckpoint: true,

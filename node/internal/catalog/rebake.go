@@ -21,7 +21,7 @@ func (c *Catalog) Refresh(ctx context.Context) {
 		c.Log.Error("cannot list the templates", "error", err)
 	}
 	for _, t := range all {
-		if !c.outdated(t) {
+		if !c.outdated(t) || isPrivateBake(t.Name) {
 			continue
 		}
 		if err := c.rebake(ctx, t.Tenant, t.Name); err != nil && ctx.Err() == nil {
@@ -52,14 +52,7 @@ func (c *Catalog) rebake(ctx context.Context, tenant, name string) error {
 		return err
 	}
 	defer b.Close()
-	log := func(line string) { c.Log.Debug("baking", "template", name, "step", line) }
-	if err = vmm.Link(b.dir, s.Dir, vmm.BaseFile); err == nil {
-		err = b.furnish(ctx, log)
-	}
-	if err == nil {
-		err = b.bake(ctx, log)
-	}
-	if err != nil {
+	if err := b.bakeOn(ctx, s); err != nil {
 		return fmt.Errorf("template %s was made for %s, and baking it again failed: %w", name, needs, err)
 	}
 	return c.publish(t, old)

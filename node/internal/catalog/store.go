@@ -32,6 +32,9 @@ func (c *Catalog) Store(ctx context.Context, tenant, buildID string) error {
 // Tidy deletes from the store the builds that are no longer any template's, and
 // reports whether there were any.
 func (c *Catalog) Tidy(ctx context.Context) (deleted bool, err error) {
+	if err := c.dropStaleBakes(); err != nil {
+		return false, err
+	}
 	builds, err := c.DB.StoredBuilds()
 	if err != nil {
 		return false, err

@@ -10,7 +10,7 @@ import (
 
 func (s *Server) nodeRoutes() {
 	register(s, route{pattern: "GET /v1/node", id: "get-node", summary: "Describe the node and its capacity"},
-		func(context.Context, *nothing) (*body[api.Node], error) { return answer(s.Describe(), nil) })
+		func(ctx context.Context, _ *nothing) (*body[api.Node], error) { return answer(s.describe(ctx), nil) })
 	register(s, route{pattern: "GET /v1/events", id: "read-events", summary: "Read life-cycle events from a cursor", response: linesOf[api.Event](s)}, s.events)
 	register(s, route{pattern: "GET /healthz", id: "health", summary: "Whether the node runs"},
 		func(context.Context, *nothing) (*nothing, error) { return nil, nil })
@@ -21,6 +21,16 @@ func (s *Server) nodeRoutes() {
 			}
 			return nil, nil
 		})
+}
+
+// describe shows a tenant nothing that depends on what others do.
+func (s *Server) describe(ctx context.Context) api.Node {
+	n := s.Describe()
+	if !caller(ctx).Operator {
+		n = api.Node{ID: n.ID, Version: n.Version, Platform: n.Platform, Sandboxes: s.Sandboxes.CountOf(tenant(ctx))}
+	}
+	n.Tenant, n.Scope = tenant(ctx), caller(ctx).Scope()
+	return n
 }
 
 type readEvents struct {

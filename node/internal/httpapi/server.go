@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"strconv"
 	"strings"
 	"time"
 
@@ -16,11 +17,12 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/auth"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
+	"github.com/kilnvm/kiln/node/internal/usage"
 )
 
 // Config is what the routes lead to.
@@ -28,8 +30,12 @@ type Config struct {
 	DB        *state.DB
 	Sandboxes *sandbox.Manager
 	Catalog   *catalog.Catalog
+	Tenants   *tenancy.Registry
+	Usage     *usage.Ledger
 	Describe  func() api.Node
-	Log       *slog.Logger
+	// PortURL is where a sandbox's ports are served, with api.PortMark for the port.
+	PortURL func(id string) string
+	Log     *slog.Logger
 	// Stopping ends when the node begins to stop, and takes open streams with it.
 	Stopping context.Context
 }
@@ -39,6 +45,8 @@ type Server struct {
 	Config
 	mux  *http.ServeMux
 	huma huma.API
+	// scopes has the narrowest scope for each of mux's patterns.
+	scopes map[string]api.Scope
 }
 
 // maxBody bounds a JSON request.
@@ -46,7 +54,10 @@ const maxBody = 4 << 20
 
 // New registers every route.
 func New(config Config) *Server {
-	s := &Server{Config: config, mux: http.NewServeMux()}
+	if config.Tenants == nil && config.Sandboxes != nil {
+		config.Tenants = config.Sandboxes.Tenants
+	}
+	s := &Server{Config: config, mux: http.NewServeMux(), scopes: map[string]api.Scope{"/": api.ScopeReadOnly}}
 	settings := huma.DefaultConfig("Kiln", "1")
 	settings.Info.Description = "Sandboxes for AI agents, as microVMs."
 	settings.CreateHooks, settings.DocsPath, settings.SchemasPath = nil, "", ""
@@ -83,9 +94,6 @@ func New(config Config) *Server {
 
 var bom = []byte("\ufeff")
 
-// ForTenants is the API for a listener that operators do not use: it refuses their keys.
-func (s *Server) ForTenants() http.Handler { return s }
-
 // OpenAPI describes the routes.
 func (s *Server) OpenAPI() *huma.OpenAPI { return s.huma.OpenAPI() }
 
@@ -94,31 +102,6 @@ type callerKey struct{}
 func caller(ctx context.Context) *state.Key { return ctx.Value(callerKey{}).(*state.Key) }
 
 func tenant(ctx context.Context) string { return caller(ctx).Tenant }
-
-// ServeHTTP asks for a key on every path but a few.
-func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	w.Header().Set("X-Content-Type-Options", "nosniff")
-	switch r.URL.Path {
-	case "/healthz", "/readyz", "/openapi.json":
-		s.mux.ServeHTTP(w, r)
-		return
-	}
-	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-	if !strings.EqualFold(scheme, "Bearer") {
-		secret = ""
-	}
-	key, err := auth.Check(s.DB, strings.TrimSpace(secret))
-	if err != nil {
-		w.Header().Set("WWW-Authenticate", "Bearer")
-		writeProblem(w, s.problem(r.Context(), err))
-		return
-	}
-	// `curl -d` calls its body a form.
-	if r.Header.Get("Content-Type") == "application/x-www-form-urlencoded" {
-		r.Header.Set("Content-Type", "application/json")
-	}
-	s.mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callerKey{}, key)))
-}
 
 // A route describes one operation.
 type route struct {
@@ -141,6 +124,9 @@ func register[I, O any](s *Server, r route, handle func(context.Context, *I) (*O
 	}
 	if !strings.HasPrefix(path, "/v1/") {
 		op.Security = []map[string][]string{{}}
+	} else {
+		s.scopes[r.pattern] = scopeOf(r.id)
+		op.Extensions = map[string]any{"x-kiln-scope": scopeOf(r.id)}
 	}
 	huma.Register(s.huma, op, func(ctx context.Context, input *I) (*O, error) {
 		output, err := handle(ctx, input)
@@ -174,6 +160,9 @@ func orZero[T any](value *T) T {
 
 // problem classifies an error, and logs those that are the node's own fault.
 func (s *Server) problem(ctx context.Context, err error) *api.Error {
+	if cause := shutOut(ctx); cause != nil {
+		return cause
+	}
 	p := problem.From(err, api.CodeInternal)
 	if p.Status == http.StatusInternalServerError && ctx.Err() == nil {
 		s.Log.Error("a request failed", "error", p.Detail)
@@ -194,6 +183,12 @@ func (p *Problem) ContentType(string) string { return api.MediaProblem }
 
 func writeProblem(w http.ResponseWriter, p *api.Error) {
 	w.Header().Set("Content-Type", api.MediaProblem)
+	if p.Status == http.StatusUnauthorized {
+		w.Header().Set("WWW-Authenticate", "Bearer")
+	}
+	if p.RetryAfterSeconds > 0 {
+		w.Header().Set("Retry-After", strconv.FormatInt(p.RetryAfterSeconds, 10))
+	}
 	w.WriteHeader(p.Status)
 	_ = json.NewEncoder(w).Encode(p)
 }

@@ -2,6 +2,7 @@ package httpapi
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"io"
@@ -48,6 +49,9 @@ func (s *Server) templateRoutes() {
 		})
 	register(s, route{pattern: "DELETE /v1/templates/{name}", id: "delete-template", summary: "Delete a template; its sandboxes go on"},
 		func(ctx context.Context, in *inTemplate) (*nothing, error) {
+			if err := s.Catalog.CheckChange(tenant(ctx), caller(ctx).Operator, in.Name, false); err != nil {
+				return nil, err
+			}
 			return nil, s.Catalog.Delete(tenant(ctx), in.Name)
 		})
 }
@@ -57,9 +61,15 @@ func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma
 	if err != nil {
 		return nil, api.Errorf(api.CodeInvalidRequest, "read the build request: %.500v", err)
 	}
+	if err := s.Catalog.CheckChange(tenant(ctx), caller(ctx).Operator, request.Name, request.Publish); err != nil {
+		return nil, err
+	}
+	if err := s.Tenants.CheckStorage(tenant(ctx)); err != nil {
+		return nil, err
+	}
 	if request.Checkpoint != nil {
 		if image != nil || !reflect.DeepEqual(request, api.BuildRequest{Name: request.Name, Checkpoint: request.Checkpoint}) {
-			return nil, api.Errorf(api.CodeInvalidRequest, "a checkpoint fixes a template's image, commands and size; give only the name with it")
+			return nil, api.Errorf(api.CodeInvalidRequest, "a checkpoint fixes a template's image, commands, secrets and size; give only the name with it")
 		}
 		t, err := s.Sandboxes.MakeTemplate(ctx, tenant(ctx), request.Name, *request.Checkpoint)
 		return lines(func(send func(any) bool) { send(api.BuildEvent{Template: t}) }), err
@@ -85,7 +95,7 @@ func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma
 		build.Close()
 		if err != nil {
 			s.Log.Warn("a build failed", "template", request.Name, "error", err)
-			send(api.BuildEvent{Error: problem.From(err, api.CodeBuildFailed)})
+			send(api.BuildEvent{Error: cmp.Or(shutOut(ctx), problem.From(err, api.CodeBuildFailed))})
 			return
 		}
 		s.Log.Info("template baked", "template", t.Name, "build", t.BuildID)

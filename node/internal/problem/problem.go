@@ -47,8 +47,10 @@ func From(err error, otherwise api.Code) *api.Error {
 			return api.Errorf(kind.code, "%s%s", text, kind.remedy)
 		}
 	}
-	if code := api.CodeOf(err); code != "" {
-		return api.Errorf(code, "%s", text)
+	if known, ok := errors.AsType[*api.Error](err); ok && known.Code != "" {
+		p := api.Errorf(known.Code, "%s", text)
+		p.RetryAfterSeconds = known.RetryAfterSeconds
+		return p
 	}
 	if _, ok := errors.AsType[microvm.MismatchError](err); ok {
 		return api.Errorf(api.CodePlatformMismatch, "%s; use a node that matches, or give up the memory and boot from the disk (--boot, or \"boot\": true)", text)

@@ -11,6 +11,7 @@ import (
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -53,7 +54,8 @@ func (m *Manager) capture(ctx context.Context, u *undo.Stack, sb *sandbox, c cap
 		// A VMM reports a full disk only in words.
 		return nil, state.Snapshot{}, errors.Join(fmt.Errorf("capture the sandbox: %w", err), m.Gate.AdmitWrite())
 	}
-	return s, state.Snapshot{ID: id, Taken: m.now(), DiskOnly: c.diskOnly, Platform: api.Platform(s.Platform)}, nil
+	bytes := m.Library.Size(id, vmm.BaseFile, vmm.KernelFile, vmm.InitramfsFile)
+	return s, state.Snapshot{ID: id, Taken: m.now(), DiskOnly: c.diskOnly, Platform: api.Platform(s.Platform), Bytes: bytes}, nil
 }
 
 // thaw lets a guest go on. One that does not answer is not given up, since its

@@ -46,6 +46,9 @@ func (m *Manager) Checkpoint(ctx context.Context, tenant, id string, request api
 
 // checkpoint fills in c's snapshot and adds c to the sandbox.
 func (m *Manager) checkpoint(ctx context.Context, sb *sandbox, c *state.Checkpoint) (err error) {
+	if err := m.Tenants.CheckStorage(sb.get().Tenant); err != nil {
+		return err
+	}
 	var u undo.Stack
 	defer u.Run()
 	switch record := sb.get(); record.State {
@@ -85,7 +88,7 @@ func (m *Manager) copyPause(ctx context.Context, u *undo.Stack, sb *sandbox) (st
 		return state.Snapshot{}, err
 	}
 	u.Push(func() { m.Library.Remove(id) })
-	return state.Snapshot{ID: id, Taken: m.now(), DiskOnly: record.Pause.DiskOnly, Platform: record.Pause.Platform}, nil
+	return state.Snapshot{ID: id, Taken: m.now(), DiskOnly: record.Pause.DiskOnly, Platform: record.Pause.Platform, Bytes: record.Pause.Bytes}, nil
 }
 
 // Checkpoints lists a sandbox's checkpoints, oldest first.

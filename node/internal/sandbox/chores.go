@@ -95,6 +95,9 @@ func (m *Manager) due(sb *sandbox) func(context.Context) error {
 	sb.mu.Lock()
 	defer sb.mu.Unlock()
 	record, now := sb.record, m.Now()
+	if do, overrides := m.dueForTenant(sb, record); overrides {
+		return do
+	}
 	running := record.State == api.StateRunning
 	expired := !record.ExpiresAt.IsZero() && !now.Before(record.ExpiresAt)
 	passed := func(since time.Time, limit int64) bool {

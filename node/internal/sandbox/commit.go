@@ -30,7 +30,7 @@ func (m *Manager) commit(sb *sandbox, c change) error {
 	next := c.record
 	next.Store.Version++
 	dropped := drop(old, next)
-	if err := m.DB.Save([]*state.Sandbox{next}, m.stamp(next, c.events)...); err != nil {
+	if err := m.save(old, c); err != nil {
 		return err
 	}
 	crashpoint.Reach(c.committed)
@@ -53,7 +53,7 @@ func (m *Manager) commit(sb *sandbox, c change) error {
 	if oldVM != nil && oldVM != vm {
 		m.stop(oldVM)
 		if vm == nil {
-			m.Gate.Release(old.Size, 1)
+			m.vacate(old)
 		}
 	}
 	if old.Machine != next.Machine {

@@ -31,6 +31,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
 // Config is what a manager works with.
@@ -41,6 +42,7 @@ type Config struct {
 	Catalog *catalog.Catalog
 	Archive *archive.Archive
 	Gate    *admission.Gate
+	Tenants *tenancy.Registry
 	Egress  *egress.Service
 	Secrets *secret.Service
 	Log     *slog.Logger
@@ -133,6 +135,7 @@ func (m *Manager) add(record *state.Sandbox, vm *microvm.VM) *sandbox {
 		storing: make(lock, 1), operating: make(lock, 1), owning: make(lock, 1),
 	}
 	sb.chores.lastRolling = m.Now()
+	m.countStored(record)
 	sb.life, sb.end = context.WithCancel(m.life)
 	m.mu.Lock()
 	m.sandboxes[sb.id] = sb
@@ -179,10 +182,11 @@ func (m *Manager) local(tenant, id string) (*sandbox, error) {
 		sb = look()
 		m.adding.Unlock()
 	}
-	if sb == nil {
+	// Another tenant's sandbox takes the same path as an absent one, to the same answer.
+	if sb == nil || sb.get().Tenant != tenant {
 		return nil, errNotHere
 	}
-	if record := sb.get(); record.Tenant != tenant || record.State == state.Deleted {
+	if sb.get().State == state.Deleted {
 		return nil, notFound(id)
 	}
 	return sb, nil

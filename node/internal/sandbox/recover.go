@@ -43,13 +43,13 @@ func Open(ctx context.Context, config Config) (*Manager, error) {
 			m.markFailed(record, api.Failure{Reason: "its VM ended while the node was stopped, as it does when the host restarts"})
 			record.Store.Version++
 			// If the disk is too full for this, the next start finds the same again.
-			if err := m.DB.Save([]*state.Sandbox{record}, m.stamp(record, event(api.EventFailed, record.Failure.Reason))...); err != nil {
+			if err := errors.Join(m.DB.MeterLostVM(record), m.DB.Save([]*state.Sandbox{record}, m.stamp(record, event(api.EventFailed, record.Failure.Reason))...)); err != nil {
 				m.Log.Error("cannot record a failure", "sandbox", record.ID, "error", err)
 			}
 		}
 		sb := m.add(record, vm)
 		if vm != nil {
-			m.Gate.Count(record.Size)
+			m.occupy(record)
 			m.thawLater(sb, vm, 0) // the last node may have died in mid-capture
 		}
 	}
@@ -86,6 +86,9 @@ func (m *Manager) adopt(ctx context.Context, records []*state.Sandbox) (map[stri
 					// The sandbox is worth more than its network, which fails closed.
 					if err := m.connect(record, slot); err != nil {
 						m.Log.Error("an adopted sandbox has no egress", "sandbox", record.ID, "error", err)
+					}
+					if err := m.applyLimits(limited, record, vm); err != nil {
+						m.Log.Error("an adopted sandbox keeps its former limits", "sandbox", record.ID, "error", err)
 					}
 				}
 				mu.Lock()

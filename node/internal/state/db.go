@@ -37,6 +37,8 @@ type DB struct {
 	NodeID string
 	// EventHistory is how many events are kept. Set it before any is written.
 	EventHistory uint64
+	// Now is the clock for tenants and usage. Set it before any is written.
+	Now func() time.Time
 
 	bolt *bbolt.DB
 
@@ -55,7 +57,7 @@ func Open(path string) (*DB, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w; the node has touched no sandbox, so put back a copy of the file if you have one", path, err)
 	}
-	db := &DB{bolt: bolt, EventHistory: 100_000, changed: make(chan struct{})}
+	db := &DB{bolt: bolt, EventHistory: 100_000, Now: time.Now, changed: make(chan struct{})}
 	// A node must be able to start on a full disk, so only a new file is written to.
 	err = bolt.View(db.readMeta)
 	if err == nil && db.NodeID == "" {

@@ -23,6 +23,8 @@ type Sandbox struct {
 	// Sequence orders a node's sandboxes. Save assigns it.
 	Sequence uint64           `json:"sequence"`
 	Identity microvm.Identity `json:"identity"`
+	// IngressToken opens the private ports. It is in no view.
+	IngressToken string `json:"ingress_token,omitempty"`
 	// Start and Kernel are the template's.
 	Start  string     `json:"start,omitempty"`
 	Kernel api.Kernel `json:"kernel"`
@@ -50,6 +52,8 @@ type Snapshot struct {
 	Taken    time.Time    `json:"taken"`
 	DiskOnly bool         `json:"disk_only,omitempty"`
 	Platform api.Platform `json:"platform"`
+	// Bytes is its size, less the files that are its template's.
+	Bytes int64 `json:"bytes,omitempty"`
 	// Uploaded means that the store has it whole, so the local copy is a cache.
 	Uploaded bool `json:"uploaded,omitempty"`
 	// Stored means that the ownership record also leads to it.
@@ -143,10 +147,10 @@ func (s *Sandbox) View() api.Sandbox {
 // Gone reports whether nothing is left of a deleted sandbox, here or in the store.
 func (s *Sandbox) Gone() bool { return s.State == Deleted && !s.Store.Begun }
 
-// Save writes sandboxes and appends events, all or nothing. A sandbox that is
-// Gone is removed.
+// Save writes sandboxes, meters them and appends events, all or nothing. A sandbox
+// that is Gone is removed.
 func (db *DB) Save(sandboxes []*Sandbox, events ...api.Event) error {
-	return db.update(func(tx *bbolt.Tx) (err error) {
+	return db.updateUsage(func(tx *bbolt.Tx) (err error) {
 		bucket := tx.Bucket(sandboxesBucket)
 		for _, s := range sandboxes {
 			if s.Sequence == 0 {
@@ -159,6 +163,9 @@ func (db *DB) Save(sandboxes []*Sandbox, events ...api.Event) error {
 				err = bucket.Delete([]byte(key))
 			} else {
 				err = put(tx, sandboxesBucket, key, s)
+			}
+			if err == nil {
+				err = db.meter(tx, s.Subject(), s.Level())
 			}
 			if err != nil {
 				return err

@@ -1,14 +1,77 @@
 package state
 
-import "time"
+import (
+	"bytes"
+	"encoding/json"
+	"time"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/kilnvm/kiln/api"
+)
 
 // DefaultTenant exists from a node's first start.
-const DefaultTenant = "default"
+const DefaultTenant = api.DefaultTenant
 
 // A Tenant owns keys, templates and sandboxes.
 type Tenant struct {
 	Name      string    `json:"name"`
 	CreatedAt time.Time `json:"created_at"`
+	Quota     api.Quota `json:"quota,omitzero"`
+	Suspended bool      `json:"suspended,omitempty"`
+	// ReinstatedAt is when its last suspension ended.
+	ReinstatedAt time.Time `json:"reinstated_at,omitzero"`
+	// Deleting is never unset. The record goes when all else of the tenant has.
+	Deleting bool `json:"deleting,omitempty"`
+}
+
+// State is the tenant's in the API's words.
+func (t Tenant) State() api.TenantState {
+	switch {
+	case t.Deleting:
+		return api.TenantDeleting
+	case t.Suspended:
+		return api.TenantSuspended
+	}
+	return api.TenantActive
+}
+
+// Tenants lists them by name.
+func (db *DB) Tenants() ([]*Tenant, error) { return all[Tenant](db, tenantsBucket) }
+
+// PutTenant adds or replaces a tenant.
+func (db *DB) PutTenant(t Tenant) error { return db.put(tenantsBucket, t.Name, t) }
+
+// DeleteTenant removes a tenant with its keys and events, so that nothing passes to
+// a later one of the same name.
+func (db *DB) DeleteTenant(name string) error {
+	return db.update(func(tx *bbolt.Tx) error {
+		for _, key := range ownedBy(tx.Bucket(keysBucket), name) {
+			if err := tx.Bucket(keysBucket).Delete(key); err != nil {
+				return err
+			}
+		}
+		// A gap in the log would expire other tenants' cursors.
+		for _, key := range ownedBy(tx.Bucket(eventsBucket), name) {
+			if err := tx.Bucket(eventsBucket).Put(key, []byte("{}")); err != nil {
+				return err
+			}
+		}
+		return tx.Bucket(tenantsBucket).Delete([]byte(name))
+	})
+}
+
+func ownedBy(bucket *bbolt.Bucket, tenant string) (keys [][]byte) {
+	cursor := bucket.Cursor()
+	for key, content := cursor.First(); key != nil; key, content = cursor.Next() {
+		var record struct {
+			Tenant string `json:"tenant"`
+		}
+		if bytes.Contains(content, []byte(tenant)) && json.Unmarshal(content, &record) == nil && record.Tenant == tenant {
+			keys = append(keys, bytes.Clone(key))
+		}
+	}
+	return keys
 }
 
 // A Key is an API key, of which only a hash is kept.
@@ -17,7 +80,29 @@ type Key struct {
 	Name      string    `json:"name"`
 	Tenant    string    `json:"tenant"`
 	Operator  bool      `json:"operator,omitempty"`
+	ReadOnly  bool      `json:"read_only,omitempty"`
 	CreatedAt time.Time `json:"created_at"`
+	CreatedBy string    `json:"created_by,omitempty"`
+}
+
+// ID names the key in public. It is the start of the hash, so whoever finds a
+// leaked key can tell which one to revoke.
+func (k *Key) ID() string { return k.Hash[:16] }
+
+// Scope is what the key may do.
+func (k *Key) Scope() api.Scope {
+	switch {
+	case k.ReadOnly:
+		return api.ScopeReadOnly
+	case k.Operator:
+		return api.ScopeOperator
+	}
+	return api.ScopeTenant
+}
+
+// View is the key as the API shows it.
+func (k *Key) View() api.Key {
+	return api.Key{ID: k.ID(), Name: k.Name, Tenant: k.Tenant, Scope: k.Scope(), CreatedAt: k.CreatedAt, CreatedBy: k.CreatedBy}
 }
 
 // Key returns nil if no key has that hash.

@@ -82,6 +82,7 @@ type endpoint struct {
 	mirror     bool
 	plainHTTP  bool // may be used if HTTPS fails
 	skipVerify bool
+	publicOnly bool // it, and wherever it sends us
 }
 
 // endpoints lists a repository's mirrors, and then its own registry.
@@ -112,7 +113,9 @@ func (c *Client) endpoints(repo name.Repository) ([]endpoint, error) {
 		e.mirror, e.plainHTTP = true, e.plainHTTP || u.Scheme == "http"
 		all = append(all, e)
 	}
-	return append(all, at(repo.RegistryStr(), repo.RepositoryStr())), nil
+	own := at(repo.RegistryStr(), repo.RepositoryStr())
+	own.publicOnly = c.PublicOnly && !c.lists(own.host)
+	return append(all, own), nil
 }
 
 // tlsConfig adds a host's own authorities to the system's.

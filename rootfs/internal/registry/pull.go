@@ -31,13 +31,14 @@ var wellFormed = regexp.MustCompile(`^[^./][^/]*(/[^./][^/]*)+$`)
 
 // Client pulls images. Only Auth and Hosts may be left unset.
 type Client struct {
-	Platform  v1.Platform
-	Auth      *authn.AuthConfig // for the image's own registry
-	Anonymous bool              // use none of this machine's credentials
-	Hosts     map[string]Host
-	DockerDir string // holds daemon.json and certs.d
-	Cache     *layercache.Cache
-	MaxSize   int64
+	Platform   v1.Platform
+	Auth       *authn.AuthConfig // for the image's own registry
+	Anonymous  bool              // use none of this machine's credentials
+	PublicOnly bool              // reach only public addresses, but for Hosts and mirrors
+	Hosts      map[string]Host
+	DockerDir  string // holds daemon.json and certs.d
+	Cache      *layercache.Cache
+	MaxSize    int64
 
 	// Patience is how long a server may stay silent. An endpoint has twice as
 	// long to produce the manifest and configuration, retries included.

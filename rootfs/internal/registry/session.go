@@ -218,6 +218,8 @@ func (e endpoint) explain(err error) error {
 		cert   *tls.CertificateVerificationError
 	)
 	switch {
+	case errors.Is(err, errNotPublic):
+		return fault.New(fault.ErrUnauthorized, "%s is at, or leads to, an address that is not public; upload the image, or ask the operator to list the registry in the configuration", e.host)
 	// This comes first: where plain HTTP was tried as well, its failure says less.
 	case errors.As(err, &cert):
 		return fmt.Errorf("%w; give the registry's CA in its configuration, or as /etc/docker/certs.d/%s/ca.crt", cert, e.host)

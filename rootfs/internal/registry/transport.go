@@ -30,12 +30,12 @@ type guard struct {
 func newGuard(e endpoint, config *tls.Config, patience time.Duration) *guard {
 	own := config.Clone()
 	own.InsecureSkipVerify = e.skipVerify
-	return &guard{e, newTransport(own, true), newTransport(config, isLoopback(e.host)), patience}
+	return &guard{e, e.newTransport(own, true), e.newTransport(config, isLoopback(e.host)), patience}
 }
 
 type directKey struct{}
 
-func newTransport(config *tls.Config, loopback bool) *http.Transport {
+func (e endpoint) newTransport(config *tls.Config, loopback bool) *http.Transport {
 	// Checking at the dial sees the address that a name really has.
 	dialer := &net.Dialer{ControlContext: func(ctx context.Context, _, address string, _ syscall.RawConn) error {
 		if ctx.Value(directKey{}) == nil {
@@ -44,6 +44,9 @@ func newTransport(config *tls.Config, loopback bool) *http.Transport {
 		addr, err := netip.ParseAddrPort(address)
 		if err != nil {
 			return err
+		}
+		if e.publicOnly {
+			return checkPublic(addr.Addr())
 		}
 		return checkAddress(addr.Addr(), loopback)
 	}, Timeout: 30 * time.Second}
@@ -86,6 +89,11 @@ func (g *guard) RoundTrip(req *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(req.Context())
 	if proxy, _ := via.Proxy(req); proxy == nil {
 		ctx = context.WithValue(ctx, directKey{}, true)
+	} else if g.publicOnly {
+		if err := checkProxied(ctx, req.URL.Hostname()); err != nil {
+			cancel(nil)
+			return nil, err
+		}
 	}
 	timer := time.AfterFunc(g.patience, func() { cancel(errStalled) })
 	resp, err := via.RoundTrip(req.WithContext(ctx))

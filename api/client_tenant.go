@@ -1,0 +1,86 @@
+package api
+
+import (
+	"context"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+)
+
+// AsTenant returns a client whose calls act as a tenant. Only an operator's key may
+// name another than its own.
+func (c *Client) AsTenant(name string) *Client {
+	copied := *c
+	copied.tenant = strings.TrimSpace(name)
+	return &copied
+}
+
+// CreateTenant makes a tenant.
+func (c *Client) CreateTenant(ctx context.Context, r CreateTenantRequest) (*Tenant, error) {
+	return call[Tenant](ctx, c, request{method: http.MethodPost, path: []string{"tenants"}, value: r})
+}
+
+// ListTenants returns every tenant to an operator, and to any other key its own.
+func (c *Client) ListTenants(ctx context.Context) ([]Tenant, error) {
+	list, err := call[TenantList](ctx, c, request{method: http.MethodGet, path: []string{"tenants"}})
+	if err != nil {
+		return nil, err
+	}
+	return list.Tenants, nil
+}
+
+// GetTenant describes a tenant.
+func (c *Client) GetTenant(ctx context.Context, name string) (*Tenant, error) {
+	return call[Tenant](ctx, c, request{method: http.MethodGet, path: []string{"tenants", name}})
+}
+
+// UpdateTenant suspends or reinstates a tenant, or replaces its quota.
+func (c *Client) UpdateTenant(ctx context.Context, name string, r UpdateTenantRequest) (*Tenant, error) {
+	return call[Tenant](ctx, c, request{method: http.MethodPatch, path: []string{"tenants", name}, value: r})
+}
+
+// DeleteTenant revokes a tenant's keys and begins to remove all that it has. That
+// is done when GetTenant no longer finds it.
+func (c *Client) DeleteTenant(ctx context.Context, name string) error {
+	return c.do(ctx, request{method: http.MethodDelete, path: []string{"tenants", name}})
+}
+
+// CreateKey makes a key. Its Secret cannot be had again.
+func (c *Client) CreateKey(ctx context.Context, r CreateKeyRequest) (*Key, error) {
+	return call[Key](ctx, c, request{method: http.MethodPost, path: []string{"keys"}, value: r})
+}
+
+// ListKeys returns the tenant's keys, oldest first.
+func (c *Client) ListKeys(ctx context.Context) ([]Key, error) {
+	list, err := call[KeyList](ctx, c, request{method: http.MethodGet, path: []string{"keys"}})
+	if err != nil {
+		return nil, err
+	}
+	return list.Keys, nil
+}
+
+// RevokeKey deletes a key by its id, and ends the requests that it has open.
+func (c *Client) RevokeKey(ctx context.Context, id string) error {
+	return c.do(ctx, request{method: http.MethodDelete, path: []string{"keys", id}})
+}
+
+// Usage sums what was used.
+func (c *Client) Usage(ctx context.Context, o UsageOptions) (*Usage, error) {
+	query := url.Values{}
+	for name, t := range map[string]time.Time{"from": o.From, "to": o.To} {
+		if !t.IsZero() {
+			query.Set(name, t.UTC().Format(time.RFC3339Nano))
+		}
+	}
+	if o.Sandbox != "" {
+		query.Set("sandbox", o.Sandbox)
+	}
+	if o.BySandbox {
+		query.Set("by", "sandbox")
+	}
+	if o.AllTenants {
+		query.Set("all", "true")
+	}
+	return call[Usage](ctx, c, request{method: http.MethodGet, path: []string{"usage"}, query: query})
+}

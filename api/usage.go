@@ -1,0 +1,37 @@
+package api
+
+import "time"
+
+// Amounts is what was used over some time.
+type Amounts struct {
+	CPUSeconds        float64 `json:"cpu_seconds" doc:"vCPUs of running sandboxes, busy or not."`
+	MemoryByteSeconds float64 `json:"memory_byte_seconds" doc:"Memory of running sandboxes, touched or not."`
+	StoredByteSeconds float64 `json:"stored_byte_seconds"`
+	EgressBytes       int64   `json:"egress_bytes" doc:"Sent by guests."`
+}
+
+// UsageOptions selects usage. Its fields are the query parameters from, to,
+// sandbox, by=sandbox and all.
+type UsageOptions struct {
+	From       time.Time // zero means the start of the month, in UTC, that the range ends in
+	To         time.Time // not included; zero means now
+	Sandbox    string    // only this one
+	BySandbox  bool      // a line for each sandbox and template, not for each tenant
+	AllTenants bool      // for operators; deleted tenants are included
+}
+
+// Usage sums a range of time.
+type Usage struct {
+	From  time.Time   `json:"from"`
+	To    time.Time   `json:"to"`
+	Total Amounts     `json:"total"`
+	Lines []UsageLine `json:"lines"`
+}
+
+// UsageLine is the share of a tenant, or of one of its sandboxes or templates.
+type UsageLine struct {
+	Tenant   string `json:"tenant"`
+	Sandbox  string `json:"sandbox,omitempty"`
+	Template string `json:"template,omitempty"`
+	Amounts
+}

@@ -1,0 +1,125 @@
+package httpapi
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+)
+
+// leastScope has the narrowest scope that may use each route, by its id. A route
+// that is not here is for operators alone. Nothing that reaches into a guest is
+// read-only: it could wake the sandbox, and read the tokens in its files.
+var leastScope = map[api.Scope][]string{
+	api.ScopeReadOnly: {
+		"get-node", "read-events", "get-usage", "list-tenants", "get-tenant",
+		"list-sandboxes", "get-sandbox", "read-console", "list-checkpoints", "list-templates", "get-template",
+		"list-secrets", "get-secret",
+	},
+	api.ScopeTenant: {
+		"create-sandbox", "update-sandbox", "delete-sandbox", "pause-sandbox", "resume-sandbox", "fork-sandbox",
+		"create-checkpoint", "delete-checkpoint", "roll-back-sandbox", "build-template", "delete-template",
+		"exec", "exec-stream", "start-process", "list-processes", "get-process", "read-output", "write-input", "signal-process", "resize-terminal",
+		"read-file", "write-file", "read-archive", "write-archive", "stat-file", "list-files", "remove-file",
+		"create-key", "list-keys", "revoke-key", "set-secret", "delete-secret",
+	},
+}
+
+// widening has each scope include those before it.
+var widening = []api.Scope{api.ScopeReadOnly, api.ScopeTenant, api.ScopeOperator}
+
+func scopeOf(routeID string) api.Scope {
+	for _, scope := range widening {
+		if slices.Contains(leastScope[scope], routeID) {
+			return scope
+		}
+	}
+	return api.ScopeOperator
+}
+
+// ForTenants is the API for a listener that operators do not use: it refuses their keys.
+func (s *Server) ForTenants() http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { s.serve(w, r, false) })
+}
+
+// ServeHTTP asks for a key on every path but a few.
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.serve(w, r, true) }
+
+func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	switch r.URL.Path {
+	case "/healthz", "/readyz", "/openapi.json":
+		s.mux.ServeHTTP(w, r)
+		return
+	}
+	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if !strings.EqualFold(scheme, "Bearer") {
+		secret = ""
+	}
+	call, err := s.Tenants.Enter(r.Context(), strings.TrimSpace(secret), r.Header.Get(api.TenantHeader))
+	if err == nil {
+		defer call.Close()
+		err = s.permit(r, call.Key.Scope(), operators)
+	}
+	if err != nil {
+		writeProblem(w, s.problem(r.Context(), err))
+		return
+	}
+	// `curl -d` calls its body a form.
+	if r.Header.Get("Content-Type") == "application/x-www-form-urlencoded" {
+		r.Header.Set("Content-Type", "application/json")
+	}
+	defer cutIfShutOut(call.Context, w)()
+	s.mux.ServeHTTP(w, r.WithContext(context.WithValue(call.Context, callerKey{}, call.Key)))
+}
+
+// permit decides before anything of the request is parsed or looked up.
+func (s *Server) permit(r *http.Request, has api.Scope, operators bool) error {
+	if has == api.ScopeOperator && !operators {
+		return api.Errorf(api.CodeForbidden, "this address takes no operator's key; use the node's operator_listen address")
+	}
+	_, pattern := s.mux.Handler(r)
+	needs := cmp.Or(s.scopes[pattern], api.ScopeOperator)
+	if slices.Index(widening, has) < slices.Index(widening, needs) {
+		return api.Errorf(api.CodeForbidden, "this needs a key with the scope %s, and this key's is %s", needs, has)
+	}
+	return nil
+}
+
+// shutOut returns why the caller has lost its access during the request, or nil.
+func shutOut(ctx context.Context) *api.Error {
+	cause, _ := errors.AsType[*api.Error](context.Cause(ctx))
+	return cause
+}
+
+// lastWords is how long a handler has to say why its caller was shut out.
+const lastWords = 2 * time.Second
+
+// cutIfShutOut breaks the connection under a handler that its context cannot end,
+// because the client neither reads nor finishes writing. The handler defers done.
+func cutIfShutOut(ctx context.Context, w http.ResponseWriter) (done func()) {
+	returned, cut := make(chan struct{}), make(chan bool, 1)
+	stop := context.AfterFunc(ctx, func() {
+		select {
+		case <-returned:
+		case <-time.After(lastWords):
+			if shutOut(ctx) != nil {
+				connection := http.NewResponseController(w)
+				_, _ = connection.SetReadDeadline(time.Now()), connection.SetWriteDeadline(time.Now())
+				cut <- true
+			}
+		}
+		close(cut)
+	})
+	return func() {
+		close(returned)
+		if !stop() && <-cut {
+			panic(http.ErrAbortHandler) // the connection is of no use for another request
+		}
+	}
+}

@@ -1,0 +1,243 @@
+package state
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/kilnvm/kiln/api"
+)
+
+// Usage passes through three buckets, each step in one transaction, so that it is
+// always in exactly one. They are made on first use.
+var (
+	metersBucket = []byte("meters") // subject; spans that are still open
+	spansBucket  = []byte("spans")  // sequence number, or subject for egress; spans that have ended
+	outboxBucket = []byte("outbox") // id; batches that the store may lack. Its sequence is the last round.
+)
+
+// A Subject is what usage is counted for: a sandbox or a template.
+type Subject struct {
+	Tenant   string `json:"tenant"`
+	Sandbox  string `json:"sandbox,omitempty"`
+	Template string `json:"template,omitempty"`
+}
+
+func (s Subject) key() string { return s.Tenant + "/" + s.Sandbox + "/" + s.Template }
+
+// A Level is what a subject holds.
+type Level struct {
+	CPUs        int   `json:"cpus,omitempty"`
+	MemoryBytes int64 `json:"memory_bytes,omitempty"`
+	StoredBytes int64 `json:"stored_bytes,omitempty"`
+}
+
+// A Span is a time through which a subject held one level. A span of no length
+// stands for bytes that were sent, the last of them at that instant.
+type Span struct {
+	Subject
+	Start time.Time `json:"start"`
+	End   time.Time `json:"end"`
+	Level
+	EgressBytes int64 `json:"egress_bytes,omitempty"`
+}
+
+// A Batch is one tenant's spans of one round and one day. It never changes, and
+// the same JSON goes into the store.
+type Batch struct {
+	Format int    `json:"format"`
+	ID     string `json:"id"`
+	Node   string `json:"node"`
+	// Round rises each time that the node seals its spans.
+	Round uint64 `json:"round"`
+	Spans []Span `json:"spans"`
+}
+
+// Subject names the sandbox.
+func (s *Sandbox) Subject() Subject { return Subject{Tenant: s.Tenant, Sandbox: s.ID} }
+
+// Level is what the sandbox holds.
+func (s *Sandbox) Level() (level Level) {
+	if s.State == api.StateRunning {
+		level.CPUs, level.MemoryBytes = s.CPUs, s.MemoryBytes
+	}
+	for _, snapshot := range s.Snapshots() {
+		level.StoredBytes += snapshot.Bytes
+	}
+	return level
+}
+
+// updateUsage is update with the buckets in place.
+func (db *DB) updateUsage(change func(*bbolt.Tx) error) error {
+	return db.update(func(tx *bbolt.Tx) error {
+		for _, name := range [][]byte{metersBucket, spansBucket, outboxBucket} {
+			if _, err := tx.CreateBucketIfNotExists(name); err != nil {
+				return err
+			}
+		}
+		return change(tx)
+	})
+}
+
+// readSpan returns the zero span if there is none.
+func readSpan(tx *bbolt.Tx, bucket []byte, key string) (span Span, err error) {
+	if content := tx.Bucket(bucket).Get([]byte(key)); content != nil {
+		err = json.Unmarshal(content, &span)
+	}
+	return span, err
+}
+
+func readAll[T any](tx *bbolt.Tx, name []byte) (values []T, err error) {
+	bucket := tx.Bucket(name)
+	if bucket == nil {
+		return nil, nil
+	}
+	err = bucket.ForEach(func(key, content []byte) error {
+		var value T
+		if err := json.Unmarshal(content, &value); err != nil {
+			return fmt.Errorf("the record %s/%s is damaged: %w", name, key, err)
+		}
+		values = append(values, value)
+		return nil
+	})
+	return values, err
+}
+
+// meter makes level hold from now on.
+func (db *DB) meter(tx *bbolt.Tx, subject Subject, level Level) error {
+	open, err := readSpan(tx, metersBucket, subject.key())
+	if err != nil || open.Level == level {
+		return err
+	}
+	return turn(tx, subject, open, level, db.Now().UTC())
+}
+
+// turn ends an open span and opens the next. If the clock has gone back, time that
+// was already counted is not counted again.
+func turn(tx *bbolt.Tx, subject Subject, open Span, level Level, now time.Time) error {
+	if !now.After(open.Start) {
+		now = open.Start
+	} else if open.Level != (Level{}) {
+		open.End = now
+		sequence, err := tx.Bucket(spansBucket).NextSequence()
+		if err := errors.Join(err, put(tx, spansBucket, sequenceKey(sequence), open)); err != nil {
+			return err
+		}
+	}
+	if level == (Level{}) {
+		return tx.Bucket(metersBucket).Delete([]byte(subject.key()))
+	}
+	return put(tx, metersBucket, subject.key(), Span{Subject: subject, Start: now, Level: level})
+}
+
+// Meter sets a template's level. Save sets a sandbox's.
+func (db *DB) Meter(subject Subject, level Level) error {
+	return db.updateUsage(func(tx *bbolt.Tx) error { return db.meter(tx, subject, level) })
+}
+
+// MeterLostVM is for a VM that ended at a time unknown. It is counted only until it
+// was last seen to run.
+func (db *DB) MeterLostVM(s *Sandbox) error {
+	return db.updateUsage(func(tx *bbolt.Tx) error {
+		open, err := readSpan(tx, metersBucket, s.Subject().key())
+		if err != nil {
+			return err
+		}
+		return turn(tx, s.Subject(), open, Level{StoredBytes: open.StoredBytes}, open.Start)
+	})
+}
+
+// AddEgress counts bytes that were sent just now.
+func (db *DB) AddEgress(sent map[Subject]int64) error {
+	return db.updateUsage(func(tx *bbolt.Tx) error {
+		now := db.Now().UTC()
+		for subject, bytes := range sent {
+			earlier, err := readSpan(tx, spansBucket, subject.key())
+			span := Span{Subject: subject, Start: now, End: now, EgressBytes: earlier.EgressBytes + bytes}
+			if err := errors.Join(err, put(tx, spansBucket, subject.key(), span)); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// SealUsage ends every span at this instant, and puts them all in the outbox as the
+// batches that group makes of them.
+func (db *DB) SealUsage(group func([]Span) []Batch) error {
+	return db.updateUsage(func(tx *bbolt.Tx) error {
+		now := db.Now().UTC()
+		meters, err := readAll[Span](tx, metersBucket)
+		for _, open := range meters {
+			err = errors.Join(err, turn(tx, open.Subject, open, open.Level, now))
+		}
+		if err != nil {
+			return err
+		}
+		spans, err := readAll[Span](tx, spansBucket)
+		if err != nil {
+			return err
+		}
+		// Following the clock keeps rounds rising even if an old copy of the file is put back.
+		outbox := tx.Bucket(outboxBucket)
+		round := max(outbox.Sequence()+1, uint64(max(now.Unix(), 0)))
+		for _, batch := range group(spans) {
+			batch.Round = round
+			err = errors.Join(err, put(tx, outboxBucket, batch.ID, batch))
+		}
+		if err := errors.Join(err, outbox.SetSequence(round), tx.DeleteBucket(spansBucket)); err != nil {
+			return err
+		}
+		_, err = tx.CreateBucket(spansBucket)
+		return err
+	})
+}
+
+// Outbox returns up to limit of the batches that the store may lack.
+func (db *DB) Outbox(limit int) (batches []Batch, err error) {
+	err = db.bolt.View(func(tx *bbolt.Tx) error {
+		bucket := tx.Bucket(outboxBucket)
+		if bucket == nil {
+			return nil
+		}
+		cursor := bucket.Cursor()
+		for key, content := cursor.First(); key != nil && len(batches) < limit; key, content = cursor.Next() {
+			var batch Batch
+			if err := json.Unmarshal(content, &batch); err != nil {
+				return fmt.Errorf("the record %s/%s is damaged: %w", outboxBucket, key, err)
+			}
+			batches = append(batches, batch)
+		}
+		return nil
+	})
+	return batches, err
+}
+
+// Shipped takes a batch out of the outbox.
+func (db *DB) Shipped(id string) error { return db.delete(outboxBucket, id) }
+
+// LocalUsage is the node's usage at one instant, less what has left the outbox.
+type LocalUsage struct {
+	// Open has no End yet. Neither it nor Ended is in any batch up to Round.
+	Open, Ended []Span
+	Outbox      []Batch
+	Round       uint64
+}
+
+// LocalUsage reads it.
+func (db *DB) LocalUsage() (local LocalUsage, err error) {
+	err = db.bolt.View(func(tx *bbolt.Tx) error {
+		if outbox := tx.Bucket(outboxBucket); outbox != nil {
+			local.Round = outbox.Sequence()
+		}
+		var errs [3]error
+		local.Open, errs[0] = readAll[Span](tx, metersBucket)
+		local.Ended, errs[1] = readAll[Span](tx, spansBucket)
+		local.Outbox, errs[2] = readAll[Batch](tx, outboxBucket)
+		return errors.Join(errs[:]...)
+	})
+	return local, err
+}

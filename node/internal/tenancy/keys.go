@@ -1,0 +1,97 @@
+package tenancy
+
+import (
+	"slices"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/auth"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// maxKeys bounds a tenant's keys, since it can make its own.
+const maxKeys = 1000
+
+// sees reports whether a key exists for the caller.
+func sees(caller, key *state.Key) bool {
+	return caller.Operator || key.Tenant == caller.Tenant && !key.Operator
+}
+
+// Keys lists the keys of the caller's tenant, oldest first.
+func (r *Registry) Keys(caller *state.Key) ([]api.Key, error) {
+	keys, err := r.db.Keys()
+	list := []api.Key{}
+	for _, key := range keys {
+		if key.Tenant == caller.Tenant && sees(caller, key) {
+			list = append(list, key.View())
+		}
+	}
+	slices.SortStableFunc(list, func(a, b api.Key) int { return a.CreatedAt.Compare(b.CreatedAt) })
+	return list, err
+}
+
+// CreateKey makes a key of the caller's tenant, and returns it with its secret.
+func (r *Registry) CreateKey(caller *state.Key, request api.CreateKeyRequest) (api.Key, error) {
+	secret, key := auth.NewKey()
+	key.Name, key.Tenant, key.CreatedAt, key.CreatedBy = request.Name, caller.Tenant, r.db.Now().UTC(), caller.ID()
+	key.Operator, key.ReadOnly = request.Scope == api.ScopeOperator, request.Scope == api.ScopeReadOnly
+	switch {
+	case key.Operator && !caller.Operator:
+		return api.Key{}, api.Errorf(api.CodeForbidden, "only an operator can make an operator's key")
+	case key.Operator && key.Tenant != state.DefaultTenant:
+		return api.Key{}, api.Errorf(api.CodeInvalidRequest, "an operator's key reaches every tenant, so it cannot be %s's; choose another scope, or name no tenant", key.Tenant)
+	case auth.IsAdminKey(&key):
+		return api.Key{}, api.Errorf(api.CodeInvalidRequest, "the name %q is for the key in admin.key; choose another", key.Name)
+	}
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	// A key that is being revoked must not leave an heir after the revocation has returned.
+	if maker, err := r.db.Key(caller.Hash); err != nil {
+		return api.Key{}, err
+	} else if maker == nil {
+		return api.Key{}, revoked()
+	}
+	others, err := r.Keys(caller)
+	if err != nil {
+		return api.Key{}, err
+	}
+	if len(others) >= maxKeys {
+		return api.Key{}, api.Errorf(api.CodeLimitReached, "a tenant has at most %d keys; revoke one", maxKeys)
+	}
+	view := key.View()
+	view.Secret = secret
+	return view, r.db.PutKey(key)
+}
+
+func revoked() error { return api.Errorf(api.CodeUnauthorized, "the API key has been revoked") }
+
+// RevokeKey deletes a key and ends its calls. An operator may name any tenant's.
+func (r *Registry) RevokeKey(caller *state.Key, id string) error {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	keys, err := r.db.Keys()
+	if err != nil {
+		return err
+	}
+	i := slices.IndexFunc(keys, func(key *state.Key) bool { return key.ID() == id && sees(caller, key) })
+	if i < 0 {
+		// What was given is not repeated, since it may be a key in place of its id.
+		return api.Errorf(api.CodeKeyNotFound, "no key has that id; `kiln key ls` lists them")
+	}
+	key := keys[i]
+	if auth.IsAdminKey(key) {
+		return api.Errorf(api.CodeForbidden, "this is the key in admin.key, which the next start would take in again; to replace it, delete that file and restart the node")
+	}
+	if err := r.db.DeleteKey(key.Hash); err != nil {
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, a := range r.accounts {
+		for call := range a.calls {
+			if call.Key.Hash == key.Hash {
+				call.cancel(revoked())
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,142 @@
+package tenancy
+
+import (
+	"strconv"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/size"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// A Claim is a share of a tenant's quota.
+type Claim struct {
+	Tenant string
+	// Size is that of each VM.
+	Size              api.Size
+	Sandboxes, Builds int
+}
+
+func (c Claim) addTo(h api.Holdings, sign int64) api.Holdings {
+	vms := sign * int64(c.Sandboxes+c.Builds)
+	h.Running += sign * int64(c.Sandboxes)
+	h.Builds += sign * int64(c.Builds)
+	h.CPUs += vms * int64(c.Size.CPUs)
+	h.MemoryBytes += vms * c.Size.MemoryBytes
+	return h
+}
+
+// Admit grants all of a claim or none of it, and none to a tenant that is not
+// active. Release gives it back, in whole or in parts.
+func (r *Registry) Admit(c Claim) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	a, err := r.active(c.Tenant)
+	if err != nil {
+		return err
+	}
+	return a.grow(c.addTo(a.used, 1))
+}
+
+// CheckActive refuses a tenant that is suspended, or is being or has been deleted.
+func (r *Registry) CheckActive(tenant string) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	_, err := r.active(tenant)
+	return err
+}
+
+func (r *Registry) active(tenant string) (*account, error) {
+	switch a := r.accounts[tenant]; {
+	case a == nil:
+		return nil, NotFound(tenant)
+	case a.record.Deleting:
+		return nil, deleting(tenant)
+	case a.record.Suspended:
+		return nil, suspended(tenant)
+	default:
+		return a, nil
+	}
+}
+
+// Count adds VMs that already run, whatever the quota.
+func (r *Registry) Count(c Claim) { r.add(c, 1) }
+
+// Release gives back a claim.
+func (r *Registry) Release(c Claim) { r.add(c, -1) }
+
+func (r *Registry) add(c Claim, sign int64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if a := r.accounts[c.Tenant]; a != nil {
+		a.used = c.addTo(a.used, sign)
+	}
+}
+
+// grow refuses to raise anything past its quota. What is already past it, since the
+// quota was lowered, does not hold up the rest.
+func (a *account) grow(next api.Holdings) error {
+	const stop = "pause or delete sandboxes"
+	used, quota := a.used, a.record.Quota
+	count := func(n int64) string { return strconv.FormatInt(n, 10) }
+	for _, q := range []struct {
+		name              string
+		used, next, limit int64
+		format            func(int64) string
+		remedy            string
+	}{
+		{"running sandboxes", used.Running, next.Running, quota.Running, count, stop},
+		{"builds", used.Builds, next.Builds, quota.Builds, count, "wait for a build to end"},
+		{"vCPUs", used.CPUs, next.CPUs, quota.CPUs, count, stop},
+		{"memory", used.MemoryBytes, next.MemoryBytes, quota.MemoryBytes, size.Format, stop},
+		{"stored bytes", used.StoredBytes, next.StoredBytes, quota.StoredBytes, size.Format, freeStorage},
+	} {
+		if q.limit > 0 && q.next > q.used && q.next > q.limit {
+			return api.Errorf(api.CodeQuotaExceeded, "the tenant's quota of %s is %s, with %s in use and %s more needed; %s, or ask the operator for more",
+				q.name, q.format(q.limit), q.format(q.used), q.format(q.next-q.used), q.remedy)
+		}
+	}
+	a.used = next
+	return nil
+}
+
+const freeStorage = "delete checkpoints, templates or paused sandboxes"
+
+// CheckStorage refuses a tenant whose quota of stored bytes is used up.
+func (r *Registry) CheckStorage(tenant string) error {
+	t, err := r.Get(tenant)
+	if limit := t.Quota.StoredBytes; limit > 0 && t.Used.StoredBytes >= limit {
+		return api.Errorf(api.CodeQuotaExceeded, "the tenant's quota of stored bytes is %s, with %s in use; %s, or ask the operator for more",
+			size.Format(limit), size.Format(t.Used.StoredBytes), freeStorage)
+	}
+	return err
+}
+
+// AdmitStored sets how much a sandbox or template stores, if the quota allows.
+func (r *Registry) AdmitStored(subject state.Subject, bytes int64) error {
+	return r.setStored(subject, bytes, true)
+}
+
+// CountStored sets it whatever the quota.
+func (r *Registry) CountStored(subject state.Subject, bytes int64) {
+	_ = r.setStored(subject, bytes, false)
+}
+
+func (r *Registry) setStored(subject state.Subject, bytes int64, bounded bool) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	a := r.accounts[subject.Tenant]
+	if a == nil {
+		return NotFound(subject.Tenant)
+	}
+	next := a.used
+	next.StoredBytes += bytes - a.stored[subject]
+	if bounded {
+		if err := a.grow(next); err != nil {
+			return err
+		}
+	}
+	if a.used, a.stored[subject] = next, bytes; bytes == 0 {
+		delete(a.stored, subject)
+	}
+	return nil
+}

@@ -1,0 +1,44 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
+)
+
+// openKeyring takes the keys of tenants that are yet to be made too, so that none of
+// their data is ever stored in the clear.
+func openKeyring(config Config, tenants *tenancy.Registry, log *slog.Logger) (*keyring.Keyring, error) {
+	keys := map[string]keyring.Config{}
+	for _, name := range slices.Sorted(maps.Keys(config.Tenants)) {
+		if err := tenancy.CheckName(name); err != nil {
+			return nil, fmt.Errorf("[tenants.%s]: %w", name, err)
+		}
+		if tenants.Record(name).Name == "" {
+			log.Warn("a key is configured for a tenant that does not exist yet; if the name is mistyped, the real tenant's data is stored in the clear", "tenant", name)
+		}
+		key := config.Tenants[name].Key
+		keys[name] = keyring.Config{AgeIdentity: key.AgeIdentity, Vault: (*keyring.VaultConfig)(key.Vault), ReadUnencrypted: key.ReadUnencrypted}
+	}
+	return keyring.New(keys)
+}
+
+// keepAccounts writes usage and finishes the deletion of tenants, until u is run.
+func (p *parts) keepAccounts(u *undo.Stack, log *slog.Logger) {
+	ctx, stop := context.WithCancel(context.Background())
+	var work sync.WaitGroup
+	work.Go(func() { p.usage.Run(ctx) })
+	// The store comes last, when nothing is left that could write to it.
+	work.Go(func() { p.tenants.Reap(ctx, log, p.sandboxes.Purge, p.catalog.Purge, p.secrets.Purge, p.archive.Purge) })
+	u.Push(func() {
+		stop()
+		work.Wait()
+	})
+}
