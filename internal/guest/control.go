@@ -26,12 +26,13 @@ type system interface {
 	Reseed(entropy []byte) error
 	SetBootID(string) error
 	SetHostname(string) error
+	Trust(certificate string)
 	Frozen()
 	Thawing(restored bool)
 	Sync() error
 }
 
-// Wake leaves the clock, entropy, boot id or host name alone if its field is
+// Wake leaves the clock, entropy, boot id, host name or CA alone if its field is
 // empty. It thaws the workload even if one of those steps fails.
 func (a *agent) Wake(ctx context.Context, req *connect.Request[guestv1.WakeRequest]) (*connect.Response[guestv1.WakeResponse], error) {
 	a.control.Lock()
@@ -57,6 +58,9 @@ func (a *agent) Wake(ctx context.Context, req *connect.Request[guestv1.WakeReque
 	}
 	if w.Hostname != "" {
 		errs = append(errs, a.system.SetHostname(w.Hostname))
+	}
+	if w.CaCertificate != "" {
+		a.system.Trust(w.CaCertificate)
 	}
 	a.token.Store(&w.Token)
 	a.setDefaults(account.Defaults{User: w.User, Workdir: w.Workdir, Env: w.Env})

@@ -41,6 +41,7 @@ func (s *notedSystem) SetBootID(string) error   { return s.note("boot id") }
 func (s *notedSystem) SetHostname(string) error { return s.note("host name") }
 func (s *notedSystem) Sync() error              { return s.note("sync") }
 func (s *notedSystem) Frozen()                  {}
+func (s *notedSystem) Trust(string)             {}
 func (s *notedSystem) Thawing(bool)             {}
 
 // A local is the agent's server in this process, running commands on this

@@ -12,6 +12,10 @@ import (
 // identities are the keys of an age identity file, in its order.
 type identities []*Key
 
+// FromFile derives a tenant's keys from an age identity file. There is at least one,
+// and the first is the one to write with.
+func FromFile(path, tenant string) ([]*Key, error) { return readIdentities(tenant, path) }
+
 func readIdentities(tenant, path string) (identities, error) {
 	text, err := readText(path)
 	if err != nil {

@@ -76,6 +76,12 @@ func (k *Keyring) lookup(tenant string) (tenantKeys, bool) {
 	return keys, ok
 }
 
+// Has reports whether the tenant has a key.
+func (k *Keyring) Has(tenant string) bool {
+	_, ok := k.lookup(tenant)
+	return ok
+}
+
 // Current returns the key with which to write a tenant's objects.
 func (k *Keyring) Current(ctx context.Context, tenant string) (*Key, error) {
 	keys, ok := k.lookup(tenant)

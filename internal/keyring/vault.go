@@ -1,19 +1,15 @@
 package keyring
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"crypto/tls"
-	"crypto/x509"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
-	"net/url"
-	"os"
+	"path"
 	"strconv"
 	"strings"
 	"sync"
@@ -50,8 +46,7 @@ type VaultConfig struct {
 type vault struct {
 	VaultConfig
 	tenant string
-	url    string
-	client *http.Client
+	client *VaultClient
 	now    func() time.Time
 	flight singleflight.Group
 	leases sync.Map // transit key version, or 0 for the latest → lease
@@ -63,49 +58,15 @@ type lease struct {
 }
 
 func newVault(tenant string, config VaultConfig) (*vault, error) {
-	config.Address = cmp.Or(config.Address, os.Getenv("VAULT_ADDR"))
 	config.Mount = cmp.Or(config.Mount, "transit")
-	address, err := url.Parse(config.Address)
-	if err != nil || address.Host == "" || (address.Scheme != "http" && address.Scheme != "https") {
-		return nil, errors.New("set vault.address to a URL such as https://vault.example.com:8200")
+	client, err := NewVaultClient(config)
+	if err != nil {
+		return nil, err
 	}
 	if config.Key == "" {
 		return nil, errors.New("set vault.key to the name of a transit key")
 	}
-	if config.TokenFile == "" && os.Getenv("VAULT_TOKEN") == "" {
-		return nil, errors.New("set vault.token_file, or VAULT_TOKEN")
-	}
-	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}
-	if config.CAFile != "" {
-		pem, err := readText(config.CAFile)
-		if err != nil {
-			return nil, fmt.Errorf("vault.ca_file: %w", err)
-		}
-		roots, err := x509.SystemCertPool()
-		if err != nil {
-			roots = x509.NewCertPool()
-		}
-		if !roots.AppendCertsFromPEM([]byte(pem)) {
-			return nil, fmt.Errorf("vault.ca_file %s has no PEM certificate", config.CAFile)
-		}
-		transport.TLSClientConfig = &tls.Config{RootCAs: roots}
-	}
-	return &vault{
-		VaultConfig: config,
-		tenant:      tenant,
-		url:         address.JoinPath("v1", config.Mount, "hmac", config.Key, "sha2-256").String(),
-		client:      &http.Client{Transport: transport, Timeout: vaultTimeout, CheckRedirect: checkRedirect},
-		now:         time.Now,
-	}, nil
-}
-
-// checkRedirect lets a standby server point to the active one, but never takes
-// the token from HTTPS to HTTP.
-func checkRedirect(next *http.Request, via []*http.Request) error {
-	if len(via) > 1 || next.URL.Scheme != via[0].URL.Scheme {
-		return http.ErrUseLastResponse
-	}
-	return nil
+	return &vault{VaultConfig: client.config, tenant: tenant, client: client, now: time.Now}, nil
 }
 
 // parseVersion splits "vault:v3:rest", the form of both Vault's HMACs and our IDs.
@@ -154,39 +115,14 @@ func (v *vault) leased(ctx context.Context, version int) (*Key, error) {
 	}
 }
 
-func (v *vault) token() (string, error) {
-	if v.TokenFile == "" {
-		return strings.TrimSpace(os.Getenv("VAULT_TOKEN")), nil
-	}
-	token, err := readText(v.TokenFile)
-	if err != nil {
-		return "", fmt.Errorf("the key is unreachable: %w; put a Vault token in that file", err)
-	}
-	return strings.TrimSpace(token), nil
-}
-
 func (v *vault) ask(ctx context.Context, version int) (key *Key, actual int, err error) {
-	token, err := v.token()
-	if err != nil {
-		return nil, 0, err
-	}
 	body, err := json.Marshal(map[string]any{"input": []byte("kiln store 1 " + v.tenant), "key_version": version})
 	if err != nil {
 		return nil, 0, err
 	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, v.url, bytes.NewReader(body))
+	response, err := v.client.Do(ctx, http.MethodPost, path.Join(v.Mount, "hmac", v.Key, "sha2-256"), body)
 	if err != nil {
-		return nil, 0, err
-	}
-	request.Header.Set("Content-Type", "application/json")
-	request.Header.Set("X-Vault-Request", "true")
-	request.Header.Set("X-Vault-Token", token)
-	if v.Namespace != "" {
-		request.Header.Set("X-Vault-Namespace", v.Namespace)
-	}
-	response, err := v.client.Do(request)
-	if err != nil {
-		return nil, 0, fmt.Errorf("the key is unreachable: %w; check that Vault is up and vault.address is right", err)
+		return nil, 0, fmt.Errorf("the key is unreachable: %w", err)
 	}
 	defer response.Body.Close()
 	var reply struct {

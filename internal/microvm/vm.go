@@ -21,6 +21,9 @@ type Identity struct {
 	Env      map[string]string `json:"env,omitempty"`
 	User     string            `json:"user,omitempty"`
 	Workdir  string            `json:"workdir,omitempty"`
+	// CA is a PEM certificate for the guest to trust. The guest keeps it, so it is
+	// needed only for a start.
+	CA string `json:"-"`
 }
 
 // Renamed returns the same settings for a new guest, with a token and a boot id
@@ -63,7 +66,7 @@ func (vm *VM) wake(ctx context.Context, token string, restored bool) error {
 	request := connect.NewRequest(&guestv1.WakeRequest{
 		UnixNanos: time.Now().UnixNano(), Entropy: entropy, Restored: restored,
 		Token: vm.identity.Token, Hostname: vm.identity.Hostname, BootId: vm.identity.BootID,
-		Env: vm.identity.Env, User: vm.identity.User, Workdir: vm.identity.Workdir,
+		Env: vm.identity.Env, User: vm.identity.User, Workdir: vm.identity.Workdir, CaCertificate: vm.identity.CA,
 	})
 	useToken(request.Header(), token)
 	if _, err := vm.control.Wake(ctx, request); err != nil {

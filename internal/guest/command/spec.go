@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/guest/account"
+	"github.com/kilnvm/kiln/internal/guest/trust"
 )
 
 // defaultPath is Docker's.
@@ -121,6 +122,7 @@ func prepare(accounts *account.DB, spec Spec) (*launch, error) {
 	if spec.Terminal != nil {
 		env["TERM"] = "xterm"
 	}
+	maps.Copy(env, trust.Variables("/"))
 	maps.Copy(env, defaults.Env)
 	maps.Copy(env, spec.Env)
 	for name, value := range env {

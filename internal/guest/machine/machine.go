@@ -36,6 +36,8 @@ type Machine struct {
 	disk, random, bootIDFile int
 
 	hostname, bootID string
+	// trusted is the CA that is fully installed.
+	trusted string
 	// noSockets means that the workload is frozen and has no TCP socket.
 	noSockets bool
 }

@@ -7,6 +7,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/guest/trust"
 )
 
 // defaultHostname stands until the first Wake.
@@ -60,6 +62,19 @@ func (m *Machine) SetHostname(name string) error {
 	m.hostname = name
 	warn(writeHostname("/etc", name))
 	return nil
+}
+
+// Trust installs a CA, unless that was done last time. What a full or read-only
+// disk prevents is tried again by the next call.
+func (m *Machine) Trust(certificate string) {
+	if certificate == m.trusted {
+		return
+	}
+	m.trusted = ""
+	err := trust.Install("/", certificate)
+	if warn(err); err == nil {
+		m.trusted = certificate
+	}
 }
 
 // Sync writes the private disk's dirty data out.

@@ -80,12 +80,12 @@ func (c *Catalog) Begin(tenant string, operator bool, request api.BuildRequest) 
 }
 
 func (c *Catalog) begin(t *state.Template) (*Build, error) {
-	if err := c.Gate.Admit(t.Size, 1); err != nil {
+	if err := c.admit(t); err != nil {
 		return nil, err
 	}
 	dir, err := os.MkdirTemp(c.WorkDir, "build-")
 	if err != nil {
-		c.Gate.Release(t.Size, 1)
+		c.release(t)
 		return nil, err
 	}
 	return &Build{catalog: c, template: t, dir: dir}, nil
@@ -96,7 +96,7 @@ func (b *Build) Close() {
 	if err := os.RemoveAll(b.dir); err != nil {
 		b.catalog.Log.Error("cannot remove a build's folder", "error", err)
 	}
-	b.catalog.Gate.Release(b.template.Size, 1)
+	b.catalog.release(b.template)
 }
 
 // Receive saves an OCI archive to build from.
@@ -121,7 +121,10 @@ func (b *Build) Receive(archive io.Reader) error {
 
 // Run converts the image, bakes it and publishes the template. log may be called
 // concurrently.
-func (b *Build) Run(ctx context.Context, log func(string)) (*api.Template, error) {
+func (b *Build) Run(ctx context.Context, log func(string)) (_ *api.Template, err error) {
+	if b.template.Secrets, err = b.catalog.Secrets.Bind(ctx, b.template.Tenant, nil, b.template.Secrets); err != nil {
+		return nil, err
+	}
 	group, preparing := errgroup.WithContext(ctx)
 	group.Go(func() error { return b.convert(preparing, log) })
 	group.Go(func() error { return b.furnish(preparing, log) })
@@ -148,6 +151,7 @@ func (b *Build) convert(ctx context.Context, log func(string)) error {
 	}
 	options := b.catalog.Images
 	options.Credentials, options.Anonymous, options.Progress = b.credentials, b.anonymous, log
+	options.PublicOnly = b.anonymous
 	base := filepath.Join(b.dir, vmm.BaseFile)
 	image, err := rootfs.Build(ctx, source, base, options)
 	if err != nil {

@@ -12,6 +12,8 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/egress"
+	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -26,10 +28,16 @@ type machine struct {
 }
 
 func (m *machine) Boot(ctx context.Context) (err error) {
-	t := m.template
-	m.vm, err = m.catalog.Host.Start(ctx, microvm.Spec{
-		Shape: vmm.Shape{CPUs: t.CPUs, Memory: t.MemoryBytes}, Dir: m.dir, Timeout: m.catalog.StartTimeout,
-		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir}.Renamed("template"),
+	t, c := m.template, m.catalog
+	identity := microvm.Identity{Env: secret.WithPlaceholders(t.Env, t.Secrets), User: t.User, Workdir: t.Workdir}.Renamed("template")
+	// The start command reads its roots and its variables once, so both come first.
+	if identity.CA, err = c.Secrets.Prepare(ctx, t.Tenant, t.Secrets); err != nil {
+		return err
+	}
+	guest := egress.Guest{Tenant: t.Tenant, ID: "template:" + t.Name, Interceptor: c.Secrets.Interceptor(t.Tenant, t.Secrets)}
+	m.vm, err = c.Host.Start(ctx, microvm.Spec{
+		Shape: vmm.Shape{CPUs: t.CPUs, Memory: t.MemoryBytes}, Dir: m.dir, Timeout: c.StartTimeout,
+		Identity: identity, Prepare: func(slot *vmm.Slot) error { return c.Egress.Attach(slot, guest) },
 	})
 	return err
 }

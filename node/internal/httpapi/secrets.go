@@ -1,3 +1,36 @@
 package httpapi
 
-func (s *Server) secretRoutes() {}
+import (
+	"context"
+
+	"github.com/kilnvm/kiln/api"
+)
+
+// InSecret is the parameter of the routes of one secret.
+type InSecret struct {
+	Name string `path:"name"`
+}
+
+func (s *Server) secretRoutes() {
+	const path = "/v1/secrets/{name}"
+	register(s, route{pattern: "GET /v1/secrets", id: "list-secrets", summary: "List secrets"},
+		func(ctx context.Context, _ *nothing) (*body[api.SecretList], error) {
+			list, err := s.Sandboxes.Secrets.List(ctx, tenant(ctx))
+			return answer(api.SecretList{Secrets: list}, err)
+		})
+	register(s, route{pattern: "GET " + path, id: "get-secret", summary: "Describe a secret"},
+		func(ctx context.Context, in *InSecret) (*body[api.Secret], error) {
+			return answer(s.Sandboxes.Secrets.Get(ctx, tenant(ctx), in.Name))
+		})
+	register(s, route{pattern: "PUT " + path, id: "set-secret", summary: "Make or replace a secret"},
+		func(ctx context.Context, in *struct {
+			InSecret
+			Body api.SecretRequest
+		}) (*body[api.Secret], error) {
+			return answer(s.Sandboxes.Secrets.Set(ctx, tenant(ctx), in.Name, in.Body))
+		})
+	register(s, route{pattern: "DELETE " + path, id: "delete-secret", summary: "Revoke a secret"},
+		func(ctx context.Context, in *InSecret) (*nothing, error) {
+			return nil, s.Sandboxes.Secrets.Delete(ctx, tenant(ctx), in.Name)
+		})
+}

@@ -152,7 +152,10 @@ type WakeRequest struct {
 	// if it is missing.
 	Workdir string `protobuf:"bytes,8,opt,name=workdir,proto3" json:"workdir,omitempty"`
 	// The guest came out of a snapshot: connections to the outside are dead.
-	Restored      bool `protobuf:"varint,9,opt,name=restored,proto3" json:"restored,omitempty"`
+	Restored bool `protobuf:"varint,9,opt,name=restored,proto3" json:"restored,omitempty"`
+	// A PEM certificate for the workload to trust, in place of the one that an
+	// earlier Wake gave. Empty leaves things as they are.
+	CaCertificate string `protobuf:"bytes,10,opt,name=ca_certificate,json=caCertificate,proto3" json:"ca_certificate,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -248,6 +251,13 @@ func (x *WakeRequest) GetRestored() bool {
 		return x.Restored
 	}
 	return false
+}
+
+func (x *WakeRequest) GetCaCertificate() string {
+	if x != nil {
+		return x.CaCertificate
+	}
+	return ""
 }
 
 type WakeResponse struct {
@@ -1529,7 +1539,7 @@ var File_kiln_guest_proto protoreflect.FileDescriptor
 
 const file_kiln_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x10kiln/guest.proto\x12\rkiln.guest.v1\"\xca\x02\n" +
+	"\x10kiln/guest.proto\x12\rkiln.guest.v1\"\xf1\x02\n" +
 	"\vWakeRequest\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x18\n" +
@@ -1540,7 +1550,9 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\x03env\x18\x06 \x03(\v2#.kiln.guest.v1.WakeRequest.EnvEntryR\x03env\x12\x12\n" +
 	"\x04user\x18\a \x01(\tR\x04user\x12\x18\n" +
 	"\aworkdir\x18\b \x01(\tR\aworkdir\x12\x1a\n" +
-	"\brestored\x18\t \x01(\bR\brestored\x1a6\n" +
+	"\brestored\x18\t \x01(\bR\brestored\x12%\n" +
+	"\x0eca_certificate\x18\n" +
+	" \x01(\tR\rcaCertificate\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"*\n" +

@@ -1,0 +1,95 @@
+package keyring
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"os"
+	"strings"
+)
+
+// A VaultClient sends requests to one Vault, with one token.
+type VaultClient struct {
+	config  VaultConfig
+	address *url.URL
+	http    *http.Client
+}
+
+// NewVaultClient uses all of config but Mount and Key. It makes no network call.
+func NewVaultClient(config VaultConfig) (*VaultClient, error) {
+	config.Address = cmp.Or(config.Address, os.Getenv("VAULT_ADDR"))
+	address, err := url.Parse(config.Address)
+	if err != nil || address.Host == "" || (address.Scheme != "http" && address.Scheme != "https") {
+		return nil, errors.New("set vault.address to a URL such as https://vault.example.com:8200")
+	}
+	if config.TokenFile == "" && os.Getenv("VAULT_TOKEN") == "" {
+		return nil, errors.New("set vault.token_file, or VAULT_TOKEN")
+	}
+	roots, err := Roots(config.CAFile)
+	if err != nil {
+		return nil, fmt.Errorf("vault.ca_file: %w", err)
+	}
+	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: roots}}
+	return &VaultClient{config, address, &http.Client{Transport: transport, Timeout: vaultTimeout, CheckRedirect: checkRedirect}}, nil
+}
+
+// Roots returns the system's roots and those of a PEM file. With no file it returns
+// nil, which to crypto/tls means the system's.
+func Roots(file string) (*x509.CertPool, error) {
+	if file == "" {
+		return nil, nil
+	}
+	pem, err := readText(file)
+	if err != nil {
+		return nil, err
+	}
+	roots, err := x509.SystemCertPool()
+	if err != nil {
+		roots = x509.NewCertPool()
+	}
+	if !roots.AppendCertsFromPEM([]byte(pem)) {
+		return nil, fmt.Errorf("%s has no PEM certificate", file)
+	}
+	return roots, nil
+}
+
+// checkRedirect lets a standby server point to the active one, but never takes
+// the token from HTTPS to HTTP.
+func checkRedirect(next *http.Request, via []*http.Request) error {
+	if len(via) > 1 || next.URL.Scheme != via[0].URL.Scheme {
+		return http.ErrUseLastResponse
+	}
+	return nil
+}
+
+// Do requests a path below /v1. body is JSON, or nil.
+func (c *VaultClient) Do(ctx context.Context, method, path string, body []byte) (*http.Response, error) {
+	token := os.Getenv("VAULT_TOKEN")
+	if c.config.TokenFile != "" {
+		var err error
+		if token, err = readText(c.config.TokenFile); err != nil {
+			return nil, fmt.Errorf("%w; put a Vault token in that file", err)
+		}
+	}
+	request, err := http.NewRequestWithContext(ctx, method, c.address.JoinPath("v1", path).String(), bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	request.Header.Set("Content-Type", "application/json")
+	request.Header.Set("X-Vault-Request", "true")
+	request.Header.Set("X-Vault-Token", strings.TrimSpace(token))
+	if c.config.Namespace != "" {
+		request.Header.Set("X-Vault-Namespace", c.config.Namespace)
+	}
+	response, err := c.http.Do(request)
+	if err != nil {
+		return nil, fmt.Errorf("%w; check that Vault is up and vault.address is right", err)
+	}
+	return response, nil
+}
