@@ -1,4 +1,59 @@
 package node
 
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/ingress"
+)
+
 // IngressConfig says how sandboxes' ports are reached.
-type IngressConfig struct{}
+type IngressConfig struct {
+	// Listen, if set, is the only address that serves ports, and serves nothing else.
+	Listen string `toml:"listen"`
+	// Domain is what follows PORT-ID in a port's host name. Empty accepts any, and
+	// gives out names under localhost.
+	Domain string `toml:"domain"`
+}
+
+var domainName = regexp.MustCompile(`^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)*[a-z]([a-z0-9-]{0,61}[a-z0-9])?$`)
+
+// domain forgives the spelling of a DNS record.
+func (c IngressConfig) domain() string {
+	return strings.TrimSuffix(strings.TrimPrefix(strings.ToLower(c.Domain), "*."), ".")
+}
+
+func (c IngressConfig) check() error {
+	if c.Domain != "" && !domainName.MatchString(c.domain()) {
+		return fmt.Errorf(`ingress.domain: %q is not a domain; write one like "sandboxes.example.com", with no scheme or port`, c.Domain)
+	}
+	return nil
+}
+
+// portURL names a sandbox's ports on the listener at address.
+func (c IngressConfig) portURL(id string, address *net.TCPAddr, secure bool) string {
+	scheme, usualPort := "http", 80
+	if secure {
+		scheme, usualPort = "https", 443
+	}
+	url := scheme + "://" + api.PortMark + "-" + id + "." + cmp.Or(c.domain(), "localhost")
+	if address.Port != usualPort {
+		url += ":" + strconv.Itoa(address.Port)
+	}
+	return url
+}
+
+func (p *parts) newIngress(stopping context.Context, config IngressConfig) *ingress.Server {
+	return &ingress.Server{
+		Domain: config.domain(), Stopping: stopping, Authorize: p.sandboxes.Authorize,
+		Open: func(ctx context.Context, tenant, id string, port int) (ingress.Port, error) {
+			return p.sandboxes.OpenPort(ctx, tenant, id, port)
+		},
+	}
+}

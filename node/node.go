@@ -3,10 +3,10 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
@@ -15,9 +15,12 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/httpapi"
+	"github.com/kilnvm/kiln/node/internal/sandbox"
 )
 
 // stopGrace is how long Close lets pauses and other changes finish.
@@ -26,9 +29,9 @@ const stopGrace = 30 * time.Second
 // A Node is a running agent.
 type Node struct {
 	*parts
-	url    string
-	server *http.Server
-	done   chan error
+	url     string
+	servers []*http.Server
+	done    chan error
 
 	stopping   context.CancelFunc
 	background sync.WaitGroup
@@ -43,7 +46,7 @@ type Node struct {
 // Start adopts what an earlier node left in config.DataDir, and serves the API. ctx
 // bounds only the start.
 func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err error) {
-	if err := config.check(); err != nil {
+	if err := cmp.Or(config.check(), config.Limits.check(), config.Ingress.check()); err != nil {
 		return nil, err
 	}
 	if config.DataDir, err = filepath.Abs(config.DataDir); err != nil {
@@ -62,62 +65,85 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	if n.parts, err = openParts(ctx, &u, config, log); err != nil {
 		return nil, err
 	}
-	listener, err := net.Listen("tcp", config.Listen)
+	n.host.DiskLimit = sandbox.DiskLimit(config.Limits.resolve())
+	listeners, err := listen(&u, config)
 	if err != nil {
-		return nil, fmt.Errorf("%w; choose another address with --listen", err)
-	}
-	u.Push(func() { _ = listener.Close() })
-	address := listener.Addr().(*net.TCPAddr)
-	if n.url, err = announce(&u, config, address, secure); err != nil {
 		return nil, err
 	}
-	if secure == nil && !address.IP.IsLoopback() {
-		n.host.Warnings = append(n.host.Warnings, "the API is open beyond this host without TLS, so keys travel in the clear; set [tls]")
+	if n.url, err = announce(&u, config, listeners.forOperators(), secure); err != nil {
+		return nil, err
 	}
-	n.serve(listener, secure, log)
+	if secure == nil {
+		n.host.Warnings = append(n.host.Warnings, listeners.inTheClear()...)
+	}
+	n.serve(config.Ingress, listeners, secure, log)
 	n.undo, u = u, undo.Stack{}
 
 	for _, warning := range n.host.Warnings {
 		log.Warn(warning)
 	}
 	platform := n.host.Driver.Platform()
-	log.Info("node ready", "url", n.url, "node", n.db.NodeID, "vmm", platform.VMM, "vmm_version", platform.Version,
+	log.Info("node ready", "url", n.url, "listen", addressOf(listeners.main), "ingress", listeners.forPorts(),
+		"node", n.db.NodeID, "vmm", platform.VMM, "vmm_version", platform.Version,
 		"data_dir", config.DataDir, "adopted", n.sandboxes.Count()[api.StateRunning])
 	return n, nil
 }
 
-func (n *Node) serve(listener net.Listener, secure *tls.Config, log *slog.Logger) {
+func (n *Node) serve(config IngressConfig, l listeners, secure *tls.Config, log *slog.Logger) {
 	var stopping context.Context
 	stopping, n.stopping = context.WithCancel(context.Background())
-	routes := httpapi.New(httpapi.Config{DB: n.db, Sandboxes: n.sandboxes, Catalog: n.catalog, Describe: n.describe, Log: log, Stopping: stopping})
-	n.server = &http.Server{
+	routes := httpapi.New(httpapi.Config{
+		DB: n.db, Sandboxes: n.sandboxes, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: log, Stopping: stopping,
+		PortURL: func(id string) string { return config.portURL(id, l.forPorts(), secure != nil) },
+	})
+	ports := n.newIngress(stopping, config)
+	n.background.Go(func() { n.catalog.Refresh(stopping) })
+
+	var main http.Handler = routes
+	if l.operator != nil {
+		n.serveOn(l.operator, ports.Elsewhere(routes), secure, log)
+		main = routes.ForTenants()
+	}
+	if l.ingress != nil {
+		n.serveOn(l.ingress, ports.Before(nil), secure, log)
+		n.serveOn(l.main, ports.Elsewhere(main), secure, log)
+	} else {
+		n.serveOn(l.main, ports.Before(main), secure, log)
+	}
+}
+
+func (n *Node) serveOn(listener net.Listener, handler http.Handler, secure *tls.Config, log *slog.Logger) {
+	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if !n.requests.TryRLock() {
 				panic(http.ErrAbortHandler)
 			}
 			defer n.requests.RUnlock()
-			routes.ServeHTTP(w, r)
+			handler.ServeHTTP(w, r)
 		}),
-		TLSConfig:         secure,
+		TLSConfig:         secure.Clone(), // which the server changes
 		ReadHeaderTimeout: 30 * time.Second,
 		IdleTimeout:       5 * time.Minute,
 		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
 	}
-	n.background.Go(func() { n.catalog.Refresh(stopping) })
+	n.servers = append(n.servers, server)
 	n.background.Go(func() {
 		var err error
 		if secure != nil {
-			err = n.server.ServeTLS(listener, "", "")
+			err = server.ServeTLS(listener, "", "")
 		} else {
-			err = n.server.Serve(listener)
+			err = server.Serve(listener)
 		}
 		if !errors.Is(err, http.ErrServerClosed) {
-			n.done <- err
+			select {
+			case n.done <- err:
+			default:
+			}
 		}
 	})
 }
 
-// URL is where a client on this host reaches the node.
+// URL is where a client on this host reaches the node with an operator's key.
 func (n *Node) URL() string { return n.url }
 
 // Done yields an error if the node can no longer serve. Close must still be called.
@@ -129,10 +155,18 @@ func (n *Node) Close() (err error) {
 		n.stopping()
 		ctx, cancel := context.WithTimeout(context.Background(), stopGrace)
 		defer cancel()
-		if n.server.Shutdown(ctx) != nil {
-			n.sandboxes.Interrupt()
-			err = n.server.Close()
+		var servers errgroup.Group
+		for _, server := range n.servers {
+			servers.Go(func() error {
+				if server.Shutdown(ctx) == nil {
+					return nil
+				}
+				n.sandboxes.Interrupt()
+				return server.Close()
+			})
 		}
+		err = servers.Wait()
+		// The servers know nothing of hijacked connections. Those end with stopping.
 		n.requests.Lock()
 		n.background.Wait()
 		n.undo.Run()

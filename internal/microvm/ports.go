@@ -49,7 +49,8 @@ func newPorts(agent *Agent) *Ports {
 			if err != nil {
 				return nil, err
 			}
-			return p.Dial(ctx, port)
+			// The transport would let a dial outlast its request, and so Admit's count.
+			return p.Dial(ctx.Value(requestKey{}).(context.Context), port)
 		},
 		DisableCompression:     true,
 		MaxIdleConns:           16,
@@ -94,8 +95,11 @@ func (p *Ports) Leave() {
 
 // RoundTrip sends a request to the port that its URL names. The URL's host is ignored.
 func (p *Ports) RoundTrip(request *http.Request) (*http.Response, error) {
-	return p.transport.RoundTrip(request)
+	ctx := request.Context()
+	return p.transport.RoundTrip(request.WithContext(context.WithValue(ctx, requestKey{}, ctx)))
 }
+
+type requestKey struct{}
 
 // Dial connects to a port. The connection ends with the VM.
 func (p *Ports) Dial(ctx context.Context, port int) (net.Conn, error) {

@@ -1,12 +1,139 @@
 package sandbox
 
 import (
+	"context"
+	"crypto/subtle"
+	"errors"
+	"net"
+	"net/http"
+	"slices"
+
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/node/internal/ingress"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
 // chooseIngress puts what was asked for, if anything, in record.
-func chooseIngress(record *state.Sandbox, asked *api.Ingress) error { return nil }
+func chooseIngress(record *state.Sandbox, asked *api.Ingress) error {
+	if asked == nil {
+		return nil
+	}
+	for _, port := range asked.PublicPorts {
+		if port < 1 || port > 65535 {
+			return api.Errorf(api.CodeInvalidRequest, "ingress.public_ports: %d is not a port; give a number from 1 to 65535", port)
+		}
+	}
+	record.Ingress = &api.Ingress{Public: asked.Public, PublicPorts: slices.Compact(slices.Sorted(slices.Values(asked.PublicPorts)))}
+	return nil
+}
 
 // renewIngress gives a new sandbox a token of its own.
-func renewIngress(record *state.Sandbox) {}
+func renewIngress(record *state.Sandbox) { record.IngressToken = ingress.NewToken() }
+
+// IngressToken returns the token of a sandbox's private ports, a new one if rotate.
+func (m *Manager) IngressToken(ctx context.Context, tenant, id string, rotate bool) (token string, err error) {
+	if sb, err := m.local(tenant, id); err == nil && !rotate {
+		if token = sb.get().IngressToken; token != "" {
+			return token, nil
+		}
+	}
+	// This also brings a sandbox here from the store, so that the token leads to it.
+	_, err = m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
+		if token = sb.get().IngressToken; token != "" && !rotate {
+			return nil
+		}
+		if err := m.confirm(ctx, sb); err != nil {
+			return err
+		}
+		next := sb.get().Clone()
+		renewIngress(next)
+		token = next.IngressToken
+		return m.commit(sb, change{record: next, events: event(api.EventUpdated, "")})
+	})
+	return token, err
+}
+
+// Authorize returns the tenant of a sandbox whose port is public, or opened by one of
+// tokens. Anyone may ask, so it never calls the store, and it refuses a wrong token
+// and a wrong id alike.
+func (m *Manager) Authorize(id string, port int, tokens []string) (tenant string, err error) {
+	m.mu.Lock()
+	sb := m.sandboxes[id]
+	m.mu.Unlock()
+	if sb != nil {
+		record := sb.get()
+		opens := func(token string) bool {
+			return token != "" && subtle.ConstantTimeCompare([]byte(token), []byte(record.IngressToken)) == 1
+		}
+		if record.State != state.Deleted && (record.Ingress.IsPublic(port) || slices.ContainsFunc(tokens, opens)) {
+			return record.Tenant, nil
+		}
+	}
+	return "", api.Errorf(api.CodeUnauthorized,
+		"there is no such sandbox on this node, or the port is private and its token is missing or wrong; `kiln url ID PORT` prints a link with the token, which also goes in the header %s", api.TokenHeader)
+}
+
+// A Port is one request's or connection's use of a TCP port in a guest. While it is
+// open, the sandbox is not idle.
+type Port struct {
+	session *Session
+	number  int
+	// asked is the caller's context, and bound is that until the VM ends.
+	asked, bound context.Context
+	unbind       context.CancelFunc
+}
+
+// OpenPort resumes the sandbox first if it was made to be. It does not connect yet.
+func (m *Manager) OpenPort(ctx context.Context, tenant, id string, number int) (*Port, error) {
+	// A request to a port comes with no key that would have been refused.
+	if m.Tenants.CheckActive(tenant) != nil {
+		return nil, api.Errorf(api.CodeTenantSuspended, "the sandbox's owner is suspended; ask the node's operator")
+	}
+	session, err := m.Use(ctx, tenant, id)
+	if err != nil {
+		return nil, err
+	}
+	if !session.Ports.Admit() {
+		session.Close()
+		return nil, api.Errorf(api.CodeRateLimited, "the sandbox has as many inbound connections as it may (%d); try again, or raise its limits.connections",
+			m.limitsOf(session.sandbox.get()).Connections)
+	}
+	p := &Port{session: session, number: number, asked: ctx}
+	p.bound, p.unbind = session.vm.Slot.Process.Bind(ctx)
+	return p, nil
+}
+
+// Context ends with the one that the port was opened with, with the VM, and with Close.
+func (p *Port) Context() context.Context { return p.bound }
+
+// RoundTrip implements http.RoundTripper for URLs that name the port.
+func (p *Port) RoundTrip(request *http.Request) (*http.Response, error) {
+	return p.session.Ports.RoundTrip(request)
+}
+
+// Dial connects to the port.
+func (p *Port) Dial() (net.Conn, error) { return p.session.Ports.Dial(p.bound, p.number) }
+
+// Explain turns a failure of RoundTrip or Dial into the API's terms.
+func (p *Port) Explain(err error) error {
+	switch {
+	case errors.Is(err, microvm.ErrPortClosed):
+		return api.Errorf(api.CodePortClosed, "the sandbox is running, but nothing in it listens on port %d; start the server, or wait until it is ready", p.number)
+	case errors.Is(err, microvm.ErrOldAgent):
+		return api.Errorf(api.CodeGuestError, "%v, and a sandbox keeps its agent for life; build the template again, and create a new sandbox from it", err)
+	case p.asked.Err() != nil:
+		return p.asked.Err()
+	}
+	if ended := p.session.Ended(p.asked); ended != nil {
+		return ended
+	}
+	return api.Errorf(api.CodeGuestError, "port %d of the sandbox did not answer properly: %.300v", p.number, err)
+}
+
+// Close ends the use.
+func (p *Port) Close() {
+	p.unbind()
+	p.session.Ports.Leave()
+	p.session.Close()
+}
