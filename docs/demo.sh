@@ -24,7 +24,8 @@ export KILN_DATA_DIR=$work/data
 finish() {
 	trap '' INT TERM
 	kiln ls -q 2>/dev/null | xargs -r kiln rm || true
-	kill "$node" 2>/dev/null && wait "$node" || true
+	kill "$node" 2>/dev/null || true
+	wait "$node" || true
 	rm -rf "$work"
 }
 

@@ -139,7 +139,7 @@ func openGate(config Config, vms cgroup.Group) (*admission.Gate, error) {
 	if vms == "" {
 		return gate, nil
 	}
-	// Overcommitted guests then run out among themselves, and the reserve holds.
+	// Overcommitted guests then run out among themselves, and the node does not.
 	return gate, vms.Set("memory.max", gate.GuestMemory())
 }
 

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -29,7 +30,8 @@ type Process struct {
 	pidfd  *os.File
 	output *os.File
 	done   chan struct{}
-	reason string // set before done is closed
+	reason string                 // set before done is closed
+	motive atomic.Pointer[string] // of KillBecause
 }
 
 // Spawn starts a VMM in the slot's namespace and cgroup, in a session of its
@@ -150,6 +152,9 @@ func watch(s *Slot, pid, pidfd int, output *os.File, child *exec.Cmd) *Process {
 		}
 		p.Console.drain(time.Second)
 		p.reason = exitReason(status, s.Cgroup != "" && s.Cgroup.OutOfMemory())
+		if motive := p.motive.Load(); motive != nil {
+			p.reason = *motive
+		}
 		close(p.done)
 	}()
 	return p
@@ -235,6 +240,20 @@ func (p *Process) Kill() {
 	if err == nil {
 		<-p.done
 	}
+}
+
+// KillBecause is Kill with the reason that Err is to give.
+func (p *Process) KillBecause(reason string) {
+	p.motive.Store(&reason)
+	p.Kill()
+}
+
+// PrivateMemory is how many bytes the host would get back if the process ended.
+func (p *Process) PrivateMemory() int64 {
+	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/statm", p.PID))
+	var virtual, resident, shared int64
+	_, _ = fmt.Sscan(string(content), &virtual, &resident, &shared)
+	return (resident - shared) * int64(os.Getpagesize())
 }
 
 func (p *Process) forget() {

@@ -150,7 +150,7 @@ func capWithCgroupV1(t *testing.T, n *testNode, limit int64) {
 		eventually(t, group.Remove)
 	})
 	check(t, group.Set("memory.limit_in_bytes", limit))
-	n.config = strings.Replace(n.config, "memory = '320MiB'\n", "", 1)
+	n.config = strings.Replace(n.config, "memory = '320MiB'\nmemory_reserve = '96MiB'\n", "", 1)
 	n.wrapper = []string{"sh", "-c", `echo $$ >"$0"/cgroup.procs && exec "$@"`, string(group)}
 }
 

@@ -14,9 +14,11 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/template"
+	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/kernel"
 )
 
 var bakeBaseOnce sync.Once
@@ -201,4 +203,26 @@ func TestTheAPIAsCurlUsesIt(t *testing.T) {
 		t.Error("the database holds the key itself")
 	}
 	equal(t, "the mode of admin.key", must(os.Stat(filepath.Join(n.dataDir, "admin.key")))(t).Mode(), 0o600)
+}
+
+func TestTheStockKernelStandsIn(t *testing.T) {
+	testenv.Slow(t)
+	n := newNode(t, "")
+	if os.Getenv("KILN_TEST_KERNEL") != "" {
+		t.Skip("KILN_TEST_KERNEL names the kernel")
+	}
+	// A cache with the stock kernel alone.
+	stock := filepath.Dir(must(kernel.Stock(t.Context(), kernel.Options{}))(t).Path)
+	check(t, os.CopyFS(filepath.Join(n.dir, "kernel", filepath.Base(stock)), os.DirFS(stock)))
+	n.env = []string{"KILN_CACHE_DIR=" + n.dir}
+	if found, err := hostinfo.FindFirecracker(""); err == nil {
+		n.env = append(n.env, "KILN_FIRECRACKER="+found.Path)
+	}
+	n.start(t)
+	n.bakeBusybox(t)
+	baked := must(n.GetTemplate(t.Context(), busybox))(t).Kernel
+	equal(t, "the kernel", baked.Flavor, "stock")
+	b := n.create(t, api.CreateRequest{})
+	b.cycle()
+	b.expect("uname -r", baked.Release)
 }

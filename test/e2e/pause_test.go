@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -122,7 +123,7 @@ func TestRoundsOfCreatePauseDelete(t *testing.T) {
 	}
 	// With the store out of reach, the damaged copy is the only one.
 	unwritable := filepath.Join(n.dataDir, "store")
-	check(t, os.RemoveAll(unwritable))
+	check(t, os.Rename(unwritable, unwritable+".away"))
 	check(t, os.WriteFile(unwritable, nil, 0o600))
 	for round := range rounds(len(damages)+1, 200) {
 		b := n.create(t, api.CreateRequest{})
@@ -137,7 +138,7 @@ func TestRoundsOfCreatePauseDelete(t *testing.T) {
 		if round < len(damages) {
 			n.wantNoStrays(t)
 		} else if round == len(damages) {
-			check(t, os.Remove(unwritable))
+			check(t, errors.Join(os.Remove(unwritable), os.Rename(unwritable+".away", unwritable)))
 		}
 	}
 }

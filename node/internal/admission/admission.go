@@ -49,8 +49,15 @@ func New(policy Policy, measure func() Host) *Gate {
 	return &Gate{policy: policy, measure: measure, refused: map[api.Code]int{}}
 }
 
-// GuestMemory is the most memory that all VMs together may really take.
-func (g *Gate) GuestMemory() int64 { return max(g.measure().Memory.Total-g.policy.MemoryReserve, 0) }
+// floor is the part of the memory reserve that running guests may not grow into.
+func (g *Gate) floor() int64 { return min(g.policy.MemoryReserve/2, 512<<20) }
+
+// Starved reports that refusing is no longer enough, and a VM must go.
+func (g *Gate) Starved() bool { return pressed(g.measure().Memory, g.floor()) }
+
+// GuestMemory is a hard limit for all VMs together, for when they grow faster than
+// Starved is looked at.
+func (g *Gate) GuestMemory() int64 { return max(g.measure().Memory.Total-g.floor()/2, 0) }
 
 // Capacity reports each resource.
 func (g *Gate) Capacity() api.Capacity {

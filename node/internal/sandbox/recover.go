@@ -54,6 +54,7 @@ func Open(ctx context.Context, config Config) (*Manager, error) {
 		}
 	}
 	m.work.Go(m.keepHouse)
+	m.work.Go(m.guardMemory)
 	return m, nil
 }
 

@@ -1,0 +1,32 @@
+// Package test holds the checks of the repository as a whole.
+package test
+
+import (
+	"os/exec"
+	"strings"
+	"testing"
+)
+
+// layers ranks the top-level folders. A package imports only its own folder and those
+// of a lower rank.
+var layers = map[string]int{"api": 0, "internal": 1, "rootfs": 2, "kernel": 2, "imagebuild": 3, "node": 4, "cmd": 5, "test": 6}
+
+func TestImportsPointOneWay(t *testing.T) {
+	const module = "github.com/kilnvm/kiln/"
+	listing, err := exec.Command("go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"...").Output()
+	if err != nil || len(listing) == 0 {
+		t.Fatalf("go list: %v", err)
+	}
+	top := func(path string) string { return strings.Split(strings.TrimPrefix(path, module), "/")[0] }
+	for line := range strings.Lines(string(listing)) {
+		paths := strings.Fields(line)
+		if strings.HasSuffix(paths[0], "test") {
+			continue // support for tests, which no program links
+		}
+		for _, imported := range paths[1:] {
+			if from, to := top(paths[0]), top(imported); strings.HasPrefix(imported, module) && from != to && layers[to] >= layers[from] {
+				t.Errorf("%s imports %s", paths[0], imported)
+			}
+		}
+	}
+}
