@@ -10,8 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/store/storetest"
@@ -187,57 +185,4 @@ func TestUploadsAndDamage(t *testing.T) {
 	b.expect(askKeeper+"; wc -c </random", "kept\n10485760")
 	b.delete()
 	n.wantEmptyStore(t)
-}
-
-func TestAFullDisk(t *testing.T) {
-	testenv.Slow(t)
-	config := fmt.Sprintf("store = 'file://%s'\n", t.TempDir()) + smallSandboxes + "[admission]\ncpu_overcommit = 100\n"
-	dir := t.TempDir()
-	if err := unix.Mount("tmpfs", dir, "tmpfs", 0, "size=1g"); err != nil {
-		t.Skipf("a small disk needs the privilege to mount: %v", err)
-	}
-	t.Cleanup(func() { check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
-	// With next to no reserve, writes really fail instead of being refused.
-	n := newNode(t, config+"disk_reserve = '1'\n")
-	n.dataDir = filepath.Join(dir, "data")
-	n.start(t)
-	n.bakeBusybox(t)
-	filler := filepath.Join(dir, "filler")
-	leave := func(free int64) {
-		_ = os.Remove(filler)
-		var fs unix.Statfs_t
-		check(t, unix.Statfs(dir, &fs))
-		f := must(os.Create(filler))(t)
-		defer f.Close()
-		check(t, unix.Fallocate(int(f.Fd()), 0, 0, int64(fs.Bavail)*fs.Bsize-free))
-	}
-
-	b, doomed := n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})
-	b.startKeeper("before")
-	b.sh(tellKeeper("kept") + "; sync")
-	leave(1 << 20)
-	wantError(t, failure(n.Pause(t.Context(), b.ID, api.PauseRequest{})), api.CodeDiskPressure)
-	wantError(t, failure(n.Fork(t.Context(), b.ID, api.ForkRequest{})), api.CodeDiskPressure)
-	leave(0)
-	wantError(t, failure(n.CreateSandbox(t.Context(), api.CreateRequest{Template: busybox})), api.CodeDiskPressure)
-	n.stop(syscall.SIGKILL)
-	n.start(t)
-	doomed.delete()
-	check(t, os.Remove(filler))
-	n.wantNoStrays(t)
-	b.pause(stored)
-
-	// When the disk runs low, the local copy of what is stored makes way.
-	n.restartWith(t, config+"disk_reserve = '200MiB'\n")
-	snapshot := n.onlySnapshot(t)
-	leave(300 << 20)
-	eventually(t, func() error {
-		if _, err := os.Stat(snapshot); err == nil {
-			return errors.New("the local copy is not evicted")
-		}
-		return nil
-	})
-	check(t, os.Remove(filler))
-	b.resume()
-	b.expect(askKeeper, "kept")
 }

@@ -1,0 +1,84 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/rootfs"
+)
+
+// smallDisk mounts an empty ext4 of 1 GiB until the test ends.
+func smallDisk(t *testing.T) string {
+	image, dir := filepath.Join(t.TempDir(), "disk"), t.TempDir()
+	check(t, rootfs.Blank(t.Context(), image, 1<<30))
+	if output, err := exec.Command("mount", "-o", "loop", image, dir).CombinedOutput(); err != nil {
+		if os.Getenv("KILN_TEST_LAB") != "" {
+			t.Fatalf("mount: %v\n%s", err, output)
+		}
+		t.Skipf("a small disk needs root and a loop device: %s", output)
+	}
+	t.Cleanup(func() { check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	return dir
+}
+
+func TestAFullDisk(t *testing.T) {
+	testenv.Guests(t)
+	testenv.Slow(t)
+	config := fmt.Sprintf("store = 'file://%s'\n", t.TempDir()) + smallSandboxes + "[admission]\ncpu_overcommit = 100\n"
+	dir := smallDisk(t)
+	// With next to no reserve, writes really fail instead of being refused.
+	n := newNode(t, config+"disk_reserve = '1'\n")
+	n.dataDir = filepath.Join(dir, "data")
+	n.start(t)
+	n.bakeBusybox(t)
+	filler := filepath.Join(dir, "filler")
+	leave := func(free int64) {
+		_ = os.Remove(filler)
+		f := must(os.Create(filler))(t)
+		defer f.Close()
+		check(t, unix.Syncfs(int(f.Fd())))
+		var fs unix.Statfs_t
+		check(t, unix.Statfs(dir, &fs))
+		if err := unix.Fallocate(int(f.Fd()), 0, 0, int64(fs.Bavail)*fs.Bsize-free); !errors.Is(err, unix.ENOSPC) {
+			check(t, err)
+		}
+	}
+
+	b, doomed := n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})
+	b.startKeeper("before")
+	b.sh(tellKeeper("kept") + "; sync")
+	leave(1 << 20)
+	wantError(t, failure(n.Pause(t.Context(), b.ID, api.PauseRequest{})), api.CodeDiskPressure)
+	wantError(t, failure(n.Fork(t.Context(), b.ID, api.ForkRequest{})), api.CodeDiskPressure)
+	leave(0)
+	wantError(t, failure(n.CreateSandbox(t.Context(), api.CreateRequest{Template: busybox})), api.CodeDiskPressure)
+	n.stop(syscall.SIGKILL)
+	n.start(t)
+	doomed.delete()
+	check(t, os.Remove(filler))
+	n.wantNoStrays(t)
+	b.pause(stored)
+
+	// When the disk runs low, the local copy of what is stored makes way.
+	n.restartWith(t, config+"disk_reserve = '200MiB'\n")
+	snapshot := n.onlySnapshot(t)
+	leave(300 << 20)
+	eventually(t, func() error {
+		if _, err := os.Stat(snapshot); err == nil {
+			return errors.New("the local copy is not evicted")
+		}
+		return nil
+	})
+	check(t, os.Remove(filler))
+	b.resume()
+	b.expect(askKeeper, "kept")
+}
