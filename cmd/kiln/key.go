@@ -1,5 +1,79 @@
 package main
 
-import "github.com/spf13/cobra"
+import (
+	"github.com/spf13/cobra"
 
-func newKey() *cobra.Command { return &cobra.Command{Use: "key"} }
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
+)
+
+func newKey() *cobra.Command {
+	return newGroup("key", "Make and revoke API keys", newKeyCreate(), newKeyLs(), newKeyRevoke())
+}
+
+// addTenantFlag gives a verb --tenant, which withClient puts before KILN_TENANT.
+func addTenantFlag(cmd *cobra.Command) *cobra.Command {
+	cmd.Flags().String("tenant", "", "act as the tenant `NAME`; for operators")
+	return cmd
+}
+
+func newKeyCreate() *cobra.Command {
+	var (
+		request api.CreateKeyRequest
+		asJSON  bool
+	)
+	cmd := &cobra.Command{
+		Use:     "create [NAME]",
+		Short:   "Make a key and print it, this once",
+		Example: "  kiln key create ci --tenant acme\n  kiln key create dashboard --scope read-only",
+		Args:    arity(0, 1),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			if len(args) == 1 {
+				request.Name = args[0]
+			}
+			key, err := c.CreateKey(cmd.Context(), request)
+			if err != nil {
+				return err
+			}
+			return printResult(cmd, asJSON, key, key.Secret)
+		}),
+	}
+	cmd.Flags().Var(choice(&request.Scope, api.ScopeOperator, api.ScopeTenant, api.ScopeReadOnly), "scope", "what it may do; the default is tenant")
+	addJSONFlag(cmd.Flags(), &asJSON)
+	return addTenantFlag(cmd)
+}
+
+func newKeyLs() *cobra.Command {
+	var form listFlags
+	cmd := &cobra.Command{
+		Use:     "ls",
+		Aliases: []string{"list"},
+		Short:   "List a tenant's keys, oldest first",
+		Example: "  kiln key ls --tenant acme",
+		Args:    arity(0, 0),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
+			keys, err := c.ListKeys(cmd.Context())
+			if err != nil {
+				return err
+			}
+			return printList(cmd, form, keys, []string{"ID", "NAME", "SCOPE", "CREATED", "BY"}, func(k api.Key) []string {
+				return []string{k.ID, k.Name, string(k.Scope), display.When(k.CreatedAt), k.CreatedBy}
+			})
+		}),
+	}
+	form.add(cmd.Flags())
+	return addTenantFlag(cmd)
+}
+
+func newKeyRevoke() *cobra.Command {
+	return addTenantFlag(&cobra.Command{
+		Use:     "revoke ID...",
+		Aliases: []string{"rm"},
+		Short:   "Revoke keys and end their open requests",
+		Example: "  kiln key revoke 9f86d081884c7d65",
+		Args:    arity(1, many),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			return forEach(cmd, args, func(id string) error { return c.RevokeKey(cmd.Context(), id) })
+		}),
+	})
+}

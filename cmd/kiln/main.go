@@ -2,6 +2,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,7 +30,8 @@ func newRoot() *cobra.Command {
 		Long: `Kiln runs microVM sandboxes on your own servers.
 
 Commands reach the node at KILN_URL with KILN_API_KEY, trusting KILN_CA_FILE too.
-Without those they find this machine's node, in KILN_DATA_DIR or its usual folder.`,
+Without those they find this machine's node, in KILN_DATA_DIR or its usual folder.
+With KILN_TENANT, an operator acts as that tenant.`,
 		Example: `  kiln node &
   kiln template base
   kiln run base -- python -c 'print(6 * 7)'`,
@@ -50,7 +52,7 @@ Without those they find this machine's node, in KILN_DATA_DIR or its usual folde
 	section("Sandboxes", newRun(), newCreate(), newLs(), newInspect(), newUpdate(), newRm(), newEvents())
 	section("Inside a sandbox", newExec(), newShell(), newCp(), newPs(), newKill(), newLogs())
 	section("Snapshots", newPause(), newResume(), newFork(), newCheckpoint(), newRollback())
-	section("Network and secrets", newEgress(), newPortForward(), newSecret())
+	section("Network and secrets", newEgress(), newPortForward(), newURL(), newSecret())
 	section("Tenants", newTenant(), newKey(), newUsage())
 	section("Images", newTemplate(), newRootfs(), newKernel())
 	section("The host", newNode(), newStatus(), newDoctor(), newVersion())
@@ -126,7 +128,8 @@ func withClient(verb func(cmd *cobra.Command, c *api.Client, args []string) erro
 		if err != nil {
 			return err
 		}
-		return verb(cmd, c, args)
+		flag, _ := cmd.Flags().GetString("tenant") // few verbs have it
+		return verb(cmd, c.AsTenant(cmp.Or(flag, os.Getenv("KILN_TENANT"))), args)
 	}
 }
 

@@ -34,14 +34,17 @@ func newStatus() *cobra.Command {
 				{"Version", n.Version},
 				{"VMM", n.Platform.VMM + " " + n.Platform.Version},
 				{"Network", n.Platform.Network},
+				{"Key", fmt.Sprintf("%s, acting as %s", n.Scope, n.Tenant)},
 				{"Sandboxes", counts(n.Sandboxes)},
-				{"Refused", counts(n.Refused)},
+			}
+			if n.Scope == api.ScopeOperator {
+				facts = append(facts, []string{"Refused", counts(n.Refused)})
 			}
 			for _, warning := range n.Warnings {
 				facts = append(facts, []string{"Warning", warning})
 			}
 			out := cmd.OutOrStdout()
-			if err := display.Table(out, facts); err != nil {
+			if err := display.Table(out, facts); err != nil || n.Scope != api.ScopeOperator {
 				return err
 			}
 			fmt.Fprintln(out)

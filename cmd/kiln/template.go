@@ -28,11 +28,11 @@ func newTemplateLs() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			header := []string{"NAME", "CPUS", "MEMORY", "DISK", "KERNEL", "CREATED", "IMAGE"}
+			header := []string{"NAME", "CPUS", "MEMORY", "DISK", "KERNEL", "PUBLISHED", "CREATED", "IMAGE"}
 			return printList(cmd, form, templates, header, func(t api.Template) []string {
 				return []string{
 					t.Name, strconv.Itoa(t.CPUs), size.Format(t.MemoryBytes), size.Format(t.DiskBytes),
-					t.Kernel.Flavor, display.When(t.CreatedAt), t.Image,
+					t.Kernel.Flavor, strconv.FormatBool(t.Published), display.When(t.CreatedAt), t.Image,
 				}
 			})
 		}),

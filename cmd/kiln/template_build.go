@@ -70,14 +70,18 @@ func newTemplateBase() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "base",
 		Short:   "Bake the default template",
-		Long:    `Bake the default template, "base": Debian with bash, sudo, git, curl and Python.`,
+		Long:    `Bake the default template, "base": Debian with bash, sudo, git, curl and Python.
+An operator's is published to all tenants, unless --publish=false.`,
 		Example: "  kiln template base\n  kiln template base --cpus 2 --memory 2G",
 		Args:    arity(0, 0),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
 			// The image takes a while to make, so learn first whether anyone will take it.
-			_, err := c.Node(cmd.Context())
+			n, err := c.Node(cmd.Context())
 			if err != nil {
 				return err
+			}
+			if !cmd.Flags().Changed("publish") {
+				b.request.Publish = n.Scope == api.ScopeOperator && n.Tenant == api.DefaultTenant
 			}
 			b.request.Name = api.DefaultTemplate
 			b.request.Image, err = template.BaseImage(cmd.Context(), template.BaseOptions{Progress: progress(cmd)})

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -38,7 +39,10 @@ func (n *testNode) wantEmptyStore(t testing.TB) {
 	check(t, n.DeleteTemplate(t.Context(), busybox))
 	eventually(t, func() error {
 		files := n.storeFiles()
-		maps.DeleteFunc(files, func(_ string, size int64) bool { return size == 0 }) // locks
+		// Locks are empty. Usage and the tenant's CA outlive every sandbox.
+		maps.DeleteFunc(files, func(path string, size int64) bool {
+			return size == 0 || strings.Contains(path, "/store/usage/") || strings.HasSuffix(path, "/secrets/authority")
+		})
 		if len(files) > 0 {
 			return fmt.Errorf("the store still holds %v", files)
 		}

@@ -19,7 +19,7 @@ var leastScope = map[api.Scope][]string{
 	api.ScopeReadOnly: {
 		"get-node", "read-events", "get-usage", "list-tenants", "get-tenant",
 		"list-sandboxes", "get-sandbox", "read-console", "list-checkpoints", "list-templates", "get-template",
-		"list-secrets", "get-secret",
+		"list-secrets", "get-secret", "check-egress", "read-egress-log",
 	},
 	api.ScopeTenant: {
 		"create-sandbox", "update-sandbox", "delete-sandbox", "pause-sandbox", "resume-sandbox", "fork-sandbox",
@@ -29,6 +29,7 @@ var leastScope = map[api.Scope][]string{
 		"create-key", "list-keys", "revoke-key", "set-secret", "delete-secret",
 		"grant-ingress", "open-tunnel",
 	},
+	api.ScopeOperator: {"create-tenant", "update-tenant", "delete-tenant"},
 }
 
 // widening has each scope include those before it.

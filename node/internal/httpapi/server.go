@@ -54,9 +54,6 @@ const maxBody = 4 << 20
 
 // New registers every route.
 func New(config Config) *Server {
-	if config.Tenants == nil && config.Sandboxes != nil {
-		config.Tenants = config.Sandboxes.Tenants
-	}
 	s := &Server{Config: config, mux: http.NewServeMux(), scopes: map[string]api.Scope{"/": api.ScopeReadOnly}}
 	settings := huma.DefaultConfig("Kiln", "1")
 	settings.Info.Description = "Sandboxes for AI agents, as microVMs."

@@ -88,7 +88,7 @@ func offspring(parent *state.Sandbox) *state.Sandbox {
 			Tenant: parent.Tenant, Template: parent.Template, BuildID: parent.BuildID, Parent: parent.ID,
 			Labels: parent.Labels, Size: parent.Size, Lifecycle: parent.Lifecycle, Access: parent.Access, Secrets: parent.Secrets,
 		},
-		Identity: parent.Identity, Start: parent.Start, Kernel: parent.Kernel,
+		Identity: parent.Identity, Start: parent.Start, Kernel: parent.Kernel, Names: parent.Names,
 		Store: state.StoreStatus{ParentBase: cmp.Or(newestUploaded(parent), parent.Store.Base, parent.Store.ParentBase)},
 	}
 }

@@ -25,6 +25,9 @@ type Sandbox struct {
 	Identity microvm.Identity `json:"identity"`
 	// IngressToken opens the private ports. It is in no view.
 	IngressToken string `json:"ingress_token,omitempty"`
+	// Names are those for which the guest may have cached a stand-in address.
+	// Replaced, never changed.
+	Names []string `json:"names,omitempty"`
 	// Start and Kernel are the template's.
 	Start  string     `json:"start,omitempty"`
 	Kernel api.Kernel `json:"kernel"`

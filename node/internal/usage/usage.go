@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 	"sync"
 	"time"
 
@@ -52,11 +53,20 @@ func New(db *state.DB, objects store.Store, log *slog.Logger) *Ledger {
 	return &Ledger{db: db, store: objects, log: log, sent: map[state.Subject]int64{}}
 }
 
-// Egress counts bytes that a guest has sent. It never waits for the disk.
-func (l *Ledger) Egress(tenant, sandbox string, bytes int64) {
+// Egress counts bytes that a guest has sent: a sandbox by its id, or a bake as
+// template:NAME. It never waits for the disk.
+func (l *Ledger) Egress(tenant, guest string, bytes int64) {
+	if name, baking := strings.CutPrefix(guest, "template:"); baking {
+		l.addSent(state.Subject{Tenant: tenant, Template: name}, bytes)
+	} else {
+		l.addSent(state.Subject{Tenant: tenant, Sandbox: guest}, bytes)
+	}
+}
+
+func (l *Ledger) addSent(subject state.Subject, bytes int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.sent[state.Subject{Tenant: tenant, Sandbox: sandbox}] += bytes
+	l.sent[subject] += bytes
 }
 
 func (l *Ledger) saveEgress() error {
@@ -72,7 +82,7 @@ func (l *Ledger) saveEgress() error {
 	err := l.db.AddEgress(sent)
 	if err != nil {
 		for subject, bytes := range sent {
-			l.Egress(subject.Tenant, subject.Sandbox, bytes)
+			l.addSent(subject, bytes)
 		}
 	}
 	return err

@@ -1,0 +1,199 @@
+package usage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// flaky is a store whose writes can fail before or after they take effect.
+type flaky struct {
+	store.Store
+	down, mute bool
+	onList     func()
+}
+
+func (f *flaky) Put(ctx context.Context, key string, data []byte) error {
+	if f.down {
+		return store.ErrUnavailable
+	}
+	if err := f.Store.Put(ctx, key, data); err != nil || !f.mute {
+		return err
+	}
+	return store.ErrUnavailable
+}
+
+func (f *flaky) List(ctx context.Context, prefix string) ([]store.Object, error) {
+	if f.onList != nil {
+		f.onList()
+	}
+	return f.Store.List(ctx, prefix)
+}
+
+type fixture struct {
+	*Ledger
+	t       *testing.T
+	path    string
+	objects *flaky
+	now     time.Time
+}
+
+var epoch = time.Date(2030, time.January, 31, 20, 0, 0, 0, time.UTC)
+
+func newFixture(t *testing.T) *fixture {
+	objects, err := store.Open("file://"+t.TempDir(), store.S3Options{})
+	check(t, err)
+	f := &fixture{t: t, path: filepath.Join(t.TempDir(), "db"), objects: &flaky{Store: objects}, now: epoch}
+	f.restart()
+	t.Cleanup(func() { check(t, f.db.Close()) })
+	return f
+}
+
+// restart drops all that is in memory.
+func (f *fixture) restart() {
+	if f.Ledger != nil {
+		check(f.t, f.db.Close())
+	}
+	db, err := state.Open(f.path)
+	check(f.t, err)
+	db.Now = func() time.Time { return f.now }
+	f.Ledger = New(db, f.objects, slog.New(slog.DiscardHandler))
+}
+
+func (f *fixture) run(id string) *state.Sandbox {
+	s := &state.Sandbox{Sandbox: api.Sandbox{ID: id, Tenant: "acme", State: api.StateRunning, Size: api.Size{CPUs: 2, MemoryBytes: 100}}}
+	check(f.t, f.db.Save([]*state.Sandbox{s}))
+	return s
+}
+
+func (f *fixture) sum(from, to time.Time) api.Amounts {
+	f.t.Helper()
+	usage, err := f.Sum(f.t.Context(), Query{Tenant: "acme", UsageOptions: api.UsageOptions{From: from, To: to}})
+	check(f.t, err)
+	return usage.Total
+}
+
+func (f *fixture) flush() { check(f.t, errors.Join(f.seal(), f.ship(f.t.Context()))) }
+
+// The model is a list of what each hour cost.
+func TestEveryHourCountsOnceWhateverFails(t *testing.T) {
+	for seed := range uint64(3) {
+		f, random := newFixture(t), rand.New(rand.NewPCG(seed, 0))
+		var hours []api.Amounts
+		var sandboxes []*state.Sandbox
+		var sent int64
+		for step := range 120 {
+			switch random.IntN(7) {
+			case 0:
+				sandboxes = append(sandboxes, f.run(fmt.Sprint("s", step)))
+			case 1:
+				if len(sandboxes) > 0 {
+					s := sandboxes[random.IntN(len(sandboxes))]
+					if s.State, s.Pause = []api.State{api.StateRunning, api.StatePaused, state.Deleted}[random.IntN(3)], nil; s.State == api.StatePaused {
+						s.Pause = &state.Snapshot{Bytes: 7}
+					}
+					check(t, f.db.Save([]*state.Sandbox{s}))
+				}
+			case 2:
+				f.Egress("other", "s", 1)
+				check(t, f.seal())
+			case 3:
+				f.objects.down, f.objects.mute = random.IntN(3) == 0, random.IntN(2) == 0
+				_ = f.ship(t.Context())
+			case 4:
+				f.restart()
+			case 5:
+				// Egress is dated by its last byte, so each hour's is sealed apart.
+				f.Egress("acme", "s", 5)
+				check(t, f.seal())
+				sent += 5
+			}
+			hour := api.Amounts{EgressBytes: sent}
+			for _, s := range sandboxes {
+				if s.State == api.StateRunning {
+					hour = plus(hour, api.Amounts{CPUSeconds: 2 * 3600, MemoryByteSeconds: 100 * 3600})
+				} else if s.Pause != nil {
+					hour.StoredByteSeconds += 7 * 3600
+				}
+			}
+			hours, sent, f.now = append(hours, hour), 0, f.now.Add(time.Hour)
+
+			from := random.IntN(len(hours))
+			to := from + 1 + random.IntN(len(hours)-from)
+			var want api.Amounts
+			for _, hour := range hours[from:to] {
+				want = plus(want, hour)
+			}
+			if got := f.sum(epoch.Add(time.Duration(from)*time.Hour), epoch.Add(time.Duration(to)*time.Hour)); got != want {
+				t.Fatalf("seed %d, step %d: hours %d to %d sum to %+v, want %+v", seed, step, from, to, got, want)
+			}
+		}
+
+		// The store alone now has it all, for another node to read.
+		f.objects.down, f.objects.mute = false, false
+		f.flush()
+		other := newFixture(t)
+		other.objects.Store, other.now = f.objects.Store, f.now
+		if got, want := other.sum(epoch, f.now), f.sum(epoch, f.now); got != want || want.CPUSeconds == 0 {
+			t.Errorf("seed %d: another node sums %+v, want %+v", seed, got, want)
+		}
+	}
+}
+
+func TestWhatIsSealedDuringASumCountsOnce(t *testing.T) {
+	f := newFixture(t)
+	f.run("s")
+	f.now, f.objects.onList = epoch.Add(time.Minute), f.flush
+	if got := f.sum(epoch, f.now).CPUSeconds; got != 120 {
+		t.Errorf("got %v vCPU-seconds, want 120", got)
+	}
+}
+
+func TestAClockThatGoesBackCountsNothingTwice(t *testing.T) {
+	f := newFixture(t)
+	f.run("s")
+	for _, minute := range []time.Duration{10, 4, 8, 12} {
+		f.now = epoch.Add(minute * time.Minute)
+		f.flush()
+	}
+	if got := f.sum(epoch, f.now).CPUSeconds; got != 2*12*60 {
+		t.Errorf("got %v vCPU-seconds, want %d", got, 2*12*60)
+	}
+}
+
+func TestASumIsRefusedRatherThanWrong(t *testing.T) {
+	f := newFixture(t)
+	name := folder(epoch, "acme") + fmt.Sprintf(nameFormat, epoch.Unix(), epoch.Unix(), "x")
+	for want, test := range map[string]struct {
+		to      time.Time
+		content string
+	}{
+		"runs forwards": {to: epoch.Add(-time.Hour)},
+		"366 days":      {to: epoch.AddDate(2, 0, 0)},
+		"is damaged":    {content: `{"format":1,`},
+		"upgrade Kiln":  {content: `{"format":2,"spans":"other"}`},
+	} {
+		check(t, f.objects.Put(t.Context(), name, []byte(test.content)))
+		_, err := f.Sum(t.Context(), Query{Tenant: "acme", UsageOptions: api.UsageOptions{From: epoch, To: test.to}})
+		if err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
