@@ -62,7 +62,7 @@ func newPorts(agent *Agent) *Ports {
 }
 
 // Limit sets how many users Admit lets in at once, and the bandwidth that all
-// connections share in each direction, those that are open included.
+// connections share in each direction, open ones included. That must be above zero.
 func (p *Ports) Limit(users int, bytesPerSecond int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

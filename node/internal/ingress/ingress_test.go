@@ -51,6 +51,10 @@ func (p testPort) Explain(err error) error  { return err }
 func (p testPort) Close()                   { p.close() }
 
 func newRig(t *testing.T, application http.HandlerFunc) *rig {
+	return startRig(t, (*httptest.Server).Start, application)
+}
+
+func startRig(t *testing.T, start func(*httptest.Server), application http.HandlerFunc) *rig {
 	guest := httptest.NewServer(application)
 	transport := &http.Transport{DisableCompression: true, DialContext: func(context.Context, string, string) (net.Conn, error) {
 		return net.Dial("tcp", guest.Listener.Addr().String())
@@ -71,7 +75,8 @@ func newRig(t *testing.T, application http.HandlerFunc) *rig {
 		},
 	}
 	server.Stopping, r.stop = context.WithCancel(t.Context())
-	r.Server = httptest.NewServer(server.Before(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusTeapot) })))
+	r.Server = httptest.NewUnstartedServer(server.Before(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusTeapot) })))
+	start(r.Server)
 	t.Cleanup(func() {
 		r.Close()
 		guest.CloseClientConnections()
@@ -228,10 +233,18 @@ func TestAGuestSpeaksOnlyForItsPort(t *testing.T) {
 	}
 }
 
-// Each line is sent only once the one before has come back, so any buffering hangs.
 func TestStreamsFlowBothWaysUntilTheClientLeaves(t *testing.T) {
+	converse(t, (*httptest.Server).Start)
+	converse(t, func(s *httptest.Server) {
+		s.EnableHTTP2 = true
+		s.StartTLS()
+	})
+}
+
+// converse sends each line only once the one before has come back, so any buffering hangs.
+func converse(t *testing.T, start func(*httptest.Server)) {
 	left := make(chan struct{})
-	r := newRig(t, func(w http.ResponseWriter, r *http.Request) {
+	r := startRig(t, start, func(w http.ResponseWriter, r *http.Request) {
 		defer close(left)
 		_ = http.NewResponseController(w).EnableFullDuplex()
 		for lines := bufio.NewScanner(r.Body); http.NewResponseController(w).Flush() == nil && lines.Scan(); {
