@@ -60,11 +60,11 @@ type lease struct {
 func newVault(tenant string, config VaultConfig) (*vault, error) {
 	config.Mount = cmp.Or(config.Mount, "transit")
 	client, err := NewVaultClient(config)
+	if config.Key == "" {
+		err = errors.Join(err, errors.New("set vault.key to the name of a transit key"))
+	}
 	if err != nil {
 		return nil, err
-	}
-	if config.Key == "" {
-		return nil, errors.New("set vault.key to the name of a transit key")
 	}
 	return &vault{VaultConfig: client.config, tenant: tenant, client: client, now: time.Now}, nil
 }

@@ -9,6 +9,8 @@ import (
 	"net"
 	"net/http"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -25,6 +27,21 @@ const (
 
 // silent takes net/http's complaints, which can quote what a server sent.
 var silent = log.New(io.Discard, "", 0)
+
+// censorStandardLog deals with the one complaint that cannot be sent elsewhere: a
+// transport prints, to the standard logger, what a server sends past a reply's end.
+var censorStandardLog = sync.OnceFunc(func() { log.SetOutput(censor{log.Writer()}) })
+
+type censor struct{ io.Writer }
+
+func (c censor) Write(line []byte) (int, error) {
+	const complaint = "Unsolicited response received on idle HTTP channel"
+	if before, _, found := strings.Cut(string(line), complaint); found {
+		_, err := io.WriteString(c.Writer, before+complaint+"\n")
+		return len(line), err
+	}
+	return c.Writer.Write(line)
+}
 
 // An interceptor serves one guest. It looks its secrets up for every request, so
 // changes reach connections that are already open.

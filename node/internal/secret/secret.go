@@ -96,6 +96,7 @@ func Open(config Config) (_ *Service, err error) {
 			s.authorities[tenant], _ = decodeAuthority(tenant, content)
 		}
 	}
+	censorStandardLog()
 	s.life, s.end = context.WithCancel(context.Background())
 	s.work.Go(s.keepFresh)
 	return s, nil
