@@ -1,12 +1,162 @@
 package main
 
 import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/kilnvm/kiln/api"
 )
 
-func addEgressFlags(flags *pflag.FlagSet, to **api.EgressPolicy) {}
+// policyFlag makes a policy when the first of its flags is given.
+type policyFlag struct {
+	to   **api.EgressPolicy
+	kind string
+	set  func(*api.EgressPolicy, string) error
+}
 
-func newEgress() *cobra.Command { return &cobra.Command{Use: "egress"} }
+func (f policyFlag) Type() string { return f.kind }
+func (policyFlag) String() string { return "" }
+
+func (f policyFlag) Set(text string) error {
+	*f.to = cmp.Or(*f.to, &api.EgressPolicy{})
+	return f.set(*f.to, text)
+}
+
+func addEgressFlags(flags *pflag.FlagSet, to **api.EgressPolicy) {
+	flags.Var(policyFlag{to, "open|allowlist|closed", func(p *api.EgressPolicy, text string) error {
+		return choice(&p.Mode, api.EgressOpen, api.EgressAllowlist, api.EgressClosed).Set(text)
+	}}, "egress", "what it may reach; the egress flags together replace its whole policy")
+	flags.Var(policyFlag{to, "rules", func(p *api.EgressPolicy, text string) error {
+		p.Allow = append(p.Allow, strings.Split(text, ",")...)
+		return nil
+	}}, "allow", "let it reach only these, such as pypi.org,*.github.com:443,8.8.8.0/24")
+	flags.Var(policyFlag{to, "rules", func(p *api.EgressPolicy, text string) error {
+		p.Deny = append(p.Deny, strings.Split(text, ",")...)
+		return nil
+	}}, "deny", "never let it reach these")
+	flags.VarPF(policyFlag{to, "bool", func(p *api.EgressPolicy, text string) (err error) {
+		p.Strict, err = strconv.ParseBool(text)
+		return err
+	}}, "strict", "", "end its TLS at the node, to check the Host of each request").NoOptDefVal = "true"
+}
+
+func newEgress() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "egress",
+		Short:   "See what sandboxes may reach, and what they did",
+		Long:    "Ask an egress policy about a destination, or read the log of its decisions.\nA policy is set by the flags --egress, --allow, --deny and --strict of create, run and update.",
+		Example: "  kiln egress check $id pypi.org\n  kiln egress log $id --denied",
+	}
+	cmd.AddCommand(newEgressCheck(), newEgressLog())
+	return cmd
+}
+
+func newEgressCheck() *cobra.Command {
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:   "check [ID] DESTINATION",
+		Short: "Ask a policy about a destination, without dialling it",
+		Long: "Ask a sandbox's policy, or the default one, about [udp://]HOST[:PORT]. The default port is 443.\n" +
+			"The status is 1 if the destination is refused.",
+		Example: "  kiln egress check $id pypi.org\n  kiln egress check 10.0.0.5:5432",
+		Args:    arity(1, 2),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			if len(args) == 1 {
+				args = []string{"", args[0]}
+			}
+			verdict, err := c.CheckEgress(cmd.Context(), args[0], args[1])
+			if err != nil {
+				return err
+			}
+			if verdict.Allowed {
+				return printResult(cmd, asJSON, verdict, "allowed, at "+verdict.Address)
+			}
+			return cmp.Or(printResult(cmd, asJSON, verdict, "denied: "+verdict.Reason), error(exitStatus(1)))
+		}),
+	}
+	addJSONFlag(cmd.Flags(), &asJSON)
+	return cmd
+}
+
+func newEgressLog() *cobra.Command {
+	var (
+		options api.EgressLogOptions
+		asJSON  bool
+	)
+	cmd := &cobra.Command{
+		Use:     "log [ID]",
+		Short:   "Print the node's egress decisions, oldest first",
+		Long:    "Print what the node admitted and refused, for one sandbox or all. An operator sees every tenant.",
+		Example: "  kiln egress log $id --denied\n  kiln egress log --host 203.0.113.9 --source-port 41522\n  kiln egress log --since 1h --json >egress.jsonl",
+		Args:    arity(0, 1),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			if len(args) == 1 {
+				options.Sandbox = args[0]
+			}
+			for decision, err := range c.EgressLog(cmd.Context(), options) {
+				switch {
+				case err != nil:
+				case asJSON:
+					err = json.NewEncoder(cmd.OutOrStdout()).Encode(decision)
+				default:
+					err = printLine(cmd, describeDecision(decision))
+				}
+				if err != nil {
+					return err
+				}
+			}
+			return nil
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&options.Tenant, "tenant", "", "only the tenant `NAME`")
+	flags.StringVar(&options.Host, "host", "", "only those for `HOST`, a name or an address")
+	flags.Uint16Var(&options.SourcePort, "source-port", 0, "only connections from the node's `PORT`")
+	flags.Var(agoFlag{&options.Since}, "since", "from this time, or this long ago")
+	flags.Var(agoFlag{&options.Until}, "until", "up to this time, or this long ago")
+	flags.BoolVar(&options.Denied, "denied", false, "only refusals")
+	flags.BoolVar(&asJSON, "json", false, "print each decision as a line of JSON")
+	return cmd
+}
+
+func describeDecision(d api.EgressDecision) string {
+	words := []string{d.Time.Format(time.RFC3339), d.Tenant, d.Sandbox, "denied", d.Protocol, d.Name}
+	if d.Allowed {
+		words[3] = "allowed"
+	}
+	if d.Port != 0 {
+		words = append(words, net.JoinHostPort(d.Address, strconv.Itoa(int(d.Port))))
+	}
+	if d.Source != "" {
+		words = append(words, "from "+d.Source)
+	}
+	if words = append(words, d.Reason); d.Omitted > 0 {
+		words = append(words, fmt.Sprintf("(after %d not logged)", d.Omitted))
+	}
+	return strings.Join(slices.DeleteFunc(words, func(w string) bool { return w == "" }), "  ")
+}
+
+// agoFlag is a time, or a duration before now.
+type agoFlag struct{ to *time.Time }
+
+func (agoFlag) Type() string   { return "time" }
+func (agoFlag) String() string { return "" }
+
+func (f agoFlag) Set(text string) (err error) {
+	if seconds, err := parseSeconds(text); err == nil {
+		*f.to = time.Now().Add(-time.Duration(seconds * float64(time.Second)))
+	} else if *f.to, err = time.Parse(time.RFC3339, text); err != nil {
+		return errors.New("write a time such as 2026-01-31T14:00:00Z, or how long ago, such as 15m or 2d")
+	}
+	return nil
+}

@@ -23,7 +23,7 @@ func furnish(owner int) error {
 	}
 	defer h.Close()
 
-	loopback := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}
+	loopback := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loopbackIndex}}
 	if err := h.LinkSetUp(loopback); err != nil {
 		return fmt.Errorf("raise the loopback: %w", err)
 	}
@@ -34,17 +34,23 @@ func furnish(owner int) error {
 	}
 	// Every other address is the namespace's own, so what the guest sends is
 	// refused at once instead of being dropped until it times out.
-	everywhere := &netlink.Route{
-		Dst:       &net.IPNet{IP: net.IPv4zero, Mask: net.CIDRMask(0, 32)},
-		LinkIndex: loopback.Index,
-		Type:      unix.RTN_LOCAL,
-		Scope:     netlink.SCOPE_HOST,
-		Table:     unix.RT_TABLE_MAIN,
-	}
-	if err := h.RouteAdd(everywhere); err != nil {
+	if err := h.RouteAdd(everywhere(unix.RT_TABLE_MAIN)); err != nil {
 		return fmt.Errorf("add the local route: %w", err)
 	}
 	return nil
+}
+
+const loopbackIndex = 1
+
+// everywhere is a route that makes every address local.
+func everywhere(table int) *netlink.Route {
+	return &netlink.Route{
+		Dst:       &net.IPNet{IP: net.IPv4zero, Mask: net.CIDRMask(0, 32)},
+		LinkIndex: loopbackIndex,
+		Type:      unix.RTN_LOCAL,
+		Scope:     netlink.SCOPE_HOST,
+		Table:     table,
+	}
 }
 
 func addTap(h *netlink.Handle, name string, link protocol.Link, owner int) error {

@@ -1,3 +1,53 @@
 package httpapi
 
-func (s *Server) egressRoutes() {}
+import (
+	"context"
+	"time"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/kilnvm/kiln/api"
+)
+
+func (s *Server) egressRoutes() {
+	register(s, route{pattern: "GET /v1/egress/check", id: "check-egress", summary: "Ask a policy about a destination, without dialling it"},
+		func(ctx context.Context, in *checkEgress) (*body[api.EgressVerdict], error) {
+			return answer(s.Sandboxes.CheckEgress(ctx, tenant(ctx), in.Sandbox, in.Destination))
+		})
+	register(s, route{
+		pattern: "GET /v1/egress/log", id: "read-egress-log", summary: "Read this node's egress decisions, oldest first",
+		response: linesOf[api.EgressDecision](s),
+	}, s.egressLog)
+}
+
+type checkEgress struct {
+	Destination string `query:"destination" required:"true" maxLength:"300" doc:"[udp://]HOST[:PORT]. The default port is 443."`
+	Sandbox     string `query:"sandbox" doc:"Whose policy to ask. Without one, the default policy."`
+}
+
+type readEgressLog struct {
+	Tenant     string    `query:"tenant" doc:"An operator sees every tenant unless one is named. Others see only their own."`
+	Sandbox    string    `query:"sandbox" doc:"It may have been deleted."`
+	Host       string    `query:"host" doc:"A name or an address."`
+	SourcePort uint16    `query:"source_port" doc:"The node's port, as an abuse report gives it."`
+	Since      time.Time `query:"since"`
+	Until      time.Time `query:"until"`
+	Denied     bool      `query:"denied" doc:"Only refusals."`
+}
+
+func (s *Server) egressLog(ctx context.Context, in *readEgressLog) (*huma.StreamResponse, error) {
+	options := api.EgressLogOptions(*in)
+	if !caller(ctx).Operator {
+		if in.Tenant != "" && in.Tenant != tenant(ctx) {
+			return nil, api.Errorf(api.CodeForbidden, "only an operator's key reads the log of another tenant")
+		}
+		options.Tenant = tenant(ctx)
+	}
+	return lines(func(send func(any) bool) {
+		ctx, cancel := s.untilStopping(ctx)
+		defer cancel()
+		if err := s.Sandboxes.Egress.Decisions.Read(ctx, options, func(d api.EgressDecision) bool { return send(d) }); err != nil {
+			send(api.EgressDecision{Error: s.problem(ctx, err)})
+		}
+	}), nil
+}

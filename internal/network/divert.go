@@ -1,0 +1,149 @@
+package network
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"syscall"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+)
+
+// Resolver is the guest's DNS server. The sockets that take the rest of its traffic
+// are the very same, so a namespace has no other open port.
+var Resolver = netip.AddrPortFrom(netip.MustParseAddr(protocol.WorkloadLink.HostIP), 53)
+
+// A Diversion receives all TCP and UDP that the workload sends, to whatever address.
+// While a namespace has none, the workload's connections are refused.
+type Diversion struct {
+	// TCP's connections have the guest's destination as their local address.
+	TCP *net.TCPListener
+
+	udp *net.UDPConn
+	ns  *Namespace
+}
+
+// socketBuffer bounds what the kernel holds for each of a guest's sockets, in each
+// direction. The link has no latency that would call for more.
+const socketBuffer = 256 << 10
+
+// Divert opens a namespace's diversion, whether or not an earlier node had one there.
+func (ns *Namespace) Divert() (*Diversion, error) {
+	d := &Diversion{ns: ns}
+	err := ns.Do(func() error {
+		if err := errors.Join(routeLocally(), installRules()); err != nil {
+			return err
+		}
+		config := transparent()
+		tcp, err := config.Listen(context.Background(), "tcp4", Resolver.String())
+		if err != nil {
+			return err
+		}
+		udp, err := config.ListenPacket(context.Background(), "udp4", Resolver.String())
+		if err != nil {
+			return errors.Join(err, tcp.Close())
+		}
+		d.TCP, d.udp = tcp.(*net.TCPListener), udp.(*net.UDPConn)
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("divert the guest's traffic, for which the host's kernel needs nf_tables, nft_tproxy and policy routing: %w", err)
+	}
+	return d, nil
+}
+
+// Close closes the diversion's own sockets.
+func (d *Diversion) Close() error { return errors.Join(d.TCP.Close(), d.udp.Close()) }
+
+func transparent() *net.ListenConfig {
+	config := &net.ListenConfig{
+		KeepAlive: -1, // probes would wake an idle guest
+		Control: func(network, _ string, raw syscall.RawConn) (err error) {
+			controlErr := raw.Control(func(fd uintptr) {
+				set := func(level, option, value int) error { return unix.SetsockoptInt(int(fd), level, option, value) }
+				err = errors.Join(
+					set(unix.SOL_IP, unix.IP_TRANSPARENT, 1), set(unix.SOL_SOCKET, unix.SO_REUSEADDR, 1),
+					set(unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer), set(unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer),
+					unix.BindToDevice(int(fd), WorkloadTap))
+				if network == "udp4" {
+					err = errors.Join(err, set(unix.SOL_IP, unix.IP_RECVORIGDSTADDR, 1))
+				}
+			})
+			return errors.Join(controlErr, err)
+		},
+	}
+	config.SetMultipathTCP(false)
+	return config
+}
+
+// routeLocally keeps whatever the workload sends inside the namespace's own stack.
+// Without it, a host that forwards would pass packets on to the control link.
+func routeLocally() error {
+	const table = 100
+	h, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return err
+	}
+	defer h.Close()
+	if err := h.RouteReplace(everywhere(table)); err != nil {
+		return fmt.Errorf("add the workload's route: %w", err)
+	}
+	rule := netlink.NewRule()
+	rule.IifName, rule.Table, rule.Priority = WorkloadTap, table, table
+	if err := h.RuleAdd(rule); err != nil && !errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("add the workload's routing rule: %w", err)
+	}
+	return nil
+}
+
+// installRules replaces the namespace's rules, in one transaction, by:
+//
+//	iifname != workload0  accept
+//	ip saddr != GUEST     drop
+//	ip daddr HOST         accept
+//	meta l4proto tcp      tproxy to :53 accept
+//	meta l4proto udp      tproxy to :53 accept
+//	meta l4proto icmp     drop    # or the namespace would answer a ping for anyone
+func installRules() error {
+	conn, err := nftables.New()
+	if err != nil {
+		return err
+	}
+	table := conn.AddTable(&nftables.Table{Name: "kiln", Family: nftables.TableFamilyIPv4})
+	conn.FlushTable(table)
+	chain := conn.AddChain(&nftables.Chain{
+		Name: "divert", Table: table, Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityMangle,
+	})
+	add := func(load expr.Any, op expr.CmpOp, value []byte, then ...expr.Any) {
+		match := []expr.Any{load, &expr.Cmp{Op: op, Register: 1, Data: value}}
+		conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(match, then...)})
+	}
+	address := func(offset uint32) expr.Any {
+		return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: 4}
+	}
+	const source, destination = 12, 16
+	accept, drop := &expr.Verdict{Kind: expr.VerdictAccept}, &expr.Verdict{Kind: expr.VerdictDrop}
+	transport := &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}
+
+	add(&expr.Meta{Key: expr.MetaKeyIIFNAME, Register: 1}, expr.CmpOpNeq, []byte(WorkloadTap+"\x00"), accept)
+	add(address(source), expr.CmpOpNeq, net.ParseIP(protocol.WorkloadLink.GuestIP).To4(), drop)
+	add(address(destination), expr.CmpOpEq, Resolver.Addr().AsSlice(), accept)
+	for _, number := range []byte{unix.IPPROTO_TCP, unix.IPPROTO_UDP} {
+		add(transport, expr.CmpOpEq, []byte{number},
+			&expr.Immediate{Register: 1, Data: binary.BigEndian.AppendUint16(nil, Resolver.Port())},
+			&expr.TProxy{Family: unix.NFPROTO_IPV4, RegPort: 1}, accept)
+	}
+	add(transport, expr.CmpOpEq, []byte{unix.IPPROTO_ICMP}, drop)
+	if err := conn.Flush(); err != nil {
+		return fmt.Errorf("install the rules: %w", err)
+	}
+	return nil
+}

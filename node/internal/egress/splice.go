@@ -1,0 +1,116 @@
+package egress
+
+import (
+	"errors"
+	"net"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// chunk is the most that moves at once, and so the burst of a bandwidth limit.
+const chunk = 256 << 10
+
+// splice moves bytes between two sockets, inside the kernel, until from ends. It calls
+// pace with the size of each chunk before passing it on.
+//
+// The standard library splices too, but tells nothing until the end, and holds a pipe
+// while a connection is idle.
+func splice(to, from *net.TCPConn, pace func(int) error) error {
+	source, err := from.SyscallConn()
+	if err != nil {
+		return err
+	}
+	sink, err := to.SyscallConn()
+	if err != nil {
+		return err
+	}
+	for {
+		p, n, err := fill(source)
+		if n == 0 {
+			return err
+		}
+		if err = pace(n); err == nil {
+			err = p.drain(sink, n)
+		}
+		if err != nil {
+			p.close()
+			return err
+		}
+		p.release()
+	}
+}
+
+type pipe struct{ read, write int }
+
+// sparePipes are empty.
+var sparePipes = make(chan pipe, 16)
+
+func takePipe() (pipe, error) {
+	select {
+	case p := <-sparePipes:
+		return p, nil
+	default:
+	}
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
+		return pipe{}, os.NewSyscallError("pipe", err)
+	}
+	_, _ = unix.FcntlInt(uintptr(ends[0]), unix.F_SETPIPE_SZ, chunk) // a smaller one works too
+	return pipe{ends[0], ends[1]}, nil
+}
+
+func (p pipe) release() {
+	select {
+	case sparePipes <- p:
+	default:
+		p.close()
+	}
+}
+
+func (p pipe) close() {
+	_ = unix.Close(p.read)
+	_ = unix.Close(p.write)
+}
+
+// fill waits for bytes and returns them in a pipe. With none, there is no pipe.
+func fill(source syscall.RawConn) (p pipe, n int, err error) {
+	waitErr := source.Read(func(fd uintptr) bool {
+		if p, err = takePipe(); err != nil {
+			return true
+		}
+		if n, err = move(int(fd), p.write, chunk); n == 0 {
+			p.release()
+		}
+		return !errors.Is(err, unix.EAGAIN)
+	})
+	if waitErr != nil {
+		err = waitErr
+	}
+	return p, n, err
+}
+
+func (p pipe) drain(sink syscall.RawConn, n int) (err error) {
+	waitErr := sink.Write(func(fd uintptr) bool {
+		for err = nil; n > 0 && err == nil; {
+			var moved int
+			moved, err = move(p.read, int(fd), n)
+			n -= moved
+		}
+		return !errors.Is(err, unix.EAGAIN)
+	})
+	if waitErr != nil {
+		return waitErr
+	}
+	return err
+}
+
+func move(from, to, most int) (int, error) {
+	for {
+		n, err := unix.Splice(from, nil, to, nil, most, unix.SPLICE_F_MOVE|unix.SPLICE_F_NONBLOCK)
+		if !errors.Is(err, unix.EINTR) {
+			return int(max(n, 0)), err
+		}
+	}
+}
