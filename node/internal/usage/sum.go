@@ -3,15 +3,11 @@ package usage
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"maps"
-	"path"
 	"slices"
 	"sync"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -40,20 +36,20 @@ func (l *Ledger) Sum(ctx context.Context, q Query) (*api.Usage, error) {
 	if err := q.resolve(now); err != nil {
 		return nil, err
 	}
-	t := &tally{Query: q, seen: map[string]bool{}, lines: map[state.Subject]api.Amounts{}}
+	t := newTally(q)
 	if t.From.Before(q.Since) {
-		t.From = q.Since
+		t.From = q.Since.UTC()
 	}
 	for i := range local.Open {
 		local.Open[i].End = now
 	}
-	t.add(state.Batch{Spans: append(local.Open, local.Ended...)})
+	t.add(state.Batch{Spans: slices.Concat(local.Open, local.Ended)})
 	for _, batch := range local.Outbox {
 		t.add(batch)
 	}
 	// Another node's clock may be a little ahead.
 	for d := t.From.Truncate(day); d.Before(t.To) && d.Before(now.Add(day)); d = d.Add(day) {
-		if err := l.addDay(ctx, t, d, local.Round); err != nil {
+		if err := l.addDay(ctx, t, d, local); err != nil {
 			return nil, fmt.Errorf("read usage from the store: %w", err)
 		}
 	}
@@ -81,41 +77,6 @@ func (q *Query) resolve(now time.Time) error {
 	return nil
 }
 
-// addDay adds a day's batches, but not this node's from after round: their spans
-// were counted before they were sealed.
-func (l *Ledger) addDay(ctx context.Context, t *tally, d time.Time, round uint64) error {
-	objects, err := l.store.List(ctx, folder(d, t.Tenant))
-	if err != nil {
-		return err
-	}
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(parallel)
-	for _, object := range objects {
-		var first, last int64
-		var id string
-		if _, err := fmt.Sscanf(path.Base(object.Key), nameFormat, &first, &last, &id); err != nil || last < t.From.Unix() || first > t.To.Unix() {
-			continue
-		}
-		group.Go(func() error {
-			content, _, err := l.store.Get(ctx, object.Key)
-			if err != nil {
-				return err
-			}
-			var batch state.Batch
-			switch err := json.Unmarshal(content, &batch); {
-			case batch.Format > format:
-				return fmt.Errorf("%s has format %d and this Kiln reads up to %d; upgrade Kiln", object.Key, batch.Format, format)
-			case err != nil || batch.ID == "":
-				return fmt.Errorf("%s is damaged; put back a copy, or delete it to sum without it", object.Key)
-			case batch.Node != l.db.NodeID || batch.Round <= round:
-				t.add(batch)
-			}
-			return nil
-		})
-	}
-	return group.Wait()
-}
-
 type tally struct {
 	Query
 
@@ -124,6 +85,11 @@ type tally struct {
 	lines map[state.Subject]api.Amounts
 }
 
+func newTally(q Query) *tally {
+	return &tally{Query: q, seen: map[string]bool{}, lines: map[state.Subject]api.Amounts{}}
+}
+
+// add is safe for concurrent use.
 func (t *tally) add(batch state.Batch) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -132,17 +98,18 @@ func (t *tally) add(batch state.Batch) {
 	}
 	t.seen[batch.ID] = true
 	for _, span := range batch.Spans {
-		if t.Tenant != "" && span.Tenant != t.Tenant || t.Sandbox != "" && span.Sandbox != t.Sandbox {
-			continue
-		}
-		line := span.Subject
-		if !t.BySandbox {
-			line = state.Subject{Tenant: span.Tenant}
-		}
-		if amounts := within(span, t.From, t.To); amounts != (api.Amounts{}) {
-			t.lines[line] = plus(t.lines[line], amounts)
-		}
+		t.addAmounts(span.Subject, within(span, t.From, t.To))
 	}
+}
+
+func (t *tally) addAmounts(s state.Subject, amounts api.Amounts) {
+	if t.Tenant != "" && s.Tenant != t.Tenant || t.Sandbox != "" && s.Sandbox != t.Sandbox || amounts == (api.Amounts{}) {
+		return
+	}
+	if !t.BySandbox {
+		s = state.Subject{Tenant: s.Tenant}
+	}
+	t.lines[s] = plus(t.lines[s], amounts)
 }
 
 // within is the part of a span that lies in [from, to).

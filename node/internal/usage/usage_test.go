@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -28,6 +29,12 @@ type flaky struct {
 	store.Store
 	down, mute bool
 	onList     func()
+	reads      atomic.Int32
+}
+
+func (f *flaky) Get(ctx context.Context, key string) ([]byte, store.Version, error) {
+	f.reads.Add(1)
+	return f.Store.Get(ctx, key)
 }
 
 func (f *flaky) Put(ctx context.Context, key string, data []byte) error {
@@ -164,6 +171,31 @@ func TestWhatIsSealedDuringASumCountsOnce(t *testing.T) {
 	if got := f.sum(epoch, f.now).CPUSeconds; got != 120 {
 		t.Errorf("got %v vCPU-seconds, want 120", got)
 	}
+}
+
+func TestAFinishedDayIsReadOnceUnlessABatchComesLate(t *testing.T) {
+	f, late := newFixture(t), newFixture(t)
+	late.objects.Store = f.objects.Store
+	f.run("s")
+	late.run("t")
+	for range 5 {
+		f.now = f.now.Add(time.Hour)
+		f.flush()
+	}
+	expect := func(hours float64, reads int32) {
+		t.Helper()
+		f.objects.reads.Store(0)
+		got := f.sum(epoch.Truncate(day), epoch.Truncate(day).Add(day)).CPUSeconds
+		if got != hours*2*3600 || f.objects.reads.Load() != reads {
+			t.Errorf("got %v vCPU-seconds in %d reads, want %v hours in %d", got, f.objects.reads.Load(), hours, reads)
+		}
+	}
+	expect(4, 1+4)
+	expect(4, 1)
+	late.now = f.now
+	late.flush()
+	expect(8, 1+5)
+	expect(8, 1)
 }
 
 func TestAClockThatGoesBackCountsNothingTwice(t *testing.T) {
