@@ -11,6 +11,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"os"
 	"strings"
 	"sync"
 	"syscall"
@@ -338,6 +339,9 @@ func TestIngress(t *testing.T) {
 
 func TestIngressFollowsKeysAndTenants(t *testing.T) {
 	testenv.Slow(t)
+	if os.Getenv("KILN_TEST_LAB") != "" {
+		t.Skip("does not depend on the VMM, and a template of its own is slow to bake in the lab")
+	}
 	n, name := shared(t), "ingress-"+strings.ToLower(rand.Text()[:8])
 	must(n.CreateTenant(t.Context(), api.CreateTenantRequest{Name: name}))(t)
 	t.Cleanup(func() { check(t, n.DeleteTenant(context.Background(), name)) })

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -27,16 +28,17 @@ func wantAtLeast(t testing.TB, what string, least time.Duration, f func()) {
 }
 
 // readDisk reads past the guest's cache, from the image or from the private disk.
-func (b box) readDisk(image bool, blocks string) {
+func (b box) readDisk(image bool, times int, blocks string) {
 	b.t.Helper()
 	readOnly := map[bool]string{true: "1", false: "0"}[image]
-	b.sh(`dd iflag=direct of=/dev/null if=/dev/$(grep -l ` + readOnly + ` /sys/block/vd*/ro | cut -d/ -f4) ` + blocks)
+	b.sh(fmt.Sprintf(`disk=/dev/$(grep -l %s /sys/block/vd*/ro | cut -d/ -f4)
+		for i in $(seq %d); do dd iflag=direct of=/dev/null if=$disk %s || exit; done`, readOnly, times, blocks))
 }
 
-// wantFewDiskOps expects 20 a second, after a burst of at most as many.
+// wantFewDiskOps expects 20 a second, after Firecracker's burst of up to 40.
 func (b box) wantFewDiskOps() {
 	b.t.Helper()
-	wantAtLeast(b.t, "reading 50 blocks of the image", 1400*time.Millisecond, func() { b.readDisk(true, "bs=4k count=50") })
+	wantAtLeast(b.t, "reading 80 blocks of the image", 1900*time.Millisecond, func() { b.readDisk(true, 1, "bs=4k count=80") })
 }
 
 func (b box) limit(limits api.Limits) {
@@ -72,12 +74,12 @@ func TestDiskLimits(t *testing.T) {
 	slow, fast := api.Limits{DiskBytesPerSecond: 1 << 20}, api.Limits{DiskBytesPerSecond: 512 << 20}
 	wantSlow := func(b box) {
 		t.Helper()
-		wantAtLeast(t, "reading 3 MiB", 1700*time.Millisecond, func() { b.readDisk(false, "bs=128k count=24") })
+		wantAtLeast(t, "reading 4 MiB", 1700*time.Millisecond, func() { b.readDisk(false, 1, "bs=128k count=32") })
 	}
 	wantFast := func(b box) {
 		t.Helper()
-		took := timed(func() { b.readDisk(false, "bs=1M count=200") })
-		if t.Logf("reading 200 MiB took %v", took); took > 190*time.Second {
+		took := timed(func() { b.readDisk(false, 16, "bs=1M count=8") })
+		if t.Logf("reading 128 MiB took %v", took); took > 120*time.Second {
 			t.Error("the limit was not lifted")
 		}
 	}

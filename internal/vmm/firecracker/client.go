@@ -108,8 +108,9 @@ func (c *client) limitDisks(ctx context.Context, limit vmm.DiskLimit) error {
 	return nil
 }
 
-// rateLimiter has buckets that hold a second's worth. One of size zero is switched
-// off. A snapshot keeps them.
+// rateLimiter has buckets that hold a second's worth. Firecracker refills one only
+// when it is empty, so a burst can be twice that. One of size zero is switched off.
+// A snapshot keeps them.
 func rateLimiter(limit vmm.DiskLimit) *models.RateLimiter {
 	second := new(int64(1000))
 	return &models.RateLimiter{
