@@ -24,16 +24,37 @@ export KILN_DATA_DIR=$work/data
 finish() {
 	trap '' INT TERM
 	kiln ls -q 2>/dev/null | xargs -r kiln rm || true
-	kill "$node" 2>/dev/null || true
-	wait "$node" || true
+	for process in $node $site; do
+		kill "$process" 2>/dev/null || true
+		wait "$process" || true
+	done
 	rm -rf "$work"
 }
-
-# In a session of its own, the node is still there after Ctrl-C to delete the sandboxes.
-setsid kiln node --config /dev/null --data-dir "$KILN_DATA_DIR" --listen 127.0.0.1:0 2>"$work/node.log" &
-node=$!
+node='' site=''
 trap finish EXIT
 trap 'exit 130' INT TERM
+
+# The step about secrets needs a site, https://api.demo.test. The node may reach it on
+# loopback, and has it as its only DNS server.
+: >"$work/node.toml"
+https_port=
+if openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=api.demo.test \
+	-addext subjectAltName=DNS:api.demo.test -keyout "$work/site.key" -out "$work/site.crt" 2>/dev/null; then
+	mkfifo "$work/ports"
+	python3 "$(dirname "$0")/demo-site.py" "$work/site.crt" "$work/site.key" >"$work/ports" 2>"$work/site.log" &
+	site=$!
+	if read -r https_port dns_port <"$work/ports"; then
+		cat >"$work/node.toml" <<-END
+			egress.dns = ["127.0.0.1:$dns_port"]
+			egress.open = ["127.0.0.1:$https_port"]
+			secrets.ca_file = "$work/site.crt"
+		END
+	fi
+fi
+
+# In a session of its own, the node is still there after Ctrl-C to delete the sandboxes.
+setsid kiln node --config "$work/node.toml" --data-dir "$KILN_DATA_DIR" --listen 127.0.0.1:0 2>"$work/node.log" &
+node=$!
 
 heading() { printf '\n== %s\n' "$1"; }
 
@@ -77,6 +98,23 @@ timed 'fork into two' kiln fork "$id" -n 2
 for child in $output; do
 	echo "$child: $(count "$child")"
 done
+
+heading 'Use a secret that the sandbox never sees'
+if grep -q 'allows no egress' "$work/status"; then
+	echo 'Skipped: this node has no egress, which needs root and network namespaces.'
+elif [ -z "$https_port" ]; then
+	echo 'Skipped: the server for this step needs python3 and openssl.'
+else
+	token=demo-$(openssl rand -hex 8)
+	echo "\$ echo $token | kiln secret set TOKEN --host api.demo.test"
+	echo "$token" | kiln secret set TOKEN --host api.demo.test >/dev/null
+	echo '$ kiln run base --secret TOKEN -- curl ...'
+	# shellcheck disable=SC2016 # for the guest's shell
+	kiln run base --secret TOKEN --allow "api.demo.test:$https_port" -- sh -ec 'echo "The sandbox has:   TOKEN=$TOKEN"
+		reply=$(curl -fsS -H "Authorization: Bearer $TOKEN" "$0")
+		echo "It sees the echo:  $reply"' "https://api.demo.test:$https_port/" </dev/null
+	echo "The server got:    $(tail -n 1 "$work/site.log")"
+fi
 
 if grep -q '^VMM *qemu' "$work/status"; then
 	heading 'Timings, on an emulator; Firecracker on KVM is much faster'
