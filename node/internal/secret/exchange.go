@@ -43,6 +43,11 @@ func refuse(status int, format string, args ...any) error {
 }
 
 func (x *exchange) serve(w http.ResponseWriter, r *http.Request) {
+	defer x.busy.Add(-1)
+	if x.busy.Add(1) > maxRequests {
+		x.fail(w, r, refuse(http.StatusTooManyRequests, "a sandbox can have at most %d intercepted requests under way; let some end first", maxRequests))
+		return
+	}
 	if err := x.admit(r); err != nil {
 		x.fail(w, r, err)
 		return

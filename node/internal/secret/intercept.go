@@ -11,15 +11,17 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/egress"
 )
 
-// What one connection of a guest's may cost the node.
+// What a guest may cost the node. Each request under way holds buffers.
 const (
-	maxStreams     = 32 // requests at once, and so connections to the server
+	maxRequests    = 256 // at once, on all of its connections
+	maxStreams     = 32  // at once on one, and so connections to the server
 	maxHeaderBytes = 256 << 10
 	headerTimeout  = time.Minute
 	idleTimeout    = 5 * time.Minute
@@ -49,6 +51,7 @@ type interceptor struct {
 	service *Service
 	tenant  string
 	names   []string
+	busy    atomic.Int32 // requests under way
 }
 
 // Interceptor returns the interceptor of a guest with these bindings. With none, it

@@ -277,6 +277,26 @@ func TestRefusedRequestsReachNoServer(t *testing.T) {
 	}
 }
 
+func TestRequestsUnderWayAreBounded(t *testing.T) {
+	r := newRig(t, rigOptions{guestH2: true, serverH2: true}, func(w http.ResponseWriter, r *http.Request) {
+		if w.(http.Flusher).Flush(); r.URL.Path == "/wait" {
+			<-r.Context().Done()
+		}
+	})
+	var last io.Closer
+	for range maxRequests {
+		response, err := r.client.Do(request(t, "/wait", nil))
+		check(t, err)
+		defer response.Body.Close()
+		last = response.Body
+	}
+	if got := r.do(t, request(t, "/", nil)); got.status != http.StatusTooManyRequests {
+		t.Errorf("one too many got %+v", got)
+	}
+	last.Close()
+	eventually(t, "there is room again", func() bool { return r.do(t, request(t, "/", nil)).status == http.StatusOK })
+}
+
 func TestRepliesThatCannotBeMaskedAreWithheld(t *testing.T) {
 	r := newRig(t, rigOptions{}, func(w http.ResponseWriter, r *http.Request) {
 		if w.Header().Set("Content-Encoding", r.URL.Query().Get("coding")); r.URL.Path == "/" {
