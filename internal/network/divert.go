@@ -22,7 +22,7 @@ import (
 var Resolver = netip.AddrPortFrom(netip.MustParseAddr(protocol.WorkloadLink.HostIP), 53)
 
 // A Diversion receives all TCP and UDP that the workload sends, to whatever address.
-// While a namespace has none, the workload's connections are refused.
+// Between one node's and the next's, new connections get no answer, and so go on trying.
 type Diversion struct {
 	// TCP's connections have the guest's destination as their local address.
 	TCP *net.TCPListener
@@ -113,10 +113,12 @@ func routeLocally() error {
 //	meta l4proto udp      tproxy to :53 accept
 //	meta l4proto icmp     drop    # or the namespace would answer a ping for anyone
 func installRules() error {
-	conn, err := nftables.New()
+	conn, err := nftables.New(nftables.AsLasting())
 	if err != nil {
 		return err
 	}
+	// The kernel takes milliseconds to close this socket, which a new VM need not wait for.
+	defer func() { go conn.CloseLasting() }() //nolint:errcheck // nothing is left to do about it
 	table := conn.AddTable(&nftables.Table{Name: "kiln", Family: nftables.TableFamilyIPv4})
 	conn.FlushTable(table)
 	chain := conn.AddChain(&nftables.Chain{

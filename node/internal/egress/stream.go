@@ -2,13 +2,14 @@ package egress
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
-	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/kilnvm/kiln/node/internal/egress/inspect"
@@ -37,6 +38,7 @@ type stream struct {
 	answered chan struct{} // closed when the server has spoken, or never will
 	switched bool          // its first words were HTTP's 101
 	drained  chan struct{} // closed when nothing more is copied to the guest
+	leaving  atomic.Bool   // the server's end is not to be the guest's
 }
 
 func (s *stream) serve() {
@@ -76,6 +78,7 @@ func (s *stream) run() error {
 	}
 
 	for {
+		s.to.Claim = cmp.Or(policy.CleanName(s.opening.Name), s.to.Claim)
 		if to, ok := s.intercepted(); ok {
 			return s.intercept(to)
 		}
@@ -116,9 +119,6 @@ func (s *stream) redirect() {
 // vet checks the guest's opening against the destination.
 func (s *stream) vet() error {
 	kind, name := s.opening.Kind, policy.CleanName(s.opening.Name)
-	if name != "" {
-		s.to.Claim = name
-	}
 	if err := s.admit(s.to); err != nil {
 		return err
 	}
@@ -156,9 +156,10 @@ func (s *stream) connect() error {
 	go func() {
 		defer close(s.drained)
 		switch err := s.copyToGuest(); {
+		case s.leaving.Load():
 		case err == nil:
 			_ = s.conn.CloseWrite()
-		case !errors.Is(err, os.ErrDeadlineExceeded): // which is hangUp's doing
+		default:
 			s.end()
 		}
 	}()
@@ -168,7 +169,7 @@ func (s *stream) connect() error {
 func (s *stream) copyToGuest() error {
 	first := make([]byte, 512)
 	n, err := s.server.Read(first)
-	s.switched = bytes.HasPrefix(first[:n], []byte("HTTP/1.1 101 "))
+	s.switched = bytes.HasPrefix(first[:n], []byte("HTTP/1.1 101"))
 	close(s.answered)
 	if errors.Is(err, io.EOF) {
 		return nil
@@ -185,10 +186,13 @@ func (s *stream) copyToGuest() error {
 	return splice(s.conn, s.server, s.paceReceived)
 }
 
-// hangUp leaves the server, and keeps the guest's side open.
-func (s *stream) hangUp() {
+// hangUp leaves the server, which has grace to finish its answers, and keeps the
+// guest's side open.
+func (s *stream) hangUp(grace time.Duration) {
 	if s.server != nil {
-		_ = s.server.SetReadDeadline(time.Now())
+		s.leaving.Store(true)
+		_ = s.server.SetReadDeadline(time.Now().Add(grace))
+		_ = s.server.CloseWrite()
 		<-s.drained
 		_ = s.server.Close()
 	}
@@ -267,8 +271,8 @@ func (s *stream) explain(err error) bool {
 	default:
 		return false
 	}
-	_ = s.conn.SetDeadline(time.Now().Add(refuseAfter))
-	s.hangUp()
+	_ = s.conn.SetDeadline(time.Now().Add(2 * refuseAfter))
+	s.hangUp(refuseAfter)
 	if _, err = io.WriteString(s.conn, message); err == nil {
 		// Closing with bytes unread would reset the connection, and lose the message.
 		_ = s.conn.CloseWrite()

@@ -42,6 +42,10 @@ func (s *Server) egressLog(ctx context.Context, in *readEgressLog) (*huma.Stream
 			return nil, api.Errorf(api.CodeForbidden, "only an operator's key reads the log of another tenant")
 		}
 		options.Tenant = tenant(ctx)
+		// The log outlives a tenant, whose name may then be given to another.
+		if born := s.Tenants.Record(options.Tenant).CreatedAt; options.Since.Before(born) {
+			options.Since = born
+		}
 	}
 	return lines(func(send func(any) bool) {
 		ctx, cancel := s.untilStopping(ctx)

@@ -41,6 +41,24 @@ func (m *Manager) connect(record *state.Sandbox, slot *vmm.Slot) error {
 	tenant, id := record.Tenant, record.ID
 	return m.Egress.Attach(slot, egress.Guest{
 		Tenant: tenant, ID: id, Policy: record.Egress, Limits: m.limitsOf(record), Interceptor: m.interceptor(record),
+		Names: record.Names, SaveNames: func(names []string) error { return m.saveNames(tenant, id, names) },
+	})
+}
+
+// saveNames puts names in a sandbox's record, which takes them to its forks and to
+// other nodes.
+func (m *Manager) saveNames(tenant, id string, names []string) error {
+	sb, err := m.local(tenant, id)
+	if err != nil {
+		return err
+	}
+	return m.exclusively(m.life, sb, func(ctx context.Context, sb *sandbox) error {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		next := sb.get().Clone()
+		next.Names = names
+		return m.commit(sb, change{record: next})
 	})
 }
 

@@ -206,8 +206,9 @@ func (r request) copyBody(to io.Writer, in *bufio.Reader) error {
 func CopyH2C(to io.Writer, from io.Reader, site string) error {
 	held := &heldFrames{}
 	in := io.TeeReader(bufio.NewReader(from), held)
-	if _, err := io.CopyN(io.Discard, in, int64(len(http2.ClientPreface))); err != nil {
-		return err
+	preface := make([]byte, len(http2.ClientPreface))
+	if _, err := io.ReadFull(in, preface); err != nil || string(preface) != http2.ClientPreface {
+		return malformed("it does not start as HTTP/2 does")
 	}
 	frames := http2.NewFramer(nil, in)
 	frames.SetMaxReadFrameSize(maxFrame)

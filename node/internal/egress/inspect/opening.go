@@ -13,7 +13,6 @@ import (
 	"strings"
 
 	"golang.org/x/net/http/httpguts"
-	"golang.org/x/net/http2"
 )
 
 // Kind is the protocol that a connection starts with.
@@ -52,8 +51,8 @@ func Open(from io.Reader, port uint16) *Opening {
 }
 
 // More reads on from an Undecided opening. Its Head can safely be passed on first,
-// since no server acts on a line before its end. That lets through the protocols whose
-// client waits for an answer after a few letters.
+// since it is no request yet. That lets through the protocols whose client waits for an
+// answer after a few letters.
 func (o *Opening) More() {
 	if _, err := (recorder{o}).Read(make([]byte, 4<<10)); err != nil {
 		o.Kind = Opaque
@@ -66,12 +65,18 @@ func (o *Opening) More() {
 		o.readHello()
 		return
 	}
-	if o.Kind = classifyText(o.Head); o.Kind == HTTP {
-		if request, err := readRequest(bufio.NewReader(o.again())); err == nil && len(request.hosts) > 0 {
-			o.Name = request.hosts[0]
-		}
+	if o.Kind = classifyText(o.Head); o.Kind != HTTP {
+		return
+	}
+	in := bufio.NewReader(o.again())
+	if start, _ := in.Peek(len(h2cMethod)); string(start) == h2cMethod {
+		o.Kind = H2C
+	} else if request, err := readRequest(in); err == nil && len(request.hosts) > 0 {
+		o.Name = request.hosts[0]
 	}
 }
+
+const h2cMethod = "PRI *"
 
 // again reads the opening from its start, and keeps what it reads beyond.
 func (o *Opening) again() io.Reader { return io.MultiReader(bytes.NewReader(o.Head), recorder{o}) }
@@ -131,12 +136,10 @@ func classifyText(head []byte) Kind {
 	switch {
 	case line != "" && !httpguts.ValidHeaderFieldName(method):
 		return Opaque
-	case !whole:
-		return Undecided
-	case strings.HasPrefix(http2.ClientPreface, line+"\n"):
-		return H2C
 	case requestLine.MatchString(line):
 		return HTTP
+	case !whole:
+		return Undecided
 	default:
 		return Opaque
 	}
