@@ -1,18 +1,25 @@
 package e2e
 
 import (
+	"bufio"
+	"crypto/tls"
+	"encoding/base64"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 )
 
 // A witness is a web server that keeps a log of its own.
@@ -63,6 +70,17 @@ func askSite(address, host string) string {
 	return fmt.Sprintf(`printf 'GET / HTTP/1.0\r\nHost: %s\r\n\r\n' | nc %s 80 -w 60 | tail -n 1`, host, address)
 }
 
+// keepHello writes the start of a TLS connection to /NAME.
+func (b box) keepHello(name string) {
+	b.t.Helper()
+	near, far := net.Pipe()
+	defer far.Close()
+	go func() { _ = tls.Client(near, &tls.Config{ServerName: name}).Handshake() }()
+	record := make([]byte, 16<<10)
+	record = record[:must(far.Read(record))(b.t)]
+	b.sh("echo " + base64.StdEncoding.EncodeToString(record) + " | base64 -d >/" + name)
+}
+
 func (b box) addressOf(name string) string {
 	b.t.Helper()
 	return b.sh(`nslookup -type=a ` + name + ` | sed -n 's/^Address: //p'`)
@@ -94,10 +112,22 @@ func TestEgress(t *testing.T) {
 	w.resolve("second.test", "203.0.113.10")
 	w.resolve("db.pool.test", "203.0.113.10")
 	w.resolve("b.test", "203.0.113.20")
-	n := w.startNode(t, "")
+	n := w.newNode(t, "")
+	n.start(t)
+	n.publishBusybox(t)
 
 	t.Run("one allowed domain opens nothing else", func(t *testing.T) {
+		go acceptEach(w.listen(t, "203.0.113.10:443"), func(conn net.Conn) {
+			_ = tls.Server(conn, &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+				equal(t, "a name in A's log of hellos", hello.ServerName, "a.test")
+				fmt.Fprintln(conn, "A")
+				return nil, conn.Close()
+			}}).Handshake()
+		})
+		go acceptEach(w.listen(t, "203.0.113.20:443"), func(net.Conn) { t.Error("B has had a TLS connection") })
 		b := n.create(t, allowing("a.test", "*.pool.test:22"))
+		b.keepHello("a.test")
+		b.keepHello("second.test")
 		exact, pooled := b.addressOf("a.test"), b.addressOf("db.pool.test")
 		try := func(b box) {
 			t.Helper()
@@ -109,6 +139,8 @@ func TestEgress(t *testing.T) {
 			b.expect(askSite("203.0.113.20", "a.test"), "A serves a.test")
 			wantText(t, b.sh(askSite("a.test", "second.test")), "second.test", "on a connection to a.test")
 			wantText(t, b.sh(askSite("203.0.113.10", "second.test")), "does not allow")
+			const accessDenied = "15 03 03 00 02 02 31"
+			b.expect("nc 203.0.113.20 443 </a.test | head -n 1; nc a.test 443 </second.test | od -An -tx1", "A\n "+accessDenied)
 		}
 		try(b)
 		b.cycle()
@@ -140,16 +172,22 @@ func TestEgress(t *testing.T) {
 	})
 
 	t.Run("the log traces a connection to its tenant", func(t *testing.T) {
-		b := n.create(t, allowing("a.test"))
+		acme, rival := n.customer(t, "acme", api.Quota{}), n.customer(t, "rival", api.Quota{})
+		b := acme.create(t, allowing("a.test"))
 		b.sh("wget -qO- http://a.test/; wget -qO- http://b.test/ || true")
 		connections, _ := a.log()
 		peer := connections[len(connections)-1]
 		b.delete()
 		out, _, _ := n.kiln(t, "", "egress", "log", "--since", "1h", "--host", "203.0.113.10", "--source-port", strings.TrimPrefix(peer, worldHost+":"))
-		wantText(t, out, "default  "+b.ID+"  allowed  tcp  a.test  203.0.113.10:80  from "+peer)
-		out, _, _ = n.kiln(t, "", "egress", "log", b.ID, "--denied", "--json")
+		wantText(t, out, "acme  "+b.ID+"  allowed  tcp  a.test  203.0.113.10:80  from "+peer)
+		out, _, _ = acme.kiln(t, "", "egress", "log", b.ID, "--denied", "--json")
 		wantText(t, out, `"protocol":"dns","name":"b.test","allowed":false`)
 		equal(t, "whether --denied shows what was allowed", strings.Contains(out, `"allowed":true`), false)
+
+		equal(t, "what another tenant sees", len(rival.decisions(t, api.EgressLogOptions{})), 0)
+		for _, err := range rival.EgressLog(t.Context(), api.EgressLogOptions{Tenant: "acme"}) {
+			wantError(t, err, api.CodeForbidden)
+		}
 	})
 
 	t.Run("a policy changes while the sandbox runs", func(t *testing.T) {
@@ -177,6 +215,12 @@ func TestEgress(t *testing.T) {
 			wantText(t, out, want)
 			equal(t, "whether the status says yes to "+destination, status == 0, destination == "a.test")
 		}
+		const gained = "203.0.113.99"
+		equal(t, "an address before the host has it", must(n.CheckEgress(t.Context(), "", gained))(t).Allowed, true)
+		check(t, w.host.do(func() error {
+			return netlink.AddrAdd(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}, &netlink.Addr{IPNet: netlink.NewIPNet(net.ParseIP(gained))})
+		}))
+		wantText(t, must(n.CheckEgress(t.Context(), "", gained))(t).Reason, "the host's own")
 		wantError(t, failure(n.CheckEgress(t.Context(), "", "0x7f.1")), api.CodeInvalidRequest, "usual form")
 		wantError(t, failure(n.CheckEgress(t.Context(), "nosuch", "a.test")), api.CodeSandboxNotFound)
 		for rule, code := range map[string]api.Code{"https://a.test/": api.CodeInvalidRequest, "10.0.0.0/8": api.CodeForbidden} {
@@ -184,6 +228,17 @@ func TestEgress(t *testing.T) {
 			request.Template = busybox
 			wantError(t, failure(n.CreateSandbox(t.Context(), request)), code, rule)
 		}
+	})
+
+	t.Run("a checkpoint leaves connections open", func(t *testing.T) {
+		listener := w.listen(t, "203.0.113.10:7001")
+		b := n.create(t, allowing("a.test"))
+		b.start(api.ExecRequest{Shell: "nc a.test 7001 -e cat"})
+		held := must(listener.Accept())(t)
+		defer held.Close()
+		b.checkpoint(api.CheckpointRequest{})
+		fmt.Fprintln(held, "still here")
+		equal(t, "the echo", must(bufio.NewReader(held).ReadString('\n'))(t), "still here\n")
 	})
 
 	t.Run("the network survives a restart", func(t *testing.T) {
@@ -220,4 +275,23 @@ func TestEgressMovesWithItsSandbox(t *testing.T) {
 	moved.resume()
 	moved.expect("echo | nc "+cached+" 22; nc 203.0.113.10 22 </dev/null || true", "hello")
 	wantText(t, second.decisions(t, api.EgressLogOptions{Host: "db.pool.test"})[0].Source, worldHostAlias+":")
+}
+
+func TestEgressWithoutNamespaces(t *testing.T) {
+	testenv.Slow(t)
+	if os.Geteuid() != 0 || vmmtest.VMM() == "firecracker" {
+		t.Skip("this needs root, to give up privileges, and the emulator, to run without them")
+	}
+	const lost = "-sys_admin,-net_admin"
+	n := newNode(t, "")
+	n.wrapper = []string{testenv.Program(t, "setpriv"), "--bounding-set=" + lost, "--inh-caps=" + lost}
+	n.start(t)
+	n.bakeBusybox(t)
+	request := allowing("a.test")
+	request.Template = busybox
+	wantError(t, failure(n.CreateSandbox(t.Context(), request)), api.CodeInvalidRequest, "network namespaces", "closed")
+	b := n.create(t, api.CreateRequest{})
+	b.setEgress(api.EgressPolicy{Mode: api.EgressClosed})
+	b.expect("echo works", "works")
+	wantText(t, must(n.CheckEgress(t.Context(), b.ID, "203.0.113.10"))(t).Reason, "reach nothing")
 }
