@@ -68,9 +68,9 @@ take a snapshot. It replaces a template of the same name once it has succeeded.
 func newTemplateBase() *cobra.Command {
 	var b buildFlags
 	cmd := &cobra.Command{
-		Use:     "base",
-		Short:   "Bake the default template",
-		Long:    `Bake the default template, "base": Debian with bash, sudo, git, curl and Python.
+		Use:   "base",
+		Short: "Bake the default template",
+		Long: `Bake the default template, "base": Debian with bash, sudo, git, curl and Python.
 An operator's is published to all tenants, unless --publish=false.`,
 		Example: "  kiln template base\n  kiln template base --cpus 2 --memory 2G",
 		Args:    arity(0, 0),

@@ -32,6 +32,8 @@ const (
 	// saveEvery bounds the egress that a crash can leave uncounted.
 	saveEvery  = time.Second
 	retryAfter = 5 * time.Second
+	// lastShipment bounds the wait for the store when the node stops.
+	lastShipment = 3 * time.Second
 	// parallel bounds the requests to the store.
 	parallel = 16
 	day      = 24 * time.Hour
@@ -93,7 +95,6 @@ func (l *Ledger) saveEgress() error {
 func (l *Ledger) Run(ctx context.Context) {
 	sealed := make(chan struct{}, 1)
 	var shipping sync.WaitGroup
-	defer shipping.Wait()
 	shipping.Go(func() { l.keepShipping(ctx, sealed) })
 
 	ticker := time.NewTicker(saveEvery)
@@ -118,6 +119,13 @@ func (l *Ledger) Run(ctx context.Context) {
 		case sealed <- struct{}{}:
 		default:
 		}
+	}
+	// A node that is being retired has no next start at which to empty its outbox.
+	shipping.Wait()
+	brief, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastShipment)
+	defer cancel()
+	if err := l.ship(brief); err != nil {
+		l.log.Warn("the last usage is not in the store, and waits for the next start", "error", err)
 	}
 }
 

@@ -198,11 +198,25 @@ func TestAFinishedDayIsReadOnceUnlessABatchComesLate(t *testing.T) {
 	expect(8, 1)
 }
 
+func TestAStopLeavesEverythingInTheStore(t *testing.T) {
+	f, other := newFixture(t), newFixture(t)
+	f.run("s")
+	f.Egress("acme", "template:web", 9)
+	f.now = epoch.Add(10 * time.Second)
+	stopped, stop := context.WithCancel(t.Context())
+	stop()
+	f.Run(stopped)
+	other.objects.Store = f.objects.Store
+	if got, want := other.sum(epoch, epoch.Add(time.Hour)), (api.Amounts{CPUSeconds: 20, MemoryByteSeconds: 1000, EgressBytes: 9}); got != want {
+		t.Errorf("another node sums %+v, want %+v", got, want)
+	}
+}
+
 func TestAClockThatGoesBackCountsNothingTwice(t *testing.T) {
 	f := newFixture(t)
 	f.run("s")
-	for _, minute := range []time.Duration{10, 4, 8, 12} {
-		f.now = epoch.Add(minute * time.Minute)
+	for _, minute := range []int{10, 4, 8, 12} {
+		f.now = epoch.Add(time.Duration(minute) * time.Minute)
 		f.flush()
 	}
 	if got := f.sum(epoch, f.now).CPUSeconds; got != 2*12*60 {
