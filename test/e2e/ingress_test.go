@@ -212,7 +212,7 @@ func TestIngress(t *testing.T) {
 				check(t, ws.Write(t.Context(), kind, []byte(sent)))
 				gotKind, got, err := ws.Read(t.Context())
 				check(t, err)
-				equal(t, "the echo", fmt.Sprint(gotKind, got), fmt.Sprint(kind, []byte(sent)))
+				equal(t, "the echo", gotKind.String()+string(got), kind.String()+sent)
 			}
 		}
 		echo()
