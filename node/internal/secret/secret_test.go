@@ -301,7 +301,7 @@ func TestATenantStaysInItsFolderOfVault(t *testing.T) {
 	defer server.Close()
 	t.Setenv("VAULT_TOKEN", "made-up")
 	s := newService(t, Config{Vault: must(NewVault(keyring.VaultConfig{Address: server.URL}, "", 1))(t)})
-	for _, path := range []string{"", "/a", "../other/a", "a/../../other/a", "%2e%2e/other/a", "a?b", "a#b", `..\other`, "a//b", "http://else.test/a"} {
+	for _, path := range []string{"", "/a", "../other/a", "a/../../other/a", "%2e%2e/other/a", "a?b", "a#b", `..\b`, "a//b", "http://else.test/a"} {
 		wantCode(t, path, failure(s.Set(t.Context(), tenant, "TOKEN", api.SecretRequest{Vault: &api.VaultRef{Path: path}})), api.CodeInvalidRequest)
 	}
 	if asked.Load() != nil {

@@ -155,6 +155,6 @@ func (s *Set) Reader(r io.Reader) io.Reader {
 	masking, buffer := &stream{set: s}, make([]byte, pieceSize)
 	return &pieces{next: func() ([]byte, error) {
 		n, err := r.Read(buffer)
-		return masking.push(buffer[:n], err == io.EOF), err //nolint:errorlint // only a bare EOF is a stream's own end
+		return masking.push(buffer[:n], err == io.EOF), err
 	}}
 }
