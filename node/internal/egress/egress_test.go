@@ -115,7 +115,7 @@ func TestAProxyIsGivenTheCheckedAddress(t *testing.T) {
 
 		r = newRig(t, Config{Proxy: strings.Replace(proxy, "word", "oops", 1)}, Guest{})
 		answer := r.say("203.0.113.7", 22, "hi")
-		if log := r.logged(); answer != "" || !strings.Contains(log[0].Reason, "upstream proxy") || strings.Contains(log[0].Reason, "oops") {
+		if log := r.logged(); answer != "" || !strings.Contains(log[0].Reason, "upstream proxy") || strings.Contains(log[0].Reason, "127.0.0.1") {
 			t.Errorf("with a wrong password: %q, %+v", answer, log)
 		}
 	}

@@ -143,12 +143,7 @@ func (f *flow) attempt(ctx context.Context, to policy.Destination, last bool) (n
 	if err == nil {
 		d.Source = conn.LocalAddr().String()
 	} else {
-		// The error's own words would show the guest the node's addresses.
-		cause := err
-		if op, ok := err.(*net.OpError); ok { //nolint:errorlint // a proxy's error keeps its wrapping
-			cause = op.Err
-		}
-		err = fmt.Errorf("cannot reach %s: %w", to, cause)
+		err = fmt.Errorf("cannot reach %s: %w", to, err)
 		d.Reason = err.Error()
 	}
 	f.record(d)

@@ -7,17 +7,22 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+	"golang.org/x/time/rate"
 )
 
 // chunk is the most that moves at once, and so the burst of a bandwidth limit.
 const chunk = 256 << 10
+
+// portion is how much to move at once under a limit, so that a slow connection flows
+// evenly and does not stall between large chunks.
+func portion(limit *rate.Limiter) int { return int(min(max(limit.Limit()/20, 1<<10), chunk)) }
 
 // splice moves bytes between two sockets, inside the kernel, until from ends. It calls
 // pace with the size of each chunk before passing it on.
 //
 // The standard library splices too, but tells nothing until the end, and holds a pipe
 // while a connection is idle.
-func splice(to, from *net.TCPConn, pace func(int) error) error {
+func splice(to, from *net.TCPConn, limit *rate.Limiter, pace func(int) error) error {
 	source, err := from.SyscallConn()
 	if err != nil {
 		return err
@@ -27,7 +32,7 @@ func splice(to, from *net.TCPConn, pace func(int) error) error {
 		return err
 	}
 	for {
-		p, n, err := fill(source)
+		p, n, err := fill(source, portion(limit))
 		if n == 0 {
 			return err
 		}
@@ -75,12 +80,12 @@ func (p pipe) close() {
 }
 
 // fill waits for bytes and returns them in a pipe. With none, there is no pipe.
-func fill(source syscall.RawConn) (p pipe, n int, err error) {
+func fill(source syscall.RawConn, most int) (p pipe, n int, err error) {
 	waitErr := source.Read(func(fd uintptr) bool {
 		if p, err = takePipe(); err != nil {
 			return true
 		}
-		if n, err = move(int(fd), p.write, chunk); n == 0 {
+		if n, err = move(int(fd), p.write, most); n == 0 {
 			p.release()
 		}
 		return !errors.Is(err, unix.EAGAIN)

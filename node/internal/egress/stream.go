@@ -183,7 +183,7 @@ func (s *stream) copyToGuest() error {
 	if err != nil {
 		return err
 	}
-	return splice(s.conn, s.server, s.paceReceived)
+	return splice(s.conn, s.server, s.received, s.paceReceived)
 }
 
 // hangUp leaves the server, which has grace to finish its answers, and keeps the
@@ -212,7 +212,7 @@ func (s *stream) relay() (err error) {
 	default:
 		if _, err = s.toServer().Write(s.opening.Head); err == nil {
 			s.opening = &inspect.Opening{}
-			err = splice(s.server, s.conn, s.paceSent)
+			err = splice(s.server, s.conn, s.sent, s.paceSent)
 		}
 	}
 	if reason, ok := errors.AsType[inspect.Refusal](err); ok {

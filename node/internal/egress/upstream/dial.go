@@ -54,17 +54,18 @@ func NewDialer(sources []string, proxyURL string) (*Dialer, error) {
 	return d, nil
 }
 
-// Dial returns a *net.TCPConn or a *net.UDPConn.
+// Dial returns a *net.TCPConn or a *net.UDPConn. Its errors are fit for a guest to read.
 func (d *Dialer) Dial(ctx context.Context, network string, to netip.AddrPort) (net.Conn, error) {
 	if d.proxy == nil {
-		return d.direct(ctx, network, to)
+		conn, err := d.direct(ctx, network, to)
+		return conn, withoutAddresses(err)
 	}
 	if network != "tcp" {
 		return nil, errors.New("the node's upstream proxy carries no UDP")
 	}
 	conn, err := d.dialProxy(ctx)
 	if err != nil {
-		return nil, fmt.Errorf("the node's upstream proxy: %w", err)
+		return nil, fmt.Errorf("the node's upstream proxy: %w", withoutAddresses(err))
 	}
 	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	if d.proxy.Scheme == "socks5" {
@@ -77,9 +78,19 @@ func (d *Dialer) Dial(ctx context.Context, network string, to netip.AddrPort) (n
 	}
 	if err != nil {
 		_ = conn.Close()
-		return nil, fmt.Errorf("the node's upstream proxy: %w", err)
+		return nil, fmt.Errorf("the node's upstream proxy: %w", withoutAddresses(err))
 	}
 	return conn, nil
+}
+
+func withoutAddresses(err error) error {
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		return withoutAddresses(op.Err)
+	}
+	if lookup, ok := errors.AsType[*net.DNSError](err); ok {
+		return errors.New(lookup.Err)
+	}
+	return err
 }
 
 func (d *Dialer) direct(ctx context.Context, network string, to netip.AddrPort) (net.Conn, error) {
