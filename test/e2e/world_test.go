@@ -37,7 +37,7 @@ import (
 //	w.startNode(t, "").create(t, api.CreateRequest{}).sh("wget -qO- http://a.test/")
 //
 // The node's API is reached as usual. Its loopback is not the test's, so any other port
-// is carried over by expose or lend.
+// is carried over by expose.
 type world struct {
 	host, remote namespace
 
@@ -122,12 +122,6 @@ func (w *world) expose(t testing.TB, address string) string {
 	}
 	go forwardTo(listener, w.host, address)
 	return listener.Addr().String()
-}
-
-// lend makes a server on the test's loopback appear at the same address on the nodes'.
-func (w *world) lend(t testing.TB, address string) {
-	t.Helper()
-	go forwardTo(w.host.listen(t, address), namespace{}, address)
 }
 
 // resolve sets a name's addresses. Any other name does not exist.
