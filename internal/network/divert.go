@@ -31,9 +31,23 @@ type Diversion struct {
 	ns  *Namespace
 }
 
-// socketBuffer bounds what the kernel holds for each of a guest's sockets, in each
-// direction. The link has no latency that would call for more.
-const socketBuffer = 256 << 10
+// These bound what the kernel holds for each of a guest's sockets, in each direction.
+// It doubles them, to allow for its own overhead.
+const (
+	socketBuffer = 192 << 10
+	wideBuffer   = 2 << 20
+)
+
+// Widen gives a diverted connection buffers that keep the guest busy while the node
+// waits for a CPU. It does nothing where the node lacks the privilege.
+func Widen(conn *net.TCPConn) {
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, wideBuffer)
+			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, wideBuffer)
+		})
+	}
+}
 
 // Divert opens a namespace's diversion, whether or not an earlier node had one there.
 func (ns *Namespace) Divert() (*Diversion, error) {

@@ -24,6 +24,7 @@ type flow struct {
 	*link
 	life context.Context
 	end  context.CancelFunc // closes its sockets
+	wide bool               // few others were open when it began
 
 	// These are written under link.mu.
 	admitted []policy.Destination
@@ -41,7 +42,7 @@ func (l *link) openFlow() (*flow, error) {
 		l.room.Add(1)
 		return nil, refusal("the node has no room for more connections; its operator can raise the limit on open files")
 	}
-	f := &flow{link: l}
+	f := &flow{link: l, wide: len(l.flows) < maxWideFlows}
 	f.life, f.end = context.WithCancel(l.life)
 	l.flows[f] = struct{}{}
 	return f, nil

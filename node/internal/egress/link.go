@@ -21,6 +21,7 @@ import (
 const (
 	defaultConnections = 1024
 	maxUDPFlows        = 128
+	maxWideFlows       = 8  // those with large socket buffers
 	maxQueries         = 64 // DNS queries under way
 
 	flowsPerSecond, flowBurst    = 200, 1000
@@ -104,6 +105,9 @@ func (l *link) acceptStreams() {
 			l.refused(to, err.Error())
 			reset(conn)
 			continue
+		}
+		if f.wide {
+			network.Widen(conn)
 		}
 		go (&stream{flow: f, conn: conn, to: to}).serve()
 	}
