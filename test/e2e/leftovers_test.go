@@ -157,10 +157,3 @@ func (n *testNode) storeFiles() map[string]int64 {
 	})
 	return files
 }
-
-func (n *testNode) storeSize() (total int64) {
-	for _, size := range n.storeFiles() {
-		total += size
-	}
-	return total
-}
