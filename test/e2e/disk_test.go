@@ -16,25 +16,30 @@ import (
 	"github.com/kilnvm/kiln/rootfs"
 )
 
-// smallDisk mounts an empty ext4 of 1 GiB until the test ends.
-func smallDisk(t *testing.T) string {
+// smallDisk mounts an empty ext4 of 1 GiB until the test ends. remount takes it off and
+// puts it back.
+func smallDisk(t *testing.T) (dir string, remount func()) {
 	image, dir := filepath.Join(t.TempDir(), "disk"), t.TempDir()
 	check(t, rootfs.Blank(t.Context(), image, 1<<30))
-	if output, err := exec.Command("mount", "-o", "loop", image, dir).CombinedOutput(); err != nil {
+	mount := func() ([]byte, error) { return exec.Command("mount", "-o", "loop", image, dir).CombinedOutput() }
+	if output, err := mount(); err != nil {
 		if os.Getenv("KILN_TEST_LAB") != "" {
 			t.Fatalf("mount: %v\n%s", err, output)
 		}
 		t.Skipf("a small disk needs root and a loop device: %s", output)
 	}
 	t.Cleanup(func() { check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
-	return dir
+	return dir, func() {
+		eventually(t, func() error { return unix.Unmount(dir, 0) })
+		must(mount())(t)
+	}
 }
 
 func TestAFullDisk(t *testing.T) {
 	testenv.Guests(t)
 	testenv.Slow(t)
 	config := fmt.Sprintf("store = 'file://%s'\n", t.TempDir()) + smallSandboxes + "[admission]\ncpu_overcommit = 100\n"
-	dir := smallDisk(t)
+	dir, _ := smallDisk(t)
 	// With next to no reserve, writes really fail instead of being refused.
 	n := newNode(t, config+"disk_reserve = '1'\n")
 	n.dataDir = filepath.Join(dir, "data")
@@ -81,4 +86,44 @@ func TestAFullDisk(t *testing.T) {
 	check(t, os.Remove(filler))
 	b.resume()
 	b.expect(askKeeper, "kept")
+}
+
+// cutPower makes a file system drop all that it has not yet written, its journal too.
+func cutPower(t *testing.T, dir string) {
+	const shutdown, noLogFlush = 0x8004587d, 2 // EXT4_IOC_SHUTDOWN and its flag
+	root := must(os.Open(dir))(t)
+	defer root.Close()
+	check(t, unix.IoctlSetPointerInt(int(root.Fd()), shutdown, noLogFlush))
+}
+
+func TestAPowerCut(t *testing.T) {
+	testenv.Guests(t)
+	testenv.Slow(t)
+	dir, remount := smallDisk(t)
+	n := newNode(t, "")
+	n.dataDir = filepath.Join(dir, "data")
+	n.start(t)
+	n.bakeBusybox(t)
+	paused, running := n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})
+	running.cycle()
+	running.sh("echo synced >/file; sync")
+	paused.startKeeper("kept")
+	paused.sh("echo unsynced >/file")
+	paused.pause(api.PauseRequest{})
+
+	control := filepath.Join(dir, "never flushed")
+	check(t, os.WriteFile(control, []byte("lost"), 0o600))
+	cutPower(t, dir)
+	n.destroy()
+	remount()
+	if content, _ := os.ReadFile(control); len(content) > 0 {
+		t.Log("the cut spared a file that was never flushed, so this run proves less")
+	}
+
+	n.start(t)
+	paused.resume()
+	paused.expect(askKeeper+"; echo 3 >/proc/sys/vm/drop_caches; cat /file", "kept\nunsynced")
+	must(n.Resume(t.Context(), running.ID, api.ResumeRequest{Boot: true}))(t)
+	running.expect("cat /file", "synced")
+	n.create(t, api.CreateRequest{}).expect("echo the template is whole", "the template is whole")
 }
