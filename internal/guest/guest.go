@@ -49,6 +49,7 @@ func Run() {
 	commands := command.NewTable(command.Config{Accounts: accounts, JournalMemory: m.JournalMemory, Workload: m.Workload})
 	a := newAgent(m, accounts, commands)
 	a.addresses = append(a.addresses, netip.MustParseAddr(protocol.WorkloadLink.GuestIP))
+	fmt.Println(protocol.ReadyLine)
 	err = a.server().Serve(m.Listener)
 	machine.Fatal(fmt.Errorf("serve the control link: %w", err))
 }

@@ -6,8 +6,6 @@ import (
 	"net"
 	"net/http"
 	"net/url"
-	"sync"
-	"time"
 
 	"connectrpc.com/connect"
 
@@ -110,28 +108,4 @@ func useToken(header http.Header, token string) { header.Set(protocol.TokenHeade
 func (a *Agent) Close() error {
 	a.close()
 	return nil
-}
-
-// awaitAgent waits for a booting guest. A probe sent too early is lost and takes
-// TCP a second or more to repeat, so new ones start without waiting for the old.
-func (a *Agent) awaitAgent(ctx context.Context) error {
-	var probes sync.WaitGroup
-	defer probes.Wait()
-	waiting, answered := context.WithCancel(ctx)
-	defer answered()
-	for start := time.Now(); waiting.Err() == nil; {
-		probes.Go(func() {
-			probe, cancel := context.WithTimeout(waiting, 5*time.Second)
-			defer cancel()
-			if response, err := a.Request(probe, http.MethodGet, protocol.HealthRoute, nil, nil); err == nil {
-				_ = response.Body.Close()
-				answered()
-			}
-		})
-		select {
-		case <-time.After(max(20*time.Millisecond, time.Since(start)/20)):
-		case <-waiting.Done():
-		}
-	}
-	return ctx.Err()
 }

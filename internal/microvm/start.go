@@ -77,7 +77,7 @@ func (h *Host) start(ctx context.Context, slot *vmm.Slot, spec Spec) (*VM, error
 	ctx, cancel := slot.Process.Bind(ctx)
 	defer cancel()
 	if spec.Snapshot == nil {
-		if err := vm.awaitAgent(ctx); err != nil {
+		if err := slot.Process.Console.Await(ctx, protocol.ReadyLine); err != nil {
 			return nil, slot.Process.Explain(err)
 		}
 	}

@@ -1,6 +1,8 @@
 package vmm
 
 import (
+	"bytes"
+	"context"
 	"io"
 	"strings"
 	"sync"
@@ -20,8 +22,9 @@ const (
 type Console struct {
 	readers sync.WaitGroup
 
-	mu   sync.Mutex
-	data []byte
+	mu    sync.Mutex
+	data  []byte
+	grown chan struct{} // if anyone waits, closed when data changes
 }
 
 // Follow copies r into the console, in the background, until it ends.
@@ -42,9 +45,33 @@ func (c *Console) Follow(r io.Reader) {
 func (c *Console) append(p []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.grown != nil {
+		close(c.grown)
+		c.grown = nil
+	}
 	c.data = append(c.data, p...)
 	if excess := len(c.data) - consoleSize; excess > 0 {
 		c.data = append(c.data[:0], c.data[excess:]...)
+	}
+}
+
+// Await waits until the console holds text.
+func (c *Console) Await(ctx context.Context, text string) error {
+	for {
+		c.mu.Lock()
+		if c.grown == nil {
+			c.grown = make(chan struct{})
+		}
+		found, grown := bytes.Contains(c.data, []byte(text)), c.grown
+		c.mu.Unlock()
+		if found {
+			return nil
+		}
+		select {
+		case <-grown:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 	}
 }
 

@@ -1,8 +1,10 @@
 package vmm
 
 import (
+	"context"
 	"strings"
 	"testing"
+	"testing/iotest"
 	"time"
 )
 
@@ -15,5 +17,18 @@ func TestTheConsoleIsBoundedAndHarmless(t *testing.T) {
 	}
 	if len(c.data) != consoleSize || len(c.Tail(3)) > 4096 {
 		t.Errorf("it holds %d bytes, and its tail has %d", len(c.data), len(c.Tail(3)))
+	}
+}
+
+func TestAwaitFindsTextThatComesInPieces(t *testing.T) {
+	var c Console
+	c.Follow(iotest.OneByteReader(strings.NewReader("..ready..")))
+	if err := c.Await(t.Context(), "ready"); err != nil {
+		t.Error(err)
+	}
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	if c.Await(ended, "never") == nil {
+		t.Error("it found what was never printed")
 	}
 }

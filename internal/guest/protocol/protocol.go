@@ -49,6 +49,10 @@ const (
 // A guest has two virtio disks, in no promised order: the read-only one is the
 // image, and the writable one is the sandbox's private ext4.
 
+// ReadyLine is what a booted agent prints on the console once it listens. Probing the
+// port instead would take CPU from the boot.
+const ReadyLine = "kiln-guest: ready"
+
 // FatalPrefix starts the console line on which the agent says why it cannot go
 // on, before it stops the machine.
 const FatalPrefix = "kiln-guest: fatal: "
