@@ -68,8 +68,8 @@ type Size struct {
 type Lifecycle struct {
 	TimeoutSeconds            int64  `json:"timeout_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"How long it may run after each create or resume. Zero means for ever."`
 	OnTimeout                 string `json:"on_timeout,omitempty" enum:"delete,pause" doc:"The default is delete."`
-	IdleSeconds               int64  `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Pause after this long with no process or file call. Zero means never."`
-	AutoResume                bool   `json:"auto_resume,omitempty" doc:"A process or file call resumes it."`
+	IdleSeconds               int64  `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Pause after this long with no process or file call and no traffic to its ports. Zero means never."`
+	AutoResume                bool   `json:"auto_resume,omitempty" doc:"Such a call or traffic resumes it."`
 	CheckpointIntervalSeconds int64  `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Take rolling checkpoints while it runs. Zero means none."`
 }
 

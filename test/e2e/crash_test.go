@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
@@ -195,30 +194,30 @@ func TestACrashAtEveryNamedStep(t *testing.T) {
 func TestCrashesAtRandomMoments(t *testing.T) {
 	testenv.Slow(t)
 	v, random := newVictim(t), rand.New(rand.NewPCG(7, 11))
-	// How long each operation takes here, learnt as the test goes, so that the kills
+	// How long each operation takes here, learnt from a first run of it, so that the kills
 	// fall inside it on a machine of any speed.
 	takes := map[string]time.Duration{}
-	interrupted, total := 0, rounds(4, 200)
+	interrupted, total := 0, rounds(3, 200)
 	for round := range total {
 		operation, fraction := operations[random.IntN(len(operations))], random.Float64()
+		if takes[operation] == 0 {
+			a := v.prepare(operation)
+			start := time.Now()
+			check(t, a.do(t.Context()))
+			takes[operation] = time.Since(start)
+			v.node.stop(syscall.SIGKILL)
+			v.recover(a, true)
+		}
 		a := v.prepare(operation)
-		delay := time.Duration(1.1 * fraction * float64(cmp.Or(takes[operation], 400*time.Millisecond)))
-		start, result := time.Now(), make(chan error, 1)
-		var took time.Duration
-		go func() {
-			err := a.do(t.Context())
-			took = time.Since(start)
-			result <- err
-		}()
+		delay := time.Duration(1.1 * fraction * float64(takes[operation]))
+		result := make(chan error, 1)
+		go func() { result <- a.do(t.Context()) }()
 		time.Sleep(delay)
 		v.node.stop(syscall.SIGKILL)
 		err := <-result
 		if api.CodeOf(err) != "" {
 			t.Fatalf("round %d: %s was refused: %v", round, operation, err)
-		} else if err == nil {
-			takes[operation] = took
-		} else {
-			takes[operation] = max(takes[operation], delay*5/4)
+		} else if err != nil {
 			interrupted++
 		}
 		v.recover(a, err == nil)

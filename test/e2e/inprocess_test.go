@@ -20,7 +20,7 @@ import (
 func startInProcess(t *testing.T) (n *testNode, advance func(time.Duration)) {
 	n = newNode(t, "")
 	path := filepath.Join(n.dir, "node.toml")
-	check(t, os.WriteFile(path, []byte(n.config), 0o600))
+	check(t, os.WriteFile(path, []byte(n.settings()), 0o600))
 	config := must(node.LoadConfig(path))(t)
 	config.DataDir, config.Listen, config.VMM = n.dataDir, "127.0.0.1:0", vmmtest.VMM()
 	config.Guest, config.Kernel = vmmtest.Binary(t, "kiln-guest"), os.Getenv("KILN_TEST_KERNEL")

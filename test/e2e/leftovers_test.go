@@ -136,7 +136,7 @@ func (n *testNode) wantNothingLeft(t testing.TB) {
 	t.Helper()
 	ctx := context.WithoutCancel(t.Context())
 	for _, s := range must(n.ListSandboxes(ctx, api.ListOptions{Limit: 1000}))(t).Sandboxes {
-		if err := n.DeleteSandbox(ctx, s.ID); err != nil && api.CodeOf(err) != api.CodeSandboxNotFound {
+		if err := n.DeleteSandbox(ctx, s.ID); !goneFromHere(err) {
 			t.Errorf("delete %s: %v", s.ID, err)
 		}
 	}

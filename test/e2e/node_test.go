@@ -123,7 +123,7 @@ func (n *testNode) tryStart(t testing.TB, env ...string) error {
 	if n.url != "" {
 		_, listen, _ = strings.Cut(n.url, "://")
 	}
-	check(t, os.WriteFile(config, []byte(n.config), 0o644))
+	check(t, os.WriteFile(config, []byte(n.settings()), 0o644))
 	log := must(os.OpenFile(filepath.Join(n.dir, "node.log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644))(t)
 	defer log.Close()
 	ready := strings.Count(n.log(), "node ready")
@@ -156,6 +156,15 @@ func (n *testNode) tryStart(t testing.TB, env ...string) error {
 		n.Client = must(api.NewClient(n.url, n.key))(t)
 	}
 	return nil
+}
+
+// settings keeps the guests of a node outside a test world from reaching anything, this
+// machine's DNS servers included.
+func (n *testNode) settings() string {
+	if strings.Contains(n.config, "[egress]") {
+		return n.config
+	}
+	return n.config + "\n[egress]\nallow = []\n"
 }
 
 func (n *testNode) running() bool {

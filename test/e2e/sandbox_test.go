@@ -51,11 +51,17 @@ func (n *testNode) own(t testing.TB, s api.Sandbox) box {
 		}
 		ctx, cancel := context.WithTimeout(context.Background(), patience)
 		defer cancel()
-		if err := n.DeleteSandbox(ctx, s.ID); err != nil && api.CodeOf(err) != api.CodeSandboxNotFound {
+		if err := n.DeleteSandbox(ctx, s.ID); !goneFromHere(err) {
 			t.Errorf("delete %s: %v", s.ID, err)
 		}
 	})
 	return box{s, n, t}
+}
+
+// goneFromHere reads the outcome of a delete, on a node that may have lost the sandbox to
+// another.
+func goneFromHere(err error) bool {
+	return err == nil || api.CodeOf(err) == api.CodeSandboxNotFound || api.CodeOf(err) == api.CodeSandboxElsewhere
 }
 
 // in returns the same sandbox for use in a subtest.
