@@ -21,7 +21,6 @@ import (
 func smallDisk(t *testing.T) (dir string, remount func()) {
 	image, dir := filepath.Join(t.TempDir(), "disk"), t.TempDir()
 	check(t, rootfs.Blank(t.Context(), image, 1<<30))
-	_ = exec.Command("/usr/sbin/modprobe", "loop").Run() // nothing in the lab loads it unasked
 	mount := func() ([]byte, error) { return exec.Command("mount", "-o", "loop", image, dir).CombinedOutput() }
 	if output, err := mount(); err != nil {
 		if os.Getenv("KILN_TEST_LAB") != "" {
