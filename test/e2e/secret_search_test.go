@@ -18,7 +18,8 @@ import (
 // the files that hold it. In the store it also looks inside each zstd frame.
 func (n *testNode) search(t testing.TB, texts ...string) map[string][]string {
 	t.Helper()
-	found, seen := map[string][]string{}, map[uint64]bool{}
+	// A file with several names is read once, and reported under each.
+	names, holds := map[uint64][]string{}, map[uint64]map[string]bool{}
 	decoder := must(zstd.NewReader(nil, zstd.WithDecoderConcurrency(1)))(t)
 	defer decoder.Close()
 	check(t, filepath.WalkDir(n.dir, func(path string, entry fs.DirEntry, err error) error {
@@ -32,15 +33,15 @@ func (n *testNode) search(t testing.TB, texts ...string) map[string][]string {
 		defer f.Close()
 		info := must(f.Stat())(t)
 		inode := info.Sys().(*syscall.Stat_t).Ino
-		if seen[inode] || info.Size() == 0 {
+		name := strings.TrimPrefix(path, n.dir+"/")
+		if names[inode] = append(names[inode], name); holds[inode] != nil || info.Size() == 0 {
 			return nil
 		}
-		seen[inode] = true
-		name := strings.TrimPrefix(path, n.dir+"/")
+		holds[inode] = map[string]bool{}
 		look := func(content []byte) {
 			for _, text := range texts {
 				if bytes.Contains(content, []byte(text)) {
-					found[text] = append(found[text], name)
+					holds[inode][text] = true
 				}
 			}
 		}
@@ -64,6 +65,12 @@ func (n *testNode) search(t testing.TB, texts ...string) map[string][]string {
 		}
 		return nil
 	}))
+	found := map[string][]string{}
+	for inode, held := range holds {
+		for text := range held {
+			found[text] = append(found[text], names[inode]...)
+		}
+	}
 	return found
 }
 
