@@ -70,12 +70,14 @@ bench-lab: go-version ## The end-to-end benchmarks on Firecracker
 
 lint: go-version ## The linters, on all code
 	@$(need) lint
-	@test/tools.sh $(cache)/tools golangci-lint
+	@test/tools.sh $(cache)/tools golangci-lint ruff mypy
 	go mod tidy -diff
 	go vet ./...
 	GOARCH=arm64 go build ./...
 	golangci-lint run ./...
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
+	git ls-files '*.py' | xargs ruff check --no-cache
+	git ls-files '*.py' | xargs mypy --strict --cache-dir /dev/null
 
 generate: go-version ## Remake api/openapi.json and, given protoc, the guest protocol
 	go test ./node/internal/httpapi -run OpenAPI -update

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs those of the named programs that are not on PATH into a folder, from
-# conda-forge. Debian packages none of them.
+# conda-forge, for what Debian lacks or has too old.
 #
 # Usage: tools.sh FOLDER PROGRAM...
 set -eu
