@@ -9,7 +9,7 @@ export PATH := $(cache)/tools/bin:$(PATH)
 need := go run ./internal/doctor/needs
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
-.PHONY: help go-version build demo test test-all test-lab test-soak test-soak-lab test-huge bench bench-lab lint generate
+.PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -45,7 +45,14 @@ test-all: build ## Also the slow suites, and those with a real registry, S3 and 
 
 test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp picks tests
 	@$(need) test-all lab
-	go run ./test/onfirecracker -run '$(or $(RUN),.)'
+	go run ./test/onfirecracker -run '$(or $(RUN),.)' -skip '$(or $(SKIP),^$$)'
+
+# What takes longest in the lab, or depends least on the VMM.
+long_in_lab := Twenty|RandomMoments|Concurrent|Capped|Pressure|FullDisk|Retention|Moves|StockKernel|CPUTemplate|DeadReader
+long_in_lab := $(long_in_lab)|RandomNumbers|SecretsInUse|Tenants|OperatorsBase|Usage|CLILifeCycle|Limits|Listeners
+
+test-lab-short: ## The part of that which fits in CI
+	$(MAKE) --no-print-directory test-lab SKIP='$(long_in_lab)'
 
 soaked := NoOutputIsLost|ClockIsRight|RoundsOf|TestFork|RandomNumbers|Generations|SurvivesExhaustion|Concurrent
 
@@ -62,7 +69,7 @@ test-huge: go-version ## Convert a 20 GiB image; needs 41 GiB of disk
 
 bench: build ## The benchmarks, on QEMU
 	@$(need) test-all
-	$(with_guests) go test -run '^$$' -bench . -benchtime 7x -timeout 60m -p 1 ./test/bench ./test/e2e
+	$(with_guests) go test -run '^$$' -bench . -benchtime 5x -timeout 60m -p 1 ./test/bench ./test/e2e
 
 bench-lab: go-version ## The end-to-end benchmarks on Firecracker
 	@$(need) test-all lab

@@ -185,7 +185,7 @@ func TestTheAPIAsCurlUsesIt(t *testing.T) {
 		{"e2b_" + strings.Repeat("0", 40), "GET", path, "", "unauthorized", ""},
 		{n.key, "GET", "/v1/nothing", "", "not_found", "openapi.json"},
 		{n.key, "GET", "/v1/sandboxes/..%2f..%2fx", "", "sandbox_not_found", ""},
-		{n.key, "POST", "/v1/sandboxes", `{"tempalte": "x"}`, "invalid_request", "tempalte"},
+		{n.key, "POST", "/v1/sandboxes", `{"templ": "x"}`, "invalid_request", "body.templ:"},
 		{n.key, "POST", "/v1/sandboxes", `{"template":`, "invalid_request", ""},
 		{n.key, "POST", "/v1/sandboxes", `{"template": "busybox", "timeout_seconds": -1}`, "invalid_request", "timeout_seconds"},
 		{n.key, "POST", "/v1/sandboxes", `{"template": "busybox", "env": {"A=B": ""}}`, "invalid_request", "A=B"},

@@ -13,6 +13,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -30,6 +31,7 @@ import (
 var (
 	probe = flag.Bool("probe", false, "only find or download Firecracker; fail if there is none to be had")
 	tests = flag.String("run", ".", "run the tests that match")
+	skip  = flag.String("skip", "^$", "leave out the tests that match")
 	bench = flag.String("bench", "", "run the benchmarks that match, and no tests")
 	labs  = flag.Int("labs", min(runtime.NumCPU(), 4), "share the tests among this many labs, of one processor each")
 )
@@ -71,11 +73,15 @@ func run(ctx context.Context) (err error) {
 		return err
 	}
 	if *bench != "" {
-		return s.start(ctx, "", "e2e.test", "-test.run=^$", "-test.benchtime=7x", "-test.bench="+*bench)
+		return s.start(ctx, "", "e2e.test", "-test.run=^$", "-test.benchtime=5x", "-test.bench="+*bench)
 	}
 	shares := *labs
 	if s.direct {
 		shares = 1
+	}
+	skipped, err := regexp.Compile(*skip)
+	if err != nil {
+		return err
 	}
 	var group errgroup.Group
 	group.SetLimit(shares)
@@ -84,7 +90,14 @@ func run(ctx context.Context) (err error) {
 		if err != nil {
 			return errors.Join(err, group.Wait())
 		}
-		for i, names := range deal(strings.Fields(string(listing)), shares) {
+		chosen := slices.DeleteFunc(strings.Fields(string(listing)), func(name string) bool {
+			if skipped.MatchString(name) {
+				say("Leaving out " + name + ", which `make test-lab` runs")
+				return true
+			}
+			return !strings.HasPrefix(name, "Test")
+		})
+		for i, names := range deal(chosen, shares) {
 			group.Go(func() error {
 				return s.start(ctx, fmt.Sprintf("%s %d", program, i+1), program, "-test.v", "-test.run=^("+strings.Join(names, "|")+")$")
 			})
@@ -133,7 +146,7 @@ func (s suite) prepare(ctx context.Context) error {
 
 // deal shares out the tests among up to count hands.
 func deal(names []string, count int) (hands [][]string) {
-	for i, name := range slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, "Test") }) {
+	for i, name := range names {
 		if i < count {
 			hands = append(hands, nil)
 		}
