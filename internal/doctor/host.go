@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/hostinfo"
+	"github.com/kilnvm/kiln/internal/network"
 )
 
 // A host holds the facts that decide which VMM can run. A nil error means usable.
@@ -37,16 +38,7 @@ func probeNamespaces() error {
 	} else if err != nil {
 		return fmt.Errorf("cannot make namespaces: %w", err)
 	}
-	var caps [2]unix.CapUserData
-	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
-	if err != nil || caps[0].Effective&(1<<unix.CAP_NET_ADMIN) == 0 {
-		return errors.New("this process lacks CAP_NET_ADMIN")
-	}
-	tun, err := os.OpenFile("/dev/net/tun", os.O_RDWR, 0)
-	if err != nil {
-		return err
-	}
-	return tun.Close()
+	return network.Probe()
 }
 
 const emulated = "guests run in QEMU's emulator, which is slow and is no security boundary"
@@ -75,9 +67,9 @@ func (h host) checkRoot() Finding {
 func (h host) checkNamespaces() Finding {
 	if h.namespaces != nil {
 		return warn(h.namespaces.Error(), "sandboxes get no network of their own, hence no egress, and Firecracker cannot run",
-			"run as root; in a container, grant CAP_SYS_ADMIN, CAP_NET_ADMIN and /dev/net/tun")
+			"run as root; in a container, grant CAP_SYS_ADMIN, CAP_NET_ADMIN and /dev/net/tun; use a kernel with nf_tables and nft_tproxy")
 	}
-	return ok("network namespaces and /dev/net/tun are available")
+	return ok("network namespaces, taps and tproxy are available")
 }
 
 // setting returns a file of /proc or /sys, or "" if this kernel has none.

@@ -56,13 +56,19 @@ func Of(pid int) (*Namespace, error) {
 	return &Namespace{file}, nil
 }
 
-// Probe says why this process cannot make namespaces with taps, if it cannot.
+// Probe says why this process cannot make a namespace with taps and divert its
+// traffic, if it cannot.
 func Probe() error {
 	ns, err := New(os.Geteuid())
-	if err == nil {
-		ns.Close()
+	if err != nil {
+		return err
 	}
-	return err
+	defer ns.Close()
+	diversion, err := ns.Divert()
+	if err != nil {
+		return err
+	}
+	return diversion.Close()
 }
 
 // Close lets go of the namespace.

@@ -283,7 +283,7 @@ func TestEgressWithoutNamespaces(t *testing.T) {
 		t.Skip("this needs root, to give up privileges, and the emulator, to run without them")
 	}
 	const lost = "-sys_admin,-net_admin"
-	n := newNode(t, "")
+	n := newNode(t, "[egress]\n") // an open ceiling, which with no namespace leads nowhere
 	n.wrapper = []string{testenv.Program(t, "setpriv"), "--bounding-set=" + lost, "--inh-caps=" + lost}
 	n.start(t)
 	n.bakeBusybox(t)
