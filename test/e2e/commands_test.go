@@ -209,6 +209,13 @@ func TestCommands(t *testing.T) {
 		equal(t, "the size", must(n.StatFile(ctx, id, path))(t).Size, int64(len(content)))
 		equal(t, "the listing", must(n.ListFiles(ctx, id, "/new folder"))(t)[0].Path, path)
 		wantError(t, failure(n.ReadFile(ctx, id, "/new folder")), api.CodeInvalidRequest)
+		nemo := api.AsUser("nemo")
+		for _, err := range []error{
+			failure(n.ReadFile(ctx, id, path, nemo)), n.WriteFile(ctx, id, path, strings.NewReader(""), nemo),
+			failure(n.StatFile(ctx, id, path, nemo)), failure(n.ListFiles(ctx, id, "/", nemo)), n.RemoveFile(ctx, id, path, nemo),
+		} {
+			wantError(t, err, api.CodeInvalidRequest, "nemo")
+		}
 		check(t, n.RemoveFile(ctx, id, "/new folder"))
 		wantError(t, failure(n.ReadFile(ctx, id, path)), api.CodeFileNotFound)
 		wantError(t, failure(n.StatFile(ctx, id, path)), api.CodeFileNotFound)

@@ -3,6 +3,7 @@ package httpapi
 import (
 	"cmp"
 	"context"
+	"encoding/base64"
 	"encoding/json"
 	"io"
 	"net/http"
@@ -19,17 +20,21 @@ import (
 // AtPath is the parameters of every file route.
 type AtPath struct {
 	InSandbox
-	Path string `query:"path" required:"true" doc:"A relative path starts at the default user's home."`
-}
-
-// AsUser is the parameters of a transfer.
-type AsUser struct {
-	AtPath
+	Path string `query:"path" required:"true" doc:"A relative path starts at the user's home."`
 	User string `query:"user" doc:"Who owns what is written. The default is the image's user."`
 }
 
+// asUser names the user as envd's calls do.
+func asUser[T any](in *AtPath, message *T) *connect.Request[T] {
+	request := connect.NewRequest(message)
+	if in.User != "" {
+		request.Header().Set("Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(in.User+":")))
+	}
+	return request
+}
+
 type upload struct {
-	AsUser
+	AtPath
 	Unread
 }
 
@@ -48,15 +53,15 @@ func (s *Server) fileRoutes() {
 	register(s, route{pattern: "DELETE " + path, id: "remove-file", summary: "Remove a file, or a folder with all in it"},
 		func(ctx context.Context, in *AtPath) (*nothing, error) {
 			return withGuest(ctx, s, in.ID, api.CodeFileNotFound, func(call *guestCall) (*nothing, error) {
-				_, err := call.Filesystem.Remove(call.ctx, connect.NewRequest(&filesystem.RemoveRequest{Path: in.Path}))
+				_, err := call.Filesystem.Remove(call.ctx, asUser(in, &filesystem.RemoveRequest{Path: in.Path}))
 				return nil, err
 			})
 		})
 }
 
 // download copies only the body: no header of the guest's reaches the client.
-func (s *Server) download(route, mediaType string) func(context.Context, *AsUser) (*huma.StreamResponse, error) {
-	return func(ctx context.Context, in *AsUser) (*huma.StreamResponse, error) {
+func (s *Server) download(route, mediaType string) func(context.Context, *AtPath) (*huma.StreamResponse, error) {
+	return func(ctx context.Context, in *AtPath) (*huma.StreamResponse, error) {
 		call, err := s.callGuest(ctx, in.ID, api.CodeFileNotFound)
 		if err != nil {
 			return nil, err
@@ -80,7 +85,7 @@ func (s *Server) download(route, mediaType string) func(context.Context, *AsUser
 func (s *Server) upload(method, route string) func(context.Context, *upload) (*nothing, error) {
 	return func(ctx context.Context, in *upload) (*nothing, error) {
 		return withGuest(ctx, s, in.ID, api.CodeFileNotFound, func(call *guestCall) (*nothing, error) {
-			reply, err := call.transfer(method, route, &in.AsUser, io.NopCloser(in.reader))
+			reply, err := call.transfer(method, route, &in.AtPath, io.NopCloser(in.reader))
 			if err != nil {
 				return nil, err
 			}
@@ -93,7 +98,7 @@ func (s *Server) upload(method, route string) func(context.Context, *upload) (*n
 const maxReply = 64 << 10
 
 // transfer calls one of the agent's HTTP routes and returns the body of its answer.
-func (c *guestCall) transfer(method, route string, in *AsUser, content io.Reader) (io.ReadCloser, error) {
+func (c *guestCall) transfer(method, route string, in *AtPath, content io.Reader) (io.ReadCloser, error) {
 	query := url.Values{"path": {in.Path}}
 	if in.User != "" {
 		query.Set("username", in.User)
@@ -120,7 +125,7 @@ func (c *guestCall) transfer(method, route string, in *AsUser, content io.Reader
 
 func (s *Server) statFile(ctx context.Context, in *AtPath) (*body[api.FileInfo], error) {
 	return withGuest(ctx, s, in.ID, api.CodeFileNotFound, func(call *guestCall) (*body[api.FileInfo], error) {
-		response, err := call.Filesystem.Stat(call.ctx, connect.NewRequest(&filesystem.StatRequest{Path: in.Path}))
+		response, err := call.Filesystem.Stat(call.ctx, asUser(in, &filesystem.StatRequest{Path: in.Path}))
 		if err != nil {
 			return nil, err
 		}
@@ -130,7 +135,7 @@ func (s *Server) statFile(ctx context.Context, in *AtPath) (*body[api.FileInfo],
 
 func (s *Server) listFiles(ctx context.Context, in *AtPath) (*body[api.FileList], error) {
 	return withGuest(ctx, s, in.ID, api.CodeFileNotFound, func(call *guestCall) (*body[api.FileList], error) {
-		response, err := call.Filesystem.ListDir(call.ctx, connect.NewRequest(&filesystem.ListDirRequest{Path: in.Path}))
+		response, err := call.Filesystem.ListDir(call.ctx, asUser(in, &filesystem.ListDirRequest{Path: in.Path}))
 		if err != nil {
 			return nil, err
 		}

@@ -66,7 +66,8 @@ func (c *guestCall) explain(err error) error {
 	switch refusal.Code() {
 	case connect.CodeNotFound:
 		code = c.missing
-	case connect.CodeInvalidArgument, connect.CodeFailedPrecondition, connect.CodeOutOfRange, connect.CodePermissionDenied:
+	case connect.CodeInvalidArgument, connect.CodeFailedPrecondition, connect.CodeOutOfRange, connect.CodePermissionDenied,
+		connect.CodeUnauthenticated: // the last is an unknown user
 		code = api.CodeInvalidRequest
 	case connect.CodeAlreadyExists:
 		code = api.CodeIdempotencyMismatch
