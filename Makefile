@@ -4,7 +4,7 @@ export CGO_ENABLED := 0
 export KILN_TEST_VMM ?= qemu
 
 cache := $(or $(KILN_CACHE_DIR),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kiln)
-export PATH := $(cache)/tools/bin:$(PATH)
+export PATH := $(PATH):$(cache)/tools/bin
 
 need := go run ./internal/doctor/needs
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin

@@ -12,20 +12,20 @@ import threading
 
 
 class Echo(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
+    def do_GET(self) -> None:
         line = f"Authorization: {self.headers['Authorization']}\n".encode()
         print(line.decode(), end="", file=sys.stderr, flush=True)
         self.send_response(200)
-        self.send_header("Content-Length", len(line))
+        self.send_header("Content-Length", str(len(line)))
         self.end_headers()
         self.wfile.write(line)
 
-    def log_message(self, *_):
+    def log_message(self, format: str, *args: object) -> None:
         pass
 
 
 class Names(socketserver.BaseRequestHandler):
-    def handle(self):
+    def handle(self) -> None:
         query, connection = self.request
         question = query[12 : query.index(0, 12) + 5]
         wants_ipv4 = question[-4:-2] == b"\0\1"
