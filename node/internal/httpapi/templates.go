@@ -1,20 +1,9 @@
 package httpapi
 
 import (
-	"bytes"
-	"cmp"
 	"context"
-	"encoding/json"
-	"io"
-	"mime"
-	"mime/multipart"
-	"reflect"
-
-	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/vmm"
-	"github.com/kilnvm/kiln/node/internal/problem"
 )
 
 type inTemplate struct {
@@ -22,18 +11,7 @@ type inTemplate struct {
 }
 
 func (s *Server) templateRoutes() {
-	request := schemaOf[api.BuildRequest](s)
-	register(s, route{
-		pattern: "POST /v1/templates", id: "build-template", summary: "Bake a template; closing the connection cancels the build",
-		response: linesOf[api.BuildEvent](s),
-		request: map[string]*huma.MediaType{
-			"application/json": {Schema: request},
-			"multipart/form-data": {Schema: &huma.Schema{Type: huma.TypeObject, Properties: map[string]*huma.Schema{
-				"request": request,
-				"image":   {Type: huma.TypeString, Format: "binary", Description: "An OCI archive. It comes after the request."},
-			}}},
-		},
-	}, s.buildTemplate)
+	s.buildRoutes()
 	register(s, route{pattern: "GET /v1/templates", id: "list-templates", summary: "List templates"},
 		func(ctx context.Context, _ *nothing) (*body[api.TemplateList], error) {
 			list, err := s.Catalog.List(tenant(ctx))
@@ -54,85 +32,4 @@ func (s *Server) templateRoutes() {
 			}
 			return nil, s.Catalog.Delete(tenant(ctx), in.Name)
 		})
-}
-
-func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma.StreamResponse, error) {
-	request, image, err := readBuild(&in.Unread)
-	if err != nil {
-		return nil, api.Errorf(api.CodeInvalidRequest, "read the build request: %.500v", err)
-	}
-	if err := s.Catalog.CheckChange(tenant(ctx), caller(ctx).Operator, request.Name, request.Publish); err != nil {
-		return nil, err
-	}
-	if err := s.Tenants.CheckStorage(tenant(ctx)); err != nil {
-		return nil, err
-	}
-	if request.Checkpoint != nil {
-		if image != nil || !reflect.DeepEqual(request, api.BuildRequest{Name: request.Name, Checkpoint: request.Checkpoint}) {
-			return nil, api.Errorf(api.CodeInvalidRequest, "a checkpoint fixes a template's image, commands, secrets and size; give only the name with it")
-		}
-		t, err := s.Sandboxes.MakeTemplate(ctx, tenant(ctx), request.Name, *request.Checkpoint)
-		return lines(func(send func(any) bool) { send(api.BuildEvent{Template: t}) }), err
-	}
-	build, err := s.Catalog.Begin(tenant(ctx), caller(ctx).Operator, request)
-	if err != nil {
-		return nil, err
-	}
-	if image != nil {
-		err = build.Receive(image)
-	}
-	if err != nil {
-		build.Close()
-		return nil, problem.From(err, api.CodeInvalidRequest)
-	}
-	// Until the body has been read to its end, the server does not notice a client leaving.
-	_, _ = io.CopyN(io.Discard, in.reader, maxBody)
-
-	return lines(func(send func(any) bool) {
-		ctx, cancel := s.untilStopping(ctx)
-		defer cancel()
-		t, err := build.Run(ctx, func(line string) { send(api.BuildEvent{Log: vmm.Printable(line)}) })
-		build.Close()
-		if err != nil {
-			s.Log.Warn("a build failed", "template", request.Name, "error", err)
-			send(api.BuildEvent{Error: cmp.Or(shutOut(ctx), problem.From(err, api.CodeBuildFailed))})
-			return
-		}
-		s.Log.Info("template baked", "template", t.Name, "build", t.BuildID)
-		send(api.BuildEvent{Template: t})
-	}), nil
-}
-
-// readBuild returns the request and, if one follows it, the unread image.
-func readBuild(in *Unread) (request api.BuildRequest, image io.Reader, err error) {
-	mediaType, parameters, _ := mime.ParseMediaType(in.mediaType)
-	if mediaType != "multipart/form-data" {
-		return request, nil, decodeStrictly(in.reader, &request)
-	}
-	parts := multipart.NewReader(in.reader, parameters["boundary"])
-	next := func(name string) (io.Reader, error) {
-		part, err := parts.NextPart()
-		if err != nil || part.FormName() != name {
-			return nil, api.Errorf(api.CodeInvalidRequest, `the form needs the part "request" and then the part "image"`)
-		}
-		return part, nil
-	}
-	first, err := next("request")
-	if err == nil {
-		err = decodeStrictly(first, &request)
-	}
-	if err == nil {
-		image, err = next("image")
-	}
-	return request, image, err
-}
-
-func decodeStrictly(r io.Reader, value any) error {
-	content, err := io.ReadAll(io.LimitReader(r, maxBody))
-	if err != nil {
-		return err
-	}
-	decoder := json.NewDecoder(bytes.NewReader(bytes.TrimPrefix(content, bom)))
-	decoder.DisallowUnknownFields()
-	return decoder.Decode(value)
 }
