@@ -3,6 +3,7 @@ package rootfs
 import (
 	"cmp"
 	"context"
+	"net"
 	"runtime"
 	"time"
 
@@ -29,9 +30,15 @@ type Options struct {
 	// Anonymous keeps this machine's credentials out of a pull made for someone
 	// else: Docker's config.json, its helpers and its client certificates.
 	Anonymous bool
-	// PublicOnly keeps a pull away from this machine and from private networks,
-	// unless its registry is in Registries. Mirrors are not restricted.
-	PublicOnly bool
+	// Dial, if set, makes every connection to a registry, its token server and
+	// wherever they redirect, and decides alone which may be made: no proxy
+	// variable applies. An error that matches fs.ErrPermission is a refusal, and
+	// is not tried again. Mirrors, and the registries in Registries, are this
+	// machine's own choice and are reached without it.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+	// Admit, if set, is asked about an image's registry, as HOST:PORT, before a
+	// mirror or a registry in Registries is reached for it.
+	Admit func(address string) error
 	// Registries configures registries by host, with the port if there is one.
 	// Docker Hub is "docker.io".
 	Registries map[string]Registry
@@ -120,7 +127,7 @@ func (o Options) pull(ctx context.Context, image string, platform v1.Platform, l
 		return nil, err
 	}
 	client := &registry.Client{
-		Platform: platform, Anonymous: o.Anonymous, PublicOnly: o.PublicOnly, Hosts: map[string]registry.Host{}, DockerDir: "/etc/docker",
+		Platform: platform, Anonymous: o.Anonymous, Dial: o.Dial, Admit: o.Admit, Hosts: map[string]registry.Host{}, DockerDir: "/etc/docker",
 		Cache: layers, MaxSize: limits.Size, Patience: 20 * time.Second, Backoff: 200 * time.Millisecond,
 		Note: p.note, Meter: p.meter,
 	}

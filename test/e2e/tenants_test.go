@@ -374,7 +374,7 @@ func aTenantCannotPullFromThisHost(t *testing.T, n *testNode) {
 		})
 	})
 	request := api.BuildRequest{Name: "pulled", Image: registry.Host + "/absent:v1"}
-	wantError(t, failure(n.customer(t, "puller", api.Quota{}).BuildTemplate(t.Context(), request, nil, nil)), api.CodeImageDenied, "not public")
+	wantError(t, failure(n.customer(t, "puller", api.Quota{}).BuildTemplate(t.Context(), request, nil, nil)), api.CodeImageDenied, "egress policy", "a loopback address")
 	equal(t, "the requests that arrived", requests.Load(), 0)
 	wantError(t, failure(n.BuildTemplate(t.Context(), request, nil, nil)), api.CodeImageNotFound)
 }

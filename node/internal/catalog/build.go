@@ -47,7 +47,7 @@ func CheckSize(s api.Size) error {
 type Build struct {
 	catalog     *Catalog
 	template    *state.Template
-	credentials *rootfs.Credentials
+	credentials *api.Credentials
 	anonymous   bool
 	dir         string
 	upload      string // the archive's path, if one was received
@@ -74,7 +74,7 @@ func (c *Catalog) Begin(tenant string, operator bool, request api.BuildRequest) 
 	t.MemoryBytes, t.DiskBytes = (t.MemoryBytes+step-1)/step*step, (t.DiskBytes+step-1)/step*step
 	b, err := c.begin(t)
 	if err == nil {
-		b.credentials, b.anonymous = (*rootfs.Credentials)(request.Credentials), !operator
+		b.credentials, b.anonymous = request.Credentials, !operator
 	}
 	return b, err
 }
@@ -149,11 +149,13 @@ func (b *Build) convert(ctx context.Context, log func(string)) error {
 	case rootfs.IsLocal(source):
 		return api.Errorf(api.CodeInvalidRequest, "the node reads no image from its own disk; upload it, as `kiln template build` does")
 	}
-	options := b.catalog.Images
-	options.Credentials, options.Anonymous, options.Progress = b.credentials, b.anonymous, log
-	options.PublicOnly = b.anonymous
+	fetch, err := b.catalog.newFetcher(t, !b.anonymous)
+	if err != nil {
+		return err
+	}
+	defer fetch.Close()
 	base := filepath.Join(b.dir, vmm.BaseFile)
-	image, err := rootfs.Build(ctx, source, base, options)
+	image, err := rootfs.Build(ctx, source, base, fetch.images(b.credentials, log))
 	if err != nil {
 		return err
 	}

@@ -12,7 +12,6 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/vmm"
-	"github.com/kilnvm/kiln/node/internal/egress"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -34,7 +33,8 @@ func (m *machine) Boot(ctx context.Context) (err error) {
 	if identity.CA, err = c.Secrets.Prepare(ctx, t.Tenant, t.Secrets); err != nil {
 		return err
 	}
-	guest := egress.Guest{Tenant: t.Tenant, ID: "template:" + t.Name, Interceptor: c.Secrets.Interceptor(t.Tenant, t.Secrets)}
+	guest := guestOf(t)
+	guest.Interceptor = c.Secrets.Interceptor(t.Tenant, t.Secrets)
 	m.vm, err = c.Host.Start(ctx, microvm.Spec{
 		Shape: vmm.Shape{CPUs: t.CPUs, Memory: t.MemoryBytes}, Dir: m.dir, Timeout: c.StartTimeout,
 		Identity: identity, Prepare: func(slot *vmm.Slot) error { return c.Egress.Attach(slot, guest) },

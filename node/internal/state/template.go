@@ -14,6 +14,8 @@ type Template struct {
 	Workdir string            `json:"workdir,omitempty"`
 
 	ReadyTimeoutSeconds int64 `json:"ready_timeout_seconds,omitempty"`
+	// Egress is the policy of the build, and of each later bake. Nil means the default.
+	Egress *api.EgressPolicy `json:"egress,omitempty"`
 	// FromCheckpoint marks a template that no recipe can bake again.
 	FromCheckpoint bool `json:"from_checkpoint,omitempty"`
 }

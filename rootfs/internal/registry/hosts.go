@@ -2,12 +2,14 @@ package registry
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"net/netip"
 	"net/url"
 	"os"
@@ -82,7 +84,7 @@ type endpoint struct {
 	mirror     bool
 	plainHTTP  bool // may be used if HTTPS fails
 	skipVerify bool
-	publicOnly bool // it, and wherever it sends us
+	dialled    bool // Client.Dial is the way to it, and to wherever it sends us
 }
 
 // endpoints lists a repository's mirrors, and then its own registry.
@@ -114,8 +116,21 @@ func (c *Client) endpoints(repo name.Repository) ([]endpoint, error) {
 		all = append(all, e)
 	}
 	own := at(repo.RegistryStr(), repo.RepositoryStr())
-	own.publicOnly = c.PublicOnly && !c.lists(own.host)
+	own.dialled = c.Dial != nil && !c.lists(own.host)
+	if c.Admit != nil && (len(all) > 0 || !own.dialled) {
+		port := cmp.Or((&url.URL{Host: own.host}).Port(), "443")
+		if err := c.Admit(net.JoinHostPort(hostname(own.host), port)); err != nil {
+			return nil, own.explain(denial{err})
+		}
+	}
 	return append(all, own), nil
+}
+
+// lists reports whether the configuration names a registry.
+func (c *Client) lists(host string) bool {
+	_, listed := c.Hosts[host]
+	_, hub := c.Hosts["docker.io"]
+	return listed || hub && host == name.DefaultRegistry
 }
 
 // tlsConfig adds a host's own authorities to the system's.

@@ -29,16 +29,17 @@ const parallel = 4 // downloads at a time
 
 var wellFormed = regexp.MustCompile(`^[^./][^/]*(/[^./][^/]*)+$`)
 
-// Client pulls images. Only Auth and Hosts may be left unset.
+// Client pulls images. Only Auth, Dial, Admit and Hosts may be left unset.
 type Client struct {
-	Platform   v1.Platform
-	Auth       *authn.AuthConfig // for the image's own registry
-	Anonymous  bool              // use none of this machine's credentials
-	PublicOnly bool              // reach only public addresses, but for Hosts and mirrors
-	Hosts      map[string]Host
-	DockerDir  string // holds daemon.json and certs.d
-	Cache      *layercache.Cache
-	MaxSize    int64
+	Platform  v1.Platform
+	Auth      *authn.AuthConfig          // for the image's own registry
+	Anonymous bool                       // use none of this machine's credentials
+	Dial      DialFunc                   // the way to all but Hosts and mirrors
+	Admit     func(address string) error // judges a registry that is reached without Dial
+	Hosts     map[string]Host
+	DockerDir string // holds daemon.json and certs.d
+	Cache     *layercache.Cache
+	MaxSize   int64
 
 	// Patience is how long a server may stay silent. An endpoint has twice as
 	// long to produce the manifest and configuration, retries included.
@@ -85,12 +86,23 @@ func (c *Client) Pull(ctx context.Context, ref name.Reference) (*source.Image, e
 	}
 }
 
-func (c *Client) pullFrom(ctx context.Context, e endpoint, ref name.Reference) (*source.Image, error) {
+func (c *Client) guard(e endpoint) (*guard, error) {
 	config, err := c.tlsConfig(e.host)
 	if err != nil {
 		return nil, err
 	}
 	g := newGuard(e, config, c.Patience)
+	if e.dialled {
+		g.divert(c.Dial)
+	}
+	return g, nil
+}
+
+func (c *Client) pullFrom(ctx context.Context, e endpoint, ref name.Reference) (*source.Image, error) {
+	g, err := c.guard(e)
+	if err != nil {
+		return nil, err
+	}
 	defer g.close()
 	auth := c.authenticator(ctx, e)
 

@@ -216,10 +216,11 @@ func (e endpoint) explain(err error) error {
 	var (
 		status *transport.Error
 		cert   *tls.CertificateVerificationError
+		denied denial
 	)
 	switch {
-	case errors.Is(err, errNotPublic):
-		return fault.New(fault.ErrUnauthorized, "%s is at, or leads to, an address that is not public; upload the image, or ask the operator to list the registry in the configuration", e.host)
+	case errors.As(err, &denied):
+		return fault.New(fault.ErrUnauthorized, "the egress policy keeps the node from %s, or from where that leads: %v; allow it, upload the image, or ask the operator to list the registry in the configuration", e.host, denied)
 	// This comes first: where plain HTTP was tried as well, its failure says less.
 	case errors.As(err, &cert):
 		return fmt.Errorf("%w; give the registry's CA in its configuration, or as /etc/docker/certs.d/%s/ca.crt", cert, e.host)

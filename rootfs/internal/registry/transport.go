@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"net/http"
 	"net/netip"
+	"net/url"
 	"syscall"
 	"time"
 )
@@ -45,9 +47,6 @@ func (e endpoint) newTransport(config *tls.Config, loopback bool) *http.Transpor
 		if err != nil {
 			return err
 		}
-		if e.publicOnly {
-			return checkPublic(addr.Addr())
-		}
 		return checkAddress(addr.Addr(), loopback)
 	}, Timeout: 30 * time.Second}
 	return &http.Transport{
@@ -55,6 +54,29 @@ func (e endpoint) newTransport(config *tls.Config, loopback bool) *http.Transpor
 		TLSHandshakeTimeout: 30 * time.Second, DisableCompression: true, MaxIdleConnsPerHost: parallel,
 	}
 }
+
+// divert leaves every connection, and the choice of a proxy, to dial.
+func (g *guard) divert(dial DialFunc) {
+	for _, t := range []*http.Transport{g.own, g.foreign} {
+		t.Proxy, t.DialContext = func(*http.Request) (*url.URL, error) { return nil, nil }, dial.markingDenials
+	}
+}
+
+// A DialFunc opens a connection, or refuses to with an error that matches fs.ErrPermission.
+type DialFunc func(ctx context.Context, network, address string) (net.Conn, error)
+
+func (dial DialFunc) markingDenials(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := dial(ctx, network, address)
+	if errors.Is(err, fs.ErrPermission) {
+		err = denial{err}
+	}
+	return conn, err
+}
+
+// A denial is a refusal by Dial or Admit.
+type denial struct{ error }
+
+func (denial) Is(target error) bool { return target == errRefused }
 
 // Clouds serve a machine's credentials at link-local addresses, and at these.
 var metadata = map[netip.Addr]bool{
@@ -89,11 +111,6 @@ func (g *guard) RoundTrip(req *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(req.Context())
 	if proxy, _ := via.Proxy(req); proxy == nil {
 		ctx = context.WithValue(ctx, directKey{}, true)
-	} else if g.publicOnly {
-		if err := checkProxied(ctx, req.URL.Hostname()); err != nil {
-			cancel(nil)
-			return nil, err
-		}
 	}
 	timer := time.AfterFunc(g.patience, func() { cancel(errStalled) })
 	resp, err := via.RoundTrip(req.WithContext(ctx))

@@ -136,6 +136,9 @@ func (p *Policy) Check(d Destination) Verdict {
 	return Verdict{Refusal: cmp.Or(own.Refusal, operators.Refusal), ByName: own.ByName || operators.ByName}
 }
 
+// CheckOwn says why the sandbox's own rules refuse a destination, or "" if they do not.
+func (p *Policy) CheckOwn(d Destination) (refusal string) { return p.own.check(d).Refusal }
+
 // Resolves says why a name may not even be looked up, or "" if it may.
 func (p *Policy) Resolves(name string) (refusal string) {
 	return cmp.Or(p.own.resolves(name), p.ceiling.resolves(name))
