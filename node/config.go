@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -47,6 +48,9 @@ type Config struct {
 	Registries map[string]RegistryConfig `toml:"registries"` // by host
 	Tenants    map[string]TenantConfig   `toml:"tenants"`    // by name
 
+	// Sockets are TCP listeners that are already open, such as systemd's. Each serves
+	// the key that names its address, or else Listen if that is at its default.
+	Sockets []net.Listener `toml:"-"`
 	// Now is the clock for timeouts, retention and usage. Nil means the real one.
 	Now func() time.Time `toml:"-"`
 }

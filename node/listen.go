@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net"
+	"slices"
 
 	"github.com/kilnvm/kiln/internal/undo"
 )
@@ -12,15 +13,33 @@ import (
 type listeners struct{ main, operator, ingress net.Listener }
 
 func listen(u *undo.Stack, config Config) (l listeners, err error) {
-	for _, wanted := range []struct {
+	all := []struct {
 		to            *net.Listener
 		address, flag string
 	}{
 		{&l.main, config.Listen, "--listen"},
 		{&l.operator, config.OperatorListen, "--operator-listen"},
 		{&l.ingress, config.Ingress.Listen, "--ingress-listen"},
-	} {
-		if wanted.address == "" {
+	}
+	passed := slices.Clone(config.Sockets)
+	for _, socket := range passed {
+		u.Push(func() { _ = socket.Close() })
+	}
+	for _, wanted := range all {
+		if i := slices.IndexFunc(passed, func(socket net.Listener) bool { return listensOn(socket, wanted.address) }); i >= 0 {
+			*wanted.to = passed[i]
+			passed = slices.Delete(passed, i, i+1)
+		}
+	}
+	if l.main == nil && len(passed) > 0 && config.Listen == DefaultConfig().Listen {
+		l.main, passed = passed[0], passed[1:]
+	}
+	if len(passed) > 0 {
+		return l, fmt.Errorf("systemd listens for the node on %s, which is none of listen (%s), operator_listen and ingress.listen; "+
+			"make them agree with `systemctl edit kiln.socket`", passed[0].Addr(), config.Listen)
+	}
+	for _, wanted := range all {
+		if wanted.address == "" || *wanted.to != nil {
 			continue
 		}
 		listener, err := net.Listen("tcp", wanted.address)
@@ -31,6 +50,16 @@ func listen(u *undo.Stack, config Config) (l listeners, err error) {
 		*wanted.to = listener
 	}
 	return l, nil
+}
+
+// listensOn takes ":7070", "0.0.0.0:7070" and "[::]:7070" for one address, as net.Listen does.
+func listensOn(socket net.Listener, address string) bool {
+	want, err := net.ResolveTCPAddr("tcp", address)
+	if err != nil {
+		return false
+	}
+	has := addressOf(socket)
+	return want.Port == has.Port && (want.IP.Equal(has.IP) || has.IP.IsUnspecified() && (want.IP == nil || want.IP.IsUnspecified()))
 }
 
 func (l listeners) forOperators() *net.TCPAddr { return addressOf(cmp.Or(l.operator, l.main)) }

@@ -30,7 +30,7 @@ const stopGrace = 30 * time.Second
 type Node struct {
 	*parts
 	url     string
-	servers []*http.Server
+	servers map[*door]*http.Server
 	done    chan error
 
 	stopping   context.CancelFunc
@@ -52,7 +52,7 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	if config.DataDir, err = filepath.Abs(config.DataDir); err != nil {
 		return nil, err
 	}
-	n := &Node{done: make(chan error, 1)}
+	n := &Node{servers: map[*door]*http.Server{}, done: make(chan error, 1)}
 	var u undo.Stack
 	defer u.Run()
 
@@ -98,6 +98,7 @@ func (n *Node) serve(config IngressConfig, l listeners, secure *tls.Config, log 
 	})
 	ports := n.newIngress(stopping, config)
 	n.background.Go(func() { n.catalog.Refresh(stopping) })
+	n.background.Go(func() { n.sandboxes.ResumeMarked(stopping) })
 
 	var main http.Handler = routes
 	if l.operator != nil {
@@ -113,6 +114,7 @@ func (n *Node) serve(config IngressConfig, l listeners, secure *tls.Config, log 
 }
 
 func (n *Node) serveOn(listener net.Listener, handler http.Handler, secure *tls.Config, log *slog.Logger) {
+	d := &door{listener: listener, closed: make(chan struct{}), fresh: map[net.Conn]bool{}}
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if !n.requests.TryRLock() {
@@ -124,17 +126,19 @@ func (n *Node) serveOn(listener net.Listener, handler http.Handler, secure *tls.
 		TLSConfig:         secure.Clone(), // which the server changes
 		ReadHeaderTimeout: 30 * time.Second,
 		IdleTimeout:       5 * time.Minute,
+		ConnState:         d.track,
 		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
 	}
-	n.servers = append(n.servers, server)
+	n.servers[d] = server
 	n.background.Go(func() {
+		defer close(d.closed)
 		var err error
 		if secure != nil {
 			err = server.ServeTLS(listener, "", "")
 		} else {
 			err = server.Serve(listener)
 		}
-		if !errors.Is(err, http.ErrServerClosed) {
+		if !errors.Is(err, net.ErrClosed) {
 			select {
 			case n.done <- err:
 			default:
@@ -150,8 +154,14 @@ func (n *Node) URL() string { return n.url }
 func (n *Node) Done() <-chan error { return n.done }
 
 // Close stops the agent. Its sandboxes go on running, for the next node to adopt.
-func (n *Node) Close() (err error) {
+func (n *Node) Close() error { return n.close(func() error { return nil }) }
+
+// close calls last when no request is left, and the parts are still open.
+func (n *Node) close(last func() error) (err error) {
 	n.closing.Do(func() {
+		for d := range n.servers {
+			d.close()
+		}
 		n.stopping()
 		ctx, cancel := context.WithTimeout(context.Background(), stopGrace)
 		defer cancel()
@@ -169,6 +179,7 @@ func (n *Node) Close() (err error) {
 		// The servers know nothing of hijacked connections. Those end with stopping.
 		n.requests.Lock()
 		n.background.Wait()
+		err = errors.Join(err, last())
 		n.undo.Run()
 	})
 	return err

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"io/fs"
 	"log/slog"
@@ -48,11 +49,14 @@ Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
 			override(&config.Firecracker, given.Firecracker)
 			override(&config.Kernel, given.Kernel)
 			override(&config.Store, given.Store)
-			options := &slog.HandlerOptions{}
+			level := slog.LevelInfo
 			if verbose {
-				options.Level = slog.LevelDebug
+				level = slog.LevelDebug
 			}
-			log := slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), options))
+			log := notify.NewLog(cmd.ErrOrStderr(), level)
+			if config.Sockets, err = notify.Sockets(); err != nil {
+				return err
+			}
 
 			systemd := notify.Open(log)
 			n, err := node.Start(cmd.Context(), config, log)
@@ -65,6 +69,9 @@ Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
 			case err = <-n.Done():
 			}
 			stopping()
+			if systemd.EndsVMs() {
+				return errors.Join(err, n.Shutdown(context.WithoutCancel(cmd.Context())))
+			}
 			return errors.Join(err, n.Close())
 		},
 	}

@@ -21,15 +21,27 @@ const controllers = "+cpu +memory +pids"
 // A Group is the path of a cgroup's folder.
 type Group string
 
-// NewRoot makes, or finds, a top-level group whose children can be limited. It
-// stands outside the node's own group, so that stopping the node's service
-// leaves its VMs alone.
+// Unit is the systemd unit whose cgroup is delegated to Kiln, for its VMs.
+const Unit = "kiln-vms.service"
+
+const delegated Group = mountPoint + "/kiln.slice/" + Unit
+
+// NewRoot makes, or finds, a group whose children can be limited. It stands outside
+// the node's own group, so that stopping the node's service leaves its VMs alone:
+// in Unit if that runs, and else at the top.
 func NewRoot(name string) (Group, error) {
 	var mount unix.Statfs_t
 	if err := unix.Statfs(mountPoint, &mount); err != nil || mount.Type != unix.CGROUP2_SUPER_MAGIC {
 		return "", errors.New(mountPoint + " is not cgroup v2")
 	}
 	top := Group(mountPoint)
+	// A root at the top may hold the VMs of a node that was started by hand.
+	if delegated.exists() && !top.Child(name).exists() {
+		top = delegated
+		if err := top.moveProcesses(top.Child("keeper")); err != nil {
+			return "", err
+		}
+	}
 	if err := top.Set("cgroup.subtree_control", controllers); err != nil {
 		return "", err
 	}
@@ -42,6 +54,20 @@ func NewRoot(name string) (Group, error) {
 		return "", err
 	}
 	return root, nil
+}
+
+func (g Group) exists() bool {
+	_, err := os.Stat(string(g))
+	return err == nil
+}
+
+// moveProcesses empties g, since a group with members can give its children no limits.
+func (g Group) moveProcesses(to Group) error {
+	err := to.Make()
+	for _, pid := range g.Processes() {
+		err = errors.Join(err, to.Set("cgroup.procs", pid))
+	}
+	return err
 }
 
 // Child names a group below g.

@@ -44,6 +44,9 @@ func (m *Manager) keepHouse() {
 		case <-m.life.Done():
 			return
 		}
+		if m.Held() != nil {
+			continue
+		}
 		for _, sb := range m.all() {
 			if m.due(sb) != nil {
 				m.start(sb, &sb.chores.lifecycle, func() error { return m.exclusively(sb.life, sb, m.doDue) })
@@ -154,6 +157,9 @@ func (m *Manager) keepStore() {
 		case <-time.After(wait):
 		case <-m.life.Done():
 			return
+		}
+		if m.Held() != nil {
+			continue
 		}
 		if m.Gate.DiskIsLow() {
 			m.evict()

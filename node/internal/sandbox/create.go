@@ -27,7 +27,7 @@ func (m *Manager) Create(ctx context.Context, tenant string, request api.CreateR
 	if request.Template != "" && request.Checkpoint != nil {
 		return api.Sandbox{}, api.Errorf(api.CodeInvalidRequest, "a sandbox starts from a template or from a checkpoint, not both")
 	}
-	if err := cmp.Or(checkLabels(request.Labels), CheckEnv(request.Env)); err != nil {
+	if err := cmp.Or(checkLabels(request.Labels), CheckEnv(request.Env), m.Held()); err != nil {
 		return api.Sandbox{}, err
 	}
 	created, err := m.once(ctx, tenant, request.IdempotencyKey, request, func(key state.Request) ([]api.Sandbox, error) {

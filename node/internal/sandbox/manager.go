@@ -57,6 +57,8 @@ type Config struct {
 	StartTimeout time.Duration
 	// Limits are those of a sandbox that asks for none, and the most that one may ask for.
 	Limits api.Limits
+	// OnHold, if set, is the reason for a Hold that begins with Open.
+	OnHold *api.Error
 	// Now is the clock for timeouts and retention.
 	Now func() time.Time
 }
@@ -72,7 +74,8 @@ type Manager struct {
 	requests keylock.Set // by idempotency key
 	takeover keylock.Set // by sandbox id
 
-	garbage atomic.Bool // something has been deleted from the store
+	held    atomic.Pointer[api.Error] // see Hold
+	garbage atomic.Bool               // something has been deleted from the store
 
 	// adding is held for reading between saving a new sandbox's record and taking
 	// it in, so a lookup that misses can wait out that gap.

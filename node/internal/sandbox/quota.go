@@ -14,6 +14,9 @@ func claimOf(record *state.Sandbox, count int) tenancy.Claim {
 // admit promises room, in the tenant's quota and on the node, for count VMs like
 // record's. u gives it back.
 func (m *Manager) admit(u *undo.Stack, record *state.Sandbox, count int) error {
+	if err := m.Held(); err != nil {
+		return err
+	}
 	// A tenant with too much stored may wake what it has, but gets nothing new.
 	if record.ID == "" {
 		if err := m.Tenants.CheckStorage(record.Tenant); err != nil {

@@ -20,6 +20,7 @@ import (
 func Open(ctx context.Context, config Config) (*Manager, error) {
 	m := &Manager{Config: config, sandboxes: map[string]*sandbox{}, byRequest: map[string][]*sandbox{}}
 	m.life, m.end = context.WithCancel(context.Background())
+	m.Hold(config.OnHold)
 	if err := os.MkdirAll(m.MachinesDir, 0o700); err != nil {
 		return nil, err
 	}

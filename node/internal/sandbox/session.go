@@ -36,7 +36,7 @@ func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) 
 	}
 	var session *Session
 	_, err = m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
-		if record := sb.get(); record.State == api.StatePaused && record.AutoResume {
+		if record := sb.get(); record.State == api.StatePaused && record.AutoResume || pausedWithHost(record) {
 			if err := m.resume(ctx, sb, false, "a request came"); err != nil {
 				return err
 			}

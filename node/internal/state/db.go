@@ -13,12 +13,13 @@ import (
 	"go.etcd.io/bbolt"
 	bolterrors "go.etcd.io/bbolt/errors"
 
+	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/node/internal/ids"
 )
 
 // Format is the version of the buckets and of the JSON in them. Adding a field
 // whose zero value is right does not change it.
-const Format = 1
+const Format = hostinfo.StateFormat
 
 // The buckets, and how their keys are made.
 var (

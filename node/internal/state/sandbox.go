@@ -61,6 +61,8 @@ type Snapshot struct {
 	Uploaded bool `json:"uploaded,omitempty"`
 	// Stored means that the ownership record also leads to it.
 	Stored bool `json:"stored,omitempty"`
+	// WithHost marks a pause that was made because the host stopped. The node ends it unasked.
+	WithHost bool `json:"with_host,omitempty"`
 }
 
 // Durability is Stored in the API's words.

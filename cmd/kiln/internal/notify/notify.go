@@ -1,4 +1,5 @@
-// Package notify tells systemd how a node is doing. Outside systemd it does nothing.
+// Package notify is a node's dealings with systemd: readiness, the watchdog, passed
+// sockets and the journal. Outside systemd it does nothing.
 package notify
 
 import (

@@ -1,0 +1,61 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+)
+
+// Shutdown is Close for a host that is about to stop: it first pauses every sandbox.
+// The next node on the data folder resumes them.
+func (n *Node) Shutdown(ctx context.Context) error {
+	n.sandboxes.Hold(api.Errorf(api.CodeNoCapacity, "the host is stopping; try again when it is back, or on another node"))
+	_ = n.sandboxes.PauseAll(ctx)
+	// The second round tries the failures again, and finds what was starting meanwhile.
+	return n.close(func() error { return n.sandboxes.PauseAll(ctx) })
+}
+
+// firstRequestGrace is how long a stopping node waits for a client that has only
+// just connected.
+const firstRequestGrace = time.Second
+
+// A door is one listener of a server. An http.Server that shuts down drops the
+// connections whose request it has not yet read, so a door is closed before that.
+type door struct {
+	listener net.Listener
+	closed   chan struct{} // once the server accepts no more
+
+	mu    sync.Mutex
+	fresh map[net.Conn]bool // those whose first request is not yet answered
+}
+
+func (d *door) track(conn net.Conn, state http.ConnState) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if state == http.StateNew {
+		d.fresh[conn] = true
+	} else if state != http.StateActive {
+		delete(d.fresh, conn)
+	}
+}
+
+// close leaves later connections in the socket's queue, if systemd holds it.
+func (d *door) close() {
+	if err := d.listener.Close(); err != nil && !errors.Is(err, net.ErrClosed) {
+		return
+	}
+	<-d.closed
+	for deadline := time.Now().Add(firstRequestGrace); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
+		d.mu.Lock()
+		waiting := len(d.fresh)
+		d.mu.Unlock()
+		if waiting == 0 {
+			return
+		}
+	}
+}
