@@ -13,7 +13,7 @@ type Error struct {
 	Code   Code   `json:"code" doc:"Stable; programs should look at this."`
 	Detail string `json:"detail" doc:"The cause and the remedy, for people."`
 
-	RetryAfterSeconds int64 `json:"retry_after_seconds,omitempty" doc:"With rate_limited; the header Retry-After has the same."`
+	RetryAfterSeconds int64 `json:"retry_after_seconds,omitempty" doc:"With rate_limited and template_preparing; the header Retry-After has the same."`
 }
 
 func (e *Error) Error() string { return e.Detail }
@@ -88,6 +88,7 @@ const (
 	CodeStoreUnavailable  Code = "store_unavailable"
 	CodeKeyUnavailable    Code = "key_unavailable"
 	CodeSecretUnavailable Code = "secret_unavailable"
+	CodeTemplatePreparing Code = "template_preparing" // the snapshot that was asked for is being baked
 )
 
 // Something broke.
@@ -122,6 +123,7 @@ var statuses = func() map[Code]int {
 		},
 		http.StatusServiceUnavailable: {
 			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable, CodeSecretUnavailable,
+			CodeTemplatePreparing,
 		},
 	} {
 		for _, code := range codes {

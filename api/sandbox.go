@@ -41,6 +41,7 @@ type Sandbox struct {
 	State    State             `json:"state" doc:"running, paused or failed."`
 	Template string            `json:"template"`
 	BuildID  string            `json:"build_id"`
+	BakeID   string            `json:"bake_id,omitempty" doc:"The snapshot of that build which it came from. Each size and platform has its own."`
 	Parent   string            `json:"parent,omitempty" doc:"The sandbox that this one was forked from, or whose checkpoint it started from."`
 	Labels   map[string]string `json:"labels,omitempty"`
 	Size
@@ -57,7 +58,7 @@ type Sandbox struct {
 	Failure     *Failure        `json:"failure,omitempty"`
 }
 
-// Size is what a sandbox gets, which its template fixes.
+// Size is what a sandbox gets.
 type Size struct {
 	CPUs        int   `json:"cpus,omitempty" minimum:"0" maximum:"32"`
 	MemoryBytes int64 `json:"memory_bytes,omitempty" minimum:"0"`
@@ -101,12 +102,15 @@ type Failure struct {
 
 // CreateRequest makes a sandbox from a template or from a checkpoint.
 type CreateRequest struct {
-	Template   string            `json:"template,omitempty" doc:"The default is base."`
+	Template   string            `json:"template,omitempty" doc:"NAME, NAME:TAG or a build id. The default is base."`
 	Checkpoint *CheckpointRef    `json:"checkpoint,omitempty"`
 	Labels     map[string]string `json:"labels,omitempty" maxProperties:"64"`
 	Env        map[string]string `json:"env,omitempty" maxProperties:"1024" doc:"Variables for every command, over the image's."`
 	Boot       bool              `json:"boot,omitempty" doc:"Boot from the disk instead of restoring the memory. The template's start command runs anew."`
 	Secrets    []SecretBinding   `json:"secrets,omitempty" maxItems:"64"`
+	NoWait     bool              `json:"no_wait,omitempty" doc:"If the template must first be baked for this size, platform or tenant, start that and answer template_preparing."`
+	// Size is the template's, but for the fields that are set.
+	Size
 	Lifecycle
 	Access
 

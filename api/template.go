@@ -5,10 +5,15 @@ import "time"
 // DefaultTemplate is the template of a create that names none.
 const DefaultTemplate = "base"
 
-// Template is a named starting point: an image, booted and ready.
+// DefaultTag is the tag that a template's name alone stands for.
+const DefaultTag = "latest"
+
+// Template is one build of a named starting point: an image, booted and ready.
+// Wherever one is asked for, it goes by NAME, NAME:TAG or its BuildID.
 type Template struct {
 	Name        string          `json:"name"`
-	BuildID     string          `json:"build_id" doc:"Changes whenever the template is baked."`
+	Tags        []string        `json:"tags,omitempty" doc:"A build with none is unused, and may be collected."`
+	BuildID     string          `json:"build_id" doc:"Always stands for the same image and recipe."`
 	Image       string          `json:"image,omitempty"`
 	ImageDigest string          `json:"image_digest,omitempty"`
 	Start       string          `json:"start,omitempty"`
@@ -16,6 +21,7 @@ type Template struct {
 	Secrets     []SecretBinding `json:"secrets,omitempty" doc:"Every sandbox of the template gets these."`
 	Published   bool            `json:"published,omitempty" doc:"The operator has made it available to all tenants."`
 	Size
+	Sizes     []Size    `json:"sizes,omitempty" doc:"Those for which the caller has a snapshot."`
 	Kernel    Kernel    `json:"kernel"`
 	Platform  Platform  `json:"platform"`
 	CreatedAt time.Time `json:"created_at"`
@@ -27,7 +33,7 @@ type Kernel struct {
 	Release string `json:"release"`
 }
 
-// TemplateList lists templates by name.
+// TemplateList lists builds by name, and then the newest first.
 type TemplateList struct {
 	Templates []Template `json:"templates"`
 }

@@ -44,6 +44,7 @@ type Config struct {
 	Egress     EgressConfig              `toml:"egress"`
 	Ingress    IngressConfig             `toml:"ingress"`
 	Secrets    SecretsConfig             `toml:"secrets"`
+	Templates  TemplatesConfig           `toml:"templates"`
 	Images     ImagesConfig              `toml:"images"`
 	Registries map[string]RegistryConfig `toml:"registries"` // by host
 	Tenants    map[string]TenantConfig   `toml:"tenants"`    // by name
@@ -81,6 +82,12 @@ type AdmissionConfig struct {
 	DiskOvercommit   float64 `toml:"disk_overcommit"`
 	MemoryReserve    Bytes   `toml:"memory_reserve"`
 	DiskReserve      Bytes   `toml:"disk_reserve"`
+}
+
+// TemplatesConfig bounds what the node keeps of templates unasked.
+type TemplatesConfig struct {
+	UnusedSize Bytes `toml:"unused_size"` // of all builds that have no tag
+	MaxSizes   int   `toml:"max_sizes"`   // of one build, beside its own, for each tenant
 }
 
 // ImagesConfig overrides the limits of package rootfs.
@@ -171,6 +178,7 @@ func DefaultConfig() Config {
 			Retention: Duration{30 * day}, CheckpointRetention: Duration{7 * day},
 		},
 		Admission: AdmissionConfig{CPUOvercommit: 16, MemoryOvercommit: 2, DiskOvercommit: 20},
+		Templates: TemplatesConfig{UnusedSize: 20 << 30, MaxSizes: 8},
 	}
 }
 
@@ -232,6 +240,7 @@ func (c Config) check() error {
 			"an overcommit ratio is above 0 and at most 10000; 1 means no overcommit"},
 		{min(Bytes(a.CPUs), a.Memory, a.MemoryReserve, a.DiskReserve) >= 0, "admission's caps and reserves cannot be negative"},
 		{a.Memory == 0 || a.Memory >= 128<<20 && a.Memory > a.MemoryReserve, `admission.memory leaves no room for a sandbox; write it with a unit, like "64GiB"`},
+		{c.Templates.UnusedSize >= 0 && c.Templates.MaxSizes >= 0, "templates.unused_size and templates.max_sizes cannot be negative"},
 		{min(s.StartTimeout.Duration, s.Retention.Duration, s.CheckpointRetention.Duration) > 0,
 			"sandbox.start_timeout, sandbox.retention and sandbox.checkpoint_retention must be above zero"},
 	} {

@@ -97,14 +97,16 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err != nil {
 		return nil, err
 	}
-	p.catalog = catalog.New(catalog.Config{
+	p.catalog, err = catalog.New(catalog.Config{
 		DB: p.db, Host: p.host, Library: snapshots, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
 		WorkDir: in("builds"), DefaultSize: config.defaultSize(), Guest: guest, Kernel: guestKernel,
 		Images: imageOptions(config), StartTimeout: config.Sandbox.StartTimeout.Duration,
+		UnusedSize: int64(config.Templates.UnusedSize), MaxSizes: config.Templates.MaxSizes,
 	})
-	if err := p.catalog.Recount(); err != nil {
+	if err != nil {
 		return nil, err
 	}
+	u.Push(p.catalog.Close)
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
 		MachinesDir: in("machines"), StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),

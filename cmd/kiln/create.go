@@ -2,6 +2,7 @@ package main
 
 import (
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/kilnvm/kiln/api"
 )
@@ -15,9 +16,11 @@ func newCreate() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "create [TEMPLATE | --checkpoint ID:CHECKPOINT]",
 		Short: "Create a sandbox and print its id",
-		Long:  `Create a sandbox and print its id. The default template is "base".`,
+		Long: `Create a sandbox and print its id. TEMPLATE is NAME, NAME:TAG or a build id, and
+by default "base". The first create of a size waits for the template to be baked at it.`,
 		Example: `  id=$(kiln create base)
   kiln create base --label task=42 --idle 10m --auto-resume
+  kiln create web:stable --cpus 2 --memory 4G
   kiln create --checkpoint $id:latest`,
 		Args: arity(0, 1),
 		PreRunE: func(_ *cobra.Command, args []string) (err error) {
@@ -45,10 +48,18 @@ func newCreate() *cobra.Command {
 	flags.VarP(labelsFlag{&request.Labels}, "label", "l", "label the sandbox")
 	flags.BoolVar(&request.Boot, "boot", false, "boot the disk instead of restoring the memory")
 	flags.StringVar(&request.IdempotencyKey, "idempotency-key", "", "a repeat with the same `KEY` returns the same sandbox")
+	flags.BoolVar(&request.NoWait, "no-wait", false, "if the template must be baked first, start that and fail")
+	addSizeFlags(flags, &request.Size)
 	env.add(flags)
 	addLifecycleFlags(flags, &request.Lifecycle)
 	addAccessFlags(flags, &request.Access)
 	addSecretFlag(flags, &request.Secrets)
 	addJSONFlag(flags, &asJSON)
 	return cmd
+}
+
+func addSizeFlags(flags *pflag.FlagSet, size *api.Size) {
+	flags.IntVar(&size.CPUs, "cpus", 0, "virtual CPUs, if not the template's")
+	flags.Var(bytesFlag{&size.MemoryBytes}, "memory", "memory, such as 512MiB or 2G, if not the template's")
+	flags.Var(bytesFlag{&size.DiskBytes}, "disk", "room for what it writes, if not the template's")
 }

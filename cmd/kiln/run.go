@@ -44,6 +44,7 @@ func newRun() *cobra.Command {
 	flags := cmd.Flags()
 	flags.VarP(labelsFlag{&create.Labels}, "label", "l", "label the sandbox")
 	flags.BoolVar(&create.Boot, "boot", false, "boot the template's disk instead of restoring its memory")
+	addSizeFlags(flags, &create.Size)
 	addAccessFlags(flags, &create.Access)
 	addSecretFlag(flags, &create.Secrets)
 	flags.BoolVarP(&verbose, "verbose", "v", false, "say on standard error how long the sandbox took to create")

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -12,7 +14,8 @@ import (
 
 func newTemplate() *cobra.Command {
 	return newGroup("template", "Bake and manage templates",
-		newTemplateBuild(), newTemplateBase(), newTemplateLs(), newTemplateInspect(), newTemplateRm())
+		newTemplateBuild(), newTemplateBase(), newTemplateLs(), newTemplateBuilds(), newTemplateInspect(),
+		newTemplateTag(), newTemplateUntag(), newTemplateRm())
 }
 
 func newTemplateLs() *cobra.Command {
@@ -28,10 +31,13 @@ func newTemplateLs() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			header := []string{"NAME", "CPUS", "MEMORY", "DISK", "KERNEL", "PUBLISHED", "CREATED", "IMAGE"}
+			if form.quiet && !form.json {
+				templates = slices.CompactFunc(templates, func(a, b api.Template) bool { return a.Name == b.Name })
+			}
+			header := []string{"NAME", "TAGS", "CPUS", "MEMORY", "DISK", "KERNEL", "PUBLISHED", "CREATED", "IMAGE"}
 			return printList(cmd, form, templates, header, func(t api.Template) []string {
 				return []string{
-					t.Name, strconv.Itoa(t.CPUs), size.Format(t.MemoryBytes), size.Format(t.DiskBytes),
+					t.Name, strings.Join(t.Tags, ","), strconv.Itoa(t.CPUs), size.Format(t.MemoryBytes), size.Format(t.DiskBytes),
 					t.Kernel.Flavor, strconv.FormatBool(t.Published), display.When(t.CreatedAt), t.Image,
 				}
 			})
@@ -43,7 +49,7 @@ func newTemplateLs() *cobra.Command {
 
 func newTemplateInspect() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "inspect NAME...",
+		Use:     "inspect TEMPLATE...",
 		Short:   "Describe templates in JSON",
 		Example: "  kiln template inspect base | jq .kernel",
 		Args:    arity(1, many),
@@ -63,8 +69,9 @@ func newTemplateInspect() *cobra.Command {
 
 func newTemplateRm() *cobra.Command {
 	return &cobra.Command{
-		Use:     "rm NAME...",
+		Use:     "rm (NAME | BUILD | NAME:TAG)...",
 		Short:   "Delete templates",
+		Long:    "Delete all builds of a name, one build by its id, or only a tag. Sandboxes go on.",
 		Example: "  kiln template rm web",
 		Args:    arity(1, many),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {

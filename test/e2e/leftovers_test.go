@@ -87,7 +87,10 @@ func (n *testNode) descriptors() map[string]int {
 func (n *testNode) strays(t testing.TB) error {
 	// A test's own context has ended by the time it cleans up.
 	ctx := context.WithoutCancel(t.Context())
-	snapshots := len(must(n.ListTemplates(ctx))(t))
+	snapshots := 0
+	for _, build := range must(n.ListBuilds(ctx, ""))(t) {
+		snapshots += max(len(build.Sizes), 1)
+	}
 	count := map[api.State]int{}
 	var memory int64
 	for s, err := range n.Sandboxes(ctx, api.ListOptions{}) {

@@ -55,7 +55,7 @@ func TestAnotherPlatform(t *testing.T) {
 	b.expect("cat /file", "kept")
 
 	fresh := n.create(t, api.CreateRequest{})
-	if fresh.BuildID == b.BuildID || fresh.StartedFrom != api.StartedFromSnapshot {
+	if fresh.BuildID != b.BuildID || fresh.BakeID == b.BakeID || fresh.StartedFrom != api.StartedFromSnapshot {
 		t.Errorf("the template was not baked again: %+v", fresh.Sandbox)
 	}
 	fresh.expect("ls /file 2>/dev/null; echo clean", "clean")

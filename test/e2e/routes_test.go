@@ -73,6 +73,9 @@ var pathParameter = regexp.MustCompile(`([a-z]+)/\{[a-z]+\}`)
 func (o objects) request(t testing.TB, op operation) (path, body string) {
 	path = pathParameter.ReplaceAllStringFunc(op.path, func(segments string) string {
 		kind, _, _ := strings.Cut(segments, "/")
+		if kind == "tags" {
+			return "tags/stable"
+		}
 		if o[kind] == "" {
 			t.Fatalf("%s needs one of %q; make one in this test", op.ID, kind)
 		}

@@ -347,7 +347,7 @@ func eachTenantGetsItsOwnBake(t *testing.T, n *testNode) {
 
 	owners := n.create(t, api.CreateRequest{Template: "served"})
 	first, second := c.create(t, api.CreateRequest{Template: "served"}), c.create(t, api.CreateRequest{Template: "served"})
-	if first.BuildID == published.BuildID || first.BuildID != second.BuildID || first.Template != "served" || first.Secrets != nil {
+	if first.BuildID != published.BuildID || first.BakeID == owners.BakeID || first.BakeID != second.BakeID || first.Template != "served" || first.Secrets != nil {
 		t.Errorf("of the build %s, a tenant got %+v and %+v", published.BuildID, first.Sandbox, second.Sandbox)
 	}
 	first.expect(`cat /token; echo "[$TOKEN]"; test -s /roots && cmp /roots "$NODE_EXTRA_CA_CERTS"`, "[]\n[]")
@@ -358,7 +358,7 @@ func eachTenantGetsItsOwnBake(t *testing.T, n *testNode) {
 
 	check(t, n.DeleteTemplate(ctx, "served"))
 	eventually(t, func() error {
-		if _, err := os.Stat(filepath.Join(n.dataDir, "snapshots", first.BuildID)); err == nil {
+		if _, err := os.Stat(filepath.Join(n.dataDir, "snapshots", first.BakeID)); err == nil {
 			return fmt.Errorf("the private bake outlives its template")
 		}
 		return nil

@@ -56,12 +56,12 @@ type Build struct {
 // Begin checks a request. Only an operator's pull may use the node's own
 // registry credentials.
 func (c *Catalog) Begin(tenant string, operator bool, request api.BuildRequest) (*Build, error) {
-	if err := checkName(request.Name); err != nil {
+	name, tags, err := parseNames(request.Name)
+	if err != nil {
 		return nil, err
 	}
-	const step = 2 << 20 // memory comes in whole huge pages
 	t := &state.Template{Tenant: tenant, ReadyTimeoutSeconds: request.ReadyTimeoutSeconds, Template: api.Template{
-		Name: request.Name, Image: request.Image, Start: request.Start, Ready: request.Ready, Secrets: request.Secrets, Published: request.Publish,
+		Name: name, Tags: tags, Image: request.Image, Start: request.Start, Ready: request.Ready, Secrets: request.Secrets, Published: request.Publish,
 		Size: api.Size{
 			CPUs:        cmp.Or(request.CPUs, c.DefaultSize.CPUs),
 			MemoryBytes: cmp.Or(request.MemoryBytes, c.DefaultSize.MemoryBytes),
@@ -71,7 +71,7 @@ func (c *Catalog) Begin(tenant string, operator bool, request api.BuildRequest) 
 	if err := errors.Join(CheckSize(t.Size), recipe(t).Check()); err != nil {
 		return nil, api.Errorf(api.CodeInvalidRequest, "%v", err)
 	}
-	t.MemoryBytes, t.DiskBytes = (t.MemoryBytes+step-1)/step*step, (t.DiskBytes+step-1)/step*step
+	t.Size = roundSize(t.Size)
 	b, err := c.begin(t)
 	if err == nil {
 		b.credentials, b.anonymous = request.Credentials, !operator
@@ -134,7 +134,7 @@ func (b *Build) Run(ctx context.Context, log func(string)) (_ *api.Template, err
 	if err := b.bake(ctx, log); err != nil {
 		return nil, err
 	}
-	return &b.template.Template, b.catalog.publish(b.template, "")
+	return &b.template.Template, b.catalog.publish(b.template)
 }
 
 // convert writes the base disk.

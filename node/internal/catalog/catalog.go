@@ -1,14 +1,15 @@
-// Package catalog holds the node's templates: it bakes them, finds them, and bakes
-// them again when the platform has changed under them.
+// Package catalog holds the node's templates.
+//
+// A build is a base disk and a recipe, and never changes. Tags give builds names. A
+// bake is a snapshot of a build: for one size, on one platform, and, if commands ran in
+// it, for one tenant. A build comes with one bake, and gets others as creates need them.
 package catalog
 
 import (
 	"context"
 	"log/slog"
-	"maps"
-	"regexp"
-	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -50,132 +51,45 @@ type Config struct {
 	Images rootfs.Options
 	// StartTimeout bounds a boot.
 	StartTimeout time.Duration
+	// UnusedSize bounds the bytes of all builds that have no tag.
+	UnusedSize int64
+	// MaxSizes is how many sizes of a build, beside its own, are kept for each tenant.
+	MaxSizes int
 }
 
 // Catalog is safe for concurrent use.
 type Catalog struct {
 	Config
 
-	// names makes finding a template and holding its snapshot one step, so that a
-	// replacement cannot come between them.
-	names    sync.RWMutex
-	rebaking keylock.Set // by tenant and name
-	storing  keylock.Set // by build id
+	// changing is held from reading the index to committing a change of it. Its holder
+	// may read the index without mu, so a create never waits for a flush.
+	changing sync.Mutex
+	mu       sync.RWMutex
+	index    index
+
+	baking  bakery
+	storing keylock.Set // by bake id
+	untidy  atomic.Bool // something has changed since Tidy last succeeded
 }
 
-// New returns a catalog of the templates in config.DB.
-func New(config Config) *Catalog { return &Catalog{Config: config} }
-
-var namePattern = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,62}$`)
-
-func checkName(name string) error {
-	if !namePattern.MatchString(name) {
-		return api.Errorf(api.CodeInvalidRequest, "%.80q cannot name a template; use up to 63 of a-z, 0-9, - and _, starting with a letter or digit", name)
-	}
-	return nil
-}
-
-// Get finds a tenant's own template, or else a published one.
-func (c *Catalog) Get(tenant, name string) (*state.Template, error) {
-	if isPrivateBake(name) {
-		return nil, notFound(name)
-	}
-	t, err := c.find(tenant, name)
+// New returns a catalog of the builds in config.DB, and charges them to their tenants.
+func New(config Config) (*Catalog, error) {
+	c := &Catalog{Config: config, index: newIndex(), baking: bakery{jobs: map[jobKey]*job{}}}
+	builds, err := c.DB.Builds()
 	if err != nil {
 		return nil, err
 	}
-	return seenBy(tenant, t), nil
+	for _, t := range builds {
+		c.index.add(t)
+	}
+	c.untidy.Store(true)
+	return c, c.recount()
 }
 
-func notFound(name string) error {
-	remedy := "`kiln template ls` lists them, and `kiln template build` makes one"
-	if name == api.DefaultTemplate {
-		remedy = "bake it with `kiln template base`"
-	}
-	return api.Errorf(api.CodeTemplateNotFound, "there is no template %.80q; %s", name, remedy)
-}
-
-// List returns, by name, the templates that Get finds.
-func (c *Catalog) List(tenant string) ([]api.Template, error) {
-	all, err := c.DB.Templates()
-	byName := map[string]api.Template{}
-	for _, t := range all {
-		if _, taken := byName[t.Name]; t.Tenant == tenant && !isPrivateBake(t.Name) || t.Published && !taken {
-			byName[t.Name] = seenBy(tenant, t).Template
-		}
-	}
-	list := []api.Template{}
-	for _, name := range slices.Sorted(maps.Keys(byName)) {
-		list = append(list, byName[name])
-	}
-	return list, err
-}
-
-// Delete removes a template. Its sandboxes hold their own links to its files.
-func (c *Catalog) Delete(tenant, name string) error {
-	t, err := c.Get(tenant, name)
-	if err != nil {
-		return err
-	}
-	if t.Tenant != tenant {
-		return isPublished(name)
-	}
-	return c.remove(tenant, name)
-}
-
-// publish gives a finished snapshot its name. With onlyOver set, it does so only
-// if the name still stands for that build.
-func (c *Catalog) publish(t *state.Template, onlyOver string) error {
-	c.names.Lock()
-	old, err := c.DB.Template(t.Tenant, t.Name)
-	if err == nil && (onlyOver == "" || old != nil && old.BuildID == onlyOver) {
-		err = c.put(t, old, onlyOver == "")
-	} else {
-		old = t
-	}
-	c.names.Unlock()
-	if err != nil {
-		old = t
-	}
-	if old != nil {
-		c.Library.Remove(old.BuildID)
-	}
-	return err
-}
-
-// Open finds a template and holds its snapshot until release is called. If the
-// memory is wanted and was made for another platform, it bakes the template first.
-func (c *Catalog) Open(ctx context.Context, tenant, name string, memory bool) (t *state.Template, s *snapshot.Snapshot, release func(), err error) {
-	if t, err = c.Get(tenant, name); err == nil && memory && c.outdated(t) {
-		err = c.rebake(ctx, t.Tenant, name)
-	}
-	if err != nil {
-		return nil, nil, nil, err
-	}
-	if t, s, release, err = c.open(ctx, tenant, name, memory); err == nil && t.Tenant != tenant && isPersonal(t) {
-		defer release()
-		return c.openPrivate(ctx, tenant, t, s, memory)
-	}
-	return t, s, release, err
-}
-
-func (c *Catalog) open(ctx context.Context, tenant, name string, memory bool) (*state.Template, *snapshot.Snapshot, func(), error) {
-	c.names.RLock()
-	defer c.names.RUnlock()
-	t, err := c.find(tenant, name)
-	if err != nil {
-		return nil, nil, nil, err
-	}
-	s, release, err := c.Library.Open(ctx, library.Want{Tenant: tenant, ID: t.BuildID, Memory: memory})
-	if err != nil {
-		return nil, nil, nil, api.Errorf(api.CodeSnapshotDamaged, "template %s: %v; build it again", name, err)
-	}
-	return t, s, release, nil
-}
-
-// Adopt makes a template of a copy of s, a checkpoint of the sandbox.
+// Adopt makes a build of a copy of s, a checkpoint of the sandbox. name may have a tag.
 func (c *Catalog) Adopt(name string, sandbox *state.Sandbox, s *snapshot.Snapshot) (*api.Template, error) {
-	if err := checkName(name); err != nil {
+	name, tags, err := parseNames(name)
+	if err != nil {
 		return nil, err
 	}
 	if !s.HasMemory() {
@@ -187,11 +101,11 @@ func (c *Catalog) Adopt(name string, sandbox *state.Sandbox, s *snapshot.Snapsho
 	}
 	t := &state.Template{
 		Template: api.Template{
-			Name: name, BuildID: id, Start: sandbox.Start, Size: sandbox.Size, Kernel: sandbox.Kernel, Secrets: sandbox.Secrets,
+			Name: name, Tags: tags, BuildID: id, Start: sandbox.Start, Size: sandbox.Size, Kernel: sandbox.Kernel, Secrets: sandbox.Secrets,
 			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(),
 		},
 		Tenant: sandbox.Tenant, FromCheckpoint: true,
 		Env: sandbox.Identity.Env, User: sandbox.Identity.User, Workdir: sandbox.Identity.Workdir,
 	}
-	return &t.Template, c.publish(t, "")
+	return &t.Template, c.publish(t)
 }

@@ -7,63 +7,54 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
-// Store puts a build's snapshot in the store, for the uploads of its sandboxes to
-// build on. It does nothing if the build is no longer any template's: those uploads
-// are then whole by themselves.
-func (c *Catalog) Store(ctx context.Context, tenant, buildID string) error {
-	unlock, err := c.storing.Lock(ctx, buildID)
+// Store puts a bake in the store, for the uploads of its sandboxes to build on. It does
+// nothing if the bake is gone: those uploads are then whole by themselves.
+func (c *Catalog) Store(ctx context.Context, tenant, bakeID string) error {
+	unlock, err := c.storing.Lock(ctx, bakeID)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	defer c.Library.Hold(buildID)()
-	if current, err := c.isCurrent(buildID); err != nil || !current {
+	defer c.Library.Hold(bakeID)()
+	if !c.hasBake(tenant, bakeID) {
+		return nil
+	}
+	if has, err := c.Archive.Has(ctx, tenant, bakeID); err != nil || has {
 		return err
 	}
-	if has, err := c.Archive.Has(ctx, tenant, buildID); err != nil || has {
+	if err := c.DB.PutStoredBuild(state.StoredBuild{Tenant: tenant, ID: bakeID}); err != nil {
 		return err
 	}
-	if err := c.DB.PutStoredBuild(state.StoredBuild{Tenant: tenant, ID: buildID}); err != nil {
-		return err
-	}
-	return c.Library.Upload(ctx, tenant, buildID)
+	c.untidy.Store(true) // the bake may have gone meanwhile
+	return c.Library.Upload(ctx, tenant, bakeID)
 }
 
-// Tidy deletes from the store the builds that are no longer any template's, and
-// reports whether there were any.
-func (c *Catalog) Tidy(ctx context.Context) (deleted bool, err error) {
-	if err := c.dropStaleBakes(); err != nil {
-		return false, err
-	}
-	builds, err := c.DB.StoredBuilds()
-	if err != nil {
-		return false, err
-	}
-	for _, build := range builds {
-		current, err := c.isCurrent(build.ID)
-		if err == nil && !current {
-			deleted, err = true, c.unstore(ctx, *build)
-		}
-		if err != nil {
-			return deleted, err
-		}
-	}
-	return deleted, nil
+// hasBake reports that a bake exists, and that the tenant may use it.
+func (c *Catalog) hasBake(tenant, bakeID string) bool {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	t := c.index.bakes[bakeID]
+	return t != nil && slices.ContainsFunc(t.Bakes, func(b state.Bake) bool { return b.ID == bakeID && mayUse(tenant, t, b) })
 }
 
-func (c *Catalog) unstore(ctx context.Context, build state.StoredBuild) error {
-	unlock, err := c.storing.Lock(ctx, build.ID)
+func (c *Catalog) tidyStore(ctx context.Context) (deleted bool, err error) {
+	stored, err := c.DB.StoredBuilds()
+	for _, bake := range stored {
+		if err == nil && !c.hasBake(bake.Tenant, bake.ID) {
+			deleted, err = true, c.unstore(ctx, *bake)
+		}
+	}
+	return deleted, err
+}
+
+func (c *Catalog) unstore(ctx context.Context, bake state.StoredBuild) error {
+	unlock, err := c.storing.Lock(ctx, bake.ID)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	if err := c.Archive.Delete(ctx, build.Tenant, build.ID); err != nil {
+	if err := c.Archive.Delete(ctx, bake.Tenant, bake.ID); err != nil {
 		return err
 	}
-	return c.DB.DeleteStoredBuild(build)
-}
-
-func (c *Catalog) isCurrent(buildID string) (bool, error) {
-	all, err := c.DB.Templates()
-	return slices.ContainsFunc(all, func(t *state.Template) bool { return t.BuildID == buildID }), err
+	return c.DB.DeleteStoredBuild(bake)
 }

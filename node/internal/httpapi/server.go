@@ -172,6 +172,14 @@ type Problem api.Error
 
 func (p *Problem) Error() string { return p.Detail }
 
+// GetHeaders implements huma.HeadersError.
+func (p *Problem) GetHeaders() http.Header {
+	if p.RetryAfterSeconds == 0 {
+		return nil
+	}
+	return http.Header{"Retry-After": {strconv.FormatInt(p.RetryAfterSeconds, 10)}}
+}
+
 // GetStatus implements huma.StatusError.
 func (p *Problem) GetStatus() int { return p.Status }
 

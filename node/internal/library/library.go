@@ -118,7 +118,10 @@ func (l *Library) Remove(id string) {
 	h.removed = true
 }
 
-// LastUsed is when the local copy was last opened. It reports false if there is none.
+// Touch notes that a snapshot is in use.
+func (l *Library) Touch(id string) { _ = os.Chtimes(l.Dir(id), time.Time{}, time.Now()) }
+
+// LastUsed is when the local copy was made or last touched. It reports false if there is none.
 func (l *Library) LastUsed(id string) (time.Time, bool) {
 	info, err := os.Stat(l.Dir(id))
 	if err != nil {
@@ -150,7 +153,7 @@ func (l *Library) Open(ctx context.Context, want Want) (s *snapshot.Snapshot, re
 		return nil, nil, err
 	}
 	if want.Uploaded {
-		_ = os.Chtimes(s.Dir, time.Time{}, time.Now())
+		l.Touch(want.ID)
 	}
 	return s, release, nil
 }

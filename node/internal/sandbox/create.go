@@ -17,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/ids"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -58,6 +59,9 @@ func (m *Manager) Create(ctx context.Context, tenant string, request api.CreateR
 // origin opens what a create starts from, and returns the record that it implies.
 func (m *Manager) origin(ctx context.Context, tenant string, request api.CreateRequest) (*state.Sandbox, source, func(), error) {
 	if ref := request.Checkpoint; ref != nil {
+		if request.Size != (api.Size{}) {
+			return nil, source{}, nil, api.Errorf(api.CodeInvalidRequest, "a checkpoint fixes a sandbox's size; leave the CPUs, memory and disk out")
+		}
 		parent, checkpoint, release, err := m.holdCheckpoint(ctx, tenant, *ref)
 		if err != nil {
 			return nil, source{}, nil, err
@@ -66,7 +70,9 @@ func (m *Manager) origin(ctx context.Context, tenant string, request api.CreateR
 		from, releaseSource, err := m.openSource(ctx, parent, &checkpoint.Snapshot, request.Boot)
 		return offspring(parent), from, releaseSource, err
 	}
-	t, s, release, err := m.Catalog.Open(ctx, tenant, cmp.Or(request.Template, api.DefaultTemplate), !request.Boot)
+	t, s, release, err := m.Catalog.Open(ctx, catalog.Want{
+		Tenant: tenant, Template: cmp.Or(request.Template, api.DefaultTemplate), Size: request.Size, Boot: request.Boot, NoWait: request.NoWait,
+	})
 	if err != nil {
 		return nil, source{}, nil, err
 	}
@@ -75,7 +81,7 @@ func (m *Manager) origin(ctx context.Context, tenant string, request api.CreateR
 		release()
 	}
 	return &state.Sandbox{
-		Sandbox:  api.Sandbox{Tenant: tenant, Template: t.Name, BuildID: t.BuildID, Size: t.Size, Secrets: t.Secrets},
+		Sandbox:  api.Sandbox{Tenant: tenant, Template: t.Name, BuildID: t.BuildID, BakeID: t.Bake().ID, Size: t.Size, Secrets: t.Secrets},
 		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir},
 		Start:    t.Start, Kernel: t.Kernel,
 	}, from, release, err
@@ -85,7 +91,7 @@ func (m *Manager) origin(ctx context.Context, tenant string, request api.CreateR
 func offspring(parent *state.Sandbox) *state.Sandbox {
 	return &state.Sandbox{
 		Sandbox: api.Sandbox{
-			Tenant: parent.Tenant, Template: parent.Template, BuildID: parent.BuildID, Parent: parent.ID,
+			Tenant: parent.Tenant, Template: parent.Template, BuildID: parent.BuildID, BakeID: parent.BakeID, Parent: parent.ID,
 			Labels: parent.Labels, Size: parent.Size, Lifecycle: parent.Lifecycle, Access: parent.Access, Secrets: parent.Secrets,
 		},
 		Identity: parent.Identity, Start: parent.Start, Kernel: parent.Kernel, Names: parent.Names,

@@ -43,7 +43,7 @@ func sourceOf(s *snapshot.Snapshot, boot bool) (source, error) {
 
 // open holds one of a sandbox's snapshots, fetching it from the store if need be.
 func (m *Manager) open(ctx context.Context, record *state.Sandbox, s *state.Snapshot, memory bool) (*snapshot.Snapshot, func(), error) {
-	return m.Library.Open(ctx, library.Want{Tenant: record.Tenant, ID: s.ID, Memory: memory, Uploaded: s.Uploaded, Like: record.BuildID})
+	return m.Library.Open(ctx, library.Want{Tenant: record.Tenant, ID: s.ID, Memory: memory, Uploaded: s.Uploaded, Like: record.BakeID})
 }
 
 // openSource is open for a VM to start from. It spares the download of a snapshot

@@ -116,13 +116,13 @@ func (m *Manager) adopt(ctx context.Context, records []*state.Sandbox) (map[stri
 }
 
 func (m *Manager) sweep(records []*state.Sandbox) error {
-	templates, err := m.DB.Templates()
+	bakes, err := m.DB.Bakes()
 	if err != nil {
 		return err
 	}
 	machines, snapshots, formats := map[string]bool{}, map[string]bool{}, map[string]bool{}
-	for _, t := range templates {
-		snapshots[t.BuildID], formats[t.Platform.Format] = true, true
+	for _, b := range bakes {
+		snapshots[b.ID], formats[b.Platform.Format] = true, true
 	}
 	for _, record := range records {
 		machines[record.Machine] = true

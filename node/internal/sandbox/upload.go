@@ -124,10 +124,10 @@ func (m *Manager) uploadNext(ctx context.Context, sb *sandbox) error {
 	sb.upload = upload{snapshot.ID, cancel}
 	sb.mu.Unlock()
 
-	err := m.Catalog.Store(uploading, record.Tenant, record.BuildID)
+	err := m.Catalog.Store(uploading, record.Tenant, record.BakeID)
 	if err == nil {
 		status := record.Store
-		err = m.Library.Upload(uploading, record.Tenant, snapshot.ID, status.Base, newestUploaded(record), status.ParentBase, record.BuildID)
+		err = m.Library.Upload(uploading, record.Tenant, snapshot.ID, status.Base, newestUploaded(record), status.ParentBase, record.BakeID)
 	}
 	if sb.get().Snapshot(snapshot.ID) == nil {
 		return nil // it was dropped meanwhile, and is on the list to delete

@@ -26,8 +26,8 @@ var (
 	metaBucket      = []byte("meta")
 	tenantsBucket   = []byte("tenants")   // name
 	keysBucket      = []byte("keys")      // hash
-	templatesBucket = []byte("templates") // tenant/name
-	buildsBucket    = []byte("builds")    // tenant/build id, of builds that the store may hold
+	templatesBucket = []byte("templates") // build id
+	buildsBucket    = []byte("builds")    // tenant/bake id, of bakes that the store may hold
 	sandboxesBucket = []byte("sandboxes") // tenant/sequence number
 	eventsBucket    = []byte("events")    // sequence number
 )

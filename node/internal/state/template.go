@@ -1,13 +1,21 @@
 package state
 
 import (
+	"errors"
+	"fmt"
+
+	"go.etcd.io/bbolt"
+
 	"github.com/kilnvm/kiln/api"
 )
 
-// A Template names a snapshot, whose id is its BuildID.
+// A Template is one build. Only its tags and its bakes ever change.
 type Template struct {
 	api.Template
 	Tenant string `json:"tenant"`
+	// Bakes starts with the owner's at the build's own size, which is always there. At
+	// first its id is the build's.
+	Bakes []Bake `json:"bakes"`
 	// Env, User and Workdir are the image's settings for commands.
 	Env     map[string]string `json:"env,omitempty"`
 	User    string            `json:"user,omitempty"`
@@ -20,23 +28,54 @@ type Template struct {
 	FromCheckpoint bool `json:"from_checkpoint,omitempty"`
 }
 
-// Template returns nil if there is none of that name.
-func (db *DB) Template(tenant, name string) (*Template, error) {
-	return get[Template](db, templatesBucket, tenant+"/"+name)
+// A Bake is one snapshot of a build.
+type Bake struct {
+	ID     string `json:"id"`
+	Tenant string `json:"tenant"` // whose CA and secrets it was made with
+	api.Size
+	Kernel   api.Kernel   `json:"kernel"`
+	Platform api.Platform `json:"platform"`
+	// Bytes is the room that it takes. Only a build's first bake counts the base disk.
+	Bytes int64 `json:"bytes"`
 }
 
-// Templates lists every tenant's templates, by tenant and name.
-func (db *DB) Templates() ([]*Template, error) { return all[Template](db, templatesBucket) }
+// Bake returns the first of t.Bakes.
+func (t *Template) Bake() Bake { return t.Bakes[0] }
 
-// PutTemplate adds or replaces a template.
-func (db *DB) PutTemplate(t *Template) error { return db.put(templatesBucket, t.Tenant+"/"+t.Name, t) }
-
-// DeleteTemplate removes a template.
-func (db *DB) DeleteTemplate(t *Template) error {
-	return db.delete(templatesBucket, t.Tenant+"/"+t.Name)
+// Builds lists every tenant's builds.
+func (db *DB) Builds() ([]*Template, error) {
+	builds, err := all[Template](db, templatesBucket)
+	for _, t := range builds {
+		if len(t.Bakes) == 0 {
+			return nil, fmt.Errorf("the record of the template %s is damaged: it names no snapshot", t.Name)
+		}
+	}
+	return builds, err
 }
 
-// A StoredBuild is a template's snapshot that the store may hold. The record is
+// Bakes lists the bakes of all builds.
+func (db *DB) Bakes() (bakes []Bake, err error) {
+	builds, err := db.Builds()
+	for _, t := range builds {
+		bakes = append(bakes, t.Bakes...)
+	}
+	return bakes, err
+}
+
+// SaveBuilds adds or replaces some builds and deletes others, all at once.
+func (db *DB) SaveBuilds(save, drop []*Template) error {
+	return db.update(func(tx *bbolt.Tx) (err error) {
+		for _, t := range save {
+			err = errors.Join(err, put(tx, templatesBucket, t.BuildID, t))
+		}
+		for _, t := range drop {
+			err = errors.Join(err, tx.Bucket(templatesBucket).Delete([]byte(t.BuildID)))
+		}
+		return err
+	})
+}
+
+// A StoredBuild is a bake that the store may hold. The record is
 // written before the upload starts and outlives the template, so that whatever
 // reached the store is removed from it in the end.
 type StoredBuild struct {

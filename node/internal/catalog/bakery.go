@@ -1,0 +1,251 @@
+package catalog
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// failureKept is how long a bake's failure waits for a create to hear of it.
+const failureKept = 10 * time.Minute
+
+// bakery holds the bakes that creates have asked for. One goes on if its creates leave,
+// so a caller with a short timeout gets there in the end.
+type bakery struct {
+	mu     sync.Mutex
+	jobs   map[jobKey]*job // under way, or failed and not yet heard of
+	closed bool
+	work   sync.WaitGroup
+}
+
+type jobKey struct {
+	build, tenant string
+	size          api.Size
+}
+
+type job struct {
+	cancel context.CancelFunc
+	done   chan struct{}
+	err    error // nil means to look at the index again
+}
+
+func (j *job) ended() bool {
+	select {
+	case <-j.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (y *bakery) cancel(which func(jobKey) bool) {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	for key, j := range y.jobs {
+		if which(key) {
+			j.cancel()
+		}
+	}
+}
+
+func (y *bakery) forget(key jobKey, j *job) {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	if y.jobs[key] == j {
+		delete(y.jobs, key)
+	}
+}
+
+// Close ends the bakes that are under way, and waits until nothing is left of them.
+func (c *Catalog) Close() {
+	c.baking.mu.Lock()
+	c.baking.closed = true
+	c.baking.mu.Unlock()
+	c.baking.cancel(func(jobKey) bool { return true })
+	c.baking.work.Wait()
+}
+
+// prepare has a missing bake made, once for all who ask. Nil means to choose again.
+func (c *Catalog) prepare(ctx context.Context, ch choice, noWait bool) error {
+	key := jobKey{ch.build.BuildID, ch.bake.Tenant, ch.bake.Size}
+	j, err := c.jobFor(key)
+	if j == nil {
+		return err
+	}
+	if noWait && !j.ended() {
+		preparing := api.Errorf(api.CodeTemplatePreparing, "the template %s is being baked for this size, platform or tenant; ask again shortly, or let the create wait", ch.build.Name)
+		preparing.RetryAfterSeconds = 1
+		return preparing
+	}
+	select {
+	case <-j.done:
+		c.baking.forget(key, j)
+		return j.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// jobFor joins a job or starts one. It returns none if that is no longer needed.
+func (c *Catalog) jobFor(key jobKey) (*job, error) {
+	y := &c.baking
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	if y.closed {
+		return nil, api.Errorf(api.CodeInterrupted, "the node is stopping")
+	}
+	if j := y.jobs[key]; j != nil {
+		return j, nil
+	}
+	c.mu.RLock()
+	ch, err := c.choose(Want{Tenant: key.tenant, Template: key.build, Size: key.size})
+	c.mu.RUnlock()
+	if err != nil || ch.bake.ID != "" {
+		return nil, nil //nolint:nilerr // the caller's next choice finds the same
+	}
+	// More at once than are kept would only push each other out.
+	if others := y.otherSizes(key, ch.build.Size); key.size != ch.build.Size && others >= c.MaxSizes {
+		return nil, api.Errorf(api.CodeLimitReached, "%d sizes of the template %s are being baked, which is as many as the node keeps; try again when they are done", others, ch.build.Name)
+	}
+	t := ch.view(key.tenant)
+	t.Tenant = key.tenant
+	b, err := c.begin(t)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	j := &job{cancel: cancel, done: make(chan struct{})}
+	y.jobs[key] = j
+	y.work.Go(func() {
+		defer close(j.done)
+		defer cancel()
+		err := c.bakeAgain(ctx, b)
+		b.Close() // the room that it took may be just what the create needs
+		if err == nil || ctx.Err() != nil {
+			y.forget(key, j)
+			return
+		}
+		c.Log.Warn("a bake failed", "template", t.Name, "tenant", t.Tenant, "error", err)
+		j.err = problem.From(fmt.Errorf("bake the template %s for this size, platform or tenant: %w", t.Name, err), api.CodeBuildFailed)
+		time.AfterFunc(failureKept, func() { y.forget(key, j) })
+	})
+	return j, nil
+}
+
+// otherSizes counts the running jobs of key's build and tenant, but for the size own.
+func (y *bakery) otherSizes(key jobKey, own api.Size) (count int) {
+	for other, j := range y.jobs {
+		if other.build == key.build && other.tenant == key.tenant && other.size != own && !j.ended() {
+			count++
+		}
+	}
+	return count
+}
+
+// bakeAgain runs the recipe of b's build for b's tenant and size, on today's VMM, kernel
+// and guest agent.
+func (c *Catalog) bakeAgain(ctx context.Context, b *Build) error {
+	t, buildID := b.template, b.template.BuildID
+	_, s, release, err := c.openBase(ctx, t.Tenant, buildID)
+	if err != nil {
+		return err
+	}
+	defer release()
+	c.Log.Info("baking a template again", "template", t.Name, "build", buildID, "tenant", t.Tenant, "cpus", t.CPUs, "memory_bytes", t.MemoryBytes, "disk_bytes", t.DiskBytes)
+	if err := b.bakeOn(ctx, s); err != nil {
+		return err
+	}
+	if err = c.addBake(buildID, t); err != nil {
+		c.Library.Remove(t.BuildID)
+	}
+	return err
+}
+
+// bakeOn bakes from the base disk of s, which no guest can have written to.
+func (b *Build) bakeOn(ctx context.Context, s *snapshot.Snapshot) error {
+	log := func(line string) { b.catalog.Log.Debug("baking", "template", b.template.Name, "step", line) }
+	if err := vmm.Link(b.dir, s.Dir, vmm.BaseFile); err != nil {
+		return err
+	}
+	if err := b.furnish(ctx, log); err != nil {
+		return err
+	}
+	return b.bake(ctx, log)
+}
+
+// bakeOf describes the snapshot that Build.bake has left in baked.
+func (c *Catalog) bakeOf(baked *state.Template, first bool) state.Bake {
+	shared := vmm.SharedFiles
+	if first {
+		shared = []string{vmm.KernelFile, vmm.InitramfsFile}
+	}
+	return state.Bake{
+		ID: baked.BuildID, Tenant: baked.Tenant, Size: baked.Size, Kernel: baked.Kernel, Platform: baked.Platform,
+		Bytes: c.Library.Size(baked.BuildID, shared...),
+	}
+}
+
+// addBake gives a build a bake, in place of an outdated one or of the tenant's least
+// lately used size.
+func (c *Catalog) addBake(buildID string, baked *state.Template) error {
+	c.changing.Lock()
+	defer c.changing.Unlock()
+	t, err := c.index.find(baked.Tenant, buildID)
+	if err != nil {
+		return err
+	}
+	t = edited(t)
+	i := slices.IndexFunc(t.Bakes, func(b state.Bake) bool { return b.Tenant == baked.Tenant && b.Size == baked.Size })
+	if i < 0 {
+		i, t.Bakes = len(t.Bakes), append(t.Bakes, state.Bake{})
+	}
+	added := c.bakeOf(baked, i == 0)
+	t.Bakes[i] = added
+	t.Kernel, t.Platform = t.Bake().Kernel, t.Bake().Platform
+
+	if added.Size != t.Size {
+		others := slices.DeleteFunc(slices.Clone(t.Bakes), func(b state.Bake) bool { return b.Tenant != added.Tenant || b.Size == t.Size || b == added })
+		slices.SortFunc(others, func(a, b state.Bake) int { return c.lastUsed(b).Compare(c.lastUsed(a)) })
+		beyond := others[min(len(others), c.MaxSizes-1):]
+		t.Bakes = slices.DeleteFunc(t.Bakes, func(b state.Bake) bool { return slices.Contains(beyond, b) })
+	}
+	return c.commit(change{save: []*state.Template{t}})
+}
+
+// dropBakes removes some of a build's bakes, but never its first.
+func (c *Catalog) dropBakes(buildID string, which func(state.Bake) bool) error {
+	c.changing.Lock()
+	defer c.changing.Unlock()
+	t := c.index.builds[buildID]
+	if t == nil || !slices.ContainsFunc(t.Bakes[1:], which) {
+		return nil
+	}
+	next := edited(t)
+	next.Bakes = slices.DeleteFunc(next.Bakes, func(b state.Bake) bool { return b != t.Bake() && which(b) })
+	return c.commit(change{save: []*state.Template{next}})
+}
+
+// Refresh drops the bakes that were made for another platform, and makes anew the first
+// of each build that has a tag, so that most creates need not wait.
+func (c *Catalog) Refresh(ctx context.Context) {
+	for _, t := range c.all() {
+		err := c.dropBakes(t.BuildID, func(b state.Bake) bool { return c.outdated(t, b) })
+		if err == nil && len(t.Tags) > 0 && c.outdated(t, t.Bake()) {
+			err = c.prepare(ctx, choice{t, t.Bake()}, false)
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		if err != nil {
+			c.Log.Error("cannot bake a template again", "template", t.Name, "error", err)
+		}
+	}
+}
