@@ -91,6 +91,13 @@ const (
 	CodeTemplatePreparing Code = "template_preparing" // the snapshot that was asked for is being baked
 )
 
+// The host cannot be managed as asked.
+const (
+	CodeNotAppliance Code = "not_appliance"
+	CodeHostRefused  Code = "host_refused" // it would lose state or sandboxes, or the config is not on trial
+	CodeHostBusy     Code = "host_busy"    // rebooting, or trying a release or a config; ask again later
+)
+
 // Something broke.
 const (
 	CodeStartFailed Code = "start_failed"
@@ -117,6 +124,7 @@ var statuses = func() map[Code]int {
 		http.StatusConflict: {
 			CodeIdempotencyMismatch, CodeSandboxPaused, CodeSandboxFailed, CodeSandboxElsewhere, CodeAlreadyExists,
 			CodeLimitReached, CodeInterrupted, CodePlatformMismatch, CodeSnapshotDamaged, CodeNoMemory,
+			CodeNotAppliance, CodeHostRefused,
 		},
 		http.StatusUnprocessableEntity: {
 			CodeImageInvalid, CodeImageDenied, CodeProgramNotFound, CodeProgramNotExecutable, CodeBuildFailed,
@@ -124,6 +132,7 @@ var statuses = func() map[Code]int {
 		http.StatusServiceUnavailable: {
 			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable, CodeSecretUnavailable,
 			CodeTemplatePreparing,
+			CodeHostBusy,
 		},
 	} {
 		for _, code := range codes {

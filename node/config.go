@@ -2,6 +2,7 @@ package node
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -16,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/size"
+	"github.com/kilnvm/kiln/node/internal/auth"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 )
 
@@ -26,6 +28,10 @@ type Config struct {
 	Listen  string `toml:"listen"`
 	// OperatorListen, if set, is the only address that takes operators' keys.
 	OperatorListen string `toml:"operator_listen"`
+	// OperatorKeySHA256, if set, is the hash of an operator's key beside the one in admin.key.
+	OperatorKeySHA256 string `toml:"operator_key_sha256"`
+	// Appliance is set by an appliance, whose node also manages the host.
+	Appliance bool `toml:"appliance"`
 
 	VMM         string `toml:"vmm"`          // auto, firecracker or qemu
 	Firecracker string `toml:"firecracker"`  // its path; empty means to look for it
@@ -196,15 +202,32 @@ func defaultDataDir() string {
 
 // LoadConfig reads a TOML file over the defaults.
 func LoadConfig(path string) (Config, error) {
-	config := DefaultConfig()
 	content, err := os.ReadFile(path)
 	if err != nil {
-		return config, fmt.Errorf("read the configuration: %w", err)
+		return DefaultConfig(), fmt.Errorf("read the configuration: %w", err)
 	}
+	return parseConfig(path, content)
+}
+
+// CheckConfig reports what can be seen to be wrong with the text of a node's
+// configuration on any machine. Its errors name no file or line.
+func CheckConfig(content []byte) error {
+	config, err := parseConfig("", content)
+	if err != nil {
+		_, fault, _ := strings.Cut(err.Error(), ": ")
+		return errors.New(fault)
+	}
+	return config.checkAll()
+}
+
+func (c Config) checkAll() error { return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check()) }
+
+func parseConfig(path string, content []byte) (Config, error) {
+	config := DefaultConfig()
 	if bytes.HasPrefix(content, []byte{0xff, 0xfe}) || bytes.HasPrefix(content, []byte{0xfe, 0xff}) {
 		return config, fmt.Errorf("%s is saved as UTF-16; save it as UTF-8", path)
 	}
-	err = toml.NewDecoder(bytes.NewReader(bytes.TrimPrefix(content, []byte("\ufeff")))).DisallowUnknownFields().Decode(&config)
+	err := toml.NewDecoder(bytes.NewReader(bytes.TrimPrefix(content, []byte("\ufeff")))).DisallowUnknownFields().Decode(&config)
 	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
 		line, _ := unknown.Errors[0].Position()
 		return config, fmt.Errorf("%s:%d: there is no key %q; docs/configuration.md lists them", path, line, strings.Join(unknown.Errors[0].Key(), "."))
@@ -235,6 +258,7 @@ func (c Config) check() error {
 		{c.DataDir != "", "data_dir cannot be empty"},
 		{c.Listen != "", `listen cannot be empty; write an address like "127.0.0.1:7070"`},
 		{c.FirstUID > 0 && c.FirstUID < 1<<31-1<<16, "first_uid must be an unused user id between 1 and 2147418111"},
+		{c.OperatorKeySHA256 == "" || auth.IsHash(c.OperatorKeySHA256), "operator_key_sha256 is 64 hexadecimal digits; `kiln host new-key` makes a key and this line"},
 		{(c.TLS.Certificate == "") == (c.TLS.Key == ""), "tls.certificate and tls.key go together"},
 		{a.CPUOvercommit > 0 && a.MemoryOvercommit > 0 && a.DiskOvercommit > 0 && max(a.CPUOvercommit, a.MemoryOvercommit, a.DiskOvercommit) <= 10_000,
 			"an overcommit ratio is above 0 and at most 10000; 1 means no overcommit"},

@@ -39,6 +39,12 @@ func Locate(dataDir string) (url, key, caFile string, err error) {
 	return found.URL, key, found.CAFile, err
 }
 
+// NewKey returns a new API key, and the hash by which Config.OperatorKeySHA256 names it.
+func NewKey() (key, sha256 string) {
+	key, record := auth.NewKey()
+	return key, record.Hash
+}
+
 // announce writes the node's address for Locate, and returns it.
 func announce(u *undo.Stack, config Config, address *net.TCPAddr, secure *tls.Config) (string, error) {
 	scheme, host, caFile := "http", address.IP.String(), ""

@@ -3,7 +3,6 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -46,7 +45,7 @@ type Node struct {
 // Start adopts what an earlier node left in config.DataDir, and serves the API. ctx
 // bounds only the start.
 func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err error) {
-	if err := cmp.Or(config.check(), config.Limits.check(), config.Ingress.check()); err != nil {
+	if err := config.checkAll(); err != nil {
 		return nil, err
 	}
 	if config.DataDir, err = filepath.Abs(config.DataDir); err != nil {
@@ -94,11 +93,11 @@ func (n *Node) serve(config IngressConfig, l listeners, secure *tls.Config, log 
 	stopping, n.stopping = context.WithCancel(context.Background())
 	routes := httpapi.New(httpapi.Config{
 		DB: n.db, Sandboxes: n.sandboxes, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: log, Stopping: stopping,
-		PortURL: func(id string) string { return config.portURL(id, l.forPorts(), secure != nil) },
+		Appliance: n.appliance,
+		PortURL:   func(id string) string { return config.portURL(id, l.forPorts(), secure != nil) },
 	})
 	ports := n.newIngress(stopping, config)
-	n.background.Go(func() { n.catalog.Refresh(stopping) })
-	n.background.Go(func() { n.sandboxes.ResumeMarked(stopping) })
+	n.background.Go(func() { n.takeUpWork(stopping, log) })
 
 	var main http.Handler = routes
 	if l.operator != nil {

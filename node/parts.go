@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/cgroup"
 	"github.com/kilnvm/kiln/internal/keyring"
@@ -22,6 +23,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/auth"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/egress"
+	"github.com/kilnvm/kiln/node/internal/host"
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/secret"
@@ -45,6 +47,7 @@ type parts struct {
 	secrets   *secret.Service
 	catalog   *catalog.Catalog
 	sandboxes *sandbox.Manager
+	appliance *host.Appliance // nil on any other host
 }
 
 func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (p *parts, err error) {
@@ -53,12 +56,19 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, fmt.Errorf("%w; choose another folder with --data-dir", err)
 	}
 	p = &parts{}
+	// Whatever would change a stored format must wait until p.appliance.Trial() is nil.
+	if p.appliance, err = openAppliance(config, log); err != nil {
+		return nil, err
+	}
 	// The database's lock is the lock on the whole folder, so it comes first.
 	if p.db, err = state.Open(in("kiln.db")); err != nil {
 		return nil, err
 	}
 	u.Push(func() { _ = p.db.Close() })
 	if err := errors.Join(auth.EnsureAdminKey(p.db, in(adminKeyFile)), os.RemoveAll(in("builds")), os.MkdirAll(in("builds"), 0o700)); err != nil {
+		return nil, err
+	}
+	if err := auth.EnsureConfiguredKey(p.db, config.OperatorKeySHA256); err != nil {
 		return nil, err
 	}
 	if config.Now == nil {
@@ -109,6 +119,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	u.Push(p.catalog.Close)
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
+		OnHold:      p.appliance.Trial(),
 		MachinesDir: in("machines"), StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
 		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
 	})
@@ -116,6 +127,9 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	u.Push(p.sandboxes.Close)
+	if a := p.appliance; a != nil {
+		a.Sandboxes, a.Records, a.Platform = p.sandboxes, p.db.Sandboxes, api.Platform(p.host.Driver.Platform())
+	}
 	p.keepAccounts(u, log)
 	return p, nil
 }
@@ -125,7 +139,7 @@ func guestFiles(config Config) (guest string, find func(context.Context, func(st
 	self, _ := os.Executable()
 	guest = cmp.Or(config.Guest, filepath.Join(filepath.Dir(self), "kiln-guest"))
 	if _, err := os.Stat(guest); err != nil {
-		return "", nil, fmt.Errorf("find the guest agent: %w; `make build` puts kiln-guest beside kiln, or set the key guest", err)
+		return "", nil, fmt.Errorf("find the guest agent: %w; `make build` and `go install ./cmd/...` put kiln-guest beside kiln, or set the key guest", err)
 	}
 	if config.Kernel == "" {
 		return guest, func(ctx context.Context, progress func(string)) (*kernel.Kernel, error) {

@@ -14,7 +14,7 @@ import (
 // Shutdown is Close for a host that is about to stop: it first pauses every sandbox.
 // The next node on the data folder resumes them.
 func (n *Node) Shutdown(ctx context.Context) error {
-	n.sandboxes.Hold(api.Errorf(api.CodeNoCapacity, "the host is stopping; try again when it is back, or on another node"))
+	n.sandboxes.Hold(api.Errorf(api.CodeHostBusy, "the host is stopping; try again when it is back, or on another node"))
 	_ = n.sandboxes.PauseAll(ctx)
 	// The second round tries the failures again, and finds what was starting meanwhile.
 	return n.close(func() error { return n.sandboxes.PauseAll(ctx) })

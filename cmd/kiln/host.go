@@ -3,17 +3,9 @@ package main
 import "github.com/spf13/cobra"
 
 func newHost() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "host",
-		Short:   "Build, configure and update the host appliance",
-		Example: "  kiln host --help",
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) > 0 {
-				return usagef("%s has no command %q", cmd.CommandPath(), args[0])
-			}
-			return cmd.Help()
-		},
-	}
-	cmd.AddCommand()
-	return cmd
+	return newGroup("host", "Build, configure and update the host appliance",
+		newHostStatus(), newHostLogs(), newHostReboot(), newHostUpdate(), newHostRollback(),
+		newHostNewKey(), newHostCheckConfig(), newHostApplyConfig(), newHostConfirmConfig(),
+		newHostBoot(),
+	)
 }

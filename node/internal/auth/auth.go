@@ -22,7 +22,16 @@ import (
 // hash is enough to store them.
 var keyPattern = regexp.MustCompile(`^e2b_[0-9a-f]{40}$`)
 
-const adminKeyName = "admin"
+// The names of the keys that the node looks after.
+const (
+	adminKeyName      = "admin"
+	configuredKeyName = "configured"
+)
+
+var hashPattern = regexp.MustCompile(`^[0-9a-fA-F]{64}$`)
+
+// IsHash reports whether text could be the hash of a key.
+func IsHash(text string) bool { return hashPattern.MatchString(text) }
 
 func hash(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }
 
@@ -37,10 +46,14 @@ func NewKey() (string, state.Key) {
 // IsAdminKey reports whether a key is the one that EnsureAdminKey looks after.
 func IsAdminKey(key *state.Key) bool { return key.Operator && key.Name == adminKeyName }
 
+// IsConfiguredKey reports whether a key is the one that EnsureConfiguredKey looks after.
+func IsConfiguredKey(key *state.Key) bool { return key.Operator && key.Name == configuredKeyName }
+
 // Check finds the key that a caller has shown.
 func Check(db *state.DB, key string) (*state.Key, error) {
 	found, err := db.Key(hash(key))
-	if err == nil && found == nil {
+	// A configured hash could be that of a guessable word.
+	if err == nil && (found == nil || !keyPattern.MatchString(key)) {
 		return nil, api.Errorf(api.CodeUnauthorized, "the API key is missing, unknown or revoked; send `Authorization: Bearer KEY` or set KILN_API_KEY (the operator's key is admin.key in the node's data folder)")
 	}
 	return found, err
@@ -70,22 +83,33 @@ func EnsureAdminKey(db *state.DB, path string) error {
 	if err != nil {
 		return err
 	}
+	return ensure(db, adminKeyName, hash(key))
+}
+
+// EnsureConfiguredKey makes the key with the given hash an operator's, and revokes the
+// one that was configured before. An empty hash only revokes.
+func EnsureConfiguredKey(db *state.DB, keyHash string) error {
+	return ensure(db, configuredKeyName, strings.ToLower(keyHash))
+}
+
+func ensure(db *state.DB, name, keyHash string) error {
 	keys, err := db.Keys()
 	if err != nil {
 		return err
 	}
 	known := false
 	for _, other := range keys {
-		if other.Hash == hash(key) {
-			known = true
-		} else if IsAdminKey(other) {
+		if other.Hash == keyHash {
+			// A key that was made through the API is taken over, so that it cannot be revoked.
+			known = IsAdminKey(other) || other.Operator && other.Name == name
+		} else if other.Operator && other.Name == name {
 			if err := db.DeleteKey(other.Hash); err != nil {
 				return err
 			}
 		}
 	}
-	if known {
+	if known || keyHash == "" {
 		return nil
 	}
-	return db.PutKey(state.Key{Hash: hash(key), Name: adminKeyName, Tenant: state.DefaultTenant, Operator: true, CreatedAt: time.Now().UTC()})
+	return db.PutKey(state.Key{Hash: keyHash, Name: name, Tenant: state.DefaultTenant, Operator: true, CreatedAt: time.Now().UTC()})
 }

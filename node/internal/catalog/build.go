@@ -50,7 +50,8 @@ type Build struct {
 	credentials *api.Credentials
 	anonymous   bool
 	dir         string
-	upload      string // the archive's path, if one was received
+	upload      string   // the archive's path, if one was received
+	shipped     *Shipped // if set, it stands for the image
 }
 
 // Begin checks a request. Only an operator's pull may use the node's own
@@ -141,6 +142,8 @@ func (b *Build) Run(ctx context.Context, log func(string)) (_ *api.Template, err
 func (b *Build) convert(ctx context.Context, log func(string)) error {
 	t, source := b.template, b.template.Image
 	switch {
+	case b.shipped != nil:
+		return b.takeShipped()
 	case b.upload != "":
 		source = "oci-archive:" + b.upload
 		defer os.Remove(b.upload)
@@ -159,6 +162,12 @@ func (b *Build) convert(ctx context.Context, log func(string)) error {
 	if err != nil {
 		return err
 	}
+	return b.describe(base, image)
+}
+
+// describe takes the settings of the image whose disk is base.
+func (b *Build) describe(base string, image *rootfs.Image) error {
+	t := b.template
 	t.ImageDigest, t.User, t.Workdir, t.Env = image.Digest, image.User, image.WorkingDir, map[string]string{}
 	for _, variable := range image.Env {
 		if name, value, ok := strings.Cut(variable, "="); ok && name != "" {

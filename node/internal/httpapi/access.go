@@ -29,7 +29,10 @@ var leastScope = map[api.Scope][]string{
 		"create-key", "list-keys", "revoke-key", "set-secret", "delete-secret",
 		"grant-ingress", "open-tunnel",
 	},
-	api.ScopeOperator: {"create-tenant", "update-tenant", "delete-tenant"},
+	api.ScopeOperator: {
+		"create-tenant", "update-tenant", "delete-tenant",
+		"get-host", "read-host-logs", "apply-host-config", "confirm-host-config", "update-host", "roll-back-host", "reboot-host",
+	},
 }
 
 // widening has each scope include those before it.
@@ -90,7 +93,7 @@ func (s *Server) permit(r *http.Request, has api.Scope, operators bool) error {
 	if slices.Index(widening, has) < slices.Index(widening, needs) {
 		return api.Errorf(api.CodeForbidden, "this needs a key with the scope %s, and this key's is %s", needs, has)
 	}
-	return nil
+	return s.hostPermits(r)
 }
 
 // shutOut returns why the caller has lost its access during the request, or nil.

@@ -19,7 +19,7 @@ func (s *Server) nodeRoutes() {
 			if s.Stopping.Err() != nil {
 				return nil, api.Errorf(api.CodeNoCapacity, "the node is stopping")
 			}
-			return nil, nil
+			return nil, s.Sandboxes.Held()
 		})
 }
 

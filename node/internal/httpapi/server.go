@@ -18,6 +18,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/host"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -33,6 +34,8 @@ type Config struct {
 	Tenants   *tenancy.Registry
 	Usage     *usage.Ledger
 	Describe  func() api.Node
+	// Appliance is nil on any other host.
+	Appliance *host.Appliance
 	// PortURL is where a sandbox's ports are served, with api.PortMark for the port.
 	PortURL func(id string) string
 	Log     *slog.Logger
@@ -72,6 +75,7 @@ func New(config Config) *Server {
 	s.fileRoutes()
 	s.templateRoutes()
 	s.nodeRoutes()
+	s.hostRoutes()
 	s.egressRoutes()
 	s.secretRoutes()
 	s.ingressRoutes()

@@ -41,6 +41,8 @@ func (r *Registry) CreateKey(caller *state.Key, request api.CreateKeyRequest) (a
 		return api.Key{}, api.Errorf(api.CodeInvalidRequest, "an operator's key reaches every tenant, so it cannot be %s's; choose another scope, or name no tenant", key.Tenant)
 	case auth.IsAdminKey(&key):
 		return api.Key{}, api.Errorf(api.CodeInvalidRequest, "the name %q is for the key in admin.key; choose another", key.Name)
+	case auth.IsConfiguredKey(&key):
+		return api.Key{}, api.Errorf(api.CodeInvalidRequest, "the name %q is for the key of operator_key_sha256; choose another", key.Name)
 	}
 	r.changing.Lock()
 	defer r.changing.Unlock()
@@ -80,6 +82,9 @@ func (r *Registry) RevokeKey(caller *state.Key, id string) error {
 	key := keys[i]
 	if auth.IsAdminKey(key) {
 		return api.Errorf(api.CodeForbidden, "this is the key in admin.key, which the next start would take in again; to replace it, delete that file and restart the node")
+	}
+	if auth.IsConfiguredKey(key) {
+		return api.Errorf(api.CodeForbidden, "this is the key of operator_key_sha256, which the next start would take in again; change that setting to replace it")
 	}
 	if err := r.db.DeleteKey(key.Hash); err != nil {
 		return err

@@ -1,0 +1,67 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cmd/kiln/internal/endpoint"
+	"github.com/kilnvm/kiln/cmd/kiln/internal/hostwait"
+	"github.com/kilnvm/kiln/node"
+)
+
+func newHostApplyConfig() *cobra.Command {
+	var (
+		request   api.ApplyConfigRequest
+		newURL    string
+		noConfirm bool
+	)
+	cmd := &cobra.Command{
+		Use:   "apply-config FILE",
+		Short: "Give an appliance a new config",
+		Long: `Have the host try a config, and confirm it once it is applied. A config that is not
+confirmed in time is taken back, so one that cuts the host off does no lasting harm.
+
+If the config changes the host's address or adds TLS, give --new-url. If it changes
+the operator's key, set KILN_NEW_API_KEY.`,
+		Example: "  kiln host apply-config rack1.toml\n  kiln host apply-config rack1.toml --new-url https://192.0.2.11:7070",
+		Args:    arity(1, 1),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			text, err := os.ReadFile(args[0])
+			if err != nil {
+				return err
+			}
+			if !utf8.Valid(text) {
+				return fmt.Errorf("%s is not UTF-8 text; save it as UTF-8", args[0])
+			}
+			next, err := endpoint.Find(os.Getenv, localDataDirs(), node.Locate)
+			if err != nil {
+				return err
+			}
+			next.URL, next.Key = cmp.Or(newURL, next.URL), cmp.Or(os.Getenv("KILN_NEW_API_KEY"), next.Key)
+			confirmer, err := next.Client()
+			if err != nil {
+				return err
+			}
+			request.Config = string(text)
+			tried, err := c.ApplyHostConfig(cmd.Context(), request)
+			if err == nil && !noConfirm {
+				progress(cmd)("Waiting to reach the host under its new config")
+				err = hostwait.Confirm(cmd.Context(), c, confirmer, tried.SHA256, request.ConfirmWithinSeconds)
+			}
+			if err != nil {
+				return err
+			}
+			return printLine(cmd, tried.SHA256)
+		}),
+	}
+	flags := cmd.Flags()
+	flags.Var(secondsFlag{&request.ConfirmWithinSeconds}, "within", "how long the host waits for the confirmation (default 2m)")
+	flags.StringVar(&newURL, "new-url", "", "confirm at `URL`")
+	flags.BoolVar(&noConfirm, "no-confirm", false, "leave that to kiln host confirm-config")
+	return cmd
+}

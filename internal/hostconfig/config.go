@@ -1,0 +1,189 @@
+// Package hostconfig is the appliance's config: one TOML file that can serve a whole
+// rack. It parses and checks the file, and renders the files by which systemd and
+// the node obey it. docs/host-config.md describes the keys.
+package hostconfig
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/pelletier/go-toml/v2"
+)
+
+// Format is the newest value of the key version that this build reads.
+const Format = 1
+
+// MaxSize bounds a config, in bytes.
+const MaxSize = 1 << 20
+
+const (
+	// BootFile holds the config that the host found at boot, if it found a valid one.
+	BootFile = "/run/kiln/host.toml"
+	// ESPFile is where a host looks for its config on the EFI system partition.
+	ESPFile = "kiln/host.toml"
+)
+
+// Config is the settings of one machine.
+type Config struct {
+	// Hostname may hold {serial} and {mac}. Empty means the name that DHCP gives.
+	Hostname          string   `toml:"hostname"`
+	OperatorKeySHA256 string   `toml:"operator_key_sha256"`
+	SSHKeys           []string `toml:"ssh_keys"`
+	TimeServers       []string `toml:"time_servers"`
+
+	Network Network `toml:"network"`
+	TLS     TLS     `toml:"tls"`
+	Data    Data    `toml:"data"`
+	Install Install `toml:"install"`
+	// Files appear in FilesDir, for the node's keys that name a file.
+	Files map[string]string `toml:"files"`
+	// Node is passed on to the node, whatever keys it has.
+	Node map[string]any `toml:"node"`
+}
+
+// TLS holds PEM text.
+type TLS struct {
+	Certificate string `toml:"certificate"`
+	Key         string `toml:"key"`
+}
+
+// A Rack is a checked file.
+type Rack struct {
+	common   *Config
+	machines map[string]*Config // by serial number or MAC address, as canonical gives it
+}
+
+// Booted returns this machine's settings from BootFile.
+func Booted() (*Config, error) {
+	text, err := os.ReadFile(BootFile)
+	if err != nil {
+		return nil, err
+	}
+	rack, err := Parse(BootFile, text, nil)
+	if err != nil {
+		return nil, err
+	}
+	return rack.For(Identify("/")), nil
+}
+
+// Parse checks a file for every machine that it could serve. Errors begin with name.
+// checkNode, unless nil, judges the node's config that each machine would get.
+func Parse(name string, text []byte, checkNode func([]byte) error) (*Rack, error) {
+	if len(text) > MaxSize {
+		return nil, fmt.Errorf("%s is larger than 1 MiB, so it is no host config", name)
+	}
+	if bytes.HasPrefix(text, []byte{0xff, 0xfe}) || bytes.HasPrefix(text, []byte{0xfe, 0xff}) {
+		return nil, fmt.Errorf("%s is saved as UTF-16; save it as UTF-8", name)
+	}
+	text = bytes.TrimPrefix(text, []byte("\ufeff"))
+	if err := checkShape(name, text); err != nil {
+		return nil, err
+	}
+	var common map[string]any
+	if err := toml.Unmarshal(text, &common); err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	machines, _ := common["machines"].(map[string]any)
+	delete(common, "machines")
+
+	rack := &Rack{machines: map[string]*Config{}}
+	var err error
+	if rack.common, err = decode(common, checkNode); err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	taken := map[string]string{}
+	for _, id := range slices.Sorted(maps.Keys(machines)) {
+		own, _ := machines[id].(map[string]any)
+		config, err := decode(merge(common, own), checkNode)
+		if err != nil {
+			return nil, fmt.Errorf("%s: machines.%q: %w", name, id, err)
+		}
+		for _, claim := range append(config.Network.claims(), "the serial number or MAC address "+canonical(id)) {
+			if other, ok := taken[claim]; ok {
+				return nil, fmt.Errorf("%s: the machines %q and %q both have %s", name, other, id, claim)
+			}
+			taken[claim] = id
+		}
+		rack.machines[canonical(id)] = config
+	}
+	return rack, nil
+}
+
+// checkShape reads the file as it was written, so that faults have line numbers.
+func checkShape(name string, text []byte) error {
+	var file struct {
+		Version int `toml:"version"`
+		Config
+		Machines map[string]Config `toml:"machines"`
+	}
+	err := toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(&file)
+	if file.Version > Format {
+		return fmt.Errorf("%s has version %d, and this Kiln reads up to %d; update the host", name, file.Version, Format)
+	}
+	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
+		line, _ := unknown.Errors[0].Position()
+		return fmt.Errorf("%s:%d: there is no key %q; docs/host-config.md lists them, and the node's own go under [node]",
+			name, line, strings.Join(unknown.Errors[0].Key(), "."))
+	}
+	if fault, ok := errors.AsType[*toml.DecodeError](err); ok {
+		line, _ := fault.Position()
+		return fmt.Errorf("%s:%d: %s", name, line, strings.TrimPrefix(fault.Error(), "toml: "))
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", name, err)
+	}
+	return nil
+}
+
+func decode(table map[string]any, checkNode func([]byte) error) (*Config, error) {
+	text, err := toml.Marshal(table)
+	if err != nil {
+		return nil, err
+	}
+	config := &Config{}
+	if err := toml.Unmarshal(text, config); err != nil {
+		return nil, err
+	}
+	if err := config.check(); err != nil || checkNode == nil {
+		return config, err
+	}
+	if text, err = config.nodeFile(nil); err == nil {
+		err = checkNode(text)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("[node]: %w", err)
+	}
+	return config, nil
+}
+
+// merge lays one table over another. Tables are merged, and all else is replaced.
+func merge(under, over map[string]any) map[string]any {
+	merged := map[string]any{}
+	maps.Copy(merged, under)
+	for key, value := range over {
+		if table, ok := value.(map[string]any); ok {
+			below, _ := under[key].(map[string]any)
+			value = merge(below, table)
+		}
+		merged[key] = value
+	}
+	return merged
+}
+
+// Machines counts the machines that have settings of their own.
+func (r *Rack) Machines() int { return len(r.machines) }
+
+// For returns a machine's settings. Its serial number counts before its MAC addresses.
+func (r *Rack) For(m Machine) *Config {
+	for _, id := range append([]string{m.Serial}, m.MACs...) {
+		if config := r.machines[canonical(id)]; config != nil && id != "" {
+			return config
+		}
+	}
+	return r.common
+}

@@ -1,0 +1,51 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+
+	"github.com/kilnvm/kiln/internal/bootslot"
+	"github.com/kilnvm/kiln/internal/hostsetup"
+	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/host"
+)
+
+// shippedDir holds an appliance's disk for the default template.
+const shippedDir = "/usr/lib/kiln"
+
+// openAppliance returns nil on any other host.
+func openAppliance(config Config, log *slog.Logger) (*host.Appliance, error) {
+	if !config.Appliance {
+		return nil, nil
+	}
+	slots, err := bootslot.Open()
+	if err != nil {
+		return nil, fmt.Errorf("the key appliance is set: %w", err)
+	}
+	a, err := host.Open(hostsetup.This(CheckConfig), slots)
+	a.Log = log
+	return a, err
+}
+
+// takeUpWork does what a node does unasked at its start. On an appliance, none of it
+// comes before the boot is known to be good.
+func (n *Node) takeUpWork(ctx context.Context, log *slog.Logger) {
+	withShipped := func(ctx context.Context, use func(context.Context, *catalog.Shipped) error) error {
+		shipped, err := catalog.OpenShipped(shippedDir)
+		if err != nil {
+			return err
+		}
+		return use(ctx, shipped)
+	}
+	if !n.appliance.Judge(ctx, func(ctx context.Context) error { return withShipped(ctx, n.catalog.Scratch) }) {
+		return
+	}
+	n.background.Go(func() { n.sandboxes.ResumeMarked(ctx) })
+	if n.appliance != nil {
+		if err := withShipped(ctx, n.catalog.BakeShipped); err != nil && ctx.Err() == nil {
+			log.Error("cannot bake the default template", "error", err)
+		}
+	}
+	n.catalog.Refresh(ctx)
+}

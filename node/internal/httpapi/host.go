@@ -1,0 +1,77 @@
+package httpapi
+
+import (
+	"context"
+	"net/http"
+	"strings"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/host"
+)
+
+const hostPath = "/v1/host"
+
+type updateHost struct {
+	Force bool `query:"force" doc:"Go on even if sandboxes would lose their processes."`
+	Unread
+}
+
+func (s *Server) hostRoutes() {
+	register(s, route{pattern: "GET /v1/host", id: "get-host", summary: "Describe the appliance"},
+		func(ctx context.Context, _ *nothing) (*body[api.Host], error) {
+			return answer(s.Appliance.Describe(ctx))
+		})
+	register(s, route{pattern: "GET /v1/host/logs", id: "read-host-logs", summary: "Read the appliance's journal", response: linesOf[api.HostLogEntry](s)},
+		func(ctx context.Context, in *api.HostLogOptions) (*huma.StreamResponse, error) {
+			return lines(func(send func(any) bool) {
+				ctx, cancel := s.untilStopping(ctx)
+				defer cancel()
+				if err := host.Logs(ctx, *in, func(e api.HostLogEntry) bool { return send(e) }); err != nil {
+					send(api.HostLogEntry{Error: s.problem(ctx, err)})
+				}
+			}), nil
+		})
+	register(s, route{pattern: "PUT /v1/host/config", id: "apply-host-config", summary: "Try a config, which is taken back unless it is confirmed", status: http.StatusAccepted},
+		func(ctx context.Context, in *body[api.ApplyConfigRequest]) (*body[api.HostConfig], error) {
+			return answer(s.Appliance.ApplyConfig(context.WithoutCancel(ctx), in.Body))
+		})
+	register(s, route{pattern: "POST /v1/host/config/confirm", id: "confirm-host-config", summary: "Keep the config that is on trial"},
+		func(ctx context.Context, in *body[*api.ConfirmConfigRequest]) (*nothing, error) {
+			return nil, s.Appliance.Setup.Confirm(ctx, orZero(in.Body).SHA256)
+		})
+	register(s, route{
+		pattern: "POST /v1/host/update", id: "update-host", summary: "Write a signed bundle into the other slot, for the next boot",
+		request: bytesOf("application/octet-stream"),
+	}, func(ctx context.Context, in *updateHost) (*body[api.HostChange], error) {
+		ctx, cancel := s.untilStopping(ctx)
+		defer cancel()
+		return answer(s.Appliance.Update(ctx, in.reader, in.Force))
+	})
+	register(s, route{pattern: "POST /v1/host/rollback", id: "roll-back-host", summary: "Have the next boot return to the other slot"},
+		func(_ context.Context, in *body[*api.ForceRequest]) (*body[api.HostChange], error) {
+			return answer(s.Appliance.Rollback(orZero(in.Body).Force))
+		})
+	register(s, route{pattern: "POST /v1/host/reboot", id: "reboot-host", summary: "Pause every sandbox and reboot", status: http.StatusAccepted},
+		func(ctx context.Context, in *body[*api.ForceRequest]) (*body[api.Host], error) {
+			before, err := s.Appliance.Describe(ctx)
+			if err == nil {
+				err = s.Appliance.Reboot(s.Stopping, orZero(in.Body).Force)
+			}
+			return answer(before, err)
+		})
+}
+
+// hostPermits keeps the host's routes to an appliance, and all others from changing
+// anything while its release is on trial.
+func (s *Server) hostPermits(r *http.Request) error {
+	hosts := r.URL.Path == hostPath || strings.HasPrefix(r.URL.Path, hostPath+"/")
+	if hosts && s.Appliance == nil {
+		return api.Errorf(api.CodeNotAppliance, "this node's host is not a Kiln appliance, so Kiln does not manage it; use the host's own tools, such as systemctl, journalctl and apt")
+	}
+	if trial := s.Appliance.Trial(); trial != nil && !hosts && r.Method != http.MethodGet && r.Method != http.MethodHead {
+		return trial
+	}
+	return nil
+}
