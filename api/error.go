@@ -100,10 +100,11 @@ const (
 
 // Something broke.
 const (
-	CodeStartFailed Code = "start_failed"
-	CodeGuestError  Code = "guest_error"
-	CodePortClosed  Code = "port_closed" // nothing listens on that port in the guest
-	CodeInternal    Code = "internal"
+	CodeStartFailed   Code = "start_failed"
+	CodeGuestError    Code = "guest_error"
+	CodePortClosed    Code = "port_closed"    // nothing listens on that port in the guest
+	CodeRegistryError Code = "registry_error" // a push or pull could not be carried out
+	CodeInternal      Code = "internal"
 )
 
 var statuses = func() map[Code]int {
@@ -113,7 +114,7 @@ var statuses = func() map[Code]int {
 		http.StatusUnauthorized:          {CodeUnauthorized},
 		http.StatusGone:                  {CodeCursorExpired},
 		http.StatusRequestEntityTooLarge: {CodeTooLarge},
-		http.StatusBadGateway:            {CodeGuestError, CodePortClosed},
+		http.StatusBadGateway:            {CodeGuestError, CodePortClosed, CodeRegistryError},
 		http.StatusForbidden:             {CodeForbidden, CodeTenantSuspended},
 		http.StatusTooManyRequests:       {CodeQuotaExceeded, CodeRateLimited},
 		http.StatusInsufficientStorage:   {CodeSandboxExhausted},

@@ -126,10 +126,16 @@ func (o Options) pull(ctx context.Context, image string, platform v1.Platform, l
 	if err != nil {
 		return nil, err
 	}
+	client := o.client(p)
+	client.Platform, client.Cache, client.MaxSize = platform, layers, limits.Size
+	p.note("resolving " + ref.Name())
+	return client.Pull(ctx, ref)
+}
+
+func (o Options) client(p *progress) *registry.Client {
 	client := &registry.Client{
-		Platform: platform, Anonymous: o.Anonymous, Dial: o.Dial, Admit: o.Admit, Hosts: map[string]registry.Host{}, DockerDir: "/etc/docker",
-		Cache: layers, MaxSize: limits.Size, Patience: 20 * time.Second, Backoff: 200 * time.Millisecond,
-		Note: p.note, Meter: p.meter,
+		Anonymous: o.Anonymous, Dial: o.Dial, Admit: o.Admit, Hosts: map[string]registry.Host{}, DockerDir: "/etc/docker",
+		Patience: 20 * time.Second, Backoff: 200 * time.Millisecond, Note: p.note, Meter: p.meter,
 	}
 	for host, r := range o.Registries {
 		client.Hosts[host] = registry.Host(r)
@@ -137,6 +143,5 @@ func (o Options) pull(ctx context.Context, image string, platform v1.Platform, l
 	if c := o.Credentials; c != nil {
 		client.Auth = &authn.AuthConfig{Username: c.Username, Password: c.Password, IdentityToken: c.IdentityToken, RegistryToken: c.RegistryToken}
 	}
-	p.note("resolving " + ref.Name())
-	return client.Pull(ctx, ref)
+	return client
 }

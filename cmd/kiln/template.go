@@ -15,7 +15,7 @@ import (
 func newTemplate() *cobra.Command {
 	return newGroup("template", "Bake and manage templates",
 		newTemplateBuild(), newTemplateBase(), newTemplateLs(), newTemplateBuilds(), newTemplateInspect(),
-		newTemplateTag(), newTemplateUntag(), newTemplateRm())
+		newTemplateTag(), newTemplateUntag(), newTemplatePush(), newTemplatePull(), newTemplateRm())
 }
 
 func newTemplateLs() *cobra.Command {

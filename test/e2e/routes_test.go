@@ -90,6 +90,7 @@ func (o objects) request(t testing.TB, op operation) (path, body string) {
 	body, special := map[string]string{
 		"create-sandbox":    "{" + checkpoint + "}",
 		"build-template":    `{"name":"copy",` + checkpoint + "}",
+		"push-template":     `{"reference":"registry.invalid/copy"}`,
 		"roll-back-sandbox": `{"checkpoint":"latest"}`,
 		"exec":              `{"shell":"rm /kept"}`,
 		"exec-stream":       `{"shell":"rm /kept"}`,

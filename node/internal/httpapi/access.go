@@ -24,6 +24,7 @@ var leastScope = map[api.Scope][]string{
 	api.ScopeTenant: {
 		"create-sandbox", "update-sandbox", "delete-sandbox", "pause-sandbox", "resume-sandbox", "fork-sandbox",
 		"create-checkpoint", "delete-checkpoint", "roll-back-sandbox", "build-template", "delete-template", "tag-template",
+		"push-template", "pull-template",
 		"exec", "exec-stream", "start-process", "list-processes", "get-process", "read-output", "write-input", "signal-process", "resize-terminal",
 		"read-file", "write-file", "read-archive", "write-archive", "stat-file", "list-files", "remove-file",
 		"create-key", "list-keys", "revoke-key", "set-secret", "delete-secret",

@@ -22,6 +22,7 @@ type inTemplateTag struct {
 
 func (s *Server) templateRoutes() {
 	s.buildRoutes()
+	s.transferRoutes()
 	register(s, route{pattern: "GET /v1/templates", id: "list-templates", summary: "List builds of templates"},
 		func(ctx context.Context, in *inTemplateList) (*body[api.TemplateList], error) {
 			return answer(api.TemplateList{Templates: s.Catalog.List(tenant(ctx), in.Name, in.Unused)}, nil)

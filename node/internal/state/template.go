@@ -24,6 +24,8 @@ type Template struct {
 	ReadyTimeoutSeconds int64 `json:"ready_timeout_seconds,omitempty"`
 	// Egress is the policy of the build, and of each later bake. Nil means the default.
 	Egress *api.EgressPolicy `json:"egress,omitempty"`
+	// Pulled marks one that was pushed elsewhere. Its Image says where.
+	Pulled bool `json:"pulled,omitempty"`
 	// FromCheckpoint marks a template that no recipe can bake again.
 	FromCheckpoint bool `json:"from_checkpoint,omitempty"`
 }

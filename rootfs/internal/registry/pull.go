@@ -64,18 +64,23 @@ func Parse(image string) (name.Reference, error) {
 // Pull downloads an image from the first of its mirrors, or else its registry,
 // that has all of it.
 func (c *Client) Pull(ctx context.Context, ref name.Reference) (*source.Image, error) {
+	defer c.Cache.Trim()
+	return fromAny(ctx, c, ref, func(e endpoint) (*source.Image, error) { return c.pullFrom(ctx, e, ref) })
+}
+
+// fromAny tries each of a reference's mirrors, and then its registry.
+func fromAny[T any](ctx context.Context, c *Client, ref name.Reference, try func(endpoint) (*T, error)) (*T, error) {
 	endpoints, err := c.endpoints(ref.Context())
 	if err != nil {
 		return nil, err
 	}
-	defer c.Cache.Trim()
 	var mirrors string
 	for i := 0; ; i++ {
 		e := endpoints[i]
-		im, err := c.pullFrom(ctx, e, ref)
+		got, err := try(e)
 		switch {
 		case err == nil:
-			return im, nil
+			return got, nil
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
 		case !e.mirror:
@@ -104,18 +109,14 @@ func (c *Client) pullFrom(ctx context.Context, e endpoint, ref name.Reference) (
 		return nil, err
 	}
 	defer g.close()
-	auth := c.authenticator(ctx, e)
-
-	limited, cancel := context.WithTimeout(ctx, 2*c.Patience)
-	defer cancel()
 	var im *source.Image
-	s, err := c.connect(limited, g, auth)
-	if err == nil {
-		im, err = s.resolve(limited, ref)
-	}
-	if err != nil && limited.Err() != nil {
-		return nil, fmt.Errorf("%s did not answer within %s; check the network, or set HTTPS_PROXY or a mirror", e.host, 2*c.Patience)
-	}
+	s, err := c.begin(ctx, g, func(ctx context.Context, s *session) error {
+		raw, err := s.manifest(ctx, ref)
+		if err == nil {
+			im, err = source.Resolve(ctx, s, raw, s.Platform)
+		}
+		return err
+	})
 	if err == nil {
 		err = im.CheckSize(c.MaxSize)
 	}
@@ -128,25 +129,40 @@ func (c *Client) pullFrom(ctx context.Context, e endpoint, ref name.Reference) (
 	return im, nil
 }
 
-func (s *session) resolve(ctx context.Context, ref name.Reference) (*source.Image, error) {
+// begin logs in and reads the first documents, within the time that an endpoint has for that.
+func (c *Client) begin(ctx context.Context, g *guard, read func(context.Context, *session) error) (*session, error) {
+	auth := c.authenticator(ctx, g.endpoint)
+	limited, cancel := context.WithTimeout(ctx, 2*c.Patience)
+	defer cancel()
+	s, err := c.connect(limited, g, auth)
+	if err == nil {
+		err = read(limited, s)
+	}
+	if err != nil && limited.Err() != nil {
+		return nil, fmt.Errorf("%s did not answer within %s; check the network, or set HTTPS_PROXY or a mirror", g.host, 2*c.Patience)
+	}
+	return s, err
+}
+
+// manifest returns the one that ref names, checked against ref's digest if it has one.
+func (s *session) manifest(ctx context.Context, ref name.Reference) ([]byte, error) {
 	raw, err := s.document(ctx, "manifests/"+ref.Identifier())
+	if _, pinned := ref.(name.Digest); err != nil || !pinned {
+		return raw, err
+	}
+	digest, err := v1.NewHash(ref.Identifier())
 	if err != nil {
-		return nil, err
+		return nil, fault.Invalid("%w", err)
 	}
-	if _, pinned := ref.(name.Digest); pinned {
-		digest, err := v1.NewHash(ref.Identifier())
-		if err != nil {
-			return nil, fault.Invalid("%w", err)
-		}
-		r, err := source.Verify(ctx, bytes.NewReader(raw), digest, -1)
-		if err != nil {
-			return nil, err
-		}
-		if _, err := io.Copy(io.Discard, r); err != nil {
-			return nil, err
-		}
+	return raw, verify(ctx, raw, digest)
+}
+
+func verify(ctx context.Context, raw []byte, digest v1.Hash) error {
+	r, err := source.Verify(ctx, bytes.NewReader(raw), digest, -1)
+	if err == nil {
+		_, err = io.Copy(io.Discard, r)
 	}
-	return source.Resolve(ctx, s, raw, s.Platform)
+	return err
 }
 
 // pulled is a source.Store of open cache entries.

@@ -35,12 +35,15 @@ type session struct {
 	http *http.Client
 }
 
-func (c *Client) connect(ctx context.Context, g *guard, auth authn.Authenticator) (*session, error) {
-	var opts []name.Option
-	if g.plainHTTP {
-		opts = append(opts, name.Insecure)
+func (e endpoint) registry() (name.Registry, error) {
+	if e.plainHTTP {
+		return name.NewRegistry(e.host, name.Insecure)
 	}
-	reg, err := name.NewRegistry(g.host, opts...)
+	return name.NewRegistry(e.host)
+}
+
+func (c *Client) connect(ctx context.Context, g *guard, auth authn.Authenticator) (*session, error) {
+	reg, err := g.registry()
 	if err != nil {
 		return nil, err
 	}

@@ -113,7 +113,11 @@ func (g *guard) RoundTrip(req *http.Request) (*http.Response, error) {
 		ctx = context.WithValue(ctx, directKey{}, true)
 	}
 	timer := time.AfterFunc(g.patience, func() { cancel(errStalled) })
-	resp, err := via.RoundTrip(req.WithContext(ctx))
+	req = req.WithContext(ctx)
+	if req.Body != nil && req.Body != http.NoBody {
+		req.Body = &sentBody{req.Body, timer, g.patience}
+	}
+	resp, err := via.RoundTrip(req)
 	timer.Stop()
 	if err != nil {
 		cancel(nil)
@@ -121,6 +125,18 @@ func (g *guard) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	resp.Body = &watchedBody{resp.Body, timer, g.patience, cancel}
 	return resp, nil
+}
+
+// sentBody counts a server's taking more of a request as an answer.
+type sentBody struct {
+	io.ReadCloser
+	timer    *time.Timer
+	patience time.Duration
+}
+
+func (b *sentBody) Read(p []byte) (int, error) {
+	b.timer.Reset(b.patience)
+	return b.ReadCloser.Read(p)
 }
 
 // watchedBody cancels its request when one read waits too long.

@@ -1,0 +1,49 @@
+package main
+
+import (
+	"path"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/rootfs"
+)
+
+func newTemplatePull() *cobra.Command {
+	var (
+		request api.PullRequest
+		asJSON  bool
+	)
+	cmd := &cobra.Command{
+		Use:   "pull [HOST/]REPOSITORY[:TAG][@DIGEST] [NAME[:TAG]]",
+		Short: "Fetch a pushed build from an OCI registry",
+		Long: `Have the node fetch a pushed build, with your Docker login, and print its name there.
+That is by default the last part of the repository, with its tag. The node bakes
+a snapshot of its own unless it can use the one that was pushed.`,
+		Example: "  kiln template pull registry.example/team/web:v2\n  kiln template pull $ref web:stable --secret API_KEY",
+		Args:    arity(1, 2),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			login, err := rootfs.LookupCredentials(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			request.Reference, request.Credentials = args[0], (*api.Credentials)(login)
+			if request.Name, _, _ = strings.Cut(path.Base(args[0]), "@"); len(args) == 2 {
+				request.Name = args[1]
+			}
+			pulled, err := c.PullTemplate(cmd.Context(), request, progress(cmd))
+			if err != nil {
+				return err
+			}
+			return printResult(cmd, asJSON, pulled, request.Name)
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringArrayVar(&request.Tags, "tag", nil, "give it another `TAG` too")
+	flags.BoolVar(&request.Publish, "publish", false, "make it available to all tenants")
+	addSecretFlag(flags, &request.Secrets)
+	addEgressFlags(flags, &request.Egress)
+	addJSONFlag(flags, &asJSON)
+	return cmd
+}
