@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/guest/account"
+	"github.com/kilnvm/kiln/internal/guest/builder"
 	"github.com/kilnvm/kiln/internal/guest/command"
 	"github.com/kilnvm/kiln/internal/guest/envd"
 	"github.com/kilnvm/kiln/internal/guest/machine"
@@ -83,6 +84,7 @@ func (a *agent) server() *http.Server {
 	mux.Handle(guestv1connect.NewControlHandler(a, options))
 	mux.Handle(guestv1connect.NewExecHandler(execService{a.commands}, options))
 	mux.HandleFunc("GET "+protocol.DialRoute, a.dial)
+	mux.HandleFunc(protocol.BuildRoute, builder.Serve)
 	envd.Register(mux, a.accounts, a.commands, options)
 	// There are no timeouts: streams are unbounded, and the only peer is the node.
 	return &http.Server{Handler: a.authorize(mux), ConnContext: a.conns.add, ConnState: a.conns.observe}
