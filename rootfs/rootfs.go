@@ -12,10 +12,12 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 
-	"github.com/kilnvm/kiln/rootfs/internal/ext4"
+	"github.com/google/go-containerregistry/pkg/name"
+
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
-	"github.com/kilnvm/kiln/rootfs/internal/flatten"
 	"github.com/kilnvm/kiln/rootfs/internal/registry"
 	"github.com/kilnvm/kiln/rootfs/internal/source"
 )
@@ -41,9 +43,7 @@ type Image struct {
 	Size    int64  // of the disk, in bytes
 	Entries int    // files, directories and links on the disk
 
-	Env              []string
-	User, WorkingDir string
-	Entrypoint, Cmd  []string
+	api.ImageConfig
 }
 
 // IsLocal reports whether image names a folder or file, not a registry.
@@ -61,7 +61,7 @@ func Build(ctx context.Context, image, out string, opts Options) (*Image, error)
 			return err
 		}
 		defer im.Close()
-		result, err = convert(ctx, im, f, opts.Limits.withDefaults(), p)
+		result, err = convert(ctx, im, f, opts.Limits, p)
 		return err
 	})
 	if err != nil {
@@ -71,35 +71,58 @@ func Build(ctx context.Context, image, out string, opts Options) (*Image, error)
 }
 
 func convert(ctx context.Context, im *source.Image, f *os.File, limits Limits, p *progress) (*Image, error) {
-	tree, err := flatten.New(filepath.Dir(f.Name()), flatten.Limits{Size: limits.Size, Entries: limits.Entries, Depth: limits.Depth})
+	tree, err := NewTree(filepath.Dir(f.Name()), limits)
 	if err != nil {
 		return nil, err
 	}
 	defer tree.Close()
-	unpacked := p.meter("unpacking", storedSize(im))
-	for i := range im.Layers {
-		err := im.ReadLayer(ctx, i, unpacked, func(layer io.Reader) error { return tree.Apply(ctx, layer) })
-		if err != nil {
-			return nil, fmt.Errorf("layer %d of %d: %w", i+1, len(im.Layers), err)
-		}
-	}
-
-	report, err := ext4.Write(ctx, tree, f, p.meter("writing ext4", 0))
-	if err != nil {
+	if err := tree.applyImage(ctx, im, p); err != nil {
 		return nil, err
 	}
-	if report.Omitted > 0 {
-		p.note(fmt.Sprintf("left out %d entries or attributes that cannot be on a root disk; the first is %s", report.Omitted, report.FirstOmitted))
+	entries, err := tree.write(ctx, f, p)
+	if err != nil {
+		return nil, err
 	}
 	info, err := f.Stat()
 	if err != nil {
 		return nil, err
 	}
-	run := im.Config.Config
-	return &Image{
-		Digest: im.Manifest.Digest.String(), Size: info.Size(), Entries: report.Entries,
-		Env: run.Env, User: run.User, WorkingDir: run.WorkingDir, Entrypoint: run.Entrypoint, Cmd: run.Cmd,
-	}, nil
+	return &Image{Digest: im.Manifest.Digest.String(), Size: info.Size(), Entries: entries, ImageConfig: im.Config.Config}, nil
+}
+
+// Inspect asks a registry for an image's digest and configuration, and fetches no
+// layer. pinned names exactly that image, wherever its tag may move.
+func Inspect(ctx context.Context, image string, opts Options) (_ *Image, pinned string, err error) {
+	platform, err := opts.platform()
+	if err != nil {
+		return nil, "", err
+	}
+	ref, err := registry.Parse(image)
+	var im *source.Image
+	if err == nil {
+		client := opts.client(&progress{print: opts.Progress})
+		client.Platform, client.MaxSize, client.NoLayers = platform, opts.Limits.withDefaults().Size, true
+		im, err = client.Pull(ctx, ref)
+	}
+	if err != nil {
+		return nil, "", fmt.Errorf("image %s: %w", image, err)
+	}
+	digest := im.Manifest.Digest.String()
+	tagged, _, _ := strings.Cut(image, "@")
+	return &Image{Digest: digest, ImageConfig: im.Config.Config}, tagged + "@" + digest, nil
+}
+
+// RegistryOf returns the host of an image's registry, as Options.Registries spells it.
+// It is empty if image is no registry reference.
+func RegistryOf(image string) string {
+	ref, err := registry.Parse(image)
+	if err != nil || IsLocal(image) {
+		return ""
+	}
+	if host := ref.Context().RegistryStr(); host != name.DefaultRegistry {
+		return host
+	}
+	return "docker.io"
 }
 
 func storedSize(im *source.Image) (size int64) {

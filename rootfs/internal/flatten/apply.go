@@ -25,7 +25,14 @@ const (
 
 // Apply stacks an uncompressed layer on the tree. It reads the stream to its
 // very end, so a reader that checks a digest there is always heard.
-func (t *Tree) Apply(ctx context.Context, layer io.Reader) error {
+func (t *Tree) Apply(ctx context.Context, layer io.Reader) error { return t.apply(ctx, layer, true) }
+
+// Unpack is Apply for an archive in which a whiteout's name would mean a file.
+func (t *Tree) Unpack(ctx context.Context, archive io.Reader) error {
+	return t.apply(ctx, archive, false)
+}
+
+func (t *Tree) apply(ctx context.Context, layer io.Reader, whiteouts bool) error {
 	t.layer++
 	stream := &meter{ctx, t, layer}
 	tr := tar.NewReader(stream)
@@ -39,6 +46,9 @@ func (t *Tree) Apply(ctx context.Context, layer io.Reader) error {
 		}
 		if err := ctx.Err(); err != nil {
 			return err
+		}
+		if !whiteouts && strings.Contains("/"+h.Name, "/"+whiteoutPrefix) {
+			return fault.Invalid("entry %.200q: no name in an image can start with %q; leave it out", h.Name, whiteoutPrefix)
 		}
 		if err := t.add(h, tr); err != nil {
 			return fmt.Errorf("entry %.200q: %w", h.Name, err)
@@ -231,6 +241,7 @@ func describe(n *Inode, h *tar.Header) error {
 		return fault.Invalid("Linux has no owner %d:%d", h.Uid, h.Gid)
 	}
 	n.Mode, n.UID, n.GID, n.ModTime, n.Xattrs = uint16(h.Mode&0o7777), uint32(h.Uid), uint32(h.Gid), h.ModTime, nil
+	n.Implied = false
 	for key, value := range h.PAXRecords {
 		if name, ok := strings.CutPrefix(key, xattrPrefix); ok {
 			if n.Xattrs == nil {

@@ -44,6 +44,7 @@ type Inode struct {
 	Size         int64  // of a regular file
 	Target       string // of a symbolic link
 	Xattrs       map[string]string
+	Implied      bool // a directory that no entry has described
 
 	offset   int64 // of the contents in the scratch file
 	children map[string]dirent
@@ -95,7 +96,7 @@ func (t *Tree) Root() *Inode { return t.root }
 func (t *Tree) Open(n *Inode) io.Reader { return io.NewSectionReader(t.scratch, n.offset, n.Size) }
 
 func impliedDir() *Inode {
-	return &Inode{Type: tar.TypeDir, Mode: 0o755, ModTime: time.Unix(0, 0), children: map[string]dirent{}}
+	return &Inode{Type: tar.TypeDir, Mode: 0o755, Implied: true, ModTime: time.Unix(0, 0), children: map[string]dirent{}}
 }
 
 // resolve follows the symbolic links in a path as a process confined to the

@@ -40,6 +40,8 @@ type Client struct {
 	DockerDir string // holds daemon.json and certs.d
 	Cache     *layercache.Cache
 	MaxSize   int64
+	// NoLayers makes Pull return an image whose layers cannot be read, and need no Cache.
+	NoLayers bool
 
 	// Patience is how long a server may stay silent. An endpoint has twice as
 	// long to produce the manifest and configuration, retries included.
@@ -64,7 +66,9 @@ func Parse(image string) (name.Reference, error) {
 // Pull downloads an image from the first of its mirrors, or else its registry,
 // that has all of it.
 func (c *Client) Pull(ctx context.Context, ref name.Reference) (*source.Image, error) {
-	defer c.Cache.Trim()
+	if !c.NoLayers {
+		defer c.Cache.Trim()
+	}
 	return fromAny(ctx, c, ref, func(e endpoint) (*source.Image, error) { return c.pullFrom(ctx, e, ref) })
 }
 
@@ -120,7 +124,7 @@ func (c *Client) pullFrom(ctx context.Context, e endpoint, ref name.Reference) (
 	if err == nil {
 		err = im.CheckSize(c.MaxSize)
 	}
-	if err == nil {
+	if err == nil && !c.NoLayers {
 		im.Store, err = s.fetchLayers(ctx, im.Layers)
 	}
 	if err != nil {

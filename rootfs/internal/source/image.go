@@ -14,6 +14,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
 )
 
@@ -34,10 +35,7 @@ type Store interface {
 // Config is the part of an image's configuration that Kiln uses.
 type Config struct {
 	v1.Platform
-	Config struct {
-		Env, Entrypoint, Cmd []string
-		User, WorkingDir     string
-	}
+	Config api.ImageConfig
 	RootFS struct {
 		DiffIDs []v1.Hash `json:"diff_ids"`
 	}

@@ -1,0 +1,29 @@
+package api
+
+// ImageConfig is how an image asks to be run. Its names are those of an image's own
+// configuration. Sandboxes follow Env, User and WorkingDir; a build with Autostart
+// follows Entrypoint, Cmd and Healthcheck; a Dockerfile's FROM inherits all of it.
+type ImageConfig struct {
+	Env          []string            `json:"Env,omitempty"`
+	User         string              `json:"User,omitempty"`
+	WorkingDir   string              `json:"WorkingDir,omitempty"`
+	Entrypoint   []string            `json:"Entrypoint,omitempty"`
+	Cmd          []string            `json:"Cmd,omitempty"`
+	Healthcheck  *Healthcheck        `json:"Healthcheck,omitempty"`
+	Shell        []string            `json:"Shell,omitempty"`
+	OnBuild      []string            `json:"OnBuild,omitempty"`
+	Labels       map[string]string   `json:"Labels,omitempty"`
+	ExposedPorts map[string]struct{} `json:"ExposedPorts,omitempty"`
+	Volumes      map[string]struct{} `json:"Volumes,omitempty"`
+	StopSignal   string              `json:"StopSignal,omitempty"`
+}
+
+// Healthcheck is an image's HEALTHCHECK. Its times are in nanoseconds.
+type Healthcheck struct {
+	Test          []string `json:"Test,omitempty" doc:"NONE, or CMD and a program with its arguments, or CMD-SHELL and a script."`
+	Interval      int64    `json:"Interval,omitempty"`
+	Timeout       int64    `json:"Timeout,omitempty"`
+	StartPeriod   int64    `json:"StartPeriod,omitempty"`
+	StartInterval int64    `json:"StartInterval,omitempty"`
+	Retries       int      `json:"Retries,omitempty"`
+}
