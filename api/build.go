@@ -1,25 +1,32 @@
 package api
 
-// BuildRequest bakes a template, and replaces any of the same name once it has
-// succeeded. Its source is an image in a registry, a checkpoint, or an OCI
-// archive: for that the body is multipart/form-data, with this as the part
-// "request" and then the archive as the part "image".
+// BuildRequest bakes a template, and gives it its name once it has succeeded. Its
+// source is an image in a registry, a checkpoint, an OCI archive or a Dockerfile. To
+// send an archive, the body is multipart/form-data, with this as the part "request"
+// and then the part "image", or for a Dockerfile the part "context".
 type BuildRequest struct {
 	Name        string         `json:"name"`
 	Image       string         `json:"image,omitempty" doc:"A registry reference. With an uploaded archive, only a note of where it came from."`
 	Credentials *Credentials   `json:"credentials,omitempty"`
 	Checkpoint  *CheckpointRef `json:"checkpoint,omitempty"`
+	Dockerfile  *Dockerfile    `json:"dockerfile,omitempty"`
 	Start       string         `json:"start,omitempty" doc:"Left running in the snapshot. A script for /bin/sh, or a JSON array of a program and its arguments."`
 	Ready       string         `json:"ready,omitempty" doc:"In the same form; repeated until it succeeds."`
+	Autostart   bool           `json:"autostart,omitempty" doc:"Take start from the image's ENTRYPOINT and CMD, and ready from its HEALTHCHECK, unless they are given."`
+
+	Logins  map[string]*Credentials `json:"logins,omitempty" doc:"For the images that a Dockerfile names, by their registry's host. Docker Hub is docker.io."`
+	Builder Size                    `json:"builder,omitzero" doc:"The size of the VM for a Dockerfile's RUN steps."`
+	Egress  *EgressPolicy           `json:"egress,omitempty" doc:"What the build may reach: by FROM, ADD and RUN, and by the start command."`
 
 	Secrets []SecretBinding `json:"secrets,omitempty" maxItems:"64" doc:"The start command gets their placeholders, and every sandbox these bindings."`
 	Publish bool            `json:"publish,omitempty" doc:"Make it available to all tenants; for operators."`
 
 	ReadyTimeoutSeconds int64 `json:"ready_timeout_seconds,omitempty" minimum:"0" maximum:"86400" doc:"The default is 300."`
+	TimeoutSeconds      int64 `json:"timeout_seconds,omitempty" minimum:"0" doc:"Of the whole build. The node has a default, which is also the most."`
 	Size
 }
 
-// Credentials log in to the image's registry. The node does not keep them.
+// Credentials log in to a registry. The node does not keep them.
 type Credentials struct {
 	Username      string `json:"username,omitempty"`
 	Password      string `json:"password,omitempty"`

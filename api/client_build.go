@@ -11,15 +11,15 @@ import (
 	"net/http"
 )
 
-// BuildTemplate bakes a template. image is an OCI archive to upload, or nil if r
-// names the source. log, unless nil, hears each line of progress.
-func (c *Client) BuildTemplate(ctx context.Context, r BuildRequest, image io.Reader, log func(line string)) (*Template, error) {
+// BuildTemplate bakes a template. archive, unless nil, is uploaded: it is the context of
+// r.Dockerfile as a tar archive, or else an OCI archive. log, unless nil, hears each line of progress.
+func (c *Client) BuildTemplate(ctx context.Context, r BuildRequest, archive io.Reader, log func(line string)) (*Template, error) {
 	req := request{method: http.MethodPost, path: []string{"templates"}}
-	if image == nil {
+	if archive == nil {
 		req.value = r
 	} else {
 		var err error
-		if req.body, req.mediaType, err = buildForm(r, image); err != nil {
+		if req.body, req.mediaType, err = buildForm(r, archive); err != nil {
 			return nil, fmt.Errorf("encode the request: %w", err)
 		}
 	}
@@ -45,8 +45,8 @@ func (c *Client) BuildTemplate(ctx context.Context, r BuildRequest, image io.Rea
 	return nil, err
 }
 
-// buildForm puts the form's framing round image, which is read only as it is sent.
-func buildForm(r BuildRequest, image io.Reader) (body io.Reader, mediaType string, err error) {
+// buildForm puts the form's framing round archive, which is read only as it is sent.
+func buildForm(r BuildRequest, archive io.Reader) (body io.Reader, mediaType string, err error) {
 	var framing bytes.Buffer
 	form := multipart.NewWriter(&framing)
 	part, err := form.CreateFormField("request")
@@ -56,7 +56,11 @@ func buildForm(r BuildRequest, image io.Reader) (body io.Reader, mediaType strin
 	if err := json.NewEncoder(part).Encode(r); err != nil {
 		return nil, "", err
 	}
-	if _, err := form.CreateFormFile("image", "image.tar"); err != nil {
+	name := "image"
+	if r.Dockerfile != nil {
+		name = "context"
+	}
+	if _, err := form.CreateFormFile(name, name+".tar"); err != nil {
 		return nil, "", err
 	}
 	before := framing.Len()
@@ -64,5 +68,5 @@ func buildForm(r BuildRequest, image io.Reader) (body io.Reader, mediaType strin
 		return nil, "", err
 	}
 	head, tail := framing.Bytes()[:before], framing.Bytes()[before:]
-	return io.MultiReader(bytes.NewReader(head), image, bytes.NewReader(tail)), form.FormDataContentType(), nil
+	return io.MultiReader(bytes.NewReader(head), archive, bytes.NewReader(tail)), form.FormDataContentType(), nil
 }

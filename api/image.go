@@ -4,18 +4,18 @@ package api
 // configuration. Sandboxes follow Env, User and WorkingDir; a build with Autostart
 // follows Entrypoint, Cmd and Healthcheck; a Dockerfile's FROM inherits all of it.
 type ImageConfig struct {
-	Env          []string            `json:"Env,omitempty"`
-	User         string              `json:"User,omitempty"`
-	WorkingDir   string              `json:"WorkingDir,omitempty"`
-	Entrypoint   []string            `json:"Entrypoint,omitempty"`
-	Cmd          []string            `json:"Cmd,omitempty"`
-	Healthcheck  *Healthcheck        `json:"Healthcheck,omitempty"`
-	Shell        []string            `json:"Shell,omitempty"`
-	OnBuild      []string            `json:"OnBuild,omitempty"`
-	Labels       map[string]string   `json:"Labels,omitempty"`
-	ExposedPorts map[string]struct{} `json:"ExposedPorts,omitempty"`
-	Volumes      map[string]struct{} `json:"Volumes,omitempty"`
-	StopSignal   string              `json:"StopSignal,omitempty"`
+	Env          []string          `json:"Env,omitempty"`
+	User         string            `json:"User,omitempty"`
+	WorkingDir   string            `json:"WorkingDir,omitempty"`
+	Entrypoint   []string          `json:"Entrypoint,omitempty"`
+	Cmd          []string          `json:"Cmd,omitempty"`
+	Healthcheck  *Healthcheck      `json:"Healthcheck,omitempty"`
+	Shell        []string          `json:"Shell,omitempty"`
+	OnBuild      []string          `json:"OnBuild,omitempty"`
+	Labels       map[string]string `json:"Labels,omitempty"`
+	ExposedPorts map[string]Empty  `json:"ExposedPorts,omitempty"`
+	Volumes      map[string]Empty  `json:"Volumes,omitempty"`
+	StopSignal   string            `json:"StopSignal,omitempty"`
 }
 
 // Healthcheck is an image's HEALTHCHECK. Its times are in nanoseconds.
@@ -27,3 +27,6 @@ type Healthcheck struct {
 	StartInterval int64    `json:"StartInterval,omitempty"`
 	Retries       int      `json:"Retries,omitempty"`
 }
+
+// Empty is the value in a map that stands for a set.
+type Empty struct{}

@@ -16,6 +16,7 @@ type Template struct {
 	BuildID     string          `json:"build_id" doc:"Always stands for the same image and recipe."`
 	Image       string          `json:"image,omitempty"`
 	ImageDigest string          `json:"image_digest,omitempty"`
+	Config      *ImageConfig    `json:"config,omitempty"`
 	Start       string          `json:"start,omitempty"`
 	Ready       string          `json:"ready,omitempty"`
 	Secrets     []SecretBinding `json:"secrets,omitempty" doc:"Every sandbox of the template gets these."`

@@ -51,6 +51,7 @@ type Config struct {
 	Ingress    IngressConfig             `toml:"ingress"`
 	Secrets    SecretsConfig             `toml:"secrets"`
 	Templates  TemplatesConfig           `toml:"templates"`
+	Builds     BuildsConfig              `toml:"builds"`
 	Images     ImagesConfig              `toml:"images"`
 	Registries map[string]RegistryConfig `toml:"registries"` // by host
 	Tenants    map[string]TenantConfig   `toml:"tenants"`    // by name
@@ -94,6 +95,20 @@ type AdmissionConfig struct {
 type TemplatesConfig struct {
 	UnusedSize Bytes `toml:"unused_size"` // of all builds that have no tag
 	MaxSizes   int   `toml:"max_sizes"`   // of one build, beside its own, for each tenant
+}
+
+// BuildsConfig bounds builds. CPUs, Memory and Disk are what a Dockerfile's steps get,
+// unless the template is larger or the request says otherwise.
+type BuildsConfig struct {
+	CPUs      int      `toml:"cpus"`
+	Memory    Bytes    `toml:"memory"`
+	Disk      Bytes    `toml:"disk"`
+	Timeout   Duration `toml:"timeout"`
+	CacheSize Bytes    `toml:"cache_size"` // of steps and cache mounts, for all tenants together
+}
+
+func (b BuildsConfig) size() api.Size {
+	return api.Size{CPUs: b.CPUs, MemoryBytes: int64(b.Memory), DiskBytes: int64(b.Disk)}
 }
 
 // ImagesConfig overrides the limits of package rootfs.
@@ -184,6 +199,7 @@ func DefaultConfig() Config {
 			Retention: Duration{30 * day}, CheckpointRetention: Duration{7 * day},
 		},
 		Admission: AdmissionConfig{CPUOvercommit: 16, MemoryOvercommit: 2, DiskOvercommit: 20},
+		Builds:    BuildsConfig{CPUs: 1, Memory: 2 << 30, Disk: 16 << 30, Timeout: Duration{4 * time.Hour}, CacheSize: 20 << 30},
 		Templates: TemplatesConfig{UnusedSize: 20 << 30, MaxSizes: 8},
 	}
 }
@@ -264,6 +280,7 @@ func (c Config) check() error {
 			"an overcommit ratio is above 0 and at most 10000; 1 means no overcommit"},
 		{min(Bytes(a.CPUs), a.Memory, a.MemoryReserve, a.DiskReserve) >= 0, "admission's caps and reserves cannot be negative"},
 		{a.Memory == 0 || a.Memory >= 128<<20 && a.Memory > a.MemoryReserve, `admission.memory leaves no room for a sandbox; write it with a unit, like "64GiB"`},
+		{c.Builds.Timeout.Duration > 0 && c.Builds.CacheSize >= 0, "builds.timeout must be above zero, and builds.cache_size cannot be negative"},
 		{c.Templates.UnusedSize >= 0 && c.Templates.MaxSizes >= 0, "templates.unused_size and templates.max_sizes cannot be negative"},
 		{min(s.StartTimeout.Duration, s.Retention.Duration, s.CheckpointRetention.Duration) > 0,
 			"sandbox.start_timeout, sandbox.retention and sandbox.checkpoint_retention must be above zero"},
@@ -271,6 +288,9 @@ func (c Config) check() error {
 		if !rule.holds {
 			return errors.New(rule.text)
 		}
+	}
+	if err := catalog.CheckSize(c.Builds.size()); err != nil {
+		return fmt.Errorf("[builds]: %w", err)
 	}
 	if err := catalog.CheckSize(c.defaultSize()); err != nil {
 		return fmt.Errorf("[sandbox]: %w", err)

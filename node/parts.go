@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/cgroup"
 	"github.com/kilnvm/kiln/internal/keyring"
@@ -107,10 +108,15 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err != nil {
 		return nil, err
 	}
+	steps, err := dockerfile.OpenCache(in("steps"), int64(config.Builds.CacheSize))
+	if err != nil {
+		return nil, err
+	}
 	p.catalog, err = catalog.New(catalog.Config{
 		DB: p.db, Host: p.host, Library: snapshots, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
 		WorkDir: in("builds"), DefaultSize: config.defaultSize(), Guest: guest, Kernel: guestKernel,
 		Images: imageOptions(config), StartTimeout: config.Sandbox.StartTimeout.Duration,
+		Steps: steps, BuilderSize: config.Builds.size(), BuildTimeout: config.Builds.Timeout.Duration,
 		UnusedSize: int64(config.Templates.UnusedSize), MaxSizes: config.Templates.MaxSizes,
 	})
 	if err != nil {

@@ -64,6 +64,9 @@ func nodeIn(t testing.TB, dir, config string) *testNode {
 	if !strings.Contains(config, "[sandbox]") {
 		config += smallSandboxes
 	}
+	if !strings.Contains(config, "[builds]") {
+		config += "[builds]\nmemory = \"256MiB\"\ndisk = \"2GiB\"\n"
+	}
 	if !strings.Contains(config, "[admission]") {
 		config += "[admission]\ncpu_overcommit = 100\ndisk_reserve = \"256MiB\"\n"
 	}

@@ -25,7 +25,7 @@ import (
 // VMM's life to the node's.
 type client struct {
 	http      *http.Transport
-	transport runtime.ClientTransport
+	transport *openapi.Runtime
 	ops       ops.ClientIface
 }
 
@@ -140,11 +140,12 @@ type object = map[string]any
 
 // put makes the calls whose fields are newer than the SDK's models.
 func (c *client) put(ctx context.Context, path string, body any) error {
-	_, err := c.transport.Submit(&runtime.ClientOperation{
-		Method: http.MethodPut, PathPattern: path, Context: ctx, Schemes: []string{"http"},
+	_, err := c.transport.SubmitContext(ctx, &runtime.ClientOperation{
+		Method: http.MethodPut, PathPattern: path, Schemes: []string{"http"},
 		ConsumesMediaTypes: []string{runtime.JSONMime}, ProducesMediaTypes: []string{runtime.JSONMime},
 		Params: runtime.ClientRequestWriterFunc(func(r runtime.ClientRequest, _ strfmt.Registry) error {
-			return r.SetBodyParam(body)
+			// Only ctx bounds the call. The transport's own default is too short for a cold load.
+			return errors.Join(r.SetTimeout(0), r.SetBodyParam(body))
 		}),
 		Reader: runtime.ClientResponseReaderFunc(func(r runtime.ClientResponse, consumer runtime.Consumer) (any, error) {
 			if r.Code() == http.StatusNoContent {

@@ -8,7 +8,6 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -45,13 +44,17 @@ func CheckSize(s api.Size) error {
 
 // A Build is a request that has been checked and given room. Close ends it.
 type Build struct {
-	catalog     *Catalog
-	template    *state.Template
-	credentials *api.Credentials
-	anonymous   bool
-	dir         string
-	upload      string   // the archive's path, if one was received
-	shipped     *Shipped // if set, it stands for the image
+	catalog  *Catalog
+	template *state.Template
+	admitted *state.Template // with the size that was given room
+	dir      string
+
+	// These are unset when a build is baked again.
+	request   api.BuildRequest
+	anonymous bool
+	builder   api.Size // of the VM for a Dockerfile's steps
+	upload    string   // the archive's path, if one was received
+	shipped   *Shipped // if set, it stands for the image
 }
 
 // Begin checks a request. Only an operator's pull may use the node's own
@@ -63,21 +66,36 @@ func (c *Catalog) Begin(tenant string, operator bool, request api.BuildRequest) 
 	}
 	t := &state.Template{Tenant: tenant, ReadyTimeoutSeconds: request.ReadyTimeoutSeconds, Template: api.Template{
 		Name: name, Tags: tags, Image: request.Image, Start: request.Start, Ready: request.Ready, Secrets: request.Secrets, Published: request.Publish,
-		Size: api.Size{
-			CPUs:        cmp.Or(request.CPUs, c.DefaultSize.CPUs),
-			MemoryBytes: cmp.Or(request.MemoryBytes, c.DefaultSize.MemoryBytes),
-			DiskBytes:   cmp.Or(request.DiskBytes, c.DefaultSize.DiskBytes),
-		},
+		Size: withDefaults(request.Size, c.DefaultSize),
 	}}
 	if err := errors.Join(CheckSize(t.Size), recipe(t).Check()); err != nil {
 		return nil, api.Errorf(api.CodeInvalidRequest, "%v", err)
 	}
-	t.Size = roundSize(t.Size)
-	b, err := c.begin(t)
-	if err == nil {
-		b.credentials, b.anonymous = request.Credentials, !operator
+	if request.TimeoutSeconds < 0 || request.TimeoutSeconds > int64(c.BuildTimeout/time.Second) {
+		return nil, api.Errorf(api.CodeInvalidRequest, "a build on this node may take up to %v (builds.timeout)", c.BuildTimeout)
 	}
-	return b, err
+	if t.Size, t.Egress = roundSize(t.Size), request.Egress; t.Egress != nil {
+		if err := c.Egress.Validate(t.Egress); err != nil {
+			return nil, err
+		}
+	}
+	var builder api.Size
+	if request.Dockerfile != nil {
+		if builder, err = c.checkDockerfile(request, t.Size); err != nil {
+			return nil, err
+		}
+	}
+	// The VM for the steps has stopped before the template's boots.
+	room := *t
+	room.Size = larger(t.Size, builder)
+	b, err := c.begin(&room)
+	if err != nil && room.Size != t.Size {
+		return nil, fmt.Errorf("%w; the VM for RUN is larger than the template, and --build-cpus, --build-memory and --build-disk can make it smaller", err)
+	} else if err != nil {
+		return nil, err
+	}
+	b.template, b.request, b.anonymous, b.builder = t, request, !operator, builder
+	return b, nil
 }
 
 func (c *Catalog) begin(t *state.Template) (*Build, error) {
@@ -89,7 +107,7 @@ func (c *Catalog) begin(t *state.Template) (*Build, error) {
 		c.release(t)
 		return nil, err
 	}
-	return &Build{catalog: c, template: t, dir: dir}, nil
+	return &Build{catalog: c, template: t, admitted: t, dir: dir}, nil
 }
 
 // Close removes the build's files and gives back its room.
@@ -97,12 +115,12 @@ func (b *Build) Close() {
 	if err := os.RemoveAll(b.dir); err != nil {
 		b.catalog.Log.Error("cannot remove a build's folder", "error", err)
 	}
-	b.catalog.release(b.template)
+	b.catalog.release(b.admitted)
 }
 
-// Receive saves an OCI archive to build from.
+// Receive saves an OCI archive to build from, or a Dockerfile's context.
 func (b *Build) Receive(archive io.Reader) error {
-	b.upload = filepath.Join(b.dir, "image.tar")
+	b.upload = filepath.Join(b.dir, "upload.tar")
 	f, err := os.Create(b.upload)
 	if err != nil {
 		return err
@@ -112,7 +130,7 @@ func (b *Build) Receive(archive io.Reader) error {
 		if _, err := io.CopyN(f, archive, 32<<20); err == io.EOF { //nolint:errorlint // only a bare EOF is the archive's own end
 			return f.Close()
 		} else if err != nil {
-			return fmt.Errorf("receive the image: %w", err)
+			return fmt.Errorf("receive the archive: %w", err)
 		}
 		if err := b.catalog.Gate.AdmitWrite(); err != nil {
 			return err
@@ -120,20 +138,61 @@ func (b *Build) Receive(archive io.Reader) error {
 	}
 }
 
-// Run converts the image, bakes it and publishes the template. log may be called
+// Run makes the base disk, bakes it and publishes the template. log may be called
 // concurrently.
-func (b *Build) Run(ctx context.Context, log func(string)) (_ *api.Template, err error) {
+func (b *Build) Run(ctx context.Context, log func(string)) (*api.Template, error) {
+	watched, stop := b.watch(ctx)
+	defer stop()
+	t, err := b.run(watched, log)
+	if cause := context.Cause(watched); err != nil && cause != nil && !errors.Is(err, cause) {
+		return nil, cause
+	}
+	return t, err
+}
+
+// watch returns a context that ends when the build has had its time, or the node's disk
+// comes under pressure.
+func (b *Build) watch(ctx context.Context) (_ context.Context, stop func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	limit := cmp.Or(time.Duration(b.request.TimeoutSeconds)*time.Second, b.catalog.BuildTimeout)
+	go func() {
+		for late := time.After(limit); ctx.Err() == nil; {
+			select {
+			case <-late:
+				cancel(api.Errorf(api.CodeBuildFailed, "the build has timed out after %v", limit))
+			case <-time.After(time.Second):
+				if err := b.catalog.Gate.AdmitWrite(); err != nil {
+					cancel(err)
+				}
+			case <-ctx.Done():
+			}
+		}
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+func (b *Build) run(ctx context.Context, log func(string)) (_ *api.Template, err error) {
 	if b.template.Secrets, err = b.catalog.Secrets.Bind(ctx, b.template.Tenant, nil, b.template.Secrets); err != nil {
 		return nil, err
 	}
-	group, preparing := errgroup.WithContext(ctx)
-	group.Go(func() error { return b.convert(preparing, log) })
-	group.Go(func() error { return b.furnish(preparing, log) })
-	if err := group.Wait(); err != nil {
-		return nil, err
+	if b.request.Dockerfile != nil {
+		if same, err := b.follow(ctx, log); same != nil || err != nil {
+			return same, err
+		}
+	} else {
+		group, preparing := errgroup.WithContext(ctx)
+		group.Go(func() error { return b.convert(preparing, log) })
+		group.Go(func() error { return b.furnish(preparing, log) })
+		if err := group.Wait(); err != nil {
+			return nil, err
+		}
 	}
 	if err := b.bake(ctx, log); err != nil {
 		return nil, err
+	}
+	if ctx.Err() != nil { // whoever has cancelled must find the tags where they were
+		b.catalog.Library.Remove(b.template.BuildID)
+		return nil, context.Cause(ctx)
 	}
 	return &b.template.Template, b.catalog.publish(b.template)
 }
@@ -148,7 +207,7 @@ func (b *Build) convert(ctx context.Context, log func(string)) error {
 		source = "oci-archive:" + b.upload
 		defer os.Remove(b.upload)
 	case source == "":
-		return api.Errorf(api.CodeInvalidRequest, "a template needs an image or a checkpoint")
+		return api.Errorf(api.CodeInvalidRequest, "a template needs an image, a Dockerfile or a checkpoint")
 	case rootfs.IsLocal(source):
 		return api.Errorf(api.CodeInvalidRequest, "the node reads no image from its own disk; upload it, as `kiln template build` does")
 	}
@@ -158,7 +217,7 @@ func (b *Build) convert(ctx context.Context, log func(string)) error {
 	}
 	defer fetch.Close()
 	base := filepath.Join(b.dir, vmm.BaseFile)
-	image, err := rootfs.Build(ctx, source, base, fetch.images(b.credentials, log))
+	image, err := rootfs.Build(ctx, source, base, fetch.images(b.request.Credentials, log))
 	if err != nil {
 		return err
 	}
@@ -167,35 +226,39 @@ func (b *Build) convert(ctx context.Context, log func(string)) error {
 
 // describe takes the settings of the image whose disk is base.
 func (b *Build) describe(base string, image *rootfs.Image) error {
-	t := b.template
-	t.ImageDigest, t.User, t.Workdir, t.Env = image.Digest, image.User, image.WorkingDir, map[string]string{}
-	for _, variable := range image.Env {
-		if name, value, ok := strings.Cut(variable, "="); ok && name != "" {
-			t.Env[name] = value
-		}
+	if err := b.configure(image.Digest, image.ImageConfig); err != nil {
+		return err
 	}
 	return os.Chmod(base, 0o644) // a jailed VMM must be able to read it, whatever the umask
 }
 
 // furnish writes all of the machine's files but the base disk.
 func (b *Build) furnish(ctx context.Context, log func(string)) error {
-	k, err := b.catalog.Kernel(ctx, log)
+	k, err := b.catalog.furnish(ctx, b.dir, b.template.DiskBytes, log)
 	if err != nil {
-		return fmt.Errorf("find a guest kernel: %w", err)
+		return err
 	}
 	b.template.Kernel = api.Kernel{Flavor: k.Flavor, Release: k.Release}
 	log(fmt.Sprintf("Using the %s kernel %s", k.Flavor, k.Release))
-	if err := clone.Path(filepath.Join(b.dir, vmm.KernelFile), k.Path); err != nil {
-		return err
-	}
-	initramfs, err := os.Create(filepath.Join(b.dir, vmm.InitramfsFile))
+	return nil
+}
+
+func (c *Catalog) furnish(ctx context.Context, dir string, diskBytes int64, log func(string)) (*kernel.Kernel, error) {
+	k, err := c.Kernel(ctx, log)
 	if err != nil {
-		return err
+		return nil, fmt.Errorf("find a guest kernel: %w", err)
 	}
-	if err := errors.Join(kernel.WriteInitramfs(initramfs, b.catalog.Guest, k), initramfs.Chmod(0o644), initramfs.Close()); err != nil {
-		return err
+	if err := clone.Path(filepath.Join(dir, vmm.KernelFile), k.Path); err != nil {
+		return nil, err
 	}
-	return rootfs.Blank(ctx, filepath.Join(b.dir, vmm.DiskFile), b.template.DiskBytes)
+	initramfs, err := os.Create(filepath.Join(dir, vmm.InitramfsFile))
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(kernel.WriteInitramfs(initramfs, c.Guest, k), initramfs.Chmod(0o644), initramfs.Close()); err != nil {
+		return nil, err
+	}
+	return k, rootfs.Blank(ctx, filepath.Join(dir, vmm.DiskFile), diskBytes)
 }
 
 // bake boots the build's folder and fills in the template's snapshot.

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
@@ -51,6 +52,12 @@ type Config struct {
 	Images rootfs.Options
 	// StartTimeout bounds a boot.
 	StartTimeout time.Duration
+	// BuildTimeout bounds a build that a request has asked for.
+	BuildTimeout time.Duration
+	// BuilderSize is the least that a Dockerfile's steps get unasked.
+	BuilderSize api.Size
+	// Steps is the cache of Dockerfile builds.
+	Steps *dockerfile.Cache
 	// UnusedSize bounds the bytes of all builds that have no tag.
 	UnusedSize int64
 	// MaxSizes is how many sizes of a build, beside its own, are kept for each tenant.

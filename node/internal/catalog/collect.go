@@ -15,6 +15,9 @@ func (c *Catalog) Tidy(ctx context.Context) (deleted bool, err error) {
 	if !c.untidy.Swap(false) && !c.Gate.DiskIsLow() {
 		return false, nil
 	}
+	if c.Gate.DiskIsLow() {
+		c.Steps.Clear()
+	}
 	if err = c.collect(); err == nil {
 		deleted, err = c.tidyStore(ctx)
 	}
@@ -78,10 +81,13 @@ func (c *Catalog) lastUsed(bakes ...state.Bake) (last time.Time) {
 	return last
 }
 
-// Purge deletes a tenant's builds and its bakes of published ones, and leaves what the
-// store has of them to the caller.
+// Purge deletes a tenant's builds, cached steps and bakes of published builds, and leaves
+// what the store has of them to the caller.
 func (c *Catalog) Purge(_ context.Context, tenant string) error {
 	c.baking.cancel(func(key jobKey) bool { return key.tenant == tenant })
+	if err := c.Steps.Purge(tenant); err != nil {
+		return err
+	}
 	for _, t := range c.all() {
 		err := c.dropIf(t.BuildID, func(t *state.Template) bool { return t.Tenant == tenant })
 		if err == nil {

@@ -43,27 +43,34 @@ func (m *machine) Boot(ctx context.Context) (err error) {
 }
 
 func (m *machine) Run(ctx context.Context, argv []string, output io.Writer) (int, error) {
-	ctx, cancel := m.vm.Slot.Process.Bind(ctx)
+	exit, err := execute(ctx, m.vm, &guestv1.Command{Argv: argv}, output)
+	return int(exit.GetCode()), err
+}
+
+// execute runs a command and copies its output. When ctx ends, the command goes on.
+func execute(ctx context.Context, vm *microvm.VM, command *guestv1.Command, output io.Writer) (*guestv1.Exit, error) {
+	bound, cancel := vm.Slot.Process.Bind(ctx)
 	defer cancel()
-	stream, err := m.vm.Exec.Start(ctx, connect.NewRequest(&guestv1.StartRequest{
-		Id: strings.ToLower(rand.Text()), Attach: true, Command: &guestv1.Command{Argv: argv},
-	}))
+	stream, err := vm.Exec.Start(bound, connect.NewRequest(&guestv1.StartRequest{Id: strings.ToLower(rand.Text()), Attach: true, Command: command}))
 	if err == nil {
 		defer stream.Close()
 		for stream.Receive() {
 			if exit := stream.Msg().GetExit(); exit != nil {
-				return int(exit.Code), nil
+				return exit, nil
 			}
 			if _, err := output.Write(stream.Msg().GetOutput().GetData()); err != nil {
-				return 0, err
+				return nil, err
 			}
 		}
 		err = stream.Err()
 	}
-	if refusal, ok := errors.AsType[*connect.Error](err); ok && connect.IsWireError(err) {
-		return 0, errors.New(refusal.Message())
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
 	}
-	return 0, m.vm.Slot.Process.Explain(errors.Join(errors.New("the guest stopped reporting"), err))
+	if refusal, ok := errors.AsType[*connect.Error](err); ok && connect.IsWireError(err) {
+		return nil, errors.New(refusal.Message())
+	}
+	return nil, vm.Slot.Process.Explain(errors.Join(errors.New("the guest stopped reporting"), err))
 }
 
 func (m *machine) Capture(ctx context.Context) error {

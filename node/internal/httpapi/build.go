@@ -27,13 +27,14 @@ func (s *Server) buildRoutes() {
 			"multipart/form-data": {Schema: &huma.Schema{Type: huma.TypeObject, Properties: map[string]*huma.Schema{
 				"request": request,
 				"image":   {Type: huma.TypeString, Format: "binary", Description: "An OCI archive. It comes after the request."},
+				"context": {Type: huma.TypeString, Format: "binary", Description: "A Dockerfile's files, as a tar archive that may be compressed. It comes after the request."},
 			}}},
 		},
 	}, s.buildTemplate)
 }
 
 func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma.StreamResponse, error) {
-	request, image, err := readBuild(&in.Unread)
+	request, archive, err := readBuild(&in.Unread)
 	if err != nil {
 		return nil, api.Errorf(api.CodeInvalidRequest, "read the build request: %.500v", err)
 	}
@@ -44,7 +45,7 @@ func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma
 		return nil, err
 	}
 	if request.Checkpoint != nil {
-		if image != nil || !reflect.DeepEqual(request, api.BuildRequest{Name: request.Name, Checkpoint: request.Checkpoint}) {
+		if archive != nil || !reflect.DeepEqual(request, api.BuildRequest{Name: request.Name, Checkpoint: request.Checkpoint}) {
 			return nil, api.Errorf(api.CodeInvalidRequest, "a checkpoint fixes a template's image, commands, secrets and size; give only the name with it")
 		}
 		t, err := s.Sandboxes.MakeTemplate(ctx, tenant(ctx), request.Name, *request.Checkpoint)
@@ -54,8 +55,8 @@ func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma
 	if err != nil {
 		return nil, err
 	}
-	if image != nil {
-		err = build.Receive(image)
+	if archive != nil {
+		err = build.Receive(archive)
 	}
 	if err != nil {
 		build.Close()
@@ -79,8 +80,8 @@ func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma
 	}), nil
 }
 
-// readBuild returns the request and, if one follows it, the unread image.
-func readBuild(in *Unread) (request api.BuildRequest, image io.Reader, err error) {
+// readBuild returns the request and, if one follows it, the unread archive.
+func readBuild(in *Unread) (request api.BuildRequest, archive io.Reader, err error) {
 	mediaType, parameters, _ := mime.ParseMediaType(in.mediaType)
 	if mediaType != "multipart/form-data" {
 		return request, nil, decodeStrictly(in.reader, &request)
@@ -89,7 +90,7 @@ func readBuild(in *Unread) (request api.BuildRequest, image io.Reader, err error
 	next := func(name string) (io.Reader, error) {
 		part, err := parts.NextPart()
 		if err != nil || part.FormName() != name {
-			return nil, api.Errorf(api.CodeInvalidRequest, `the form needs the part "request" and then the part "image"`)
+			return nil, api.Errorf(api.CodeInvalidRequest, `the form needs the part "request" and then the part "image", or with a Dockerfile the part "context"`)
 		}
 		return part, nil
 	}
@@ -97,10 +98,12 @@ func readBuild(in *Unread) (request api.BuildRequest, image io.Reader, err error
 	if err == nil {
 		err = decodeStrictly(first, &request)
 	}
-	if err == nil {
-		image, err = next("image")
+	if err == nil && request.Dockerfile != nil {
+		archive, err = next("context")
+	} else if err == nil {
+		archive, err = next("image")
 	}
-	return request, image, err
+	return request, archive, err
 }
 
 func decodeStrictly(r io.Reader, value any) error {

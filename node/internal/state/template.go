@@ -26,6 +26,8 @@ type Template struct {
 	Egress *api.EgressPolicy `json:"egress,omitempty"`
 	// Pulled marks one that was pushed elsewhere. Its Image says where.
 	Pulled bool `json:"pulled,omitempty"`
+	// Fingerprint stands for all that went into a Dockerfile's first bake on this node.
+	Fingerprint string `json:"fingerprint,omitempty"`
 	// FromCheckpoint marks a template that no recipe can bake again.
 	FromCheckpoint bool `json:"from_checkpoint,omitempty"`
 }

@@ -2,10 +2,12 @@ package transfer
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"sync"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/rootfs"
 )
 
@@ -33,6 +35,48 @@ func Bake(ctx context.Context, c *api.Client, r api.BuildRequest, progress func(
 		func(w io.Writer) error { return rootfs.Export(ctx, r.Image, w, rootfs.Options{Progress: say}) },
 		func(archive io.Reader) (err error) {
 			built, err = c.BuildTemplate(ctx, r, archive, say)
+			return err
+		})
+	return built, err
+}
+
+// Build has the node build a Dockerfile, which r.Dockerfile lacks only the text of. It
+// sends the context, and this machine's credentials for the registries that the file names.
+func Build(ctx context.Context, c *api.Client, r api.BuildRequest, from Context, stdin io.Reader, progress func(string)) (built *api.Template, err error) {
+	file, text, err := from.dockerfile(stdin)
+	if err != nil {
+		return nil, err
+	}
+	if r.Dockerfile.Text = text; file != "-" {
+		r.Dockerfile.Name = file
+	}
+	unplaced := *r.Dockerfile
+	unplaced.Platform = "" // the node's need not be this machine's
+	images, err := dockerfile.Check(unplaced)
+	if err != nil {
+		return nil, err
+	}
+	r.Logins = map[string]*api.Credentials{}
+	for _, image := range images {
+		host := rootfs.RegistryOf(image)
+		if host == "" || r.Logins[host] != nil {
+			continue
+		}
+		// The image may be public, a template, or in a stage that is not built.
+		if login, err := rootfs.LookupCredentials(ctx, image); err != nil {
+			progress(fmt.Sprintf("Going on without credentials: %v", err))
+		} else if login != nil {
+			r.Logins[host] = (*api.Credentials)(login)
+		}
+	}
+	ignored, err := from.ignored(file)
+	if err != nil {
+		return nil, err
+	}
+	err = pipe(
+		func(w io.Writer) error { return from.pack(w, ignored) },
+		func(archive io.Reader) (err error) {
+			built, err = c.BuildTemplate(ctx, r, archive, progress)
 			return err
 		})
 	return built, err

@@ -47,6 +47,7 @@ type inode struct{ device, number uint64 }
 type packer struct {
 	archive *tar.Writer
 	linked  map[inode]string // the first member of each file with several names
+	xattrs  bool             // send those that belong in an image
 }
 
 func (p packer) add(file, member string) error {
@@ -76,6 +77,9 @@ func (p packer) add(file, member string) error {
 		} else {
 			p.linked[id] = member
 		}
+	}
+	if p.xattrs {
+		h.PAXRecords = imageXattrs(file)
 	}
 	if h.Typeflag != tar.TypeReg {
 		return p.archive.WriteHeader(h)

@@ -62,7 +62,7 @@ func (s *Stage) configure(command instructions.Command) error {
 		}
 	case *instructions.VolumeCommand:
 		for _, volume := range c.Volumes {
-			if put(&config.Volumes, volume, struct{}{}); c.Unset {
+			if put(&config.Volumes, volume, api.Empty{}); c.Unset {
 				delete(config.Volumes, volume)
 			}
 		}
@@ -148,7 +148,7 @@ func (p *planner) expose(s *Stage, words []string) error {
 				return fmt.Errorf("%q is not a port, such as 80, 53/udp or 8000-8010", spec)
 			}
 			for port := first; port <= last; port++ {
-				put(&s.Config.ExposedPorts, fmt.Sprintf("%d/%s", port, protocol), struct{}{})
+				put(&s.Config.ExposedPorts, fmt.Sprintf("%d/%s", port, protocol), api.Empty{})
 			}
 			p.budget -= 16 * int(last-first)
 		}
