@@ -10,6 +10,7 @@ need := go run ./internal/doctor/needs
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
+.PHONY: appliance test-appliance
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -25,6 +26,10 @@ go-version:
 
 build: go-version ## Build bin/kiln and bin/kiln-guest
 	go build -ldflags='-s -w' -o bin/ ./cmd/...
+
+appliance: build ## Build the host appliance in dist/appliance, as root; FLAGS go to kiln host build
+	@$(need) base kernel
+	bin/kiln host build $(FLAGS)
 
 demo: go-version ## Bake the default template and try sandboxes out
 	@$(need) run base
@@ -55,6 +60,11 @@ test-lab-short: ## The part of that which fits in CI
 	$(MAKE) --no-print-directory test-lab SKIP='$(long_in_lab)'
 
 soaked := NoOutputIsLost|ClockIsRight|RoundsOf|TestFork|RandomNumbers|Generations|SurvivesExhaustion|Concurrent
+
+test-appliance: go-version ## Build, boot, update and install the appliance, as root; RUN=regexp picks tests
+	@$(need) test-appliance
+	@$(MAKE) --no-print-directory build
+	$(with_guests) KILN_TEST_APPLIANCE=1 go test -v -timeout 3h -run '$(or $(RUN),.)' ./test/appliance
 
 test-soak: build ## The tests that repeat, at their full counts, on QEMU
 	@$(need) test-all

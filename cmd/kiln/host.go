@@ -6,6 +6,6 @@ func newHost() *cobra.Command {
 	return newGroup("host", "Build, configure and update the host appliance",
 		newHostStatus(), newHostLogs(), newHostReboot(), newHostUpdate(), newHostRollback(),
 		newHostNewKey(), newHostCheckConfig(), newHostApplyConfig(), newHostConfirmConfig(),
-		newHostBoot(),
+		newHostBuild(), newHostInstall(), newHostBoot(),
 	)
 }

@@ -28,6 +28,7 @@ func newHostBoot() *cobra.Command {
 		step("config", "Find the host's config", func(h *hostsetup.Host, ctx context.Context) error {
 			return h.Find(ctx, os.Getenv("CREDENTIALS_DIRECTORY"), os.Stderr)
 		}),
+		newHostBootData(),
 		step("apply", "Apply it", (*hostsetup.Host).Apply),
 		step("trial", "Try the config that the node was sent", (*hostsetup.Host).Try),
 		step("revert", "Take that back, unless it was confirmed", (*hostsetup.Host).Revert),

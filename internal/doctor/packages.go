@@ -17,14 +17,15 @@ type Need string
 
 // The needs that Fix can meet.
 const (
-	NeedRun         Need = "run"         // run a node
-	NeedBase        Need = "base"        // build the default image
-	NeedKernel      Need = "kernel"      // compile the tuned kernel
-	NeedTest        Need = "test"        // make test
-	NeedTestAll     Need = "test-all"    // make test-all
-	NeedLab         Need = "lab"         // make test-lab
-	NeedLint        Need = "lint"        // make lint
-	NeedFirecracker Need = "firecracker" // have the pinned release, even without KVM
+	NeedRun         Need = "run"            // run a node
+	NeedBase        Need = "base"           // build the default image
+	NeedKernel      Need = "kernel"         // compile the tuned kernel
+	NeedTest        Need = "test"           // make test
+	NeedTestAll     Need = "test-all"       // make test-all
+	NeedLab         Need = "lab"            // make test-lab
+	NeedTestHost    Need = "test-appliance" // make test-appliance
+	NeedLint        Need = "lint"           // make lint
+	NeedFirecracker Need = "firecracker"    // have the pinned release, even without KVM
 )
 
 const qemuPackage = "qemu-system-x86"
@@ -41,6 +42,7 @@ var needs = map[Need]struct {
 	NeedTest:        {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "busybox-static", "libcap2-bin", "musl"}},
 	NeedTestAll:     {includes: []Need{NeedTest}, packages: []string{"docker-registry", "gcc", "libc6-dev", "umoci"}},
 	NeedLab:         {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "xfsprogs"}},
+	NeedTestHost:    {includes: []Need{NeedBase, NeedKernel}, packages: []string{"busybox-static", "openssl", "swtpm", "zstd"}},
 	NeedLint:        {packages: []string{"shellcheck"}},
 	NeedFirecracker: {},
 }
@@ -65,6 +67,7 @@ var provides = map[string]func() bool{
 	"musl":            file("/lib/ld-musl-*.so.1"),
 	qemuPackage:       program("qemu-system-x86_64"),
 	"shellcheck":      program("shellcheck"),
+	"swtpm":           program("swtpm"),
 	"uidmap":          unlessRoot(program("newuidmap")),
 	"umoci":           program("umoci"),
 	"xfsprogs":        program("mkfs.xfs"),

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/kilnvm/kiln/internal/bootslot"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 )
 
@@ -42,6 +43,9 @@ func checkQEMU(usesFirecracker bool) Finding {
 }
 
 func checkPackages() Finding {
+	if _, err := bootslot.Open(); err == nil && Require(NeedRun) == nil {
+		return ok("all there for a node; the appliance brings the default image")
+	}
 	all, _ := packagesFor(NeedRun, NeedBase)
 	absent := missing(all)
 	found := "missing " + strings.Join(absent, ", ")

@@ -1,6 +1,10 @@
 package hostconfig
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/kilnvm/kiln/internal/hostdisk"
+)
 
 // Data says where the first boot makes the data partition.
 type Data struct {
@@ -20,6 +24,11 @@ type Install struct {
 func (c *Config) checkDisks() error {
 	if c.Data.Encrypt != "" && c.Data.Encrypt != "tpm" {
 		return fmt.Errorf(`data.encrypt is %q; write "tpm", or leave it out`, c.Data.Encrypt)
+	}
+	for _, rule := range [][2]string{{"data.disk", c.Data.Disk}, {"install.disk", c.Install.Disk}} {
+		if _, err := hostdisk.ParseRule(rule[1]); rule[1] != "" && err != nil {
+			return fmt.Errorf("%s: %w", rule[0], err)
+		}
 	}
 	return nil
 }

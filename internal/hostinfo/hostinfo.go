@@ -26,12 +26,13 @@ func KernelSeries() string {
 	if err := unix.Uname(&name); err != nil {
 		return "unknown"
 	}
-	return series(unix.ByteSliceToString(name.Release[:]))
+	return Series(unix.ByteSliceToString(name.Release[:]))
 }
 
 var seriesPattern = regexp.MustCompile(`^\d+\.\d+`)
 
-func series(release string) string { return cmp.Or(seriesPattern.FindString(release), release) }
+// Series shortens a kernel's release to its first two numbers.
+func Series(release string) string { return cmp.Or(seriesPattern.FindString(release), release) }
 
 // A cpu holds the fields of the first processor in /proc/cpuinfo.
 type cpu map[string]string

@@ -42,8 +42,8 @@ func TestPlatformNames(t *testing.T) {
 		t.Errorf("model = %q", got)
 	}
 	for release, want := range map[string]string{"6.12.57+deb13-amd64": "6.12", "6.1.0-40-amd64": "6.1", "7.0-rc1": "7.0"} {
-		if got := series(release); got != want {
-			t.Errorf("series(%q) = %q", release, got)
+		if got := Series(release); got != want {
+			t.Errorf("Series(%q) = %q", release, got)
 		}
 	}
 }

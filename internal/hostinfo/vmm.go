@@ -34,6 +34,18 @@ type Firecracker struct {
 	Static bool
 }
 
+var formatPattern = regexp.MustCompile(`^v\d+\.\d+\.\d+`)
+
+// SnapshotFormat returns the format that it writes, as in "v10.0.0".
+func (fc Firecracker) SnapshotFormat() (string, error) {
+	output, err := exec.Command(fc.Path, "--snapshot-version").Output()
+	format := string(formatPattern.Find(output))
+	if format == "" {
+		return "", fmt.Errorf("%s --snapshot-version printed %q (%v)", fc.Path, output, err) //nolint:errorlint // err may be nil
+	}
+	return format, nil
+}
+
 // FirecrackerDir is where the pinned release is kept in a cache folder.
 func FirecrackerDir(cacheDir string) string {
 	return filepath.Join(cacheDir, "firecracker", FirecrackerVersion)

@@ -6,9 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"regexp"
 	"strings"
 
 	"github.com/kilnvm/kiln/internal/durable"
@@ -28,10 +26,9 @@ func Install(dir string, binary hostinfo.Firecracker, cpuTemplate string) (curre
 	if err != nil {
 		return nil, nil, err
 	}
-	output, err := exec.Command(binary.Path, "--snapshot-version").Output()
-	format := string(formatPattern.Find(output))
-	if format == "" {
-		return nil, nil, fmt.Errorf("%s --snapshot-version printed %q (%v)", binary.Path, output, err) //nolint:errorlint // err may be nil
+	format, err := binary.SnapshotFormat()
+	if err != nil {
+		return nil, nil, err
 	}
 	for name, source := range map[string]string{"firecracker": binary.Path, "jailer": binary.Jailer} {
 		if err := keep(filepath.Join(dir, format, name), source); err != nil {
@@ -55,8 +52,6 @@ func Install(dir string, binary hostinfo.Firecracker, cpuTemplate string) (curre
 	}
 	return current, earlier, nil
 }
-
-var formatPattern = regexp.MustCompile(`^v\d+\.\d+\.\d+`)
 
 // Uninstall removes the driver's copy of Firecracker.
 func (d *Driver) Uninstall() error { return os.RemoveAll(filepath.Dir(d.binary.Path)) }

@@ -1,0 +1,66 @@
+package main
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/kilnvm/kiln/internal/hostconfig"
+	"github.com/kilnvm/kiln/internal/hostdisk"
+)
+
+func newHostInstall() *cobra.Command {
+	var installer hostdisk.Installer
+	cmd := &cobra.Command{
+		Use:   "install",
+		Short: "Install the appliance on a disk of this machine",
+		Long: `Install the appliance, and the config that it booted with, on a disk of this
+machine. A network boot runs this by itself. Without --disk it obeys [install] in
+the config, or else asks. A disk that holds data is refused unless you say so.`,
+		Example: "  kiln host install --disk 'transport=nvme, smallest'\n  kiln host install --disk /dev/sda --wipe",
+		Args:    arity(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if installer.System, err = hostdisk.Payload(); err != nil {
+				return err
+			}
+			switch config, err := hostconfig.Booted(); {
+			case err == nil:
+				if installer.System.ESP[hostconfig.ESPFile], err = os.ReadFile(hostconfig.BootFile); err != nil {
+					return err
+				}
+				if installer.Disk == "" {
+					installer.Disk, installer.Wipe = config.Install.Disk, installer.Wipe || config.Install.Wipe
+				}
+			case !errors.Is(err, fs.ErrNotExist):
+				return err
+			}
+			if term.IsTerminal(int(os.Stdin.Fd())) {
+				installer.Answers = cmd.InOrStdin()
+			}
+			installer.Say = progress(cmd)
+			return installer.Run(cmd.Context())
+		},
+	}
+	cmd.Flags().StringVar(&installer.Disk, "disk", "", "install on the disk that `RULE` picks")
+	cmd.Flags().BoolVar(&installer.Wipe, "wipe", false, "erase that disk if it holds data")
+	return cmd
+}
+
+func newHostBootData() *cobra.Command {
+	return &cobra.Command{
+		Use:     "data",
+		Short:   "Find or make the data partition",
+		Example: "  kiln host boot data",
+		Args:    arity(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			want := hostdisk.Data{Unknown: true}
+			if config, err := hostconfig.Booted(); err == nil {
+				want = hostdisk.Data{Disk: config.Data.Disk, Encrypt: config.Data.Encrypt != ""}
+			}
+			return hostdisk.OpenData(cmd.Context(), want, progress(cmd))
+		},
+	}
+}

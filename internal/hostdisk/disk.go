@@ -1,0 +1,98 @@
+package hostdisk
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os/exec"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/size"
+)
+
+// A Disk is a block device, or a partition of one, as lsblk has it.
+type Disk struct {
+	Path       string `json:"path"`
+	Size       int64  `json:"size"`
+	Sector     int64  `json:"log-sec"`
+	Model      string `json:"model"`
+	Serial     string `json:"serial"`
+	Transport  string `json:"tran"`
+	Kind       string `json:"type"`
+	ReadOnly   bool   `json:"ro"`
+	PartType   string `json:"parttype"`
+	FileSystem string `json:"fstype"`
+	Partitions []Disk `json:"children"`
+}
+
+func (d Disk) String() string {
+	text := d.Path + " (" + size.Format(d.Size)
+	for _, field := range [][2]string{{"transport", d.Transport}, {"model", d.Model}, {"serial", d.Serial}} {
+		if value := strings.TrimSpace(field[1]); value != "" {
+			text += ", " + field[0] + "=" + value
+		}
+	}
+	return text + ")"
+}
+
+func describe(disks []Disk) string {
+	var names []string
+	for _, d := range disks {
+		names = append(names, d.String())
+	}
+	return cmp.Or(strings.Join(names, "; "), "none")
+}
+
+// List returns this machine's writable disks.
+func List(ctx context.Context) ([]Disk, error) {
+	// lsblk reports what udev has found so far.
+	if _, err := run(ctx, "udevadm", "settle"); err != nil {
+		return nil, err
+	}
+	out, err := run(ctx, "lsblk", "--json", "--tree", "--bytes", "--output=PATH,SIZE,LOG-SEC,MODEL,SERIAL,TRAN,TYPE,RO,PARTTYPE,FSTYPE")
+	if err != nil {
+		return nil, err
+	}
+	var listing struct{ Blockdevices []Disk }
+	if err := json.Unmarshal(out, &listing); err != nil {
+		return nil, fmt.Errorf("read lsblk's output: %w", err)
+	}
+	return slices.DeleteFunc(listing.Blockdevices, func(d Disk) bool { return d.Kind != "disk" || d.ReadOnly || d.Size == 0 }), nil
+}
+
+// diskPatience is how long a slow controller gets to show its disks.
+const diskPatience = time.Minute
+
+// await calls pick with the disks until one matches.
+func await(ctx context.Context, pick func([]Disk) error) error {
+	for deadline := time.Now().Add(diskPatience); ; {
+		disks, err := List(ctx)
+		if err == nil {
+			err = pick(disks)
+		}
+		if !errors.Is(err, errNoMatch) || time.Now().After(deadline) {
+			return err
+		}
+		select {
+		case <-time.After(2 * time.Second):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func run(ctx context.Context, program string, args ...string) ([]byte, error) {
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w: %s", program, err, bytes.TrimSpace(stderr.Bytes()))
+	}
+	return out, nil
+}

@@ -1,0 +1,179 @@
+package hostdisk
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/diskfs/go-diskfs/partition/gpt"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func newDisk(t *testing.T, sector int64) (Disk, *os.File) {
+	d := Disk{Path: filepath.Join(t.TempDir(), "disk"), Size: 16 << 30, Sector: sector}
+	f, err := os.Create(d.Path)
+	must(t, err)
+	t.Cleanup(func() { _ = f.Close() })
+	must(t, f.Truncate(d.Size))
+	return d, f
+}
+
+func newSystem(t *testing.T) System {
+	s := System{Root: filepath.Join(t.TempDir(), "root"), ESP: map[string][]byte{
+		"EFI/BOOT/BOOTX64.EFI":         bytes.Repeat([]byte("loader"), 10_000),
+		"EFI/kiln/a.efi":               []byte("kernel"),
+		"kiln/host.toml":               []byte("config"),
+		"loader/entries/kiln-1-a.conf": []byte("entry"),
+	}}
+	must(t, os.WriteFile(s.Root, []byte("the root"), 0o600))
+	return s
+}
+
+func put(t *testing.T, f *os.File, offset int64, text string) {
+	_, err := f.WriteAt([]byte(text), offset)
+	must(t, err)
+}
+
+func has(f *os.File, offset int64, text string) bool {
+	got := make([]byte, len(text))
+	_, _ = f.ReadAt(got, offset)
+	return string(got) == text
+}
+
+func tool(t *testing.T, name string, args ...string) string {
+	t.Helper()
+	if _, err := exec.LookPath(name); err != nil {
+		t.Skip(name + " is not installed")
+	}
+	out, err := exec.Command(name, args...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", name, err, out)
+	}
+	return string(out)
+}
+
+func TestOtherToolsReadWhatIsInstalled(t *testing.T) {
+	for _, sector := range []int64{512, 4096} {
+		t.Run(fmt.Sprint(sector), func(t *testing.T) {
+			d, f := newDisk(t, sector)
+			s := newSystem(t)
+			must(t, s.Install(d, false))
+			table, err := gpt.Read(f, int(sector), int(sector))
+			must(t, err)
+			if !has(f, int64(table.Partitions[1].Start)*sector, "the root") {
+				t.Error("slot a lacks the root")
+			}
+			if out := tool(t, "partx", "--noheadings", "--raw", "-o", "NAME,SIZE", "--sector-size", fmt.Sprint(sector), d.Path); sector == 512 && out != "esp 512M\nkiln-a 2G\nkiln-b 2G\n" {
+				t.Errorf("partx sees %q", out)
+			}
+			esp, out := newDisk(t, sector)
+			_, err = io.Copy(out, io.NewSectionReader(f, espStart, 8*mib))
+			must(t, errors.Join(err, out.Truncate(espSize)))
+			tool(t, "fsck.vfat", "-n", esp.Path)
+			for name, want := range s.ESP {
+				if got := tool(t, "mtype", "-i", esp.Path, "::"+name); got != string(want) {
+					t.Errorf("%s holds %.20q", name, got)
+				}
+			}
+		})
+	}
+}
+
+func TestDisksWithDataAreLeftAlone(t *testing.T) {
+	for name, offset := range map[string]int64{"MBR": 510, "ext4": 1080, "Btrfs": 65600, "RAID 1.0": 16<<30 - 8192} {
+		t.Run(name, func(t *testing.T) {
+			d, f := newDisk(t, 512)
+			put(t, f, offset, "magic")
+			if err := newSystem(t).Install(d, false); !errors.Is(err, ErrHoldsData) {
+				t.Errorf("Install: %v", err)
+			}
+			if _, err := claim(f, d, false); err == nil || !strings.Contains(err.Error(), "holds data") {
+				t.Errorf("claim: %v", err)
+			}
+			if !has(f, offset, "magic") || has(f, slotStart, "the root") {
+				t.Error("the disk was written")
+			}
+		})
+	}
+}
+
+func TestANewImageKeepsTheDataAndAWipeDoesNot(t *testing.T) {
+	d, f := newDisk(t, 512)
+	s := newSystem(t)
+	put(t, f, dataStart, "XFSB")
+	put(t, f, dataStart+108, dataLabel)
+	must(t, s.write(f, ImageSize, 512))
+	before, err := gpt.Read(f, 512, 512)
+	must(t, err)
+	if kept, err := claim(f, d, true); !kept || err != nil {
+		t.Fatalf("kept = %v, %v", kept, err)
+	}
+	after, err := gpt.Read(f, 512, 512)
+	must(t, errors.Join(err, after.Verify(f, uint64(d.Size))))
+	if data := after.Partitions[3]; data.Start*512 != dataStart || data.End != after.LastDataSector() || after.Partitions[0].GUID != before.Partitions[0].GUID {
+		t.Errorf("the table is now %+v, with %+v", after, data)
+	}
+
+	must(t, s.Install(d, true))
+	if kept, err := claim(f, d, true); kept || err != nil {
+		t.Fatalf("after a wipe, kept = %v, %v", kept, err)
+	}
+}
+
+func TestWhereTheDataGoes(t *testing.T) {
+	rack := func(withData ...string) []Disk {
+		disks := []Disk{
+			{Path: "/dev/system", Size: 8 << 40},
+			{Path: "/dev/sata", Size: 4 << 40, Transport: "sata", Model: "ST4000 NM  "},
+			{Path: "/dev/second", Size: 2 << 40, Transport: "nvme", Serial: "S2"},
+			{Path: "/dev/first", Size: 2 << 40, Transport: "nvme", Serial: "S1"},
+		}
+		for i, d := range disks {
+			if strings.Contains(strings.Join(withData, " "), filepath.Base(d.Path)) {
+				disks[i].Partitions = []Disk{{PartType: strings.ToLower(string(dataType))}}
+			}
+		}
+		return disks
+	}
+	for _, c := range []struct {
+		rule  string
+		disks []Disk
+		want  string
+	}{
+		{"", rack(), "/dev/system"},
+		{"largest", rack(), "/dev/sata"},
+		{"largest", rack("second"), "/dev/second"},
+		{"largest", rack("system"), "/dev/system"},
+		{"largest", rack("first", "second"), "several disks hold"},
+		{"smallest", rack(), "/dev/first"},
+		{" size >= 3T ", rack(), "/dev/sata"},
+		{"size<=2T,serial=?2", rack(), "/dev/second"},
+		{"model=st4000 nm", rack("first"), "/dev/sata"},
+		{"/dev/second", rack(), "/dev/second"},
+		{"/dev/system", rack(), "no disk matches"},
+		{"transport=nvme", rack(), "matches several"},
+		{"biggest", rack(), "not a term"},
+		{"largest,", rack(), "not a term"},
+		{"model=", rack(), "not a term"},
+		{"model=[", rack(), "not a pattern"},
+		{"size>=big", rack(), "not a size"},
+		{"largest, smallest", rack(), "only once"},
+	} {
+		d, err := Data{Disk: c.rule}.place(c.disks, "/dev/system")
+		if d.Path != c.want && (err == nil || c.want[0] == '/' || !strings.Contains(err.Error(), c.want)) {
+			t.Errorf("%q gives %q, %v; want %s", c.rule, d.Path, err, c.want)
+		}
+	}
+}

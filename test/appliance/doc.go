@@ -1,0 +1,7 @@
+// Package appliance tests the host image from outside. It builds images with the
+// CLI, and boots them under QEMU's emulator with UEFI firmware and AMD's SVM, so
+// that real Firecracker runs inside. `make test-appliance` runs it.
+//
+// Each test can run alone. Its machines' consoles are kept in the cache, under
+// appliance-test/logs. The machines reach nothing but the test's own ports.
+package appliance

@@ -1,0 +1,38 @@
+package appliance
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/kilnvm/kiln/internal/testenv"
+)
+
+func TestSecureBootWithAnEncryptedDataDisk(t *testing.T) {
+	wanted(t)
+	key, certificate := filepath.Join(t.TempDir(), "db.key"), filepath.Join(t.TempDir(), "db.crt")
+	output(t, exec.Command(testenv.Program(t, "openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=Partner", "-keyout", key, "-out", certificate))
+	signing := []string{"--secure-boot-key", key, "--secure-boot-cert", certificate}
+	first, next := small(t, "signed-1", "raw", signing...), bundle(t, "signed-2", signing...)
+
+	// The system disk has no room for data.
+	info, err := os.Stat(first.file("kiln.raw"))
+	must(t, err)
+	m := boot(t, options{
+		disks:  []string{newDisk(t, first.file("kiln.raw"), info.Size()), newDisk(t, "", 16<<30)},
+		config: hostConfig("[data]\ndisk = \"serial=disk1\"\nencrypt = \"tpm\""),
+		tpm:    true, secureBoot: true,
+	})
+	m.awaitBase(t)
+	contains(t, "the host", m.ssh(t, `
+		echo SecureBoot $(od -An -tu1 -j4 /sys/firmware/efi/efivars/SecureBoot-*)
+		findmnt -no SOURCE /var/lib/kiln
+		cryptsetup luksDump /dev/vdb1`),
+		"SecureBoot 1", "/dev/mapper/kiln-data", "systemd-tpm2")
+
+	w := m.newWitness(t)
+	m.mustKiln(t, "host", "update", next)
+	m.awaitSlots(t, "b=signed-2 good, a=signed-1 good")
+	w.survives(t, m)
+}
