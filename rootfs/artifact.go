@@ -80,7 +80,8 @@ func (a *Artifact) Read(ctx context.Context, layer Blob, use func(io.Reader) err
 // Close ends an opened artifact.
 func (a *Artifact) Close() { a.remote.Close() }
 
-// Push uploads the artifact as [HOST/]NAME[:TAG].
+// Push uploads the artifact as [HOST/]NAME[:TAG]. If opts has Dial, even a registry
+// in opts.Registries is reached through it.
 func (a *Artifact) Push(ctx context.Context, reference string, opts Options) error {
 	ref, err := parseRemote(reference)
 	if err != nil {
@@ -98,6 +99,7 @@ func (a *Artifact) Push(ctx context.Context, reference string, opts Options) err
 		}
 	}
 	client := opts.client(&progress{print: opts.Progress})
+	client.Admit = nil // Dial judges all of a push
 	client.Patience = 2 * time.Minute // a registry may read a whole layer again before it answers
 	digest, err := client.Push(ctx, tag, types.MediaType(a.ConfigType), a.Config, files)
 	if err == nil {

@@ -2,6 +2,7 @@ package rootfs_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 	"net"
@@ -65,6 +66,9 @@ func TestListedRegistriesAndMirrorsAreAdmittedAndNotDialled(t *testing.T) {
 	build(t, "far.invalid/app:v1", opts)
 	if got, want := strings.Join(asked, " "), registry.Host+" far.invalid:443"; got != want {
 		t.Errorf("Admit was asked about %q, want %q", got, want)
+	}
+	if err := new(rootfs.Artifact).Push(t.Context(), image, opts); !errors.Is(err, rootfs.ErrUnauthorized) {
+		t.Errorf("a push to a listed registry: %v", err)
 	}
 	verdict = fmt.Errorf("not today: %w", fs.ErrPermission)
 	refuse(t, image, opts, rootfs.ErrUnauthorized, "not today")

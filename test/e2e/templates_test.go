@@ -21,7 +21,9 @@ import (
 // bakeVersion builds busybox with a file /version, and deletes the name when the test ends.
 func (n *testNode) bakeVersion(t *testing.T, request api.BuildRequest, version string) *api.Template {
 	t.Helper()
-	built := must(n.bake(t, request, img.New(append(vmmtest.BusyboxLayer(t), img.File("version", version))).Archive(t)))(t)
+	image := img.New(append(vmmtest.BusyboxLayer(t), img.File("version", version)))
+	image.Cmd = []string{"serve"}
+	built := must(n.bake(t, request, image.Archive(t)))(t)
 	t.Cleanup(func() { _ = n.DeleteTemplate(context.Background(), built.Name) })
 	return built
 }

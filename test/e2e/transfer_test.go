@@ -86,6 +86,10 @@ func (s *shipment) aLikeNodeRestoresIt(t *testing.T) {
 	b := s.to.create(t, api.CreateRequest{Template: "web"})
 	b.expect(`cat /made /version; echo; pidof sleep | wc -w; echo "${TOKEN%_*}"`, s.made+"\nshipped\n1\nkiln_secret")
 
+	// What a Dockerfile needs of it has come too.
+	derived := must(s.to.BuildTemplate(t.Context(), api.BuildRequest{Name: "derived", Dockerfile: &api.Dockerfile{Text: "FROM web"}}, nil, nil))(t)
+	equal(t, "the command of a build FROM it", fmt.Sprint(derived.Config.Cmd), "[serve]")
+
 	equal(t, "the name", s.to.cli(t, "template", "pull", s.private.Host+"/team/web:v1", "--secret", "TOKEN"), "web:v1")
 	again := must(s.to.GetTemplate(t.Context(), "web:v1"))(t)
 	equal(t, "the build of a second pull", again.BuildID+" "+again.Image, b.BuildID+" "+s.reference)
@@ -146,7 +150,7 @@ func (s *shipment) anotherTenantBakes(t *testing.T) {
 	push := func(host string, policy *api.EgressPolicy) (*api.Pushed, error) {
 		return c.PushTemplate(ctx, "web", api.PushRequest{Reference: host + "/mine", Egress: policy, DiskOnly: true}, nil)
 	}
-	wantError(t, failure(push(img.MemoryRegistry(t, nil).Host, nil)), api.CodeImageDenied, "a loopback address")
+	wantError(t, failure(push(s.private.Host, nil)), api.CodeImageDenied, "a loopback address")
 	wantError(t, failure(push(s.public.Host, closed.Egress)), api.CodeImageDenied, "does not allow")
 	equal(t, "the digest of a second push", must(push(s.public.Host, nil))(t).Reference, must(push(s.public.Host, nil))(t).Reference)
 	wantText(t, c.cli(t, "egress", "log", "--json"), "template:web", `"allowed":true`, "does not allow")

@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -127,7 +128,7 @@ func (c *Catalog) jobFor(key jobKey) (*job, error) {
 	y.work.Go(func() {
 		defer close(j.done)
 		defer cancel()
-		err := c.bakeAgain(ctx, b)
+		err := b.within(ctx, func(ctx context.Context) error { return c.bakeAgain(ctx, b) })
 		b.Close() // the room that it took may be just what the create needs
 		if err == nil || ctx.Err() != nil {
 			y.forget(key, j)
@@ -165,6 +166,17 @@ func (c *Catalog) bakeAgain(ctx context.Context, b *Build) error {
 	}
 	if err = c.addBake(buildID, t); err != nil {
 		c.Library.Remove(t.BuildID)
+	}
+	return err
+}
+
+// within gives work the time, and the share of the disk, that any build has.
+func (b *Build) within(ctx context.Context, work func(context.Context) error) error {
+	watched, stop := b.watch(ctx)
+	defer stop()
+	err := work(watched)
+	if cause := context.Cause(watched); err != nil && cause != nil && !errors.Is(err, cause) {
+		return cause
 	}
 	return err
 }

@@ -55,7 +55,7 @@ func (c *Catalog) pull(ctx context.Context, t *state.Template, artifact *rootfs.
 	if err != nil {
 		return err
 	}
-	if err := c.follow(t, p); err != nil {
+	if err := c.accept(t, p); err != nil {
 		return err
 	}
 	t.Image, t.Pulled = artifact.Reference, true
@@ -66,17 +66,29 @@ func (c *Catalog) pull(ctx context.Context, t *state.Template, artifact *rootfs.
 		}
 		return api.Errorf(api.CodeInterrupted, "the node's copy was deleted just now; pull again")
 	}
-	key, unusable := c.judgeSnapshot(ctx, t, p)
-	if unusable != "" && t.FromCheckpoint {
-		return needsSnapshot(unusable)
-	}
-
 	b, err := c.begin(t)
 	if err != nil {
 		return err
 	}
 	defer b.Close()
-	err = artifact.Read(ctx, p.DiskLayer, func(r io.Reader) error {
+	if err := b.within(ctx, func(ctx context.Context) error { return b.unpack(ctx, artifact, p, log) }); err != nil {
+		return err
+	}
+	if ctx.Err() != nil { // whoever has cancelled must find the tags where they were
+		c.Library.Remove(t.BuildID)
+		return context.Cause(ctx)
+	}
+	return c.publish(t)
+}
+
+// unpack gives the build the parcel's disk, and its snapshot or else a new one.
+func (b *Build) unpack(ctx context.Context, artifact *rootfs.Artifact, p *parcel.Parcel, log func(string)) error {
+	t := b.template
+	key, unusable := b.catalog.judgeSnapshot(ctx, t, p)
+	if unusable != "" && t.FromCheckpoint {
+		return needsSnapshot(unusable)
+	}
+	err := artifact.Read(ctx, p.DiskLayer, func(r io.Reader) error {
 		return unpacking("disk", parcel.ReadDisk(r, filepath.Join(b.dir, vmm.BaseFile), p.DiskBytes, b.room(ctx)))
 	})
 	if err == nil && unusable == "" {
@@ -99,16 +111,13 @@ func (c *Catalog) pull(ctx context.Context, t *state.Template, artifact *rootfs.
 			err = problem.From(err, api.CodeBuildFailed)
 		}
 	}
-	if err != nil {
-		return err
-	}
-	return c.publish(t)
+	return err
 }
 
-// follow fills in t from a recipe, and holds that to the bounds of any other build.
-func (c *Catalog) follow(t *state.Template, p *parcel.Parcel) error {
+// accept fills in t from a recipe, and holds that to the bounds of any other build.
+func (c *Catalog) accept(t *state.Template, p *parcel.Parcel) error {
 	t.Size, t.Start, t.Ready, t.ReadyTimeoutSeconds = roundSize(p.Size), p.Start, p.Ready, p.ReadyTimeoutSeconds
-	t.Env, t.User, t.Workdir, t.FromCheckpoint = p.Env, p.User, p.Workdir, p.FromCheckpoint
+	t.Env, t.User, t.Workdir, t.Config, t.FromCheckpoint = p.Env, p.User, p.Workdir, p.Config, p.FromCheckpoint
 	// Caches are keyed by this, so it is a digest that the node checks itself.
 	t.ImageDigest = p.DiskDigest
 	if err := errors.Join(CheckSize(p.Size), recipe(t).Check()); err != nil {

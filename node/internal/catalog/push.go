@@ -47,11 +47,14 @@ func (c *Catalog) Push(ctx context.Context, tenant string, operator bool, ref st
 	}
 	defer fetch.Close()
 
-	artifact, err := b.pack(ctx, t, s, !request.DiskOnly, log)
+	var artifact *rootfs.Artifact
+	err = b.within(ctx, func(ctx context.Context) (err error) {
+		if artifact, err = b.pack(ctx, t, s, !request.DiskOnly, log); err != nil {
+			return err
+		}
+		return artifact.Push(ctx, request.Reference, fetch.images(request.Credentials, log))
+	})
 	if err != nil {
-		return nil, err
-	}
-	if err := artifact.Push(ctx, request.Reference, fetch.images(request.Credentials, log)); err != nil {
 		return nil, fmt.Errorf("push to %s: %w", request.Reference, err)
 	}
 	return &api.Pushed{Reference: artifact.Reference, BuildID: t.BuildID}, nil
@@ -101,7 +104,7 @@ func recipeOf(t *state.Template) parcel.Recipe {
 		User: t.User, Workdir: t.Workdir, FromCheckpoint: t.FromCheckpoint,
 	}
 	if !t.FromCheckpoint { // else they are a sandbox's, and not an image's
-		r.Env = t.Env
+		r.Env, r.Config = t.Env, t.Config
 	}
 	for _, binding := range t.Secrets {
 		r.SecretVariables = append(r.SecretVariables, binding.Env)

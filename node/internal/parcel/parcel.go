@@ -42,6 +42,7 @@ type Recipe struct {
 	Env                 map[string]string `json:"env,omitempty"`
 	User                string            `json:"user,omitempty"`
 	Workdir             string            `json:"workdir,omitempty"`
+	Config              *api.ImageConfig  `json:"config,omitempty"` // for a Dockerfile that starts FROM it
 	// SecretVariables are those that secrets were bound to. Which secrets is for the
 	// puller to say, or a stranger's template could help itself to them.
 	SecretVariables []string `json:"secret_variables,omitempty"`
@@ -67,6 +68,7 @@ type Parcel struct {
 const (
 	maxReadyTimeout = 86400
 	maxEnvBytes     = 256 << 10
+	maxRecipeBytes  = 1 << 20
 )
 
 func invalid(format string, args ...any) error {
@@ -77,6 +79,9 @@ func invalid(format string, args ...any) error {
 func Read(a *rootfs.Artifact) (*Parcel, error) {
 	if a.ConfigType != RecipeType {
 		return nil, invalid("it is not a template that `kiln template push` made; for a container image, use `kiln template build --image`")
+	}
+	if len(a.Config) > maxRecipeBytes {
+		return nil, invalid("its recipe is larger than the limit of %d KiB", maxRecipeBytes>>10)
 	}
 	p := &Parcel{}
 	err := json.Unmarshal(a.Config, &p.Recipe)

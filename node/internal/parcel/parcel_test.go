@@ -168,7 +168,8 @@ func TestRecipesAreChecked(t *testing.T) {
 		{"layers", read("", nil, func(a *rootfs.Artifact) { a.Layers = nil })},
 		{"variables", read("env", map[string]string{"A=B": ""}, nil)},
 		{"variables", read("env", map[string]string{"A": "\x00"}, nil)},
-		{"variables", read("env", map[string]string{"A": strings.Repeat("x", 1<<20)}, nil)},
+		{"variables", read("env", map[string]string{"A": strings.Repeat("x", 300<<10)}, nil)},
+		{"recipe is larger", read("start", strings.Repeat("x", 1<<20), nil)},
 		{"template build --image", read("", nil, func(a *rootfs.Artifact) { a.ConfigType = "application/vnd.oci.image.config.v1+json" })},
 	} {
 		if api.CodeOf(c.err) != api.CodeImageInvalid || !strings.Contains(c.err.Error(), c.phrase) {

@@ -118,7 +118,9 @@ func (c *Client) Push(ctx context.Context, tag name.Tag, configType types.MediaT
 	if err != nil {
 		return v1.Hash{}, err
 	}
+	// Listing a registry lets others read it, and not write to it.
 	e := endpoints[len(endpoints)-1]
+	e.dialled = c.Dial != nil
 	g, err := c.guard(e)
 	if err != nil {
 		return v1.Hash{}, err
@@ -127,6 +129,9 @@ func (c *Client) Push(ctx context.Context, tag name.Tag, configType types.MediaT
 	digest, err := c.push(ctx, g, tag.TagStr(), static.NewLayer(config, configType), layers)
 	if status, ok := errors.AsType[*transport.Error](err); ok && (status.StatusCode == http.StatusUnauthorized || status.StatusCode == http.StatusForbidden) {
 		return digest, fault.New(fault.ErrUnauthorized, "%s denied the push; check the name, or run `docker login %[1]s` as someone who may write there", e.host)
+	}
+	if denied, ok := errors.AsType[denial](err); ok {
+		return digest, fault.New(fault.ErrUnauthorized, "the egress policy keeps the node from pushing to %s: %v", e.host, denied)
 	}
 	return digest, e.explain(err)
 }
