@@ -68,6 +68,9 @@ func NewClient(nodeURL, key string, opts ...Option) (*Client, error) {
 	return c, nil
 }
 
+// CloseIdleConnections makes the next call open a new connection.
+func (c *Client) CloseIdleConnections() { c.http.CloseIdleConnections() }
+
 // Node describes the node.
 func (c *Client) Node(ctx context.Context) (*Node, error) {
 	return call[Node](ctx, c, request{method: http.MethodGet, path: []string{"node"}})
@@ -82,6 +85,8 @@ type request struct {
 	value     any       // sent as JSON, or else
 	body      io.Reader // sent as it is, and not closed
 	mediaType string    // of body
+
+	answered func(http.Header) // if set, is shown a successful response's header
 }
 
 // send returns the body of a successful response.
@@ -108,6 +113,9 @@ func (c *Client) send(ctx context.Context, r request) (io.ReadCloser, error) {
 	if resp.StatusCode/100 != 2 {
 		defer resp.Body.Close()
 		return nil, c.refusal(resp)
+	}
+	if r.answered != nil {
+		r.answered(resp.Header)
 	}
 	return resp.Body, nil
 }

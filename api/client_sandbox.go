@@ -17,7 +17,15 @@ func sandboxPath(id string, below ...string) []string {
 
 // CreateSandbox returns once a command can run in the new sandbox.
 func (c *Client) CreateSandbox(ctx context.Context, r CreateRequest) (*Sandbox, error) {
-	return call[Sandbox](ctx, c, request{method: http.MethodPost, path: []string{"sandboxes"}, value: r, key: r.IdempotencyKey})
+	var phases string
+	sandbox, err := call[Sandbox](ctx, c, request{
+		method: http.MethodPost, path: []string{"sandboxes"}, value: r, key: r.IdempotencyKey,
+		answered: func(header http.Header) { phases = header.Get("Server-Timing") },
+	})
+	if err == nil {
+		sandbox.Phases = phases
+	}
+	return sandbox, err
 }
 
 // ListSandboxes returns one page of sandboxes.
@@ -94,6 +102,12 @@ func (c *Client) Pause(ctx context.Context, id string, r PauseRequest) (*Sandbox
 // Resume starts a paused sandbox again.
 func (c *Client) Resume(ctx context.Context, id string, r ResumeRequest) (*Sandbox, error) {
 	return call[Sandbox](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "resume"), value: r})
+}
+
+// DropCache takes a paused sandbox's files out of the host's memory, for measuring a
+// cold resume. It needs an operator's key.
+func (c *Client) DropCache(ctx context.Context, id string) error {
+	return c.do(ctx, request{method: http.MethodDelete, path: sandboxPath(id, "cache")})
 }
 
 // Rollback replaces a sandbox by one of its checkpoints.

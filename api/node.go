@@ -3,17 +3,25 @@ package api
 import "time"
 
 // Node describes a node and its room for more. Only an operator sees its warnings,
-// capacity and refusals, and the sandboxes of all tenants.
+// spares, capacity and refusals, and the sandboxes of all tenants.
 type Node struct {
-	ID        string        `json:"id"`
-	Version   string        `json:"version"`
-	Platform  Platform      `json:"platform"`
-	Warnings  []string      `json:"warnings,omitempty" doc:"What this host lacks, and what that costs."`
-	Capacity  Capacity      `json:"capacity,omitzero" required:"false"`
-	Sandboxes map[State]int `json:"sandboxes" doc:"How many are in each state."`
-	Refused   map[Code]int  `json:"refused,omitempty" doc:"Requests refused for lack of room since the node started, by error code."`
-	Tenant    string        `json:"tenant" doc:"The tenant that the request acted as."`
-	Scope     Scope         `json:"scope" doc:"Of the request's key."`
+	ID           string        `json:"id"`
+	Version      string        `json:"version"`
+	Platform     Platform      `json:"platform"`
+	Acceleration string        `json:"acceleration" doc:"kvm, nested-kvm on a host that is itself virtual or emulated, or emulator."`
+	Spares       Spares        `json:"spares,omitzero" required:"false"`
+	Warnings     []string      `json:"warnings,omitempty" doc:"What this host lacks, and what that costs."`
+	Capacity     Capacity      `json:"capacity,omitzero" required:"false"`
+	Sandboxes    map[State]int `json:"sandboxes" doc:"How many are in each state."`
+	Refused      map[Code]int  `json:"refused,omitempty" doc:"Requests refused for lack of room since the node started, by error code."`
+	Tenant       string        `json:"tenant" doc:"The tenant that the request acted as."`
+	Scope        Scope         `json:"scope" doc:"Of the request's key."`
+}
+
+// Spares counts the places for a VM that the node prepares ahead.
+type Spares struct {
+	Ready  int `json:"ready"`
+	Target int `json:"target"`
 }
 
 // Capacity is counted in CPUs and bytes.

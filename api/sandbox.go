@@ -14,6 +14,7 @@ const (
 
 // How a sandbox's VM was started.
 const (
+	StartedFromPool     = "pool"
 	StartedFromSnapshot = "snapshot"
 	StartedFromBoot     = "boot"
 )
@@ -49,13 +50,16 @@ type Sandbox struct {
 	Access
 	Secrets     []SecretBinding `json:"secrets,omitempty"`
 	Platform    Platform        `json:"platform"`
-	StartedFrom string          `json:"started_from" doc:"How its VM last started: snapshot or boot."`
+	StartedFrom string          `json:"started_from" doc:"How its VM last started: pool, snapshot or boot."`
 	CreatedAt   time.Time       `json:"created_at"`
 	ExpiresAt   time.Time       `json:"expires_at,omitzero" doc:"When a running sandbox times out, or when any other is deleted."`
 	PausedAt    time.Time       `json:"paused_at,omitzero"`
 	DiskOnly    bool            `json:"disk_only,omitempty" doc:"It was paused without its memory."`
 	Durability  Durability      `json:"durability,omitempty" doc:"Of a paused sandbox: local or stored."`
 	Failure     *Failure        `json:"failure,omitempty"`
+
+	// Phases is the Server-Timing header of the create that returned this value.
+	Phases string `json:"-"`
 }
 
 // Size is what a sandbox gets.
@@ -107,6 +111,7 @@ type CreateRequest struct {
 	Labels     map[string]string `json:"labels,omitempty" maxProperties:"64"`
 	Env        map[string]string `json:"env,omitempty" maxProperties:"1024" doc:"Variables for every command, over the image's."`
 	Boot       bool              `json:"boot,omitempty" doc:"Boot from the disk instead of restoring the memory. The template's start command runs anew."`
+	NoPool     bool              `json:"no_pool,omitempty" doc:"Restore the snapshot even if a warm pool has a guest."`
 	Secrets    []SecretBinding   `json:"secrets,omitempty" maxItems:"64"`
 	NoWait     bool              `json:"no_wait,omitempty" doc:"If the template must first be baked for this size, platform or tenant, start that and answer template_preparing."`
 	// Size is the template's, but for the fields that are set.

@@ -45,6 +45,7 @@ type Config struct {
 
 	TLS        TLSConfig                 `toml:"tls"`
 	Sandbox    SandboxConfig             `toml:"sandbox"`
+	Pool       PoolConfig                `toml:"pool"`
 	Admission  AdmissionConfig           `toml:"admission"`
 	Limits     LimitsConfig              `toml:"limits"`
 	Egress     EgressConfig              `toml:"egress"`
@@ -198,6 +199,7 @@ func DefaultConfig() Config {
 			CPUs: 1, Memory: 512 << 20, Disk: 8 << 30, StartTimeout: Duration{microvm.DefaultStartTimeout},
 			Retention: Duration{30 * day}, CheckpointRetention: Duration{7 * day},
 		},
+		Pool:      PoolConfig{Slots: 16, BaseMin: 1, BaseMax: 4},
 		Admission: AdmissionConfig{CPUOvercommit: 16, MemoryOvercommit: 2, DiskOvercommit: 20},
 		Builds:    BuildsConfig{CPUs: 1, Memory: 2 << 30, Disk: 16 << 30, Timeout: Duration{4 * time.Hour}, CacheSize: 20 << 30},
 		Templates: TemplatesConfig{UnusedSize: 20 << 30, MaxSizes: 8},
@@ -295,5 +297,5 @@ func (c Config) check() error {
 	if err := catalog.CheckSize(c.defaultSize()); err != nil {
 		return fmt.Errorf("[sandbox]: %w", err)
 	}
-	return nil
+	return c.Pool.check()
 }

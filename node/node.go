@@ -19,7 +19,6 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/httpapi"
-	"github.com/kilnvm/kiln/node/internal/sandbox"
 )
 
 // stopGrace is how long Close lets pauses and other changes finish.
@@ -64,7 +63,6 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	if n.parts, err = openParts(ctx, &u, config, log); err != nil {
 		return nil, err
 	}
-	n.host.DiskLimit = sandbox.DiskLimit(config.Limits.resolve())
 	listeners, err := listen(&u, config)
 	if err != nil {
 		return nil, err
@@ -187,6 +185,7 @@ func (n *Node) close(last func() error) (err error) {
 func (n *Node) describe() api.Node {
 	return api.Node{
 		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()), Warnings: n.host.Warnings,
+		Acceleration: n.host.Acceleration, Spares: api.Spares{Ready: n.host.Spares(), Target: n.slots},
 		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Count(), Refused: n.gate.Refused(),
 	}
 }

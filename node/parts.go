@@ -26,6 +26,8 @@ import (
 	"github.com/kilnvm/kiln/node/internal/egress"
 	"github.com/kilnvm/kiln/node/internal/host"
 	"github.com/kilnvm/kiln/node/internal/library"
+	"github.com/kilnvm/kiln/node/internal/machines"
+	"github.com/kilnvm/kiln/node/internal/pool"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -49,6 +51,7 @@ type parts struct {
 	catalog   *catalog.Catalog
 	sandboxes *sandbox.Manager
 	appliance *host.Appliance // nil on any other host
+	slots     int             // how many spares to keep
 }
 
 func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (p *parts, err error) {
@@ -93,6 +96,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	u.Push(p.host.Slots.Close)
+	p.host.DiskLimit = sandbox.DiskLimit(config.Limits.resolve())
 	if p.gate, err = openGate(config, p.host.Slots.Cgroup); err != nil {
 		return nil, err
 	}
@@ -123,10 +127,15 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	u.Push(p.catalog.Close)
+	disks, err := machines.Open(in("machines"), p.db.NodeID, log)
+	if err != nil {
+		return nil, err
+	}
+	pools := pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Machines: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
-		OnHold:      p.appliance.Trial(),
-		MachinesDir: in("machines"), StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
+		OnHold:   p.appliance.Trial(),
+		Machines: disks, Pools: pools, StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
 		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
 	})
 	if err != nil {
@@ -135,6 +144,9 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	u.Push(p.sandboxes.Close)
 	if a := p.appliance; a != nil {
 		a.Sandboxes, a.Records, a.Platform = p.sandboxes, p.db.Sandboxes, api.Platform(p.host.Driver.Platform())
+	}
+	if err := p.workAhead(u, config.Pool, log); err != nil {
+		return nil, err
 	}
 	p.keepAccounts(u, log)
 	return p, nil

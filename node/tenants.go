@@ -36,7 +36,9 @@ func (p *parts) keepAccounts(u *undo.Stack, log *slog.Logger) {
 	var work sync.WaitGroup
 	work.Go(func() { p.usage.Run(ctx) })
 	// The store comes last, when nothing is left that could write to it.
-	work.Go(func() { p.tenants.Reap(ctx, log, p.sandboxes.Purge, p.catalog.Purge, p.secrets.Purge, p.archive.Purge) })
+	work.Go(func() {
+		p.tenants.Reap(ctx, log, p.sandboxes.Pools.Purge, p.sandboxes.Purge, p.catalog.Purge, p.secrets.Purge, p.archive.Purge)
+	})
 	u.Push(func() {
 		stop()
 		work.Wait()

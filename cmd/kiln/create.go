@@ -47,6 +47,7 @@ by default "base". The first create of a size waits for the template to be baked
 	flags.Var(checkpointFlag{&request.Checkpoint}, "checkpoint", "start from a sandbox's checkpoint")
 	flags.VarP(labelsFlag{&request.Labels}, "label", "l", "label the sandbox")
 	flags.BoolVar(&request.Boot, "boot", false, "boot the disk instead of restoring the memory")
+	flags.BoolVar(&request.NoPool, "no-pool", false, "restore the snapshot even if a warm pool has a guest")
 	flags.StringVar(&request.IdempotencyKey, "idempotency-key", "", "a repeat with the same `KEY` returns the same sandbox")
 	flags.BoolVar(&request.NoWait, "no-wait", false, "if the template must be baked first, start that and fail")
 	addSizeFlags(flags, &request.Size)

@@ -55,7 +55,7 @@ With KILN_TENANT, an operator acts as that tenant.`,
 	section("Network and secrets", newEgress(), newPortForward(), newURL(), newSecret())
 	section("Tenants", newTenant(), newKey(), newUsage())
 	section("Images", newTemplate(), newRootfs(), newKernel())
-	section("The host", newNode(), newHost(), newStatus(), newDoctor(), newVersion())
+	section("The host", newNode(), newHost(), newStatus(), newPool(), newBench(), newDoctor(), newVersion())
 	return root
 }
 

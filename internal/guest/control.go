@@ -99,7 +99,7 @@ func (a *agent) Quiesce(ctx context.Context, req *connect.Request[guestv1.Quiesc
 	}
 	if req.Msg.Template {
 		a.commands.ForgetFinished()
-		a.warmUp()
+		a.warm.Do(a.warmUp)
 	}
 	// No lock is held, so a node that tires of a slow disk can still Wake.
 	if err := a.system.Sync(); err != nil {

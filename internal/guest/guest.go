@@ -65,6 +65,7 @@ type agent struct {
 	addresses []netip.Addr
 
 	control sync.Mutex // keeps Wake and Quiesce apart
+	warm    sync.Once  // a template's clones would only dirty pages by doing it again
 }
 
 func newAgent(s system, accounts *account.DB, commands *command.Table) *agent {

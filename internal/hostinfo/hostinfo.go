@@ -9,6 +9,7 @@ import (
 	"os"
 	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -19,6 +20,9 @@ import (
 // model. The marketing name is left out, since it varies with core count and
 // clock rate among processors that a guest cannot tell apart.
 func CPUModel() string { return readCPU().model() }
+
+// Virtual reports whether this host is itself a guest, of a hypervisor or an emulator.
+func Virtual() bool { return slices.Contains(strings.Fields(readCPU()["flags"]), "hypervisor") }
 
 // KernelSeries returns the host kernel's major and minor version, as in "6.12".
 func KernelSeries() string {

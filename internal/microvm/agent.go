@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"sync/atomic"
 
 	"connectrpc.com/connect"
 
@@ -31,6 +32,9 @@ type Agent struct {
 	control   guestv1connect.ControlClient
 	token     string
 	transport *http.Transport
+	dial      func(context.Context) (net.Conn, error)
+	// dialled is a connection that the transport has yet to ask for.
+	dialled atomic.Pointer[ownedConn]
 
 	// life ends with Close, and takes every connection with it. Nothing else
 	// would: a dead guest sends no reset.
@@ -39,24 +43,18 @@ type Agent struct {
 }
 
 func newAgent(dial func(context.Context) (net.Conn, error), token string) *Agent {
-	a := &Agent{token: token}
+	a := &Agent{token: token, dial: dial}
 	a.life, a.close = context.WithCancel(context.Background())
 	a.transport = &http.Transport{
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			if err := a.life.Err(); err != nil {
-				return nil, net.ErrClosed
+			if conn := a.dialled.Swap(nil); conn != nil {
+				return conn, nil
 			}
-			// The transport lets a dial outlast the request that asked for it.
-			ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
-			defer cancel()
-			defer context.AfterFunc(a.life, cancel)()
-			conn, err := dial(ctx)
+			conn, err := a.open(ctx)
 			if err != nil {
 				return nil, err
 			}
-			// A socket that lingered for a dead guest's farewell would keep the
-			// namespace alive for minutes.
-			return &ownedConn{conn, context.AfterFunc(a.life, func() { duplex.Reset(conn) })}, nil
+			return conn, nil
 		},
 		DisableCompression:     true,
 		MaxIdleConnsPerHost:    8,
@@ -68,6 +66,31 @@ func newAgent(dial func(context.Context) (net.Conn, error), token string) *Agent
 	a.control = guestv1connect.NewControlClient(a, AgentURL, options)
 	a.Ports = newPorts(a)
 	return a
+}
+
+func (a *Agent) open(ctx context.Context) (*ownedConn, error) {
+	if err := a.life.Err(); err != nil {
+		return nil, net.ErrClosed
+	}
+	// The transport lets a dial outlast the request that asked for it.
+	ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
+	defer cancel()
+	defer context.AfterFunc(a.life, cancel)()
+	conn, err := a.dial(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// A socket that lingered for a dead guest's farewell would keep the namespace
+	// alive for minutes.
+	return &ownedConn{conn, context.AfterFunc(a.life, func() { duplex.Reset(conn) })}, nil
+}
+
+// reach opens the connection that the first call will use. A restored guest takes long
+// to answer its first packet, and the time that Wake carries must not age meanwhile.
+func (a *Agent) reach(ctx context.Context) error {
+	conn, err := a.open(ctx)
+	a.dialled.Store(conn)
+	return err
 }
 
 type ownedConn struct {

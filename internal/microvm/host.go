@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 
 	"github.com/kilnvm/kiln/internal/hostinfo"
@@ -37,19 +38,25 @@ type Host struct {
 	Slots  *vmm.Slots
 	// Overhead is the most memory that a VM takes beside its guest's.
 	Overhead int64
+	// Acceleration is "kvm", "nested-kvm" or "emulator".
+	Acceleration string
 	// Warnings say what this host lacks, and what that costs.
 	Warnings []string
 	// DiskLimit is that of a guest that boots. A snapshot passes its own on, so a
 	// template that was baked with the usual limit restores with no more to do.
 	DiskLimit vmm.DiskLimit
 
+	// Traffic tells work that is done ahead of need when to go on.
+	Traffic *Traffic
+
+	spares spares
 	// earlier has the Firecracker releases that older snapshots need.
 	earlier []*firecracker.Driver
 }
 
 // OpenHost finds out what the machine can do.
 func OpenHost(config HostConfig) (*Host, error) {
-	h := &Host{}
+	h := &Host{Traffic: newTraffic(runtime.NumCPU()), spares: spares{taken: make(chan struct{}, 1)}}
 	noNamespaces := network.Probe()
 	slots := vmm.SlotsConfig{Dir: filepath.Join(config.Dir, "slots"), Namespaces: noNamespaces == nil}
 
@@ -58,6 +65,9 @@ func OpenHost(config HostConfig) (*Host, error) {
 	case firecracker.Name, Auto:
 		if err = h.openFirecracker(config, noNamespaces); err == nil {
 			h.Overhead, slots.FirstUID = firecracker.Overhead, config.FirstUID
+			if h.Acceleration = "kvm"; hostinfo.Virtual() {
+				h.Acceleration = "nested-kvm"
+			}
 			break
 		}
 		if config.VMM == firecracker.Name {
@@ -69,7 +79,7 @@ func OpenHost(config HostConfig) (*Host, error) {
 		if h.Driver, err = qemu.New(slots.Namespaces); err != nil {
 			return nil, err
 		}
-		h.Overhead = qemu.Overhead
+		h.Overhead, h.Acceleration = qemu.Overhead, "emulator"
 		h.Warnings = append(h.Warnings, "guests run in QEMU's emulator, which is slow and no security boundary")
 	default:
 		return nil, fmt.Errorf("there is no VMM %q; choose auto, firecracker or qemu", config.VMM)

@@ -3,7 +3,6 @@ package microvm
 import (
 	"context"
 	"fmt"
-	"time"
 
 	"github.com/kilnvm/kiln/internal/vmm"
 )
@@ -15,9 +14,7 @@ func (vm *VM) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
 	if limit == vm.shape.DiskLimit {
 		return nil
 	}
-	ctx, cancel := vm.Slot.Process.Bind(ctx)
-	defer cancel()
-	ctx, cancel = context.WithTimeout(ctx, time.Minute)
+	ctx, cancel := vm.bound(ctx)
 	defer cancel()
 	vm.shape.DiskLimit = vmm.DiskLimit{} // a failure may leave either, or one on each disk
 	if err := vm.machine.LimitDisks(ctx, limit); err != nil {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
@@ -25,33 +26,53 @@ type Spec struct {
 	Identity Identity
 	// Timeout bounds the start. Zero means DefaultStartTimeout.
 	Timeout time.Duration
-	// Prepare, if set, is given the slot before anything runs in it.
+	// Prepare, if set, is given the slot before any guest runs in it.
 	Prepare func(*vmm.Slot) error
+	// Background marks a start that nobody is waiting for. It leaves the spare slots
+	// to those that somebody is.
+	Background bool
 }
 
 // Start boots or restores a guest and returns once it can run a command. A
 // failure leaves nothing behind but spec.Dir.
-func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
+func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 	if spec.Timeout == 0 {
 		spec.Timeout = DefaultStartTimeout
 	}
-	slot, err := h.Slots.Take()
-	if err != nil {
-		return nil, err
-	}
 	limited, cancel := context.WithTimeout(ctx, spec.Timeout)
 	defer cancel()
-	vm, err := h.start(limited, slot, spec)
+	if !spec.Background {
+		defer h.Traffic.Begin()()
+	}
+	driver := h.Driver
+	if spec.Snapshot != nil {
+		if driver, err = h.DriverFor(spec.Snapshot.Platform); err != nil {
+			return nil, err
+		}
+		spec.Snapshot.Prefetch()
+		phase.End(ctx, "prefetch")
+	}
+	var place *prepared
+	if driver == h.Driver && !spec.Background {
+		place = h.spares.take()
+	}
+	if place == nil {
+		if place, err = h.prepare(limited, driver); err != nil {
+			return nil, err
+		}
+	}
+	vm, err := h.start(limited, place, driver.Platform(), spec)
 	if err == nil {
 		return vm, nil
 	}
-	if slot.Process != nil && ctx.Err() == nil {
-		err = diagnose(err, slot.Process, limited.Err() != nil, spec.Timeout)
+	if process := place.slot.Process; process != nil && ctx.Err() == nil {
+		err = diagnose(err, process, limited.Err() != nil, spec.Timeout)
 	}
-	return nil, errors.Join(err, slot.Release())
+	return nil, errors.Join(err, place.slot.Release())
 }
 
-func (h *Host) start(ctx context.Context, slot *vmm.Slot, spec Spec) (*VM, error) {
+func (h *Host) start(ctx context.Context, place *prepared, platform vmm.Platform, spec Spec) (*VM, error) {
+	slot, began := place.slot, time.Now()
 	if spec.Prepare != nil {
 		if err := spec.Prepare(slot); err != nil {
 			return nil, err
@@ -59,30 +80,38 @@ func (h *Host) start(ctx context.Context, slot *vmm.Slot, spec Spec) (*VM, error
 	}
 	machineSpec := vmm.Spec{Shape: spec.Shape, Dir: spec.Dir}
 	machineSpec.DiskLimit = h.DiskLimit
-	driver := h.Driver
 	var token string // a booted agent has none
-	if spec.Snapshot != nil {
-		var err error
-		if driver, err = h.DriverFor(spec.Snapshot.Platform); err != nil {
+	if s := spec.Snapshot; s != nil {
+		machineSpec.Snapshot, machineSpec.DiskLimit, token = s.Dir, s.Shape.DiskLimit, s.Token
+		// With this, a capture passes the working set on, even under a later node.
+		if err := vmm.Link(slot.Dir, s.Dir, snapshot.ManifestFile); err != nil {
 			return nil, err
 		}
-		machineSpec.Snapshot, token = spec.Snapshot.Dir, spec.Snapshot.Token
-		machineSpec.DiskLimit = spec.Snapshot.Shape.DiskLimit
 	}
-	machine, err := driver.Start(ctx, slot, machineSpec)
+	phase.End(ctx, "slot")
+	machine, err := place.start(ctx, machineSpec)
 	if err != nil {
 		return nil, err
 	}
-	vm := newVM(slot, machine, driver.Platform(), machineSpec.Shape, spec.Identity)
+	phase.End(ctx, "vmm")
+	vm := newVM(slot, machine, platform, machineSpec.Shape, spec.Identity)
 	ctx, cancel := slot.Process.Bind(ctx)
 	defer cancel()
 	if spec.Snapshot == nil {
 		if err := slot.Process.Console.Await(ctx, protocol.ReadyLine); err != nil {
 			return nil, slot.Process.Explain(err)
 		}
+		phase.End(ctx, "boot")
 	}
+	if err := vm.reach(ctx); err != nil {
+		return nil, slot.Process.Explain(fmt.Errorf("reach the guest: %w", err))
+	}
+	phase.End(ctx, "connect")
 	if err := vm.wake(ctx, token, spec.Snapshot != nil); err != nil {
 		return nil, slot.Process.Explain(err)
+	}
+	if spec.Snapshot != nil {
+		h.Traffic.learn(time.Since(began))
 	}
 	return vm, nil
 }

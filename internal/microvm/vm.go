@@ -9,6 +9,7 @@ import (
 	"connectrpc.com/connect"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
@@ -81,6 +82,7 @@ func (vm *VM) wake(ctx context.Context, token string, restored bool) error {
 			return fmt.Errorf("wake the guest: %w", err)
 		}
 	}
+	phase.End(ctx, "wake")
 	return nil
 }
 
@@ -102,16 +104,17 @@ type CaptureOptions struct {
 func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (seal func() (*snapshot.Snapshot, error), err error) {
 	ctx, cancel := vm.Slot.Process.Bind(ctx)
 	defer cancel()
-	quiesce, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
-	defer cancel()
-	if _, err := vm.control.Quiesce(quiesce, connect.NewRequest(&guestv1.QuiesceRequest{Template: options.Template})); err != nil {
-		return nil, vm.Slot.Process.Explain(fmt.Errorf("quiesce the guest: %w", err))
+	if err := vm.quiesce(ctx, options.Template); err != nil {
+		return nil, err
 	}
 	manifest := snapshot.Manifest{Taken: time.Now().UTC(), Shape: vm.shape, Platform: vm.Platform}
 	if options.DiskOnly {
 		err = vm.machine.Pause(ctx)
 	} else {
 		manifest.Token = vm.identity.Token
+		if origin, err := snapshot.Open(vm.Slot.Dir); err == nil {
+			manifest.WorkingSet = origin.WorkingSet
+		}
 		err = vm.machine.Save(ctx, dir)
 	}
 	if err != nil {
@@ -124,17 +127,34 @@ func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (
 	return func() (*snapshot.Snapshot, error) { return snapshot.Seal(dir, manifest) }, nil
 }
 
-// Resume lets the guest go on after a Capture. It is harmless at other times.
-func (vm *VM) Resume(ctx context.Context) error {
-	ctx, cancel := vm.Slot.Process.Bind(ctx)
+func (vm *VM) quiesce(ctx context.Context, forget bool) error {
+	ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
 	defer cancel()
-	ctx, cancel = context.WithTimeout(ctx, DefaultStartTimeout)
+	if _, err := vm.control.Quiesce(ctx, connect.NewRequest(&guestv1.QuiesceRequest{Template: forget})); err != nil {
+		return vm.Slot.Process.Explain(fmt.Errorf("quiesce the guest: %w", err))
+	}
+	return nil
+}
+
+// Resume lets the guest go on after a Capture. It is harmless at other times.
+func (vm *VM) Resume(ctx context.Context) error { return vm.resume(ctx, vm.identity.Token) }
+
+func (vm *VM) resume(ctx context.Context, token string) error {
+	ctx, cancel := vm.bound(ctx)
 	defer cancel()
 	err := vm.machine.Resume(ctx)
-	if err == nil {
-		err = vm.wake(ctx, vm.identity.Token, false)
+	if phase.End(ctx, "vmm"); err == nil {
+		err = vm.wake(ctx, token, false)
 	}
 	return vm.Slot.Process.Explain(err)
+}
+
+// bound returns a context for a short call, which ends with the VMM or after a time
+// that no healthy guest needs.
+func (vm *VM) bound(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
+	ctx, _ = vm.Slot.Process.Bind(ctx) // which ends with its parent
+	return ctx, cancel
 }
 
 // Stop kills the guest and frees its slot.

@@ -49,29 +49,33 @@ func Widen(conn *net.TCPConn) {
 	}
 }
 
-// Divert opens a namespace's diversion, whether or not an earlier node had one there.
-func (ns *Namespace) Divert() (*Diversion, error) {
-	d := &Diversion{ns: ns}
-	err := ns.Do(func() error {
-		if err := errors.Join(routeLocally(), installRules()); err != nil {
-			return err
-		}
-		config := transparent()
-		tcp, err := config.Listen(context.Background(), "tcp4", Resolver.String())
-		if err != nil {
-			return err
-		}
-		udp, err := config.ListenPacket(context.Background(), "udp4", Resolver.String())
-		if err != nil {
-			return errors.Join(err, tcp.Close())
-		}
-		d.TCP, d.udp = tcp.(*net.TCPListener), udp.(*net.UDPConn)
-		return nil
+// Divert returns a namespace's diversion, whether or not an earlier node had one there.
+func (ns *Namespace) Divert() (d *Diversion, err error) {
+	if d = ns.ahead.Swap(nil); d != nil {
+		return d, nil
+	}
+	err = ns.Do(func() (err error) {
+		d, err = ns.divert()
+		return err
 	})
-	if err != nil {
+	return d, err
+}
+
+// divert is called on a thread in the namespace.
+func (ns *Namespace) divert() (*Diversion, error) {
+	if err := errors.Join(routeLocally(), installRules()); err != nil {
 		return nil, fmt.Errorf("divert the guest's traffic, for which the host's kernel needs nf_tables, nft_tproxy and policy routing: %w", err)
 	}
-	return d, nil
+	config := transparent()
+	tcp, err := config.Listen(context.Background(), "tcp4", Resolver.String())
+	if err != nil {
+		return nil, err
+	}
+	udp, err := config.ListenPacket(context.Background(), "udp4", Resolver.String())
+	if err != nil {
+		return nil, errors.Join(err, tcp.Close())
+	}
+	return &Diversion{TCP: tcp.(*net.TCPListener), udp: udp.(*net.UDPConn), ns: ns}, nil
 }
 
 // Close closes the diversion's own sockets.

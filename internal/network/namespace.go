@@ -11,6 +11,7 @@ import (
 	"os"
 	"runtime"
 	"strconv"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -28,10 +29,30 @@ const threadNamespace = "/proc/thread-self/ns/net"
 
 // A Namespace has no name and no mount. It lasts while this value is open or a
 // process runs in it.
-type Namespace struct{ file *os.File }
+type Namespace struct {
+	file *os.File
+	// ahead was opened with the namespace, and has not been handed out by Divert.
+	ahead atomic.Pointer[Diversion]
+}
 
-// New makes a namespace whose taps belong to the given user and group id.
+// New makes a namespace whose taps belong to the given user and group id. Its
+// diversion is ready, though nothing answers there until it is taken by Divert.
 func New(owner int) (*Namespace, error) {
+	ns, err := Bare(owner)
+	if err != nil {
+		return nil, err
+	}
+	diversion, err := ns.Divert()
+	if err != nil {
+		ns.Close()
+		return nil, err
+	}
+	ns.ahead.Store(diversion)
+	return ns, nil
+}
+
+// Bare is New with no diversion.
+func Bare(owner int) (*Namespace, error) {
 	var ns Namespace
 	unshare := func() error { return os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWNET)) }
 	err := onThread(unshare, func() (err error) {
@@ -53,30 +74,31 @@ func Of(pid int) (*Namespace, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Namespace{file}, nil
+	return &Namespace{file: file}, nil
 }
 
 // Probe says why this process cannot make a namespace with taps and divert its
 // traffic, if it cannot.
 func Probe() error {
 	ns, err := New(os.Geteuid())
-	if err != nil {
-		return err
+	if err == nil {
+		ns.Close()
 	}
-	defer ns.Close()
-	diversion, err := ns.Divert()
-	if err != nil {
-		return err
-	}
-	return diversion.Close()
+	return err
 }
 
 // Close lets go of the namespace.
 func (ns *Namespace) Close() {
+	if diversion := ns.ahead.Swap(nil); diversion != nil {
+		_ = diversion.Close()
+	}
 	if ns.file != nil {
 		_ = ns.file.Close()
 	}
 }
+
+// Path names the namespace to other processes, while it is open.
+func (ns *Namespace) Path() string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.file.Fd()) }
 
 // Do runs f on a thread inside the namespace. Sockets and processes that f
 // makes on its own goroutine belong to the namespace.

@@ -45,6 +45,13 @@ type Manifest struct {
 	Sizes map[string]int64 `json:"sizes"`
 	// StateCRC is the CRC-32 of the device state.
 	StateCRC uint32 `json:"state_crc,omitempty"`
+	// WorkingSet is only a hint, and may be empty.
+	WorkingSet WorkingSet `json:"working_set,omitempty"`
+}
+
+func (m *Manifest) encode() []byte {
+	content, _ := json.Marshal(m) // nothing in it can fail
+	return content
 }
 
 // HasMemory is false for a snapshot of the disk alone, which can only be booted.
@@ -79,11 +86,7 @@ func Seal(dir string, m Manifest) (*Snapshot, error) {
 			return nil, err
 		}
 	}
-	content, err := json.MarshalIndent(m, "", "  ")
-	if err != nil {
-		return nil, err
-	}
-	if err := os.WriteFile(filepath.Join(dir, ManifestFile), content, 0o600); err != nil {
+	if err := os.WriteFile(filepath.Join(dir, ManifestFile), m.encode(), 0o600); err != nil {
 		return nil, err
 	}
 	return &Snapshot{dir, m}, errors.Join(durable.SyncDir(dir), durable.Sync(filepath.Dir(dir)))

@@ -163,14 +163,24 @@ func watch(s *Slot, pid, pidfd int, output *os.File, child *exec.Cmd) *Process {
 // awaitExit reports false if the process was forgotten first.
 func (p *Process) awaitExit() bool {
 	raw, err := p.pidfd.SyscallConn()
-	return err == nil && raw.Read(func(fd uintptr) bool {
-		for {
-			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			if !errors.Is(err, unix.EINTR) {
-				return ready > 0
-			}
+	return err == nil && raw.Read(hasExited) == nil
+}
+
+func hasExited(pidfd uintptr) bool {
+	for {
+		ready, err := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 0)
+		if !errors.Is(err, unix.EINTR) {
+			return ready > 0
 		}
-	}) == nil
+	}
+}
+
+// Alive asks the kernel, and so may know of an end before Done does.
+func (p *Process) Alive() (alive bool) {
+	if raw, err := p.pidfd.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { alive = !hasExited(fd) })
+	}
+	return alive
 }
 
 func exitReason(status *os.ProcessState, outOfMemory bool) string {

@@ -47,14 +47,8 @@ func (s *Slot) Stage(root string, spec Spec) error {
 	if err := os.Symlink(spec.Dir, filepath.Join(s.Dir, machineLink)); err != nil {
 		return err
 	}
-	if err := os.MkdirAll(root, 0o700); err != nil {
+	if err := Link(root, spec.Dir, append(slices.Clone(SharedFiles), DiskFile)...); err != nil || spec.Snapshot == "" {
 		return err
-	}
-	if err := Link(root, spec.Dir, append(slices.Clone(SharedFiles), DiskFile)...); err != nil {
-		return err
-	}
-	if spec.Snapshot == "" {
-		return nil
 	}
 	return Link(root, spec.Snapshot, MemoryFile, StateFile)
 }

@@ -29,12 +29,15 @@ var SharedFiles = []string{KernelFile, InitramfsFile, BaseFile}
 type Driver interface {
 	// Platform describes the snapshots that this driver makes and accepts.
 	Platform() Platform
-	// Start boots or restores a machine in an unused slot. On failure the caller
-	// still releases the slot.
-	Start(ctx context.Context, slot *Slot, spec Spec) (Machine, error)
+	// Prepare does to an unused slot all that does not depend on what will run in
+	// it. After any failure, here or in Start, the caller still releases the slot.
+	Prepare(ctx context.Context, slot *Slot) (Start, error)
 	// Adopt takes charge of the VMM that an earlier node left running in a slot.
 	Adopt(ctx context.Context, slot *Slot) (Machine, error)
 }
+
+// A Start boots or restores the one machine of a prepared slot.
+type Start func(ctx context.Context, spec Spec) (Machine, error)
 
 // A Machine is a running VM. Its process belongs to its slot. Only Dial may be
 // called concurrently.

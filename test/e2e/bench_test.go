@@ -12,10 +12,15 @@ import (
 
 // compare runs two things in turn, and reports the median of each and their ratio.
 func compare(b *testing.B, names [2]string, measure func(which int) time.Duration) {
+	compareMany(b, 1, names, measure)
+}
+
+// compareMany is compare with several turns in each round, for what is quick and noisy.
+func compareMany(b *testing.B, turns int, names [2]string, measure func(which int) time.Duration) {
 	var times [2][]time.Duration
 	for b.Loop() {
-		for which := range times {
-			times[which] = append(times[which], measure(which))
+		for turn := range 2 * turns {
+			times[turn%2] = append(times[turn%2], measure(turn%2))
 		}
 	}
 	var medians [2]float64

@@ -35,6 +35,19 @@ func smallDisk(t *testing.T) (dir string, remount func()) {
 	}
 }
 
+// fill makes a file, in place of any before it, that leaves so much of its disk free.
+func fill(t *testing.T, path string, free int64) {
+	_ = os.Remove(path)
+	f := must(os.Create(path))(t)
+	defer f.Close()
+	check(t, unix.Syncfs(int(f.Fd())))
+	var fs unix.Statfs_t
+	check(t, unix.Fstatfs(int(f.Fd()), &fs))
+	if err := unix.Fallocate(int(f.Fd()), 0, 0, int64(fs.Bavail)*fs.Bsize-free); !errors.Is(err, unix.ENOSPC) {
+		check(t, err)
+	}
+}
+
 func TestAFullDisk(t *testing.T) {
 	testenv.Guests(t)
 	testenv.Slow(t)
@@ -46,17 +59,7 @@ func TestAFullDisk(t *testing.T) {
 	n.start(t)
 	n.bakeBusybox(t)
 	filler := filepath.Join(dir, "filler")
-	leave := func(free int64) {
-		_ = os.Remove(filler)
-		f := must(os.Create(filler))(t)
-		defer f.Close()
-		check(t, unix.Syncfs(int(f.Fd())))
-		var fs unix.Statfs_t
-		check(t, unix.Statfs(dir, &fs))
-		if err := unix.Fallocate(int(f.Fd()), 0, 0, int64(fs.Bavail)*fs.Bsize-free); !errors.Is(err, unix.ENOSPC) {
-			check(t, err)
-		}
-	}
+	leave := func(free int64) { fill(t, filler, free) }
 
 	b, doomed := n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})
 	b.startKeeper("before")

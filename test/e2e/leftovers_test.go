@@ -18,22 +18,34 @@ import (
 	"github.com/kilnvm/kiln/internal/cgroup"
 )
 
-// vmPIDs finds the node's VMMs, by the pipe that each prints to.
+// vmPIDs finds the node's VMMs that have a guest.
 func (n *testNode) vmPIDs() []int {
-	var pids []int
+	pids, _ := n.vmms()
+	return pids
+}
+
+// vmms finds the node's VMMs, by the pipe that each prints to. The idle ones are those
+// of spare slots.
+func (n *testNode) vmms() (busy, idle []int) {
 	links, _ := filepath.Glob("/proc/[0-9]*/fd/1")
 	for _, link := range links {
 		if target, _ := os.Readlink(link); strings.HasPrefix(target, filepath.Join(n.dataDir, "slots")+"/") {
 			pid, _ := strconv.Atoi(strings.Split(link, "/")[2])
-			pids = append(pids, pid)
+			if _, err := os.Lstat(filepath.Join(filepath.Dir(target), "machine")); err == nil {
+				busy = append(busy, pid)
+			} else {
+				idle = append(idle, pid)
+			}
 		}
 	}
-	return pids
+	return busy, idle
 }
 
-func (n *testNode) killVMs() {
-	for deadline := time.Now().Add(patience); len(n.vmPIDs()) > 0 && time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
-		for _, pid := range n.vmPIDs() {
+func (n *testNode) killVMs() { killAll(n.vmPIDs) }
+
+func killAll(find func() []int) {
+	for deadline := time.Now().Add(patience); len(find()) > 0 && time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		for _, pid := range find() {
 			_ = syscall.Kill(pid, syscall.SIGKILL)
 		}
 	}
@@ -102,7 +114,12 @@ func (n *testNode) strays(t testing.TB) error {
 			memory += s.MemoryBytes
 		}
 	}
-	running := count[api.StateRunning]
+	running, described := count[api.StateRunning], must(n.Node(ctx))(t)
+	for _, pool := range must(n.ListPools(ctx))(t) {
+		running += pool.Ready
+	}
+	spares := described.Spares.Ready
+	_, idle := n.vmms()
 	var strays []error
 	compare := func(what string, got, want int) {
 		if got != want {
@@ -110,19 +127,24 @@ func (n *testNode) strays(t testing.TB) error {
 		}
 	}
 	compare("VMM processes", len(n.vmPIDs()), running)
-	compare("slots", n.entries("slots"), running)
+	compare("idle VMMs beyond the spares", max(len(idle)-spares, 0), 0)
+	compare("slots", n.entries("slots"), running+spares)
 	compare("machines", n.entries("machines"), running+count[api.StateFailed])
 	compare("builds", n.entries("builds"), 0)
 	compare("snapshots beyond those listed", max(n.entries("snapshots")-snapshots-count[api.StatePaused], 0), 0)
-	compare("reserved MiB", int(must(n.Node(ctx))(t).Capacity.Memory.Reserved>>20), int(memory>>20))
-	compare("cgroups beyond those in use", max(len(n.cgroups())-1-running, 0), 0)
+	compare("reserved MiB", int(described.Capacity.Memory.Reserved>>20), int(memory>>20))
+	compare("cgroups beyond those in use", max(len(n.cgroups())-1-running-spares, 0), 0)
 	if mounts, _ := os.ReadFile("/proc/self/mounts"); strings.Contains(string(mounts), n.dataDir+"/") {
 		strays = append(strays, errors.New("something is mounted in the data folder"))
 	}
 	if running == 0 && n.process != nil {
 		// With no process in it and no descriptor of it, a namespace and its taps are gone.
+		ofSpares := map[string]int{}
+		if described.Platform.Network == "tap" {
+			ofSpares = map[string]int{"net:[": spares, "socket:": 2*spares + len(idle), "pidfd": 2 * len(idle), "/slots/": len(idle)}
+		}
 		for kind, held := range n.descriptors() {
-			compare("descriptors of the kind "+kind, held, 0)
+			compare("descriptors of the kind "+kind, held, ofSpares[kind])
 		}
 	}
 	return errors.Join(strays...)

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -69,6 +70,10 @@ func nodeIn(t testing.TB, dir, config string) *testNode {
 	}
 	if !strings.Contains(config, "[admission]") {
 		config += "[admission]\ncpu_overcommit = 100\ndisk_reserve = \"256MiB\"\n"
+	}
+	// Pools would change how other tests' sandboxes start.
+	if !strings.Contains(config, "[pool]") {
+		config += "[pool]\nslots = 1\nbase_min = 0\nbase_max = 0\n"
 	}
 	return &testNode{dir: dir, dataDir: filepath.Join(dir, "data"), config: config, bin: vmmtest.Binary(t, "kiln")}
 }
@@ -187,10 +192,16 @@ func (n *testNode) stop(signal syscall.Signal) {
 	}
 }
 
+// freeze stops the node's process until thaw is called.
+func (n *testNode) freeze(t testing.TB) (thaw func()) {
+	check(t, n.process.Process.Signal(syscall.SIGSTOP))
+	return func() { check(t, n.process.Process.Signal(syscall.SIGCONT)) }
+}
+
 // destroy ends the node and its VMs.
 func (n *testNode) destroy() {
 	n.stop(syscall.SIGKILL)
-	n.killVMs()
+	killAll(func() []int { return slices.Concat(n.vmms()) })
 	n.removeCgroups()
 }
 

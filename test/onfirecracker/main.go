@@ -159,7 +159,10 @@ func deal(names []string, count int) (hands [][]string) {
 // end, so that labs side by side do not mix their lines.
 func (s suite) start(ctx context.Context, title, program string, args ...string) error {
 	env := []string{
-		"KILN_TEST_GUESTS=1", "KILN_TEST_SLOW=1", "KILN_TEST_VMM=firecracker", "KILN_TEST_SOAK=" + os.Getenv("KILN_TEST_SOAK"),
+		"KILN_TEST_GUESTS=1", "KILN_TEST_SLOW=1", "KILN_TEST_VMM=firecracker",
+	}
+	for _, name := range []string{"KILN_TEST_SOAK", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY"} {
+		env = append(env, name+"="+os.Getenv(name))
 	}
 	args = append(args, "-test.timeout=0")
 	var cmd *exec.Cmd

@@ -39,19 +39,8 @@ type Driver struct {
 // Platform implements vmm.Driver.
 func (d *Driver) Platform() vmm.Platform { return d.platform }
 
-// Start implements vmm.Driver.
-func (d *Driver) Start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.Machine, error) {
-	m := newMachine(slot, filepath.Join(slot.Dir, filepath.Base(d.binary.Path), jailID, "root"))
-	if err := errors.Join(slot.Stage(m.jail, spec), slot.Limit(spec.Shape, Overhead)); err != nil {
-		return nil, err
-	}
-	// The private disk is the only file that the VMM's user may write.
-	if err := os.Chown(filepath.Join(m.jail, vmm.DiskFile), slot.UID, slot.UID); err != nil {
-		return nil, err
-	}
-	if err := m.firstDiffBase(spec); err != nil {
-		return nil, err
-	}
+// Prepare implements vmm.Driver. It leaves a jailed Firecracker waiting for orders.
+func (d *Driver) Prepare(ctx context.Context, slot *vmm.Slot) (vmm.Start, error) {
 	// The jailer starts inside the namespace and cgroup, so it is told of neither.
 	id := strconv.Itoa(slot.UID)
 	cmd := exec.Command(d.binary.Jailer,
@@ -60,19 +49,30 @@ func (d *Driver) Start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.
 	if err := slot.Spawn(cmd); err != nil {
 		return nil, fmt.Errorf("start the jailer: %w", err)
 	}
+	m := newMachine(slot, filepath.Join(slot.Dir, filepath.Base(d.binary.Path), jailID, "root"))
+	start := func(ctx context.Context, spec vmm.Spec) (vmm.Machine, error) {
+		return m, m.start(ctx, spec, d.template)
+	}
+	return start, slot.Process.Explain(m.api.describe(ctx))
+}
 
-	ctx, cancel := slot.Process.Bind(ctx)
+func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate) error {
+	if err := errors.Join(m.slot.Stage(m.jail, spec), m.slot.Limit(spec.Shape, Overhead)); err != nil {
+		return err
+	}
+	// The private disk is the only file that the VMM's user may write.
+	if err := os.Chown(filepath.Join(m.jail, vmm.DiskFile), m.slot.UID, m.slot.UID); err != nil {
+		return err
+	}
+	if err := m.firstDiffBase(spec); err != nil {
+		return err
+	}
+	ctx, cancel := m.slot.Process.Bind(ctx)
 	defer cancel()
-	var err error
 	if spec.Snapshot == "" {
-		err = m.api.boot(ctx, spec.Shape, d.template)
-	} else {
-		err = m.api.load(ctx)
+		return m.slot.Process.Explain(m.api.boot(ctx, spec.Shape, template))
 	}
-	if err != nil {
-		return nil, slot.Process.Explain(err)
-	}
-	return m, nil
+	return m.slot.Process.Explain(m.api.load(ctx))
 }
 
 // Adopt implements vmm.Driver. The VMM may be another release than d's.
@@ -115,7 +115,7 @@ func (m *machine) dialAPI(ctx context.Context) (net.Conn, error) {
 			return nil, err
 		}
 		select {
-		case <-time.After(max(200*time.Microsecond, time.Since(start)/32)):
+		case <-time.After(max(200*time.Microsecond, time.Since(start)/8)):
 		case <-m.slot.Process.Done():
 			return nil, m.slot.Process.Err()
 		case <-ctx.Done():

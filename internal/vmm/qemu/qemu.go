@@ -63,8 +63,13 @@ func New(taps bool) (*Driver, error) {
 // Platform implements vmm.Driver.
 func (d *Driver) Platform() vmm.Platform { return d.platform }
 
-// Start implements vmm.Driver.
-func (d *Driver) Start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.Machine, error) {
+// Prepare implements vmm.Driver. QEMU is told its whole machine on its command line,
+// so none can be started ahead.
+func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
+	return func(ctx context.Context, spec vmm.Spec) (vmm.Machine, error) { return d.start(ctx, slot, spec) }, nil
+}
+
+func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.Machine, error) {
 	if err := errors.Join(slot.Stage(slot.Dir, spec), slot.Limit(spec.Shape, Overhead)); err != nil {
 		return nil, err
 	}
@@ -95,7 +100,7 @@ func (d *Driver) Start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.
 		err = m.load(ctx)
 	}
 	if err == nil {
-		err = m.Resume(ctx)
+		err = m.monitor.call(ctx, "cont", nil, nil)
 	}
 	if err != nil {
 		return nil, slot.Process.Explain(err)

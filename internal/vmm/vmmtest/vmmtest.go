@@ -95,7 +95,13 @@ func (h *Host) NewDir(t testing.TB) string {
 // Disks makes a machine's folder from an image, with a private disk of 256 MiB.
 func (h *Host) Disks(t testing.TB, image string) string {
 	t.Helper()
-	dir, k := h.NewDir(t), Kernel(t)
+	return h.DisksWith(t, image, Kernel(t))
+}
+
+// DisksWith is Disks with a chosen kernel.
+func (h *Host) DisksWith(t testing.TB, image string, k *kernel.Kernel) string {
+	t.Helper()
+	dir := h.NewDir(t)
 	_, err := rootfs.Build(t.Context(), image, filepath.Join(dir, vmm.BaseFile), rootfs.Options{CacheDir: t.TempDir()})
 	must(t, err)
 	must(t, os.Chmod(filepath.Join(dir, vmm.BaseFile), 0o644))

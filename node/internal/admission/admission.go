@@ -55,6 +55,13 @@ func (g *Gate) floor() int64 { return min(g.policy.MemoryReserve/2, 512<<20) }
 // Starved reports that refusing is no longer enough, and a VM must go.
 func (g *Gate) Starved() bool { return pressed(g.measure().Memory, g.floor()) }
 
+// Slack is how many times its reserve is free of memory or of disk, whichever is less.
+func (g *Gate) Slack() float64 {
+	host := g.measure()
+	times := func(usage Usage, reserve int64) float64 { return float64(usage.Total-usage.Used) / float64(reserve) }
+	return min(times(host.Memory, g.policy.MemoryReserve), times(host.Disk, g.policy.DiskReserve))
+}
+
 // GuestMemory is a hard limit for all VMs together, for when they grow faster than
 // Starved is looked at.
 func (g *Gate) GuestMemory() int64 { return max(g.measure().Memory.Total-g.floor()/2, 0) }

@@ -80,10 +80,15 @@ func (m *machine) Capture(ctx context.Context) error {
 	}
 	m.snapshot = id
 	seal, err := m.vm.Capture(ctx, m.catalog.Library.Dir(id), microvm.CaptureOptions{Template: true})
-	if err == nil {
-		_, err = seal()
+	if err != nil {
+		return err
 	}
-	return err
+	s, err := seal()
+	if err != nil {
+		return err
+	}
+	t := m.template
+	return m.catalog.Host.RecordWorkingSet(ctx, s, microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir}, m.dir)
 }
 
 func (m *machine) stop() error {

@@ -31,7 +31,7 @@ var leastScope = map[api.Scope][]string{
 		"grant-ingress", "open-tunnel",
 	},
 	api.ScopeOperator: {
-		"create-tenant", "update-tenant", "delete-tenant",
+		"create-tenant", "update-tenant", "delete-tenant", "list-pools", "set-pool", "drop-cache",
 		"get-host", "read-host-logs", "apply-host-config", "confirm-host-config", "update-host", "roll-back-host", "reboot-host",
 	},
 }

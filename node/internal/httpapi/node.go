@@ -12,6 +12,7 @@ func (s *Server) nodeRoutes() {
 	register(s, route{pattern: "GET /v1/node", id: "get-node", summary: "Describe the node and its capacity"},
 		func(ctx context.Context, _ *nothing) (*body[api.Node], error) { return answer(s.describe(ctx), nil) })
 	register(s, route{pattern: "GET /v1/events", id: "read-events", summary: "Read life-cycle events from a cursor", response: linesOf[api.Event](s)}, s.events)
+	s.mux.Handle("GET /metrics", s.metrics)
 	register(s, route{pattern: "GET /healthz", id: "health", summary: "Whether the node runs"},
 		func(context.Context, *nothing) (*nothing, error) { return nil, nil })
 	register(s, route{pattern: "GET /readyz", id: "readiness", summary: "Whether the node takes requests"},
@@ -27,7 +28,7 @@ func (s *Server) nodeRoutes() {
 func (s *Server) describe(ctx context.Context) api.Node {
 	n := s.Describe()
 	if !caller(ctx).Operator {
-		n = api.Node{ID: n.ID, Version: n.Version, Platform: n.Platform, Sandboxes: s.Sandboxes.CountOf(tenant(ctx))}
+		n = api.Node{ID: n.ID, Version: n.Version, Platform: n.Platform, Acceleration: n.Acceleration, Sandboxes: s.Sandboxes.CountOf(tenant(ctx))}
 	}
 	n.Tenant, n.Scope = tenant(ctx), caller(ctx).Scope()
 	return n

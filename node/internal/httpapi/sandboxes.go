@@ -9,6 +9,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/phase"
 )
 
 const sandboxPath = "/v1/sandboxes/{id}"
@@ -38,15 +39,7 @@ func transition[T any](s *Server, r route, do func(context.Context, string, stri
 }
 
 func (s *Server) sandboxRoutes() {
-	register(s, route{pattern: "POST /v1/sandboxes", id: "create-sandbox", summary: "Create a sandbox", status: http.StatusCreated},
-		func(ctx context.Context, in *struct {
-			Keyed
-			Body *api.CreateRequest
-		}) (*body[api.Sandbox], error) {
-			request := orZero(in.Body)
-			request.IdempotencyKey = in.Key
-			return answer(s.Sandboxes.Create(ctx, tenant(ctx), request))
-		})
+	register(s, route{pattern: "POST /v1/sandboxes", id: "create-sandbox", summary: "Create a sandbox", status: http.StatusCreated}, s.createSandbox)
 	register(s, route{pattern: "GET /v1/sandboxes", id: "list-sandboxes", summary: "List sandboxes"}, s.listSandboxes)
 	register(s, route{pattern: "GET " + sandboxPath, id: "get-sandbox", summary: "Describe a sandbox"},
 		func(ctx context.Context, in *InSandbox) (*body[api.Sandbox], error) {
@@ -63,6 +56,10 @@ func (s *Server) sandboxRoutes() {
 				w.Header().Set("Content-Type", "text/plain; charset=utf-8")
 				_, _ = io.WriteString(w, text)
 			}), err
+		})
+	register(s, route{pattern: "DELETE " + sandboxPath + "/cache", id: "drop-cache", summary: "Take a paused sandbox's files out of the host's memory"},
+		func(ctx context.Context, in *InSandbox) (*nothing, error) {
+			return nil, s.Sandboxes.DropCache(ctx, tenant(ctx), in.ID)
 		})
 
 	transition(s, route{pattern: "PATCH " + sandboxPath, id: "update-sandbox", summary: "Change labels and life cycle"}, s.Sandboxes.Update)
@@ -81,6 +78,27 @@ func (s *Server) sandboxRoutes() {
 			children, err := s.Sandboxes.Fork(ctx, tenant(ctx), in.ID, request)
 			return answer(api.ForkResult{Sandboxes: children}, err)
 		})
+}
+
+type createSandbox struct {
+	Keyed
+	Body *api.CreateRequest
+}
+
+type createdSandbox struct {
+	Phases string `header:"Server-Timing" doc:"The create's phases in order, in milliseconds. A repeat has none."`
+	Body   api.Sandbox
+}
+
+func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*createdSandbox, error) {
+	request := orZero(in.Body)
+	request.IdempotencyKey = in.Key
+	ctx, timer := phase.Start(ctx)
+	created, err := s.Sandboxes.Create(ctx, tenant(ctx), request)
+	if err == nil && timer.Phases != nil {
+		s.metrics.Created(created.StartedFrom, timer.Phases)
+	}
+	return &createdSandbox{timer.Phases.String(), created}, err
 }
 
 type listSandboxes struct {

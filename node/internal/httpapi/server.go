@@ -19,6 +19,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/host"
+	"github.com/kilnvm/kiln/node/internal/metrics"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -46,8 +47,9 @@ type Config struct {
 // Server is an http.Handler.
 type Server struct {
 	Config
-	mux  *http.ServeMux
-	huma huma.API
+	mux     *http.ServeMux
+	huma    huma.API
+	metrics *metrics.Registry
 	// scopes has the narrowest scope for each of mux's patterns.
 	scopes map[string]api.Scope
 }
@@ -57,7 +59,7 @@ const maxBody = 4 << 20
 
 // New registers every route.
 func New(config Config) *Server {
-	s := &Server{Config: config, mux: http.NewServeMux(), scopes: map[string]api.Scope{"/": api.ScopeReadOnly}}
+	s := &Server{Config: config, mux: http.NewServeMux(), metrics: metrics.New(), scopes: map[string]api.Scope{"/": api.ScopeReadOnly}}
 	settings := huma.DefaultConfig("Kiln", "1")
 	settings.Info.Description = "Sandboxes for AI agents, as microVMs."
 	settings.CreateHooks, settings.DocsPath, settings.SchemasPath = nil, "", ""
@@ -74,6 +76,7 @@ func New(config Config) *Server {
 	s.processRoutes()
 	s.fileRoutes()
 	s.templateRoutes()
+	s.poolRoutes()
 	s.nodeRoutes()
 	s.hostRoutes()
 	s.egressRoutes()

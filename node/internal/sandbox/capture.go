@@ -35,6 +35,7 @@ func (m *Manager) capture(ctx context.Context, u *undo.Stack, sb *sandbox, c cap
 	if err != nil {
 		return nil, state.Snapshot{}, err
 	}
+	defer m.Host.Traffic.Begin()()
 	_, vm := sb.current()
 	seal, err := vm.Capture(ctx, m.Library.Dir(id), microvm.CaptureOptions{DiskOnly: c.diskOnly})
 	if err == nil {

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"time"
 
@@ -14,6 +15,8 @@ const (
 	// tick is how often deadlines are looked at. They are wall-clock times, which
 	// timers would miss across a restart or a change of the clock.
 	tick = 250 * time.Millisecond
+	// restingPerTick gives each of 10,000 paused sandboxes a look every 25 s.
+	restingPerTick = 100
 	// retryAfter is the wait after a chore has failed.
 	retryAfter = 5 * time.Second
 	// settle spares the upload of a pause that is resumed at once.
@@ -33,11 +36,15 @@ type chore struct {
 	notBefore time.Time
 }
 
+// keepHouse looks at each tick at the sandboxes that run, owe the store something or
+// have just changed. The rest have only deadlines of days, and take turns, so that a
+// tick costs the same however many are paused.
 func (m *Manager) keepHouse() {
 	m.work.Go(m.keepStore)
 	uploads := make(lock, uploaders)
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
+	var waiting []*sandbox
 	for {
 		select {
 		case <-ticker.C:
@@ -47,22 +54,50 @@ func (m *Manager) keepHouse() {
 		if m.Held() != nil {
 			continue
 		}
-		for _, sb := range m.all() {
-			if m.due(sb) != nil {
-				m.start(sb, &sb.chores.lifecycle, func() error { return m.exclusively(sb.life, sb, m.doDue) })
-			}
-			record := sb.get()
-			if next := nextUpload(record); storeIsBehind(record) && (next == nil || m.Now().Sub(next.Taken) > settle) {
-				m.start(sb, &sb.chores.store, func() error {
-					if err := uploads.acquire(m.life); err != nil {
-						return err
-					}
-					defer uploads.release()
-					return m.syncStore(m.life, sb)
-				})
+		if len(waiting) == 0 {
+			waiting = m.all()
+		}
+		m.mu.Lock()
+		visits := m.stirred
+		m.stirred = map[*sandbox]bool{}
+		for _, sb := range waiting[:min(len(waiting), restingPerTick)] {
+			visits[sb], waiting = true, waiting[1:]
+		}
+		maps.DeleteFunc(visits, func(sb *sandbox, _ bool) bool { return m.sandboxes[sb.id] != sb })
+		m.mu.Unlock()
+		for sb := range visits {
+			if m.visit(sb, uploads) {
+				m.stir(sb)
 			}
 		}
 	}
+}
+
+// stir has the next tick look at a sandbox.
+func (m *Manager) stir(sb *sandbox) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.stirred[sb] = true
+}
+
+// visit starts the chores that are due, and reports whether to look again soon.
+func (m *Manager) visit(sb *sandbox, uploads lock) bool {
+	due := m.due(sb) != nil
+	if due {
+		m.start(sb, &sb.chores.lifecycle, func() error { return m.exclusively(sb.life, sb, m.doDue) })
+	}
+	record := sb.get()
+	behind := storeIsBehind(record)
+	if next := nextUpload(record); behind && (next == nil || m.Now().Sub(next.Taken) > settle) {
+		m.start(sb, &sb.chores.store, func() error {
+			if err := uploads.acquire(m.life); err != nil {
+				return err
+			}
+			defer uploads.release()
+			return m.syncStore(m.life, sb)
+		})
+	}
+	return due || behind || record.State == api.StateRunning
 }
 
 // start does a chore in the background, unless it is under way or has just failed.

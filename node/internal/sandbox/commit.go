@@ -1,8 +1,6 @@
 package sandbox
 
 import (
-	"os"
-	"path/filepath"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -46,6 +44,7 @@ func (m *Manager) commit(sb *sandbox, c change) error {
 	}
 	sb.upload.cancelUnlessIn(next)
 	sb.mu.Unlock()
+	m.stir(sb)
 
 	if c.vm != nil {
 		m.watch(sb, c.vm)
@@ -57,7 +56,7 @@ func (m *Manager) commit(sb *sandbox, c change) error {
 		}
 	}
 	if old.Machine != next.Machine {
-		m.removeMachine(old.Machine)
+		m.Machines.Remove(old.Machine)
 	}
 	for _, id := range dropped {
 		m.Library.Remove(id)
@@ -107,6 +106,7 @@ func (m *Manager) note(sb *sandbox, edit func(*state.Sandbox), events ...api.Eve
 	sb.mu.Lock()
 	sb.record = next
 	sb.mu.Unlock()
+	m.stir(sb)
 	if next.Gone() {
 		m.remove(sb)
 	}
@@ -146,17 +146,6 @@ func (m *Manager) enter(record *state.Sandbox, s api.State) {
 }
 
 func seconds(n int64) time.Duration { return time.Duration(n) * time.Second }
-
-func (m *Manager) machineDir(name string) string { return filepath.Join(m.MachinesDir, name) }
-
-func (m *Manager) removeMachine(name string) {
-	if name == "" {
-		return
-	}
-	if err := os.RemoveAll(m.machineDir(name)); err != nil {
-		m.Log.Error("cannot remove a machine's disks", "error", err)
-	}
-}
 
 func (m *Manager) stop(vm *microvm.VM) {
 	if err := vm.Stop(); err != nil {

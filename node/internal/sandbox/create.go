@@ -16,6 +16,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/ids"
@@ -32,11 +33,13 @@ func (m *Manager) Create(ctx context.Context, tenant string, request api.CreateR
 		return api.Sandbox{}, err
 	}
 	created, err := m.once(ctx, tenant, request.IdempotencyKey, request, func(key state.Request) ([]api.Sandbox, error) {
-		model, from, release, err := m.origin(ctx, tenant, request)
+		model, from, release, err := m.origin(phase.Whole(ctx), tenant, request)
 		if err != nil {
 			return nil, err
 		}
 		defer release()
+		phase.End(ctx, "origin")
+		from.poolable = from.memory != nil && !request.NoPool
 		model.Labels, model.Lifecycle, model.Request = request.Labels, request.Lifecycle, key
 		model.Identity.Env = merge(model.Identity.Env, request.Env)
 		if err := cmp.Or(m.chooseAccess(model, request.Access), m.chooseSecrets(ctx, model, request.Secrets)); err != nil {
@@ -139,6 +142,7 @@ func (m *Manager) spawn(ctx context.Context, u *undo.Stack, model *state.Sandbox
 		views[i] = record.View()
 		m.add(record, vms[i])
 	}
+	phase.End(ctx, "commit")
 	return views, nil
 }
 

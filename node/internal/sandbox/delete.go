@@ -53,7 +53,7 @@ func (m *Manager) delete(sb *sandbox, reason string) error {
 		if vm != nil {
 			m.stop(vm)
 		}
-		m.removeMachine(record.Machine)
+		m.Machines.Remove(record.Machine)
 		for _, snapshot := range record.Snapshots() {
 			m.Library.Remove(snapshot.ID)
 		}

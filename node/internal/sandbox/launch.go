@@ -4,21 +4,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 
 	"connectrpc.com/connect"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/template"
 	"github.com/kilnvm/kiln/internal/crashpoint"
-	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/internal/vmm"
-	"github.com/kilnvm/kiln/node/internal/ids"
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -28,6 +25,8 @@ import (
 type source struct {
 	disks  string             // a snapshot's folder, or a failed sandbox's
 	memory *snapshot.Snapshot // nil for a boot
+	// poolable lets a pooled guest of memory stand in for a restore.
+	poolable bool
 }
 
 // sourceOf never falls back to a boot unasked.
@@ -38,7 +37,7 @@ func sourceOf(s *snapshot.Snapshot, boot bool) (source, error) {
 	if !s.HasMemory() {
 		return source{}, api.Errorf(api.CodeNoMemory, `the snapshot is of the disk alone, so no process can go on; ask for a boot (--boot, or "boot": true)`)
 	}
-	return source{s.Dir, s}, nil
+	return source{disks: s.Dir, memory: s}, nil
 }
 
 // open holds one of a sandbox's snapshots, fetching it from the store if need be.
@@ -65,50 +64,77 @@ func (m *Manager) openSource(ctx context.Context, record *state.Sandbox, s *stat
 	return from, release, err
 }
 
-// launch starts a VM for record on new disks, and makes record say so. Until the
-// record is saved, u can take it all back.
-func (m *Manager) launch(ctx context.Context, u *undo.Stack, record *state.Sandbox, from source) (*microvm.VM, error) {
+// launch gives record a VM on new disks, and makes record say so. Until the record
+// is saved, u can take it all back.
+func (m *Manager) launch(ctx context.Context, u *undo.Stack, record *state.Sandbox, from source) (vm *microvm.VM, err error) {
 	if err := m.trust(ctx, record); err != nil {
 		return nil, err
 	}
-	name := ids.New(m.DB.NodeID)
-	dir := m.machineDir(name)
-	if err := os.Mkdir(dir, 0o700); err != nil {
-		return nil, err
+	phase.End(ctx, "admit")
+	if from.poolable {
+		vm = m.takeFromPool(ctx, u, record, from)
 	}
-	u.Push(func() { m.removeMachine(name) })
-	if err := snapshot.CopyDisks(dir, from.disks); err != nil {
-		return nil, err
+	if vm == nil {
+		if vm, err = m.startVM(ctx, u, record, from); err != nil {
+			return nil, err
+		}
 	}
-	crashpoint.Reach(crashpoint.CreateDisks)
-
-	// The source may be deleted once the record is saved, so the copy must be on
-	// disk by then. The flush hides behind the start.
-	flushed := make(chan error, 1)
-	go func() {
-		flushed <- errors.Join(durable.Sync(filepath.Join(dir, vmm.DiskFile)), durable.Sync(dir), durable.Sync(m.MachinesDir))
-	}()
-	record.StartedFrom = api.StartedFromSnapshot
-	if from.memory == nil {
-		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, microvm.NewBootID()
-	}
-	vm, err := m.Host.Start(ctx, microvm.Spec{
-		Shape: shapeOf(record), Dir: dir, Snapshot: from.memory, Identity: record.Identity, Timeout: m.StartTimeout,
-		Prepare: func(slot *vmm.Slot) error { return m.connect(record, slot) },
-	})
-	flushErr := <-flushed
-	if err != nil {
-		return nil, problem.From(fmt.Errorf("start the VM: %w", err), api.CodeStartFailed)
-	}
-	u.Push(func() { m.stop(vm) })
 	if err := m.applyLimits(ctx, record, vm); err != nil {
 		return nil, err
 	}
 	if from.memory == nil && record.Start != "" {
 		m.runStartCommand(ctx, record, vm)
 	}
-	record.Machine, record.Pause, record.Platform = name, nil, api.Platform(vm.Platform)
+	record.Pause, record.Platform = nil, api.Platform(vm.Platform)
 	m.enter(record, api.StateRunning)
+	return vm, nil
+}
+
+// takeFromPool returns nil if there is no guest to be had, or it turns out to be dead.
+func (m *Manager) takeFromPool(ctx context.Context, u *undo.Stack, record *state.Sandbox, from source) *microvm.VM {
+	defer m.Host.Traffic.Begin()()
+	guest := m.Pools.Take(from.memory)
+	if guest == nil {
+		return nil
+	}
+	err := m.connect(record, guest.VM.Slot)
+	if phase.End(ctx, "pool"); err == nil {
+		err = guest.VM.Assume(ctx, record.Identity)
+	}
+	if err != nil {
+		if ctx.Err() == nil {
+			m.Log.Warn("a pooled guest is of no use; restoring another", "error", err)
+		}
+		m.Pools.Discard(guest)
+		return nil
+	}
+	u.Push(func() { m.Pools.Discard(guest) })
+	record.Machine, record.StartedFrom = guest.Machine, api.StartedFromPool
+	return guest.VM
+}
+
+func (m *Manager) startVM(ctx context.Context, u *undo.Stack, record *state.Sandbox, from source) (*microvm.VM, error) {
+	name, flushed, err := m.Machines.Add(from.disks)
+	if err != nil {
+		return nil, err
+	}
+	u.Push(func() { m.Machines.Remove(name) })
+	crashpoint.Reach(crashpoint.CreateDisks)
+	phase.End(ctx, "disks")
+
+	record.Machine, record.StartedFrom = name, api.StartedFromSnapshot
+	if from.memory == nil {
+		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, microvm.NewBootID()
+	}
+	vm, err := m.Host.Start(ctx, microvm.Spec{
+		Shape: shapeOf(record), Dir: m.Machines.Dir(name), Snapshot: from.memory, Identity: record.Identity, Timeout: m.StartTimeout,
+		Prepare: func(slot *vmm.Slot) error { return m.connect(record, slot) },
+	})
+	flushErr := flushed()
+	if err != nil {
+		return nil, problem.From(fmt.Errorf("start the VM: %w", err), api.CodeStartFailed)
+	}
+	u.Push(func() { m.stop(vm) })
 	return vm, flushErr
 }
 

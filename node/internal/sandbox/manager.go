@@ -29,6 +29,8 @@ import (
 	"github.com/kilnvm/kiln/node/internal/egress"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/library"
+	"github.com/kilnvm/kiln/node/internal/machines"
+	"github.com/kilnvm/kiln/node/internal/pool"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
@@ -47,8 +49,9 @@ type Config struct {
 	Secrets *secret.Service
 	Log     *slog.Logger
 
-	// MachinesDir gets a folder of disks for each running or failed sandbox.
-	MachinesDir string
+	// Machines has the disks of each running or failed sandbox.
+	Machines *machines.Store
+	Pools    *pool.Set
 	// Retention is how long a sandbox is kept once it is paused or has failed.
 	Retention time.Duration
 	// CheckpointRetention is how long rolling checkpoints are kept.
@@ -84,6 +87,7 @@ type Manager struct {
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
 	byRequest map[string][]*sandbox // by idempotency key
+	stirred   map[*sandbox]bool     // those that the next tick must look at
 }
 
 // A sandbox has four locks. In the order in which they may be taken: storing for
@@ -141,7 +145,7 @@ func (m *Manager) add(record *state.Sandbox, vm *microvm.VM) *sandbox {
 	m.countStored(record)
 	sb.life, sb.end = context.WithCancel(m.life)
 	m.mu.Lock()
-	m.sandboxes[sb.id] = sb
+	m.sandboxes[sb.id], m.stirred[sb] = sb, true
 	if key := record.Request.Key; key != "" {
 		m.byRequest[key] = append(m.byRequest[key], sb)
 	}

@@ -78,7 +78,7 @@ func (m *Manager) resume(ctx context.Context, sb *sandbox, boot bool, reason str
 		if !boot {
 			return notRunning(record)
 		}
-		from.disks = m.machineDir(record.Machine)
+		from.disks = m.Machines.Dir(record.Machine)
 	default:
 		opened, release, err := m.openSource(ctx, record, record.Pause, boot || record.Pause.DiskOnly)
 		if err != nil {
@@ -101,4 +101,22 @@ func notRunning(record *state.Sandbox) error {
 	default:
 		return notFound(record.ID)
 	}
+}
+
+// DropCache takes a paused sandbox's files out of the host's memory, so that its
+// resume shows what one after a long time would cost.
+func (m *Manager) DropCache(ctx context.Context, tenant, id string) error {
+	_, err := m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
+		record := sb.get()
+		if record.Pause == nil {
+			return api.Errorf(api.CodeInvalidRequest, "only a paused sandbox's files can leave the cache, and this one is %s; pause it first", record.State)
+		}
+		s, release, err := m.open(ctx, record, record.Pause, false)
+		if err != nil {
+			return err
+		}
+		defer release()
+		return s.DropCache()
+	})
+	return err
 }

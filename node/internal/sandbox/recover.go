@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"sync"
 	"time"
@@ -18,12 +17,9 @@ import (
 // Open takes up where the last node stopped: it adopts the VMs that records name,
 // and sweeps away every VM, disk and snapshot that none does.
 func Open(ctx context.Context, config Config) (*Manager, error) {
-	m := &Manager{Config: config, sandboxes: map[string]*sandbox{}, byRequest: map[string][]*sandbox{}}
+	m := &Manager{Config: config, sandboxes: map[string]*sandbox{}, byRequest: map[string][]*sandbox{}, stirred: map[*sandbox]bool{}}
 	m.life, m.end = context.WithCancel(context.Background())
 	m.Hold(config.OnHold)
-	if err := os.MkdirAll(m.MachinesDir, 0o700); err != nil {
-		return nil, err
-	}
 	records, err := m.DB.Sandboxes()
 	if err != nil {
 		return nil, err
@@ -133,13 +129,7 @@ func (m *Manager) sweep(records []*state.Sandbox) error {
 			snapshots[s.ID], formats[s.Platform.Format] = true, true
 		}
 	}
-	entries, err := os.ReadDir(m.MachinesDir)
-	for _, entry := range entries {
-		if !machines[entry.Name()] {
-			m.removeMachine(entry.Name())
-		}
-	}
-	return errors.Join(err, m.Library.Sweep(snapshots), m.Host.Prune(formats))
+	return errors.Join(m.Machines.Sweep(machines), m.Library.Sweep(snapshots), m.Host.Prune(formats))
 }
 
 // watch fails the sandbox if its VM dies.

@@ -7,7 +7,8 @@ import (
 	"github.com/kilnvm/kiln/internal/size"
 )
 
-// guardMemory kills the largest VM whenever the host is about to run out of memory.
+// guardMemory empties the pools when the host runs short of memory, and kills the
+// largest VM when it is about to run out.
 // The kernel would too, but only after minutes of evicting and rereading the pages of
 // every program, the node's included.
 func (m *Manager) guardMemory() {
@@ -17,7 +18,7 @@ func (m *Manager) guardMemory() {
 		case <-m.life.Done():
 			return
 		}
-		if !m.Gate.Starved() {
+		if m.Pools.Shed() || !m.Gate.Starved() {
 			continue
 		}
 		var largest *microvm.VM

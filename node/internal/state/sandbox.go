@@ -188,10 +188,16 @@ func (db *DB) Sandboxes() ([]*Sandbox, error) { return all[Sandbox](db, sandboxe
 func (db *DB) List(tenant string, options api.ListOptions) (*api.SandboxList, error) {
 	list := &api.SandboxList{Sandboxes: []api.Sandbox{}}
 	prefix := []byte(tenant + "/")
+	// A search of a record's text costs a hundredth of decoding it, which matters to
+	// whoever wants the few running sandboxes among thousands of paused ones.
+	wanted := []byte(`"state":"` + options.State)
 	return list, db.bolt.View(func(tx *bbolt.Tx) error {
 		list.Cursor = db.cursor(tx.Bucket(eventsBucket).Sequence())
 		cursor := tx.Bucket(sandboxesBucket).Cursor()
 		for key, content := cursor.Seek([]byte(tenant + "/" + options.Page)); bytes.HasPrefix(key, prefix); key, content = cursor.Next() {
+			if !bytes.Contains(content, wanted) {
+				continue
+			}
 			var s Sandbox
 			if err := json.Unmarshal(content, &s); err != nil {
 				return err

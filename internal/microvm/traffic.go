@@ -1,0 +1,72 @@
+package microvm
+
+import (
+	"context"
+	"sync"
+	"time"
+)
+
+// Traffic counts the starts and captures that somebody is waiting for, so that work
+// done ahead of need can keep out of their way. Each takes about one CPU.
+type Traffic struct {
+	// room is the count from which on there is no lull.
+	room int
+
+	mu     sync.Mutex
+	busy   int
+	lull   chan struct{} // nil during a lull, and closed when one begins
+	linger time.Duration
+}
+
+// maxLinger bounds what one slow restore can do to the linger.
+const maxLinger = 2 * time.Second
+
+// newTraffic leaves half of the CPUs to the guests that already run.
+func newTraffic(cpus int) *Traffic { return &Traffic{room: max(cpus/2, 1)} }
+
+// Begin counts one operation. It goes on counting for a while after done is called,
+// since a first command is likely to follow.
+func (t *Traffic) Begin() (done func()) {
+	t.add(1)
+	return func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		time.AfterFunc(t.linger, func() { t.add(-1) })
+	}
+}
+
+func (t *Traffic) add(n int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.busy += n
+	if crowded := t.busy >= t.room; crowded && t.lull == nil {
+		t.lull = make(chan struct{})
+	} else if !crowded && t.lull != nil {
+		close(t.lull)
+		t.lull = nil
+	}
+}
+
+// learn scales the linger to the host: a first command takes about as long as a restore.
+func (t *Traffic) learn(restore time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.linger = min(2*restore, maxLinger)
+}
+
+// AwaitLull returns once a CPU can be spared.
+func (t *Traffic) AwaitLull(ctx context.Context) error {
+	for ctx.Err() == nil {
+		t.mu.Lock()
+		lull := t.lull
+		t.mu.Unlock()
+		if lull == nil {
+			return nil
+		}
+		select {
+		case <-lull:
+		case <-ctx.Done():
+		}
+	}
+	return ctx.Err()
+}

@@ -1,0 +1,42 @@
+package microvm
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+func TestALullComesWhenACPUIsFree(t *testing.T) {
+	for _, c := range []struct {
+		cpus, starts int
+		restore      time.Duration
+		want         time.Duration // after the starts have ended
+	}{
+		{cpus: 1, starts: 1, restore: 10 * time.Millisecond, want: 20 * time.Millisecond},
+		{cpus: 1, starts: 1, restore: time.Minute, want: maxLinger},
+		{cpus: 96, starts: 47, restore: time.Second, want: 0},
+		{cpus: 96, starts: 48, restore: time.Second, want: 2 * time.Second},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			traffic := newTraffic(c.cpus)
+			traffic.learn(c.restore)
+			var ends []func()
+			for range c.starts {
+				ends = append(ends, traffic.Begin())
+			}
+			brief, cancel := context.WithTimeout(t.Context(), time.Hour)
+			defer cancel()
+			if err := traffic.AwaitLull(brief); (err == nil) != (c.want == 0) {
+				t.Errorf("%+v: while the starts last, the wait ends with %v", c, err)
+			}
+			for _, end := range ends {
+				end()
+			}
+			ended := time.Now()
+			if err := traffic.AwaitLull(t.Context()); err != nil || time.Since(ended) != c.want {
+				t.Errorf("%+v: the lull came after %v, with %v", c, time.Since(ended), err)
+			}
+		})
+	}
+}
