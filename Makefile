@@ -10,7 +10,7 @@ need := go run ./internal/doctor/needs
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
-.PHONY: appliance test-appliance
+.PHONY: appliance test-appliance test-buildah
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -72,6 +72,10 @@ test-soak: build ## The tests that repeat, at their full counts, on QEMU
 
 test-soak-lab: ## The same on Firecracker
 	KILN_TEST_SOAK=1 $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),$(soaked))'
+
+test-buildah: build ## Compare what some 30 Dockerfiles give with what buildah makes of them
+	@$(need) test-all
+	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_BUILDAH=1 go test -v -timeout 60m -run 'WhatBuildahGives/$(RUN)' ./test/e2e
 
 test-huge: go-version ## Convert a 20 GiB image; needs 41 GiB of disk
 	@$(need) run
