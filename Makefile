@@ -54,6 +54,7 @@ test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp pic
 
 # What takes longest in the lab, or depends least on the VMM.
 long_in_lab := Twenty|RandomMoments|Concurrent|Capped|Pressure|FullDisk|Retention|Moves|StockKernel|CPUTemplate|DeadReader
+long_in_lab := $(long_in_lab)|TestADockerfile(Rebuild|Build|Starts|Fetches|sPrivate)
 long_in_lab := $(long_in_lab)|RandomNumbers|SecretsInUse|Tenants|OperatorsBase|Usage|CLILifeCycle|Limits|Listeners
 
 test-lab-short: ## The part of that which fits in CI

@@ -6,6 +6,7 @@ package api
 // and then the part "image", or for a Dockerfile the part "context".
 type BuildRequest struct {
 	Name        string         `json:"name"`
+	Tags        []string       `json:"tags,omitempty" maxItems:"64" doc:"More tags, beside the one in the name or latest."`
 	Image       string         `json:"image,omitempty" doc:"A registry reference. With an uploaded archive, only a note of where it came from."`
 	Credentials *Credentials   `json:"credentials,omitempty"`
 	Checkpoint  *CheckpointRef `json:"checkpoint,omitempty"`

@@ -78,6 +78,8 @@ func TestDiskKeepsMetadata(t *testing.T) {
 		t.Error("the large directory has no index")
 	}
 
+	wantSameWhenWrittenAgain(t, disk)
+
 	// Only Linux can say whether Linux reads the disk as we meant it.
 	dir := t.TempDir()
 	if out, err := exec.Command("mount", "-o", "loop,ro", disk, dir).CombinedOutput(); err != nil {

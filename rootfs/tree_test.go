@@ -22,13 +22,13 @@ func applyDisk(t *testing.T, path string, limits rootfs.Limits) (*rootfs.Tree, e
 	return tree, tree.ApplyDisk(t.Context(), disk)
 }
 
-func TestADiskThatIsReadAndWrittenAgainIsTheSame(t *testing.T) {
-	first, _ := build(t, awkwardImage(t), rootfs.Options{})
-	tree, err := applyDisk(t, first, rootfs.Limits{})
+// wantSameWhenWrittenAgain checks that all of a disk can be read back.
+func wantSameWhenWrittenAgain(t *testing.T, disk string) {
+	tree, err := applyDisk(t, disk, rootfs.Limits{})
 	must(t, err)
 	defer tree.Close()
-	must(t, tree.WriteDisk(t.Context(), first+".again", nil))
-	run(t, "cmp", first, first+".again")
+	must(t, tree.WriteDisk(t.Context(), disk+".again", nil))
+	run(t, "cmp", disk, disk+".again")
 }
 
 func TestADamagedDiskIsRefusedOrRead(t *testing.T) {
@@ -36,6 +36,7 @@ func TestADamagedDiskIsRefusedOrRead(t *testing.T) {
 		ti.File("a/b/file", "content").Xattr("user.a", "b").Xattr("user.long", strings.Repeat("v", 200)), ti.Hardlink("a/link", "a/b/file"),
 		ti.Symlink("long", strings.Repeat("t", 100)), ti.Symlink("short", "t"), ti.CharDevice("null", 1, 3),
 	}).Layout(t), rootfs.Options{})
+	wantSameWhenWrittenAgain(t, path)
 	sound, err := os.ReadFile(path)
 	must(t, err)
 	// Damage goes where the structures are: beside bytes that are in use.

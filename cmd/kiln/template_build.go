@@ -73,6 +73,7 @@ it has succeeded, and interrupting the command cancels it.
 		}),
 	}
 	flags := cmd.Flags()
+	flags.StringArrayVarP(&b.request.Tags, "tag", "t", nil, "give the build this `TAG` too")
 	flags.StringVar(&b.request.Image, "image", "", "start from `IMAGE`")
 	flags.Var(checkpointFlag{&b.request.Checkpoint}, "checkpoint", "start from a sandbox's checkpoint")
 	flags.StringVar(&b.request.Start, "start", "", "leave `CMD` running in the snapshot: a script, or a JSON array")

@@ -30,8 +30,8 @@ type build struct {
 	stages  map[*plan.Stage]*stage
 	// unpacked are the stages that have a tree, the most recently used last.
 	unpacked []*stage
-	session  *session // nil while the machine is stopped
-	stored   bool     // something has been added to the cache
+	session  *session        // nil while the machine is stopped
+	stored   map[string]bool // the keys of what it has added to the cache
 	undo     undo.Stack
 }
 
@@ -51,7 +51,7 @@ func (b *build) close() {
 	}
 	b.unpacked = nil
 	b.undo.Run()
-	if b.stored {
+	if len(b.stored) > 0 {
 		b.Cache.entries.Trim(b.Cache.entries.Limit())
 	}
 }
@@ -171,10 +171,7 @@ func (b *build) step(ctx context.Context, s *stage, step plan.Step, title string
 		return err
 	}
 	key := stepcache.Key("step", s.id, a.inputs)
-	var layer *stepcache.Entry
-	if !b.file.NoCache {
-		layer = b.Cache.entries.Get(b.Tenant, key)
-	}
+	layer := b.lookUp(key)
 	if layer != nil {
 		if b.Log(title + " (cached)"); s.tree != nil {
 			err = layer.Read(func(r io.Reader) error { return s.tree.Apply(ctx, r) })
@@ -199,7 +196,16 @@ func (b *build) step(ctx context.Context, s *stage, step plan.Step, title string
 	return err
 }
 
+// lookUp returns nil if the cache has no such entry that this build may use.
+func (b *build) lookUp(key string) *stepcache.Entry {
+	if b.file.NoCache && !b.stored[key] {
+		return nil
+	}
+	return b.Cache.entries.Get(b.Tenant, key)
+}
+
 func (b *build) store(key string, fill func(io.Writer) error, accept func(io.Reader) error) (*stepcache.Entry, error) {
-	b.stored = true
-	return b.Cache.entries.Put(b.Tenant, key, fill, accept)
+	b.stored[key] = true
+	bounded := func(w io.Writer) error { return fill(&boundedWriter{w: w, limit: b.maxSize()}) }
+	return b.Cache.entries.Put(b.Tenant, key, bounded, accept)
 }

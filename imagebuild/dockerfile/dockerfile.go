@@ -92,7 +92,7 @@ type Image struct {
 // time, it unpacks no image and boots no machine. A fault of the text is an *api.Error,
 // and every error starts with the file and line to blame, if there is one.
 func Build(ctx context.Context, file api.Dockerfile, opts Options) (*Image, error) {
-	b := &build{Options: opts, file: file, stages: map[*plan.Stage]*stage{}}
+	b := &build{Options: opts, file: file, stages: map[*plan.Stage]*stage{}, stored: map[string]bool{}}
 	target, err := b.run(ctx)
 	if err != nil {
 		b.close()

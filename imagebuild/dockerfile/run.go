@@ -88,7 +88,7 @@ func (b *build) execute(ctx context.Context, s *stage, r *plan.Run, layer io.Wri
 	case status != 0:
 		return fmt.Errorf("exited with status %d%s", status, output)
 	}
-	if err := b.receive(ctx, step.Changes, layer); err != nil {
+	if err := b.Machine.Get(ctx, step.Changes, layer); err != nil {
 		return fmt.Errorf("fetch the step's changes: %w", err)
 	}
 	b.session.have, b.session.layers = b.session.have+1, append(b.session.layers, step.Changes)
@@ -132,7 +132,7 @@ func (b *build) stopMachine(ctx context.Context) error {
 		return nil
 	}
 	for key, folder := range b.session.caches {
-		entry, err := b.store(key, func(w io.Writer) error { return b.receive(ctx, folder, w) }, nil)
+		entry, err := b.store(key, func(w io.Writer) error { return b.Machine.Get(ctx, folder, w) }, nil)
 		if err == nil {
 			entry.Close()
 		} else if ctx.Err() == nil {
@@ -141,10 +141,6 @@ func (b *build) stopMachine(ctx context.Context) error {
 	}
 	b.session = nil
 	return b.Machine.Stop()
-}
-
-func (b *build) receive(ctx context.Context, folder string, w io.Writer) error {
-	return b.Machine.Get(ctx, folder, &boundedWriter{w: w, limit: b.maxSize()})
 }
 
 func (b *build) mount(ctx context.Context, m plan.Mount) (mount protocol.StepMount, err error) {
@@ -164,7 +160,7 @@ func (b *build) mount(ctx context.Context, m plan.Mount) (mount protocol.StepMou
 		}
 		// Only a guest of the same tenant ever parses what a guest left here.
 		mount.Folder = b.session.newFolder()
-		if kept := b.Cache.entries.Get(b.Tenant, key); kept != nil {
+		if kept := b.lookUp(key); kept != nil {
 			defer kept.Close()
 			err = kept.Read(func(r io.Reader) error { return b.Machine.Put(ctx, mount.Folder, r) })
 		} else {

@@ -109,7 +109,7 @@ func (b *build) digest(ctx context.Context, from *plan.Stage, selection files.Se
 		return compute()
 	}
 	key := stepcache.Key("digest", b.stages[from].id, selection)
-	memo := b.Cache.entries.Get(b.Tenant, key)
+	memo := b.lookUp(key)
 	if memo == nil {
 		digest, err := compute()
 		if err != nil {

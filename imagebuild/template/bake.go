@@ -92,10 +92,10 @@ func (b *bake) getReady(ctx context.Context) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 
+	output := &transcript{log: b.log} // of the start command
 	if b.recipe.Start != "" {
 		b.log("Starting: " + b.recipe.Start)
 		watching.Go(func() {
-			output := &transcript{log: b.log}
 			status, err := b.m.Run(ctx, Argv(b.recipe.Start), output)
 			output.flush()
 			if err != nil {
@@ -108,7 +108,15 @@ func (b *bake) getReady(ctx context.Context) error {
 	switch {
 	case b.recipe.Ready != "":
 		b.log("Waiting for: " + b.recipe.Ready)
-		return b.poll(ctx)
+		err := b.poll(ctx)
+		if err == nil || ctx.Err() != nil {
+			return err
+		}
+		stop(nil)
+		if watching.Wait(); output.String() != "" {
+			return fmt.Errorf("%w\nThe start command had not failed%s", err, output)
+		}
+		return err
 	case b.recipe.Start != "":
 		sleep(ctx, startGrace)
 	}

@@ -39,9 +39,9 @@ RUN --mount=type=secret,id=token --mount=type=secret,id=token,env=TOKEN \
 COPY app /
 RUN --mount=type=cache,target=/var/cache/app cat /app >>/var/cache/app/all && cp /var/cache/app/all /history && cat /installed
 `})
-	build := func(name string) (api.Template, string) {
+	build := func(args ...string) (api.Template, string) {
 		t.Helper()
-		return n.build(t, name, dir, "--build-secret", "id=token,src="+project(t, map[string]string{"token": secret})+"/token")
+		return n.build(t, append(args, dir, "--build-secret", "id=token,src="+project(t, map[string]string{"token": secret})+"/token")...)
 	}
 	first, firstLog := build("app")
 	equal(t, "the steps of the first build", stepsTaken(firstLog), "1234")
@@ -49,9 +49,9 @@ RUN --mount=type=cache,target=/var/cache/app cat /app >>/var/cache/app/all && cp
 	// This node could boot no VM if it wanted to.
 	usual := n.config
 	n.restartWith(t, strings.Replace(usual, `start_timeout = "5m"`, `start_timeout = "1ns"`, 1))
-	same, log := build("app:again")
+	same, log := build("app:again", "--tag", "more")
 	equal(t, "the steps of an unchanged build", stepsTaken(log), "")
-	equal(t, "its id and tags", fmt.Sprint(same.BuildID, same.Tags), fmt.Sprint(first.BuildID, []string{"again", "latest"}))
+	equal(t, "its id and tags", fmt.Sprint(same.BuildID, same.Tags), fmt.Sprint(first.BuildID, []string{"again", "latest", "more"}))
 	_, log, _ = n.kiln(t, "", "template", "build", "app", dir, "--start", "true")
 	wantText(t, log, "did not answer within 1ns")
 

@@ -2,7 +2,9 @@ package e2e
 
 import (
 	"bufio"
+	"bytes"
 	"context"
+	"errors"
 	"io"
 	"os"
 	"strings"
@@ -11,6 +13,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 )
 
 func TestADockerfileBuildThatFailsLeavesNothing(t *testing.T) {
@@ -78,6 +81,30 @@ func TestADockerfileBuildThatFailsLeavesNothing(t *testing.T) {
 	n.create(t, api.CreateRequest{Template: busybox}).expect("echo sound", "sound")
 }
 
+func TestADockerfileBuildGivesWayWhenTheNodesDiskFills(t *testing.T) {
+	testenv.Guests(t)
+	testenv.Slow(t)
+	dir, _ := smallDisk(t)
+	n := newNode(t, "")
+	n.dataDir = dir + "/data"
+	n.start(t)
+	request := api.BuildRequest{Name: "large", Dockerfile: &api.Dockerfile{Text: "FROM scratch\nCOPY . /\nRUN echo under way; sleep 10000\n"}}
+	_, err := n.BuildTemplate(t.Context(), request, bytes.NewReader(vmmtest.BusyboxLayer(t).Tar(t)), func(line string) {
+		if line == "  under way" {
+			equal(t, "the cached steps", n.entries("steps/v1/tenant-default"), 1)
+			fill(t, dir+"/filler", 100<<20)
+		}
+	})
+	wantError(t, err, api.CodeDiskPressure, "Dockerfile:3: ")
+	n.wantNoStrays(t)
+	eventually(t, func() error {
+		if n.entries("steps/v1/tenant-default") > 0 {
+			return errors.New("the cache has not made way")
+		}
+		return nil
+	})
+}
+
 func TestADockerfileStartsItsProgram(t *testing.T) {
 	testenv.Slow(t)
 	n := shared(t)
@@ -96,8 +123,7 @@ HEALTHCHECK CMD wget -q -O /dev/null 127.0.0.1:8080 && true
 	// A child inherits the settings, and what is started is its own.
 	_, log, status := n.kiln(t, "FROM started\nENTRYPOINT echo listening elsewhere; sleep 1000\n",
 		"template", "build", "child", dir, "-f", "-", "--autostart", "--ready-timeout", "5s")
-	if _, failure, _ := strings.Cut(log, "did not get ready"); status == 0 || !strings.Contains(failure, "did not succeed within 5s") {
-		t.Errorf("a program that never got ready gave the status %d and:\n%s", status, log)
-	}
-	wantText(t, log, "listening elsewhere")
+	equal(t, "the status when the program never gets ready", status, 1)
+	_, reason, _ := strings.Cut(log, "did not get ready")
+	wantText(t, reason, "did not succeed within 5s", "listening elsewhere")
 }

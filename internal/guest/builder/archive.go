@@ -21,8 +21,8 @@ const (
 	opaqueMarker   = ".wh..wh..opq"
 )
 
-// special has the kinds of file that mknod makes.
-var special = map[byte]uint32{tar.TypeChar: unix.S_IFCHR, tar.TypeBlock: unix.S_IFBLK, tar.TypeFifo: unix.S_IFIFO}
+// special has, by tar type, the kinds of file that mknod makes.
+var special = [256]uint32{tar.TypeChar: unix.S_IFCHR, tar.TypeBlock: unix.S_IFBLK, tar.TypeFifo: unix.S_IFIFO}
 
 // pack writes the tree at dir with all its metadata, as a layer.
 func pack(w io.Writer, dir string) error {
@@ -75,7 +75,7 @@ func (p *packer) add(file, name string) (err error) {
 	default:
 		for flag, bits := range special {
 			if bits == kind {
-				h.Typeflag, h.Devmajor, h.Devminor = flag, int64(unix.Major(st.Rdev)), int64(unix.Minor(st.Rdev))
+				h.Typeflag, h.Devmajor, h.Devminor = byte(flag), int64(unix.Major(st.Rdev)), int64(unix.Minor(st.Rdev))
 			}
 		}
 	}

@@ -2,8 +2,9 @@
 // devices and addresses here, and the RPC schemas in the packages below.
 package protocol
 
-// Revision is what this agent reports from Wake. Revision 2 added DialRoute.
-const Revision = 2
+// Revision is what this agent reports from Wake. Revision 2 added DialRoute, and 3
+// BuildRoute.
+const Revision = 3
 
 // Port is where the agent listens on the control link.
 const Port = 49983

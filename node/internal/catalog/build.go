@@ -60,7 +60,7 @@ type Build struct {
 // Begin checks a request. Only an operator's pull may use the node's own
 // registry credentials.
 func (c *Catalog) Begin(tenant string, operator bool, request api.BuildRequest) (*Build, error) {
-	name, tags, err := parseNames(request.Name)
+	name, tags, err := parseNames(request.Name, request.Tags...)
 	if err != nil {
 		return nil, err
 	}
@@ -140,13 +140,11 @@ func (b *Build) Receive(archive io.Reader) error {
 
 // Run makes the base disk, bakes it and publishes the template. log may be called
 // concurrently.
-func (b *Build) Run(ctx context.Context, log func(string)) (*api.Template, error) {
-	watched, stop := b.watch(ctx)
-	defer stop()
-	t, err := b.run(watched, log)
-	if cause := context.Cause(watched); err != nil && cause != nil && !errors.Is(err, cause) {
-		return nil, cause
-	}
+func (b *Build) Run(ctx context.Context, log func(string)) (t *api.Template, err error) {
+	err = b.within(ctx, func(ctx context.Context) (err error) {
+		t, err = b.run(ctx, log)
+		return err
+	})
 	return t, err
 }
 

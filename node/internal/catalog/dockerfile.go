@@ -90,11 +90,15 @@ func (b *Build) follow(ctx context.Context, log func(string)) (*api.Template, er
 // parent finds the template that a FROM names. What is being built is passed over, so that
 // a template called node can be FROM the image node, and stay so.
 func (b *Build) parent(ctx context.Context, ref string) (*dockerfile.Template, error) {
-	if name, tag := splitRef(ref); strings.Contains(ref, "/") || name == b.template.Name && slices.Contains(b.template.Tags, tag) {
+	name, tag := splitRef(ref)
+	switch own := name == b.template.Name && slices.Contains(b.template.Tags, tag); {
+	case own && name == api.DefaultTemplate:
+		return nil, api.Errorf(api.CodeInvalidRequest, "a build cannot start from what it replaces; run `kiln template tag %s plain`, and write FROM %s:plain", ref, name)
+	case own || strings.Contains(ref, "/"):
 		return nil, nil
 	}
 	t, s, release, err := b.catalog.openBase(ctx, b.template.Tenant, ref)
-	if api.CodeOf(err) == api.CodeTemplateNotFound && ref != api.DefaultTemplate {
+	if api.CodeOf(err) == api.CodeTemplateNotFound && name != api.DefaultTemplate {
 		return nil, nil
 	} else if err != nil {
 		return nil, err

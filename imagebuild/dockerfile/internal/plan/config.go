@@ -1,7 +1,7 @@
 package plan
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"path"
 	"slices"
@@ -37,7 +37,7 @@ func (p *planner) follow(s *Stage, index int, command instructions.Command, step
 		return s.configure(command)
 	}
 	s.Steps = append(s.Steps, step)
-	return errors.Join(err, p.count())
+	return cmp.Or(err, p.count(s))
 }
 
 // configure follows the instructions that change no file.
@@ -48,6 +48,9 @@ func (s *Stage) configure(command instructions.Command) error {
 		for _, pair := range c.Env {
 			if pair.Key == "" || strings.Contains(pair.Key, "=") {
 				return fmt.Errorf("%q cannot name a variable", pair.Key)
+			}
+			if len(config.Env) > maxVariables {
+				return fmt.Errorf("an image can have up to %d variables", maxVariables)
 			}
 			if s.setEnv(pair.Key, pair.Value); c.Unset {
 				delete(s.variables, pair.Key)
@@ -150,7 +153,9 @@ func (p *planner) expose(s *Stage, words []string) error {
 			for port := first; port <= last; port++ {
 				put(&s.Config.ExposedPorts, fmt.Sprintf("%d/%s", port, protocol), api.Empty{})
 			}
-			p.budget -= 16 * int(last-first)
+			if err := p.spend(32 * int(last-first)); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

@@ -10,8 +10,18 @@ import (
 	"github.com/moby/buildkit/frontend/dockerfile/shell"
 )
 
-// maxExpanded bounds the bytes that all of a Dockerfile's words expand to.
-const maxExpanded = 32 << 20
+// maxPlan bounds the bytes that a Dockerfile's words expand to, with the settings that its
+// images, stages and steps hold.
+const maxPlan = 64 << 20
+
+var errTooMuch = errors.New("the variables and settings come to more than the limit of 64 MiB")
+
+func (f *File) spend(bytes int) error {
+	if f.budget -= bytes; f.budget < 0 {
+		return errTooMuch
+	}
+	return nil
+}
 
 // variables is a shell.EnvGetter.
 type variables map[string]string
@@ -36,7 +46,7 @@ func (f *File) afford(word string, v variables) error {
 		}
 	}
 	if most*factor > float64(f.budget) {
-		return errors.New("the variables expand to more than the limit of 32 MiB")
+		return errTooMuch
 	}
 	return nil
 }
@@ -46,8 +56,7 @@ func (f *File) expandWith(lexer *shell.Lex, word string, v variables) (string, e
 		return "", err
 	}
 	word, _, err := lexer.ProcessWord(word, v)
-	f.budget -= len(word)
-	return word, err
+	return word, errors.Join(err, f.spend(len(word)))
 }
 
 func (f *File) expand(word string, v variables) (string, error) {

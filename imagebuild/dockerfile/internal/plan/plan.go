@@ -6,6 +6,7 @@ package plan
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -24,8 +25,9 @@ import (
 
 // Limits of one Dockerfile.
 const (
-	maxText  = 1 << 20
-	maxSteps = 1000 // stages and images count too
+	maxText      = 1 << 20
+	maxSteps     = 1000 // stages and images count too
+	maxVariables = 4096
 )
 
 // Platform is the only one whose programs a build can run.
@@ -62,12 +64,12 @@ type File struct {
 	target  int
 	globals variables
 	lexer   *shell.Lex
-	budget  int // bytes that expansions may still yield
+	budget  int // bytes that the plan may still take
 }
 
 // Parse finds the faults that need no image to be found.
 func Parse(source api.Dockerfile) (*File, error) {
-	f := &File{Dockerfile: source, budget: maxExpanded}
+	f := &File{Dockerfile: source, budget: maxPlan}
 	f.Name = cmp.Or(f.Name, "Dockerfile")
 	switch {
 	case len(f.Text) > maxText:
@@ -201,11 +203,13 @@ type planner struct {
 	steps   int
 }
 
-func (p *planner) count() error {
+// count charges for a stage or a step, which holds a copy of s's variables and settings.
+func (p *planner) count(s *Stage) error {
 	if p.steps++; p.steps > maxSteps {
 		return fmt.Errorf("a build can have up to %d stages and steps", maxSteps)
 	}
-	return nil
+	const slot = 32
+	return p.spend(slot * (len(s.variables) + len(s.Config.Env) + len(s.Config.Labels) + len(s.Config.ExposedPorts) + len(s.Config.Volumes)))
 }
 
 func (p *planner) stage(index int) (*Stage, error) {
@@ -263,7 +267,7 @@ func (p *planner) from(index int) (s *Stage, triggers []string, err error) {
 	text := &p.stages[index]
 	name, err := p.expand(text.BaseName, p.globals)
 	platform, platformErr := p.expand(text.Platform, p.globals)
-	if err := cmp.Or(err, platformErr, p.count()); err != nil {
+	if err := cmp.Or(err, platformErr); err != nil {
 		return nil, nil, err
 	}
 	if name == "" {
@@ -285,7 +289,7 @@ func (p *planner) from(index int) (s *Stage, triggers []string, err error) {
 		s.setEnv("PATH", defaultPath)
 	}
 	triggers, c.OnBuild = c.OnBuild, nil
-	return s, triggers, nil
+	return s, triggers, p.count(s)
 }
 
 func (p *planner) image(name, platform string) (*Stage, error) {
@@ -295,9 +299,6 @@ func (p *planner) image(name, platform string) (*Stage, error) {
 	if rootfs.IsLocal(name) {
 		return nil, fmt.Errorf("a Dockerfile cannot name the local image %s; make a template of it with --image, and name that", name)
 	}
-	if err := p.count(); err != nil {
-		return nil, err
-	}
 	s := &Stage{platform: platform, variables: variables{}}
 	if name != "scratch" {
 		var err error
@@ -305,13 +306,17 @@ func (p *planner) image(name, platform string) (*Stage, error) {
 			return nil, lookupError{err}
 		}
 		s.Config = s.Image.Config
+		config, err := json.Marshal(s.Config)
+		if err := cmp.Or(err, p.spend(len(config))); err != nil {
+			return nil, err
+		}
 	}
 	for _, variable := range s.Config.Env {
 		key, value, _ := strings.Cut(variable, "=")
 		s.variables[key] = value
 	}
 	p.images[[2]string{name, platform}], p.order = s, append(p.order, s)
-	return s, nil
+	return s, p.count(s)
 }
 
 // source finds what --from names, for a step of the stage at index. Nil is the context.
