@@ -99,7 +99,7 @@ func (a *Artifact) Push(ctx context.Context, reference string, opts Options) err
 		}
 	}
 	client := opts.client(&progress{print: opts.Progress})
-	client.Admit = nil // Dial judges all of a push
+	client.Admit = nil                // Dial judges all of a push
 	client.Patience = 2 * time.Minute // a registry may read a whole layer again before it answers
 	digest, err := client.Push(ctx, tag, types.MediaType(a.ConfigType), a.Config, files)
 	if err == nil {

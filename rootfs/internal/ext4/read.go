@@ -74,7 +74,7 @@ type reader struct {
 // at returns zeros after a failure.
 func (r *reader) at(offset int64, size int) []byte {
 	b := make([]byte, size)
-	if _, err := r.disk.ReadAt(b, offset); err == io.EOF { //nolint:errorlint // ReadAt returns it bare
+	if _, err := r.disk.ReadAt(b, offset); err == io.EOF {
 		r.err = errForeign
 	} else if err != nil {
 		r.err = err
