@@ -31,22 +31,15 @@ type Diversion struct {
 	ns  *Namespace
 }
 
-// These bound what the kernel holds for each of a guest's sockets, in each direction.
-// It doubles them, to allow for its own overhead.
-const (
-	socketBuffer = 192 << 10
-	wideBuffer   = 2 << 20
-)
+// socketBuffer bounds what the kernel holds for one of a guest's sockets, in each
+// direction. It doubles this, to allow for its own overhead.
+const socketBuffer = 192 << 10
 
-// Widen gives a diverted connection buffers that keep the guest busy while the node
-// waits for a CPU. It does nothing where the node lacks the privilege.
-func Widen(conn *net.TCPConn) {
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, wideBuffer)
-			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, wideBuffer)
-		})
-	}
+// Narrow keeps the kernel from growing a diverted connection's buffers, which it does
+// only once the node reads or writes. This cannot be left to the listener: the bound on
+// its buffers would bound the window of all its connections, for good.
+func Narrow(conn *net.TCPConn) {
+	_, _ = conn.SetReadBuffer(socketBuffer), conn.SetWriteBuffer(socketBuffer)
 }
 
 // Divert returns a namespace's diversion, whether or not an earlier node had one there.
@@ -89,10 +82,10 @@ func transparent() *net.ListenConfig {
 				set := func(level, option, value int) error { return unix.SetsockoptInt(int(fd), level, option, value) }
 				err = errors.Join(
 					set(unix.SOL_IP, unix.IP_TRANSPARENT, 1), set(unix.SOL_SOCKET, unix.SO_REUSEADDR, 1),
-					set(unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer), set(unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer),
 					unix.BindToDevice(int(fd), WorkloadTap))
 				if network == "udp4" {
-					err = errors.Join(err, set(unix.SOL_IP, unix.IP_RECVORIGDSTADDR, 1))
+					err = errors.Join(err, set(unix.SOL_IP, unix.IP_RECVORIGDSTADDR, 1),
+						set(unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer), set(unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer))
 				}
 			})
 			return errors.Join(controlErr, err)

@@ -3,27 +3,11 @@ package egress
 import (
 	"io"
 	"net"
-	"slices"
 	"testing"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/network"
-	"github.com/kilnvm/kiln/internal/vmm"
 )
-
-// BenchmarkAttach measures what egress adds to the start of a VM.
-func BenchmarkAttach(b *testing.B) {
-	service := openService(b, Config{})
-	var times []time.Duration
-	for b.Loop() {
-		slot, start := &vmm.Slot{Net: newNamespace(b)}, time.Now()
-		check(b, service.Attach(slot, Guest{}))
-		times = append(times, time.Since(start))
-		slot.Abandon()
-	}
-	slices.Sort(times)
-	b.ReportMetric(float64(times[len(times)/2]), "ns/op")
-}
 
 // BenchmarkRelay is the relay at its worst, with no VM to be the bottleneck: a download
 // through it, as a share of one from a server on the link itself.

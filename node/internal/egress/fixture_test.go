@@ -55,7 +55,7 @@ func eventually(t testing.TB, what string, holds func() bool) {
 
 func newNamespace(t testing.TB) *network.Namespace {
 	t.Helper()
-	ns, err := network.New(os.Geteuid())
+	ns, err := network.Bare(os.Geteuid())
 	if err != nil {
 		t.Skipf("this needs root: %v", err)
 	}

@@ -21,7 +21,7 @@ import (
 const (
 	defaultConnections = 1024
 	maxUDPFlows        = 128
-	maxWideFlows       = 8  // those with large socket buffers
+	maxWideFlows       = 8  // those whose socket buffers may grow
 	maxQueries         = 64 // DNS queries under way
 
 	flowsPerSecond, flowBurst    = 200, 1000
@@ -106,8 +106,8 @@ func (l *link) acceptStreams() {
 			reset(conn)
 			continue
 		}
-		if f.wide {
-			network.Widen(conn)
+		if !f.wide {
+			network.Narrow(conn)
 		}
 		go (&stream{flow: f, conn: conn, to: to}).serve()
 	}

@@ -31,8 +31,9 @@ func splice(to, from *net.TCPConn, limit *rate.Limiter, pace func(int) error) er
 	if err != nil {
 		return err
 	}
+	batches := batcher{socket: source, threshold: bulk}
 	for {
-		p, n, err := fill(source, portion(limit))
+		p, n, err := fill(&batches, portion(limit))
 		if n == 0 {
 			return err
 		}
@@ -44,6 +45,7 @@ func splice(to, from *net.TCPConn, limit *rate.Limiter, pace func(int) error) er
 			return err
 		}
 		p.release()
+		batches.count(n)
 	}
 }
 
@@ -80,8 +82,11 @@ func (p pipe) close() {
 }
 
 // fill waits for bytes and returns them in a pipe. With none, there is no pipe.
-func fill(source syscall.RawConn, most int) (p pipe, n int, err error) {
-	waitErr := source.Read(func(fd uintptr) bool {
+func fill(source *batcher, most int) (p pipe, n int, err error) {
+	waitErr := source.socket.Read(func(fd uintptr) bool {
+		if !source.worthReading(fd) {
+			return false
+		}
 		if p, err = takePipe(); err != nil {
 			return true
 		}
@@ -111,11 +116,15 @@ func (p pipe) drain(sink syscall.RawConn, n int) (err error) {
 	return err
 }
 
+// move never blocks, so Go's scheduler is not told of the call. Told, it would wake its
+// monitor thread for each chunk, which costs as much as the chunk.
 func move(from, to, most int) (int, error) {
 	for {
-		n, err := unix.Splice(from, nil, to, nil, most, unix.SPLICE_F_MOVE|unix.SPLICE_F_NONBLOCK)
-		if !errors.Is(err, unix.EINTR) {
-			return int(max(n, 0)), err
+		n, _, errno := unix.RawSyscall6(unix.SYS_SPLICE, uintptr(from), 0, uintptr(to), 0, uintptr(most), unix.SPLICE_F_MOVE|unix.SPLICE_F_NONBLOCK)
+		if errno == 0 {
+			return int(n), nil
+		} else if errno != unix.EINTR {
+			return 0, errno
 		}
 	}
 }
