@@ -10,7 +10,7 @@ need := go run ./internal/doctor/needs
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
-.PHONY: appliance test-appliance test-buildah
+.PHONY: appliance test-appliance test-buildah deb test-install
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -36,6 +36,9 @@ demo: go-version ## Bake the default template and try sandboxes out
 	@echo 'Compiling Kiln; the first time takes a minute or two'
 	@$(MAKE) --no-print-directory build
 	@docs/demo.sh
+
+deb: build ## Make the Debian package and the tarball in dist/; VERSION=1.2.3 names them
+	go run ./packaging -version '$(VERSION)'
 
 test: go-version ## The quick tests, with real guests
 	@$(need) test
@@ -77,6 +80,10 @@ test-soak-lab: ## The same on Firecracker
 test-buildah: build ## Compare what some 30 Dockerfiles give with what buildah makes of them
 	@$(need) test-all
 	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_BUILDAH=1 go test -v -timeout 60m -run 'WhatBuildahGives/$(RUN)' ./test/e2e
+
+test-install: build ## The package in the lab, the tarball, go install and Packer's image; RUN=regexp
+	@$(need) test-install
+	$(with_guests) KILN_TEST_INSTALL=1 go test -v -timeout 2h -run '$(or $(RUN),.)' ./test/install
 
 test-huge: go-version ## Convert a 20 GiB image; needs 41 GiB of disk
 	@$(need) run

@@ -13,11 +13,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Dir returns KILN_CACHE_DIR, or else the kiln folder in the user's cache. It
-// does not create the folder.
+// systemDir is the cache of the node's systemd service.
+const systemDir = "/var/cache/kiln"
+
+// Dir returns KILN_CACHE_DIR, or else the kiln folder in the user's cache. Root
+// shares the service's, if there is one. Dir does not create the folder.
 func Dir() (string, error) {
 	if dir := os.Getenv("KILN_CACHE_DIR"); dir != "" {
 		return filepath.Abs(dir)
+	}
+	if _, err := os.Stat(systemDir); err == nil && os.Geteuid() == 0 {
+		return systemDir, nil
 	}
 	dir, err := os.UserCacheDir()
 	if err != nil {

@@ -24,6 +24,7 @@ const (
 	NeedTestAll     Need = "test-all"       // make test-all
 	NeedLab         Need = "lab"            // make test-lab
 	NeedTestHost    Need = "test-appliance" // make test-appliance
+	NeedTestInstall Need = "test-install"   // make test-install
 	NeedLint        Need = "lint"           // make lint
 	NeedFirecracker Need = "firecracker"    // have the pinned release, even without KVM
 )
@@ -43,6 +44,7 @@ var needs = map[Need]struct {
 	NeedTestAll:     {includes: []Need{NeedTest}, packages: []string{"attr", "buildah", "bzip2", "docker-registry", "gcc", "libc6-dev", "umoci", "xz-utils"}},
 	NeedLab:         {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "xfsprogs"}},
 	NeedTestHost:    {includes: []Need{NeedBase, NeedKernel}, packages: []string{"busybox-static", "openssl", "swtpm", "zstd"}},
+	NeedTestInstall: {includes: []Need{NeedTest, NeedLab}, packages: []string{"genisoimage", "openssh-client", "packer", "qemu-utils"}},
 	NeedLint:        {packages: []string{"shellcheck"}},
 	NeedFirecracker: {},
 }
@@ -65,6 +67,7 @@ var provides = map[string]func() bool{
 	"make":            program("make"),
 	"mmdebstrap":      program("mmdebstrap"),
 	"musl":            file("/lib/ld-musl-*.so.1"),
+	"packer":          program("packer"),
 	qemuPackage:       program("qemu-system-x86_64"),
 	"shellcheck":      program("shellcheck"),
 	"swtpm":           program("swtpm"),

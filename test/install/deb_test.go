@@ -1,0 +1,127 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+)
+
+// labPackages is where the lab sees the packages. The variable marks a throw-away host.
+const labPackages, inLab = "/opt/packages", "KILN_TEST_PACKAGE_IN_LAB"
+
+// TestPackage runs itself again in the lab, where it may install things.
+func TestPackage(t *testing.T) {
+	if os.Getenv(inLab) != "" {
+		packageLifeCycle(t)
+		return
+	}
+	wanted(t)
+	dir := t.TempDir()
+	pack(t, dir, "1.0", "-tarball=false")
+	pack(t, dir, "1.1", "-tarball=false")
+	self, err := os.Executable()
+	check(t, err)
+	lab := inCheckout(t, "go", "run", "./test/lab", "--put", dir+"="+labPackages, "--put", self+"=/opt/install.test", "--env", inLab+"=1",
+		"--", "/opt/install.test", "-test.v", "-test.run=^TestPackage$")
+	lab.Stdout, lab.Stderr = t.Output(), t.Output()
+	check(t, lab.Run())
+}
+
+func packageLifeCycle(t *testing.T) {
+	sh := func(script string) string {
+		t.Helper()
+		return output(t, exec.Command("sh", "-ec", script))
+	}
+	expect := func(script, want string) {
+		t.Helper()
+		if got := sh(script); got != want {
+			t.Errorf("%s printed %q, want %q", script, got, want)
+		}
+	}
+	defer func() {
+		if t.Failed() {
+			t.Log(sh("journalctl --no-pager --lines=60"))
+		}
+	}()
+	// What built the lab's disk left this to keep services from starting.
+	sh("rm -f /usr/sbin/policy-rc.d")
+
+	sh("dpkg -i " + labPackages + "/kiln_1.0_amd64.deb")
+	expect("systemctl is-active kiln.socket kiln.service; systemctl is-enabled kiln.socket kiln.service", "active\nactive\nenabled\nenabled")
+	expect("cd /usr/lib/systemd/system; systemd-analyze verify kiln.service kiln.socket kiln-vms.service kiln.slice", "")
+	sh(fmt.Sprintf(`printf 'operator_key_sha256 = "%s"\n[sandbox]\nstart_timeout = "10m"\n[pool]\nslots = 1\n' >>/etc/kiln/node.toml; systemctl restart kiln`, operatorHash))
+	c, err := api.NewClient("http://127.0.0.1:7070", operatorKey)
+	check(t, err)
+	w := newWitness(t, c, "firecracker")
+	expect("kiln ls -q", w.id)
+	expect("journalctl --quiet --output=cat KILN_SANDBOX="+w.id+" | cut -d ' ' -f 1", api.EventCreated)
+	expect("grep -h . $(pidof firecracker | sed -E 's#[0-9]+#/proc/&/cgroup#g') | cut -d / -f 2,3 | sort -u", "kiln.slice/kiln-vms.service")
+	// The node answers a guest's lookups and connections from inside its namespace.
+	if answer := w.sh(t, "nslookup -type=a localhost.invalid 2>&1"); strings.Contains(answer, "timed out") {
+		t.Errorf("the node's resolver does not answer: %s", answer)
+	}
+
+	for _, change := range []struct{ what, script string }{
+		{"a restart", "systemctl daemon-reload; systemctl restart kiln"},
+		{"an upgrade", "dpkg -i " + labPackages + "/kiln_1.1_amd64.deb"},
+	} {
+		const nodePID = "systemctl show --value -p MainPID kiln"
+		before, stop := sh(nodePID), knock()
+		sh(change.script)
+		answers, err := stop()
+		if t.Logf("%d requests during %s", answers, change.what); err != nil || answers == 0 || sh(nodePID) == before {
+			t.Errorf("during %s of the node %s: %v", change.what, before, err)
+		}
+		w.survives(t, change.what)
+	}
+	// Only the watchdog ends a node that hangs.
+	sh(`mkdir /run/systemd/system/kiln.service.d; printf '[Service]\nWatchdogSec=20\nWatchdogSignal=KILL\n' >/run/systemd/system/kiln.service.d/short.conf
+		systemctl daemon-reload; systemctl restart kiln; rm -r /run/systemd/system/kiln.service.d; systemctl kill --kill-whom=main --signal=STOP kiln`)
+	w.survives(t, "a hang")
+	expect("systemctl daemon-reload; journalctl --quiet --output=cat KILN_SANDBOX="+w.id+" | grep -c paused || true", "0")
+	expect("cat /sys/fs/cgroup/kiln.slice/kiln-vms.service/kiln-*/slot-*/pids.max | grep -q '[0-9]' && echo limited", "limited")
+
+	// This is what a shutdown does to the two units.
+	expect("systemctl stop kiln-vms; pidof firecracker || systemctl start kiln", "")
+	w.survives(t, "the end of its VM's unit")
+
+	sh("dpkg --remove kiln")
+	expect("pidof kiln firecracker || systemctl list-units --no-legend 'kiln*'", "")
+	sh("dpkg -i " + labPackages + "/kiln_1.1_amd64.deb")
+	w.survives(t, "a removal and a new installation")
+	sh("dpkg --purge kiln")
+	expect("pidof kiln firecracker || find /etc /usr /var /run /sys/fs/cgroup -name '*kiln*' -prune -print", "/var/lib/kiln")
+}
+
+// knock makes one new connection after another to the node, until stop is called.
+func knock() (stop func() (answers int, err error)) {
+	ctx, cancel := context.WithCancel(context.Background())
+	client := &http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true}}
+	answers, ended := 0, make(chan error)
+	go func() {
+		var err error
+		for ; err == nil && ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
+			var response *http.Response
+			if response, err = client.Get("http://127.0.0.1:7070/healthz"); err == nil {
+				if answers++; response.StatusCode/100 != 2 {
+					err = errors.New(response.Status)
+				}
+				response.Body.Close()
+			}
+		}
+		ended <- err
+	}()
+	return func() (int, error) {
+		cancel()
+		err := <-ended
+		return answers, err
+	}
+}
