@@ -18,6 +18,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -46,6 +47,8 @@ type Host struct {
 	// CheckNode judges a node's config.
 	CheckNode func([]byte) error
 
+	// settle is how long a trial lets requests from before the change drain.
+	settle    time.Duration
 	proposing sync.Mutex
 }
 
@@ -60,7 +63,7 @@ type System interface {
 
 // This returns the machine that the program runs on.
 func This(checkNode func([]byte) error) *Host {
-	return &Host{System: linux{}, Root: "/", CheckNode: checkNode}
+	return &Host{System: linux{}, Root: "/", CheckNode: checkNode, settle: 2 * time.Second}
 }
 
 type linux struct{}

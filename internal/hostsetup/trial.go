@@ -76,6 +76,7 @@ func (h *Host) Try(ctx context.Context) error {
 	}
 	// Only a confirmation that comes through the new network is worth having.
 	h.awaitAddress(starting)
+	time.Sleep(h.settle)
 	status, err := h.Status()
 	if err != nil {
 		return err

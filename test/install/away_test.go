@@ -69,8 +69,4 @@ func servesAwayFromTheCheckout(t *testing.T, kiln string, flags ...string) {
 		return err
 	})
 	newWitness(t, c, "qemu")
-
-	if _, err := c.Host(t.Context()); api.CodeOf(err) != api.CodeNotAppliance {
-		t.Errorf("the host's status: %v", err)
-	}
 }

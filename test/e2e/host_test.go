@@ -1,0 +1,66 @@
+package e2e
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/node"
+)
+
+// test/install does this under a real systemd.
+func TestSandboxesPauseAndResumeWithTheHost(t *testing.T) {
+	testenv.Slow(t)
+	n, bin := newNode(t, ""), t.TempDir()
+	check(t, os.WriteFile(filepath.Join(bin, "systemctl"), []byte("#!/bin/sh\necho 7 kiln-vms.service stop waiting\n"), 0o755))
+	n.start(t, "NOTIFY_SOCKET="+bin+"/absent", "PATH="+bin+":"+os.Getenv("PATH"))
+	n.bakeBusybox(t)
+	running, paused := n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})
+	running.startKeeper("running")
+	paused.pause(api.PauseRequest{})
+
+	n.stop(syscall.SIGTERM)
+	equal(t, "the VMMs that the shutdown would end", len(n.vmPIDs()), 0)
+	n.start(t)
+	running.expect(askKeeper, "running")
+	equal(t, "the state of what its owner had paused", paused.get().State, api.StatePaused)
+
+	// The mark does not outlast that one pause.
+	running.pause(api.PauseRequest{})
+	wantError(t, failure(n.Exec(t.Context(), running.ID, api.ExecRequest{Shell: ":"})), api.CodeSandboxPaused)
+}
+
+func TestTheConfiguredOperatorKey(t *testing.T) {
+	first, firstHash := node.NewKey()
+	second, secondHash := node.NewKey()
+	setting := func(hash string) string { return fmt.Sprintf("operator_key_sha256 = %q\n%s", hash, smallSandboxes) }
+	n := newNode(t, setting(firstHash))
+	n.start(t)
+	status := func(key string) int { return n.ask(t, key, http.MethodGet, "/v1/tenants", "").status }
+	equal(t, "the answer to the key", status(first), http.StatusOK)
+	wantError(t, n.RevokeKey(t.Context(), firstHash[:16]), api.CodeForbidden, "operator_key_sha256")
+
+	n.restartWith(t, setting(strings.ToUpper(secondHash)))
+	equal(t, "the answers to the old, the new and the node's own key", [3]int{status(first), status(second), status(n.key)}, [3]int{401, 200, 200})
+	n.restartWith(t, smallSandboxes)
+	equal(t, "the answer once the setting has gone", status(second), http.StatusUnauthorized)
+}
+
+func TestOnlyAnApplianceIsManaged(t *testing.T) {
+	n, routes := shared(t), 0
+	for _, op := range n.operations(t) {
+		if strings.HasPrefix(op.path, "/v1/host") {
+			routes++
+			wantText(t, n.ask(t, n.key, op.method, op.path, "").body, string(api.CodeNotAppliance))
+		}
+	}
+	if routes == 0 {
+		t.Error("there are no routes for the host")
+	}
+}
