@@ -39,8 +39,7 @@ func TestPackersImageServes(t *testing.T) {
 	example, err := os.ReadFile(checkout + "/packer/user-data.yaml")
 	check(t, err)
 	userData := strings.Replace(string(example), `"HASH"`, `"`+operatorHash+`"
-      sandbox.start_timeout = "10m"
-      pool.slots = 1`, 1) + "ssh_genkeytypes: [ed25519]\n"
+      sandbox.start_timeout = "10m"`, 1) + "ssh_genkeytypes: [ed25519]\n"
 	check(t, os.WriteFile(dir+"/user-data", []byte(userData), 0o600))
 	check(t, os.WriteFile(dir+"/meta-data", []byte("instance-id: first\n"), 0o600))
 	output(t, exec.Command(testenv.Program(t, "genisoimage"), "-quiet", "-J", "-r", "-V", "cidata", "-o", dir+"/seed.iso", dir+"/user-data", dir+"/meta-data"))
