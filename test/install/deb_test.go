@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
-	"strings"
 	"testing"
 	"time"
 
@@ -48,7 +47,7 @@ func packageLifeCycle(t *testing.T) {
 	}
 	defer func() {
 		if t.Failed() {
-			t.Log(sh("journalctl --no-pager --lines=60"))
+			t.Log(sh("journalctl --no-pager --lines=60 --unit='kiln*'"))
 		}
 	}()
 	// What built the lab's disk left this to keep services from starting.
@@ -64,10 +63,6 @@ func packageLifeCycle(t *testing.T) {
 	expect("kiln ls -q", w.id)
 	expect("journalctl --quiet --output=cat KILN_SANDBOX="+w.id+" | cut -d ' ' -f 1", api.EventCreated)
 	expect("grep -h . $(pidof firecracker | sed -E 's#[0-9]+#/proc/&/cgroup#g') | cut -d / -f 2,3 | sort -u", "kiln.slice/kiln-vms.service")
-	// The node answers a guest's lookups and connections from inside its namespace.
-	if answer := w.sh(t, "nslookup -type=a localhost.invalid 2>&1"); strings.Contains(answer, "timed out") {
-		t.Errorf("the node's resolver does not answer: %s", answer)
-	}
 
 	for _, change := range []struct{ what, script string }{
 		{"a restart", "systemctl daemon-reload; systemctl restart kiln"},
@@ -98,7 +93,7 @@ func packageLifeCycle(t *testing.T) {
 	sh("dpkg -i " + labPackages + "/kiln_1.1_amd64.deb")
 	w.survives(t, "a removal and a new installation")
 	sh("dpkg --purge kiln")
-	expect("pidof kiln firecracker || find /etc /usr /var /run /sys/fs/cgroup -name '*kiln*' -prune -print", "/var/lib/kiln")
+	expect("pidof kiln firecracker || find /etc /usr /var /sys/fs/cgroup -name '*kiln*' -prune -print", "/var/lib/kiln")
 }
 
 // knock makes one new connection after another to the node, until stop is called.

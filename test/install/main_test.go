@@ -91,7 +91,7 @@ const testimony = `cat /dev/note; cut -d ' ' -f 1,2,22 /proc/$(pidof sleep)/stat
 // newWitness bakes a template and starts a sandbox of it, which vmm must run.
 func newWitness(t *testing.T, c *api.Client, vmm string) *witness {
 	t.Helper()
-	archive, err := os.Open(testimage.New(vmmtest.BusyboxLayer(t)).Archive(t))
+	archive, err := os.Open(strings.TrimPrefix(testimage.New(vmmtest.BusyboxLayer(t)).Archive(t), "oci-archive:"))
 	check(t, err)
 	defer archive.Close()
 	_, err = c.BuildTemplate(t.Context(), api.BuildRequest{Name: "small", Size: api.Size{MemoryBytes: 128 << 20, DiskBytes: 64 << 20}}, archive, nil)
