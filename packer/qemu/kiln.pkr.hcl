@@ -7,7 +7,7 @@ variable "deb" {
 
 variable "seed" {
   type        = string
-  description = "A folder with cloud-init's user-data and meta-data, and the key that they let in."
+  description = "A folder with cloud-init's seed.iso, and the key that it lets in."
 }
 
 variable "image" {
@@ -53,12 +53,13 @@ source "qemu" "kiln" {
   qemuargs = [
     ["-netdev", "user,id=user.0,restrict=${var.offline ? "on" : "off"},hostfwd=tcp:127.0.0.1:{{ .SSHHostPort }}-:22"],
     ["-serial", "file:${var.seed}/console.log"],
+    ["-device", "virtio-net,netdev=user.0"],
+    ["-device", "virtio-rng-pci"],
+    # Not cd_files: the cloud kernel has no driver for an IDE drive. The high address
+    # keeps the firmware from booting this disk.
+    ["-blockdev", "driver=file,node-name=seed,read-only=on,filename=${var.seed}/seed.iso"],
+    ["-device", "virtio-blk-pci,drive=seed,addr=0x10"],
   ]
-
-  # The cloud kernel has no driver for an IDE drive.
-  cd_files        = ["${var.seed}/user-data", "${var.seed}/meta-data"]
-  cd_label        = "cidata"
-  cdrom_interface = "virtio"
 
   ssh_username           = "packer"
   ssh_private_key_file   = "${var.seed}/key"

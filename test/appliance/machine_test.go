@@ -90,7 +90,7 @@ func (m *machine) arguments(t *testing.T, usr string) []string {
 		board, firmware = strings.Replace(board, "smm=off", "smm=on", 1), "OVMF_CODE_4M.secboot.fd"
 	}
 	// restrict=on drops every packet that no rule here names.
-	network := fmt.Sprintf("user,id=net,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:%d-:7070,hostfwd=tcp:127.0.0.1:%d-:22", m.apiPort, m.sshPort)
+	network := fmt.Sprintf("user,id=net,restrict=on,ipv6=off,hostname=leased,hostfwd=tcp:127.0.0.1:%d-:7070,hostfwd=tcp:127.0.0.1:%d-:22", m.apiPort, m.sshPort)
 	if m.serverPort != 0 {
 		network += fmt.Sprintf(",guestfwd=tcp:%s:80-cmd:/proc/%d/exe %s %d", serverAddress, os.Getpid(), relayVerb, m.serverPort)
 	}

@@ -32,7 +32,7 @@ var (
 // hostConfig lets the operator in, and suits the node to a slow, small machine.
 // more may have top-level keys, and then tables.
 func hostConfig(more string) string {
-	return fmt.Sprintf("operator_key_sha256 = \"%x\"\nssh_keys = [%q]\n%s\n[node.sandbox]\nmemory = \"256MiB\"\nstart_timeout = \"5m\"\n",
+	return fmt.Sprintf("operator_key_sha256 = \"%x\"\nssh_keys = [%q]\n%s\n[node.sandbox]\nmemory = \"256MiB\"\nstart_timeout = \"5m\"\n[node.pool]\nslots = 1\nbase_min = 0\nbase_max = 0\n",
 		sha256.Sum256([]byte(operatorKey)), strings.TrimSpace(string(ssh.MarshalAuthorizedKey(sshKey.PublicKey()))), more)
 }
 

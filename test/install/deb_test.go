@@ -56,7 +56,7 @@ func packageLifeCycle(t *testing.T) {
 	sh("dpkg -i " + labPackages + "/kiln_1.0_amd64.deb")
 	expect("systemctl is-active kiln.socket kiln.service; systemctl is-enabled kiln.socket kiln.service", "active\nactive\nenabled\nenabled")
 	expect("cd /usr/lib/systemd/system; systemd-analyze verify kiln.service kiln.socket kiln-vms.service kiln.slice", "")
-	sh(fmt.Sprintf(`printf 'operator_key_sha256 = "%s"\n[sandbox]\nstart_timeout = "10m"\n' >>/etc/kiln/node.toml; systemctl restart kiln`, operatorHash))
+	sh(fmt.Sprintf(`printf 'operator_key_sha256 = "%s"\n[sandbox]\nstart_timeout = "10m"\n[pool]\nslots = 1\n' >>/etc/kiln/node.toml; systemctl restart kiln`, operatorHash))
 	c, err := api.NewClient("http://127.0.0.1:7070", operatorKey)
 	check(t, err)
 	w := newWitness(t, c, "firecracker")

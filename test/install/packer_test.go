@@ -32,14 +32,15 @@ func TestPackersImageServes(t *testing.T) {
 	stock, dir := stockDisk(t), t.TempDir()
 	build := inCheckout(t, "packer/build", pack(t, dir, "1.0", "-tarball=false"),
 		"-var", "image="+stock, "-var", "image_checksum=none", "-var", "accelerator=tcg", "-var", "output="+dir+"/image")
-	build.Env = append(build.Env, "PACKER_CACHE_DIR="+dir)
+	build.Env = append(build.Env, "PACKER_CACHE_DIR="+dir, "PACKER_NO_COLOR=1")
 	build.Stdout, build.Stderr = t.Output(), t.Output()
 	check(t, build.Run())
 
 	example, err := os.ReadFile(checkout + "/packer/user-data.yaml")
 	check(t, err)
 	userData := strings.Replace(string(example), `"HASH"`, `"`+operatorHash+`"
-      sandbox.start_timeout = "10m"`, 1) + "ssh_genkeytypes: [ed25519]\n"
+      sandbox.start_timeout = "10m"
+      pool.slots = 1`, 1) + "ssh_genkeytypes: [ed25519]\n"
 	check(t, os.WriteFile(dir+"/user-data", []byte(userData), 0o600))
 	check(t, os.WriteFile(dir+"/meta-data", []byte("instance-id: first\n"), 0o600))
 	output(t, exec.Command(testenv.Program(t, "genisoimage"), "-quiet", "-J", "-r", "-V", "cidata", "-o", dir+"/seed.iso", dir+"/user-data", dir+"/meta-data"))
