@@ -89,9 +89,9 @@ test-huge: go-version ## Convert a 20 GiB image; needs 41 GiB of disk
 	@$(need) run
 	KILN_TEST_HUGE=1 go test -v -timeout 60m -run Huge ./rootfs
 
-bench: build ## The benchmarks, on QEMU
+bench: build ## kiln bench beside its baselines, and the other benchmarks, on QEMU; RUN=regexp picks
 	@$(need) test-all
-	$(with_guests) go test -run '^$$' -bench . -benchtime 5x -timeout 60m -p 1 ./test/bench ./test/e2e
+	$(with_guests) go test -run '^$$' -bench '$(or $(RUN),.)' -benchtime 5x -timeout 2h -p 1 ./test/bench ./test/e2e
 
 bench-lab: go-version ## The end-to-end benchmarks on Firecracker
 	@$(need) test-all lab

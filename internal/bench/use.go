@@ -59,9 +59,14 @@ func (s *session) pauses(ctx context.Context) error {
 			return cmp.Or(err, s.exec(ctx, sandbox.ID))
 		}
 	}
-	steps := []func() error{cycle("resume-warm", func() error { return nil })}
+	// A file that was just cloned is not in the page cache, until its upload has read it.
+	stored := func() error {
+		_, err := s.client.Pause(ctx, sandbox.ID, api.PauseRequest{Wait: api.DurabilityStored})
+		return cmp.Or(err, s.settle(ctx))
+	}
+	steps := []func() error{cycle("resume-at-once", func() error { return nil }), cycle("resume-warm", stored)}
 	if s.operator {
-		steps = append(steps, cycle("resume-cold", func() error { return s.client.DropCache(ctx, sandbox.ID) }))
+		steps = append(steps, cycle("resume-cold", func() error { return cmp.Or(stored(), s.client.DropCache(ctx, sandbox.ID)) }))
 	} else {
 		s.skip("resume-cold: only an operator's key can empty the node's cache")
 	}

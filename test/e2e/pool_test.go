@@ -223,7 +223,7 @@ func TestKilnBench(t *testing.T) {
 	wantText(t, stderr, "more than the limit of 1µs")
 	var report bench.Report
 	check(t, json.Unmarshal([]byte(stdout), &report))
-	for _, name := range strings.Fields("create create/wake first-command create-pool first-command-pool exec reconnect resume-warm resume-cold upload download") {
+	for _, name := range strings.Fields("create create/wake first-command create-pool first-command-pool exec reconnect resume-at-once resume-warm resume-cold upload download") {
 		if m := report.Find(name); m.Samples != 1 || m.P50 <= 0 {
 			t.Errorf("the measure %s is %+v", name, m)
 		}
