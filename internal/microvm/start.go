@@ -39,8 +39,6 @@ func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 	if spec.Timeout == 0 {
 		spec.Timeout = DefaultStartTimeout
 	}
-	limited, cancel := context.WithTimeout(ctx, spec.Timeout)
-	defer cancel()
 	if !spec.Background {
 		defer h.Traffic.Begin()()
 	}
@@ -49,9 +47,17 @@ func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 		if driver, err = h.DriverFor(spec.Snapshot.Platform); err != nil {
 			return nil, err
 		}
+		done, err := h.Traffic.awaitTurn(ctx)
+		if err != nil {
+			return nil, err
+		}
+		defer done()
+		phase.End(ctx, "queue")
 		spec.Snapshot.Prefetch()
 		phase.End(ctx, "prefetch")
 	}
+	limited, cancel := context.WithTimeout(ctx, spec.Timeout)
+	defer cancel()
 	var place *prepared
 	if driver == h.Driver && !spec.Background {
 		place = h.spares.take()

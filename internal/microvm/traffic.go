@@ -6,11 +6,13 @@ import (
 	"time"
 )
 
-// Traffic counts the starts and captures that somebody is waiting for, so that work
-// done ahead of need can keep out of their way. Each takes about one CPU.
+// Traffic shares the host's CPUs among starts and captures, each of which takes about
+// one. Restores queue for them, and work done ahead of need waits for a lull.
 type Traffic struct {
 	// room is the count from which on there is no lull.
 	room int
+	// restoring has a token for each restore that has had its turn.
+	restoring chan struct{}
 
 	mu     sync.Mutex
 	busy   int
@@ -22,9 +24,27 @@ type Traffic struct {
 const maxLinger = 2 * time.Second
 
 // newTraffic leaves half of the CPUs to the guests that already run.
-func newTraffic(cpus int) *Traffic { return &Traffic{room: max(cpus/2, 1)} }
+func newTraffic(cpus int) *Traffic {
+	return &Traffic{room: max(cpus/2, 1), restoring: make(chan struct{}, 2*cpus), linger: maxLinger}
+}
 
-// Begin counts one operation. It goes on counting for a while after done is called,
+// awaitTurn lets the first restores of a burst finish early, where sharing the CPUs
+// would have them all finish last. A turn runs out, so that a guest that does not
+// answer holds up nobody.
+func (t *Traffic) awaitTurn(ctx context.Context) (done func(), err error) {
+	select {
+	case t.restoring <- struct{}{}:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	done = sync.OnceFunc(func() { <-t.restoring })
+	time.AfterFunc(2*t.linger, done)
+	return done, nil
+}
+
+// Begin counts an operation that somebody is waiting for. It goes on counting for a while after done is called,
 // since a first command is likely to follow.
 func (t *Traffic) Begin() (done func()) {
 	t.add(1)

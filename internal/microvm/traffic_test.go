@@ -7,6 +7,22 @@ import (
 	"time"
 )
 
+func TestAStuckRestoreLosesItsTurn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		traffic, start := newTraffic(1), time.Now()
+		traffic.learn(10 * time.Millisecond)
+		for i, want := range []time.Duration{0, 0, 0, 40 * time.Millisecond} {
+			done, err := traffic.awaitTurn(t.Context())
+			if err != nil || time.Since(start) != want {
+				t.Errorf("turn %d came after %v, with %v", i, time.Since(start), err)
+			}
+			if i == 0 { // the others never end
+				done()
+			}
+		}
+	})
+}
+
 func TestALullComesWhenACPUIsFree(t *testing.T) {
 	for _, c := range []struct {
 		cpus, starts int

@@ -181,7 +181,7 @@ func TestACreateReportsItsPhases(t *testing.T) {
 	for _, p := range phase.Parse(n.create(t, request).Phases) {
 		names = append(names, p.Name)
 	}
-	equal(t, "the phases", strings.Join(names, " "), "origin admit disks prefetch slot vmm connect wake commit")
+	equal(t, "the phases", strings.Join(names, " "), "origin admit disks queue prefetch slot vmm connect wake commit")
 	equal(t, "the phases of a repeat", n.create(t, request).Phases, "")
 
 	for key, want := range map[string]string{n.key: `kiln_create_phase_seconds_bucket{phase="wake",started_from="snapshot"`, "": string(api.CodeUnauthorized)} {
