@@ -10,7 +10,7 @@ need := go run ./internal/doctor/needs
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
-.PHONY: appliance test-appliance test-buildah deb test-install
+.PHONY: appliance test-appliance test-buildah deb test-install test-examples
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -59,6 +59,7 @@ test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp pic
 long_in_lab := Twenty|RandomMoments|Concurrent|Capped|Pressure|FullDisk|Retention|Moves|StockKernel|CPUTemplate|DeadReader
 long_in_lab := $(long_in_lab)|TestADockerfile(Rebuild|Build|Starts|Fetches|sPrivate)
 long_in_lab := $(long_in_lab)|RandomNumbers|SecretsInUse|Tenants|OperatorsBase|Usage|CLILifeCycle|Limits|Listeners
+long_in_lab := $(long_in_lab)|CatalogKeeps|PushAndPull|ASizeIsBaked
 
 test-lab-short: ## The part of that which fits in CI
 	$(MAKE) --no-print-directory test-lab SKIP='$(long_in_lab)'
@@ -84,6 +85,11 @@ test-buildah: build ## Compare what some 30 Dockerfiles give with what buildah m
 test-install: build ## The package in the lab, the tarball, go install and Packer's image; RUN=regexp
 	@$(need) test-install
 	$(with_guests) KILN_TEST_INSTALL=1 go test -v -timeout 2h -run '$(or $(RUN),.)' ./test/install
+
+test-examples: build ## Build and try docs/examples; compiles the tuned kernel if need be
+	@$(need) test kernel
+	bin/kiln kernel build
+	$(with_guests) KILN_TEST_EXAMPLES=1 go test -v -timeout 2h -run 'Examples/$(RUN)' ./test/e2e
 
 test-huge: go-version ## Convert a 20 GiB image; needs 41 GiB of disk
 	@$(need) run
