@@ -46,7 +46,7 @@ func TestFirstBoot(t *testing.T) {
 		echo "failed units: $(systemctl --failed --no-legend)."
 		echo "verify: $(systemd-analyze verify --man=no /usr/lib/systemd/system/{kiln*.*[^d],var-lib-kiln.mount} 2>&1)."
 		echo "nx_huge_pages=$(cat /sys/module/kvm/parameters/nx_huge_pages)"`),
-		"rack-1\n", "from the partner", "Read-only file system", "verified", im.rootHash, "reflink=1", "root L ",
+		"rack-1\n", "from the partner", "Read-only file system", "verified", im.RootHash, "reflink=1", "root L ",
 		"failed units: .", "verify: .", "nx_huge_pages=never")
 
 	var findings []doctor.Finding

@@ -1,6 +1,9 @@
 package appliance
 
 import (
+	"cmp"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -12,6 +15,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/imagebuild/host"
+	"github.com/kilnvm/kiln/internal/bootslot"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 )
 
@@ -32,25 +36,29 @@ func emulatedArgs(t *testing.T) string {
 }
 
 // An image is the folder that `kiln host build` wrote.
-type image struct{ dir, rootHash string }
+type image struct {
+	dir string
+	bootslot.Release
+}
 
 func (im image) file(name string) string { return filepath.Join(im.dir, name) }
 
-var images = map[string]image{}
+// shelf holds the images and their keys. With KILN_TEST_IMAGES, it outlasts the run.
+func shelf() string { return cmp.Or(os.Getenv("KILN_TEST_IMAGES"), scratch) }
 
 // build returns the release called version, which is built once in a run. All
 // are signed with one key, unless the flags name another.
 func build(t *testing.T, version string, flags ...string) image {
 	t.Helper()
 	wanted(t)
-	if im, ok := images[version]; ok {
-		return im
+	im := image{dir: filepath.Join(shelf(), "image-"+version)}
+	if _, err := os.Stat(im.file("SHA256SUMS")); err != nil {
+		start := time.Now()
+		output(t, buildCommand(t, im.dir, version, flags...))
+		t.Logf("built %s in %.0f s", version, time.Since(start).Seconds())
 	}
-	start := time.Now()
-	im := image{dir: filepath.Join(scratch, "image-"+version)}
-	im.rootHash = output(t, buildCommand(t, im.dir, version, flags...))
-	t.Logf("built %s in %.0f s", version, time.Since(start).Seconds())
-	images[version] = im
+	described, err := os.ReadFile(im.file("release.json"))
+	must(t, errors.Join(err, json.Unmarshal(described, &im.Release)))
 	return im
 }
 
@@ -75,7 +83,7 @@ func bundle(t *testing.T, version string, flags ...string) string {
 }
 
 func signingKey(t *testing.T, owner string) string {
-	path := filepath.Join(scratch, owner+".pem")
+	path := filepath.Join(shelf(), owner+".pem")
 	_, err := host.EnsureSigningKey(path)
 	must(t, err)
 	return path
