@@ -51,7 +51,7 @@ func describe(disks []Disk) string {
 // List returns this machine's writable disks.
 func List(ctx context.Context) ([]Disk, error) {
 	// lsblk reports what udev has found so far.
-	if _, err := run(ctx, "udevadm", "settle"); err != nil {
+	if _, err := run(ctx, "udevadm", "settle", "--timeout=600"); err != nil {
 		return nil, err
 	}
 	out, err := run(ctx, "lsblk", "--json", "--tree", "--bytes", "--output=PATH,SIZE,LOG-SEC,MODEL,SERIAL,TRAN,TYPE,RO,PARTTYPE,FSTYPE")

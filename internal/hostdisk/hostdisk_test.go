@@ -125,6 +125,9 @@ func TestANewImageKeepsTheDataAndAWipeDoesNot(t *testing.T) {
 	if data := after.Partitions[3]; data.Start*512 != dataStart || data.End != after.LastDataSector() || after.Partitions[0].GUID != before.Partitions[0].GUID {
 		t.Errorf("the table is now %+v, with %+v", after, data)
 	}
+	if _, err := claim(f, d, true); err == nil {
+		t.Error("the data partition was listed twice")
+	}
 
 	must(t, s.Install(d, true))
 	if kept, err := claim(f, d, true); kept || err != nil {

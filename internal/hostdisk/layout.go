@@ -133,6 +133,9 @@ func relistData(f *os.File, diskSize, sector int64) (found bool, err error) {
 	if err != nil {
 		return false, err
 	}
+	if len(table.Partitions) != 3 {
+		return false, fmt.Errorf("the system disk has %d partitions, none of which is known as the data partition; it is left as it is", len(table.Partitions))
+	}
 	const backupTable = 128 * 128 // and its header
 	data := partition(4, dataLabel, dataType, dataStart, diskSize-backupTable-sector-dataStart, sector)
 	return true, writeTable(f, diskSize, sector, table.GUID, append(table.Partitions, data))

@@ -32,7 +32,7 @@ func emulatedArgs(t *testing.T) string {
 	return fmt.Sprintf("tsc_early_khz=%.0f tsc=reliable no_timer_check nowatchdog rcupdate.rcu_cpu_stall_suppress=1 ", bogomips*500) +
 		"mitigations=off init_on_alloc=0 audit=0 cryptomgr.notests kvm.halt_poll_ns=0 loglevel=3 " +
 		"modprobe.blacklist=aesni_intel,ghash_clmulni_intel,sha1_ssse3,sha512_ssse3,crct10dif_pclmul,pcspkr,lpc_ich " +
-		"systemd.journald.forward_to_console=1 systemd.default_timeout_start_sec=600"
+		"systemd.journald.forward_to_console=1 systemd.show_status=0 systemd.service_watchdogs=0 systemd.default_timeout_start_sec=600"
 }
 
 // An image is the folder that `kiln host build` wrote.

@@ -19,6 +19,12 @@ import (
 // serverAddress stands, in a machine's network, for this machine's loopback.
 const serverAddress = "10.0.2.100"
 
+// spared are units that cost an emulated boot much, and play no part in an update.
+var spared = strings.Fields(`kiln-host-console.service systemd-resolved.service systemd-logind.service
+	systemd-networkd-persistent-storage.service dev-hugepages.mount dev-mqueue.mount sys-kernel-debug.mount
+	sys-kernel-tracing.mount sys-kernel-config.mount sys-fs-fuse-connections.mount modprobe@configfs.service
+	modprobe@drm.service modprobe@efi_pstore.service modprobe@fuse.service systemd-pstore.service`)
+
 // options describe a machine.
 type options struct {
 	// disks are files. Each has the serial number diskN.
@@ -32,6 +38,8 @@ type options struct {
 	// runs it, and goes off instead of restarting.
 	ipxe            string
 	tpm, secureBoot bool
+	// lean leaves out the units in spared. It does not work with ipxe.
+	lean bool
 	// qemu holds further arguments.
 	qemu []string
 }
@@ -110,12 +118,21 @@ func (m *machine) arguments(t *testing.T, usr string) []string {
 			"-device", fmt.Sprintf("virtio-blk-pci,drive=disk%d,serial=disk%[1]d", i))
 	}
 	if m.config != "" {
-		args = append(args, "-smbios", "type=11,value=io.systemd.credential.binary:kiln.host="+base64.StdEncoding.EncodeToString([]byte(m.config)))
+		args = append(args, credential("kiln.host", m.config)...)
+	}
+	// A sound trial can outlast the usual limit on a busy machine.
+	args = append(args, credential("systemd.unit-dropin.kiln-trial-deadline.timer", "[Timer]\nOnStartupSec=\nOnStartupSec=1h\n")...)
+	if m.lean {
+		args = append(args, "-smbios", "type=11,value=io.systemd.stub.kernel-cmdline-extra=systemd.mask="+strings.Join(spared, " systemd.mask="))
 	}
 	if m.tpm {
 		args = append(args, startTPM(t, m.dir)...)
 	}
 	return append(args, m.qemu...)
+}
+
+func credential(name, text string) []string {
+	return []string{"-smbios", "type=11,value=io.systemd.credential.binary:" + name + "=" + base64.StdEncoding.EncodeToString([]byte(text))}
 }
 
 func (m *machine) powerOn(t *testing.T) {
@@ -159,7 +176,7 @@ func (m *machine) console() string {
 // await repeats check until it returns nil.
 func (m *machine) await(t *testing.T, what string, check func() error) {
 	t.Helper()
-	for start := time.Now(); ; time.Sleep(time.Second) {
+	for start := time.Now(); ; time.Sleep(2 * time.Second) {
 		off, err := m.isOff(), check()
 		if err == nil {
 			t.Logf("%s: after %.0f s", what, time.Since(start).Seconds())

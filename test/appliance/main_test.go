@@ -15,7 +15,7 @@ import (
 )
 
 // patience bounds each wait. An emulated boot on a busy machine is slow.
-const patience = 10 * time.Minute
+const patience = 20 * time.Minute
 
 // relayVerb is the first argument when QEMU runs this program as a relay.
 const relayVerb = "relay-to-loopback"

@@ -61,7 +61,7 @@ func (m *machine) awaitBase(t *testing.T) {
 	t.Helper()
 	m.await(t, "the template base", func() error {
 		// QEMU accepts a connection whether or not the machine will.
-		ctx, cancel := context.WithTimeout(t.Context(), 15*time.Second)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		_, err := m.client.GetTemplate(ctx, api.DefaultTemplate)
 		return err

@@ -16,6 +16,13 @@ import (
 // releaseA is the small image from which most tests start.
 func releaseA(t *testing.T) image { return small(t, "A", "raw,netboot") }
 
+// leanA is serving for a test that reboots many times.
+func leanA(t *testing.T) *machine {
+	m := boot(t, options{disks: []string{newDisk(t, releaseA(t).file("kiln.raw"), 32<<30)}, config: hostConfig(""), lean: true})
+	m.awaitBase(t)
+	return m
+}
+
 // A witness is a sandbox with a process, and with a file that is only in memory.
 type witness struct{ id, state string }
 
@@ -54,7 +61,7 @@ func (w witness) survives(t *testing.T, m *machine) {
 func (m *machine) awaitSlots(t *testing.T, want string) {
 	t.Helper()
 	m.await(t, want, func() error {
-		ctx, cancel := context.WithTimeout(t.Context(), 15*time.Second)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		h, err := m.client.Host(ctx)
 		if err != nil {
@@ -70,7 +77,7 @@ func (m *machine) awaitSlots(t *testing.T, want string) {
 
 func TestUpdates(t *testing.T) {
 	b, c := bundle(t, "B"), bundle(t, "C")
-	m := serving(t, releaseA(t), "")
+	m := leanA(t)
 	paused, running := m.newWitness(t), m.newWitness(t)
 	m.mustKiln(t, "pause", paused.id)
 	const identity = "cat /etc/machine-id /var/lib/kiln/system/ssh/host_key.pub"
@@ -95,8 +102,23 @@ func TestUpdates(t *testing.T) {
 	}
 }
 
+// badBundles returns updates that must not take.
+func badBundles(t *testing.T) (stranger, brokenNode, brokenJailer string) {
+	wanted(t)
+	stranger = bundle(t, "stranger", "--signing-key", signingKey(t, "stranger"))
+	brokenNode = bundle(t, "broken-node", "--files", files(t, map[string]string{
+		"usr/bin/kiln": "#!/bin/sh\nexit 1\n",
+		"etc/systemd/system/kiln-trial-deadline.timer.d/soon.conf": "[Timer]\nOnStartupSec=\nOnStartupSec=30s\n",
+	}))
+	brokenJailer = bundle(t, "broken-jailer", "--files", files(t, map[string]string{
+		"usr/bin/jailer": "#!/bin/sh\n[ \"$1\" = --version ] && firecracker --version | sed s/Firecracker/Jailer/\n",
+	}))
+	return stranger, brokenNode, brokenJailer
+}
+
 func TestFailedUpdates(t *testing.T) {
-	m := serving(t, releaseA(t), "")
+	stranger, brokenNode, brokenJailer := badBundles(t)
+	m := leanA(t)
 	w := m.newWitness(t)
 	open := func(t *testing.T, path string) *os.File {
 		f, err := os.OpenFile(path, os.O_RDWR, 0)
@@ -118,7 +140,7 @@ func TestFailedUpdates(t *testing.T) {
 	}
 
 	t.Run("signature", func(t *testing.T) {
-		out, err := m.kiln(t, "host", "update", bundle(t, "stranger", "--signing-key", signingKey(t, "stranger")))
+		out, err := m.kiln(t, "host", "update", stranger)
 		if contains(t, "the refusal", out, "signature"); err == nil {
 			t.Error("the update succeeded")
 		}
@@ -140,17 +162,12 @@ func TestFailedUpdates(t *testing.T) {
 	})
 
 	t.Run("node", func(t *testing.T) {
-		stage(t, bundle(t, "broken-node", "--files", files(t, map[string]string{
-			"usr/bin/kiln": "#!/bin/sh\nexit 1\n",
-			"etc/systemd/system/kiln-trial-deadline.timer.d/soon.conf": "[Timer]\nOnStartupSec=30s\n",
-		})))
+		stage(t, brokenNode)
 		returns(t, "broken-node", "has not run a sandbox in time")
 	})
 
 	t.Run("sandbox", func(t *testing.T) {
-		stage(t, bundle(t, "broken-jailer", "--files", files(t, map[string]string{
-			"usr/bin/jailer": "#!/bin/sh\n[ \"$1\" = --version ] && firecracker --version | sed s/Firecracker/Jailer/\n",
-		})))
+		stage(t, brokenJailer)
 		returns(t, "broken-jailer", "has failed its trial")
 	})
 
