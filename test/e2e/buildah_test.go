@@ -58,6 +58,9 @@ func readComparison(t *testing.T, text string, places *strings.Replacer) compari
 // quickComparisons are those that `make test-all` has time for.
 var quickComparisons = []string{"add-archives", "copy-folders", "multi-stage"}
 
+// bud has buildah build as Docker does, with no container runtime.
+var bud = []string{"bud", "--isolation=chroot", "--format=docker", "--cap-add=MKNOD", "--identity-label=false", "--tls-verify=false"}
+
 func TestDockerfilesGiveWhatBuildahGives(t *testing.T) {
 	testenv.Slow(t)
 	if os.Geteuid() != 0 {
@@ -86,7 +89,9 @@ func TestDockerfilesGiveWhatBuildahGives(t *testing.T) {
 	storage := t.TempDir()
 	buildah := func(t *testing.T, args ...string) string {
 		t.Helper()
-		return output(t, "", testenv.Program(t, "buildah"), append([]string{"--storage-driver=vfs", "--root=" + storage + "/root", "--runroot=" + storage + "/run"}, args...)...)
+		return output(t, "", "env", append([]string{
+			"TMPDIR=" + storage, testenv.Program(t, "buildah"), "--storage-driver=vfs", "--root=" + storage + "/root", "--runroot=" + storage + "/run",
+		}, args...)...)
 	}
 
 	for _, file := range must(fs.Glob(comparisons, "testdata/dockerfiles/*.txt"))(t) {
@@ -102,12 +107,13 @@ func TestDockerfilesGiveWhatBuildahGives(t *testing.T) {
 			files := project(t, map[string]string{"ours": c["Dockerfile"], "theirs": cmp.Or(c["buildah"], c["Dockerfile"])})
 			flags := strings.Fields(c["flags"])
 
-			buildah(t, slices.Concat([]string{"bud", "--isolation=chroot", "--format=docker", "--identity-label=false", "--tls-verify=false", "-t", name, "-f", files + "/theirs"}, flags, []string{dir})...)
-			container := buildah(t, "from", "--pull=never", name)
+			image := "localhost/case:" + name
+			buildah(t, slices.Concat(bud, []string{"-t", image, "-f", files + "/theirs"}, flags, []string{dir})...)
+			container := buildah(t, "from", "--pull=never", image)
 			var theirs struct {
 				Docker struct{ Config api.ImageConfig }
 			}
-			check(t, json.Unmarshal([]byte(buildah(t, "inspect", "--type=image", name)), &theirs))
+			check(t, json.Unmarshal([]byte(buildah(t, "inspect", "--type=image", image)), &theirs))
 			want := describeImage(t, buildah(t, "mount", container), theirs.Docker.Config)
 
 			for i, flag := range flags {
