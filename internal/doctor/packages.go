@@ -52,9 +52,12 @@ var needs = map[Need]struct {
 // provides says how to tell that a Debian package, or its like from elsewhere,
 // is there. For a package that is not listed, dpkg is asked.
 var provides = map[string]func() bool{
+	"attr":            program("setfattr"),
 	"bc":              program("bc"),
 	"bison":           program("bison"),
+	"buildah":         program("buildah"),
 	"busybox-static":  staticProgram("busybox"),
+	"bzip2":           program("bzip2"),
 	"ca-certificates": file("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"),
 	"docker-registry": program("docker-registry"),
 	"e2fsprogs":       program("mke2fs"),
