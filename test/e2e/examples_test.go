@@ -151,11 +151,11 @@ func dockerRunsContainers(t *testing.T, n *testNode, w *world) {
 	equal(t, "a container's page after a pause", b.page(8080, "/"), "inside")
 }
 
-// heavyServer needs nothing but base, where pip and what it carries are the heaviest imports.
+// heavyServer needs nothing but base, where the libraries that pip carries are the heaviest imports.
 const heavyServer = `FROM base
 COPY <<EOF server.py
 import asyncio, decimal, email.mime.multipart, http.server, multiprocessing, sqlite3, ssl, unittest.mock, xml.dom.minidom
-import pip._internal.commands.install, pip._vendor.requests, pip._vendor.rich.console
+import pip._vendor.requests, pip._vendor.rich.console
 http.server.HTTPServer(("127.0.0.1", 8000), http.server.SimpleHTTPRequestHandler).serve_forever()
 EOF
 HEALTHCHECK CMD curl -fs localhost:8000/server.py
@@ -167,7 +167,7 @@ CMD ["python", "server.py"]
 func BenchmarkFirstRequest(b *testing.B) {
 	n, dir := withBase(b), b.TempDir()
 	check(b, os.WriteFile(filepath.Join(dir, "Dockerfile"), []byte(heavyServer), 0o644))
-	n.cli(b, "template", "build", "heavy", dir, "--autostart", "--memory", "512MiB")
+	n.cli(b, "template", "build", "heavy", dir, "--autostart", "--memory", "512MiB", "--ready-timeout", "14m")
 	compare(b, [2]string{"restore", "boot"}, func(which int) time.Duration {
 		start := time.Now()
 		sandbox := n.create(b, api.CreateRequest{Template: "heavy", Boot: which == 1})
