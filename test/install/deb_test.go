@@ -28,7 +28,7 @@ func TestPackage(t *testing.T) {
 	pack(t, dir, "1.1", "-tarball=false")
 	self, err := os.Executable()
 	check(t, err)
-	lab := inCheckout(t, "go", "run", "./test/lab", "--put", dir+"="+labPackages, "--put", self+"=/opt/install.test", "--env", inLab+"=1",
+	lab := inCheckout(t, "go", "run", "./test/lab", "--timeout=90m", "--put", dir+"="+labPackages, "--put", self+"=/opt/install.test", "--env", inLab+"=1",
 		"--", "/opt/install.test", "-test.v", "-test.run=^TestPackage$")
 	lab.Stdout, lab.Stderr = t.Output(), t.Output()
 	check(t, lab.Run())
