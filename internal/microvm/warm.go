@@ -32,7 +32,7 @@ func (vm *VM) rehearse(ctx context.Context) {
 		return
 	}
 	defer stream.Close()
-	for stream.Receive() { //nolint:revive // only the end matters
+	for stream.Receive() {
 	}
 }
 

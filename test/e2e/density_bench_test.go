@@ -49,7 +49,7 @@ func BenchmarkMemoryReturn(b *testing.B) {
 	check(b, n.Input(b.Context(), sandbox.ID, process.ID, strings.NewReader("\n"), true))
 	time.Sleep(30 * time.Second)
 	after := held()
-	for b.Loop() { //nolint:revive // one sample takes long enough
+	for b.Loop() {
 	}
 	b.ReportMetric((full-before)/1024, "taken-MiB")
 	b.ReportMetric((full-after)/(full-before), "returned")

@@ -3,7 +3,6 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -184,13 +183,10 @@ func TestACreateReportsItsPhases(t *testing.T) {
 	equal(t, "the phases", strings.Join(names, " "), "origin admit disks queue prefetch slot vmm connect wake commit")
 	equal(t, "the phases of a repeat", n.create(t, request).Phases, "")
 
-	for key, want := range map[string]string{n.key: `kiln_create_phase_seconds_bucket{phase="wake",started_from="snapshot"`, "": string(api.CodeUnauthorized)} {
-		get := must(http.NewRequestWithContext(t.Context(), http.MethodGet, n.url+"/metrics", nil))(t)
-		get.Header.Set("Authorization", "Bearer "+key)
-		response := must(http.DefaultClient.Do(get))(t)
-		wantText(t, string(must(io.ReadAll(response.Body))(t)), want)
-		check(t, response.Body.Close())
-	}
+	wantText(t, n.ask(t, n.key, http.MethodGet, "/metrics", "").body, `kiln_create_phase_seconds_bucket{phase="wake",started_from="snapshot"`)
+	equal(t, "the metrics with no key", n.ask(t, "", http.MethodGet, "/metrics", "").status, http.StatusUnauthorized)
+	tenant := n.customer(t, "curious", api.Quota{})
+	equal(t, "the metrics for a tenant", n.ask(t, tenant.key, http.MethodGet, "/metrics", "").status, http.StatusForbidden)
 }
 
 func TestTheWorkingSetIsRecordedAndPassedOn(t *testing.T) {
