@@ -84,11 +84,15 @@ func (h *Host) KeepSpares(ctx context.Context, count int, report func(error)) {
 		case <-ctx.Done():
 		}
 	}
+	var releasing sync.WaitGroup
 	for p := h.spares.take(); p != nil; p = h.spares.take() {
-		if err := p.slot.Release(); err != nil {
-			report(err)
-		}
+		releasing.Go(func() {
+			if err := p.slot.Release(); err != nil {
+				report(err)
+			}
+		})
 	}
+	releasing.Wait()
 }
 
 func (h *Host) addSpare(ctx context.Context) error {
