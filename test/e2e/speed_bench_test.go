@@ -156,7 +156,7 @@ func BenchmarkForkOf20(b *testing.B) {
 func BenchmarkGenerations(b *testing.B) {
 	n, _ := baseNode(b, withoutPool)
 	live := func(sandbox box) time.Duration {
-		sandbox.sh("head -c 4M /dev/urandom >/dev/shm/data && cp /dev/shm/data /root/data")
+		sandbox.sh("head -c 4M /dev/urandom >/dev/shm/data && cp /dev/shm/data /var/tmp/data")
 		n.awaitSpares(b)
 		defer sandbox.resume()
 		return timed(func() { sandbox.pause(api.PauseRequest{}) })

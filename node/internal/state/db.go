@@ -44,6 +44,7 @@ type DB struct {
 	bolt *bbolt.DB
 
 	committing sync.Mutex
+	lastSealed string // the key of the last resting meter that was; guarded by committing
 	mu         sync.Mutex
 	next       *batch        // what the next commit will hold
 	changed    chan struct{} // closed and replaced by each commit

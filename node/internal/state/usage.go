@@ -1,6 +1,7 @@
 package state
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -165,12 +166,43 @@ func (db *DB) AddEgress(sent map[Subject]int64) error {
 	})
 }
 
-// SealUsage ends every span at this instant, and puts them all in the outbox as the
-// batches that group makes of them.
+// MaxRestingSealed is how many meters of stored bytes alone one round seals. Beyond
+// that they take turns, since creates wait for a round to be committed.
+const MaxRestingSealed = 250
+
+// dueMeters returns the meters of all that runs, and those of the rest whose turn it is.
+func (db *DB) dueMeters(tx *bbolt.Tx) (due []Span, err error) {
+	var running, next, again [][]byte
+	_ = tx.Bucket(metersBucket).ForEach(func(key, content []byte) error {
+		switch {
+		case bytes.Contains(content, []byte(`"cpus":`)):
+			running = append(running, content)
+		case string(key) > db.lastSealed && len(next) < MaxRestingSealed:
+			next = append(next, content)
+		case string(key) <= db.lastSealed && len(again) < MaxRestingSealed:
+			again = append(again, content)
+		}
+		return nil
+	})
+	resting := append(next, again...)
+	for _, content := range append(running, resting[:min(len(resting), MaxRestingSealed)]...) {
+		var span Span
+		if err := json.Unmarshal(content, &span); err != nil {
+			return nil, fmt.Errorf("a record in %s is damaged: %w", metersBucket, err)
+		}
+		if due = append(due, span); span.CPUs == 0 {
+			db.lastSealed = span.key()
+		}
+	}
+	return due, nil
+}
+
+// SealUsage ends the spans that are due at this instant, and puts all that have ended
+// in the outbox as the batches that group makes of them.
 func (db *DB) SealUsage(group func([]Span) []Batch) error {
 	return db.updateUsage(func(tx *bbolt.Tx) error {
 		now := db.Now().UTC()
-		meters, err := readAll[Span](tx, metersBucket)
+		meters, err := db.dueMeters(tx)
 		for _, open := range meters {
 			err = errors.Join(err, turn(tx, open.Subject, open, open.Level, now))
 		}
