@@ -17,11 +17,14 @@ func sandboxPath(id string, below ...string) []string {
 
 // CreateSandbox returns once a command can run in the new sandbox.
 func (c *Client) CreateSandbox(ctx context.Context, r CreateRequest) (*Sandbox, error) {
+	return c.start(ctx, request{method: http.MethodPost, path: []string{"sandboxes"}, value: r, key: r.IdempotencyKey})
+}
+
+// start makes a call whose answer has phases.
+func (c *Client) start(ctx context.Context, r request) (*Sandbox, error) {
 	var phases string
-	sandbox, err := call[Sandbox](ctx, c, request{
-		method: http.MethodPost, path: []string{"sandboxes"}, value: r, key: r.IdempotencyKey,
-		answered: func(header http.Header) { phases = header.Get("Server-Timing") },
-	})
+	r.answered = func(header http.Header) { phases = header.Get("Server-Timing") }
+	sandbox, err := call[Sandbox](ctx, c, r)
 	if err == nil {
 		sandbox.Phases = phases
 	}
@@ -101,7 +104,7 @@ func (c *Client) Pause(ctx context.Context, id string, r PauseRequest) (*Sandbox
 
 // Resume starts a paused sandbox again.
 func (c *Client) Resume(ctx context.Context, id string, r ResumeRequest) (*Sandbox, error) {
-	return call[Sandbox](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "resume"), value: r})
+	return c.start(ctx, request{method: http.MethodPost, path: sandboxPath(id, "resume"), value: r})
 }
 
 // DropCache takes a paused sandbox's files out of the host's memory, for measuring a

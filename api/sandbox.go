@@ -58,7 +58,7 @@ type Sandbox struct {
 	Durability  Durability      `json:"durability,omitempty" doc:"Of a paused sandbox: local or stored."`
 	Failure     *Failure        `json:"failure,omitempty"`
 
-	// Phases is the Server-Timing header of the create that returned this value.
+	// Phases is the Server-Timing header of the create or resume that returned this value.
 	Phases string `json:"-"`
 }
 

@@ -86,13 +86,17 @@ func (s *session) timeCreate(ctx context.Context, pool bool, misses *int) error 
 	if pool != (sandbox.StartedFrom == api.StartedFromPool) {
 		*misses++
 	} else {
-		s.add("create"+suffix, created)
-		for _, p := range phase.Parse(sandbox.Phases) {
-			s.add("create"+suffix+"/"+p.Name, p.Duration)
-		}
+		s.addStart("create"+suffix, created, sandbox)
 		s.add("first-command"+suffix, finished)
 	}
 	return s.client.DeleteSandbox(ctx, sandbox.ID)
+}
+
+func (s *session) addStart(name string, took time.Duration, started *api.Sandbox) {
+	s.add(name, took)
+	for _, p := range phase.Parse(started.Phases) {
+		s.add(name+"/"+p.Name, p.Duration)
+	}
 }
 
 func (s *session) bursts(ctx context.Context) error {

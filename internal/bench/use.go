@@ -52,11 +52,13 @@ func (s *session) pauses(ctx context.Context) error {
 			if err := cmp.Or(err, whilePaused()); err != nil {
 				return err
 			}
-			err = s.time(name, func() error {
-				_, err := s.client.Resume(ctx, sandbox.ID, api.ResumeRequest{})
+			start := time.Now()
+			resumed, err := s.client.Resume(ctx, sandbox.ID, api.ResumeRequest{})
+			if err != nil {
 				return err
-			})
-			return cmp.Or(err, s.exec(ctx, sandbox.ID))
+			}
+			s.addStart(name, time.Since(start), resumed)
+			return s.exec(ctx, sandbox.ID)
 		}
 	}
 	// A file that was just cloned is not in the page cache, until its upload has read it.

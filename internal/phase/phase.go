@@ -36,6 +36,11 @@ func Start(ctx context.Context) (context.Context, *Timer) {
 // Whole keeps what runs under the returned context from ending phases of ctx.
 func Whole(ctx context.Context) context.Context { return context.WithValue(ctx, timerKey{}, nil) }
 
+// Carry gives ctx the timer of another context, if that has one.
+func Carry(ctx, from context.Context) context.Context {
+	return context.WithValue(ctx, timerKey{}, from.Value(timerKey{}))
+}
+
 // End names the time since the last phase ended, if ctx has a timer.
 func End(ctx context.Context, name string) {
 	if t, ok := ctx.Value(timerKey{}).(*Timer); ok {

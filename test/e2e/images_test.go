@@ -70,7 +70,8 @@ func TestImagesWithoutTheExpectedPrograms(t *testing.T) {
 		"no-shell": {img.HostFile("date", program)},
 	} {
 		t.Run(name, func(t *testing.T) {
-			must(n.bake(t, api.BuildRequest{Name: name}, img.New(layer).Archive(t)))(t)
+			must(n.bake(t, api.BuildRequest{Name: name + "-image"}, img.New(layer).Archive(t)))(t)
+			n.build(t, name, project(t, map[string]string{"Dockerfile": "FROM " + name + "-image\nRUN [\"/date\"]\n"}))
 			b := n.create(t, api.CreateRequest{Template: name})
 			wantRightTime(b, "/date")
 			check(t, n.WriteFile(t.Context(), b.ID, "/tmp/f", strings.NewReader("content")))

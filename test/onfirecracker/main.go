@@ -137,7 +137,9 @@ func (s suite) prepare(ctx context.Context) error {
 		{"build", "-ldflags=-s -w", "-o", s.bin, "./cmd/...", "./test/lab"},
 		{"test", "-c", "-o", s.bin, "./test/e2e", "./internal/microvm"},
 	} {
-		if output, err := exec.CommandContext(ctx, "go", args...).CombinedOutput(); err != nil {
+		build := exec.CommandContext(ctx, "go", args...)
+		build.Env = append(os.Environ(), "CGO_ENABLED=0") // a guest has no C library for its agent
+		if output, err := build.CombinedOutput(); err != nil {
 			return fmt.Errorf("go %s: %w\n%s", args[0], err, output)
 		}
 	}

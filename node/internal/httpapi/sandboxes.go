@@ -64,7 +64,12 @@ func (s *Server) sandboxRoutes() {
 
 	transition(s, route{pattern: "PATCH " + sandboxPath, id: "update-sandbox", summary: "Change labels and life cycle"}, s.Sandboxes.Update)
 	transition(s, route{pattern: "POST " + sandboxPath + "/pause", id: "pause-sandbox", summary: "Pause a sandbox"}, s.Sandboxes.Pause)
-	transition(s, route{pattern: "POST " + sandboxPath + "/resume", id: "resume-sandbox", summary: "Resume a sandbox"}, s.Sandboxes.Resume)
+	register(s, route{pattern: "POST " + sandboxPath + "/resume", id: "resume-sandbox", summary: "Resume a sandbox"},
+		func(ctx context.Context, in *toSandbox[api.ResumeRequest]) (*startedSandbox, error) {
+			ctx, timer := phase.Start(ctx)
+			resumed, err := s.Sandboxes.Resume(ctx, tenant(ctx), in.ID, orZero(in.Body))
+			return &startedSandbox{timer.Phases.String(), resumed}, err
+		})
 	transition(s, route{pattern: "POST " + sandboxPath + "/rollback", id: "roll-back-sandbox", summary: "Go back to a checkpoint"}, s.Sandboxes.Rollback)
 
 	register(s, route{pattern: "POST " + sandboxPath + "/fork", id: "fork-sandbox", summary: "Make copies of a sandbox", status: http.StatusCreated},
@@ -85,12 +90,12 @@ type createSandbox struct {
 	Body *api.CreateRequest
 }
 
-type createdSandbox struct {
-	Phases string `header:"Server-Timing" doc:"The create's phases in order, in milliseconds. A repeat has none."`
+type startedSandbox struct {
+	Phases string `header:"Server-Timing" doc:"The start's phases in order, in milliseconds. A repeat has none."`
 	Body   api.Sandbox
 }
 
-func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*createdSandbox, error) {
+func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*startedSandbox, error) {
 	request := orZero(in.Body)
 	request.IdempotencyKey = in.Key
 	ctx, timer := phase.Start(ctx)
@@ -98,7 +103,7 @@ func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*created
 	if err == nil && timer.Phases != nil {
 		s.metrics.Created(created.StartedFrom, timer.Phases)
 	}
-	return &createdSandbox{timer.Phases.String(), created}, err
+	return &startedSandbox{timer.Phases.String(), created}, err
 }
 
 type listSandboxes struct {

@@ -172,6 +172,7 @@ func (m *Manager) relaunch(ctx context.Context, sb *sandbox, from source, starte
 		return err
 	}
 	crashpoint.Reach(crashpoint.ResumeClaimed)
+	phase.End(ctx, "claim")
 	c.record = sb.get().Clone()
 	if c.vm, err = m.launch(ctx, &u, c.record, from); err != nil {
 		return err
@@ -181,5 +182,6 @@ func (m *Manager) relaunch(ctx context.Context, sb *sandbox, from source, starte
 		return err
 	}
 	u.Keep()
+	phase.End(ctx, "commit")
 	return nil
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/crashpoint"
+	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -61,8 +62,8 @@ func (sb *sandbox) setPausing(pausing bool) {
 
 // Resume returns once the sandbox can run a command.
 func (m *Manager) Resume(ctx context.Context, tenant, id string, request api.ResumeRequest) (view api.Sandbox, err error) {
-	_, err = m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
-		err := m.resume(ctx, sb, request.Boot, "")
+	_, err = m.operate(ctx, tenant, id, func(life context.Context, sb *sandbox) error {
+		err := m.resume(phase.Carry(life, ctx), sb, request.Boot, "")
 		view = sb.get().View()
 		return err
 	})
@@ -87,6 +88,7 @@ func (m *Manager) resume(ctx context.Context, sb *sandbox, boot bool, reason str
 		defer release()
 		from = opened
 	}
+	phase.End(ctx, "origin")
 	return m.relaunch(ctx, sb, from, crashpoint.ResumeStarted, change{events: event(api.EventResumed, reason), committed: crashpoint.ResumeCommitted})
 }
 
