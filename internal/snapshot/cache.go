@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -55,11 +56,7 @@ func (s *Snapshot) Prefetch() {
 	}
 	defer memory.Close()
 	fd, last := int(memory.Fd()), s.WorkingSet[len(s.WorkingSet)-1]
-	cached := func(run [2]uint32) bool {
-		n, _ := unix.Preadv2(fd, [][]byte{{0}}, int64(run[0])*blockSize, unix.RWF_NOWAIT)
-		return n == 1
-	}
-	if cached(s.WorkingSet[len(s.WorkingSet)/2]) && cached(last) {
+	if cached(fd, s.WorkingSet[len(s.WorkingSet)/2][0]) && cached(fd, last[0]) {
 		return
 	}
 	// The kernel cuts one request short at the device's read-ahead size, at least this.
@@ -71,6 +68,19 @@ func (s *Snapshot) Prefetch() {
 		}
 	}
 	_, _ = memory.ReadAt([]byte{0}, (int64(last[0])+int64(last[1]))*blockSize-1) // waits for the last
+}
+
+// cached asks about a block's first page. A read that may not wait would not do: it
+// brings the page in, and a quick disk answers before it has returned.
+func cached(fd int, block uint32) bool {
+	page, err := unix.Mmap(fd, int64(block)*blockSize, 1, unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
+		return false
+	}
+	defer unix.Munmap(page) //nolint:errcheck // it is mapped
+	var resident byte
+	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&page[0])), 1, uintptr(unsafe.Pointer(&resident)))
+	return errno == 0 && resident&1 != 0
 }
 
 // DropCache takes the snapshot's own files out of the host's page cache, as a week of
