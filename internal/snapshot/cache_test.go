@@ -37,7 +37,7 @@ func TestPrefetchReadsAWorkingSetThatIsNotCached(t *testing.T) {
 	if check(s.DropCache()); cached(fd, 100) {
 		t.Skip("the temporary folder is in memory, so nothing leaves the cache")
 	}
-	if cached(fd, 500) || cached(fd, 500) {
+	if _ = cached(fd, 500); cached(fd, 500) {
 		t.Error("asking about a page brought it in")
 	}
 	s.Prefetch()

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/bench"
+	"github.com/kilnvm/kiln/internal/clone"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -48,6 +49,22 @@ func Floor(s *snapshot.Snapshot, slots *vmm.Slots, driver vmm.Driver, firecracke
 		end := u
 		u.Keep()
 		return run, end.Run, nil
+	}}
+}
+
+// CopiedFloor is Floor with a fresh copy of Firecracker for each VM, as the jailer makes
+// one. The copying is not timed. It shows what it costs to run code that no cache has seen.
+func CopiedFloor(s *snapshot.Snapshot, slots *vmm.Slots, firecracker, dir string) bench.Baseline {
+	return bench.Baseline{Name: "floor-copied", Prepare: func(ctx context.Context) (func(context.Context) error, func(), error) {
+		copied := filepath.Join(dir, "copied")
+		_ = os.Remove(copied)
+		if err := errors.Join(clone.Path(copied, firecracker), os.Chmod(copied, 0o755)); err != nil {
+			return nil, nil, err
+		}
+		if _, err := os.ReadFile(copied); err != nil { // into the page cache
+			return nil, nil, err
+		}
+		return Floor(s, slots, nil, copied).Prepare(ctx)
 	}}
 }
 

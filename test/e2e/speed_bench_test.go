@@ -57,7 +57,9 @@ func baselines(b *testing.B, s *snapshot.Snapshot) []bench.Baseline {
 	}
 	binary, jails := must(hostinfo.FindFirecracker(""))(b), must(os.MkdirTemp("", "j"))(b)
 	b.Cleanup(func() { check(b, os.RemoveAll(jails)) })
-	return []bench.Baseline{baseline.Floor(s, host.Slots, nil, binary.Path), baseline.Stock(s, binary, jails)}
+	return []bench.Baseline{
+		baseline.Floor(s, host.Slots, nil, binary.Path), baseline.CopiedFloor(s, host.Slots, binary.Path, jails), baseline.Stock(s, binary, jails),
+	}
 }
 
 // BenchmarkNode prints `kiln bench`'s table, with the baselines taking turns with the
@@ -81,6 +83,7 @@ func BenchmarkNode(b *testing.B) {
 	first, floor := report.Find("first-command"), report.Find("first-command-floor")
 	for name, pair := range map[string][2]float64{
 		"first/floor":    {first.P50, floor.P50},
+		"first/copied":   {first.P50, report.Find("first-command-floor-copied").P50},
 		"first/stock":    {first.P50, report.Find("first-command-stock").P50},
 		"pool/floor":     {report.Find("first-command-pool").P50, floor.P50},
 		"p90/p50":        {first.P90, first.P50},
