@@ -55,14 +55,12 @@ test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp pic
 	@$(need) test-all lab
 	go run ./test/onfirecracker -run '$(or $(RUN),.)' -skip '$(or $(SKIP),^$$)'
 
-# What takes longest in the lab, or depends least on the VMM.
-long_in_lab := Twenty|RandomMoments|Concurrent|Capped|Pressure|FullDisk|Retention|Moves|StockKernel|CPUTemplate|DeadReader
-long_in_lab := $(long_in_lab)|TestADockerfile(Rebuild|Build|Starts|Fetches|sPrivate)
-long_in_lab := $(long_in_lab)|RandomNumbers|SecretsInUse|Tenants|OperatorsBase|Usage|CLILifeCycle|Limits|Listeners
-long_in_lab := $(long_in_lab)|CatalogKeeps|PushAndPull|ASizeIsBaked
+# What depends most on the VMM, and is quick in the lab.
+short_in_lab := Conformance|RunsPython|TestCommands|TestFork|TestCheckpoints|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM
+short_in_lab := $(short_in_lab)|TestEgress$$$$|Placeholders|PooledGuest|WorkingSet|ADockerfileKeeps|PushAndPull
 
 test-lab-short: ## The part of that which fits in CI
-	$(MAKE) --no-print-directory test-lab SKIP='$(long_in_lab)'
+	$(MAKE) --no-print-directory test-lab RUN='$(short_in_lab)'
 
 soaked := NoOutputIsLost|ClockIsRight|RoundsOf|TestFork|RandomNumbers|Generations|SurvivesExhaustion|Concurrent
 

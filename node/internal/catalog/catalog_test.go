@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/admission"
@@ -43,9 +44,11 @@ func newShelf(t testing.TB) *shelf {
 	t.Cleanup(func() { _ = db.Close() })
 	snapshots, err := library.New(filepath.Join(dir, "snapshots"), db.NodeID, nil, log)
 	s.check(err)
+	steps, err := dockerfile.OpenCache(filepath.Join(dir, "steps"), 1<<20)
+	s.check(err)
 	meter := admission.Meter{DataDir: dir}
 	s.open(Config{
-		DB: db, Library: snapshots, Log: log, Host: &microvm.Host{Driver: idleDriver{}},
+		DB: db, Library: snapshots, Steps: steps, Log: log, Host: &microvm.Host{Driver: idleDriver{}},
 		Gate: admission.New(admission.Policy{DiskReserve: 1}, meter.Measure), UnusedSize: 1 << 30, MaxSizes: 2,
 	})
 	_, err = s.Tenants.Create(api.CreateTenantRequest{Name: "acme"})

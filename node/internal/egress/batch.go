@@ -48,6 +48,14 @@ func (b *batcher) count(n int) {
 	}
 }
 
+// most is how much to move at once.
+func (b *batcher) most() int {
+	if b.moved >= bulk {
+		return largeChunk
+	}
+	return chunk
+}
+
 // setMark also wakes the socket's reader, if that much is there.
 func (b *batcher) setMark(bytes int) {
 	_ = b.socket.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, bytes) })

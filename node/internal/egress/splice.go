@@ -10,12 +10,18 @@ import (
 	"golang.org/x/time/rate"
 )
 
-// chunk is the most that moves at once, and so the burst of a bandwidth limit.
-const chunk = 256 << 10
+const (
+	// chunk is the most that moves at once, and so the burst of a bandwidth limit.
+	chunk = 256 << 10
+	// largeChunk takes its place in a transfer that is far from any limit.
+	largeChunk = 4 * chunk
+)
 
 // portion is how much to move at once under a limit, so that a slow connection flows
 // evenly and does not stall between large chunks.
-func portion(limit *rate.Limiter) int { return int(min(max(limit.Limit()/20, 1<<10), chunk)) }
+func portion(limit *rate.Limiter, most int) int {
+	return int(min(max(limit.Limit()/20, 1<<10), rate.Limit(most)))
+}
 
 // splice moves bytes between two sockets, inside the kernel, until from ends. It calls
 // pace with the size of each chunk before passing it on.
@@ -33,7 +39,7 @@ func splice(to, from *net.TCPConn, limit *rate.Limiter, pace func(int) error) er
 	}
 	batches := batcher{socket: source, threshold: bulk}
 	for {
-		p, n, err := fill(&batches, portion(limit))
+		p, n, err := fill(&batches, portion(limit, batches.most()))
 		if n == 0 {
 			return err
 		}
@@ -64,7 +70,7 @@ func takePipe() (pipe, error) {
 	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
 		return pipe{}, os.NewSyscallError("pipe", err)
 	}
-	_, _ = unix.FcntlInt(uintptr(ends[0]), unix.F_SETPIPE_SZ, chunk) // a smaller one works too
+	_, _ = unix.FcntlInt(uintptr(ends[0]), unix.F_SETPIPE_SZ, largeChunk) // a smaller one works too
 	return pipe{ends[0], ends[1]}, nil
 }
 
