@@ -48,8 +48,20 @@ test: go-version ## The quick tests, with real guests
 test-all: build ## Also the slow suites, and those with a real registry, S3 and Vault
 	@$(need) test-all
 	@test/tools.sh $(cache)/tools weed vault
-	$(with_guests) KILN_TEST_SLOW=1 go test -timeout 60m ./...
-	$(with_guests) KILN_TEST_SLOW=1 CGO_ENABLED=1 go test -race -timeout 30m -run 'Concurrent' ./test/e2e ./node/...
+	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going $(shares)
+
+# The end-to-end suite runs one guest at a time, so two shares of it fit side by side.
+shares := share-e2e-rest share-e2e-a share-packages share-race
+slow_tests := $(with_guests) KILN_TEST_SLOW=1 go test -timeout 60m
+.PHONY: $(shares)
+share-e2e-a:
+	$(slow_tests) -run '^TestA' ./test/e2e
+share-e2e-rest:
+	$(slow_tests) -skip '^TestA' ./test/e2e
+share-packages:
+	$(slow_tests) $$(go list ./... | grep -v '/test/e2e$$')
+share-race:
+	CGO_ENABLED=1 $(slow_tests) -race -run 'Concurrent' ./test/e2e ./node/...
 
 test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp picks tests
 	@$(need) test-all lab
