@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -245,4 +246,13 @@ func (c conformance) confinement(t *testing.T) {
 	if _, err := os.Stat(proc + "/root/etc"); !errors.Is(err, os.ErrNotExist) {
 		t.Errorf("the VMM sees the host's /etc (%v)", err)
 	}
+	timer := func(pid int) bool {
+		return strings.HasPrefix(read(fmt.Sprintf("/proc/%d/comm", pid)), "kvm-pit/")
+	}
+	for start := time.Now(); !slices.ContainsFunc(a.Slot.Cgroup.Processes(), timer); time.Sleep(100 * time.Millisecond) {
+		if time.Since(start) > time.Minute {
+			t.Fatal("the guest's timer thread is outside its cgroup")
+		}
+	}
+	check(t, a.Stop())
 }

@@ -69,6 +69,7 @@ func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate
 	}
 	ctx, cancel := m.slot.Process.Bind(ctx)
 	defer cancel()
+	defer confineTimer(m.slot)
 	if spec.Snapshot == "" {
 		return m.slot.Process.Explain(m.api.boot(ctx, spec.Shape, template))
 	}
@@ -84,6 +85,7 @@ func (d *Driver) Adopt(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error)
 	for _, entry := range entries {
 		if entry.IsDir() && slot.Net != nil {
 			m := newMachine(slot, filepath.Join(slot.Dir, entry.Name(), jailID, "root"))
+			defer confineTimer(slot)
 			// The reply also shows that an earlier node's last call has ended.
 			return m, slot.Process.Explain(m.api.describe(ctx))
 		}
