@@ -23,6 +23,7 @@ type Client struct {
 	base     string // with no slash at the end
 	key      string
 	tenant   string // to act as
+	node     string // to address
 	http     *http.Client
 	patience time.Duration
 }
@@ -148,6 +149,9 @@ func (c *Client) newRequest(ctx context.Context, r request) (*http.Request, erro
 	}
 	if c.tenant != "" {
 		req.Header.Set(TenantHeader, c.tenant)
+	}
+	if c.node != "" {
+		req.Header.Set(NodeHeader, c.node)
 	}
 	if r.mediaType != "" {
 		req.Header.Set("Content-Type", r.mediaType)

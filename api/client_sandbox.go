@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"slices"
 	"strconv"
+	"strings"
 )
 
 func sandboxPath(id string, below ...string) []string {
@@ -48,9 +49,11 @@ func (c *Client) ListSandboxes(ctx context.Context, o ListOptions) (*SandboxList
 	return call[SandboxList](ctx, c, request{method: http.MethodGet, path: []string{"sandboxes"}, query: query})
 }
 
-// Sandboxes yields every sandbox that o selects, fetching pages of o.Limit.
+// Sandboxes yields every sandbox that o selects, fetching pages of o.Limit. If nodes
+// of a fleet did not answer, it yields all the rest and then CodeNodeUnreachable.
 func (c *Client) Sandboxes(ctx context.Context, o ListOptions) iter.Seq2[Sandbox, error] {
 	return sequence(func(emit func(Sandbox) error) error {
+		var unanswered []string
 		for next := o; ; {
 			page, err := c.ListSandboxes(ctx, next)
 			if err != nil {
@@ -61,9 +64,14 @@ func (c *Client) Sandboxes(ctx context.Context, o ListOptions) iter.Seq2[Sandbox
 					return err
 				}
 			}
-			if next.Page = page.NextPage; next.Page == "" {
-				return nil
+			unanswered = slices.Compact(slices.Sorted(slices.Values(append(unanswered, page.Unanswered...))))
+			if next.Page = page.NextPage; next.Page != "" {
+				continue
 			}
+			if unanswered != nil {
+				return Errorf(CodeNodeUnreachable, "the listing may lack sandboxes of the nodes that did not answer: %s; `kiln cluster ls` shows their state", strings.Join(unanswered, ", "))
+			}
+			return nil
 		}
 	})
 }

@@ -110,5 +110,5 @@ func transient(err error, reached bool) bool {
 	if problem.Code == "" { // a proxy, with no node behind it
 		return reached && problem.Status >= http.StatusBadGateway && problem.Status <= http.StatusGatewayTimeout
 	}
-	return problem.Code == CodeInterrupted
+	return problem.Code == CodeInterrupted || reached && problem.Code == CodeNodeUnreachable
 }

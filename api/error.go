@@ -12,6 +12,7 @@ type Error struct {
 	Status int    `json:"status"`
 	Code   Code   `json:"code" doc:"Stable; programs should look at this."`
 	Detail string `json:"detail" doc:"The cause and the remedy, for people."`
+	Retry  Retry  `json:"retry" doc:"Whether to send the same request again: here after a wait, elsewhere, or never."`
 
 	RetryAfterSeconds int64 `json:"retry_after_seconds,omitempty" doc:"With rate_limited and template_preparing; the header Retry-After has the same."`
 }
@@ -24,7 +25,7 @@ func Errorf(code Code, format string, args ...any) *Error {
 	if !ok {
 		status = http.StatusInternalServerError
 	}
-	return &Error{Title: http.StatusText(status), Status: status, Code: code, Detail: fmt.Sprintf(format, args...)}
+	return &Error{Title: http.StatusText(status), Status: status, Code: code, Detail: fmt.Sprintf(format, args...), Retry: retryFor(code, status)}
 }
 
 // CodeOf returns the code of the Error in err's chain, or "" if there is none.
@@ -98,6 +99,15 @@ const (
 	CodeHostBusy     Code = "host_busy"    // rebooting, or trying a release or a config; ask again later
 )
 
+// The fleet cannot do it.
+const (
+	CodeNotInFleet      Code = "not_in_fleet"
+	CodeNodeNotFound    Code = "node_not_found" // none has that id, or those labels
+	CodeNodeCordoned    Code = "node_cordoned"
+	CodeNodeUnreachable Code = "node_unreachable"
+	CodeNodeAlive       Code = "node_alive" // so it cannot be removed
+)
+
 // Something broke.
 const (
 	CodeStartFailed   Code = "start_failed"
@@ -121,11 +131,12 @@ var statuses = func() map[Code]int {
 		http.StatusNotFound: {
 			CodeNotFound, CodeSandboxNotFound, CodeTemplateNotFound, CodeCheckpointNotFound,
 			CodeProcessNotFound, CodeFileNotFound, CodeImageNotFound, CodeTenantNotFound, CodeKeyNotFound, CodeSecretNotFound,
+			CodeNodeNotFound,
 		},
 		http.StatusConflict: {
 			CodeIdempotencyMismatch, CodeSandboxPaused, CodeSandboxFailed, CodeSandboxElsewhere, CodeAlreadyExists,
 			CodeLimitReached, CodeInterrupted, CodePlatformMismatch, CodeSnapshotDamaged, CodeNoMemory,
-			CodeNotAppliance, CodeHostRefused,
+			CodeNotAppliance, CodeHostRefused, CodeNotInFleet, CodeNodeAlive,
 		},
 		http.StatusUnprocessableEntity: {
 			CodeImageInvalid, CodeImageDenied, CodeProgramNotFound, CodeProgramNotExecutable, CodeBuildFailed,
@@ -133,7 +144,7 @@ var statuses = func() map[Code]int {
 		http.StatusServiceUnavailable: {
 			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable, CodeSecretUnavailable,
 			CodeTemplatePreparing,
-			CodeHostBusy,
+			CodeHostBusy, CodeNodeCordoned, CodeNodeUnreachable,
 		},
 	} {
 		for _, code := range codes {

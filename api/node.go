@@ -5,17 +5,19 @@ import "time"
 // Node describes a node and its room for more. Only an operator sees its warnings,
 // spares, capacity and refusals, and the sandboxes of all tenants.
 type Node struct {
-	ID           string        `json:"id"`
-	Version      string        `json:"version"`
-	Platform     Platform      `json:"platform"`
-	Acceleration string        `json:"acceleration" doc:"kvm, nested-kvm on a host that is itself virtual or emulated, or emulator."`
-	Spares       Spares        `json:"spares,omitzero" required:"false"`
-	Warnings     []string      `json:"warnings,omitempty" doc:"What this host lacks, and what that costs."`
-	Capacity     Capacity      `json:"capacity,omitzero" required:"false"`
-	Sandboxes    map[State]int `json:"sandboxes" doc:"How many are in each state."`
-	Refused      map[Code]int  `json:"refused,omitempty" doc:"Requests refused for lack of room since the node started, by error code."`
-	Tenant       string        `json:"tenant" doc:"The tenant that the request acted as."`
-	Scope        Scope         `json:"scope" doc:"Of the request's key."`
+	ID           string            `json:"id"`
+	Version      string            `json:"version"`
+	Platform     Platform          `json:"platform"`
+	Acceleration string            `json:"acceleration" doc:"kvm, nested-kvm on a host that is itself virtual or emulated, or emulator."`
+	Spares       Spares            `json:"spares,omitzero" required:"false"`
+	Warnings     []string          `json:"warnings,omitempty" doc:"What this host lacks, and what that costs."`
+	Capacity     Capacity          `json:"capacity,omitzero" required:"false"`
+	Sandboxes    map[State]int     `json:"sandboxes" doc:"How many are in each state."`
+	Refused      map[Code]int      `json:"refused,omitempty" doc:"Requests refused for lack of room since the node started, by error code."`
+	State        NodeState         `json:"state,omitempty" doc:"In a fleet: ready, cordoned or draining."`
+	Labels       map[string]string `json:"labels,omitempty" doc:"In a fleet, what creates are placed by."`
+	Tenant       string            `json:"tenant" doc:"The tenant that the request acted as."`
+	Scope        Scope             `json:"scope" doc:"Of the request's key."`
 }
 
 // Spares counts the places for a VM that the node prepares ahead.
@@ -53,6 +55,8 @@ const (
 	EventCheckpointCreated = "checkpoint.created"
 	EventCheckpointStored  = "checkpoint.stored"
 	EventCheckpointDeleted = "checkpoint.deleted"
+	EventNodeUnreachable   = "node.unreachable" // its events are held up
+	EventNodeReachable     = "node.reachable"   // its events go on where they stopped
 )
 
 // Event is one step in a sandbox's life, and one line of /v1/events.
@@ -60,7 +64,8 @@ type Event struct {
 	Cursor     string    `json:"cursor" doc:"Resumes the stream after this event."`
 	Time       time.Time `json:"time"`
 	Type       string    `json:"type"`
-	Sandbox    string    `json:"sandbox"`
+	Sandbox    string    `json:"sandbox" doc:"Empty in an event about a node."`
+	Node       string    `json:"node,omitempty" doc:"In a fleet's events, where it happened."`
 	State      State     `json:"state,omitempty" doc:"The sandbox's state afterwards; absent once it has gone."`
 	Checkpoint string    `json:"checkpoint,omitempty"`
 	Reason     string    `json:"reason,omitempty" doc:"Why, if nobody asked for it."`

@@ -114,6 +114,7 @@ type CreateRequest struct {
 	NoPool     bool              `json:"no_pool,omitempty" doc:"Restore the snapshot even if a warm pool has a guest."`
 	Secrets    []SecretBinding   `json:"secrets,omitempty" maxItems:"64"`
 	NoWait     bool              `json:"no_wait,omitempty" doc:"If the template must first be baked for this size, platform or tenant, start that and answer template_preparing."`
+	Placement  Placement         `json:"placement,omitzero" required:"false"`
 	// Size is the template's, but for the fields that are set.
 	Size
 	Lifecycle
@@ -149,6 +150,8 @@ type SandboxList struct {
 	Sandboxes []Sandbox `json:"sandboxes"`
 	NextPage  string    `json:"next_page,omitempty"`
 	Cursor    string    `json:"cursor" doc:"Events from here on are those that this page does not reflect."`
+
+	Unanswered []string `json:"unanswered,omitempty" doc:"The nodes of the fleet that did not answer. The page has only what the store knows of their sandboxes."`
 }
 
 // PauseRequest saves a sandbox and stops its VM. Pausing a paused sandbox only

@@ -27,6 +27,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/host"
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/machines"
+	"github.com/kilnvm/kiln/node/internal/peer"
 	"github.com/kilnvm/kiln/node/internal/pool"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/secret"
@@ -51,7 +52,8 @@ type parts struct {
 	catalog   *catalog.Catalog
 	sandboxes *sandbox.Manager
 	appliance *host.Appliance // nil on any other host
-	slots     int             // how many spares to keep
+	peers     *peer.Net
+	slots     int // how many spares to keep
 }
 
 func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (p *parts, err error) {
@@ -59,7 +61,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := os.MkdirAll(config.DataDir, 0o700); err != nil {
 		return nil, fmt.Errorf("%w; choose another folder with --data-dir", err)
 	}
-	p = &parts{}
+	p = &parts{peers: peer.New()}
 	// Whatever would change a stored format must wait until p.appliance.Trial() is nil.
 	if p.appliance, err = openAppliance(config, log); err != nil {
 		return nil, err

@@ -51,6 +51,7 @@ by default "base". The first create of a size waits for the template to be baked
 	flags.StringVar(&request.IdempotencyKey, "idempotency-key", "", "a repeat with the same `KEY` returns the same sandbox")
 	flags.BoolVar(&request.NoWait, "no-wait", false, "if the template must be baked first, start that and fail")
 	addSizeFlags(flags, &request.Size)
+	addPlacementFlags(flags, &request.Placement)
 	env.add(flags)
 	addLifecycleFlags(flags, &request.Lifecycle)
 	addAccessFlags(flags, &request.Access)
@@ -63,4 +64,9 @@ func addSizeFlags(flags *pflag.FlagSet, size *api.Size) {
 	flags.IntVar(&size.CPUs, "cpus", 0, "virtual CPUs, if not the template's")
 	flags.Var(bytesFlag{&size.MemoryBytes}, "memory", "memory, such as 512MiB or 2G, if not the template's")
 	flags.Var(bytesFlag{&size.DiskBytes}, "disk", "room for what it writes, if not the template's")
+}
+
+func addPlacementFlags(flags *pflag.FlagSet, placement *api.Placement) {
+	flags.StringVar(&placement.Node, "node", "", "in a fleet, only the node with this `ID`, or \"this\"")
+	flags.Var(labelsFlag{&placement.Labels}, "node-label", "in a fleet, only a node with this label")
 }

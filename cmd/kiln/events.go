@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"slices"
 	"strings"
@@ -29,7 +30,7 @@ func newEvents() *cobra.Command {
 				case asJSON:
 					err = json.NewEncoder(cmd.OutOrStdout()).Encode(event)
 				default:
-					words := []string{event.Time.Format(time.RFC3339), event.Sandbox, event.Type, event.Checkpoint, event.Reason}
+					words := []string{event.Time.Format(time.RFC3339), cmp.Or(event.Sandbox, event.Node), event.Type, event.Checkpoint, event.Reason}
 					err = printLine(cmd, strings.Join(slices.DeleteFunc(words, func(w string) bool { return w == "" }), "  "))
 				}
 				if err != nil {

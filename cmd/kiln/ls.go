@@ -2,6 +2,7 @@ package main
 
 import (
 	"maps"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -27,7 +28,10 @@ func newLs() *cobra.Command {
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
 			var sandboxes []api.Sandbox
 			for sandbox, err := range c.Sandboxes(cmd.Context(), options) {
-				if err != nil {
+				if api.CodeOf(err) == api.CodeNodeUnreachable && os.Getenv("KILN_NODE") == "" {
+					report(cmd, err) // the other nodes' sandboxes are still worth showing
+					break
+				} else if err != nil {
 					return err
 				}
 				sandboxes = append(sandboxes, sandbox)
@@ -49,12 +53,16 @@ func sandboxRow(s api.Sandbox) []string {
 	if s.Durability != "" {
 		state += " (" + string(s.Durability) + ")"
 	}
-	var labels []string
-	for _, key := range slices.Sorted(maps.Keys(s.Labels)) {
-		labels = append(labels, key+"="+s.Labels[key])
-	}
 	return []string{
 		s.ID, s.Template, state, strconv.Itoa(s.CPUs), size.Format(s.MemoryBytes),
-		display.When(s.CreatedAt), display.When(s.ExpiresAt), display.Shorten(strings.Join(labels, ","), 80),
+		display.When(s.CreatedAt), display.When(s.ExpiresAt), labelsCell(s.Labels),
 	}
+}
+
+func labelsCell(labels map[string]string) string {
+	var pairs []string
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		pairs = append(pairs, key+"="+labels[key])
+	}
+	return display.Shorten(strings.Join(pairs, ","), 80)
 }

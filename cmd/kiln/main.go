@@ -31,7 +31,8 @@ func newRoot() *cobra.Command {
 
 Commands reach the node at KILN_URL with KILN_API_KEY, trusting KILN_CA_FILE too.
 Without those they find this machine's node, in KILN_DATA_DIR or its usual folder.
-With KILN_TENANT, an operator acts as that tenant.`,
+With KILN_TENANT, an operator acts as that tenant. With KILN_NODE, a command is for
+that one node of a fleet.`,
 		Example: `  kiln node &
   kiln template base
   kiln run base -- python -c 'print(6 * 7)'`,
@@ -55,7 +56,7 @@ With KILN_TENANT, an operator acts as that tenant.`,
 	section("Network and secrets", newEgress(), newPortForward(), newURL(), newSecret())
 	section("Tenants", newTenant(), newKey(), newUsage())
 	section("Images", newTemplate(), newRootfs(), newKernel())
-	section("The host", newNode(), newHost(), newStatus(), newPool(), newBench(), newDoctor(), newVersion())
+	section("The host", newNode(), newHost(), newCluster(), newStatus(), newPool(), newBench(), newDoctor(), newVersion())
 	return root
 }
 
@@ -129,7 +130,7 @@ func withClient(verb func(cmd *cobra.Command, c *api.Client, args []string) erro
 			return err
 		}
 		flag, _ := cmd.Flags().GetString("tenant") // few verbs have it
-		return verb(cmd, c.AsTenant(cmp.Or(flag, os.Getenv("KILN_TENANT"))), args)
+		return verb(cmd, c.AsTenant(cmp.Or(flag, os.Getenv("KILN_TENANT"))).OnNode(os.Getenv("KILN_NODE")), args)
 	}
 }
 

@@ -1,0 +1,9 @@
+package main
+
+import "github.com/spf13/cobra"
+
+func newCluster() *cobra.Command {
+	return newGroup("cluster", "See and manage the nodes of a fleet",
+		newClusterLs(), newClusterCordon(), newClusterUncordon(), newClusterDrain(), newClusterRemove(), newClusterPrefetch(),
+	)
+}

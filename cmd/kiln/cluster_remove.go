@@ -1,0 +1,21 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/kilnvm/kiln/api"
+)
+
+func newClusterRemove() *cobra.Command {
+	return &cobra.Command{
+		Use:     "remove NODE...",
+		Aliases: []string{"rm"},
+		Short:   "Take nodes that are down out of the fleet for good",
+		Long:    "Take nodes that are down out of the fleet for good. Drain and stop a node first: what only it has is given up.",
+		Example: "  kiln cluster remove k3xq7a",
+		Args:    nodeArgs(many),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			return forEach(cmd, args, func(node string) error { return c.RemoveNode(cmd.Context(), node) })
+		}),
+	}
+}
