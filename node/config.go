@@ -43,6 +43,7 @@ type Config struct {
 	Store string   `toml:"store"` // file://DIR or s3://BUCKET/PREFIX; empty means a folder in DataDir
 	S3    S3Config `toml:"s3"`
 
+	Cluster    ClusterConfig             `toml:"cluster"`
 	TLS        TLSConfig                 `toml:"tls"`
 	Sandbox    SandboxConfig             `toml:"sandbox"`
 	Pool       PoolConfig                `toml:"pool"`
@@ -238,7 +239,9 @@ func CheckConfig(content []byte) error {
 	return config.checkAll()
 }
 
-func (c Config) checkAll() error { return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check()) }
+func (c Config) checkAll() error {
+	return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check(), c.Cluster.check())
+}
 
 func parseConfig(path string, content []byte) (Config, error) {
 	config := DefaultConfig()

@@ -73,7 +73,7 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	if secure == nil {
 		n.host.Warnings = append(n.host.Warnings, listeners.inTheClear()...)
 	}
-	n.serve(config.Ingress, listeners, secure, log)
+	n.serve(config, listeners, secure, log)
 	n.undo, u = u, undo.Stack{}
 
 	for _, warning := range n.host.Warnings {
@@ -86,16 +86,20 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	return n, nil
 }
 
-func (n *Node) serve(config IngressConfig, l listeners, secure *tls.Config, log *slog.Logger) {
+func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.Logger) {
 	var stopping context.Context
 	stopping, n.stopping = context.WithCancel(context.Background())
 	routes := httpapi.New(httpapi.Config{
 		DB: n.db, Sandboxes: n.sandboxes, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: log, Stopping: stopping,
 		Appliance: n.appliance,
-		PortURL:   func(id string) string { return config.portURL(id, l.forPorts(), secure != nil) },
+		PortURL:   func(id string) string { return config.Ingress.portURL(id, l.forPorts(), secure != nil) },
 	})
-	ports := n.newIngress(stopping, config)
+	ports := n.newIngress(stopping, config.Ingress)
 	n.background.Go(func() { n.takeUpWork(stopping, log) })
+	if n.cluster != nil {
+		n.report(stopping)
+		n.background.Go(func() { n.followSecrets(stopping, config.Cluster, log) })
+	}
 
 	var main http.Handler = routes
 	if l.operator != nil {

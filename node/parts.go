@@ -6,12 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/url"
 	"os"
 	"path/filepath"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/cgroup"
@@ -54,6 +56,9 @@ type parts struct {
 	appliance *host.Appliance // nil on any other host
 	peers     *peer.Net
 	slots     int // how many spares to keep
+
+	cluster      *cluster.Cluster // nil outside a fleet
+	peerListener net.Listener
 }
 
 func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (p *parts, err error) {
@@ -82,6 +87,9 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	}
 	p.db.Now = config.Now
 	if p.tenants, err = tenancy.Open(p.db); err != nil {
+		return nil, err
+	}
+	if err := p.openCluster(ctx, u, config, log); err != nil {
 		return nil, err
 	}
 	guest, guestKernel, err := guestFiles(config)

@@ -33,7 +33,8 @@ when the node stops, and the next node on the same data folder takes them over.
 
 Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
 		Example: `  kiln node
-  kiln node --data-dir /srv/kiln --listen 127.0.0.1:8080 --vmm firecracker`,
+  kiln node --data-dir /srv/kiln --listen 127.0.0.1:8080 --vmm firecracker
+  KILN_CLUSTER_SECRET=... kiln node --store s3://kiln/fleet --gossip :7946 --join 192.0.2.10`,
 		Args: arity(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			config, err := loadConfig(configFile)
@@ -49,6 +50,15 @@ Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
 			override(&config.Firecracker, given.Firecracker)
 			override(&config.Kernel, given.Kernel)
 			override(&config.Store, given.Store)
+			override(&config.Cluster.Gossip, given.Cluster.Gossip)
+			override(&config.Cluster.Advertise, given.Cluster.Advertise)
+			override(&config.Cluster.Secret, os.Getenv("KILN_CLUSTER_SECRET"))
+			if given.Cluster.Join != nil {
+				config.Cluster.Join = given.Cluster.Join
+			}
+			if given.Cluster.Labels != nil {
+				config.Cluster.Labels = given.Cluster.Labels
+			}
 			level := slog.LevelInfo
 			if verbose {
 				level = slog.LevelDebug
@@ -86,6 +96,10 @@ Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
 	flags.StringVar(&given.Firecracker, "firecracker", "", "use the Firecracker binary at `PATH`")
 	flags.StringVar(&given.Kernel, "kernel", "", "bake templates with the ELF kernel at `PATH`")
 	flags.StringVar(&given.Store, "store", "", "keep snapshots at `URL`, file://DIR or s3://BUCKET/PREFIX")
+	flags.StringVar(&given.Cluster.Gossip, "gossip", "", "be in a fleet, and gossip at `ADDRESS`; needs KILN_CLUSTER_SECRET")
+	flags.StringSliceVar(&given.Cluster.Join, "join", nil, "find the fleet at `ADDRESS` or DNS name; may be repeated")
+	flags.StringVar(&given.Cluster.Advertise, "advertise", "", "have other nodes gossip to `ADDRESS`, if they cannot reach --gossip's")
+	flags.StringToStringVar(&given.Cluster.Labels, "label", nil, "describe the node to placement by `NAME=VALUE`; may be repeated")
 	flags.BoolVarP(&verbose, "verbose", "v", false, "log debugging detail too")
 	return cmd
 }
