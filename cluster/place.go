@@ -160,7 +160,7 @@ func (v *view) take(s *search, candidates []*entry, insist bool) (best *entry, m
 
 // cost is a node's fullness, from 0 to 1, with weights that put each rule before the next.
 func (s *search) cost(e *entry, now time.Time) float64 {
-	cost := e.fullness()
+	cost := e.fullness(s.Size)
 	if !e.hasRoom(s.Size) {
 		cost += 8
 	}
@@ -207,11 +207,13 @@ func (e *entry) hasRoom(size api.Size) bool {
 	return true
 }
 
-// fullness is the share that is promised of the scarcest resource.
-func (e *entry) fullness() (most float64) {
+// fullness is the share of the scarcest resource that would be promised, with one more sandbox.
+func (e *entry) fullness(size api.Size) (most float64) {
+	more := e.sending
+	more.add(size, 1)
 	for i, r := range e.resources() {
 		if whole := float64(r.Reserved) + float64(r.Admissible); whole > 0 {
-			most = max(most, (float64(r.Reserved)+float64(e.sending[i]+e.sent[i]))/whole)
+			most = max(most, (float64(r.Reserved)+float64(more[i]+e.sent[i]))/whole)
 		}
 	}
 	return min(most, 1)
