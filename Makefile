@@ -10,7 +10,7 @@ need := go run ./internal/doctor/needs
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
-.PHONY: appliance test-appliance test-buildah deb test-install test-examples
+.PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -62,6 +62,11 @@ share-packages:
 	$(slow_tests) $$(go list ./... | grep -v '/test/e2e$$')
 share-race:
 	CGO_ENABLED=1 $(slow_tests) -race -run 'Concurrent' ./test/e2e ./node/...
+
+test-fleet: build ## Fleets of real nodes under partitions, deaths and outages, as root; RUN=regexp
+	@$(need) test-all
+	@test/tools.sh $(cache)/tools weed
+	KILN_TEST_FLEET=1 $(slow_tests) -v -run '^TestFleet.*$(RUN)' ./test/e2e
 
 test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp picks tests
 	@$(need) test-all lab

@@ -30,6 +30,7 @@ type testNode struct {
 	config  string   // TOML
 	env     []string // for the next start
 	wrapper []string // a command to start the node under
+	args    []string // more flags
 	bin     string
 
 	process *exec.Cmd
@@ -140,6 +141,7 @@ func (n *testNode) tryStart(t testing.TB, env ...string) error {
 	if kernel := os.Getenv("KILN_TEST_KERNEL"); kernel != "" && !strings.Contains(n.config, "kernel =") {
 		args = append(args, "--kernel", kernel)
 	}
+	args = append(args, n.args...)
 	cmd, exited := exec.Command(args[0], args[1:]...), make(chan struct{})
 	cmd.Env, cmd.Stdout, cmd.Stderr = append(append(os.Environ(), n.env...), env...), log, log
 	check(t, cmd.Start())

@@ -65,11 +65,15 @@ func newWorld(t testing.TB) *world {
 	}))
 	check(t, w.remote.furnish("", "198.51.100.2/24", "2001:db8:1::10/64"))
 	check(t, w.host.furnish("198.51.100.2", worldHost+"/24", worldHostAlias+"/24", "2001:db8:1::1/64"))
+	w.serveDNS(t)
+	return w
+}
+
+func (w *world) serveDNS(t testing.TB) {
 	for _, server := range []*dns.Server{{PacketConn: w.listenUDP(t, "192.0.2.53:53")}, {Listener: w.listen(t, "192.0.2.53:53")}} {
 		server.Handler = dns.HandlerFunc(w.answer)
 		go func() { _ = server.ActivateAndServe() }()
 	}
-	return w
 }
 
 // newNode prepares a node in the world. Its configuration may have an [egress] table,

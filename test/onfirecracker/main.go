@@ -163,7 +163,7 @@ func (s suite) start(ctx context.Context, title, program string, args ...string)
 	env := []string{
 		"KILN_TEST_GUESTS=1", "KILN_TEST_SLOW=1", "KILN_TEST_VMM=firecracker",
 	}
-	for _, name := range []string{"KILN_TEST_SOAK", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY"} {
+	for _, name := range []string{"KILN_TEST_SOAK", "KILN_TEST_FLEET", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY"} {
 		env = append(env, name+"="+os.Getenv(name))
 	}
 	args = append(args, "-test.timeout=0")
@@ -176,6 +176,10 @@ func (s suite) start(ctx context.Context, title, program string, args ...string)
 			"--timeout=3h", "--put", s.bin + "=/opt/kiln",
 			"--put", s.firecracker.Path + "=/opt/vmm/firecracker", "--put", s.firecracker.Jailer + "=/opt/vmm/jailer",
 			"--put", filepath.Join(s.cache, "kernel") + "=/cache/kernel", "--put", filepath.Join(s.cache, "base") + "=/cache/base",
+		}
+		// Without it, a fleet in the lab shares a folder.
+		if weed, err := exec.LookPath("weed"); err == nil && os.Getenv("KILN_TEST_FLEET") != "" {
+			flags = append(flags, "--put", weed+"=/usr/local/bin/weed")
 		}
 		for _, variable := range append(env, "KILN_TEST_LAB=1", "KILN_TEST_BIN=/opt/kiln", "KILN_FIRECRACKER=/opt/vmm/firecracker", "KILN_CACHE_DIR=/cache") {
 			flags = append(flags, "--env", variable)
