@@ -90,6 +90,8 @@ const (
 	CodeKeyUnavailable    Code = "key_unavailable"
 	CodeSecretUnavailable Code = "secret_unavailable"
 	CodeTemplatePreparing Code = "template_preparing" // the snapshot that was asked for is being baked
+
+	CodeSandboxUnavailable Code = "sandbox_unavailable" // its node is out of touch with the fleet or the store
 )
 
 // The host cannot be managed as asked.
@@ -143,7 +145,7 @@ var statuses = func() map[Code]int {
 		},
 		http.StatusServiceUnavailable: {
 			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable, CodeSecretUnavailable,
-			CodeTemplatePreparing,
+			CodeTemplatePreparing, CodeSandboxUnavailable,
 			CodeHostBusy, CodeNodeCordoned, CodeNodeUnreachable,
 		},
 	} {

@@ -51,7 +51,8 @@ const (
 	EventRolledBack        = "sandbox.rolled_back"
 	EventFailed            = "sandbox.failed"
 	EventDeleted           = "sandbox.deleted"
-	EventMoved             = "sandbox.moved" // to or from another node
+	EventMoved             = "sandbox.moved"     // to or from another node
+	EventRecovered         = "sandbox.recovered" // from a checkpoint, after the death of its node
 	EventCheckpointCreated = "checkpoint.created"
 	EventCheckpointStored  = "checkpoint.stored"
 	EventCheckpointDeleted = "checkpoint.deleted"

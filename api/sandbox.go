@@ -10,6 +10,9 @@ const (
 	StateRunning State = "running"
 	StatePaused  State = "paused" // on disk, with no process or RAM
 	StateFailed  State = "failed" // its VM is gone; its disk and checkpoints are not
+	// StateUnavailable is that of a sandbox whose node the fleet has lost touch with, and
+	// which the store does not have whole.
+	StateUnavailable State = "unavailable"
 )
 
 // How a sandbox's VM was started.
@@ -39,7 +42,7 @@ type Sandbox struct {
 	ID       string            `json:"id"`
 	Tenant   string            `json:"tenant"`
 	Node     string            `json:"node"`
-	State    State             `json:"state" doc:"running, paused or failed."`
+	State    State             `json:"state" doc:"running, paused or failed; in a fleet also unavailable."`
 	Template string            `json:"template"`
 	BuildID  string            `json:"build_id"`
 	BakeID   string            `json:"bake_id,omitempty" doc:"The snapshot of that build which it came from. Each size and platform has its own."`
@@ -57,6 +60,7 @@ type Sandbox struct {
 	DiskOnly    bool            `json:"disk_only,omitempty" doc:"It was paused without its memory."`
 	Durability  Durability      `json:"durability,omitempty" doc:"Of a paused sandbox: local or stored."`
 	Failure     *Failure        `json:"failure,omitempty"`
+	Recovered   *Recovery       `json:"recovered,omitempty" doc:"The latest time that it came back from a checkpoint by itself."`
 
 	// Phases is the Server-Timing header of the create or resume that returned this value.
 	Phases string `json:"-"`
@@ -76,6 +80,16 @@ type Lifecycle struct {
 	IdleSeconds               int64  `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Pause after this long with no process or file call and no traffic to its ports. Zero means never."`
 	AutoResume                bool   `json:"auto_resume,omitempty" doc:"Such a call or traffic resumes it."`
 	CheckpointIntervalSeconds int64  `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Take rolling checkpoints while it runs. Zero means none."`
+	Recover                   bool   `json:"recover,omitempty" doc:"In a fleet: if its node dies, go on from its last stored checkpoint on another. It stands still while its node cannot reach the store. The checkpoint interval is then 60 by default."`
+}
+
+// Recovery says how a sandbox came back. What it did after the checkpoint was lost.
+type Recovery struct {
+	At           time.Time `json:"at"`
+	FromNode     string    `json:"from_node"`
+	Checkpoint   string    `json:"checkpoint"`
+	CheckpointAt time.Time `json:"checkpoint_at"`
+	Count        int       `json:"count" doc:"How often it has come back."`
 }
 
 // Access is a sandbox's dealings with the world. A request that leaves a field out
@@ -158,7 +172,7 @@ type SandboxList struct {
 // waits for the durability.
 type PauseRequest struct {
 	DiskOnly bool       `json:"disk_only,omitempty" doc:"Drop the memory, and with it the processes. The sandbox will resume by booting."`
-	Wait     Durability `json:"wait,omitempty" enum:"local,stored" doc:"The default is local."`
+	Wait     Durability `json:"wait,omitempty" enum:"local,stored" doc:"The default is local, and in a fleet stored."`
 }
 
 // ResumeRequest starts a paused sandbox, or with Boot a failed one. Resuming a

@@ -30,6 +30,9 @@ type ClusterConfig struct {
 	SecretFile string `toml:"secret_file"`
 	// Secret stands in for the content of SecretFile: secrets, between commas or spaces.
 	Secret string `toml:"-"`
+	// Lease and LeaseMargin take their defaults if they are zero.
+	Lease       Duration `toml:"lease"`
+	LeaseMargin Duration `toml:"lease_margin"`
 }
 
 func (c ClusterConfig) member() cluster.Config {

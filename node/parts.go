@@ -144,7 +144,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	pools := pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Machines: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
-		OnHold:   p.appliance.Trial(),
+		OnHold: p.appliance.Trial(), Lease: p.holdLease(u, config.Cluster, log),
 		Machines: disks, Pools: pools, StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
 		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
 	})

@@ -54,6 +54,7 @@ by default "base". The first create of a size waits for the template to be baked
 	addPlacementFlags(flags, &request.Placement)
 	env.add(flags)
 	addLifecycleFlags(flags, &request.Lifecycle)
+	flags.BoolVar(&request.Recover, "recover", false, "in a fleet, go on from its last checkpoint if its node dies")
 	addAccessFlags(flags, &request.Access)
 	addSecretFlag(flags, &request.Secrets)
 	addJSONFlag(flags, &asJSON)

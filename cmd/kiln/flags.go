@@ -170,7 +170,7 @@ func addAccessFlags(flags *pflag.FlagSet, a *api.Access) {
 }
 
 func addWaitFlag(flags *pflag.FlagSet, to *api.Durability) {
-	flags.Var(choice(to, api.DurabilityLocal, api.DurabilityStored), "wait", "return once it is on the node's disk (the default), or in the store")
+	flags.Var(choice(to, api.DurabilityLocal, api.DurabilityStored), "wait", "return once it is on the node's disk, or in the store; the default is local, but for a pause in a fleet")
 }
 
 func addJSONFlag(flags *pflag.FlagSet, to *bool) {

@@ -17,6 +17,8 @@ type Ownership struct {
 	// Epoch and State ("running", "paused" or "deleted") are the node's to interpret.
 	Epoch uint64
 	State string
+	// Term is that of the node's lease at the time of writing, or 0 outside a fleet.
+	Term uint64
 	// Record is the node's own description of the sandbox.
 	Record []byte
 
@@ -32,13 +34,14 @@ type ownerHeader struct {
 	Node    string `json:"node"`
 	Epoch   uint64 `json:"epoch"`
 	State   string `json:"state"`
+	Term    uint64 `json:"term,omitempty"`
 	Counter uint64 `json:"counter"`
 	// Nonce keeps versions apart even if the object is deleted and made again.
 	Nonce string `json:"nonce"`
 }
 
 func (o *Ownership) fingerprint() [sha256.Size]byte {
-	return sha256.Sum256(fmt.Appendf(nil, "%q %d %q %s", o.Node, o.Epoch, o.State, o.Record))
+	return sha256.Sum256(fmt.Appendf(nil, "%q %d %q %d %s", o.Node, o.Epoch, o.State, o.Term, o.Record))
 }
 
 // Owner reads a sandbox's ownership, or returns store.ErrNotFound.
@@ -64,7 +67,7 @@ func (a *Archive) Owner(ctx context.Context, tenant, sandbox string) (*Ownership
 	if err != nil {
 		return nil, err
 	}
-	return &Ownership{Tenant: tenant, Node: h.Node, Epoch: h.Epoch, State: h.State, Record: body, version: version, counter: h.Counter}, nil
+	return &Ownership{Tenant: tenant, Node: h.Node, Epoch: h.Epoch, State: h.State, Term: h.Term, Record: body, version: version, counter: h.Counter}, nil
 }
 
 // SetOwner writes o if the stored ownership is still the one that o was read or
@@ -85,7 +88,7 @@ func (a *Archive) SetOwner(ctx context.Context, sandbox string, o *Ownership) er
 	}
 	object := objectKey(o.Tenant, ownersFolder, sandbox)
 	for {
-		header := ownerHeader{stamp{format, key.ID()}, o.Node, o.Epoch, o.State, o.counter + 1, randomName()}
+		header := ownerHeader{stamp{format, key.ID()}, o.Node, o.Epoch, o.State, o.Term, o.counter + 1, randomName()}
 		version, err := a.store.PutIf(ctx, object, wrap(object, header, key, o.Record), o.version)
 		if err == nil {
 			o.advance(version)

@@ -19,5 +19,5 @@ func (a *Archive) Purge(ctx context.Context, tenant string) error {
 			return err
 		}
 	}
-	return nil
+	return a.purgeHoldings(ctx, tenant)
 }

@@ -35,6 +35,7 @@ type Agent struct {
 	dial      func(context.Context) (net.Conn, error)
 	// dialled is a connection that the transport has yet to ask for.
 	dialled atomic.Pointer[ownedConn]
+	fence   Fence
 
 	// life ends with Close, and takes every connection with it. Nothing else
 	// would: a dead guest sends no reset.
@@ -63,7 +64,7 @@ func newAgent(dial func(context.Context) (net.Conn, error), token string) *Agent
 	options := connect.WithClientOptions(connect.WithReadMaxBytes(maxMessage), connect.WithAcceptCompression("gzip", nil, nil))
 	a.Exec = guestv1connect.NewExecClient(a, AgentURL, options)
 	a.Filesystem = filesystemconnect.NewFilesystemClient(a, AgentURL, options)
-	a.control = guestv1connect.NewControlClient(a, AgentURL, options)
+	a.control = guestv1connect.NewControlClient(unfenced{a}, AgentURL, options)
 	a.Ports = newPorts(a)
 	return a
 }
@@ -107,6 +108,13 @@ func (c *ownedConn) Close() error {
 
 // Do sends a request with the guest's token, and follows no redirect.
 func (a *Agent) Do(request *http.Request) (*http.Response, error) {
+	return a.fence.roundTrip(unfenced{a}.Do, request)
+}
+
+// unfenced is for the node's own calls, which carry nothing in or out for the workload.
+type unfenced struct{ *Agent }
+
+func (a unfenced) Do(request *http.Request) (*http.Response, error) {
 	if _, ok := request.Header[protocol.TokenHeader]; !ok {
 		useToken(request.Header, a.token)
 	}

@@ -103,6 +103,9 @@ type requestKey struct{}
 
 // Dial connects to a port. The connection ends with the VM.
 func (p *Ports) Dial(ctx context.Context, port int) (net.Conn, error) {
+	if err := p.agent.fence.check(); err != nil {
+		return nil, err
+	}
 	ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
 	defer cancel()
 	link, err := p.agent.transport.DialContext(ctx, "", "")
@@ -167,6 +170,9 @@ func (c *pacedConn) Read(p []byte) (int, error) {
 	if n > 0 && c.ports.received.WaitN(c.life, n) != nil {
 		return 0, net.ErrClosed
 	}
+	if shut := c.ports.agent.fence.check(); shut != nil {
+		return 0, shut
+	}
 	return n, err
 }
 
@@ -175,6 +181,9 @@ func (c *pacedConn) Write(p []byte) (written int, err error) {
 		n := min(len(p)-written, chunk)
 		if c.ports.sent.WaitN(c.life, n) != nil {
 			return written, net.ErrClosed
+		}
+		if shut := c.ports.agent.fence.check(); shut != nil {
+			return written, shut
 		}
 		n, err = c.Conn.Write(p[written : written+n])
 		written += n

@@ -42,7 +42,7 @@ func NewBootID() string {
 	return fmt.Sprintf("%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:])
 }
 
-// A VM is one incarnation of a guest: one VMM process. Capture, Resume and Stop
+// A VM is one incarnation of a guest: one VMM process. Capture, Halt, Resume and Stop
 // must not be called concurrently.
 type VM struct {
 	*Agent
@@ -136,7 +136,14 @@ func (vm *VM) quiesce(ctx context.Context, forget bool) error {
 	return nil
 }
 
-// Resume lets the guest go on after a Capture. It is harmless at other times.
+// Halt stops the guest's CPUs until Resume, which must also come before a Capture.
+func (vm *VM) Halt(ctx context.Context) error {
+	ctx, cancel := vm.bound(ctx)
+	defer cancel()
+	return vm.Slot.Process.Explain(vm.machine.Pause(ctx))
+}
+
+// Resume lets the guest go on after a Capture or a Halt. It is harmless at other times.
 func (vm *VM) Resume(ctx context.Context) error { return vm.resume(ctx, vm.identity.Token) }
 
 func (vm *VM) resume(ctx context.Context, token string) error {

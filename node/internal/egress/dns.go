@@ -82,6 +82,10 @@ func (l *link) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 		reply.Rcode = dns.RcodeNotImplemented
 		return reply
 	}
+	if l.fenced() != nil {
+		reply.Rcode = dns.RcodeServerFailure
+		return reply
+	}
 	question, rules := query.Question[0], l.policy.Load()
 	name := policy.CleanName(question.Name)
 	if name == "" {

@@ -88,6 +88,9 @@ type Guest struct {
 	Policy      *api.EgressPolicy // nil means the default
 	Limits      api.Limits
 	Interceptor Interceptor // may be nil
+	// Fence, if set, is asked before anything is passed on in either direction. Its error
+	// ends the connection, or drops the datagram or query.
+	Fence func() error
 
 	// Names are those whose stand-in addresses the guest may have from an earlier life.
 	Names []string
@@ -145,6 +148,14 @@ func (s *Service) Update(slot *vmm.Slot, asked *api.EgressPolicy, limits api.Lim
 		l.(*link).update(rules, limits)
 	}
 	return err
+}
+
+// Cut resets all of a slot's connections, so that what the host's kernel still holds for
+// them is never sent.
+func (s *Service) Cut(slot *vmm.Slot) {
+	if l, ok := s.links.Load(slot); ok {
+		l.(*link).cut()
+	}
 }
 
 // Validate says what is wrong with a policy that a tenant asks for.

@@ -33,6 +33,9 @@ type flow struct {
 }
 
 func (l *link) openFlow() (*flow, error) {
+	if err := l.fenced(); err != nil {
+		return nil, err
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.flows) >= l.maxFlows {
@@ -61,6 +64,9 @@ func (f *flow) close() {
 
 // admit asks the policy, and notes the destination for the next policy to judge.
 func (f *flow) admit(to policy.Destination) error {
+	if err := f.fenced(); err != nil {
+		return err
+	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	verdict := f.policy.Load().Check(to)
@@ -165,6 +171,10 @@ func (f *flow) paceReceived(n int) error { return f.pace(f.received, n) }
 func (f *flow) pace(limit *rate.Limiter, n int) (err error) {
 	for ; n > 0 && err == nil; n -= chunk {
 		err = limit.WaitN(f.life, min(n, chunk))
+	}
+	if shut := f.fenced(); shut != nil {
+		f.end()
+		return shut
 	}
 	return err
 }

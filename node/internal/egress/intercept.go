@@ -66,15 +66,24 @@ func (s *stream) dialRoute(ctx context.Context, to policy.Destination, dialled *
 		release()
 		return nil, err
 	}
-	r := &routeConn{Conn: conn, release: sync.OnceFunc(release)}
+	r := &routeConn{Conn: conn, link: s.link, release: sync.OnceFunc(release)}
 	r.stop = context.AfterFunc(s.life, func() { _ = r.shut() })
 	return r, nil
 }
 
 type routeConn struct {
 	net.Conn
+	link    *link
 	release func()
 	stop    func() bool
+}
+
+// Write asks the fence again, since the interceptor may have held a request for long.
+func (c *routeConn) Write(p []byte) (int, error) {
+	if err := c.link.fenced(); err != nil {
+		return 0, err
+	}
+	return c.Conn.Write(p)
 }
 
 func (c *routeConn) Close() error {
@@ -84,7 +93,7 @@ func (c *routeConn) Close() error {
 
 func (c *routeConn) shut() error {
 	defer c.release()
-	return c.Conn.Close()
+	return c.link.hangUpOn(c.Conn)
 }
 
 // A pacedConn is the guest's side of an intercepted stream.

@@ -92,6 +92,30 @@ func (l *link) update(rules *policy.Policy, limits api.Limits) {
 	}
 }
 
+func (l *link) cut() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for f := range l.flows {
+		f.end()
+	}
+}
+
+// fenced returns why nothing of the guest's may pass now, if that is so.
+func (l *link) fenced() error {
+	if l.guest.Fence == nil {
+		return nil
+	}
+	return l.guest.Fence()
+}
+
+// hangUpOn closes a connection to a server, and behind a fence drops what is unsent.
+func (l *link) hangUpOn(server net.Conn) error {
+	if tcp, ok := server.(*net.TCPConn); ok && l.fenced() != nil {
+		_ = tcp.SetLinger(0)
+	}
+	return server.Close()
+}
+
 func (l *link) acceptStreams() {
 	for l.newFlows.Wait(l.life) == nil {
 		conn, err := l.diversion.TCP.AcceptTCP()

@@ -24,7 +24,8 @@ func portion(limit *rate.Limiter, most int) int {
 }
 
 // splice moves bytes between two sockets, inside the kernel, until from ends. It calls
-// pace with the size of each chunk before passing it on.
+// pace with the size of each chunk before passing it on, and with 0 after each wait for
+// the receiver.
 //
 // The standard library splices too, but tells nothing until the end, and holds a pipe
 // while a connection is idle.
@@ -44,7 +45,7 @@ func splice(to, from *net.TCPConn, limit *rate.Limiter, pace func(int) error) er
 			return err
 		}
 		if err = pace(n); err == nil {
-			err = p.drain(sink, n)
+			err = p.drain(sink, n, pace)
 		}
 		if err != nil {
 			p.close()
@@ -107,9 +108,12 @@ func fill(source *batcher, most int) (p pipe, n int, err error) {
 	return p, n, err
 }
 
-func (p pipe) drain(sink syscall.RawConn, n int) (err error) {
+func (p pipe) drain(sink syscall.RawConn, n int, pace func(int) error) (err error) {
 	waitErr := sink.Write(func(fd uintptr) bool {
-		for err = nil; n > 0 && err == nil; {
+		if err != nil {
+			err = pace(0)
+		}
+		for n > 0 && err == nil {
 			var moved int
 			moved, err = move(p.read, int(fd), n)
 			n -= moved

@@ -152,7 +152,7 @@ func (s *stream) connect() error {
 		return err
 	}
 	s.server, s.answered, s.drained = conn.(*net.TCPConn), make(chan struct{}), make(chan struct{})
-	context.AfterFunc(s.life, func() { _ = conn.Close() })
+	context.AfterFunc(s.life, func() { _ = s.hangUpOn(conn) })
 	go func() {
 		defer close(s.drained)
 		switch err := s.copyToGuest(); {

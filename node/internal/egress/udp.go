@@ -112,10 +112,16 @@ func (u *udpFlow) send(datagram []byte) {
 	u.sending.Lock()
 	defer u.sending.Unlock()
 	if u.remote != nil {
-		n, _ := u.remote.Write(datagram)
-		u.meter(n)
+		u.pass(u.remote, datagram)
 	} else if u.held += len(datagram) + overhead; u.held <= 2*maxDatagram {
 		u.early = append(u.early, slices.Clone(datagram))
+	}
+}
+
+func (u *udpFlow) pass(remote net.Conn, datagram []byte) {
+	if u.fenced() == nil {
+		n, _ := remote.Write(datagram)
+		u.meter(n)
 	}
 }
 
@@ -135,8 +141,7 @@ func (u *udpFlow) serve(to policy.Destination) {
 
 	u.sending.Lock()
 	for _, datagram := range u.early {
-		n, _ := remote.Write(datagram)
-		u.meter(n)
+		u.pass(remote, datagram)
 	}
 	u.remote, u.early = remote, nil
 	u.sending.Unlock()
@@ -152,7 +157,7 @@ func (u *udpFlow) serve(to policy.Destination) {
 			_ = u.diversion.Prohibit(u.path)
 			return
 		}
-		if now := time.Now(); err == nil && u.received.AllowN(now, n) {
+		if now := time.Now(); err == nil && u.fenced() == nil && u.received.AllowN(now, n) {
 			u.lastUse.Store(now.UnixNano())
 			_, _ = back.WriteToUDPAddrPort(buffer[:n], u.path.Guest)
 		}

@@ -107,7 +107,7 @@ func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*started
 }
 
 type listSandboxes struct {
-	State    string   `query:"state" enum:"running,paused,failed"`
+	State    string   `query:"state" enum:"running,paused,failed,unavailable"`
 	Template string   `query:"template"`
 	Labels   []string `query:"label,explode" doc:"KEY=VALUE; all must match."`
 	Limit    int      `query:"limit" default:"100" minimum:"1" maximum:"1000"`

@@ -36,7 +36,12 @@ func (m *Manager) capture(ctx context.Context, u *undo.Stack, sb *sandbox, c cap
 		return nil, state.Snapshot{}, err
 	}
 	defer m.Host.Traffic.Begin()()
-	_, vm := sb.current()
+	sb.mu.Lock()
+	vm, halted := sb.vm, sb.halted == sb.vm
+	sb.mu.Unlock()
+	if halted {
+		m.thaw(sb, vm)
+	}
 	seal, err := vm.Capture(ctx, m.Library.Dir(id), microvm.CaptureOptions{DiskOnly: c.diskOnly})
 	if err == nil {
 		crashpoint.Reach(c.captured)
@@ -63,6 +68,9 @@ func (m *Manager) capture(ctx context.Context, u *undo.Stack, sb *sandbox, c cap
 // memory may be all that there is of somebody's work. The caller holds sb.operating.
 func (m *Manager) thaw(sb *sandbox, vm *microvm.VM) {
 	err := vm.Resume(sb.life)
+	sb.mu.Lock()
+	sb.halted = nil
+	sb.mu.Unlock()
 	if err == nil || sb.life.Err() != nil || vm.Slot.Process.Err() != nil {
 		return
 	}

@@ -35,10 +35,13 @@ func (m *Manager) Checkpoint(ctx context.Context, tenant, id string, request api
 		if asked >= maxCheckpoints {
 			return api.Errorf(api.CodeLimitReached, "a sandbox has at most %d checkpoints beside its rolling ones; delete one", maxCheckpoints)
 		}
+		if m.inFleet() && sb.get().State == api.StatePaused {
+			request.Wait = api.DurabilityStored // see copyPause
+		}
 		return m.checkpoint(ctx, sb, &checkpoint)
 	})
 	if err == nil && request.Wait == api.DurabilityStored {
-		_, err = m.awaitStored(ctx, sb, checkpoint.ID)
+		_, err = m.awaitStored(ctx, sb, checkpoint.ID, false)
 		checkpoint.Stored = true
 	}
 	return checkpoint.View(), err
@@ -73,8 +76,14 @@ func (m *Manager) checkpoint(ctx context.Context, sb *sandbox, c *state.Checkpoi
 }
 
 func (m *Manager) copyPause(ctx context.Context, u *undo.Stack, sb *sandbox) (state.Snapshot, error) {
-	// No other node may take the sandbox until the store has this checkpoint too.
-	if err := m.claim(ctx, sb); err != nil {
+	// No other node may take the sandbox until the store has this checkpoint too. But
+	// off offer, a stored pause would not survive this node. So in a fleet it stays on
+	// offer, and the caller waits for the store instead.
+	secure := m.claim
+	if m.inFleet() {
+		secure = m.confirm
+	}
+	if err := secure(ctx, sb); err != nil {
 		return state.Snapshot{}, err
 	}
 	record := sb.get()
@@ -175,7 +184,8 @@ func (m *Manager) Rollback(ctx context.Context, tenant, id string, request api.R
 		}
 		defer release()
 		events := []api.Event{{Type: api.EventRolledBack, Checkpoint: c.ID}}
-		err = m.relaunch(ctx, sb, from, crashpoint.RollbackStarted, change{events: events, committed: crashpoint.RollbackCommitted})
+		amend := func(next *state.Sandbox) { undoAfter(next, c.ID) }
+		err = m.relaunch(ctx, sb, from, crashpoint.RollbackStarted, change{amend: amend, events: events, committed: crashpoint.RollbackCommitted})
 		view = sb.get().View()
 		return err
 	})

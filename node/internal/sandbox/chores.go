@@ -27,8 +27,8 @@ const (
 
 // chores is the progress of what the node does to a sandbox unasked.
 type chores struct {
-	lifecycle, store chore
-	lastRolling      time.Time
+	lifecycle, store, fence chore
+	lastRolling             time.Time
 }
 
 type chore struct {
@@ -41,7 +41,7 @@ type chore struct {
 // tick costs the same however many are paused.
 func (m *Manager) keepHouse() {
 	m.work.Go(m.keepStore)
-	uploads := make(lock, uploaders)
+	uploads, records := make(lock, uploaders), make(lock, storeReaders)
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	var waiting []*sandbox
@@ -66,7 +66,7 @@ func (m *Manager) keepHouse() {
 		maps.DeleteFunc(visits, func(sb *sandbox, _ bool) bool { return m.sandboxes[sb.id] != sb })
 		m.mu.Unlock()
 		for sb := range visits {
-			if m.visit(sb, uploads) {
+			if m.visit(sb, uploads, records) {
 				m.stir(sb)
 			}
 		}
@@ -81,14 +81,24 @@ func (m *Manager) stir(sb *sandbox) {
 }
 
 // visit starts the chores that are due, and reports whether to look again soon.
-func (m *Manager) visit(sb *sandbox, uploads lock) bool {
+func (m *Manager) visit(sb *sandbox, uploads, records lock) bool {
+	m.visitFence(sb)
 	due := m.due(sb) != nil
 	if due {
 		m.start(sb, &sb.chores.lifecycle, func() error { return m.exclusively(sb.life, sb, m.doDue) })
 	}
 	record := sb.get()
+	// A fleet records each sandbox that lasts, so that one which is lost can be told from
+	// one that never was.
+	unknown := m.inFleet() && !record.Store.Begun && record.State != state.Deleted
+	if unknown && m.Now().Sub(record.CreatedAt).Abs() > settle {
+		m.start(sb, &sb.chores.store, func() error { return m.progress(m.life, sb, begin) })
+	}
 	behind := storeIsBehind(record)
 	if next := nextUpload(record); behind && (next == nil || m.Now().Sub(next.Taken) > settle) {
+		if next == nil && m.inFleet() {
+			uploads = records // which wait for no snapshot
+		}
 		m.start(sb, &sb.chores.store, func() error {
 			if err := uploads.acquire(m.life); err != nil {
 				return err
@@ -97,7 +107,25 @@ func (m *Manager) visit(sb *sandbox, uploads lock) bool {
 			return m.syncStore(m.life, sb)
 		})
 	}
-	return due || behind || record.State == api.StateRunning
+	return due || behind || unknown || record.State == api.StateRunning
+}
+
+func (m *Manager) visitFence(sb *sandbox) {
+	sb.mu.Lock()
+	record, vm, due := sb.record, sb.vm, m.outOfStep(sb)
+	sb.mu.Unlock()
+	if !due {
+		return
+	}
+	if m.isFenced(record) {
+		m.Egress.Cut(vm.Slot)
+	}
+	m.start(sb, &sb.chores.fence, func() error {
+		if err := m.exclusively(m.life, sb, m.followFence); !errors.Is(err, errNoLease) && !errors.Is(err, errNoFleet) {
+			return err
+		}
+		return nil
+	})
 }
 
 // start does a chore in the background, unless it is under way or has just failed.
@@ -133,6 +161,9 @@ func (m *Manager) due(sb *sandbox) func(context.Context) error {
 	sb.mu.Lock()
 	defer sb.mu.Unlock()
 	record, now := sb.record, m.Now()
+	if sb.moved.Load() || sb.moving.Load() != nil {
+		return nil
+	}
 	if do, overrides := m.dueForTenant(sb, record); overrides {
 		return do
 	}
@@ -148,13 +179,18 @@ func (m *Manager) due(sb *sandbox) func(context.Context) error {
 		return func(context.Context) error { return m.delete(sb, "it timed out") }
 	case expired:
 		return func(context.Context) error { return m.delete(sb, "its retention ended") }
+	case record.LostOn != "" || sb.owed && pausedWithHost(record):
+		return func(ctx context.Context) error { return m.carryOn(ctx, sb, nil) }
+	case running && m.isFenced(record):
+		return nil
 	case sb.calls == 0 && passed(sb.lastUse, record.IdleSeconds):
 		return func(ctx context.Context) error { return m.pauseIdle(ctx, sb) }
 	}
 	if doomed := thin(record.Checkpoints, now, m.CheckpointRetention); doomed != nil {
 		return func(context.Context) error { return m.deleteCheckpoints(sb, doomed, "thinned with age") }
 	}
-	if passed(sb.chores.lastRolling, record.CheckpointIntervalSeconds) {
+	// A recovery can use only what is stored, so a backlog would make it lose more.
+	if passed(sb.chores.lastRolling, record.CheckpointIntervalSeconds) && (!record.Recover || nextUpload(record) == nil) {
 		return func(ctx context.Context) error {
 			err := m.checkpoint(ctx, sb, &state.Checkpoint{Rolling: true})
 			sb.mu.Lock()

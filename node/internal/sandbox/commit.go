@@ -15,7 +15,9 @@ type change struct {
 	record *state.Sandbox
 	// vm replaces the sandbox's VM, if it is set. The old VM also goes when record
 	// no longer says running.
-	vm     *microvm.VM
+	vm *microvm.VM
+	// amend, if set, changes the record that relaunch makes.
+	amend  func(*state.Sandbox)
 	events []api.Event
 	// committed is reached when the record is saved and nothing is yet removed.
 	committed crashpoint.Point
@@ -40,7 +42,7 @@ func (m *Manager) commit(sb *sandbox, c change) error {
 	sb.mu.Lock()
 	sb.record, sb.vm = next, vm
 	if c.vm != nil {
-		sb.lastUse, sb.chores.lastRolling = m.Now(), m.Now()
+		sb.lastUse, sb.chores.lastRolling, sb.owed = m.Now(), m.Now(), false
 	}
 	sb.upload.cancelUnlessIn(next)
 	sb.mu.Unlock()
@@ -119,7 +121,7 @@ func (m *Manager) stamp(record *state.Sandbox, events []api.Event) []api.Event {
 		e := &events[i]
 		e.Time, e.Sandbox = m.now(), record.ID
 		if record.State != state.Deleted {
-			e.State = record.State
+			e.State = record.View().State
 		}
 		attributes := []any{"sandbox", record.ID, "tenant", record.Tenant}
 		if e.Reason != "" {

@@ -41,6 +41,9 @@ func (m *Manager) Create(ctx context.Context, tenant string, request api.CreateR
 		phase.End(ctx, "origin")
 		from.poolable = from.memory != nil && !request.NoPool
 		model.Labels, model.Lifecycle, model.Request = request.Labels, request.Lifecycle, key
+		if model.Recover {
+			model.CheckpointIntervalSeconds = cmp.Or(model.CheckpointIntervalSeconds, defaultRecoverySeconds)
+		}
 		model.Identity.Env = merge(model.Identity.Env, request.Env)
 		if err := cmp.Or(m.chooseAccess(model, request.Access), m.chooseSecrets(ctx, model, request.Secrets)); err != nil {
 			return nil, err
@@ -116,7 +119,7 @@ func (m *Manager) spawn(ctx context.Context, u *undo.Stack, model *state.Sandbox
 		records[i] = record
 		u.Push(undos[i].Run)
 		group.Go(func() (err error) {
-			if err = starting.Err(); err == nil {
+			if err = cmp.Or(starting.Err(), m.openFence(starting, &undos[i], record)); err == nil {
 				vms[i], err = m.launch(starting, &undos[i], record, from)
 			}
 			return err

@@ -14,7 +14,7 @@ import (
 // or not the disk is full or the store is down. The store follows later.
 func (m *Manager) Delete(ctx context.Context, tenant, id string) error {
 	for {
-		sb, err := m.find(ctx, tenant, id)
+		sb, err := m.acquire(ctx, tenant, id, m.ifAbandoned)
 		if err != nil {
 			return err
 		}
@@ -25,18 +25,33 @@ func (m *Manager) Delete(ctx context.Context, tenant, id string) error {
 		}
 		err = m.delete(sb, "")
 		sb.operating.release()
+		if err == nil && sb.get().Recover {
+			// Until the store knows, the death of this node would bring the sandbox back.
+			limited, cancel := context.WithTimeout(m.life, deletePatience)
+			_ = m.syncStore(limited, sb)
+			cancel()
+			if sb.moved.Load() {
+				continue // it has come back already
+			}
+		}
 		if !errors.Is(err, errNotHere) {
 			return err
 		}
 	}
 }
 
+// deletePatience is how long a delete waits for the store.
+const deletePatience = 5 * time.Second
+
 func (m *Manager) delete(sb *sandbox, reason string) error {
+	if sb.moved.Load() {
+		return m.forgetIfMoved(sb, errMoved)
+	}
 	if sb.get().State == state.Deleted {
 		return notFound(sb.id)
 	}
 	// If the store answers, no other node can resume the sandbox once this returns.
-	ctx, cancel := context.WithTimeout(m.life, 5*time.Second)
+	ctx, cancel := context.WithTimeout(m.life, deletePatience)
 	defer cancel()
 	if err := m.claim(ctx, sb); errors.Is(err, errNotHere) {
 		return err
@@ -66,7 +81,7 @@ func (m *Manager) delete(sb *sandbox, reason string) error {
 // tombstone keeps only what is needed to clear the store.
 func tombstone(record *state.Sandbox) *state.Sandbox {
 	return &state.Sandbox{
-		Sandbox:  api.Sandbox{ID: record.ID, Tenant: record.Tenant, State: state.Deleted},
+		Sandbox:  api.Sandbox{ID: record.ID, Tenant: record.Tenant, State: state.Deleted, Lifecycle: api.Lifecycle{Recover: record.Recover}},
 		Sequence: record.Sequence, Request: record.Request, Store: record.Clone().Store,
 	}
 }

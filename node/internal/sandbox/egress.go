@@ -40,7 +40,7 @@ func (m *Manager) hasEgress() bool { return m.Host.Driver.Platform().Network != 
 func (m *Manager) connect(record *state.Sandbox, slot *vmm.Slot) error {
 	tenant, id := record.Tenant, record.ID
 	return m.Egress.Attach(slot, egress.Guest{
-		Tenant: tenant, ID: id, Policy: record.Egress, Limits: m.limitsOf(record), Interceptor: m.interceptor(record),
+		Tenant: tenant, ID: id, Policy: record.Egress, Limits: m.limitsOf(record), Interceptor: m.interceptor(record), Fence: m.fence(record),
 		Names: record.Names, SaveNames: func(names []string) error { return m.saveNames(tenant, id, names) },
 	})
 }

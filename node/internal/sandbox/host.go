@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -30,6 +31,7 @@ func (m *Manager) Held() error {
 // PauseAll pauses the running sandboxes because the host is about to stop, and marks
 // them for ResumeMarked. It tries them all.
 func (m *Manager) PauseAll(ctx context.Context) error {
+	defer m.storeRecoverable(ctx)
 	return m.each(ctx, func(record *state.Sandbox) bool { return record.State == api.StateRunning },
 		func(ctx context.Context, sb *sandbox) error {
 			if err := m.pause(ctx, sb, false, "the host is stopping"); err != nil {
@@ -37,6 +39,29 @@ func (m *Manager) PauseAll(ctx context.Context) error {
 			}
 			return m.note(sb, func(record *state.Sandbox) { record.Pause.WithHost = true })
 		})
+}
+
+// stopPatience is how long a host that stops waits for the store.
+const stopPatience = 30 * time.Second
+
+// storeRecoverable uploads the pauses of sandboxes that recover, which other nodes would
+// else bring back from an older checkpoint.
+func (m *Manager) storeRecoverable(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, stopPatience)
+	defer cancel()
+	var group errgroup.Group
+	group.SetLimit(runtime.NumCPU())
+	for _, sb := range m.all() {
+		if record := sb.get(); record.Recover && record.Pause != nil {
+			group.Go(func() error {
+				_, err := m.awaitStored(ctx, sb, record.Pause.ID, true)
+				return unlessGone(err)
+			})
+		}
+	}
+	if err := group.Wait(); err != nil {
+		m.Log.Warn("not every sandbox that recovers is stored", "error", err)
+	}
 }
 
 func pausedWithHost(record *state.Sandbox) bool {
@@ -54,7 +79,7 @@ func (m *Manager) ResumeMarked(ctx context.Context) {
 			return pausedWithHost(record) && !hopeless
 		}, func(ctx context.Context, sb *sandbox) error {
 			err := m.resume(ctx, sb, false, "the host is back")
-			if refusal, ok := errors.AsType[*api.Error](err); err == nil || ok && refusal.Status == http.StatusServiceUnavailable {
+			if unlessGone(err) == nil || problem.From(err, api.CodeInternal).Status == http.StatusServiceUnavailable {
 				return err
 			}
 			lost.Store(sb.id, true)
@@ -88,7 +113,7 @@ func (m *Manager) each(ctx context.Context, wanted func(*state.Sandbox) bool, do
 				}
 				return do(life, sb)
 			})
-			if err != nil && api.CodeOf(err) != api.CodeSandboxNotFound {
+			if unlessGone(err) != nil {
 				failures[i] = fmt.Errorf("sandbox %s: %w", sb.id, err)
 			}
 			return nil

@@ -62,16 +62,20 @@ func (m *Manager) Authorize(id string, port int, tokens []string) (tenant string
 	sb := m.sandboxes[id]
 	m.mu.Unlock()
 	if sb != nil {
-		record := sb.get()
-		opens := func(token string) bool {
-			return token != "" && subtle.ConstantTimeCompare([]byte(token), []byte(record.IngressToken)) == 1
-		}
-		if record.State != state.Deleted && (record.Ingress.IsPublic(port) || slices.ContainsFunc(tokens, opens)) {
+		if record := sb.get(); opens(record, port, tokens) {
 			return record.Tenant, nil
 		}
 	}
-	return "", api.Errorf(api.CodeUnauthorized,
-		"there is no such sandbox on this node, or the port is private and its token is missing or wrong; `kiln url ID PORT` prints a link with the token, which also goes in the header %s", api.TokenHeader)
+	return "", errShut
+}
+
+var errShut = api.Errorf(api.CodeUnauthorized,
+	"there is no such sandbox on this node, or the port is private and its token is missing or wrong; `kiln url ID PORT` prints a link with the token, which also goes in the header %s", api.TokenHeader)
+
+func opens(record *state.Sandbox, port int, tokens []string) bool {
+	return record.State != state.Deleted && (record.Ingress.IsPublic(port) || slices.ContainsFunc(tokens, func(token string) bool {
+		return token != "" && subtle.ConstantTimeCompare([]byte(token), []byte(record.IngressToken)) == 1
+	}))
 }
 
 // A Port is one request's or connection's use of a TCP port in a guest. While it is
@@ -122,6 +126,8 @@ func (p *Port) Explain(err error) error {
 		return api.Errorf(api.CodePortClosed, "the sandbox is running, but nothing in it listens on port %d; start the server, or wait until it is ready", p.number)
 	case errors.Is(err, microvm.ErrOldAgent):
 		return api.Errorf(api.CodeGuestError, "%v, and a sandbox keeps its agent for life; build the template again, and create a new sandbox from it", err)
+	case errors.Is(err, errNoLease):
+		return errNoLease
 	case p.asked.Err() != nil:
 		return p.asked.Err()
 	}

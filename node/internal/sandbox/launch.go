@@ -79,13 +79,14 @@ func (m *Manager) launch(ctx context.Context, u *undo.Stack, record *state.Sandb
 			return nil, err
 		}
 	}
+	vm.SetFence(m.fence(record))
 	if err := m.applyLimits(ctx, record, vm); err != nil {
 		return nil, err
 	}
 	if from.memory == nil && record.Start != "" {
 		m.runStartCommand(ctx, record, vm)
 	}
-	record.Pause, record.Platform = nil, api.Platform(vm.Platform)
+	record.Pause, record.LostOn, record.Platform = nil, "", api.Platform(vm.Platform)
 	m.enter(record, api.StateRunning)
 	return vm, nil
 }
@@ -168,12 +169,23 @@ func (m *Manager) relaunch(ctx context.Context, sb *sandbox, from source, starte
 			return err
 		}
 	}
+	if sb.get().Recover {
+		if _, err := m.needLease(ctx); err != nil {
+			return err
+		}
+	}
 	if err := m.claim(ctx, sb); err != nil {
+		return err
+	}
+	if err := m.affirm(ctx, sb); err != nil {
 		return err
 	}
 	crashpoint.Reach(crashpoint.ResumeClaimed)
 	phase.End(ctx, "claim")
 	c.record = sb.get().Clone()
+	if c.amend != nil {
+		c.amend(c.record)
+	}
 	if c.vm, err = m.launch(ctx, &u, c.record, from); err != nil {
 		return err
 	}

@@ -22,6 +22,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cluster/lease"
 	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/node/internal/admission"
@@ -49,6 +50,8 @@ type Config struct {
 	Secrets *secret.Service
 	Log     *slog.Logger
 
+	// Lease is the node's, which the caller keeps running. It is nil outside a fleet.
+	Lease *lease.Lease
 	// Machines has the disks of each running or failed sandbox.
 	Machines *machines.Store
 	Pools    *pool.Set
@@ -76,6 +79,7 @@ type Manager struct {
 
 	requests keylock.Set // by idempotency key
 	takeover keylock.Set // by sandbox id
+	fleet    *fleet
 
 	held    atomic.Pointer[api.Error] // see Hold
 	garbage atomic.Bool               // something has been deleted from the store
@@ -101,10 +105,15 @@ type sandbox struct {
 
 	storing, operating, owning lock
 
+	moved  atomic.Bool                   // see disown
+	moving atomic.Pointer[chan struct{}] // see awaitMove
+
 	mu      sync.Mutex
 	record  *state.Sandbox // replaced, never changed
 	vm      *microvm.VM    // non-nil exactly while the record says running
 	pausing bool           // new calls to the guest must wait for the outcome
+	halted  *microvm.VM    // vm, while its CPUs are stopped behind its fence
+	owed    bool           // see owe
 	calls   int            // to the guest, under way
 	lastUse time.Time
 	upload  upload
@@ -162,6 +171,7 @@ func (m *Manager) remove(sb *sandbox) {
 	defer m.mu.Unlock()
 	if m.sandboxes[sb.id] == sb {
 		delete(m.sandboxes, sb.id)
+		m.fleet.terms.Delete(sb.id)
 	}
 	if m.byRequest[key] = slices.DeleteFunc(m.byRequest[key], func(other *sandbox) bool { return other == sb }); len(m.byRequest[key]) == 0 {
 		delete(m.byRequest, key)
@@ -193,10 +203,14 @@ func (m *Manager) local(tenant, id string) (*sandbox, error) {
 	if sb == nil || sb.get().Tenant != tenant {
 		return nil, errNotHere
 	}
-	if sb.get().State == state.Deleted {
+	switch {
+	case sb.get().State != state.Deleted:
+		return sb, nil
+	case sb.moved.Load():
+		return nil, errNotHere
+	default:
 		return nil, notFound(id)
 	}
-	return sb, nil
 }
 
 func notFound(id string) error {
@@ -209,6 +223,9 @@ func notFound(id string) error {
 func (m *Manager) operate(ctx context.Context, tenant, id string, f func(context.Context, *sandbox) error) (*sandbox, error) {
 	for {
 		sb, err := m.find(ctx, tenant, id)
+		if err == nil {
+			err = sb.awaitMove(ctx)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -223,10 +240,16 @@ func (m *Manager) exclusively(ctx context.Context, sb *sandbox, f func(context.C
 		return err
 	}
 	defer sb.operating.release()
+	if sb.moved.Load() {
+		return m.forgetIfMoved(sb, errMoved)
+	}
 	if sb.get().State == state.Deleted {
 		return notFound(sb.id)
 	}
 	err := f(sb.life, sb)
+	if err != nil && sb.moved.Load() {
+		return m.forgetIfMoved(sb, errMoved)
+	}
 	if err != nil && !errors.Is(err, errNotHere) && sb.life.Err() != nil && m.life.Err() == nil {
 		return notFound(sb.id) // a delete interrupted f
 	}
@@ -237,8 +260,11 @@ func (m *Manager) exclusively(ctx context.Context, sb *sandbox, f func(context.C
 func (m *Manager) lookup(ctx context.Context, tenant, id string) (*state.Sandbox, error) {
 	sb, err := m.local(tenant, id)
 	if errors.Is(err, errNotHere) {
-		record, _, err := m.remote(ctx, tenant, id)
-		return record, err
+		record, owner, err := m.remote(ctx, tenant, id)
+		if err != nil {
+			return nil, err
+		}
+		return m.fromAfar(record, owner), nil
 	}
 	if err != nil {
 		return nil, err

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -16,7 +17,8 @@ import (
 
 // The states of an ownership record. Any node may take a paused sandbox, by a
 // conditional write that raises the epoch. "Running" means only that the owner may
-// have something newer than the store has.
+// have something newer than the store has, so it can be taken only from an owner whose
+// lease is over.
 const (
 	ownedRunning = "running"
 	ownedPaused  = "paused"
@@ -27,10 +29,20 @@ const (
 type published struct {
 	Format  int            `json:"format"`
 	Sandbox *state.Sandbox `json:"sandbox"`
+	// Starting means that it is shown as running only because it is not on offer.
+	Starting bool `json:"starting,omitempty"`
 }
 
 // remote reads a sandbox's record from the store.
 func (m *Manager) remote(ctx context.Context, tenant, id string) (*state.Sandbox, *archive.Ownership, error) {
+	content, owner, err := m.read(ctx, tenant, id)
+	if err != nil {
+		return nil, nil, err
+	}
+	return content.Sandbox, owner, nil
+}
+
+func (m *Manager) read(ctx context.Context, tenant, id string) (*published, *archive.Ownership, error) {
 	if !ids.Valid(id) {
 		return nil, nil, notFound(id)
 	}
@@ -49,50 +61,7 @@ func (m *Manager) remote(ctx context.Context, tenant, id string) (*state.Sandbox
 		return nil, nil, api.Errorf(api.CodeSandboxElsewhere, "node %s stored the sandbox in a newer format; upgrade this node", owner.Node)
 	}
 	content.Sandbox.Node = owner.Node
-	return content.Sandbox, owner, nil
-}
-
-// find returns a sandbox of this node, taking it over if it is paused in the store.
-func (m *Manager) find(ctx context.Context, tenant, id string) (*sandbox, error) {
-	if sb, err := m.local(tenant, id); !errors.Is(err, errNotHere) {
-		return sb, err
-	}
-	unlock, err := m.takeover.Lock(ctx, id)
-	if err != nil {
-		return nil, err
-	}
-	defer unlock()
-	for {
-		if sb, err := m.local(tenant, id); !errors.Is(err, errNotHere) {
-			return sb, err
-		}
-		if sb, err := m.take(ctx, tenant, id); !errors.Is(err, store.ErrConflict) {
-			return sb, err
-		}
-	}
-}
-
-func (m *Manager) take(ctx context.Context, tenant, id string) (*sandbox, error) {
-	record, owner, err := m.remote(ctx, tenant, id)
-	if err != nil {
-		return nil, err
-	}
-	if owner.State != ownedPaused {
-		return nil, api.Errorf(api.CodeSandboxElsewhere, "the sandbox is on node %s, which may have more of it than the store has; ask that node, or if it is lost, create a sandbox from a stored checkpoint", owner.Node)
-	}
-	// It stays on offer, so a crash before the record is saved here loses nothing.
-	owner.Node, owner.Epoch = m.DB.NodeID, owner.Epoch+1
-	if err := m.Archive.SetOwner(ctx, id, owner); err != nil {
-		return nil, err
-	}
-	record.Node, record.Sequence = m.DB.NodeID, 0
-	record.Store.Moves, record.Store.Offered, record.Store.Published = owner.Epoch-1, true, record.Store.Version
-	m.adding.RLock()
-	defer m.adding.RUnlock()
-	if err := m.DB.Save([]*state.Sandbox{record}, m.stamp(record, event(api.EventMoved, "taken from the store"))...); err != nil {
-		return nil, err
-	}
-	return m.add(record, nil), nil
+	return &content, owner, nil
 }
 
 // errMoved means that the store names another owner.
@@ -117,17 +86,18 @@ func (m *Manager) owner(ctx context.Context, record *state.Sandbox) (*archive.Ow
 func (m *Manager) writeOwner(ctx context.Context, record *state.Sandbox, as string) error {
 	shown := record.Clone()
 	shown.Machine = ""
-	shown.Checkpoints = slices.DeleteFunc(shown.Checkpoints, func(c state.Checkpoint) bool { return !c.Uploaded })
-	if as != ownedPaused {
-		shown.Pause = nil
-		if shown.State == api.StatePaused {
-			shown.State = api.StateRunning
+	starting := as != ownedPaused && shown.State == api.StatePaused
+	if starting {
+		if keepPause(shown); shown.Pause != nil && shown.Pause.Uploaded {
+			shown.Store.Base = shown.Pause.ID // for whoever has to delete it
 		}
+		shown.State, shown.Pause = api.StateRunning, nil
 	}
+	shown.Checkpoints = slices.DeleteFunc(shown.Checkpoints, func(c state.Checkpoint) bool { return !c.Uploaded })
 	for _, snapshot := range shown.Snapshots() {
 		snapshot.Stored = true
 	}
-	content, err := json.Marshal(published{state.Format, shown})
+	content, err := json.Marshal(published{state.Format, shown, starting})
 	if err != nil {
 		return err
 	}
@@ -137,10 +107,29 @@ func (m *Manager) writeOwner(ctx context.Context, record *state.Sandbox, as stri
 			return err
 		}
 		owner.State, owner.Record = as, content
-		if err := m.Archive.SetOwner(ctx, record.ID, owner); !errors.Is(err, store.ErrConflict) {
+		err = m.setOwner(ctx, record, owner)
+		if err == nil && as == ownedRunning && record.Recover && m.inFleet() {
+			m.fleet.terms.Store(record.ID, owner.Term)
+		}
+		if !errors.Is(err, store.ErrConflict) {
 			return err
 		}
 	}
+}
+
+// setOwner writes an ownership record that names this node, and the latest term of its
+// lease. One that names no term yet is first entered in the fleet's indexes.
+func (m *Manager) setOwner(ctx context.Context, record *state.Sandbox, owner *archive.Ownership) error {
+	if m.inFleet() {
+		if owner.Term == 0 && owner.State != ownedDeleted {
+			if err := m.Archive.AddHolding(ctx, holding(record, owner)); err != nil {
+				return err
+			}
+		}
+		term, _ := m.Lease.Held()
+		owner.Term = cmp.Or(term, owner.Term)
+	}
+	return m.Archive.SetOwner(ctx, record.ID, owner)
 }
 
 // confirm makes sure that a sandbox on offer has not been taken. If it has, this
@@ -194,6 +183,9 @@ func (m *Manager) claim(ctx context.Context, sb *sandbox) error {
 func (m *Manager) forgetIfMoved(sb *sandbox, err error) error {
 	if !errors.Is(err, errMoved) {
 		return err
+	}
+	if m.disown(sb); sb.get().Gone() {
+		return errNotHere
 	}
 	next := tombstone(sb.get())
 	next.Store = state.StoreStatus{}

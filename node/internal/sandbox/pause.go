@@ -11,7 +11,7 @@ import (
 )
 
 // Pause returns once the sandbox is on disk and its VM is gone, or with
-// api.DurabilityStored once the store has it too.
+// api.DurabilityStored once the store has it too. In a fleet that is the default.
 func (m *Manager) Pause(ctx context.Context, tenant, id string, request api.PauseRequest) (api.Sandbox, error) {
 	var paused *state.Sandbox
 	sb, err := m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
@@ -19,8 +19,8 @@ func (m *Manager) Pause(ctx context.Context, tenant, id string, request api.Paus
 		paused = sb.get()
 		return err
 	})
-	if err == nil && request.Wait == api.DurabilityStored {
-		paused, err = m.awaitStored(ctx, sb, paused.Pause.ID)
+	if err == nil && (request.Wait == api.DurabilityStored || request.Wait == "" && m.inFleet()) {
+		paused, err = m.awaitStored(ctx, sb, paused.Pause.ID, true)
 	}
 	if err != nil {
 		return api.Sandbox{}, err
@@ -31,7 +31,13 @@ func (m *Manager) Pause(ctx context.Context, tenant, id string, request api.Paus
 func (m *Manager) pause(ctx context.Context, sb *sandbox, diskOnly bool, reason string) error {
 	switch record := sb.get(); record.State {
 	case api.StatePaused:
-		return m.confirm(ctx, sb)
+		if err := m.confirm(ctx, sb); err != nil || !m.inFleet() || !record.Pause.WithHost {
+			return err
+		}
+		// The node's own pause becomes the caller's, and so lasts.
+		next := record.Clone()
+		next.Pause.WithHost, next.Pause.Stored = false, false
+		return m.commit(sb, change{record: next})
 	case api.StateFailed:
 		return notRunning(record)
 	}
@@ -45,6 +51,7 @@ func (m *Manager) pause(ctx context.Context, sb *sandbox, diskOnly bool, reason 
 	}
 	crashpoint.Reach(crashpoint.PauseSealed)
 	next := sb.get().Clone()
+	snapshot.WithHost = reason == drained
 	next.Machine, next.Pause = "", &snapshot
 	m.enter(next, api.StatePaused)
 	if err := m.commit(sb, change{record: next, events: event(api.EventPaused, reason), committed: crashpoint.PauseCommitted}); err != nil {
@@ -62,6 +69,11 @@ func (sb *sandbox) setPausing(pausing bool) {
 
 // Resume returns once the sandbox can run a command.
 func (m *Manager) Resume(ctx context.Context, tenant, id string, request api.ResumeRequest) (view api.Sandbox, err error) {
+	var fetched undo.Stack
+	defer fetched.Run()
+	if err := m.approach(ctx, &fetched, tenant, id, request.Boot); err != nil {
+		return view, err
+	}
 	_, err = m.operate(ctx, tenant, id, func(life context.Context, sb *sandbox) error {
 		err := m.resume(phase.Carry(life, ctx), sb, request.Boot, "")
 		view = sb.get().View()
@@ -74,9 +86,9 @@ func (m *Manager) resume(ctx context.Context, sb *sandbox, boot bool, reason str
 	var from source
 	switch record := sb.get(); record.State {
 	case api.StateRunning:
-		return nil
+		return m.followFence(ctx, sb)
 	case api.StateFailed:
-		if !boot {
+		if !boot || record.Machine == "" {
 			return notRunning(record)
 		}
 		from.disks = m.Machines.Dir(record.Machine)
@@ -89,7 +101,7 @@ func (m *Manager) resume(ctx context.Context, sb *sandbox, boot bool, reason str
 		from = opened
 	}
 	phase.End(ctx, "origin")
-	return m.relaunch(ctx, sb, from, crashpoint.ResumeStarted, change{events: event(api.EventResumed, reason), committed: crashpoint.ResumeCommitted})
+	return m.relaunch(ctx, sb, from, crashpoint.ResumeStarted, change{amend: keepPause, events: event(api.EventResumed, reason), committed: crashpoint.ResumeCommitted})
 }
 
 // notRunning explains why a sandbox's guest cannot be used.
@@ -98,6 +110,12 @@ func notRunning(record *state.Sandbox) error {
 	case api.StatePaused:
 		return api.Errorf(api.CodeSandboxPaused, "the sandbox is paused; resume it with `kiln resume %s`", record.ID)
 	case api.StateFailed:
+		if record.LostOn != "" {
+			return comingBack(record.LostOn)
+		}
+		if record.Machine == "" {
+			return api.Errorf(api.CodeSandboxFailed, "the sandbox has failed: %s; roll it back to a checkpoint, or delete it", record.Failure.Reason)
+		}
 		return api.Errorf(api.CodeSandboxFailed, "the sandbox has failed: %s; boot it from its disk (`kiln resume --boot %s`), roll it back to a checkpoint, or delete it",
 			record.Failure.Reason, record.ID)
 	default:

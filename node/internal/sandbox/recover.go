@@ -17,7 +17,7 @@ import (
 // Open takes up where the last node stopped: it adopts the VMs that records name,
 // and sweeps away every VM, disk and snapshot that none does.
 func Open(ctx context.Context, config Config) (*Manager, error) {
-	m := &Manager{Config: config, sandboxes: map[string]*sandbox{}, byRequest: map[string][]*sandbox{}, stirred: map[*sandbox]bool{}}
+	m := &Manager{Config: config, fleet: newFleet(), sandboxes: map[string]*sandbox{}, byRequest: map[string][]*sandbox{}, stirred: map[*sandbox]bool{}}
 	m.life, m.end = context.WithCancel(context.Background())
 	m.Hold(config.OnHold)
 	records, err := m.DB.Sandboxes()
@@ -37,6 +37,9 @@ func Open(ctx context.Context, config Config) (*Manager, error) {
 	for _, record := range records {
 		vm := vms[record.ID]
 		if record.State == api.StateRunning && vm == nil {
+			if m.inFleet() && mayRecover(record) {
+				record.LostOn = m.DB.NodeID
+			}
 			m.markFailed(record, api.Failure{Reason: "its VM ended while the node was stopped, as it does when the host restarts"})
 			record.Store.Version++
 			// If the disk is too full for this, the next start finds the same again.
@@ -52,6 +55,9 @@ func Open(ctx context.Context, config Config) (*Manager, error) {
 	}
 	m.work.Go(m.keepHouse)
 	m.work.Go(m.guardMemory)
+	if m.inFleet() {
+		m.work.Go(m.keepCurrent)
+	}
 	return m, nil
 }
 
@@ -81,6 +87,7 @@ func (m *Manager) adopt(ctx context.Context, records []*state.Sandbox) (map[stri
 			if record := running[filepath.Base(slot.MachineDir())]; record != nil && slot.Process != nil {
 				vm, err := m.Host.Adopt(limited, slot, vmm.Platform(record.Platform), shapeOf(record), record.Identity)
 				if err == nil {
+					vm.SetFence(m.fence(record))
 					// The sandbox is worth more than its network, which fails closed.
 					if err := m.connect(record, slot); err != nil {
 						m.Log.Error("an adopted sandbox has no egress", "sandbox", record.ID, "error", err)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/undo"
 )
 
 // A Session is one call's access to a running guest. While any is open, the sandbox
@@ -21,6 +22,8 @@ type Session struct {
 
 // Use opens a session, resuming the sandbox first if it was made to be.
 func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) {
+	var fetched undo.Stack
+	defer fetched.Run()
 	sb, err := m.local(tenant, id)
 	if err == nil {
 		if session := m.session(sb); session != nil {
@@ -30,8 +33,11 @@ func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) 
 		// Only a sandbox that will run here is worth taking from the store.
 		if record, _, err := m.remote(ctx, tenant, id); err != nil {
 			return nil, err
-		} else if record.State == api.StatePaused && !record.AutoResume {
+		} else if record.State == api.StatePaused && !record.AutoResume && (!m.inFleet() || !pausedWithHost(record)) {
 			return nil, notRunning(record)
+		}
+		if err := m.approach(ctx, &fetched, tenant, id, false); err != nil {
+			return nil, err
 		}
 	}
 	var session *Session
@@ -41,10 +47,16 @@ func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) 
 				return err
 			}
 		}
-		if session = m.session(sb); session == nil {
-			return notRunning(sb.get())
+		if err := m.followFence(ctx, sb); err != nil {
+			return err
 		}
-		return nil
+		if session = m.session(sb); session != nil {
+			return nil
+		}
+		if sb.get().State == api.StateRunning {
+			return errNoLease
+		}
+		return notRunning(sb.get())
 	})
 	return session, err
 }
@@ -52,7 +64,7 @@ func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) 
 func (m *Manager) session(sb *sandbox) *Session {
 	sb.mu.Lock()
 	defer sb.mu.Unlock()
-	if sb.vm == nil || sb.pausing {
+	if sb.vm == nil || sb.pausing || sb.halted == sb.vm || m.isFenced(sb.record) {
 		return nil
 	}
 	sb.calls++
@@ -78,6 +90,9 @@ func (s *Session) Ended(ctx context.Context) error {
 	}
 	if s.vm.Slot.Process.Err() != nil {
 		s.manager.fail(s.sandbox, s.vm)
+	}
+	if record := s.sandbox.get(); s.sandbox.moved.Load() || s.sandbox.moving.Load() != nil && record.State == api.StatePaused {
+		return api.Errorf(api.CodeInterrupted, "the sandbox left this node during the call; call again")
 	}
 	switch record, vm := s.sandbox.current(); vm {
 	case s.vm:

@@ -26,6 +26,9 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 		set(&next.IdleSeconds, request.IdleSeconds)
 		set(&next.AutoResume, request.AutoResume)
 		set(&next.CheckpointIntervalSeconds, request.CheckpointIntervalSeconds)
+		if next.Recover && next.CheckpointIntervalSeconds == 0 {
+			return api.Errorf(api.CodeInvalidRequest, "the sandbox recovers from its rolling checkpoints, so their interval cannot be zero")
+		}
 		if request.TimeoutSeconds != nil && next.State == api.StateRunning {
 			m.enter(next, api.StateRunning)
 		}

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -49,13 +50,15 @@ func newestUploaded(record *state.Sandbox) string {
 
 // awaitStored does the store's work for a sandbox until a snapshot is stored, and
 // returns the record of that moment.
-func (m *Manager) awaitStored(ctx context.Context, sb *sandbox, id string) (*state.Sandbox, error) {
+func (m *Manager) awaitStored(ctx context.Context, sb *sandbox, id string, wasPause bool) (*state.Sandbox, error) {
 	for {
 		record := sb.get()
 		switch snapshot := record.Snapshot(id); {
+		case sb.moved.Load():
+			return nil, api.Errorf(api.CodeSandboxElsewhere, "another node took the sandbox before this one knew the snapshot to be stored; ask again")
 		case record.State == state.Deleted:
 			return nil, notFound(sb.id)
-		case snapshot == nil:
+		case snapshot == nil || wasPause && snapshot != record.Pause:
 			return nil, api.Errorf(api.CodeInterrupted, "the sandbox was resumed, or the checkpoint deleted, before it was stored")
 		case snapshot.Stored:
 			return record, nil
@@ -77,13 +80,14 @@ func (m *Manager) syncStore(ctx context.Context, sb *sandbox) error {
 	if !storeIsBehind(sb.get()) {
 		return nil
 	}
-	if err := m.uploadNext(ctx, sb); err != nil {
-		return err
+	err := m.uploadNext(ctx, sb)
+	if err == nil {
+		err = m.publish(ctx, sb)
 	}
-	err := m.publish(ctx, sb)
 	if !errors.Is(err, errMoved) {
 		return err
 	}
+	m.disown(sb)
 	if err := sb.operating.acquire(ctx); err != nil {
 		return err
 	}
@@ -106,6 +110,14 @@ func (m *Manager) progress(ctx context.Context, sb *sandbox, edit func(*state.Sa
 	return m.note(sb, edit)
 }
 
+// begin has the store told of a sandbox, though it may have no snapshot.
+func begin(record *state.Sandbox) {
+	if record.State != state.Deleted {
+		record.Store.Begun = true
+		record.Store.Version++
+	}
+}
+
 func (m *Manager) uploadNext(ctx context.Context, sb *sandbox) error {
 	if record := sb.get(); nextUpload(record) != nil && !record.Store.Begun {
 		if err := m.progress(ctx, sb, func(record *state.Sandbox) { record.Store.Begun = true }); err != nil {
@@ -124,6 +136,12 @@ func (m *Manager) uploadNext(ctx context.Context, sb *sandbox) error {
 	sb.upload = upload{snapshot.ID, cancel}
 	sb.mu.Unlock()
 
+	if m.inFleet() {
+		// Nobody would ever delete what a stale copy uploads.
+		if _, err := m.owner(ctx, record); err != nil {
+			return err
+		}
+	}
 	err := m.Catalog.Store(uploading, record.Tenant, record.BakeID)
 	if err == nil {
 		status := record.Store
@@ -194,6 +212,12 @@ func (m *Manager) deleteDropped(ctx context.Context, record *state.Sandbox) erro
 			return err
 		}
 		m.garbage.Store(true)
+	}
+	if record.State == state.Deleted && m.inFleet() {
+		h := holding(record, &archive.Ownership{Node: m.DB.NodeID, Epoch: record.Store.Moves + 1})
+		if err := m.Archive.RemoveHolding(ctx, h, true); err != nil {
+			return err
+		}
 	}
 	// If other nodes have had the sandbox, a record stays to tell them that their
 	// copies are stale.

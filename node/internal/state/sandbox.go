@@ -39,6 +39,8 @@ type Sandbox struct {
 	// Pause is the snapshot of a paused one.
 	Pause       *Snapshot    `json:"pause,omitempty"`
 	Checkpoints []Checkpoint `json:"checkpoints,omitempty"`
+	// LostOn is the node on which a failed sandbox lost its VM, if it is to recover.
+	LostOn string `json:"lost_on,omitempty"`
 
 	Store StoreStatus `json:"store,omitzero"`
 }
@@ -61,7 +63,8 @@ type Snapshot struct {
 	Uploaded bool `json:"uploaded,omitempty"`
 	// Stored means that the ownership record also leads to it.
 	Stored bool `json:"stored,omitempty"`
-	// WithHost marks a pause that was made because the host stopped. The node ends it unasked.
+	// WithHost marks a pause that was made because the host stopped or was drained. The
+	// node ends it unasked.
 	WithHost bool `json:"with_host,omitempty"`
 }
 
@@ -78,6 +81,8 @@ type Checkpoint struct {
 	Snapshot
 	Name    string `json:"name,omitempty"`
 	Rolling bool   `json:"rolling,omitempty"`
+	// Undone means that the sandbox has since been rolled back to an earlier one.
+	Undone bool `json:"undone,omitempty"`
 }
 
 // View is the checkpoint as the API shows it.
@@ -146,6 +151,9 @@ func (s *Sandbox) View() api.Sandbox {
 	if s.Pause != nil {
 		view.PausedAt, view.DiskOnly, view.Durability = s.Pause.Taken, s.Pause.DiskOnly, s.Pause.Durability()
 	}
+	if s.LostOn != "" {
+		view.State = api.StateUnavailable
+	}
 	return view
 }
 
@@ -191,6 +199,9 @@ func (db *DB) List(tenant string, options api.ListOptions) (*api.SandboxList, er
 	// A search of a record's text costs a hundredth of decoding it, which matters to
 	// whoever wants the few running sandboxes among thousands of paused ones.
 	wanted := []byte(`"state":"` + options.State)
+	if options.State == api.StateUnavailable {
+		wanted = []byte(`"lost_on":`)
+	}
 	return list, db.bolt.View(func(tx *bbolt.Tx) error {
 		list.Cursor = db.cursor(tx.Bucket(eventsBucket).Sequence())
 		cursor := tx.Bucket(sandboxesBucket).Cursor()
@@ -215,6 +226,22 @@ func (db *DB) List(tenant string, options api.ListOptions) (*api.SandboxList, er
 	})
 }
 
+// PageOf is List for another node's records, which are in the order of their Sequence.
+func PageOf(records []*Sandbox, options api.ListOptions) *api.SandboxList {
+	list := &api.SandboxList{Sandboxes: []api.Sandbox{}}
+	for _, s := range records {
+		if sequenceKey(s.Sequence) < options.Page || !matches(s, options) {
+			continue
+		}
+		if len(list.Sandboxes) == options.Limit {
+			list.NextPage = sequenceKey(s.Sequence)
+			break
+		}
+		list.Sandboxes = append(list.Sandboxes, s.View())
+	}
+	return list
+}
+
 func matches(s *Sandbox, options api.ListOptions) bool {
 	for key, want := range options.Labels {
 		if value, ok := s.Labels[key]; !ok || value != want {
@@ -222,6 +249,6 @@ func matches(s *Sandbox, options api.ListOptions) bool {
 		}
 	}
 	return s.State != Deleted &&
-		(options.State == "" || s.State == options.State) &&
+		(options.State == "" || s.View().State == options.State) &&
 		(options.Template == "" || s.Template == options.Template)
 }

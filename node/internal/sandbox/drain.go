@@ -1,0 +1,184 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// drained is the reason for the pause with which a move begins.
+const drained = "its node is being drained"
+
+// Drained is what a drain has done with one sandbox.
+type Drained struct {
+	// Sandbox is as it now stands.
+	Sandbox api.Sandbox
+	// To is the node that runs it, if it has moved.
+	To string
+	// Err says why the loss of this node would still harm it.
+	Err error
+}
+
+// A Mover has another node Resume a stored sandbox, and returns that node's id.
+type Mover = func(context.Context, api.Sandbox) (node string, err error)
+
+// Drain moves the running sandboxes to other nodes, and stores the paused ones. One that
+// cannot move goes on here, and a failed one stays with its disk. report is called once for
+// each, one call at a time. The caller must first keep new sandboxes away, and not by Hold.
+//
+// Drain fails only if it cannot try them all. If ctx ends, no sandbox is left half moved.
+func (m *Manager) Drain(ctx context.Context, move Mover, report func(Drained)) error {
+	if err := m.fleet.draining.acquire(ctx); err != nil {
+		return err
+	}
+	defer m.fleet.draining.release()
+	var reporting sync.Mutex
+	// A create that was under way at the cordon shows up in a later round.
+	for seen, more := map[string]bool{}, true; more; {
+		if err := errors.Join(ctx.Err(), m.Held()); err != nil {
+			return err
+		}
+		more = false
+		var group errgroup.Group
+		group.SetLimit(runtime.NumCPU())
+		for _, sb := range m.all() {
+			if seen[sb.id] {
+				continue
+			}
+			seen[sb.id], more = true, true
+			group.Go(func() error {
+				if d := m.drain(ctx, sb, move); d.Sandbox.State != state.Deleted && (d.Err == nil || unlessGone(d.Err) != nil) {
+					reporting.Lock()
+					defer reporting.Unlock()
+					report(d)
+				}
+				return nil
+			})
+		}
+		_ = group.Wait()
+	}
+	return nil
+}
+
+func (m *Manager) drain(ctx context.Context, sb *sandbox, move Mover) Drained {
+	// All that can be stored ahead is, so the guest stands still for less long, and not
+	// at all if the store is down.
+	err := m.flush(ctx, sb)
+	if record := sb.get(); err == nil && record.State == api.StateRunning {
+		err = m.Catalog.Store(ctx, record.Tenant, record.BakeID)
+	}
+	if record := sb.get(); err != nil || record.State != api.StateRunning && !pausedWithHost(record) {
+		return Drained{Sandbox: record.View(), Err: err}
+	}
+	paused, to, err := m.handOver(ctx, sb, move)
+	if paused == nil {
+		return Drained{Sandbox: sb.get().View(), Err: err}
+	}
+	if err != nil {
+		return m.takeBack(paused, err)
+	}
+	view := paused.Sandbox
+	view.Node, view.State, view.ExpiresAt = to, api.StateRunning, time.Time{}
+	return Drained{Sandbox: view, To: to}
+}
+
+// flush brings the store up to date with a sandbox, and makes sure that it answers.
+func (m *Manager) flush(ctx context.Context, sb *sandbox) error {
+	if !sb.get().Store.Begun {
+		if err := m.progress(ctx, sb, begin); err != nil {
+			return err
+		}
+	}
+	// Rolling checkpoints may come faster than they go, so the steps are counted.
+	for steps := len(sb.get().Snapshots()) + 2; steps > 0 && storeIsBehind(sb.get()); steps-- {
+		if err := m.syncStore(ctx, sb); err != nil {
+			return err
+		}
+	}
+	return m.recheck(ctx, sb)
+}
+
+// handOver pauses a sandbox and has it resumed elsewhere, while calls to it wait. It
+// returns the record of the pause, or nil if there is none of the node's own.
+func (m *Manager) handOver(ctx context.Context, sb *sandbox, move Mover) (paused *state.Sandbox, to string, err error) {
+	done := make(chan struct{})
+	sb.moving.Store(&done)
+	defer close(done)
+	defer sb.moving.Store(nil)
+	err = m.exclusively(ctx, sb, func(ctx context.Context, sb *sandbox) (err error) {
+		if sb.get().State == api.StateRunning {
+			err = m.pause(ctx, sb, false, drained)
+		}
+		if pausedWithHost(sb.get()) {
+			paused = sb.get()
+		}
+		return err
+	})
+	if paused == nil {
+		if err == nil {
+			err = m.flush(ctx, sb) // its tenant has just paused it
+		}
+		return nil, "", err
+	}
+	stored, err := m.awaitStored(ctx, sb, paused.Pause.ID, true)
+	if err == nil {
+		to, err = move(ctx, stored.View())
+	}
+	if err == nil {
+		_ = m.recheck(m.life, sb) // if this fails, the copy goes at its next use
+	}
+	return paused, to, err
+}
+
+// awaitMove returns when a sandbox has arrived, or is staying.
+func (sb *sandbox) awaitMove(ctx context.Context) error {
+	if done := sb.moving.Load(); done != nil {
+		select {
+		case <-*done:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// takeBack resumes a sandbox whose move has failed. The other node may have taken it and
+// be about to put it back on offer, or even have resumed it and lost only its answer.
+func (m *Manager) takeBack(paused *state.Sandbox, cause error) Drained {
+	ctx, cancel := context.WithTimeout(m.life, m.StartTimeout)
+	defer cancel()
+	for {
+		sb, err := m.operate(ctx, paused.Tenant, paused.ID, func(ctx context.Context, sb *sandbox) error {
+			sb.owe()
+			return m.carryOn(ctx, sb, nil)
+		})
+		if err == nil {
+			view := sb.get().View()
+			return Drained{Sandbox: view, Err: fmt.Errorf("the sandbox is %s on node %s as before, since it could not move: %w", view.State, view.Node, cause)}
+		}
+		if api.CodeOf(err) == api.CodeSandboxNotFound {
+			return Drained{Err: err}
+		}
+		if api.CodeOf(err) == api.CodeSandboxElsewhere {
+			if there, owner, err := m.read(ctx, paused.Tenant, paused.ID); err == nil && owner.State == ownedRunning && !there.Starting {
+				return Drained{Sandbox: there.Sandbox.View(), To: owner.Node}
+			}
+			if m.rest(2*tick) && ctx.Err() == nil {
+				continue
+			}
+		}
+		fate := "resume it"
+		if sb != nil && mayPass(err) {
+			fate = "the node keeps trying"
+		}
+		return Drained{Sandbox: paused.View(), Err: fmt.Errorf("the sandbox could not move (%s), nor go on here as yet, so it is paused; %s: %w", cause.Error(), fate, err)}
+	}
+}
