@@ -26,6 +26,8 @@ type Template struct {
 	Kernel    Kernel    `json:"kernel"`
 	Platform  Platform  `json:"platform"`
 	CreatedAt time.Time `json:"created_at"`
+
+	FromCheckpoint bool `json:"from_checkpoint,omitempty" doc:"No recipe can bake it again, so it has one size and one platform."`
 }
 
 // Kernel is the guest kernel that a template was baked with.

@@ -4,6 +4,6 @@ import "github.com/spf13/cobra"
 
 func newCluster() *cobra.Command {
 	return newGroup("cluster", "See and manage the nodes of a fleet",
-		newClusterLs(), newClusterCordon(), newClusterUncordon(), newClusterDrain(), newClusterRemove(), newClusterPrefetch(),
+		newClusterLs(), newClusterCordon(), newClusterUncordon(), newClusterDrain(), newClusterRemove(), newClusterPrefetch(), newClusterUpdate(),
 	)
 }

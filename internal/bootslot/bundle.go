@@ -143,13 +143,31 @@ func openBundle(r io.Reader, keys []ed25519.PublicKey) (*bundle, error) {
 	if !slices.ContainsFunc(keys, func(key ed25519.PublicKey) bool { return ed25519.Verify(key, text, signature) }) {
 		return nil, refuse("the bundle's signature is not from a key that this host trusts; build it with the signing key of the running image")
 	}
-	if err := json.Unmarshal(text, &b.manifest); err != nil || b.Format != bundleFormat {
-		return nil, refuse("the bundle has format %d and this host reads format %d; update to an earlier release first", b.Format, bundleFormat)
-	}
-	if err := CheckVersion(b.Release.Version); err != nil {
-		return nil, refuse("the bundle's manifest: %v", err)
+	if err := b.parse(text); err != nil {
+		return nil, err
 	}
 	return b, nil
+}
+
+// Describe returns the release that a bundle claims to hold. Only a host can tell
+// whether it is signed.
+func Describe(r io.Reader) (Release, error) {
+	b := &bundle{archive: tar.NewReader(r)}
+	text, err := b.readSmall(manifestMember)
+	if err == nil {
+		err = b.parse(text)
+	}
+	return b.Release, err
+}
+
+func (b *bundle) parse(text []byte) error {
+	if err := json.Unmarshal(text, &b.manifest); err != nil || b.Format != bundleFormat {
+		return refuse("the bundle has format %d and this host reads format %d; update to an earlier release first", b.Format, bundleFormat)
+	}
+	if err := CheckVersion(b.Release.Version); err != nil {
+		return refuse("the bundle's manifest: %v", err)
+	}
+	return nil
 }
 
 func (b *bundle) readSmall(name string) ([]byte, error) {

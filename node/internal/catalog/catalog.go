@@ -109,9 +109,9 @@ func (c *Catalog) Adopt(name string, sandbox *state.Sandbox, s *snapshot.Snapsho
 	t := &state.Template{
 		Template: api.Template{
 			Name: name, Tags: tags, BuildID: id, Start: sandbox.Start, Size: sandbox.Size, Kernel: sandbox.Kernel, Secrets: sandbox.Secrets,
-			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(),
+			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(), FromCheckpoint: true,
 		},
-		Tenant: sandbox.Tenant, FromCheckpoint: true,
+		Tenant: sandbox.Tenant,
 		Env: sandbox.Identity.Env, User: sandbox.Identity.User, Workdir: sandbox.Identity.Workdir,
 	}
 	return &t.Template, c.publish(t)

@@ -28,8 +28,6 @@ type Template struct {
 	Pulled bool `json:"pulled,omitempty"`
 	// Fingerprint stands for all that went into a Dockerfile's first bake on this node.
 	Fingerprint string `json:"fingerprint,omitempty"`
-	// FromCheckpoint marks a template that no recipe can bake again.
-	FromCheckpoint bool `json:"from_checkpoint,omitempty"`
 }
 
 // A Bake is one snapshot of a build.
