@@ -1,5 +1,7 @@
 package api
 
+import "time"
+
 // NodeHeader addresses a request to one node of a fleet, by its id. That node answers
 // for itself alone: it places no create elsewhere, and lists only what it has.
 const NodeHeader = "Kiln-Node"
@@ -19,10 +21,12 @@ type NodeState string
 
 // The states of a node.
 const (
+	NodeStarting NodeState = "starting"
 	NodeReady    NodeState = "ready"
 	NodeCordoned NodeState = "cordoned" // it serves the sandboxes that it has, and takes no more
 	NodeDraining NodeState = "draining" // it is cordoned, and moving its sandboxes off
-	NodeDown     NodeState = "down"     // it has stopped, or cannot be reached
+	NodeStopping NodeState = "stopping"
+	NodeDown     NodeState = "down" // it has stopped, or cannot be reached
 )
 
 // Cluster is a fleet as one of its nodes sees it. A node outside a fleet lists itself.
@@ -34,21 +38,16 @@ type Cluster struct {
 // ClusterNode is what a node last told its fleet. /v1/node has its exact figures.
 type ClusterNode struct {
 	ID         string            `json:"id"`
-	State      NodeState         `json:"state" doc:"ready, cordoned, draining or down."`
-	Address    string            `json:"address,omitempty" doc:"Where other nodes call it."`
+	State      NodeState         `json:"state" doc:"starting, ready, cordoned, draining, stopping or down."`
+	DownSince  time.Time         `json:"down_since,omitzero"`
+	Address    string            `json:"address,omitempty" doc:"Where it gossips."`
 	Version    string            `json:"version"`
-	Platform   string            `json:"platform" doc:"Nodes with the same value can run each other's snapshots."`
+	Platform   Platform          `json:"platform" doc:"In a fleet its long fields are shortened."`
 	Labels     map[string]string `json:"labels,omitempty"`
-	Free       Room              `json:"free" doc:"What it would still admit."`
+	Secrets    []string          `json:"secrets,omitempty" doc:"A fingerprint of each of the fleet's secrets that it accepts. It uses the first."`
+	Capacity   Capacity          `json:"capacity"`
 	Sandboxes  int               `json:"sandboxes" doc:"How many are running."`
-	AgeSeconds float64           `json:"age_seconds" doc:"How long ago the answering node heard these figures."`
-}
-
-// Room is an amount of each resource.
-type Room struct {
-	CPUs        int64 `json:"cpus"`
-	MemoryBytes int64 `json:"memory_bytes"`
-	DiskBytes   int64 `json:"disk_bytes"`
+	AgeSeconds float64           `json:"age_seconds" doc:"How long ago the node measured its capacity and counted its sandboxes."`
 }
 
 // DrainEvent tells what a drain has done with one sandbox.

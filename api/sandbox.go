@@ -39,15 +39,16 @@ const (
 
 // Sandbox is one microVM's life.
 type Sandbox struct {
-	ID       string            `json:"id"`
-	Tenant   string            `json:"tenant"`
-	Node     string            `json:"node"`
-	State    State             `json:"state" doc:"running, paused or failed; in a fleet also unavailable."`
-	Template string            `json:"template"`
-	BuildID  string            `json:"build_id"`
-	BakeID   string            `json:"bake_id,omitempty" doc:"The snapshot of that build which it came from. Each size and platform has its own."`
-	Parent   string            `json:"parent,omitempty" doc:"The sandbox that this one was forked from, or whose checkpoint it started from."`
-	Labels   map[string]string `json:"labels,omitempty"`
+	ID         string            `json:"id"`
+	Tenant     string            `json:"tenant"`
+	Node       string            `json:"node"`
+	State      State             `json:"state" doc:"running, paused or failed; in a fleet also unavailable."`
+	Template   string            `json:"template"`
+	BuildID    string            `json:"build_id"`
+	BakeID     string            `json:"bake_id,omitempty" doc:"The snapshot of that build which it came from. Each size and platform has its own."`
+	Parent     string            `json:"parent,omitempty" doc:"The sandbox that this one was forked from, or whose checkpoint it started from."`
+	Labels     map[string]string `json:"labels,omitempty"`
+	NodeLabels map[string]string `json:"node_labels,omitempty" doc:"The labels that it was placed by. It moves only to nodes that have them."`
 	Size
 	Lifecycle
 	Access

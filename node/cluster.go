@@ -147,7 +147,7 @@ func (p *parts) followSecrets(stopping context.Context, config ClusterConfig, lo
 
 func (p *parts) status() cluster.Status {
 	return cluster.Status{
-		State: cluster.Ready, Platform: api.Platform(p.host.Driver.Platform()),
+		State: p.fleet.State(), Platform: api.Platform(p.host.Driver.Platform()),
 		Capacity: p.gate.Capacity(), Sandboxes: p.sandboxes.Count()[api.StateRunning],
 	}
 }

@@ -91,12 +91,13 @@ func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.L
 	stopping, n.stopping = context.WithCancel(context.Background())
 	routes := httpapi.New(httpapi.Config{
 		DB: n.db, Sandboxes: n.sandboxes, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: log, Stopping: stopping,
-		Appliance: n.appliance,
-		PortURL:   func(id string) string { return config.Ingress.portURL(id, l.forPorts(), secure != nil) },
+		Appliance: n.appliance, Metrics: n.metrics, Fleet: n.fleet,
+		PortURL: func(id string) string { return config.Ingress.portURL(id, l.forPorts(), secure != nil) },
 	})
 	ports := n.newIngress(stopping, config.Ingress)
 	n.background.Go(func() { n.takeUpWork(stopping, log) })
 	if n.cluster != nil {
+		n.serveFleet(stopping, ports, log)
 		n.report(stopping)
 		n.background.Go(func() { n.followSecrets(stopping, config.Cluster, log) })
 	}

@@ -26,9 +26,11 @@ import (
 	"github.com/kilnvm/kiln/node/internal/auth"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/egress"
+	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/host"
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/machines"
+	"github.com/kilnvm/kiln/node/internal/metrics"
 	"github.com/kilnvm/kiln/node/internal/peer"
 	"github.com/kilnvm/kiln/node/internal/pool"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
@@ -55,10 +57,12 @@ type parts struct {
 	sandboxes *sandbox.Manager
 	appliance *host.Appliance // nil on any other host
 	peers     *peer.Net
+	metrics   *metrics.Registry
 	slots     int // how many spares to keep
 
 	cluster      *cluster.Cluster // nil outside a fleet
 	peerListener net.Listener
+	fleet        *fleet.Fleet
 }
 
 func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (p *parts, err error) {
@@ -66,7 +70,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := os.MkdirAll(config.DataDir, 0o700); err != nil {
 		return nil, fmt.Errorf("%w; choose another folder with --data-dir", err)
 	}
-	p = &parts{peers: peer.New()}
+	p = &parts{peers: peer.New(), metrics: metrics.New()}
 	// Whatever would change a stored format must wait until p.appliance.Trial() is nil.
 	if p.appliance, err = openAppliance(config, log); err != nil {
 		return nil, err
@@ -159,7 +163,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	p.keepAccounts(u, log)
-	return p, nil
+	return p, p.openFleet(config, log)
 }
 
 // guestFiles checks at the start what the first build will need.

@@ -9,7 +9,7 @@ import (
 
 // layers ranks the top-level folders. A package imports only its own folder and those
 // of a lower rank.
-var layers = map[string]int{"api": 0, "internal": 1, "rootfs": 2, "kernel": 2, "cluster": 2, "imagebuild": 3, "node": 4, "cmd": 5, "packaging": 5, "test": 6}
+var layers = map[string]int{"api": 0, "internal": 1, "rootfs": 2, "kernel": 2, "cluster": 2, "imagebuild": 3, "node": 4, "cmd": 5, "docs": 5, "packaging": 5, "test": 6}
 
 func TestImportsPointOneWay(t *testing.T) {
 	const module = "github.com/kilnvm/kiln/"

@@ -16,7 +16,7 @@ func newClusterLs() *cobra.Command {
 		Use:     "ls",
 		Aliases: []string{"list"},
 		Short:   "List the nodes and their room",
-		Long:    "List the nodes with the room that each last told the fleet of. AGE is how long ago that was heard.",
+		Long:    "List the nodes with the room that each last told the fleet of. AGE is how long ago it was measured.",
 		Example: "  kiln cluster ls\n  kiln cluster ls --json | jq '.[] | select(.state == \"down\").id'",
 		Args:    arity(0, 0),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
@@ -28,7 +28,7 @@ func newClusterLs() *cobra.Command {
 			return printList(cmd, form, fleet.Nodes, header, func(n api.ClusterNode) []string {
 				return []string{
 					n.ID, string(n.State), n.Address, n.Version, strconv.Itoa(n.Sandboxes),
-					strconv.FormatInt(n.Free.CPUs, 10), size.Format(n.Free.MemoryBytes), size.Format(n.Free.DiskBytes),
+					strconv.FormatInt(n.Capacity.CPU.Admissible, 10), size.Format(n.Capacity.Memory.Admissible), size.Format(n.Capacity.Disk.Admissible),
 					(time.Duration(n.AgeSeconds) * time.Second).String(), labelsCell(n.Labels),
 				}
 			})

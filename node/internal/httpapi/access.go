@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/fleet"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
 // leastScope has the narrowest scope that may use each route, by its id. A route
@@ -33,6 +35,7 @@ var leastScope = map[api.Scope][]string{
 	api.ScopeOperator: {
 		"create-tenant", "update-tenant", "delete-tenant", "list-pools", "set-pool", "drop-cache",
 		"get-host", "read-host-logs", "apply-host-config", "confirm-host-config", "update-host", "roll-back-host", "reboot-host",
+		"get-cluster", "prefetch-template", "remove-node", "cordon-node", "uncordon-node", "drain-node",
 	},
 }
 
@@ -67,7 +70,11 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 	if !strings.EqualFold(scheme, "Bearer") {
 		secret = ""
 	}
-	call, err := s.Tenants.Enter(r.Context(), strings.TrimSpace(secret), r.Header.Get(api.TenantHeader))
+	ctx := r.Context()
+	if fleet.Forwarded(ctx) {
+		ctx = tenancy.Counted(ctx)
+	}
+	call, err := s.Tenants.Enter(ctx, strings.TrimSpace(secret), r.Header.Get(api.TenantHeader))
 	if err == nil {
 		defer call.Close()
 		err = s.permit(r, call.Key.Scope(), operators)
@@ -81,7 +88,9 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 		r.Header.Set("Content-Type", "application/json")
 	}
 	defer cutIfShutOut(call.Context, w)()
-	s.mux.ServeHTTP(w, r.WithContext(context.WithValue(call.Context, callerKey{}, call.Key)))
+	if err := s.dispatch(w, r.WithContext(context.WithValue(call.Context, callerKey{}, call.Key))); err != nil {
+		writeProblem(w, s.problem(call.Context, err))
+	}
 }
 
 // permit decides before anything of the request is parsed or looked up.
@@ -93,6 +102,9 @@ func (s *Server) permit(r *http.Request, has api.Scope, operators bool) error {
 	needs := cmp.Or(s.scopes[pattern], api.ScopeOperator)
 	if slices.Index(widening, has) < slices.Index(widening, needs) {
 		return api.Errorf(api.CodeForbidden, "this needs a key with the scope %s, and this key's is %s", needs, has)
+	}
+	if s.Fleet != nil {
+		return nil // dispatch asks the host of the node that serves it
 	}
 	return s.hostPermits(r)
 }

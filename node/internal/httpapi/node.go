@@ -12,7 +12,7 @@ func (s *Server) nodeRoutes() {
 	register(s, route{pattern: "GET /v1/node", id: "get-node", summary: "Describe the node and its capacity"},
 		func(ctx context.Context, _ *nothing) (*body[api.Node], error) { return answer(s.describe(ctx), nil) })
 	register(s, route{pattern: "GET /v1/events", id: "read-events", summary: "Read life-cycle events from a cursor", response: linesOf[api.Event](s)}, s.events)
-	s.mux.Handle("GET /metrics", s.metrics)
+	s.mux.Handle("GET /metrics", s.Metrics)
 	register(s, route{pattern: "GET /healthz", id: "health", summary: "Whether the node runs"},
 		func(context.Context, *nothing) (*nothing, error) { return nil, nil })
 	register(s, route{pattern: "GET /readyz", id: "readiness", summary: "Whether the node takes requests"},
@@ -30,6 +30,9 @@ func (s *Server) describe(ctx context.Context) api.Node {
 	if !caller(ctx).Operator {
 		n = api.Node{ID: n.ID, Version: n.Version, Platform: n.Platform, Acceleration: n.Acceleration, Sandboxes: s.Sandboxes.CountOf(tenant(ctx))}
 	}
+	if s.Fleet != nil {
+		n.State, n.Labels = api.NodeState(s.Fleet.State()), s.Fleet.Labels()
+	}
 	n.Tenant, n.Scope = tenant(ctx), caller(ctx).Scope()
 	return n
 }
@@ -40,6 +43,9 @@ type readEvents struct {
 }
 
 func (s *Server) events(ctx context.Context, in *readEvents) (*huma.StreamResponse, error) {
+	if s.fleetFor(ctx) != nil {
+		return s.fleetEvents(ctx, in)
+	}
 	page, err := s.DB.Events(tenant(ctx), in.Cursor)
 	return lines(func(send func(any) bool) {
 		ctx, cancel := s.untilStopping(ctx)

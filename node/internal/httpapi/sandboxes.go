@@ -66,6 +66,10 @@ func (s *Server) sandboxRoutes() {
 	transition(s, route{pattern: "POST " + sandboxPath + "/pause", id: "pause-sandbox", summary: "Pause a sandbox"}, s.Sandboxes.Pause)
 	register(s, route{pattern: "POST " + sandboxPath + "/resume", id: "resume-sandbox", summary: "Resume a sandbox"},
 		func(ctx context.Context, in *toSandbox[api.ResumeRequest]) (*startedSandbox, error) {
+			if f := s.fleetFor(ctx); f != nil {
+				resumed, err := f.Resume(ctx, tenant(ctx), in.ID, orZero(in.Body))
+				return &startedSandbox{resumed.Phases, resumed}, err
+			}
 			ctx, timer := phase.Start(ctx)
 			resumed, err := s.Sandboxes.Resume(ctx, tenant(ctx), in.ID, orZero(in.Body))
 			return &startedSandbox{timer.Phases.String(), resumed}, err
@@ -98,10 +102,17 @@ type startedSandbox struct {
 func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*startedSandbox, error) {
 	request := orZero(in.Body)
 	request.IdempotencyKey = in.Key
+	if err := s.confine(ctx, &request.Placement); err != nil {
+		return nil, err
+	}
+	if s.Fleet != nil {
+		created, err := s.Fleet.Create(ctx, tenant(ctx), request)
+		return &startedSandbox{created.Phases, created}, err
+	}
 	ctx, timer := phase.Start(ctx)
 	created, err := s.Sandboxes.Create(ctx, tenant(ctx), request)
 	if err == nil && timer.Phases != nil {
-		s.metrics.Created(created.StartedFrom, timer.Phases)
+		s.Metrics.Created(created.StartedFrom, timer.Phases)
 	}
 	return &startedSandbox{timer.Phases.String(), created}, err
 }
@@ -111,7 +122,7 @@ type listSandboxes struct {
 	Template string   `query:"template"`
 	Labels   []string `query:"label,explode" doc:"KEY=VALUE; all must match."`
 	Limit    int      `query:"limit" default:"100" minimum:"1" maximum:"1000"`
-	Page     string   `query:"page" pattern:"^[0-9a-f]{16}$" patternDescription:"the next_page of a listing"`
+	Page     string   `query:"page" pattern:"^[0-9a-f]{16}([a-z0-9]{26})?$" patternDescription:"the next_page of a listing"`
 }
 
 func (s *Server) listSandboxes(ctx context.Context, in *listSandboxes) (*body[*api.SandboxList], error) {
@@ -122,6 +133,12 @@ func (s *Server) listSandboxes(ctx context.Context, in *listSandboxes) (*body[*a
 			return nil, api.Errorf(api.CodeInvalidRequest, "the label filter %.80q is not KEY=VALUE", label)
 		}
 		options.Labels[key] = value
+	}
+	if f := s.fleetFor(ctx); f != nil {
+		return answer(f.List(ctx, tenant(ctx), options))
+	}
+	if len(in.Page) > 16 {
+		return nil, api.Errorf(api.CodeInvalidRequest, "the page %q is of a whole fleet's listing; list from the start", in.Page)
 	}
 	return answer(s.DB.List(tenant(ctx), options))
 }

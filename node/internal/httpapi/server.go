@@ -18,6 +18,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/host"
 	"github.com/kilnvm/kiln/node/internal/metrics"
 	"github.com/kilnvm/kiln/node/internal/problem"
@@ -35,6 +36,9 @@ type Config struct {
 	Tenants   *tenancy.Registry
 	Usage     *usage.Ledger
 	Describe  func() api.Node
+	Metrics   *metrics.Registry
+	// Fleet is nil outside one.
+	Fleet *fleet.Fleet
 	// Appliance is nil on any other host.
 	Appliance *host.Appliance
 	// PortURL is where a sandbox's ports are served, with api.PortMark for the port.
@@ -47,9 +51,9 @@ type Config struct {
 // Server is an http.Handler.
 type Server struct {
 	Config
-	mux     *http.ServeMux
-	huma    huma.API
-	metrics *metrics.Registry
+	mux  *http.ServeMux
+	huma huma.API
+	door *fleet.Door
 	// scopes has the narrowest scope for each of mux's patterns.
 	scopes map[string]api.Scope
 }
@@ -59,7 +63,10 @@ const maxBody = 4 << 20
 
 // New registers every route.
 func New(config Config) *Server {
-	s := &Server{Config: config, mux: http.NewServeMux(), metrics: metrics.New(), scopes: map[string]api.Scope{"/": api.ScopeReadOnly}}
+	s := &Server{Config: config, mux: http.NewServeMux(), scopes: map[string]api.Scope{"/": api.ScopeReadOnly}}
+	if s.Fleet != nil {
+		s.door = s.Fleet.Door("v1", s)
+	}
 	settings := huma.DefaultConfig("Kiln", "1")
 	settings.Info.Description = "Sandboxes for AI agents, as microVMs."
 	settings.CreateHooks, settings.DocsPath, settings.SchemasPath = nil, "", ""
@@ -78,6 +85,7 @@ func New(config Config) *Server {
 	s.templateRoutes()
 	s.poolRoutes()
 	s.nodeRoutes()
+	s.clusterRoutes()
 	s.hostRoutes()
 	s.egressRoutes()
 	s.secretRoutes()

@@ -26,3 +26,6 @@ var pattern = regexp.MustCompile(`^[a-z0-9]{26}$`)
 
 // Valid reports whether text has the form of New's result.
 func Valid(text string) bool { return pattern.MatchString(text) }
+
+// Birth returns the id of the node that made a valid id.
+func Birth(id string) string { return id[randomLength:] }

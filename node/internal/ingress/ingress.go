@@ -6,10 +6,10 @@ package ingress
 import (
 	"context"
 	"net/http"
-	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/relay"
 )
 
 // A Port is one request's use of a port in a running guest.
@@ -33,6 +33,18 @@ type Server struct {
 	Open func(ctx context.Context, tenant, id string, port int) (Port, error)
 	// Stopping ends when the node begins to stop, and takes every request with it.
 	Stopping context.Context
+	// Route, in a fleet, passes a request to the sandbox's node. If that is this one it
+	// calls here, with the sandbox's tenant if the request is let in and else with "".
+	Route func(w http.ResponseWriter, r *http.Request, to Request, here func(tenant string) error) error
+}
+
+// A Request is what a client has asked for, and shown.
+type Request struct {
+	ID     string
+	Port   int
+	Tokens []string
+	// Tenant is Authorize's answer, and empty if that refused.
+	Tenant string
 }
 
 // Before serves the requests that are for a sandbox, and passes the rest to next.
@@ -74,10 +86,21 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, t target) error {
 	if r.Method == http.MethodConnect {
 		return api.Errorf(api.CodeInvalidRequest, "the node is no proxy; for raw TCP use `kiln port-forward`")
 	}
-	tenant, err := s.Authorize(t.id, number, tokens(r, t))
-	if err != nil {
-		return err
+	shown := tokens(r, t)
+	tenant, refusal := s.Authorize(t.id, number, shown)
+	here := func(tenant string) error {
+		if tenant == "" {
+			return refusal
+		}
+		return s.open(w, r, t, tenant, number)
 	}
+	if s.Route == nil {
+		return here(tenant)
+	}
+	return s.Route(w, r, Request{ID: t.id, Port: number, Tokens: shown, Tenant: tenant}, here)
+}
+
+func (s *Server) open(w http.ResponseWriter, r *http.Request, t target, tenant string, number int) error {
 	if token := queryToken(r.URL.RawQuery); token != "" && token == credential.FindString(token) && t.ownOrigin && isNavigation(r) {
 		keepInCookie(w, r, token)
 		return nil
@@ -85,12 +108,7 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, t target) error {
 
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
-	defer s.whenStopping(func() {
-		cancel()
-		// A client that has stopped reading or sending would hold the node up.
-		_ = http.NewResponseController(w).SetReadDeadline(time.Now())
-		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(time.Second))
-	})()
+	defer relay.CutWhen(s.Stopping, w, cancel)()
 	port, err := s.Open(ctx, tenant, t.id, number)
 	if err != nil {
 		return err
@@ -98,18 +116,4 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, t target) error {
 	defer port.Close()
 	forward(w, r.WithContext(port.Context()), t, number, port)
 	return nil
-}
-
-// whenStopping is context.AfterFunc, but f is not running once stop has returned.
-func (s *Server) whenStopping(f func()) (stop func()) {
-	done := make(chan struct{})
-	cancel := context.AfterFunc(s.Stopping, func() {
-		defer close(done)
-		f()
-	})
-	return func() {
-		if !cancel() {
-			<-done
-		}
-	}
 }

@@ -26,40 +26,61 @@ import (
 // Create returns once the new sandbox can run a command. If ctx ends first, nothing
 // is left of it.
 func (m *Manager) Create(ctx context.Context, tenant string, request api.CreateRequest) (api.Sandbox, error) {
+	return m.CreateWithin(ctx, tenant, request, func(create func(id string) error) error { return create("") })
+}
+
+// A Within surrounds the making of a new sandbox, which it may refuse or give an id. It
+// runs under the node's lock on the idempotency key, and not at all for a repeat.
+type Within func(create func(id string) error) error
+
+// CreateWithin is Create for a fleet.
+func (m *Manager) CreateWithin(ctx context.Context, tenant string, request api.CreateRequest, within Within) (api.Sandbox, error) {
 	if request.Template != "" && request.Checkpoint != nil {
 		return api.Sandbox{}, api.Errorf(api.CodeInvalidRequest, "a sandbox starts from a template or from a checkpoint, not both")
 	}
 	if err := cmp.Or(checkLabels(request.Labels), CheckEnv(request.Env), m.Held()); err != nil {
 		return api.Sandbox{}, err
 	}
-	created, err := m.once(ctx, tenant, request.IdempotencyKey, request, func(key state.Request) ([]api.Sandbox, error) {
-		model, from, release, err := m.origin(phase.Whole(ctx), tenant, request)
-		if err != nil {
-			return nil, err
-		}
-		defer release()
-		phase.End(ctx, "origin")
-		from.poolable = from.memory != nil && !request.NoPool
-		model.Labels, model.Lifecycle, model.Request = request.Labels, request.Lifecycle, key
-		if model.Recover {
-			model.CheckpointIntervalSeconds = cmp.Or(model.CheckpointIntervalSeconds, defaultRecoverySeconds)
-		}
-		model.Identity.Env = merge(model.Identity.Env, request.Env)
-		if err := cmp.Or(m.chooseAccess(model, request.Access), m.chooseSecrets(ctx, model, request.Secrets)); err != nil {
-			return nil, err
-		}
-
-		var u undo.Stack
-		defer u.Run()
-		if err := m.admit(&u, model, 1); err != nil {
-			return nil, err
-		}
-		return m.spawn(ctx, &u, model, from, 1, crashpoint.CreateStarted, crashpoint.CreateCommitted)
+	created, err := m.once(ctx, tenant, request.IdempotencyKey, request, func(key state.Request) (created []api.Sandbox, err error) {
+		err = within(func(id string) (err error) {
+			created, err = m.create(ctx, tenant, id, key, request)
+			return err
+		})
+		return created, err
 	})
 	if err != nil {
 		return api.Sandbox{}, err
 	}
 	return created[0], nil
+}
+
+func (m *Manager) create(ctx context.Context, tenant, id string, key state.Request, request api.CreateRequest) ([]api.Sandbox, error) {
+	model, from, release, err := m.origin(phase.Whole(ctx), tenant, request)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	phase.End(ctx, "origin")
+	from.poolable = from.memory != nil && !request.NoPool
+	model.Labels, model.Lifecycle, model.Request = request.Labels, request.Lifecycle, key
+	if model.Recover {
+		model.CheckpointIntervalSeconds = cmp.Or(model.CheckpointIntervalSeconds, defaultRecoverySeconds)
+	}
+	if len(request.Placement.Labels) > 0 {
+		model.NodeLabels = request.Placement.Labels
+	}
+	model.Identity.Env = merge(model.Identity.Env, request.Env)
+	if err := cmp.Or(m.chooseAccess(model, request.Access), m.chooseSecrets(ctx, model, request.Secrets)); err != nil {
+		return nil, err
+	}
+
+	var u undo.Stack
+	defer u.Run()
+	if err := m.admit(&u, model, 1); err != nil {
+		return nil, err
+	}
+	model.ID = id
+	return m.spawn(ctx, &u, model, from, 1, crashpoint.CreateStarted, crashpoint.CreateCommitted)
 }
 
 // origin opens what a create starts from, and returns the record that it implies.
@@ -98,7 +119,7 @@ func offspring(parent *state.Sandbox) *state.Sandbox {
 	return &state.Sandbox{
 		Sandbox: api.Sandbox{
 			Tenant: parent.Tenant, Template: parent.Template, BuildID: parent.BuildID, BakeID: parent.BakeID, Parent: parent.ID,
-			Labels: parent.Labels, Size: parent.Size, Lifecycle: parent.Lifecycle, Access: parent.Access, Secrets: parent.Secrets,
+			Labels: parent.Labels, NodeLabels: parent.NodeLabels, Size: parent.Size, Lifecycle: parent.Lifecycle, Access: parent.Access, Secrets: parent.Secrets,
 		},
 		Identity: parent.Identity, Start: parent.Start, Kernel: parent.Kernel, Names: parent.Names,
 		Store: state.StoreStatus{ParentBase: cmp.Or(newestUploaded(parent), parent.Store.Base, parent.Store.ParentBase)},
@@ -113,7 +134,7 @@ func (m *Manager) spawn(ctx context.Context, u *undo.Stack, model *state.Sandbox
 	group.SetLimit(2 * runtime.NumCPU())
 	for i := range count {
 		record := model.Clone()
-		record.ID, record.Node, record.CreatedAt = ids.New(m.DB.NodeID), m.DB.NodeID, m.now()
+		record.ID, record.Node, record.CreatedAt = cmp.Or(model.ID, ids.New(m.DB.NodeID)), m.DB.NodeID, m.now()
 		record.Identity = record.Identity.Renamed(record.ID)
 		renewIngress(record)
 		records[i] = record

@@ -2,8 +2,10 @@ package state
 
 import (
 	"encoding/json"
+	"sort"
 	"strconv"
 	"strings"
+	"time"
 
 	"go.etcd.io/bbolt"
 
@@ -84,6 +86,23 @@ func (db *DB) Events(tenant, after string) (page EventPage, err error) {
 		return nil
 	})
 	return page, err
+}
+
+// CursorAt returns the cursor from which Events gives what has happened since a time.
+func (db *DB) CursorAt(since time.Time) (cursor string, err error) {
+	err = db.bolt.View(func(tx *bbolt.Tx) error {
+		bucket := tx.Bucket(eventsBucket)
+		// The events that are no longer kept count as earlier.
+		earlier := uint64(sort.Search(int(bucket.Sequence()), func(i int) bool {
+			var e event
+			return json.Unmarshal(bucket.Get([]byte(sequenceKey(uint64(i)+1))), &e) == nil && !e.Time.Before(since)
+		}))
+		if cursor = db.cursor(earlier); earlier > 0 && bucket.Get([]byte(sequenceKey(earlier))) == nil {
+			return expired(db.cursor(earlier - 1))
+		}
+		return nil
+	})
+	return cursor, err
 }
 
 func (db *DB) parseCursor(cursor string, newest uint64) (uint64, error) {

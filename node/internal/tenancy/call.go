@@ -45,7 +45,7 @@ func (r *Registry) Enter(ctx context.Context, secret, as string) (*Call, error) 
 	if err := a.allows(key); err != nil {
 		return nil, err
 	}
-	if limit := a.record.Quota.RequestsPerMinute; limit > 0 && !key.Operator {
+	if limit := a.record.Quota.RequestsPerMinute; limit > 0 && !key.Operator && ctx.Value(countedKey{}) == nil {
 		if wait := a.rate.take(r.db.Now(), limit); wait > 0 {
 			refusal := api.Errorf(api.CodeRateLimited, "the tenant may make %d requests a minute; try again in %d s", limit, wait)
 			refusal.RetryAfterSeconds = wait
@@ -57,6 +57,11 @@ func (r *Registry) Enter(ctx context.Context, secret, as string) (*Call, error) 
 	a.calls[call] = true
 	return call, nil
 }
+
+type countedKey struct{}
+
+// Counted marks a request that another node has counted against its tenant's rate.
+func Counted(ctx context.Context) context.Context { return context.WithValue(ctx, countedKey{}, true) }
 
 // allows lets an operator look after a suspended tenant.
 func (a *account) allows(key *state.Key) error {

@@ -1,0 +1,56 @@
+package node
+
+import (
+	"context"
+	"log/slog"
+	"net/http"
+	"path/filepath"
+
+	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/fleet"
+	"github.com/kilnvm/kiln/node/internal/ingress"
+	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// openFleet lets the node answer for its fleet, if it has one.
+func (p *parts) openFleet(config Config, log *slog.Logger) (err error) {
+	if p.cluster == nil {
+		return nil
+	}
+	p.fleet, err = fleet.New(fleet.Config{
+		Cluster: p.cluster, Peers: p.peers, DB: p.db, Store: p.objects, Sandboxes: p.sandboxes, Templates: localTemplates{p.catalog}, Log: log,
+		AwaitTenant: func(context.Context, string) {}, ForgetNode: func(context.Context, string) error { return nil },
+		Created: p.metrics.Created, CordonFile: filepath.Join(config.DataDir, "cordoned"),
+	})
+	return err
+}
+
+type localTemplates struct{ *catalog.Catalog }
+
+func (l localTemplates) Find(_ context.Context, tenant, ref string) (*state.Template, error) {
+	return l.Get(tenant, ref)
+}
+
+func (l localTemplates) Prefetch(ctx context.Context, want catalog.Want) (*state.Template, error) {
+	t, _, release, err := l.Open(ctx, want)
+	if err == nil {
+		release()
+	}
+	return t, err
+}
+
+// serveFleet opens the listener for other nodes, and has ports forward to them.
+func (n *Node) serveFleet(stopping context.Context, ports *ingress.Server, log *slog.Logger) {
+	door := n.fleet.Door("ports", ports.Before(nil))
+	ports.Route = func(w http.ResponseWriter, r *http.Request, to ingress.Request, here func(string) error) error {
+		opens := func(ctx context.Context, tenant string) bool {
+			return n.sandboxes.AuthorizeStored(ctx, tenant, to.ID, to.Port, to.Tokens) == nil
+		}
+		return door.ToSandbox(w, r, fleet.Target{ID: to.ID, Tenant: to.Tenant, Opens: opens, Wakes: true}, here)
+	}
+	n.background.Go(func() { n.fleet.Run(stopping) })
+	n.sandboxes.Join(sandbox.Peers{Alive: n.fleet.Alive, Cordoned: func() bool { return n.fleet.State() != cluster.Ready }, Taken: n.fleet.Taken})
+	n.serveOn(n.peerListener, n.fleet, n.cluster.ServerTLS(), log)
+}

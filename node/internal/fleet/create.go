@@ -1,0 +1,221 @@
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/internal/phase"
+	"github.com/kilnvm/kiln/node/internal/ids"
+	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/problem"
+)
+
+// An order asks one node to admit a sandbox.
+type order struct {
+	Tenant  string            `json:"tenant"`
+	Request api.CreateRequest `json:"request"`
+	Key     string            `json:"key,omitempty"`
+	// Claim means that other nodes may get the same order, so its key must be claimed.
+	Claim bool `json:"claim,omitempty"`
+}
+
+// started carries the phases that a sandbox's own JSON leaves out.
+type started struct {
+	Sandbox api.Sandbox `json:"sandbox"`
+	Phases  string      `json:"phases,omitempty"`
+}
+
+func unpack(s started, err error) (api.Sandbox, error) {
+	s.Sandbox.Phases = s.Phases
+	return s.Sandbox, err
+}
+
+var createCall = call[order, started]{"create", (*Fleet).admit}
+
+func (f *Fleet) admit(ctx context.Context, o order) (started, error) {
+	f.AwaitTenant(ctx, o.Tenant)
+	o.Request.IdempotencyKey = o.Key
+	ctx, timer := phase.Start(ctx)
+	s, err := f.Sandboxes.CreateWithin(ctx, o.Tenant, o.Request, func(create func(id string) error) (err error) {
+		id := ids.New(f.self)
+		if o.Claim {
+			release, claimErr := f.claim(ctx, o, id)
+			if claimErr != nil {
+				return claimErr
+			}
+			defer func() {
+				if err != nil {
+					release()
+				}
+			}()
+			phase.End(ctx, "claim")
+		}
+		if !hasLabels(f.Labels(), o.Request.Placement.Labels) {
+			return api.Errorf(api.CodeNodeNotFound, "node %s does not have the labels %s; `kiln cluster ls` shows each node's", f.self, spell(o.Request.Placement.Labels))
+		}
+		return f.arrive(func() error { return create(id) })
+	})
+	if err == nil && timer.Phases != nil {
+		f.Created(s.StartedFrom, timer.Phases)
+	}
+	return started{s, timer.Phases.String()}, err
+}
+
+// Create makes a sandbox on the node that the request names, or else on the first of a
+// few well-placed ones that admits it.
+func (f *Fleet) Create(ctx context.Context, tenant string, request api.CreateRequest) (api.Sandbox, error) {
+	o := order{Tenant: tenant, Request: request, Key: request.IdempotencyKey}
+	o.Request.Placement.Node = "" // a repeat may spell the same node otherwise
+	if request.Placement.Node != "" {
+		node, err := f.Resolve(request.Placement.Node)
+		if err != nil {
+			return api.Sandbox{}, err
+		}
+		return unpack(createCall.on(ctx, f, node, o))
+	}
+	o.Claim = o.Key != ""
+	want, err := f.wantFor(ctx, tenant, request)
+	if err != nil && !o.Claim { // a repeat outlives its template
+		return api.Sandbox{}, err
+	}
+	var refusal error
+	for m := range f.Cluster.Place(ctx, want) {
+		storeDown := api.CodeOf(refusal) == api.CodeStoreUnavailable
+		if storeDown && !m.Warm(want.Warm) {
+			continue
+		}
+		s, next, err := f.offer(ctx, m.ID, o)
+		switch code := api.CodeOf(err); {
+		case next:
+			refusal = cmp.Or(refusal, err)
+		case code == api.CodeStoreUnavailable && !storeDown:
+			refusal = err // it may be cut off alone, or others may have the template
+		case code == api.CodeCheckpointNotFound && refusal != nil, code == api.CodeSandboxNotFound && refusal != nil:
+			return s, refusal // only the node that refused has the checkpoint
+		default:
+			return s, err
+		}
+	}
+	if o.Claim && api.CodeOf(refusal) != api.CodeStoreUnavailable {
+		// A fleet that is full must still answer a repeat.
+		if s, err := f.repeat(ctx, o); !refused(err) {
+			return s, err
+		}
+	}
+	return api.Sandbox{}, f.nowhere(ctx, want, refusal)
+}
+
+// offer puts an order to one node. next says that another may be tried.
+func (f *Fleet) offer(ctx context.Context, node string, o order) (s api.Sandbox, next bool, err error) {
+	for range maxTries {
+		s, err = unpack(createCall.on(ctx, f, node, o))
+		if lost, ok := errors.AsType[*peer.Unreachable](err); ok {
+			return s, !lost.Sent || o.Claim, err
+		}
+		if !o.Claim || api.CodeOf(err) != api.CodeSandboxElsewhere {
+			return s, refused(err), err
+		}
+		if s, err = f.repeat(ctx, o); !refused(err) {
+			return s, false, err
+		}
+	}
+	return s, true, err
+}
+
+// refused reports that a node has done nothing, for a reason of its own. A start that
+// fails is no refusal: tried everywhere, one bad template would busy the fleet.
+func refused(err error) bool {
+	p, ok := errors.AsType[*api.Error](err)
+	return ok && p.Retry == api.RetryElsewhere && p.Status != http.StatusInternalServerError && p.Code != api.CodeSandboxElsewhere
+}
+
+func (f *Fleet) wantFor(ctx context.Context, tenant string, request api.CreateRequest) (cluster.Want, error) {
+	want := cluster.Want{Labels: request.Placement.Labels}
+	if ref := request.Checkpoint; ref != nil {
+		parent, err := f.get(ctx, tenant, ref.Sandbox)
+		if err != nil {
+			return want, err
+		}
+		want = wantLike(parent, request.Boot)
+		if want.Prefer = parent.Node; request.Placement.Labels != nil {
+			want.Labels = request.Placement.Labels
+		}
+		return want, nil
+	}
+	t, err := f.Templates.Find(ctx, tenant, cmp.Or(request.Template, api.DefaultTemplate))
+	if err != nil {
+		return want, err
+	}
+	want.Warm, want.Size = t.BuildID, api.Size{
+		CPUs:        cmp.Or(request.CPUs, t.CPUs),
+		MemoryBytes: cmp.Or(request.MemoryBytes, t.MemoryBytes),
+		DiskBytes:   cmp.Or(request.DiskBytes, t.DiskBytes),
+	}
+	if t.FromCheckpoint && !request.Boot {
+		want.Platform = new(t.Bake().Platform) // no recipe can bake it for another
+	}
+	return want, nil
+}
+
+// wantLike is for a sandbox that starts from a snapshot of s.
+func wantLike(s api.Sandbox, boot bool) cluster.Want {
+	want := cluster.Want{Size: s.Size, Labels: s.NodeLabels, Warm: s.BuildID}
+	if !boot {
+		want.Platform = &s.Platform
+	}
+	return want
+}
+
+// nowhere explains a placement that has failed, given the first refusal if there was one.
+// The fleet has been tried, so its advice is never to go elsewhere.
+func (f *Fleet) nowhere(ctx context.Context, want cluster.Want, refusal error) error {
+	labelled := func(m cluster.Member) bool {
+		return hasLabels(m.Labels, want.Labels) && !slices.Contains(want.Not, m.ID)
+	}
+	fitting := func(m cluster.Member) bool { return labelled(m) && (want.Platform == nil || m.Fits(*want.Platform)) }
+	var p *api.Error
+	switch {
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case refusal != nil:
+		first := problem.From(refusal, api.CodeInternal)
+		p = api.Errorf(first.Code, "no node that was tried took the sandbox: %s", first.Detail)
+	case len(want.Labels) > 0 && f.members(labelled) == nil:
+		return api.Errorf(api.CodeNodeNotFound, "no node that could take the sandbox has the labels %s; `kiln cluster ls` shows each node's", spell(want.Labels))
+	case f.members(labelled) != nil && f.members(fitting) == nil:
+		p = api.Errorf(api.CodePlatformMismatch, "no node that could take the sandbox has the platform of its snapshot; add one, or give up the memory and boot from the disk (--boot, or \"boot\": true)")
+	default:
+		p = api.Errorf(api.CodeNoCapacity, "no node that could take the sandbox is ready; `kiln cluster ls` shows which are cordoned or down")
+	}
+	if p.Retry = api.RetryHere; p.Code == api.CodePlatformMismatch {
+		p.Retry = api.RetryNever
+	}
+	return p
+}
+
+func isReady(m cluster.Member) bool { return m.Liveness == cluster.Alive && m.State == cluster.Ready }
+
+func hasLabels(labels, wanted map[string]string) bool {
+	for name, value := range wanted {
+		if has, ok := labels[name]; !ok || has != value {
+			return false
+		}
+	}
+	return true
+}
+
+func spell(labels map[string]string) string {
+	var pairs []string
+	for _, name := range slices.Sorted(maps.Keys(labels)) {
+		pairs = append(pairs, name+"="+labels[name])
+	}
+	text := strings.Join(pairs, ",")
+	return strings.ToValidUTF8(text[:min(len(text), 200)], "")
+}

@@ -1,0 +1,98 @@
+package fleet
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/internal/phase"
+	"github.com/kilnvm/kiln/node/internal/problem"
+)
+
+type resumption struct {
+	sandboxRef
+	Request api.ResumeRequest `json:"request"`
+}
+
+var resumeCall = call[resumption, started]{"resume", func(f *Fleet, ctx context.Context, r resumption) (s started, err error) {
+	f.AwaitTenant(ctx, r.Tenant)
+	err = f.arrive(func() error {
+		s, err = f.resumeHere(ctx, r)
+		return err
+	})
+	return s, err
+}}
+
+func (f *Fleet) resumeHere(ctx context.Context, r resumption) (started, error) {
+	ctx, timer := phase.Start(ctx)
+	s, err := f.Sandboxes.Resume(ctx, r.Tenant, r.ID, r.Request)
+	return started{s, timer.Phases.String()}, err
+}
+
+func isStored(s api.Sandbox) bool {
+	return s.State == api.StatePaused && s.Durability == api.DurabilityStored
+}
+
+// Resume serves a resume that ToSandbox has brought to this node. A sandbox that the
+// store has goes to another node if this one lacks it, is cordoned, or refuses.
+func (f *Fleet) Resume(ctx context.Context, tenant, id string, request api.ResumeRequest) (api.Sandbox, error) {
+	s, err := f.Sandboxes.Get(ctx, tenant, id)
+	if err != nil {
+		return s, err
+	}
+	if !isStored(s) {
+		return unpack(f.resumeHere(ctx, resumption{sandboxRef{tenant, id}, request}))
+	}
+	return f.resumeStored(ctx, s, request)
+}
+
+func (f *Fleet) resumeStored(ctx context.Context, s api.Sandbox, request api.ResumeRequest) (api.Sandbox, error) {
+	r, want := resumption{sandboxRef{s.Tenant, s.ID}, request}, wantLike(s, request.Boot || s.DiskOnly)
+	if !f.Sandboxes.Has(s.ID) {
+		return f.placeResume(ctx, r, want, nil)
+	}
+	resumed, err := unpack(resumeCall.on(ctx, f, f.self, r))
+	if !refused(err) {
+		return resumed, err
+	}
+	want.Not = []string{f.self}
+	resumed, placeErr := f.placeResume(ctx, r, want, err)
+	if api.CodeOf(placeErr) == api.CodeNodeCordoned && f.State() == cluster.Cordoned {
+		// No other node would have it, and a cordon is no reason to refuse one's own.
+		return unpack(f.resumeHere(ctx, r))
+	}
+	return resumed, placeErr
+}
+
+// placeResume offers a stored sandbox to one node after another. Taking it is a
+// conditional write, so it is safe to go on after a node that gave no answer.
+func (f *Fleet) placeResume(ctx context.Context, r resumption, want cluster.Want, refusal error) (api.Sandbox, error) {
+	for m := range f.Cluster.Place(ctx, want) {
+		s, err := unpack(resumeCall.on(ctx, f, m.ID, r))
+		if err == nil {
+			f.hints.note(s.ID, s.Node)
+		}
+		if !refused(err) && api.CodeOf(err) != api.CodeNodeUnreachable {
+			return s, err
+		}
+		refusal = cmp.Or(refusal, err)
+	}
+	return api.Sandbox{}, f.nowhere(ctx, want, refusal)
+}
+
+// move resumes a stored sandbox on another node, and returns that node's id.
+func (f *Fleet) move(ctx context.Context, s api.Sandbox) (string, error) {
+	want := wantLike(s, s.DiskOnly)
+	want.Not = []string{f.self}
+	moved, err := f.placeResume(ctx, resumption{sandboxRef: sandboxRef{s.Tenant, s.ID}}, want, nil)
+	return moved.Node, err
+}
+
+// coded gives an error the form in which it is a field of an answer.
+func coded(err error) *api.Error {
+	if err == nil {
+		return nil
+	}
+	return problem.From(err, api.CodeInternal)
+}
