@@ -29,7 +29,7 @@ type Tenant struct {
 	Delay     string      `json:"delay,omitempty" doc:"Why its deletion has not finished yet."`
 }
 
-// Holdings is what a tenant has on a node at one time.
+// Holdings is what a tenant has at one time: on its node, or in all of a fleet.
 type Holdings struct {
 	Running     int64 `json:"running,omitempty" minimum:"0" doc:"Running sandboxes."`
 	CPUs        int64 `json:"cpus,omitempty" minimum:"0" doc:"Of running sandboxes and builds."`

@@ -241,7 +241,7 @@ func CheckConfig(content []byte) error {
 }
 
 func (c Config) checkAll() error {
-	return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check(), c.Cluster.check(), c.Cluster.checkLease())
+	return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check(), c.Cluster.check(), c.Cluster.checkLease(), c.checkFleetStore())
 }
 
 func parseConfig(path string, content []byte) (Config, error) {

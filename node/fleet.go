@@ -7,11 +7,9 @@ import (
 	"path/filepath"
 
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/ingress"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
-	"github.com/kilnvm/kiln/node/internal/state"
 )
 
 // openFleet lets the node answer for its fleet, if it has one.
@@ -20,25 +18,11 @@ func (p *parts) openFleet(config Config, log *slog.Logger) (err error) {
 		return nil
 	}
 	p.fleet, err = fleet.New(fleet.Config{
-		Cluster: p.cluster, Peers: p.peers, DB: p.db, Store: p.objects, Sandboxes: p.sandboxes, Templates: localTemplates{p.catalog}, Log: log,
-		AwaitTenant: func(context.Context, string) {}, ForgetNode: func(context.Context, string) error { return nil },
+		Cluster: p.cluster, Peers: p.peers, DB: p.db, Store: p.objects, Sandboxes: p.sandboxes, Templates: p.catalog, Log: log,
+		AwaitTenant: p.tenants.Await, ForgetNode: p.forgetNode,
 		Created: p.metrics.Created, CordonFile: filepath.Join(config.DataDir, "cordoned"),
 	})
 	return err
-}
-
-type localTemplates struct{ *catalog.Catalog }
-
-func (l localTemplates) Find(_ context.Context, tenant, ref string) (*state.Template, error) {
-	return l.Get(tenant, ref)
-}
-
-func (l localTemplates) Prefetch(ctx context.Context, want catalog.Want) (*state.Template, error) {
-	t, _, release, err := l.Open(ctx, want)
-	if err == nil {
-		release()
-	}
-	return t, err
 }
 
 // serveFleet opens the listener for other nodes, and has ports forward to them.

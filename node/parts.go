@@ -63,6 +63,7 @@ type parts struct {
 	cluster      *cluster.Cluster // nil outside a fleet
 	peerListener net.Listener
 	fleet        *fleet.Fleet
+	shared       *shared // nil outside a fleet
 }
 
 func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (p *parts, err error) {
@@ -103,6 +104,13 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := p.openArchive(config, log); err != nil {
 		return nil, err
 	}
+	snapshots, err := library.New(in("snapshots"), p.db.NodeID, p.archive, log)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.openShared(ctx, u, config, snapshots, log); err != nil {
+		return nil, err
+	}
 	p.host, err = microvm.OpenHost(microvm.HostConfig{
 		VMM: config.VMM, Firecracker: config.Firecracker, CPUTemplate: config.CPUTemplate, Dir: config.DataDir, FirstUID: config.FirstUID,
 	})
@@ -122,10 +130,6 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if p.secrets, err = openSecrets(u, config, p, log); err != nil {
 		return nil, err
 	}
-	snapshots, err := library.New(in("snapshots"), p.db.NodeID, p.archive, log)
-	if err != nil {
-		return nil, err
-	}
 	steps, err := dockerfile.OpenCache(in("steps"), int64(config.Builds.CacheSize))
 	if err != nil {
 		return nil, err
@@ -135,7 +139,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		WorkDir: in("builds"), DefaultSize: config.defaultSize(), Guest: guest, Kernel: guestKernel,
 		Images: imageOptions(config), StartTimeout: config.Sandbox.StartTimeout.Duration,
 		Steps: steps, BuilderSize: config.Builds.size(), BuildTimeout: config.Builds.Timeout.Duration,
-		UnusedSize: int64(config.Templates.UnusedSize), MaxSizes: config.Templates.MaxSizes,
+		UnusedSize: int64(config.Templates.UnusedSize), MaxSizes: config.Templates.MaxSizes, Fleet: p.shared.forCatalog(),
 	})
 	if err != nil {
 		return nil, err
@@ -163,6 +167,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	p.keepAccounts(u, log)
+	p.keepShared(u)
 	return p, p.openFleet(config, log)
 }
 

@@ -2,6 +2,7 @@ package node
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -52,22 +53,36 @@ type SecretConfig struct {
 }
 
 func openSecrets(u *undo.Stack, config Config, p *parts, log *slog.Logger) (*secret.Service, error) {
+	settings, err := secretSettings(config, p, log)
+	if err != nil {
+		return nil, err
+	}
+	service, err := secret.Open(settings)
+	if err == nil {
+		u.Push(service.Close)
+	}
+	return service, err
+}
+
+func secretSettings(config Config, p *parts, log *slog.Logger) (settings secret.Config, err error) {
 	c := config.Secrets
-	settings := secret.Config{
+	settings = secret.Config{
 		DB: p.db, Store: p.objects, Keys: p.keys, Log: log, Refresh: cmp.Or(c.Refresh.Duration, 30*time.Second),
 		KeyFile: cmp.Or(c.KeyFile, filepath.Join(config.DataDir, "secrets.key")), MakeKey: c.KeyFile == "",
 	}
 	if settings.Refresh < time.Second {
-		return nil, errors.New(`secrets.refresh must be at least "1s"`)
+		return settings, errors.New(`secrets.refresh must be at least "1s"`)
 	}
-	var err error
+	if p.shared != nil {
+		settings.Changed = func(ctx context.Context, tenant string) { p.shared.tell(ctx, secretsCall, tenant) }
+	}
 	if settings.Roots, err = keyring.Roots(c.CAFile); err != nil {
-		return nil, fmt.Errorf("secrets.ca_file: %w", err)
+		return settings, fmt.Errorf("secrets.ca_file: %w", err)
 	}
 	if v := c.Vault; v != nil {
 		server := keyring.VaultConfig{Address: v.Address, TokenFile: v.TokenFile, Namespace: v.Namespace, CAFile: v.CAFile, Mount: v.Mount}
 		if settings.Vault, err = secret.NewVault(server, v.Prefix, v.KVVersion); err != nil {
-			return nil, fmt.Errorf("[secrets.vault]: %w", err)
+			return settings, fmt.Errorf("[secrets.vault]: %w", err)
 		}
 	}
 	for tenant, secrets := range c.Tenants {
@@ -78,9 +93,5 @@ func openSecrets(u *undo.Stack, config Config, p *parts, log *slog.Logger) (*sec
 			})
 		}
 	}
-	service, err := secret.Open(settings)
-	if err == nil {
-		u.Push(service.Close)
-	}
-	return service, err
+	return settings, nil
 }

@@ -21,7 +21,7 @@ func openKeyring(config Config, tenants *tenancy.Registry, log *slog.Logger) (*k
 		if err := tenancy.CheckName(name); err != nil {
 			return nil, fmt.Errorf("[tenants.%s]: %w", name, err)
 		}
-		if tenants.Record(name).Name == "" {
+		if tenants.Record(name).Name == "" && config.Cluster.Gossip == "" {
 			log.Warn("a key is configured for a tenant that does not exist yet; if the name is mistyped, the real tenant's data is stored in the clear", "tenant", name)
 		}
 		key := config.Tenants[name].Key
@@ -36,11 +36,23 @@ func (p *parts) keepAccounts(u *undo.Stack, log *slog.Logger) {
 	var work sync.WaitGroup
 	work.Go(func() { p.usage.Run(ctx) })
 	// The store comes last, when nothing is left that could write to it.
-	work.Go(func() {
-		p.tenants.Reap(ctx, log, p.sandboxes.Pools.Purge, p.sandboxes.Purge, p.catalog.Purge, p.secrets.Purge, p.archive.Purge)
-	})
+	purges := []tenancy.Purge{p.sandboxes.Pools.Purge, p.sandboxes.Purge, p.purgeStore}
+	if p.shared != nil {
+		// The registry has one node of the fleet run purgeStore.
+		purges = []tenancy.Purge{p.sandboxes.Pools.Purge, p.sandboxes.Purge, p.catalog.Forget, p.secrets.Forget}
+	}
+	work.Go(func() { p.tenants.Reap(ctx, log, purges...) })
 	u.Push(func() {
 		stop()
 		work.Wait()
 	})
+}
+
+func (p *parts) purgeStore(ctx context.Context, tenant string) error {
+	for _, purge := range []tenancy.Purge{p.catalog.Purge, p.secrets.Purge, p.archive.Purge} {
+		if err := purge(ctx, tenant); err != nil {
+			return err
+		}
+	}
+	return nil
 }

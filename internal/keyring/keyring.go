@@ -39,6 +39,7 @@ type tenantKeys struct {
 // A Keyring is safe for concurrent use. A nil one has no keys.
 type Keyring struct {
 	tenants map[string]tenantKeys
+	fleet   *FleetKey // nil outside a fleet
 }
 
 // New checks the configuration and reads the files that it names, but makes no
@@ -73,6 +74,9 @@ func (k *Keyring) lookup(tenant string) (tenantKeys, bool) {
 		return tenantKeys{}, false
 	}
 	keys, ok := k.tenants[tenant]
+	if !ok && k.fleet != nil {
+		return k.fleetKeys(tenant), true
+	}
 	return keys, ok
 }
 
@@ -99,10 +103,14 @@ func (k *Keyring) Find(ctx context.Context, tenant, id string) (*Key, error) {
 	switch {
 	case id == ClearID && (!ok || keys.readUnencrypted):
 		return clearKey, nil
+	case id == ClearID && k.tenants[tenant].source == nil:
+		return nil, keyError(tenant, errors.New("the object is not encrypted, so no node of this fleet wrote it"))
 	case id == ClearID:
 		return nil, keyError(tenant, errors.New("the object is not encrypted, so nothing shows who wrote it; if it was stored before the key was configured, set read_unencrypted = true for a while"))
 	case !ok:
 		return nil, keyError(tenant, fmt.Errorf("the key is missing: the object is encrypted under %.64q and this node has no key for the tenant; configure the %s that it was stored with", id, describe(id)))
+	case k.fleet != nil && strings.HasPrefix(id, fleetKind):
+		keys = k.fleetKeys(tenant)
 	case id == "":
 		return nil, keyError(tenant, wrongKey(id))
 	}
@@ -127,6 +135,9 @@ func wrongKey(id string) error {
 func describe(id string) string {
 	if strings.HasPrefix(id, vaultKind) {
 		return "Vault transit key"
+	}
+	if strings.HasPrefix(id, fleetKind) {
+		return "fleet"
 	}
 	return "age identity"
 }

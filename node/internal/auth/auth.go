@@ -49,9 +49,12 @@ func IsAdminKey(key *state.Key) bool { return key.Operator && key.Name == adminK
 // IsConfiguredKey reports whether a key is the one that EnsureConfiguredKey looks after.
 func IsConfiguredKey(key *state.Key) bool { return key.Operator && key.Name == configuredKeyName }
 
-// Check finds the key that a caller has shown.
-func Check(db *state.DB, key string) (*state.Key, error) {
-	found, err := db.Key(hash(key))
+// IsKey reports whether text has the form of a key.
+func IsKey(text string) bool { return keyPattern.MatchString(text) }
+
+// Check finds the key that a caller has shown. find returns nil for an unknown hash.
+func Check(find func(hash string) (*state.Key, error), key string) (*state.Key, error) {
+	found, err := find(hash(key))
 	// A configured hash could be that of a guessable word.
 	if err == nil && (found == nil || !keyPattern.MatchString(key)) {
 		return nil, api.Errorf(api.CodeUnauthorized, "the API key is missing, unknown or revoked; send `Authorization: Bearer KEY` or set KILN_API_KEY (the operator's key is admin.key in the node's data folder)")

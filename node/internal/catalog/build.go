@@ -170,6 +170,10 @@ func (b *Build) watch(ctx context.Context) (_ context.Context, stop func()) {
 }
 
 func (b *Build) run(ctx context.Context, log func(string)) (_ *api.Template, err error) {
+	// A build that could not be stored is not worth beginning.
+	if err := b.catalog.Fleet.sync(ctx); err != nil {
+		return nil, err
+	}
 	if b.template.Secrets, err = b.catalog.Secrets.Bind(ctx, b.template.Tenant, nil, b.template.Secrets); err != nil {
 		return nil, err
 	}
@@ -192,7 +196,7 @@ func (b *Build) run(ctx context.Context, log func(string)) (_ *api.Template, err
 		b.catalog.Library.Remove(b.template.BuildID)
 		return nil, context.Cause(ctx)
 	}
-	return &b.template.Template, b.catalog.publish(b.template)
+	return &b.template.Template, b.catalog.deliver(ctx, b.template, "", b.catalog.publish)
 }
 
 // convert writes the base disk.

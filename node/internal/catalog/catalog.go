@@ -62,6 +62,8 @@ type Config struct {
 	UnusedSize int64
 	// MaxSizes is how many sizes of a build, beside its own, are kept for each tenant.
 	MaxSizes int
+	// Fleet is nil outside a fleet.
+	Fleet *Fleet
 }
 
 // Catalog is safe for concurrent use.
@@ -90,11 +92,14 @@ func New(config Config) (*Catalog, error) {
 		c.index.add(t)
 	}
 	c.untidy.Store(true)
-	return c, c.recount()
+	if err := c.recount(); err != nil || c.Fleet == nil {
+		return c, err
+	}
+	return c, c.share()
 }
 
 // Adopt makes a build of a copy of s, a checkpoint of the sandbox. name may have a tag.
-func (c *Catalog) Adopt(name string, sandbox *state.Sandbox, s *snapshot.Snapshot) (*api.Template, error) {
+func (c *Catalog) Adopt(ctx context.Context, name string, sandbox *state.Sandbox, s *snapshot.Snapshot) (*api.Template, error) {
 	name, tags, err := parseNames(name)
 	if err != nil {
 		return nil, err
@@ -112,7 +117,7 @@ func (c *Catalog) Adopt(name string, sandbox *state.Sandbox, s *snapshot.Snapsho
 			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(), FromCheckpoint: true,
 		},
 		Tenant: sandbox.Tenant,
-		Env: sandbox.Identity.Env, User: sandbox.Identity.User, Workdir: sandbox.Identity.Workdir,
+		Env:    sandbox.Identity.Env, User: sandbox.Identity.User, Workdir: sandbox.Identity.Workdir,
 	}
-	return &t.Template, c.publish(t)
+	return &t.Template, c.deliver(ctx, t, "", c.publish)
 }

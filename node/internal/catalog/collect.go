@@ -17,6 +17,7 @@ func (c *Catalog) Tidy(ctx context.Context) (deleted bool, err error) {
 	}
 	if c.Gate.DiskIsLow() {
 		c.Steps.Clear()
+		c.evict()
 	}
 	if err = c.collect(); err == nil {
 		deleted, err = c.tidyStore(ctx)
@@ -38,11 +39,15 @@ func (c *Catalog) collect() error {
 	for _, t := range c.all() {
 		if len(t.Tags) == 0 {
 			unused, total, used[t] = append(unused, t), total+bytesOf(t), c.lastUsed(t.Bakes...)
+			if used[t].IsZero() { // it has been used only on other nodes
+				used[t] = t.CreatedAt
+			}
 		}
 	}
 	slices.SortFunc(unused, func(a, b *state.Template) int { return used[a].Compare(used[b]) })
 	for _, t := range unused {
-		if total <= c.UnusedSize && !c.Gate.DiskIsLow() {
+		// One node's low disk is no reason for a fleet to lose a build.
+		if total <= c.UnusedSize && (c.Fleet != nil || !c.Gate.DiskIsLow()) {
 			break
 		}
 		if err := c.dropIf(t.BuildID, func(now *state.Template) bool { return len(now.Tags) == 0 }); err != nil {
@@ -55,14 +60,14 @@ func (c *Catalog) collect() error {
 
 // dropIf removes a build, if it still exists and is still as doomed wants it.
 func (c *Catalog) dropIf(buildID string, doomed func(*state.Template) bool) error {
-	c.changing.Lock()
-	defer c.changing.Unlock()
-	t := c.index.builds[buildID]
-	if t == nil || !doomed(t) {
-		return nil
-	}
-	c.Log.Info("removing a build", "template", t.Name, "tenant", t.Tenant, "build", buildID)
-	return c.commit(change{drop: []*state.Template{t}})
+	return c.edit(func() (change, error) {
+		t := c.index.builds[buildID]
+		if t == nil || !doomed(t) {
+			return change{}, nil
+		}
+		c.Log.Info("removing a build", "template", t.Name, "tenant", t.Tenant, "build", buildID)
+		return change{drop: []*state.Template{t}}, nil
+	})
 }
 
 func bytesOf(t *state.Template) (bytes int64) {
@@ -83,19 +88,31 @@ func (c *Catalog) lastUsed(bakes ...state.Bake) (last time.Time) {
 
 // Purge deletes a tenant's builds, cached steps and bakes of published builds, and leaves
 // what the store has of them to the caller.
-func (c *Catalog) Purge(_ context.Context, tenant string) error {
+func (c *Catalog) Purge(ctx context.Context, tenant string) error {
 	c.baking.cancel(func(key jobKey) bool { return key.tenant == tenant })
-	if err := c.Steps.Purge(tenant); err != nil {
+	if err := c.Fleet.sync(ctx); err != nil {
 		return err
 	}
+	theirs := func(b state.Bake) bool { return b.Tenant == tenant }
 	for _, t := range c.all() {
-		err := c.dropIf(t.BuildID, func(t *state.Template) bool { return t.Tenant == tenant })
-		if err == nil {
-			err = c.dropBakes(t.BuildID, func(b state.Bake) bool { return b.Tenant == tenant })
+		var err error
+		if t.Tenant == tenant {
+			err = c.dropIf(t.BuildID, func(*state.Template) bool { return true })
+		} else if slices.ContainsFunc(t.Bakes, theirs) {
+			err = c.dropBakes(t.BuildID, theirs)
 		}
 		if err != nil {
 			return err
 		}
+	}
+	return c.Forget(ctx, tenant)
+}
+
+// Forget is the part of Purge that changes nothing for other nodes.
+func (c *Catalog) Forget(_ context.Context, tenant string) error {
+	c.baking.cancel(func(key jobKey) bool { return key.tenant == tenant })
+	if err := c.Steps.Purge(tenant); err != nil {
+		return err
 	}
 	stored, err := c.DB.StoredBuilds()
 	for _, build := range stored {

@@ -56,26 +56,53 @@ type change struct {
 	bounded bool
 }
 
-// commit makes all of a change or none of it, and then removes the snapshots that no
-// build has any more. The caller holds c.changing.
-func (c *Catalog) commit(ch change) error {
-	touched := slices.Concat(ch.save, ch.drop)
-	var old []*state.Template
-	for _, t := range touched {
-		if was := c.index.builds[t.BuildID]; was != nil {
+// edit makes the change that plan returns, if any. plan runs with c.changing held, and in a
+// fleet may run more than once.
+func (c *Catalog) edit(plan func() (change, error)) error {
+	if c.Fleet != nil {
+		return c.editInFleet(plan)
+	}
+	c.changing.Lock()
+	defer c.changing.Unlock()
+	ch, err := plan()
+	if err != nil || ch.isEmpty() {
+		return err
+	}
+	return c.commit(ch)
+}
+
+func (ch change) isEmpty() bool { return len(ch.save)+len(ch.drop) == 0 }
+
+func (ch change) subject() state.Subject { return subjectOf(slices.Concat(ch.save, ch.drop)[0]) }
+
+// replaced returns the builds that ch touches, as they are before it.
+func (x index) replaced(ch change) (old []*state.Template) {
+	for _, t := range slices.Concat(ch.save, ch.drop) {
+		if was := x.builds[t.BuildID]; was != nil {
 			old = append(old, was)
 		}
 	}
-	subject := subjectOf(touched[0])
-	before := charged(c.index.names[subject]...)
-	after := before - charged(old...) + charged(ch.save...)
-	if ch.bounded {
-		if err := c.Tenants.AdmitStored(subject, after); err != nil {
-			return err
-		}
+	return old
+}
+
+// admitChange holds a bounded change to the quota. recharge undoes it.
+func (c *Catalog) admitChange(ch change) error {
+	if !ch.bounded {
+		return nil
 	}
+	return c.Tenants.AdmitStored(ch.subject(), charged(c.index.names[ch.subject()]...)-charged(c.index.replaced(ch)...)+charged(ch.save...))
+}
+
+// commit makes all of a change or none of it, and then removes the snapshots that no
+// build has any more. The caller holds c.changing.
+func (c *Catalog) commit(ch change) error {
+	subject, old := ch.subject(), c.index.replaced(ch)
+	metered := c.metered(subject)
+	if err := c.admitChange(ch); err != nil {
+		return err
+	}
+	defer c.recharge(subject)
 	if err := c.DB.SaveBuilds(ch.save, ch.drop); err != nil {
-		c.Tenants.CountStored(subject, before)
 		return err
 	}
 	c.mu.Lock()
@@ -88,9 +115,7 @@ func (c *Catalog) commit(ch change) error {
 	c.mu.Unlock()
 
 	c.untidy.Store(true)
-	if after != before {
-		c.count(subject, after)
-	}
+	c.meter(subject, metered)
 	for _, t := range ch.drop {
 		c.baking.cancel(func(key jobKey) bool { return key.build == t.BuildID })
 	}

@@ -105,9 +105,10 @@ func (c *Catalog) List(tenant, name string, unused bool) []api.Template {
 // tags to it. If it fails, the snapshot is removed and the tags stay where they were.
 func (c *Catalog) publish(t *state.Template) error {
 	t.Bakes = []state.Bake{c.bakeOf(t, true)}
-	c.changing.Lock()
-	defer c.changing.Unlock()
-	if err := c.saveTagged(edited(t)); err != nil {
+	if c.Fleet != nil {
+		t.Keeper = c.DB.NodeID
+	}
+	if err := c.edit(func() (change, error) { return c.tagged(edited(t)), nil }); err != nil {
 		c.Library.Remove(t.BuildID)
 		return err
 	}
@@ -115,9 +116,9 @@ func (c *Catalog) publish(t *state.Template) error {
 	return nil
 }
 
-// saveTagged saves t, and takes its tags from the other builds of its name. The caller
-// holds c.changing.
-func (c *Catalog) saveTagged(t *state.Template) error {
+// tagged is the change that saves t, and takes its tags from the other builds of its name.
+// The caller holds c.changing.
+func (c *Catalog) tagged(t *state.Template) change {
 	taken := func(tag string) bool { return slices.Contains(t.Tags, tag) }
 	save := []*state.Template{t}
 	for _, other := range c.index.names[subjectOf(t)] {
@@ -125,7 +126,7 @@ func (c *Catalog) saveTagged(t *state.Template) error {
 			save = append(save, c.untagged(other, taken))
 		}
 	}
-	return c.commit(change{save: save, bounded: true})
+	return change{save: save, bounded: true}
 }
 
 // untagged returns t without some tags. Up to now it was in use, which the collector is told.
@@ -146,35 +147,35 @@ func (c *Catalog) own(tenant, ref string) (*state.Template, error) {
 }
 
 // Tag gives one of the tenant's builds more tags.
-func (c *Catalog) Tag(tenant, ref string, tags ...string) (api.Template, error) {
-	c.changing.Lock()
-	defer c.changing.Unlock()
-	t, err := c.own(tenant, ref)
-	if err != nil {
-		return api.Template{}, err
-	}
-	t = edited(t)
-	if t.Tags, err = addTags(t.Tags, tags...); err == nil {
-		err = c.saveTagged(t)
-	}
-	return c.seenBy(tenant, t).Template, err
+func (c *Catalog) Tag(tenant, ref string, tags ...string) (view api.Template, err error) {
+	err = c.edit(func() (change, error) {
+		t, err := c.own(tenant, ref)
+		if err != nil {
+			return change{}, err
+		}
+		t = edited(t)
+		t.Tags, err = addTags(t.Tags, tags...)
+		view = c.seenBy(tenant, t).Template
+		return c.tagged(t), err
+	})
+	return view, err
 }
 
 // Delete removes all builds of a NAME, one build by its id, or the tag in NAME:TAG.
 // Sandboxes hold their own links to the files.
 func (c *Catalog) Delete(tenant, ref string) error {
-	c.changing.Lock()
-	defer c.changing.Unlock()
-	if builds := c.index.names[state.Subject{Tenant: tenant, Template: ref}]; len(builds) > 0 {
-		return c.commit(change{drop: slices.Clone(builds)})
-	}
-	t, err := c.own(tenant, ref)
-	if err != nil {
-		return err
-	}
-	if t.BuildID == ref {
-		return c.commit(change{drop: []*state.Template{t}})
-	}
-	_, tag := splitRef(ref)
-	return c.commit(change{save: []*state.Template{c.untagged(t, func(has string) bool { return has == tag })}})
+	return c.edit(func() (change, error) {
+		if builds := c.index.names[state.Subject{Tenant: tenant, Template: ref}]; len(builds) > 0 {
+			return change{drop: slices.Clone(builds)}, nil
+		}
+		t, err := c.own(tenant, ref)
+		if err != nil {
+			return change{}, err
+		}
+		if t.BuildID == ref {
+			return change{drop: []*state.Template{t}}, nil
+		}
+		_, tag := splitRef(ref)
+		return change{save: []*state.Template{c.untagged(t, func(has string) bool { return has == tag })}}, nil
+	})
 }

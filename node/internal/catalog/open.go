@@ -4,9 +4,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"slices"
+	"syscall"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -32,10 +37,10 @@ func roundSize(s api.Size) api.Size {
 	return s
 }
 
-// outdated reports that a bake's memory was made for another platform, and that the
-// build's recipe can make it anew.
+// outdated reports that a bake's memory was made for another platform or fleet, and that
+// the build's recipe can make it anew.
 func (c *Catalog) outdated(t *state.Template, b state.Bake) bool {
-	return !t.FromCheckpoint && vmm.Platform(b.Platform).Mismatch(c.Host.Driver.Platform()) != ""
+	return !t.FromCheckpoint && (b.Foreign || vmm.Platform(b.Platform).Mismatch(c.Host.Driver.Platform()) != "")
 }
 
 // A choice is the build that a Want means, and the bake.
@@ -97,20 +102,24 @@ func (c *Catalog) Peek(want Want) (t *state.Template, ok bool) {
 }
 
 // Open holds the snapshot that want asks for until release is called, and first has it
-// baked if there is none. t has that snapshot's size, and t.Bake() describes it.
+// baked or fetched if need be. t has that snapshot's size, and t.Bake() describes it.
 func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Template, s *snapshot.Snapshot, release func(), err error) {
+	if c.Fleet != nil {
+		_, _ = c.Find(ctx, want.Tenant, want.Template)
+	}
 	for mended := false; ; {
 		ch, letGo, err := c.hold(want)
 		if err != nil {
 			return nil, nil, nil, err
 		}
-		if ch.bake.ID == "" {
+		if ch.bake.ID == "" || c.lacks(ch.bake.ID) {
+			letGo()
 			if err := c.prepare(ctx, ch, want.NoWait); err != nil {
 				return nil, nil, nil, err
 			}
 			continue
 		}
-		s, release, err = c.Library.Open(ctx, library.Want{Tenant: want.Tenant, ID: ch.bake.ID, Memory: !want.Boot})
+		s, release, err = c.Library.Open(ctx, c.wantOf(ch, !want.Boot))
 		letGo()
 		switch {
 		case err == nil:
@@ -132,10 +141,10 @@ func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Template, s *sn
 func (c *Catalog) hold(want Want) (ch choice, release func(), err error) {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	if ch, err = c.choose(want); ch.bake.ID != "" {
-		release = c.Library.Hold(ch.bake.ID)
+	if ch, err = c.choose(want); ch.bake.ID == "" {
+		return ch, func() {}, err
 	}
-	return ch, release, err
+	return ch, c.Library.Hold(ch.bake.ID), nil
 }
 
 // openBase holds a build's first bake, whatever its platform. Unless the tenant owns the
@@ -150,12 +159,25 @@ func (c *Catalog) openBase(ctx context.Context, tenant, ref string) (t *state.Te
 	if err != nil {
 		return nil, nil, nil, err
 	}
-	if s, release, err = c.Library.Open(ctx, library.Want{Tenant: tenant, ID: t.Bake().ID}); err != nil {
+	if s, release, err = c.Library.Open(ctx, c.wantOf(choice{t, t.Bake()}, false)); err != nil {
 		return nil, nil, nil, damaged(t, err)
 	}
 	return choice{t, t.Bake()}.view(tenant), s, release, nil
 }
 
+// wantOf names a bake to the library. A fleet has each in the store, under the tenant that
+// it was made for.
+func (c *Catalog) wantOf(ch choice, memory bool) library.Want {
+	want := library.Want{Tenant: ch.bake.Tenant, ID: ch.bake.ID, Memory: memory, Uploaded: c.Fleet != nil}
+	if i := slices.IndexFunc(ch.build.Bakes, func(b state.Bake) bool { return b != ch.bake && b.Tenant == want.Tenant && !c.lacks(b.ID) }); i >= 0 {
+		want.Like = ch.build.Bakes[i].ID
+	}
+	return want
+}
+
 func damaged(t *state.Template, err error) error {
+	if errors.Is(err, store.ErrUnavailable) || errors.Is(err, keyring.ErrKey) || errors.Is(err, context.Canceled) || errors.Is(err, syscall.ENOSPC) {
+		return fmt.Errorf("template %s: %w", t.Name, err)
+	}
 	return api.Errorf(api.CodeSnapshotDamaged, "template %s: %v; build it again", t.Name, err)
 }

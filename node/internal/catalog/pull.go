@@ -78,7 +78,7 @@ func (c *Catalog) pull(ctx context.Context, t *state.Template, artifact *rootfs.
 		c.Library.Remove(t.BuildID)
 		return context.Cause(ctx)
 	}
-	return c.publish(t)
+	return c.deliver(ctx, t, "", c.publish)
 }
 
 // unpack gives the build the parcel's disk, and its snapshot or else a new one.

@@ -41,8 +41,28 @@ func charged(builds ...*state.Template) (bytes int64) {
 	return bytes
 }
 
-func (c *Catalog) count(subject state.Subject, bytes int64) {
-	c.Tenants.CountStored(subject, bytes)
+// recharge has a name count against its tenant's quota as the index now has it.
+func (c *Catalog) recharge(subject state.Subject) {
+	c.Tenants.CountStored(subject, charged(c.index.names[subject]...))
+}
+
+// metered is the part of a name that this node puts in the usage. In a fleet all nodes
+// know a build, and just one does.
+func (c *Catalog) metered(subject state.Subject) (bytes int64) {
+	for _, t := range c.index.names[subject] {
+		if t.Keeper == "" || t.Keeper == c.DB.NodeID {
+			bytes += charged(t)
+		}
+	}
+	return bytes
+}
+
+// meter brings up to date a name's meter, which stands at was.
+func (c *Catalog) meter(subject state.Subject, was int64) {
+	bytes := c.metered(subject)
+	if bytes == was {
+		return
+	}
 	if err := c.DB.Meter(subject, state.Level{StoredBytes: bytes}); err != nil {
 		c.Log.Error("cannot meter a template until the next start", "tenant", subject.Tenant, "template", subject.Template, "error", err)
 	}
@@ -61,16 +81,13 @@ func (c *Catalog) recount() error {
 			metered[span.Subject] = span.StoredBytes
 		}
 	}
-	for subject, builds := range c.index.names {
-		if bytes := charged(builds...); bytes == metered[subject] {
-			c.Tenants.CountStored(subject, bytes)
-		} else {
-			c.count(subject, bytes)
-		}
+	for subject := range c.index.names {
+		c.recharge(subject)
+		c.meter(subject, metered[subject])
 		delete(metered, subject)
 	}
-	for subject := range metered {
-		c.count(subject, 0)
+	for subject, was := range metered {
+		c.meter(subject, was)
 	}
 	return nil
 }

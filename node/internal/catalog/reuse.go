@@ -33,31 +33,41 @@ func (b *Build) fingerprint(ctx context.Context, log func(string)) (string, erro
 }
 
 // reuse gives t's tags to a sound build of the same name and fingerprint, if there is one.
-func (c *Catalog) reuse(ctx context.Context, t *state.Template) (*api.Template, error) {
-	c.changing.Lock()
-	defer c.changing.Unlock()
-	var same *state.Template
+func (c *Catalog) reuse(ctx context.Context, t *state.Template) (view *api.Template, err error) {
+	err = c.edit(func() (change, error) {
+		view = nil
+		same := c.soundTwin(ctx, t)
+		if same == nil {
+			return change{}, nil
+		}
+		tags, err := addTags(same.Tags, t.Tags...)
+		next := edited(same)
+		next.Tags = tags
+		if view = &c.seenBy(t.Tenant, next).Template; err != nil || slices.Equal(tags, same.Tags) {
+			return change{}, err
+		}
+		return c.tagged(next), nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return view, nil
+}
+
+// soundTwin passes over a damaged build, for which building again is the remedy.
+func (c *Catalog) soundTwin(ctx context.Context, t *state.Template) (same *state.Template) {
 	for _, other := range c.index.names[subjectOf(t)] {
 		if other.Fingerprint == t.Fingerprint && !c.outdated(other, other.Bake()) && (same == nil || other.CreatedAt.After(same.CreatedAt)) {
 			same = other
 		}
 	}
 	if same == nil {
-		return nil, nil
+		return nil
 	}
 	_, release, err := c.Library.Open(ctx, library.Want{Tenant: t.Tenant, ID: same.Bake().ID, Memory: true})
 	if err != nil {
-		return nil, nil //nolint:nilerr // building again is the remedy for a damaged one
+		return nil
 	}
 	release()
-	tags, err := addTags(same.Tags, t.Tags...)
-	if err == nil && !slices.Equal(tags, same.Tags) {
-		same = edited(same)
-		same.Tags = tags
-		err = c.saveTagged(same)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return &c.seenBy(t.Tenant, same).Template, nil
+	return same
 }

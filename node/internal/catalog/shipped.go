@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/kilnvm/kiln/api"
@@ -43,10 +44,21 @@ func OpenShipped(dir string) (*Shipped, error) {
 // BakeShipped makes the default template from s, unless it has been made from s
 // already, or the operator has baked another.
 func (c *Catalog) BakeShipped(ctx context.Context, s *Shipped) error {
+	return c.Fleet.once(ctx, "shipped", func() bool { return c.hasShipped(s) }, func(ctx context.Context) error { return c.bakeShipped(ctx, s) })
+}
+
+// hasShipped reports that there is no call to bake s. In a fleet that has ever had it, a
+// host of an older release must not take the tag back at each start.
+func (c *Catalog) hasShipped(s *Shipped) bool {
 	t, err := c.Get(state.DefaultTenant, api.DefaultTemplate)
-	if api.CodeOf(err) != api.CodeTemplateNotFound && (err != nil || t.Image != shippedImage || t.ImageDigest == s.Digest) {
-		return err
+	if err != nil {
+		return false
 	}
+	ofS := func(t api.Template) bool { return t.ImageDigest == s.Digest }
+	return t.Image != shippedImage || ofS(t.Template) || c.Fleet != nil && slices.ContainsFunc(c.List(t.Tenant, t.Name, true), ofS)
+}
+
+func (c *Catalog) bakeShipped(ctx context.Context, s *Shipped) error {
 	b, err := c.Begin(state.DefaultTenant, true, api.BuildRequest{Name: api.DefaultTemplate, Image: shippedImage, Publish: true})
 	if err != nil {
 		return err

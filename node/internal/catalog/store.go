@@ -8,7 +8,7 @@ import (
 )
 
 // Store puts a bake in the store, for the uploads of its sandboxes to build on. It does
-// nothing if the bake is gone: those uploads are then whole by themselves.
+// nothing if the bake is not here: those uploads are then whole by themselves.
 func (c *Catalog) Store(ctx context.Context, tenant, bakeID string) error {
 	unlock, err := c.storing.Lock(ctx, bakeID)
 	if err != nil {
@@ -16,7 +16,7 @@ func (c *Catalog) Store(ctx context.Context, tenant, bakeID string) error {
 	}
 	defer unlock()
 	defer c.Library.Hold(bakeID)()
-	if !c.hasBake(tenant, bakeID) {
+	if !c.hasBake(tenant, bakeID) || c.lacks(bakeID) {
 		return nil
 	}
 	if has, err := c.Archive.Has(ctx, tenant, bakeID); err != nil || has {
@@ -53,6 +53,10 @@ func (c *Catalog) unstore(ctx context.Context, bake state.StoredBuild) error {
 		return err
 	}
 	defer unlock()
+	// In a fleet a bake is stored before it is added, by a write whose answer may be lost.
+	if err := c.Fleet.sync(ctx); err != nil || c.hasBake(bake.Tenant, bake.ID) {
+		return err
+	}
 	if err := c.Archive.Delete(ctx, bake.Tenant, bake.ID); err != nil {
 		return err
 	}

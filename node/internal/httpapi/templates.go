@@ -29,7 +29,7 @@ func (s *Server) templateRoutes() {
 		})
 	register(s, route{pattern: "GET /v1/templates/{name}", id: "get-template", summary: "Describe a template"},
 		func(ctx context.Context, in *inTemplate) (*body[api.Template], error) {
-			t, err := s.Catalog.Get(tenant(ctx), in.Name)
+			t, err := s.Catalog.Find(ctx, tenant(ctx), in.Name)
 			if err != nil {
 				return nil, err
 			}

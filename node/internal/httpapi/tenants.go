@@ -33,6 +33,7 @@ func (s *Server) tenantRoutes() {
 			if !seesTenant(ctx, in.Name) {
 				return nil, tenancy.NotFound(in.Name)
 			}
+			s.Tenants.Await(ctx, in.Name)
 			return answer(s.Tenants.Get(in.Name))
 		})
 	register(s, route{pattern: "PATCH " + one, id: "update-tenant", summary: "Suspend or reinstate a tenant, or replace its quota"},

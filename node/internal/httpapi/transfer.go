@@ -28,7 +28,7 @@ func (s *Server) transferRoutes() {
 }
 
 func (s *Server) pushTemplate(ctx context.Context, in *inPush) (*huma.StreamResponse, error) {
-	t, err := s.Catalog.Get(tenant(ctx), in.Name)
+	t, err := s.Catalog.Find(ctx, tenant(ctx), in.Name)
 	if err != nil {
 		return nil, err
 	}

@@ -204,5 +204,5 @@ func (m *Manager) MakeTemplate(ctx context.Context, tenant, name string, ref api
 		return nil, err
 	}
 	defer release()
-	return m.Catalog.Adopt(name, record, s)
+	return m.Catalog.Adopt(ctx, name, record, s)
 }

@@ -44,6 +44,8 @@ type Config struct {
 	// Vault may be nil.
 	Vault       *Vault
 	Definitions []Definition
+	// Changed, if set, is called when a tenant has set or deleted a secret.
+	Changed func(ctx context.Context, tenant string)
 }
 
 // Service holds every tenant's secrets and interception CA. It is safe for
@@ -68,7 +70,18 @@ type Service struct {
 }
 
 // Open checks the operator's definitions. It makes no network call and writes nothing.
-func Open(config Config) (_ *Service, err error) {
+func Open(config Config) (*Service, error) {
+	s, err := load(config)
+	if err != nil {
+		return nil, err
+	}
+	censorStandardLog()
+	s.life, s.end = context.WithCancel(context.Background())
+	s.work.Go(s.keepFresh)
+	return s, nil
+}
+
+func load(config Config) (_ *Service, err error) {
 	s := &Service{
 		config: config, sealer: &sealer{tenants: config.Keys, file: config.KeyFile, generate: config.MakeKey},
 		defined: map[string]map[string]*entry{}, stored: map[string]map[string]*entry{},
@@ -96,9 +109,6 @@ func Open(config Config) (_ *Service, err error) {
 			s.authorities[tenant], _ = decodeAuthority(tenant, content)
 		}
 	}
-	censorStandardLog()
-	s.life, s.end = context.WithCancel(context.Background())
-	s.work.Go(s.keepFresh)
 	return s, nil
 }
 
@@ -178,6 +188,15 @@ func (s *Service) keepFresh() {
 
 // Purge removes all of a tenant's secrets, and its CA.
 func (s *Service) Purge(ctx context.Context, tenant string) error {
+	return s.remove(ctx, tenant, s.config.Store.Delete)
+}
+
+// Forget removes only this node's copies of them.
+func (s *Service) Forget(ctx context.Context, tenant string) error {
+	return s.remove(ctx, tenant, func(context.Context, string) error { return nil })
+}
+
+func (s *Service) remove(ctx context.Context, tenant string, original func(ctx context.Context, object string) error) error {
 	for _, object := range []string{valuesObject(tenant), authorityObject(tenant)} {
 		unlock, err := s.objects.Lock(ctx, object)
 		if err != nil {
@@ -188,7 +207,7 @@ func (s *Service) Purge(ctx context.Context, tenant string) error {
 		if err := s.keepCopy(object, nil); err != nil {
 			return err
 		}
-		if err := s.config.Store.Delete(ctx, object); err != nil {
+		if err := original(ctx, object); err != nil {
 			return err
 		}
 	}

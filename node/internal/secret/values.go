@@ -213,7 +213,26 @@ func (s *Service) Set(ctx context.Context, tenant, name string, r api.SecretRequ
 		entries[name] = &entry{Secret: view, box: b}
 		return true, err
 	})
-	return view, err
+	return view, s.announce(ctx, tenant, err)
+}
+
+// announce tells of a change, unless err says that it failed. It returns err.
+func (s *Service) announce(ctx context.Context, tenant string, err error) error {
+	if err == nil && s.config.Changed != nil {
+		s.config.Changed(ctx, tenant)
+	}
+	return err
+}
+
+// Refresh takes in a change that another node has announced, if this one has a copy.
+func (s *Service) Refresh(ctx context.Context, tenant string) error {
+	s.mu.Lock()
+	_, followed := s.stored[tenant]
+	s.mu.Unlock()
+	if !followed {
+		return nil
+	}
+	return s.sync(ctx, tenant)
 }
 
 // checkRequest also puts the request into its usual spelling.
@@ -249,11 +268,12 @@ func (s *Service) Delete(ctx context.Context, tenant, name string) error {
 	if err := s.checkOwn(tenant, name); err != nil {
 		return err
 	}
-	return s.change(ctx, tenant, func(entries map[string]*entry) (bool, error) {
+	err := s.change(ctx, tenant, func(entries map[string]*entry) (bool, error) {
 		if entries[name] == nil {
 			return false, notFound(name)
 		}
 		delete(entries, name)
 		return true, nil
 	})
+	return s.announce(ctx, tenant, err)
 }

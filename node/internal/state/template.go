@@ -28,6 +28,8 @@ type Template struct {
 	Pulled bool `json:"pulled,omitempty"`
 	// Fingerprint stands for all that went into a Dockerfile's first bake on this node.
 	Fingerprint string `json:"fingerprint,omitempty"`
+	// Keeper is the node of a fleet that meters the build. It is empty outside a fleet.
+	Keeper string `json:"keeper,omitempty"`
 }
 
 // A Bake is one snapshot of a build.
@@ -39,6 +41,9 @@ type Bake struct {
 	Platform api.Platform `json:"platform"`
 	// Bytes is the room that it takes. Only a build's first bake counts the base disk.
 	Bytes int64 `json:"bytes"`
+	// Foreign marks one whose commands ran before its node joined the fleet, and so may
+	// have read another CA than the fleet's.
+	Foreign bool `json:"foreign,omitempty"`
 }
 
 // Bake returns the first of t.Bakes.

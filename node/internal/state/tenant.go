@@ -23,6 +23,8 @@ type Tenant struct {
 	ReinstatedAt time.Time `json:"reinstated_at,omitzero"`
 	// Deleting is never unset. The record goes when all else of the tenant has.
 	Deleting bool `json:"deleting,omitempty"`
+	// Shared marks a record that is a fleet's, of which the database has only a copy.
+	Shared bool `json:"shared,omitempty"`
 }
 
 // State is the tenant's in the API's words.
@@ -38,6 +40,9 @@ func (t Tenant) State() api.TenantState {
 
 // Tenants lists them by name.
 func (db *DB) Tenants() ([]*Tenant, error) { return all[Tenant](db, tenantsBucket) }
+
+// Tenant returns nil if there is none of that name.
+func (db *DB) Tenant(name string) (*Tenant, error) { return get[Tenant](db, tenantsBucket, name) }
 
 // PutTenant adds or replaces a tenant.
 func (db *DB) PutTenant(t Tenant) error { return db.put(tenantsBucket, t.Name, t) }
@@ -83,6 +88,10 @@ type Key struct {
 	ReadOnly  bool      `json:"read_only,omitempty"`
 	CreatedAt time.Time `json:"created_at"`
 	CreatedBy string    `json:"created_by,omitempty"`
+	// Shared is as a Tenant's.
+	Shared bool `json:"shared,omitempty"`
+	// Node is the one of a fleet whose admin.key or configuration holds the key.
+	Node string `json:"node,omitempty"`
 }
 
 // ID names the key in public. It is the start of the hash, so whoever finds a

@@ -25,10 +25,11 @@ type Call struct {
 
 // Enter lets a request in by its key. as is the tenant to act as, if not the key's own.
 func (r *Registry) Enter(ctx context.Context, secret, as string) (*Call, error) {
+	r.expect(ctx, secret, as)
 	// The key is read under the lock, so a revocation either comes first or finds the call.
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	key, err := auth.Check(r.db, secret)
+	key, err := auth.Check(r.key, secret)
 	if err != nil {
 		return nil, err
 	}

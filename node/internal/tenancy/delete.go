@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/journal"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -16,15 +17,10 @@ const retryAfter = 2 * time.Second
 
 // Delete shuts a tenant out for good, and leaves the rest to Reap.
 func (r *Registry) Delete(name string) (api.Tenant, error) {
-	view, err := r.change(name, func(t *state.Tenant) error {
+	return r.change(name, func(t *state.Tenant) error {
 		t.Deleting = true
 		return nil
 	})
-	select {
-	case r.doomed <- struct{}{}:
-	default:
-	}
-	return view, err
 }
 
 // A Purge removes one kind of a tenant's things. It must be safe to repeat.
@@ -45,7 +41,9 @@ func (r *Registry) Reap(ctx context.Context, log *slog.Logger, purges ...Purge) 
 				if err := r.reap(ctx, t.Name, purges); err == nil {
 					log.Info("tenant deleted", "tenant", t.Name)
 				} else if ctx.Err() == nil && err.Error() != t.Delay {
-					log.Warn("a tenant is not yet deleted; trying again", "tenant", t.Name, "error", err)
+					if !errors.Is(err, errOthers) {
+						log.Warn("a tenant is not yet deleted; trying again", "tenant", t.Name, "error", err)
+					}
 					r.mu.Lock()
 					defer r.mu.Unlock()
 					r.accounts[t.Name].delay = err.Error()
@@ -77,6 +75,14 @@ func (r *Registry) reap(ctx context.Context, name string, purges []Purge) error 
 	if !quiet {
 		return errors.New("some of its requests are still ending")
 	}
+	if r.fleet != nil {
+		return r.reapInFleet(ctx, name)
+	}
+	return r.forget(name)
+}
+
+// forget drops the node's record of a tenant that has nothing left.
+func (r *Registry) forget(name string) error {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	if err := r.db.DeleteTenant(name); err != nil {
@@ -86,4 +92,73 @@ func (r *Registry) reap(ctx context.Context, name string, purges []Purge) error 
 	defer r.mu.Unlock()
 	delete(r.accounts, name)
 	return nil
+}
+
+// reapInFleet follows the purges of this node's own things. Whichever node gets there
+// first then clears the store, and frees the name.
+func (r *Registry) reapInFleet(ctx context.Context, name string) error {
+	f, doomed := r.fleet, r.Record(name)
+	gone := func() bool {
+		current, err := journal.Get[state.Tenant](f.Journal, tenantPrefix+name)
+		return err == nil && !isSame(doomed, current)
+	}
+	if !gone() {
+		if err := r.othersHaveStopped(name); err != nil {
+			return err
+		}
+		err := f.Claims.Do(ctx, "purge-"+name, gone, func(ctx context.Context) error {
+			if err := f.Journal.Sync(ctx); err != nil || gone() {
+				return err
+			}
+			if err := f.Purge(ctx, name); err != nil {
+				return err
+			}
+			return f.Journal.Change(func() (journal.Changes, error) {
+				if gone() {
+					return nil, nil
+				}
+				return r.erasure(name)
+			})
+		})
+		if err != nil {
+			return err
+		}
+	}
+	if err := r.forget(name); err != nil {
+		return err
+	}
+	r.mu.Lock()
+	delete(f.doomedAt, name)
+	r.mu.Unlock()
+	f.logCopy(f.Journal.Repeat(tenantPrefix + name))
+	return nil
+}
+
+// othersHaveStopped waits until each node that reaches the store has had time to look at
+// it, and none reports that it holds anything.
+func (r *Registry) othersHaveStopped(name string) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	f := r.fleet
+	if f.doomedAt[name].IsZero() {
+		f.doomedAt[name] = time.Now()
+	}
+	if time.Since(f.doomedAt[name]) < 2*f.Journal.Every || r.accounts[name].elsewhere != (api.Holdings{}) {
+		return errOthers
+	}
+	return nil
+}
+
+var errOthers = errors.New("the other nodes are still deleting what they have of it")
+
+// erasure removes a tenant with its keys.
+func (r *Registry) erasure(name string) (journal.Changes, error) {
+	changes := journal.Changes{tenantPrefix + name: nil}
+	keys, err := r.allKeys()
+	for _, key := range keys {
+		if key.Tenant == name {
+			changes[recordName(key)] = nil
+		}
+	}
+	return changes, err
 }

@@ -1,6 +1,7 @@
 package tenancy
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/kilnvm/kiln/api"
@@ -18,7 +19,7 @@ func sees(caller, key *state.Key) bool {
 
 // Keys lists the keys of the caller's tenant, oldest first.
 func (r *Registry) Keys(caller *state.Key) ([]api.Key, error) {
-	keys, err := r.db.Keys()
+	keys, err := r.allKeys()
 	list := []api.Key{}
 	for _, key := range keys {
 		if key.Tenant == caller.Tenant && sees(caller, key) {
@@ -44,59 +45,71 @@ func (r *Registry) CreateKey(caller *state.Key, request api.CreateKeyRequest) (a
 	case auth.IsConfiguredKey(&key):
 		return api.Key{}, api.Errorf(api.CodeInvalidRequest, "the name %q is for the key of operator_key_sha256; choose another", key.Name)
 	}
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	// A key that is being revoked must not leave an heir after the revocation has returned.
-	if maker, err := r.db.Key(caller.Hash); err != nil {
+	if err := r.save(func() (edit, error) { return edit{newKey: &key}, r.mayMakeKey(caller) }); err != nil {
 		return api.Key{}, err
-	} else if maker == nil {
-		return api.Key{}, revoked()
-	}
-	others, err := r.Keys(caller)
-	if err != nil {
-		return api.Key{}, err
-	}
-	if len(others) >= maxKeys {
-		return api.Key{}, api.Errorf(api.CodeLimitReached, "a tenant has at most %d keys; revoke one", maxKeys)
 	}
 	view := key.View()
 	view.Secret = secret
-	return view, r.db.PutKey(key)
+	return view, nil
+}
+
+func (r *Registry) mayMakeKey(caller *state.Key) error {
+	// A key that is being revoked must not leave an heir after the revocation has returned.
+	if maker, err := r.key(caller.Hash); err != nil {
+		return err
+	} else if maker == nil {
+		return revoked()
+	}
+	keys, err := r.allKeys()
+	others := slices.DeleteFunc(keys, func(key *state.Key) bool { return key.Tenant != caller.Tenant || !sees(caller, key) || key.Node != "" })
+	if len(others) >= maxKeys {
+		return api.Errorf(api.CodeLimitReached, "a tenant has at most %d keys; revoke one", maxKeys)
+	}
+	return err
 }
 
 func revoked() error { return api.Errorf(api.CodeUnauthorized, "the API key has been revoked") }
 
 // RevokeKey deletes a key and ends its calls. An operator may name any tenant's.
 func (r *Registry) RevokeKey(caller *state.Key, id string) error {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	keys, err := r.db.Keys()
+	return r.save(func() (edit, error) {
+		key, err := r.revocable(caller, id)
+		return edit{revoked: key}, err
+	})
+}
+
+func (r *Registry) revocable(caller *state.Key, id string) (*state.Key, error) {
+	keys, err := r.allKeys()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	i := slices.IndexFunc(keys, func(key *state.Key) bool { return key.ID() == id && sees(caller, key) })
 	if i < 0 {
 		// What was given is not repeated, since it may be a key in place of its id.
-		return api.Errorf(api.CodeKeyNotFound, "no key has that id; `kiln key ls` lists them")
+		return nil, api.Errorf(api.CodeKeyNotFound, "no key has that id; `kiln key ls` lists them")
 	}
-	key := keys[i]
+	key, where := keys[i], ""
+	if key.Node != "" {
+		where = fmt.Sprintf(" (it is node %s's, and `kiln cluster remove` revokes that of a node that is gone)", key.Node)
+	}
 	if auth.IsAdminKey(key) {
-		return api.Errorf(api.CodeForbidden, "this is the key in admin.key, which the next start would take in again; to replace it, delete that file and restart the node")
+		return nil, api.Errorf(api.CodeForbidden, "this is the key in admin.key, which the next start would take in again; to replace it, delete that file and restart the node%s", where)
 	}
 	if auth.IsConfiguredKey(key) {
-		return api.Errorf(api.CodeForbidden, "this is the key of operator_key_sha256, which the next start would take in again; change that setting to replace it")
+		return nil, api.Errorf(api.CodeForbidden, "this is the key of operator_key_sha256, which the next start would take in again; change that setting to replace it%s", where)
 	}
-	if err := r.db.DeleteKey(key.Hash); err != nil {
-		return err
-	}
+	return key, nil
+}
+
+// endCalls ends those of a key that has been revoked.
+func (r *Registry) endCalls(hash string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, a := range r.accounts {
 		for call := range a.calls {
-			if call.Key.Hash == key.Hash {
+			if call.Key.Hash == hash {
 				call.cancel(revoked())
 			}
 		}
 	}
-	return nil
 }

@@ -28,13 +28,18 @@ func (c Claim) addTo(h api.Holdings, sign int64) api.Holdings {
 // Admit grants all of a claim or none of it, and none to a tenant that is not
 // active. Release gives it back, in whole or in parts.
 func (r *Registry) Admit(c Claim) error {
+	defer r.consult(c)()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	a, err := r.active(c.Tenant)
 	if err != nil {
 		return err
 	}
-	return a.grow(c.addTo(a.used, 1))
+	next := c.addTo(a.used, 1)
+	if err = a.mayGrow(next); err == nil {
+		a.used = next
+	}
+	return err
 }
 
 // CheckActive refuses a tenant that is suspended, or is being or has been deleted.
@@ -69,14 +74,18 @@ func (r *Registry) add(c Claim, sign int64) {
 	defer r.mu.Unlock()
 	if a := r.accounts[c.Tenant]; a != nil {
 		a.used = c.addTo(a.used, sign)
+		r.fleet.reportSoon(a)
 	}
 }
 
-// grow refuses to raise anything past its quota. What is already past it, since the
+// mayGrow refuses to raise anything past its quota. What is already past it, since the
 // quota was lowered, does not hold up the rest.
-func (a *account) grow(next api.Holdings) error {
+func (a *account) mayGrow(next api.Holdings) error {
+	return within(a.record.Quota.Holdings, plus(a.used, a.elsewhere), plus(next, a.elsewhere))
+}
+
+func within(quota, used, next api.Holdings) error {
 	const stop = "pause or delete sandboxes"
-	used, quota := a.used, a.record.Quota
 	count := func(n int64) string { return strconv.FormatInt(n, 10) }
 	for _, q := range []struct {
 		name              string
@@ -95,7 +104,6 @@ func (a *account) grow(next api.Holdings) error {
 				q.name, q.format(q.limit), q.format(q.used), q.format(q.next-q.used), q.remedy)
 		}
 	}
-	a.used = next
 	return nil
 }
 
@@ -125,18 +133,44 @@ func (r *Registry) setStored(subject state.Subject, bytes int64, bounded bool) e
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	a := r.accounts[subject.Tenant]
-	if a == nil {
-		return NotFound(subject.Tenant)
-	}
-	next := a.used
-	next.StoredBytes += bytes - a.stored[subject]
-	if bounded {
-		if err := a.grow(next); err != nil {
+	if a != nil && bounded {
+		next := a.used
+		next.StoredBytes += bytes - a.stored[subject]
+		if err := a.mayGrow(next); err != nil {
 			return err
 		}
 	}
-	if a.used, a.stored[subject] = next, bytes; bytes == 0 {
+	r.fleet.noteTemplate(subject, bytes)
+	if a == nil {
+		return NotFound(subject.Tenant)
+	}
+	a.store(subject, bytes)
+	r.fleet.reportSoon(a)
+	return nil
+}
+
+func (a *account) store(subject state.Subject, bytes int64) {
+	more := bytes - a.stored[subject]
+	if a.used.StoredBytes += more; subject.Template != "" {
+		a.templates += more
+	}
+	if a.stored[subject] = bytes; bytes == 0 {
 		delete(a.stored, subject)
 	}
-	return nil
+}
+
+// combine applies f to each pair of figures.
+func combine(a, b api.Holdings, f func(a, b int64) int64) api.Holdings {
+	return api.Holdings{
+		Running: f(a.Running, b.Running), CPUs: f(a.CPUs, b.CPUs), MemoryBytes: f(a.MemoryBytes, b.MemoryBytes),
+		StoredBytes: f(a.StoredBytes, b.StoredBytes), Builds: f(a.Builds, b.Builds),
+	}
+}
+
+func plus(a, b api.Holdings) api.Holdings {
+	return combine(a, b, func(a, b int64) int64 { return a + b })
+}
+
+func minus(a, b api.Holdings) api.Holdings {
+	return combine(a, b, func(a, b int64) int64 { return a - b })
 }

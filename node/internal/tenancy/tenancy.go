@@ -24,6 +24,8 @@ type Registry struct {
 
 	mu       sync.Mutex
 	accounts map[string]*account
+
+	fleet *fleet // nil outside a fleet
 }
 
 // An account is a tenant and what it holds. Only its record outlives the process:
@@ -35,6 +37,10 @@ type account struct {
 	rate   bucket
 	calls  map[*Call]bool
 	delay  string
+	// elsewhere is what the tenant holds on a fleet's other nodes. It leaves out templates,
+	// which every node counts in used, and which take up templates of that.
+	elsewhere api.Holdings
+	templates int64
 }
 
 func newAccount(record state.Tenant) *account {
@@ -43,7 +49,7 @@ func newAccount(record state.Tenant) *account {
 
 func (a *account) view() api.Tenant {
 	t := a.record
-	return api.Tenant{Name: t.Name, State: t.State(), Quota: t.Quota, Used: a.used, CreatedAt: t.CreatedAt, Delay: a.delay}
+	return api.Tenant{Name: t.Name, State: t.State(), Quota: t.Quota, Used: plus(a.used, a.elsewhere), CreatedAt: t.CreatedAt, Delay: a.delay}
 }
 
 // Open reads the tenants in db.
@@ -117,19 +123,17 @@ func (r *Registry) Create(request api.CreateTenantRequest) (api.Tenant, error) {
 	if err := CheckName(request.Name); err != nil {
 		return api.Tenant{}, err
 	}
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	if other := r.Record(request.Name); other.Name != "" {
-		return api.Tenant{}, api.Errorf(api.CodeAlreadyExists, "there is already a tenant %s, which is %s; choose another name", other.Name, other.State())
-	}
 	record := state.Tenant{Name: request.Name, Quota: request.Quota, CreatedAt: r.db.Now().UTC()}
-	if err := r.db.PutTenant(record); err != nil {
+	err := r.save(func() (edit, error) {
+		if other := r.Record(request.Name); other.Name != "" {
+			return edit{}, api.Errorf(api.CodeAlreadyExists, "there is already a tenant %s, which is %s; choose another name", other.Name, other.State())
+		}
+		return edit{tenant: &record}, nil
+	})
+	if err != nil {
 		return api.Tenant{}, err
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.accounts[record.Name] = newAccount(record)
-	return r.accounts[record.Name].view(), nil
+	return newAccount(record).view(), nil
 }
 
 // Update suspends or reinstates a tenant, or replaces its quota.
@@ -150,31 +154,84 @@ func (r *Registry) Update(name string, request api.UpdateTenantRequest) (api.Ten
 	})
 }
 
-// change saves an edited record, and ends the calls that it no longer allows.
-func (r *Registry) change(name string, edit func(*state.Tenant) error) (api.Tenant, error) {
+// change saves an edited record.
+func (r *Registry) change(name string, alter func(*state.Tenant) error) (view api.Tenant, err error) {
+	var record state.Tenant
+	err = r.save(func() (edit, error) {
+		if record = r.Record(name); record.Name == "" {
+			return edit{}, NotFound(name)
+		}
+		if err := alter(&record); err != nil {
+			return edit{}, err
+		}
+		if name == state.DefaultTenant && record.State() != api.TenantActive {
+			return edit{}, api.Errorf(api.CodeForbidden, "the tenant %s holds the operators' keys and the published templates, so it cannot be suspended or deleted", name)
+		}
+		return edit{tenant: &record}, nil
+	})
+	if err != nil {
+		return view, err
+	}
+	if view, err = r.Get(name); err != nil { // its deletion has already finished
+		return newAccount(record).view(), nil
+	}
+	return view, nil
+}
+
+// An edit has one of its fields set.
+type edit struct {
+	tenant          *state.Tenant
+	newKey, revoked *state.Key
+}
+
+// save makes the edit that plan returns. No other comes between the two.
+func (r *Registry) save(plan func() (edit, error)) error {
+	if r.fleet != nil {
+		return r.saveInFleet(plan)
+	}
 	r.changing.Lock()
 	defer r.changing.Unlock()
-	record := r.Record(name)
-	if record.Name == "" {
-		return api.Tenant{}, NotFound(name)
+	e, err := plan()
+	switch {
+	case err != nil:
+	case e.newKey != nil:
+		err = r.db.PutKey(*e.newKey)
+	case e.revoked != nil:
+		if err = r.db.DeleteKey(e.revoked.Hash); err == nil {
+			r.endCalls(e.revoked.Hash)
+		}
+	default:
+		if err = r.db.PutTenant(*e.tenant); err == nil {
+			r.apply(*e.tenant)
+		}
 	}
-	if err := edit(&record); err != nil {
-		return api.Tenant{}, err
-	}
-	if name == state.DefaultTenant && record.State() != api.TenantActive {
-		return api.Tenant{}, api.Errorf(api.CodeForbidden, "the tenant %s holds the operators' keys and the published templates, so it cannot be suspended or deleted", name)
-	}
-	if err := r.db.PutTenant(record); err != nil {
-		return api.Tenant{}, err
-	}
+	return err
+}
+
+// apply puts a record into force, and ends the calls that it no longer allows.
+func (r *Registry) apply(record state.Tenant) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	a := r.accounts[name]
+	a := r.accounts[record.Name]
+	if a == nil {
+		a = newAccount(record)
+		r.accounts[record.Name] = a
+		r.fleet.chargeTemplates(a)
+	}
 	a.record = record
 	for call := range a.calls {
 		if err := a.allows(call.Key); err != nil {
 			call.cancel(err)
 		}
 	}
-	return a.view(), nil
+	if record.Deleting {
+		signal(r.doomed)
+	}
+}
+
+func signal(wake chan struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
 }

@@ -1,0 +1,52 @@
+package tenancy
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/kilnvm/kiln/node/internal/journal"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// Contribute adds to a fleet's journal the tenants and keys that were made on this node
+// alone. It returns a remark on each thing that does not stay as it was. It is safe to repeat.
+func (r *Registry) Contribute(j *journal.Journal) (remarks []string, err error) {
+	tenants, err := r.db.Tenants()
+	if err != nil {
+		return nil, err
+	}
+	keys, err := r.db.Keys()
+	if err != nil {
+		return nil, err
+	}
+	err = j.Change(func() (journal.Changes, error) {
+		changes, taken := journal.Changes{}, []string{}
+		remarks = nil
+		for _, t := range tenants {
+			switch theirs, err := journal.Get[state.Tenant](j, tenantPrefix+t.Name); {
+			case err != nil:
+				return nil, err
+			case t.Shared:
+			case theirs == nil:
+				shared := *t
+				shared.Shared, changes[tenantPrefix+t.Name] = true, &shared
+			case t.Name == state.DefaultTenant && t.Quota != theirs.Quota && t.Quota != (state.Tenant{}).Quota:
+				remarks = append(remarks, "the fleet's quota for the tenant default replaces this node's")
+			case t.Name != state.DefaultTenant && !isSame(*t, theirs):
+				taken = append(taken, t.Name)
+			}
+		}
+		// To merge two would give each one's keys the other's sandboxes and secrets.
+		if len(taken) > 0 {
+			return nil, fmt.Errorf("this node and the fleet each have a tenant of their own called %s; delete one of the two, or join with an empty data folder", strings.Join(taken, ", "))
+		}
+		for _, key := range keys {
+			if !key.Shared && !isNodes(key) {
+				shared := *key
+				shared.Shared, changes[recordName(key)] = true, &shared
+			}
+		}
+		return changes, nil
+	})
+	return remarks, err
+}

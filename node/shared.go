@@ -1,0 +1,220 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/claim"
+	"github.com/kilnvm/kiln/node/internal/journal"
+	"github.com/kilnvm/kiln/node/internal/library"
+	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
+)
+
+// docs/fleet.md makes promises of these.
+const (
+	lookEvery   = 5 * time.Second  // at the store, for changes that no peer has told of
+	reportEvery = 2 * time.Second  // of what tenants hold
+	claimLapse  = 30 * time.Second // of a dead node's claim on a bake
+)
+
+// outagePatience is how long a node that has been in its fleet waits for the store at its start.
+const outagePatience = 5 * time.Second
+
+// membership is the node's record of its fleet, with these entries.
+const (
+	membership state.Copy = "membership"
+
+	keptKey   = "key"    // the fleet's, sealed
+	keptStore = "store"  // the one that has passed the probe
+	keptJoin  = "joined" // all that the node had is the fleet's
+)
+
+// shared is what makes a fleet's tenants, keys, secrets and templates this node's.
+type shared struct {
+	db      *state.DB
+	objects store.Store
+	cluster *cluster.Cluster
+	peers   *peer.Net
+	log     *slog.Logger
+
+	key                 *keyring.FleetKey
+	accounts, templates *journal.Journal
+	claims              claim.Claims
+	tally               tenancy.Tally
+	// settled means that the start found the store, and left nothing for later.
+	settled bool
+
+	mu      sync.Mutex
+	serving []string // as of when changed was taken
+	changed <-chan struct{}
+}
+
+func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, snapshots *library.Library, log *slog.Logger) error {
+	kept, err := p.db.ReadCopy(membership)
+	if err != nil {
+		return err
+	}
+	if p.cluster == nil {
+		return p.leaveFleet(config, kept, log)
+	}
+	s := &shared{
+		db: p.db, objects: p.objects, cluster: p.cluster, peers: p.peers, log: log,
+		claims: claim.Claims{Store: p.objects, Node: p.db.NodeID, Lapse: claimLapse}, tally: tenancy.Tally{Every: reportEvery},
+	}
+	if err := s.openKey(ctx, config.Store+" "+config.S3.Endpoint, kept); err != nil {
+		return err
+	}
+	p.shared = s
+	p.keys.JoinFleet(s.key)
+	if s.accounts, err = s.openJournal(u, "accounts"); err != nil {
+		return err
+	}
+	if s.templates, err = s.openJournal(u, "templates"); err != nil {
+		return err
+	}
+	if kept[keptJoin] == nil {
+		if err := p.joinFleet(ctx, config, snapshots, log); err != nil {
+			return fmt.Errorf("join the fleet: %w", err)
+		}
+	}
+	err = p.tenants.Share(tenancy.FleetConfig{
+		Journal: s.accounts, Claims: s.claims, Log: log, Report: s.report, ReportEvery: reportEvery, Purge: p.purgeStore,
+	})
+	if err != nil {
+		return err
+	}
+	// A node that has been away must not begin by letting in a key that was revoked meanwhile.
+	if s.settled {
+		s.settled = errors.Join(p.tenants.ShareOwnKeys(), s.templates.Sync(ctx)) == nil
+	}
+	s.answerPeers(func(ctx context.Context, tenant string) error { return p.secrets.Refresh(ctx, tenant) })
+	return nil
+}
+
+func (s *shared) secrets() [][]byte { return s.cluster.Keys("the fleet's key") }
+
+// openKey makes sure of the store, and takes the fleet's key from it. A node that has done
+// so before can do with its copy.
+func (s *shared) openKey(ctx context.Context, storeName string, kept map[string][]byte) (err error) {
+	asking, known := ctx, string(kept[keptStore]) == storeName && kept[keptJoin] != nil
+	if known {
+		var cancel context.CancelFunc
+		asking, cancel = context.WithTimeout(ctx, outagePatience)
+		defer cancel()
+	}
+	if err = store.Probe(asking, s.objects); err == nil {
+		s.key, err = keyring.AgreeOnFleetKey(asking, s.objects, s.secrets(), kept[keptKey])
+	}
+	switch down := errors.Is(err, store.ErrUnavailable) || errors.Is(err, context.DeadlineExceeded); {
+	case down && known:
+		s.log.Warn("starting from this node's copy of the fleet's tenants, keys and templates", "error", err)
+		s.key, err = keyring.OpenFleetKey(kept[keptKey], s.secrets())
+		return err
+	case down:
+		return fmt.Errorf("a node needs the store to join a fleet: %w", err)
+	case err != nil:
+		return err
+	}
+	s.settled = true
+	if known {
+		s.keep(s.key)
+		return nil
+	}
+	if err := s.checkSameStore(ctx); err != nil {
+		return err
+	}
+	return s.db.WriteCopy(membership, map[string][]byte{keptKey: s.key.Sealed, keptStore: []byte(storeName)})
+}
+
+// keep does not fail, since a node must be able to start on a full disk.
+func (s *shared) keep(key *keyring.FleetKey) {
+	if err := s.db.WriteCopy(membership, map[string][]byte{keptKey: key.Sealed}); err != nil {
+		s.log.Error("cannot save the node's copy of the fleet's key", "error", err)
+	}
+}
+
+func (s *shared) openJournal(u *undo.Stack, name string) (*journal.Journal, error) {
+	j, err := journal.Open(journal.Config{
+		Name: name, Store: s.objects, Key: s.key.Own(), DB: s.db, Log: s.log, Every: lookEvery,
+		Tell: func(ctx context.Context, notice []byte) { s.tell(ctx, changedCall+name, notice) },
+	})
+	if err == nil {
+		u.Push(j.Close)
+	}
+	return j, err
+}
+
+func (s *shared) forCatalog() *catalog.Fleet {
+	if s == nil {
+		return nil
+	}
+	return &catalog.Fleet{Journal: s.templates, Claims: s.claims}
+}
+
+// keepShared follows the fleet until u is run.
+func (p *parts) keepShared(u *undo.Stack) {
+	s := p.shared
+	if s == nil {
+		return
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	var work sync.WaitGroup
+	for _, job := range []func(context.Context){s.accounts.Run, s.templates.Run, p.tenants.KeepTally, p.keepSettled} {
+		work.Go(func() { job(ctx) })
+	}
+	u.Push(func() {
+		stop()
+		s.accounts.Close()
+		s.templates.Close()
+		work.Wait()
+	})
+}
+
+// keepSettled does what a start without the store has left undone, and seals the fleet's key
+// anew when its secrets change.
+func (p *parts) keepSettled(ctx context.Context) {
+	s := p.shared
+	var under [][]byte
+	for complained := ""; ; {
+		secrets := s.secrets()
+		if !slices.EqualFunc(secrets, under, slices.Equal) {
+			key := s.key.Reseal(secrets)
+			s.keep(key)
+			_, err := keyring.AgreeOnFleetKey(ctx, s.objects, secrets, key.Sealed)
+			if err == nil && !s.settled {
+				err = errors.Join(store.Probe(ctx, s.objects), p.tenants.ShareOwnKeys())
+			}
+			if err == nil {
+				under, s.settled = secrets, true
+			} else if ctx.Err() == nil && err.Error() != complained {
+				complained = err.Error()
+				s.log.Warn("cannot bring the store up to date with this node's secrets and operator's keys; trying again", "error", err)
+			}
+		}
+		select {
+		case <-time.After(time.Second):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// forgetNode ends what a node that has been removed from the fleet still had a part in.
+func (p *parts) forgetNode(_ context.Context, id string) error {
+	if p.shared == nil {
+		return nil
+	}
+	return errors.Join(p.tenants.RevokeKeysOf(id), p.catalog.Inherit(id))
+}
