@@ -31,8 +31,8 @@ func (c *Client) Uncordon(ctx context.Context, node string) error {
 }
 
 // Drain cordons a node, and returns once its running sandboxes are on other nodes and
-// its paused ones in the store. report, if not nil, hears of each. A drain ends with
-// ctx, and can be started again.
+// its paused ones in the store. report, if not nil, hears of each. It fails if any could
+// not leave. A drain ends with ctx, and can be started again.
 func (c *Client) Drain(ctx context.Context, node string, report func(DrainEvent)) error {
 	done := false
 	err := stream(ctx, c.OnNode(node), request{method: http.MethodPost, path: []string{"node", "drain"}}, func(e DrainEvent) error {

@@ -44,7 +44,9 @@ func RetryOf(err error) Retry {
 		return RetryNever
 	case problem.Retry != "":
 		return problem.Retry
-	default: // a proxy's answer
+	case problem.Code == "" && problem.Status >= http.StatusInternalServerError: // a proxy, with no node behind it
+		return RetryElsewhere
+	default:
 		return retryFor(problem.Code, problem.Status)
 	}
 }

@@ -133,6 +133,7 @@ func madeThroughAOnBUsedThroughC(t *testing.T, f *testFleet) {
 	b.delete()
 	wantEnded(t, ws, tunnel)
 	wantError(t, failure(f.a.GetSandbox(ctx, b.ID)), api.CodeSandboxNotFound)
+	wantError(t, c.WriteFile(ctx, b.ID, "/big", bytes.NewReader(content)), api.CodeSandboxNotFound)
 	var events []string
 	for event, err := range f.a.Events(ctx, cursor, false) {
 		check(t, err)

@@ -49,7 +49,8 @@ func main() {
 		case err != nil:
 			log.Printf("will try again: %v", err)
 			time.Sleep(time.Second)
-		case changed: // look again
+		case changed:
+			time.Sleep(time.Second)
 		case *once:
 			return
 		default:
@@ -69,7 +70,7 @@ func (s *scheduler) reconcile(ctx context.Context) (cursor string, changed bool,
 	taken := map[int]bool{}
 	for _, sandbox := range sandboxes {
 		slot, err := strconv.Atoi(sandbox.Labels["slot"])
-		if err != nil || slot >= s.count || taken[slot] || sandbox.State == api.StateFailed || sandbox.State == api.StateUnavailable {
+		if err != nil || slot < 0 || slot >= s.count || taken[slot] || sandbox.State == api.StateFailed || sandbox.State == api.StateUnavailable {
 			changed = true
 			work.Go(func() error { return s.delete(ctx, sandbox.ID) })
 		}

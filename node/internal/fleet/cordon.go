@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -95,7 +96,8 @@ func (f *Fleet) Uncordon() error {
 	return durable.Sync(filepath.Dir(f.CordonFile))
 }
 
-// Drain cordons the node and moves its sandboxes off, telling report of each.
+// Drain cordons the node and moves its sandboxes off, telling report of each. It fails if
+// any could not leave.
 func (f *Fleet) Drain(ctx context.Context, report func(api.DrainEvent)) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -111,17 +113,28 @@ func (f *Fleet) Drain(ctx context.Context, report func(api.DrainEvent)) error {
 			return context.Cause(ctx)
 		}
 	}
+	var stayed []*api.Error
 	err = f.Sandboxes.Drain(ctx, f.move, func(d sandbox.Drained) {
 		e := api.DrainEvent{Sandbox: d.Sandbox.ID, Node: cmp.Or(d.To, f.self), State: d.Sandbox.State, Error: coded(d.Err)}
 		if d.To != "" {
 			e.State = api.StateRunning
 		}
-		report(e)
+		if report(e); e.Error != nil {
+			stayed = append(stayed, e.Error)
+		}
 	})
 	if err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
-	return nil
+	if stayed == nil {
+		return nil
+	}
+	unfinished := *stayed[0]
+	unfinished.Detail = fmt.Sprintf("node %s is cordoned, but %d of its sandboxes could not leave it; mend the cause and drain it again", f.self, len(stayed))
+	if unfinished.Retry == api.RetryElsewhere {
+		unfinished.Retry = api.RetryHere // only this node can drain itself
+	}
+	return &unfinished
 }
 
 // beginDrain returns the arrivals that began before the cordon.

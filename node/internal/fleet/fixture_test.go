@@ -119,7 +119,7 @@ func (w *world) add() *node {
 		if err != nil {
 			p := problem.From(err, api.CodeInternal)
 			w.Header().Set("Test-Error", string(p.Code))
-			w.WriteHeader(p.Status)
+			http.Error(w, p.Detail, p.Status)
 		}
 	})
 	door, n.server = n.Door("test", dialect), &http.Server{Handler: n.Fleet, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, 0)}
@@ -293,6 +293,10 @@ func (n sandboxes) Resume(_ context.Context, _, id string, _ api.ResumeRequest) 
 		return api.Sandbox{}, err
 	}
 	return n.world.change(id, api.EventResumed, func(r *record) { r.Node, r.State, r.Durability = n.self, api.StateRunning, "" }), nil
+}
+
+func (n sandboxes) Wake(ctx context.Context, tenant, id string) (api.Sandbox, error) {
+	return n.Resume(ctx, tenant, id, api.ResumeRequest{})
 }
 
 func (n sandboxes) Absent() (nodes []string) {

@@ -36,6 +36,7 @@ type Sandboxes interface {
 	Get(ctx context.Context, tenant, id string) (api.Sandbox, error)
 	CreateWithin(ctx context.Context, tenant string, request api.CreateRequest, within sandbox.Within) (api.Sandbox, error)
 	Resume(ctx context.Context, tenant, id string, request api.ResumeRequest) (api.Sandbox, error)
+	Wake(ctx context.Context, tenant, id string) (api.Sandbox, error)
 	Absent() []string
 	ListAbsent(ctx context.Context, tenant, node string, options api.ListOptions) (*api.SandboxList, error)
 	Drain(ctx context.Context, move sandbox.Mover, report func(sandbox.Drained)) error

@@ -181,6 +181,11 @@ func TestFindingASandbox(t *testing.T) {
 	eventually(t, "a way round a node that refuses connections", func() bool { return a.reach(t, id) == d.self })
 	check(t, d.server.Close())
 	equal(t, "on a node that refuses connections", a.reach(t, id), api.CodeNodeUnreachable)
+	for tenant, want := range map[string]bool{tenant: true, "": false} {
+		response := a.send(t, "/", nil, "Test-Sandbox", id, "Test-Tenant", tenant)
+		equal(t, "whether the error names an address", strings.Contains(string(must(io.ReadAll(response.Body))(t)), "127.0.0.1"), want)
+		_ = response.Body.Close()
+	}
 
 	equal(t, "a sandbox that never was", a.reach(t, w.unknownID()), api.CodeSandboxNotFound)
 	equal(t, "with no key, it is for the dialect to refuse", a.reach(t, w.unknownID(), "Test-Tenant", ""), a.self)

@@ -13,6 +13,8 @@ import (
 type resumption struct {
 	sandboxRef
 	Request api.ResumeRequest `json:"request"`
+	// Wake means that traffic asks for it, and no client.
+	Wake bool `json:"wake,omitempty"`
 }
 
 var resumeCall = call[resumption, started]{"resume", func(f *Fleet, ctx context.Context, r resumption) (s started, err error) {
@@ -25,6 +27,10 @@ var resumeCall = call[resumption, started]{"resume", func(f *Fleet, ctx context.
 }}
 
 func (f *Fleet) resumeHere(ctx context.Context, r resumption) (started, error) {
+	if r.Wake {
+		s, err := f.Sandboxes.Wake(ctx, r.Tenant, r.ID)
+		return started{Sandbox: s}, err
+	}
 	ctx, timer := phase.Start(ctx)
 	s, err := f.Sandboxes.Resume(ctx, r.Tenant, r.ID, r.Request)
 	return started{s, timer.Phases.String()}, err
@@ -41,14 +47,15 @@ func (f *Fleet) Resume(ctx context.Context, tenant, id string, request api.Resum
 	if err != nil {
 		return s, err
 	}
+	r := resumption{sandboxRef: sandboxRef{tenant, id}, Request: request}
 	if !isStored(s) {
-		return unpack(f.resumeHere(ctx, resumption{sandboxRef{tenant, id}, request}))
+		return unpack(f.resumeHere(ctx, r))
 	}
-	return f.resumeStored(ctx, s, request)
+	return f.resumeStored(ctx, s, r)
 }
 
-func (f *Fleet) resumeStored(ctx context.Context, s api.Sandbox, request api.ResumeRequest) (api.Sandbox, error) {
-	r, want := resumption{sandboxRef{s.Tenant, s.ID}, request}, wantLike(s, request.Boot || s.DiskOnly)
+func (f *Fleet) resumeStored(ctx context.Context, s api.Sandbox, r resumption) (api.Sandbox, error) {
+	want := wantLike(s, r.Request.Boot || s.DiskOnly)
 	if !f.Sandboxes.Has(s.ID) {
 		return f.placeResume(ctx, r, want, nil)
 	}

@@ -97,11 +97,13 @@ func TestADrainTakesInACreateThatWasUnderWay(t *testing.T) {
 		check(t, a.Cordon())
 		return a.State() == cluster.Cordoned
 	})
-	begin("")
+	begin(api.CodeNodeNotFound) // since one sandbox is tied to the node by a label
 	close(finish)
 	work.Wait()
 	equal(t, "the late one", events[late.ID], api.DrainEvent{Sandbox: late.ID, Node: b.self, State: api.StateRunning})
 	wantError(t, events[tied.ID].Error, api.CodeNodeNotFound, api.RetryNever)
+	w.delete(tied.ID)
+	check(t, drain())
 	equal(t, "the state afterwards", a.State(), cluster.Cordoned)
 }
 

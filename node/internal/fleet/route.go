@@ -37,7 +37,17 @@ type Target struct {
 // it calls here, with the tenant as which the request is let in, if any. here returns an
 // error only if it has not answered, and so does ToSandbox. After api.CodeSandboxElsewhere,
 // here must leave r as it was, for the next node.
-func (d *Door) ToSandbox(w http.ResponseWriter, r *http.Request, t Target, here func(tenant string) error) (err error) {
+func (d *Door) ToSandbox(w http.ResponseWriter, r *http.Request, t Target, here func(tenant string) error) error {
+	err := d.toSandbox(w, r, t, here)
+	if p := coded(err); t.Tenant == "" && p != nil && p.Status >= http.StatusInternalServerError && p.Status != http.StatusBadGateway {
+		// Anyone can ask, so the addresses of nodes and the store's words are left out.
+		p.Detail = "the fleet cannot reach or start the sandbox now; try again, or ask for it through the API to learn why"
+		return p
+	}
+	return err
+}
+
+func (d *Door) toSandbox(w http.ResponseWriter, r *http.Request, t Target, here func(tenant string) error) (err error) {
 	f, ctx := d.fleet, r.Context()
 	if !ids.Valid(t.ID) || len(via(ctx)) >= maxHops {
 		return here(t.Tenant)
@@ -105,7 +115,7 @@ func (f *Fleet) find(ctx context.Context, t Target, lost *peer.Unreachable) (nod
 		return f.self, "", nil
 	}
 	if s := at.Sandbox; t.Wakes && s.AutoResume && isStored(s) {
-		s, err = f.resumeStored(ctx, s, api.ResumeRequest{})
+		s, err = f.resumeStored(ctx, s, resumption{sandboxRef: sandboxRef{tenant, t.ID}, Wake: true})
 		if api.CodeOf(err) == api.CodeSandboxElsewhere {
 			return f.self, tenant, nil // it lost a race, and here will say so too
 		}

@@ -106,3 +106,13 @@ func (s *Session) Ended(ctx context.Context) error {
 		return api.Errorf(api.CodeInterrupted, "the sandbox was rolled back, or paused and resumed, during the call")
 	}
 }
+
+// Wake resumes a sandbox as a call to its guest would.
+func (m *Manager) Wake(ctx context.Context, tenant, id string) (api.Sandbox, error) {
+	session, err := m.Use(ctx, tenant, id)
+	if err != nil {
+		return api.Sandbox{}, err
+	}
+	defer session.Close()
+	return session.sandbox.get().View(), nil
+}
