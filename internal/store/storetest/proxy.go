@@ -2,8 +2,10 @@ package storetest
 
 import (
 	"bytes"
+	"context"
 	"io"
 	"log"
+	"maps"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -24,6 +26,7 @@ type Proxy struct {
 
 	next     http.Handler
 	requests atomic.Int64
+	witness  atomic.Pointer[func(path string, body []byte, began time.Time)]
 
 	mu      sync.Mutex // guards the rest
 	down    bool
@@ -69,6 +72,26 @@ func (p *Proxy) LoseReplies(n int) {
 	p.lose = n
 }
 
+// Witness has f told of each write that the server accepts, whether or not its client
+// stays for the answer.
+func (p *Proxy) Witness(f func(path string, body []byte, began time.Time)) { p.witness.Store(&f) }
+
+func (p *Proxy) pass(w http.ResponseWriter, r *http.Request, body []byte) {
+	witness := p.witness.Load()
+	if witness == nil || r.Method != http.MethodPut {
+		p.next.ServeHTTP(w, r)
+		return
+	}
+	began, answer := time.Now(), httptest.NewRecorder()
+	p.next.ServeHTTP(answer, r.WithContext(context.WithoutCancel(r.Context())))
+	if answer.Code == http.StatusOK {
+		(*witness)(r.URL.Path, body, began)
+	}
+	maps.Copy(w.Header(), answer.Header())
+	w.WriteHeader(answer.Code)
+	_, _ = answer.Body.WriteTo(w)
+}
+
 // Requests counts all requests so far.
 func (p *Proxy) Requests() int64 { return p.requests.Load() }
 
@@ -101,9 +124,9 @@ func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case down || err != nil || r.Context().Err() != nil:
 	case lose:
-		p.next.ServeHTTP(httptest.NewRecorder(), r)
+		p.pass(httptest.NewRecorder(), r, body)
 	default:
-		p.next.ServeHTTP(w, r)
+		p.pass(w, r, body)
 		return
 	}
 	panic(http.ErrAbortHandler)

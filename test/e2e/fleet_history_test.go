@@ -1,0 +1,291 @@
+package e2e
+
+import (
+	"bufio"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/ownertest"
+)
+
+// A witness records a fleet from outside: each ownership record as the store accepts it,
+// and each beat that a guest sends to a server, with the node that it came through.
+type witness struct {
+	ownertest.History
+	fleet *testFleet
+
+	mu   sync.Mutex
+	last map[string]ownertest.Act // by sandbox
+}
+
+const (
+	witnessHost, witnessPort = "203.0.113.10", "9000"
+	// beatDelay is the longest that a beat may take from its node to the record. It is
+	// less than the lease, for which a taker waits.
+	beatDelay = 3 * time.Second
+)
+
+// startBeating sends a count that lives in one process's memory, over a connection that
+// stays open for as long as it can.
+const startBeating = `name=$(hostname); (i=0; while :; do i=$((i+1)); echo $name $i; sleep 0.5; done |
+	while :; do nc ` + witnessHost + ` ` + witnessPort + `; sleep 0.5; done) >/dev/null 2>&1 &`
+
+func newWitness(t testing.TB, f *testFleet) *witness {
+	w := &witness{fleet: f, last: map[string]ownertest.Act{}}
+	f.store(t).Witness(w.AddObject)
+	nodes := map[string]string{}
+	for _, m := range f.members {
+		nodes[m.address.String()] = m.id
+	}
+	go acceptEach(f.listen(t, witnessHost+":"+witnessPort), func(conn net.Conn) {
+		for lines := bufio.NewReader(conn); ; {
+			line, err := lines.ReadString('\n')
+			if err != nil {
+				return
+			}
+			id, act := "", ownertest.Act{Node: nodes[conn.RemoteAddr().(*net.TCPAddr).IP.String()]}
+			if _, err := fmt.Sscanln(line, &id, &act.Count); err == nil {
+				w.mu.Lock()
+				w.Add(id, time.Now().Add(-beatDelay), act)
+				w.last[id] = act
+				w.mu.Unlock()
+			}
+		}
+	})
+	return w
+}
+
+func (w *witness) lastBeat(b box) ownertest.Act {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.last[b.ID]
+}
+
+// awaitBeat waits for a new beat through a node, and returns its count.
+func (w *witness) awaitBeat(t testing.TB, b box, on *member) (count int) {
+	t.Helper()
+	before := w.lastBeat(b)
+	eventually(t, func() error {
+		act := w.lastBeat(b)
+		if count = act.Count; act == before || act.Node != on.id {
+			return fmt.Errorf("%s does not beat on %s (%s); its last beat was %+v", b.ID, on.name, on.id, act)
+		}
+		return nil
+	})
+	return count
+}
+
+// owner returns the latest ownership record.
+func (w *witness) owner(b box) (latest ownertest.Write) {
+	for _, e := range w.Events(b.ID) {
+		if write, ok := e.(ownertest.Write); ok && write.Counter > latest.Counter {
+			latest = write
+		}
+	}
+	return latest
+}
+
+func (w *witness) home(t testing.TB, b box) *member { return w.fleet.byID(t, w.owner(b).Node) }
+
+// via returns the sandbox as it is used through a node.
+func (b box) via(t testing.TB, m *member) box { return box{b.Sandbox, m.testNode, t} }
+
+// pause stores a sandbox, and records that it did.
+func (w *witness) pause(t testing.TB, b box) {
+	t.Helper()
+	home := w.home(t, b)
+	count, began := w.awaitBeat(t, b, home), time.Now()
+	paused := whenAvailable(t, func() (*api.Sandbox, error) { return home.Pause(t.Context(), b.ID, api.PauseRequest{}) })
+	equal(t, "the durability", paused.Durability, api.DurabilityStored)
+	w.Add(b.ID, began, ownertest.Stored{Count: count})
+}
+
+// resume asks all the given nodes at once, until one of them succeeds, and records each success.
+func (w *witness) resume(t testing.TB, b box, nodes ...*member) {
+	t.Helper()
+	eventually(t, func() error {
+		var racers sync.WaitGroup
+		failures := make([]error, len(nodes))
+		for i, m := range nodes {
+			racers.Go(func() {
+				began := time.Now()
+				s, err := m.Resume(t.Context(), b.ID, api.ResumeRequest{})
+				if failures[i] = err; err == nil {
+					w.Add(b.ID, began, ownertest.Act{Node: s.Node})
+				} else if api.RetryOf(err) == api.RetryNever {
+					t.Errorf("a resume through %s: %v", m.name, err)
+				}
+			})
+		}
+		if racers.Wait(); slices.Contains(failures, nil) || t.Failed() {
+			return nil
+		}
+		return fmt.Errorf("no resume succeeded: %v", failures)
+	})
+}
+
+// awaitDown waits until m takes the others for dead.
+func (m *member) awaitDown(t testing.TB, others ...*member) {
+	t.Helper()
+	eventually(t, func() error {
+		for _, n := range must(m.Cluster(t.Context()))(t).Nodes {
+			if n.State != api.NodeDown && slices.ContainsFunc(others, func(o *member) bool { return o.id == n.ID }) {
+				return fmt.Errorf("the node %s still sees %s", m.name, n.ID)
+			}
+		}
+		return nil
+	})
+}
+
+// awaitStill waits until a sandbox's own node refuses calls to it.
+func (b box) awaitStill() {
+	b.t.Helper()
+	eventually(b.t, func() error {
+		if _, err := b.exec(api.ExecRequest{Shell: "true"}); api.CodeOf(err) != api.CodeSandboxUnavailable {
+			return fmt.Errorf("a command in %s gives %w", b.ID, err)
+		}
+		return nil
+	})
+}
+
+func TestFleetRunsNoSandboxTwice(t *testing.T) {
+	longFleetTest(t)
+	f := startFleet(t, shortLeases)
+	w := newWitness(t, f)
+	plain, opted := f.a.createOn(t, f.a, api.Lifecycle{}), f.a.createOn(t, f.a, recovering)
+	for _, b := range []box{plain, opted} {
+		b.patiently(startBeating)
+		f.awaitObjects(t, "tenants/default/owners/"+b.ID, 1)
+	}
+	opted.startKeeper("first")
+	w.pause(t, opted)
+	w.resume(t, opted, f.a)
+
+	recoveries := 0
+	// wantRecovery waits until another node runs the sandbox, and gives that copy a word.
+	wantRecovery := func(t *testing.T, from *member, word string) {
+		recoveries++
+		b := opted.via(t, from.others()[0])
+		back := b.awaitRecovery(recoveries)
+		if recoveries = back.Recovered.Count; back.Node == from.id {
+			t.Fatalf("it came back on %s", from.name)
+		}
+		w.awaitBeat(t, opted, f.byID(t, back.Node))
+		b.patiently(tellKeeper(word))
+	}
+	// wantNoStaleCopy asks the former owner for the word that only the new copy has.
+	wantNoStaleCopy := func(t *testing.T, former *member, word string) {
+		equal(t, "the word, through the former owner", opted.via(t, former).patiently(askKeeper), word+"\n")
+		if w.home(t, plain) == former {
+			former.awaitHolding(t, 1, plain.ID)
+		} else {
+			former.awaitHolding(t, 0)
+		}
+	}
+	step := func(name string, run func(*testing.T)) {
+		if !t.Run(name, run) {
+			t.Fatal("the history so far gives: ", w.Check())
+		}
+		f.awaitMembers(t)
+	}
+
+	step("suspicion alone moves nothing", func(t *testing.T) {
+		before, home := w.owner(opted), w.home(t, opted)
+		home.cutFromPeers(t)
+		for _, m := range home.others() {
+			m.awaitDown(t, home)
+		}
+		time.Sleep(testLease + 3*testMargin)
+		wantError(t, home.others()[0].DeleteSandbox(t.Context(), plain.ID), api.CodeSandboxUnavailable, "may still hold its lease")
+		w.awaitBeat(t, opted, home)
+		equal(t, "the epoch", w.owner(opted).Epoch, before.Epoch)
+	})
+
+	step("a node cut off from all", func(t *testing.T) {
+		home := w.home(t, opted)
+		w.pause(t, opted) // the recovery must not go back to the pause before
+		w.resume(t, opted, home)
+		w.awaitBeat(t, opted, home)
+		heal := home.isolate(t)
+		wantRecovery(t, home, "second")
+		stale := opted.via(t, home)
+		wantError(t, failure(stale.exec(api.ExecRequest{Shell: "true"})), api.CodeSandboxUnavailable)
+		wantError(t, failure(home.Dial(t.Context(), opted.ID, 80)), api.CodeSandboxUnavailable)
+		w.awaitBeat(t, plain, home)
+		heal()
+		wantNoStaleCopy(t, home, "second")
+	})
+
+	step("a frozen node", func(t *testing.T) {
+		home := w.home(t, opted)
+		w.awaitBeat(t, opted, home)
+		thaw := sync.OnceFunc(home.freeze(t))
+		defer thaw()
+		wantRecovery(t, home, "third")
+		time.Sleep(beatDelay) // so that no beat which the thaw lets out could pass for an old one
+		thaw()
+		wantNoStaleCopy(t, home, "third")
+	})
+
+	step("an outage of the store", func(t *testing.T) {
+		before, home := w.owner(opted), w.home(t, opted)
+		f.store(t).Down()
+		opted.via(t, home).awaitStill()
+		f.a.createOn(t, f.a, api.Lifecycle{}).delete()
+		plain.via(t, w.home(t, plain)).expect("echo works", "works")
+		_, err := home.CreateSandbox(t.Context(), api.CreateRequest{Template: busybox, Placement: api.Placement{Node: home.id}, Lifecycle: recovering})
+		wantError(t, err, api.CodeStoreUnavailable, "recover")
+
+		// The others also take the node for dead, and are the first to get the store back.
+		home.cutFromPeers(t)
+		for _, m := range home.others() {
+			m.awaitDown(t, home)
+		}
+		still := w.lastBeat(opted)
+		time.Sleep(testLease + testMargin)
+		equal(t, "the last beat", w.lastBeat(opted), still)
+		f.store(t).Up()
+		w.awaitBeat(t, opted, home)
+		time.Sleep(testLease + testMargin)
+		equal(t, "the epoch", w.owner(opted).Epoch, before.Epoch)
+		equal(t, "the word", opted.via(t, home).patiently(askKeeper), "third\n")
+	})
+
+	step("racing resumes", func(t *testing.T) {
+		// Nodes that see each other would all pass the request to one.
+		for _, m := range f.members[1:] {
+			m.cutFromPeers(t)
+		}
+		for _, m := range f.members {
+			m.awaitDown(t, m.others()...)
+		}
+		for round := range rounds(2, 10) {
+			for _, b := range []box{plain, opted} {
+				racers := f.members
+				if round%2 == 0 {
+					racers = w.home(t, b).others()
+				}
+				w.pause(t, b)
+				f.store(t).LoseReplies(round % 3)
+				w.resume(t, b, racers...)
+				w.awaitBeat(t, b, w.home(t, b))
+			}
+		}
+	})
+
+	check(t, w.Check())
+	for _, b := range []box{plain, opted} {
+		t.Logf("%s: %d events, over %d epochs", b.ID, len(w.Events(b.ID)), w.owner(b).Epoch)
+	}
+
+	// The control: one beat from the wrong node spoils this very history.
+	w.Add(opted.ID, time.Now(), ownertest.Act{Node: w.home(t, opted).others()[0].id})
+	if w.Check() == nil {
+		t.Error("the check passes a history in which a sandbox acts from two places")
+	}
+}
