@@ -35,6 +35,6 @@ func (n *Node) serveFleet(stopping context.Context, ports *ingress.Server, log *
 		return door.ToSandbox(w, r, fleet.Target{ID: to.ID, Tenant: to.Tenant, Opens: opens, Wakes: true}, here)
 	}
 	n.background.Go(func() { n.fleet.Run(stopping) })
-	n.sandboxes.Join(sandbox.Peers{Alive: n.fleet.Alive, Cordoned: func() bool { return n.fleet.State() != cluster.Ready }, Taken: n.fleet.Taken})
+	n.sandboxes.Join(sandbox.Peers{Labels: n.fleet.Labels(), Alive: n.fleet.Alive, Cordoned: func() bool { return n.fleet.State() != cluster.Ready }, Taken: n.fleet.Taken})
 	n.serveOn(n.peerListener, n.fleet, n.cluster.ServerTLS(), log)
 }

@@ -105,7 +105,7 @@ func (w *witness) pause(t testing.TB, b box) {
 	w.Add(b.ID, began, ownertest.Stored{Count: count})
 }
 
-// resume asks all the given nodes at once, until one of them succeeds, and records each success.
+// resume has all the given nodes try to take a sandbox at once, and records each success.
 func (w *witness) resume(t testing.TB, b box, nodes ...*member) {
 	t.Helper()
 	eventually(t, func() error {
@@ -114,7 +114,7 @@ func (w *witness) resume(t testing.TB, b box, nodes ...*member) {
 		for i, m := range nodes {
 			racers.Go(func() {
 				began := time.Now()
-				s, err := m.Resume(t.Context(), b.ID, api.ResumeRequest{})
+				s, err := m.OnNode(m.id).Resume(t.Context(), b.ID, api.ResumeRequest{})
 				if failures[i] = err; err == nil {
 					w.Add(b.ID, began, ownertest.Act{Node: s.Node})
 				} else if api.RetryOf(err) == api.RetryNever {
@@ -257,13 +257,6 @@ func TestFleetRunsNoSandboxTwice(t *testing.T) {
 	})
 
 	step("racing resumes", func(t *testing.T) {
-		// Nodes that see each other would all pass the request to one.
-		for _, m := range f.members[1:] {
-			m.cutFromPeers(t)
-		}
-		for _, m := range f.members {
-			m.awaitDown(t, m.others()...)
-		}
 		for round := range rounds(2, 10) {
 			for _, b := range []box{plain, opted} {
 				racers := f.members

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"syscall"
 	"testing"
 	"time"
 
@@ -214,7 +215,7 @@ func TestFleetRecoveryFollowsTheSandbox(t *testing.T) {
 	f.start(t)
 	f.a.bakeBusybox(t)
 	a, b, ctx := f.a, f.b, t.Context()
-	opted := a.createOn(t, b, recovering)
+	opted, stopsWithHost := a.createOn(t, b, recovering), asIfTheHostStops(t)
 	opted.patiently("true")
 	opted.startKeeper("early")
 
@@ -234,7 +235,7 @@ func TestFleetRecoveryFollowsTheSandbox(t *testing.T) {
 			return a.Rollback(ctx, opted.ID, api.RollbackRequest{Checkpoint: early.ID})
 		})
 		b.kill()
-		b.start(t)
+		b.start(t, stopsWithHost...)
 		back := opted.awaitRecovery(1)
 		equal(t, "where and whence", back.Node+" "+back.Recovered.Checkpoint, b.id+" "+early.ID)
 		equal(t, "the word", opted.patiently(askKeeper), "early\n")
@@ -258,7 +259,7 @@ func TestFleetRecoveryFollowsTheSandbox(t *testing.T) {
 	t.Run("a host that stops for good hands over its pause", func(t *testing.T) {
 		opted := opted.in(t)
 		opted.patiently(tellKeeper("last"))
-		b.stop(stopWithHost)
+		b.stop(syscall.SIGTERM)
 		eventually(t, func() error {
 			s, err := a.GetSandbox(ctx, opted.ID)
 			if err == nil && (s.State != api.StateRunning || s.Node != a.id) {

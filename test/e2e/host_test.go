@@ -17,9 +17,8 @@ import (
 // test/install does this under a real systemd.
 func TestSandboxesPauseAndResumeWithTheHost(t *testing.T) {
 	testenv.Slow(t)
-	n, bin := newNode(t, ""), t.TempDir()
-	check(t, os.WriteFile(filepath.Join(bin, "systemctl"), []byte("#!/bin/sh\necho 7 kiln-vms.service stop waiting\n"), 0o755))
-	n.start(t, "NOTIFY_SOCKET="+bin+"/absent", "PATH="+bin+":"+os.Getenv("PATH"))
+	n := newNode(t, "")
+	n.start(t, asIfTheHostStops(t)...)
 	n.bakeBusybox(t)
 	running, paused := n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})
 	running.startKeeper("running")
@@ -63,4 +62,11 @@ func TestOnlyAnApplianceIsManaged(t *testing.T) {
 	if routes == 0 {
 		t.Error("there are no routes for the host")
 	}
+}
+
+// asIfTheHostStops is the environment of a node that will take SIGTERM for its host's shutdown.
+func asIfTheHostStops(t testing.TB) []string {
+	bin := t.TempDir()
+	check(t, os.WriteFile(filepath.Join(bin, "systemctl"), []byte("#!/bin/sh\necho 7 kiln-vms.service stop waiting\n"), 0o755))
+	return []string{"NOTIFY_SOCKET=" + bin + "/absent", "PATH=" + bin + ":" + os.Getenv("PATH")}
 }

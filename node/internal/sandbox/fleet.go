@@ -24,6 +24,8 @@ type Peers struct {
 	Alive func() []string
 	// Cordoned reports that this node is to take in no more sandboxes.
 	Cordoned func() bool
+	// Labels are this node's, which must include those that a sandbox was placed by.
+	Labels map[string]string
 	// Taken tells a node that this one has taken a sandbox from it, so that it may
 	// Locate the sandbox and drop its copy.
 	Taken func(ctx context.Context, formerNode, tenant, id string)

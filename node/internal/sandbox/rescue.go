@@ -191,6 +191,11 @@ func (m *Manager) rescue(h archive.Holding) error {
 		if _, err := m.Host.DriverFor(vmm.Platform(from.Platform)); err != nil && !from.DiskOnly {
 			return errNotForRescue
 		}
+		for key, want := range record.NodeLabels {
+			if value, has := m.fleet.peers.Load().Labels[key]; !has || value != want {
+				return errNotForRescue
+			}
+		}
 		if err := m.ifAbandoned(ctx, record, owner); api.CodeOf(err) == api.CodeSandboxElsewhere {
 			return errNotForRescue // the node is back
 		} else if err != nil {
