@@ -13,9 +13,9 @@ import (
 	"github.com/kilnvm/kiln/internal/ownertest"
 )
 
-// A witness records a fleet from outside: each ownership record as the store accepts it,
+// A chronicle records a fleet from outside: each ownership record as the store accepts it,
 // and each beat that a guest sends to a server, with the node that it came through.
-type witness struct {
+type chronicle struct {
 	ownertest.History
 	fleet *testFleet
 
@@ -24,7 +24,7 @@ type witness struct {
 }
 
 const (
-	witnessHost, witnessPort = "203.0.113.10", "9000"
+	beatHost, beatPort = "203.0.113.10", "9000"
 	// beatDelay is the longest that a beat may take from its node to the record. It is
 	// less than the lease, for which a taker waits.
 	beatDelay = 3 * time.Second
@@ -33,16 +33,16 @@ const (
 // startBeating sends a count that lives in one process's memory, over a connection that
 // stays open for as long as it can.
 const startBeating = `name=$(hostname); (i=0; while :; do i=$((i+1)); echo $name $i; sleep 0.5; done |
-	while :; do nc ` + witnessHost + ` ` + witnessPort + `; sleep 0.5; done) >/dev/null 2>&1 &`
+	while :; do nc ` + beatHost + ` ` + beatPort + `; sleep 0.5; done) >/dev/null 2>&1 &`
 
-func newWitness(t testing.TB, f *testFleet) *witness {
-	w := &witness{fleet: f, last: map[string]ownertest.Act{}}
+func newChronicle(t testing.TB, f *testFleet) *chronicle {
+	w := &chronicle{fleet: f, last: map[string]ownertest.Act{}}
 	f.store(t).Witness(w.AddObject)
 	nodes := map[string]string{}
 	for _, m := range f.members {
 		nodes[m.address.String()] = m.id
 	}
-	go acceptEach(f.listen(t, witnessHost+":"+witnessPort), func(conn net.Conn) {
+	go acceptEach(f.listen(t, beatHost+":"+beatPort), func(conn net.Conn) {
 		for lines := bufio.NewReader(conn); ; {
 			line, err := lines.ReadString('\n')
 			if err != nil {
@@ -60,14 +60,14 @@ func newWitness(t testing.TB, f *testFleet) *witness {
 	return w
 }
 
-func (w *witness) lastBeat(b box) ownertest.Act {
+func (w *chronicle) lastBeat(b box) ownertest.Act {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.last[b.ID]
 }
 
 // awaitBeat waits for a new beat through a node, and returns its count.
-func (w *witness) awaitBeat(t testing.TB, b box, on *member) (count int) {
+func (w *chronicle) awaitBeat(t testing.TB, b box, on *member) (count int) {
 	t.Helper()
 	before := w.lastBeat(b)
 	eventually(t, func() error {
@@ -81,7 +81,7 @@ func (w *witness) awaitBeat(t testing.TB, b box, on *member) (count int) {
 }
 
 // owner returns the latest ownership record.
-func (w *witness) owner(b box) (latest ownertest.Write) {
+func (w *chronicle) owner(b box) (latest ownertest.Write) {
 	for _, e := range w.Events(b.ID) {
 		if write, ok := e.(ownertest.Write); ok && write.Counter > latest.Counter {
 			latest = write
@@ -90,13 +90,13 @@ func (w *witness) owner(b box) (latest ownertest.Write) {
 	return latest
 }
 
-func (w *witness) home(t testing.TB, b box) *member { return w.fleet.byID(t, w.owner(b).Node) }
+func (w *chronicle) home(t testing.TB, b box) *member { return w.fleet.byID(t, w.owner(b).Node) }
 
 // via returns the sandbox as it is used through a node.
 func (b box) via(t testing.TB, m *member) box { return box{b.Sandbox, m.testNode, t} }
 
 // pause stores a sandbox, and records that it did.
-func (w *witness) pause(t testing.TB, b box) {
+func (w *chronicle) pause(t testing.TB, b box) {
 	t.Helper()
 	home := w.home(t, b)
 	count, began := w.awaitBeat(t, b, home), time.Now()
@@ -106,7 +106,7 @@ func (w *witness) pause(t testing.TB, b box) {
 }
 
 // resume has all the given nodes try to take a sandbox at once, and records each success.
-func (w *witness) resume(t testing.TB, b box, nodes ...*member) {
+func (w *chronicle) resume(t testing.TB, b box, nodes ...*member) {
 	t.Helper()
 	eventually(t, func() error {
 		var racers sync.WaitGroup
@@ -156,7 +156,7 @@ func (b box) awaitStill() {
 func TestFleetRunsNoSandboxTwice(t *testing.T) {
 	longFleetTest(t)
 	f := startFleet(t, shortLeases)
-	w := newWitness(t, f)
+	w := newChronicle(t, f)
 	plain, opted := f.a.createOn(t, f.a, api.Lifecycle{}), f.a.createOn(t, f.a, recovering)
 	for _, b := range []box{plain, opted} {
 		b.patiently(startBeating)
