@@ -3,6 +3,7 @@ package cluster
 import (
 	"fmt"
 	"math/rand/v2"
+	"runtime/debug"
 	"slices"
 	"testing"
 	"time"
@@ -11,10 +12,12 @@ import (
 )
 
 // BenchmarkGossip runs 200 real members on loopback, with production's settings and
-// modelled capacity. It takes some minutes: run it with -benchtime 20x, which is the
+// modelled capacity. It takes six minutes and most of a CPU: run it with -benchtime 20x, which is the
 // number of changes that are followed.
 func BenchmarkGossip(b *testing.B) {
 	const size = 200
+	// memberlist takes 64 KiB for each packet, and here one collector serves every member.
+	defer debug.SetGCPercent(debug.SetGCPercent(500))
 	var (
 		nodes  []*testNode
 		model  = typical()
@@ -26,13 +29,14 @@ func BenchmarkGossip(b *testing.B) {
 		if i > 0 {
 			config.Join = []string{nodes[random.IntN(i)].config.Gossip}
 		}
-		n := start(b, config, func(*Cluster, *memberlist.Config) {})
-		n.status.Store(&Status{State: Ready, Capacity: model.capacity, Warm: warm})
-		nodes = append(nodes, n)
+		nodes = append(nodes, start(b, config, func(c *Cluster, _ *memberlist.Config) {
+			c.status = func() Status { return Status{State: Ready, Capacity: model.capacity, Warm: warm} }
+			c.published.Store(new(c.measure()))
+		}))
 		time.Sleep(time.Second / updatesPerSecond)
 	}
 	awaitAlive(b, nodes...)
-	time.Sleep(size * time.Second / updatesPerSecond) // for the last of the joins to pass
+	time.Sleep(20 * time.Second) // a new member relays all that it has learned
 
 	sent := func() (bytes, packets float64) {
 		for _, n := range nodes {
@@ -44,6 +48,7 @@ func BenchmarkGossip(b *testing.B) {
 	const period = 120 * time.Second
 	run := func(b *testing.B, stir func()) {
 		var most, all, ages []time.Duration
+		thoughtDead := 0
 		bytesBefore, packetsBefore := sent()
 		began := time.Now()
 		for i := 1; b.Loop(); i++ {
@@ -65,6 +70,9 @@ func BenchmarkGossip(b *testing.B) {
 			all = append(all, time.Since(since))
 			for _, m := range nodes[random.IntN(size)].Members() {
 				ages = append(ages, time.Since(m.Measured))
+				if m.Liveness != Alive {
+					thoughtDead++
+				}
 			}
 			time.Sleep(time.Until(began.Add(time.Duration(i) * period / 20)))
 		}
@@ -81,6 +89,7 @@ func BenchmarkGossip(b *testing.B) {
 		b.ReportMetric((bytes-bytesBefore)/seconds, "B/s/node")
 		b.ReportMetric((packets-packetsBefore)/seconds, "packets/s/node")
 		b.ReportMetric(float64(len(*nodes[0].published.Load())), "B/card")
+		b.ReportMetric(float64(thoughtDead), "thought-dead") // above zero, this machine is too slow or too busy
 		b.ReportMetric(0, "ns/op")
 	}
 	b.Run("quiet", func(b *testing.B) { run(b, func() {}) })

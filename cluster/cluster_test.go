@@ -138,7 +138,11 @@ func start(t testing.TB, config Config, adjustments ...func(*Cluster, *memberlis
 	})
 	must(err)
 	n.config.Gossip = n.self().Address
-	n.status.Store(&Status{State: Ready, Capacity: room(0, 100)})
+	first := n.Cluster.status()
+	if first.State == Starting {
+		first = Status{State: Ready, Capacity: room(0, 100)}
+	}
+	n.status.Store(&first)
 	n.Report(func() Status { return *n.status.Load() })
 	server := &http.Server{TLSConfig: n.ServerTLS(), ErrorLog: log.New(io.Discard, "", 0), Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		caller, ok := n.Peer(r)

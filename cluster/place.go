@@ -167,12 +167,12 @@ func (s *search) cost(e *entry, now time.Time) float64 {
 	if e.ID == s.Prefer {
 		cost -= 4
 	}
-	switch {
-	case e.unanswered.IsZero():
-	case now.Sub(e.unanswered) > time.Second:
-		cost += 2 // gossip will soon call it dead
-	default:
-		cost += 0.02 // it may only be far away or busy
+	if !e.unanswered.IsZero() {
+		// Every entry node has the same old figures, so chance must outweigh small differences.
+		cost += 0.01 * float64(1+slices.Index(s.drawn, e)%sample)
+		if e.refused || now.Sub(e.unanswered) > time.Second {
+			cost += 2 // it may be full, or dead
+		}
 	}
 	if s.Warm != "" && e.warm.holds(s.warm) {
 		cost -= warmth
@@ -185,7 +185,8 @@ func (v *view) try(e *entry, size api.Size, offer func() bool) (accepted bool) {
 	defer func() {
 		v.mu.Lock()
 		defer v.mu.Unlock()
-		if e.sending.add(size, -1); accepted {
+		e.sending.add(size, -1)
+		if e.refused = !accepted; accepted {
 			e.sent.add(size, 1)
 		}
 	}()

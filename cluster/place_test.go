@@ -69,9 +69,11 @@ func TestTheOrderOfCandidates(t *testing.T) {
 	} {
 		v := viewOf(t, nodes...)
 		v.gone("dead")
-		// The second time shows that refusals have left no count behind.
-		if first, second := order(v, c.want), order(v, c.want); first != c.order || second != c.order {
-			t.Errorf("%+v: got %q and then %q, want %q", c.want, first, second, c.order)
+		if got := order(v, c.want); got != c.order {
+			t.Errorf("%+v: got %q, want %q", c.want, got, c.order)
+		}
+		if slices.ContainsFunc(v.all, func(e *entry) bool { return e.sending != amount{} || e.sent != amount{} }) {
+			t.Errorf("%+v: a refusal has left a count behind", c.want)
 		}
 	}
 }
@@ -92,17 +94,18 @@ func TestANodeThatStaysSilentComesLast(t *testing.T) {
 	silent, well := modelNode{id: "silent"}, modelNode{id: "well", reserved: 50}
 	v, now := viewOf(t, silent, well), time.Now()
 	v.now = func() time.Time { return now }
-	if got := order(v, Want{}); got != "silent well" {
-		t.Errorf("at first: %s", got)
-	}
-	now = now.Add(2 * time.Second)
 	well.state, well.whole, well.stamp = Ready, 100, 5
-	v.place(Want{Size: unit}, rand.IntN, func([]string) { v.answered("well", well.measure()) }, func(m Member) bool {
-		if m.ID != "well" {
-			t.Errorf("after two seconds, %s comes first", m.ID)
+	for _, want := range []string{"silent", "well"} {
+		var first string
+		v.place(Want{Size: unit}, rand.IntN, func([]string) { v.answered("well", well.measure()) }, func(m Member) bool {
+			first = m.ID
+			return false
+		})
+		if first != want {
+			t.Errorf("%s comes first, want %s", first, want)
 		}
-		return false
-	})
+		now = now.Add(2 * time.Second)
+	}
 }
 
 func TestPlacementAsksForFiguresThatGossipHasNotBrought(t *testing.T) {

@@ -10,8 +10,8 @@ import (
 )
 
 // updatesPerSecond is how many new figures a whole fleet gossips, whatever its size.
-// Every node relays every update, and has room for little more; see docs/fleet.md.
-const updatesPerSecond = 8
+// Every node relays every update, and news of failures needs room too; see docs/fleet.md.
+const updatesPerSecond = 4
 
 // Report names the source of this node's status, which is Starting until then. status
 // is called about once a second and for each placement that considers this node, one

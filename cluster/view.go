@@ -36,6 +36,7 @@ type entry struct {
 	wire []byte // the card
 	// What this node has placed there, and the figures may not show.
 	sending, sent amount
+	refused       bool      // the last sandbox that it was offered
 	unanswered    time.Time // when it was first asked, since its last new card
 }
 
@@ -114,7 +115,7 @@ func (v *view) set(e *entry, address netip.AddrPort, c card, wire []byte) {
 	}
 	if c.run != e.card.run || c.stamp != e.card.stamp {
 		e.Measured = time.UnixMicro(min(c.stamp, v.now().UnixMicro()))
-		e.sent, e.unanswered = amount{}, time.Time{}
+		e.sent, e.refused, e.unanswered = amount{}, false, time.Time{}
 	}
 	e.card, e.wire = c, slices.Clone(wire)
 	e.Address, e.PeerAddress = address.String(), netip.AddrPortFrom(address.Addr(), uint16(c.peerPort)).String()

@@ -200,7 +200,7 @@ func DefaultConfig() Config {
 			CPUs: 1, Memory: 512 << 20, Disk: 8 << 30, StartTimeout: Duration{microvm.DefaultStartTimeout},
 			Retention: Duration{30 * day}, CheckpointRetention: Duration{7 * day},
 		},
-		Cluster:   ClusterConfig{Lease: Duration{defaultLease}, LeaseMargin: Duration{defaultLeaseMargin}},
+		Cluster:   ClusterConfig{Join: []string{}, Labels: map[string]string{}, Lease: Duration{defaultLease}, LeaseMargin: Duration{defaultLeaseMargin}},
 		Pool:      PoolConfig{Slots: 64, BaseMin: 1, BaseMax: 4},
 		Admission: AdmissionConfig{CPUOvercommit: 16, MemoryOvercommit: 2, DiskOvercommit: 20},
 		Builds:    BuildsConfig{CPUs: 1, Memory: 2 << 30, Disk: 16 << 30, Timeout: Duration{4 * time.Hour}, CacheSize: 20 << 30},
