@@ -74,6 +74,7 @@ func secretSettings(config Config, p *parts, log *slog.Logger) (settings secret.
 		return settings, errors.New(`secrets.refresh must be at least "1s"`)
 	}
 	if p.shared != nil {
+		settings.Doomed = func(tenant string) bool { return p.tenants.Record(tenant).Deleting }
 		settings.Changed = func(ctx context.Context, tenant string) { p.shared.tell(ctx, secretsCall, tenant) }
 	}
 	if settings.Roots, err = keyring.Roots(c.CAFile); err != nil {

@@ -88,6 +88,7 @@ func TestFleetSharesTenantsAndTemplates(t *testing.T) {
 	})
 
 	t.Run("one node bakes a size for all", func(t *testing.T) {
+		longFleetTest(t)
 		var nodes errgroup.Group
 		for _, m := range f.members {
 			nodes.Go(func() error {

@@ -51,3 +51,18 @@ func TestNodesBringTheirSecretsToAFleet(t *testing.T) {
 	check(t, nodes[0].Delete(t.Context(), tenant, "TOKEN"))
 	wantCode(t, "a deleted secret", failure(nodes[2].Bind(t.Context(), tenant, nil, bound)), api.CodeSecretNotFound)
 }
+
+func TestANodeThatWasAwayDoesNotBringBackADeletedTenantsCA(t *testing.T) {
+	away := newService(t, Config{})
+	must(away.Prepare(t.Context(), tenant, nil))(t)
+	away.Close()
+	config := away.config
+	check(t, config.Store.Delete(t.Context(), authorityObject(tenant)))
+	config.Doomed = func(string) bool { return true }
+	back := newService(t, config)
+	check(t, back.settleAuthority(t.Context(), tenant))
+	check(t, back.Forget(t.Context(), tenant))
+	if left, copies := must(config.Store.List(t.Context(), "tenants/"))(t), must(config.DB.SealedCopies())(t); len(left)+len(copies) > 0 {
+		t.Errorf("the store has %v, and the node %d copies", left, len(copies))
+	}
+}

@@ -44,6 +44,9 @@ type Config struct {
 	// Vault may be nil.
 	Vault       *Vault
 	Definitions []Definition
+	// Doomed, if set, tells of a tenant that is being deleted. Its copies are not used, or a
+	// node that has been away would put its CA back in the store.
+	Doomed func(tenant string) bool
 	// Changed, if set, is called when a tenant has set or deleted a secret.
 	Changed func(ctx context.Context, tenant string)
 }
@@ -101,8 +104,12 @@ func load(config Config) (_ *Service, err error) {
 		return nil, err
 	}
 	for object, content := range s.copies {
+		tenant := strings.Split(object, "/")[1]
+		if config.Doomed != nil && config.Doomed(tenant) {
+			continue
+		}
 		// A copy that cannot be read is as good as none: the store has the original.
-		switch tenant := strings.Split(object, "/")[1]; object {
+		switch object {
 		case valuesObject(tenant):
 			s.stored[tenant], _ = decodeValues(tenant, content)
 		case authorityObject(tenant):
