@@ -66,12 +66,12 @@ type parts struct {
 	shared       *shared // nil outside a fleet
 }
 
-func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (p *parts, err error) {
+func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (_ *parts, err error) {
 	in := func(name string) string { return filepath.Join(config.DataDir, name) }
 	if err := os.MkdirAll(config.DataDir, 0o700); err != nil {
 		return nil, fmt.Errorf("%w; choose another folder with --data-dir", err)
 	}
-	p = &parts{peers: peer.New(), metrics: metrics.New()}
+	p := &parts{peers: peer.New(), metrics: metrics.New()}
 	// Whatever would change a stored format must wait until p.appliance.Trial() is nil.
 	if p.appliance, err = openAppliance(config, log); err != nil {
 		return nil, err
