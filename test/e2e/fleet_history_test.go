@@ -188,9 +188,10 @@ func TestFleetRunsNoSandboxTwice(t *testing.T) {
 		}
 	}
 	step := func(name string, run func(*testing.T)) {
-		if !t.Run(name, run) {
-			t.Fatal("the history so far gives: ", w.Check())
-		}
+		stage(t, name, func(t *testing.T) {
+			defer func() { check(t, w.Check()) }()
+			run(t)
+		})
 		f.awaitMembers(t)
 	}
 
@@ -271,7 +272,6 @@ func TestFleetRunsNoSandboxTwice(t *testing.T) {
 		}
 	})
 
-	check(t, w.Check())
 	for _, b := range []box{plain, opted} {
 		t.Logf("%s: %d events, over %d epochs", b.ID, len(w.Events(b.ID)), w.owner(b).Epoch)
 	}

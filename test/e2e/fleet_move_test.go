@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -83,10 +84,22 @@ func (f *testFleet) awaitObjects(t testing.TB, prefix string, count int) {
 	})
 }
 
-// drain returns what became of each sandbox.
-func (m *member) drain(t testing.TB, node *member) (map[string]api.DrainEvent, error) {
-	events := map[string]api.DrainEvent{}
-	return events, m.Drain(t.Context(), node.id, func(e api.DrainEvent) { events[e.Sandbox] = e })
+// drain returns what became of each sandbox, and an error if any had to stay.
+func (m *member) drain(t testing.TB, node *member) (events map[string]api.DrainEvent, stayed error) {
+	events = map[string]api.DrainEvent{}
+	err := m.Drain(t.Context(), node.id, func(e api.DrainEvent) {
+		if events[e.Sandbox] = e; e.Error != nil {
+			stayed = e.Error
+		}
+	})
+	return events, cmp.Or(err, stayed)
+}
+
+// stage runs a subtest on which the next ones build.
+func stage(t *testing.T, name string, run func(*testing.T)) {
+	if !t.Run(name, run) {
+		t.FailNow()
+	}
 }
 
 // startCounter starts a process that counts in its memory. The returned function checks
@@ -112,7 +125,7 @@ func TestFleetSandboxesOutliveTheirNode(t *testing.T) {
 	resting.startKeeper("rested")
 	equal(t, "the durability of a pause", resting.pause(api.PauseRequest{}).Durability, api.DurabilityStored)
 
-	t.Run("a drain", func(t *testing.T) {
+	stage(t, "a drain", func(t *testing.T) {
 		counter := a.createOn(t, b, api.Lifecycle{})
 		wantCounting := counter.startCounter()
 		wantCounting()
@@ -146,7 +159,7 @@ func TestFleetSandboxesOutliveTheirNode(t *testing.T) {
 		check(t, b.Uncordon(ctx, b.id))
 	})
 
-	t.Run("a death", func(t *testing.T) {
+	stage(t, "a death", func(t *testing.T) {
 		resting, lost, opted := resting.in(t), a.createOn(t, b, api.Lifecycle{}), a.createOn(t, b, recovering)
 		wantError(t, failure(a.UpdateSandbox(ctx, opted.ID, api.UpdateRequest{CheckpointIntervalSeconds: new(int64(0))})), api.CodeInvalidRequest, "recovers")
 		opted.patiently("true")
@@ -219,14 +232,14 @@ func TestFleetRecoveryFollowsTheSandbox(t *testing.T) {
 	opted.patiently("true")
 	opted.startKeeper("early")
 
-	t.Run("a restart of the node loses nothing", func(t *testing.T) {
+	stage(t, "a restart of the node loses nothing", func(t *testing.T) {
 		check(t, a.Cordon(ctx, a.id)) // lest a slow restart count as a death
 		b.restart(t)
 		equal(t, "the word", opted.in(t).patiently(askKeeper), "early\n")
 		equal(t, "the recovery", opted.in(t).get().Recovered, nil)
 	})
 
-	t.Run("after a restart of the host, a rollback stands", func(t *testing.T) {
+	stage(t, "after a restart of the host, a rollback stands", func(t *testing.T) {
 		opted := opted.in(t)
 		early := opted.checkpoint(api.CheckpointRequest{})
 		opted.patiently(tellKeeper("undone"))
@@ -241,7 +254,7 @@ func TestFleetRecoveryFollowsTheSandbox(t *testing.T) {
 		equal(t, "the word", opted.patiently(askKeeper), "early\n")
 	})
 
-	t.Run("a move that meets an outage", func(t *testing.T) {
+	stage(t, "a move that meets an outage", func(t *testing.T) {
 		proxy := f.store(t)
 		plain := a.createOn(t, b, api.Lifecycle{})
 		plain.startKeeper("kept")
@@ -256,7 +269,7 @@ func TestFleetRecoveryFollowsTheSandbox(t *testing.T) {
 		plain.delete()
 	})
 
-	t.Run("a host that stops for good hands over its pause", func(t *testing.T) {
+	stage(t, "a host that stops for good hands over its pause", func(t *testing.T) {
 		opted := opted.in(t)
 		opted.patiently(tellKeeper("last"))
 		b.stop(syscall.SIGTERM)
