@@ -57,7 +57,7 @@ func (j *Journal) commit(ctx context.Context, plan func() (Changes, error)) (*en
 	for wait := 10 * time.Millisecond; ; wait = min(2*wait, time.Second) {
 		h, err := j.sync(ctx)
 		// A write whose reply was lost is repeated, and conflicts with itself.
-		if tried != nil && slices.ContainsFunc(h.Entries, func(e entry) bool { return e.position == tried.position }) {
+		if tried != nil && slices.Contains(h.Recent, tried.ID) {
 			return tried, nil
 		}
 		if err != nil {
@@ -99,6 +99,7 @@ func (j *Journal) append(ctx context.Context, h head, e entry) error {
 		h.Base, h.Entries = name, newest(h.Entries)
 	}
 	h.position, h.Entries = e.position, append(h.Entries, e)
+	h.Recent = append(h.Recent[max(len(h.Recent)+1-maxRecent, 0):], e.ID)
 	err := j.writeHead(ctx, h)
 	if err == nil && full {
 		j.dropBases(ctx, before)

@@ -2,6 +2,7 @@ package journal_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -189,4 +190,30 @@ func TestMissesShareTheirLooksAtTheStore(t *testing.T) {
 	if reads, most := f.Reads.Load()-before, 4+int64(5*time.Since(began).Seconds()); reads > most {
 		t.Errorf("1000 misses made %d reads, want at most %d", reads, most)
 	}
+}
+
+// A busy store lets many changes pass between a write and its repetition.
+type busyStore struct {
+	store.Store
+	meanwhile func()
+}
+
+func (s busyStore) PutIf(ctx context.Context, key string, data []byte, version store.Version) (store.Version, error) {
+	_, _ = s.Store.PutIf(ctx, key, data, version)
+	s.meanwhile()
+	return s.Store.PutIf(ctx, key, data, version)
+}
+
+func TestALostReplyIsNoticedAfterANewBase(t *testing.T) {
+	f := journaltest.New(t)
+	other := join(t, f)
+	config := other.Config
+	config.DB, config.Store = journaltest.DB(t), busyStore{f, sync.OnceFunc(func() {
+		check(t, set(other, "large", strings.Repeat("x", 300<<10)))
+		check(t, set(other, "large", nil))
+	})}
+	j, err := journal.Open(config)
+	check(t, err)
+	check(t, increment(j))
+	want(t, j, "count=1")
 }

@@ -33,6 +33,9 @@ type head struct {
 	position
 	Base    string  `json:"base,omitempty"`
 	Entries []entry `json:"entries"`
+	// Recent has the IDs of the last maxRecent entries, by which a writer whose reply was
+	// lost finds its own, even if a base has taken that in since.
+	Recent []string `json:"recent"`
 
 	version store.Version
 	size    int
@@ -46,6 +49,8 @@ type base struct {
 // A head that grows past either bound gets a new base. It keeps a quarter of each, so that
 // a node which is only a little behind need not read that base.
 const maxEntries, maxHeadSize = 64, 256 << 10
+
+const maxRecent = 256
 
 func (j *Journal) object(name string) string { return "fleet/" + j.Name + "/" + name }
 
