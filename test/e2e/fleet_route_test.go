@@ -7,15 +7,21 @@ import (
 	"crypto/rand"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/coder/websocket"
 
@@ -35,9 +41,7 @@ func TestFleetAnyNodeServesAnySandbox(t *testing.T) {
 		{"a killed scheduler reconciles", aKilledSchedulerReconciles},
 		{"a node stops and is removed", aNodeStopsAndIsRemoved},
 	} {
-		if !t.Run(step.name, func(t *testing.T) { step.test(t, f) }) {
-			return
-		}
+		t.Run(step.name, func(t *testing.T) { step.test(t, f) })
 	}
 }
 
@@ -113,7 +117,8 @@ func madeThroughAOnBUsedThroughC(t *testing.T, f *testFleet) {
 	wantError(t, failure(visit(t, s.PortURL(onLoopback)+namePath)), api.CodeUnauthorized)
 	wantError(t, failure(s.visit(closedPort, "/")), api.CodePortClosed)
 	seen := must(s.visit(showsRequest, "/peer/v1/list?a=1", "Authorization: Bearer "+c.key))(t)
-	wantText(t, seen, "GET /peer/v1/list?a=1 ", "X-Forwarded-For: 127.0.0.1", "X-Forwarded-Proto: http\r", "Host: 8004-"+b.ID)
+	wantText(t, seen, "GET /peer/v1/list?a=1 ", "X-Forwarded-For: 127.0.0.1", "Host: 8004-"+b.ID)
+	wantText(t, seen+" ", "X-Forwarded-Proto: http ") // though it crossed between nodes in TLS
 	if strings.Contains(seen, "Kiln-") || strings.Contains(seen, c.key) {
 		t.Errorf("the guest sees what was meant for nodes: %s", seen)
 	}
@@ -129,7 +134,11 @@ func madeThroughAOnBUsedThroughC(t *testing.T, f *testFleet) {
 	equal(t, "a stranger's listing", len(must(stranger.ListSandboxes(ctx, api.ListOptions{}))(t).Sandboxes), 0)
 	equal(t, "a route between nodes, asked of one", c.ask(t, c.key, http.MethodPost, "/peer/v1/list", "{}", api.NodeHeader, f.b.id).status, http.StatusNotFound)
 
-	tunnel := s.dial(echoesBytes)
+	// The test's own way to a node would turn a reset into a close.
+	direct := &http.Transport{DialContext: func(ctx context.Context, _, address string) (net.Conn, error) { return c.ns.dial(ctx, address) }}
+	tunnel := must(must(api.NewClient(c.url, c.key, api.WithHTTPClient(&http.Client{Transport: direct})))(t).Dial(ctx, b.ID, echoesBytes))(t)
+	defer tunnel.Close()
+	check(t, tunnel.SetDeadline(time.Now().Add(patience)))
 	b.delete()
 	wantEnded(t, ws, tunnel)
 	wantError(t, failure(f.a.GetSandbox(ctx, b.ID)), api.CodeSandboxNotFound)
@@ -192,19 +201,15 @@ func aKilledSchedulerReconciles(t *testing.T, f *testFleet) {
 	if _, err := exec.LookPath("go"); err != nil {
 		t.Skip("needs the go command, to build the example")
 	}
-	const count = 10 // more than it creates at a time
+	const count = 8
 	program := filepath.Join(t.TempDir(), "scheduler")
 	if output, err := exec.Command("go", "build", "-o", program, "github.com/kilnvm/kiln/docs/examples/scheduler").CombinedOutput(); err != nil {
 		t.Fatalf("build the example: %v\n%s", err, output)
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
-	scheduler := func(count int, through ...*member) *exec.Cmd {
+	scheduler := func(count int, urls ...string) *exec.Cmd {
 		cmd := exec.CommandContext(ctx, program, "-once", "-template", busybox, "-count", fmt.Sprint(count))
-		var urls []string
-		for _, m := range through {
-			urls = append(urls, m.url)
-		}
 		cmd.Env = append(os.Environ(), "KILN_URL="+strings.Join(urls, ","), "KILN_API_KEY="+f.a.key)
 		return cmd
 	}
@@ -215,7 +220,20 @@ func aKilledSchedulerReconciles(t *testing.T, f *testFleet) {
 		return must(f.b.ListSandboxes(ctx, api.ListOptions{}))(t).Sandboxes
 	}
 
-	first := scheduler(count, f.a)
+	// The last create is held up, so that the burst is not over however late the kill comes.
+	var creates atomic.Int64
+	proxy := httputil.NewSingleHostReverseProxy(must(url.Parse(f.a.url))(t))
+	proxy.ErrorHandler = func(http.ResponseWriter, *http.Request, error) {}
+	front := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodPost && creates.Add(1) == count {
+			_, _ = io.Copy(io.Discard, r.Body)
+			<-r.Context().Done()
+			return
+		}
+		proxy.ServeHTTP(w, r)
+	}))
+	defer front.Close()
+	first := scheduler(count, front.URL)
 	log := must(first.StderrPipe())(t)
 	check(t, first.Start())
 	line := must(bufio.NewReader(log).ReadString('\n'))(t)
@@ -226,7 +244,8 @@ func aKilledSchedulerReconciles(t *testing.T, f *testFleet) {
 		t.Fatalf("the scheduler said %q and was killed with %d sandboxes, which is not in mid-burst", line, len(before))
 	}
 
-	after := finish(scheduler(count, f.c, f.b))
+	front.Close() // so that the next must go on to its second node
+	after := finish(scheduler(count, front.URL, f.c.url))
 	slots, nodes := map[string]string{}, map[string]int{}
 	for _, s := range after {
 		slots[s.Labels["slot"]] = s.ID
@@ -245,7 +264,7 @@ func aKilledSchedulerReconciles(t *testing.T, f *testFleet) {
 		paged = append(paged, s.ID)
 	}
 	equal(t, "the pages", slices.EqualFunc(paged, after, func(id string, s api.Sandbox) bool { return id == s.ID }), true)
-	equal(t, "the sandboxes when none are wanted", len(finish(scheduler(0, f.b))), 0)
+	equal(t, "the sandboxes when none are wanted", len(finish(scheduler(0, f.b.url))), 0)
 }
 
 func aNodeStopsAndIsRemoved(t *testing.T, f *testFleet) {
