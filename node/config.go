@@ -43,6 +43,7 @@ type Config struct {
 	Store string   `toml:"store"` // file://DIR or s3://BUCKET/PREFIX; empty means a folder in DataDir
 	S3    S3Config `toml:"s3"`
 
+	Cluster    ClusterConfig             `toml:"cluster"`
 	TLS        TLSConfig                 `toml:"tls"`
 	Sandbox    SandboxConfig             `toml:"sandbox"`
 	Pool       PoolConfig                `toml:"pool"`
@@ -199,6 +200,7 @@ func DefaultConfig() Config {
 			CPUs: 1, Memory: 512 << 20, Disk: 8 << 30, StartTimeout: Duration{microvm.DefaultStartTimeout},
 			Retention: Duration{30 * day}, CheckpointRetention: Duration{7 * day},
 		},
+		Cluster:   ClusterConfig{Join: []string{}, Labels: map[string]string{}, Lease: Duration{defaultLease}, LeaseMargin: Duration{defaultLeaseMargin}},
 		Pool:      PoolConfig{Slots: 64, BaseMin: 1, BaseMax: 4},
 		Admission: AdmissionConfig{CPUOvercommit: 16, MemoryOvercommit: 2, DiskOvercommit: 20},
 		Builds:    BuildsConfig{CPUs: 1, Memory: 2 << 30, Disk: 16 << 30, Timeout: Duration{4 * time.Hour}, CacheSize: 20 << 30},
@@ -238,7 +240,9 @@ func CheckConfig(content []byte) error {
 	return config.checkAll()
 }
 
-func (c Config) checkAll() error { return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check()) }
+func (c Config) checkAll() error {
+	return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check(), c.Cluster.check(), c.Cluster.checkLease(), c.checkFleetStore())
+}
 
 func parseConfig(path string, content []byte) (Config, error) {
 	config := DefaultConfig()

@@ -6,12 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/url"
 	"os"
 	"path/filepath"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/cgroup"
@@ -24,9 +26,12 @@ import (
 	"github.com/kilnvm/kiln/node/internal/auth"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/egress"
+	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/host"
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/machines"
+	"github.com/kilnvm/kiln/node/internal/metrics"
+	"github.com/kilnvm/kiln/node/internal/peer"
 	"github.com/kilnvm/kiln/node/internal/pool"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/secret"
@@ -51,15 +56,22 @@ type parts struct {
 	catalog   *catalog.Catalog
 	sandboxes *sandbox.Manager
 	appliance *host.Appliance // nil on any other host
-	slots     int             // how many spares to keep
+	peers     *peer.Net
+	metrics   *metrics.Registry
+	slots     int // how many spares to keep
+
+	cluster      *cluster.Cluster // nil outside a fleet
+	peerListener net.Listener
+	fleet        *fleet.Fleet
+	shared       *shared // nil outside a fleet
 }
 
-func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (p *parts, err error) {
+func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (_ *parts, err error) {
 	in := func(name string) string { return filepath.Join(config.DataDir, name) }
 	if err := os.MkdirAll(config.DataDir, 0o700); err != nil {
 		return nil, fmt.Errorf("%w; choose another folder with --data-dir", err)
 	}
-	p = &parts{}
+	p := &parts{peers: peer.New(), metrics: metrics.New()}
 	// Whatever would change a stored format must wait until p.appliance.Trial() is nil.
 	if p.appliance, err = openAppliance(config, log); err != nil {
 		return nil, err
@@ -82,11 +94,21 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if p.tenants, err = tenancy.Open(p.db); err != nil {
 		return nil, err
 	}
+	if err := p.openCluster(ctx, u, config, log); err != nil {
+		return nil, err
+	}
 	guest, guestKernel, err := guestFiles(config)
 	if err != nil {
 		return nil, err
 	}
 	if err := p.openArchive(config, log); err != nil {
+		return nil, err
+	}
+	snapshots, err := library.New(in("snapshots"), p.db.NodeID, p.archive, log)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.openShared(ctx, u, config, snapshots, log); err != nil {
 		return nil, err
 	}
 	p.host, err = microvm.OpenHost(microvm.HostConfig{
@@ -108,10 +130,6 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if p.secrets, err = openSecrets(u, config, p, log); err != nil {
 		return nil, err
 	}
-	snapshots, err := library.New(in("snapshots"), p.db.NodeID, p.archive, log)
-	if err != nil {
-		return nil, err
-	}
 	steps, err := dockerfile.OpenCache(in("steps"), int64(config.Builds.CacheSize))
 	if err != nil {
 		return nil, err
@@ -121,7 +139,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		WorkDir: in("builds"), DefaultSize: config.defaultSize(), Guest: guest, Kernel: guestKernel,
 		Images: imageOptions(config), StartTimeout: config.Sandbox.StartTimeout.Duration,
 		Steps: steps, BuilderSize: config.Builds.size(), BuildTimeout: config.Builds.Timeout.Duration,
-		UnusedSize: int64(config.Templates.UnusedSize), MaxSizes: config.Templates.MaxSizes,
+		UnusedSize: int64(config.Templates.UnusedSize), MaxSizes: config.Templates.MaxSizes, Fleet: p.shared.forCatalog(),
 	})
 	if err != nil {
 		return nil, err
@@ -134,7 +152,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	pools := pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Machines: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
-		OnHold:   p.appliance.Trial(),
+		OnHold: p.appliance.Trial(), Lease: p.holdLease(u, config.Cluster, log),
 		Machines: disks, Pools: pools, StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
 		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
 	})
@@ -149,7 +167,8 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	p.keepAccounts(u, log)
-	return p, nil
+	p.keepShared(u)
+	return p, p.openFleet(config, log)
 }
 
 // guestFiles checks at the start what the first build will need.
