@@ -29,10 +29,14 @@ func mayRecover(record *state.Sandbox) bool {
 // recovery go back to before it.
 func keepPause(record *state.Sandbox) {
 	if record.Recover && record.Pause != nil {
-		c := state.Checkpoint{Snapshot: *record.Pause, Rolling: true}
-		c.WithHost = false
-		record.Checkpoints, record.Pause = append(record.Checkpoints, c), nil
+		pauseToCheckpoint(record)
 	}
+}
+
+func pauseToCheckpoint(record *state.Sandbox) {
+	c := state.Checkpoint{Snapshot: *record.Pause, Rolling: true}
+	c.WithHost = false
+	record.Checkpoints, record.Pause = append(record.Checkpoints, c), nil
 }
 
 // undoAfter notes a rollback, so that a recovery does not take it back.

@@ -55,7 +55,7 @@ func (m *Manager) Drain(ctx context.Context, move Mover, report func(Drained)) e
 			}
 			seen[sb.id], more = true, true
 			group.Go(func() error {
-				if d := m.drain(ctx, sb, move); d.Sandbox.State != state.Deleted && (d.Err == nil || unlessGone(d.Err) != nil) {
+				if d := m.drain(ctx, sb, move); d.Sandbox.State != state.Deleted {
 					reporting.Lock()
 					defer reporting.Unlock()
 					report(d)
@@ -74,6 +74,9 @@ func (m *Manager) drain(ctx context.Context, sb *sandbox, move Mover) Drained {
 	err := m.flush(ctx, sb)
 	if record := sb.get(); err == nil && record.State == api.StateRunning {
 		err = m.Catalog.Store(ctx, record.Tenant, record.BakeID)
+	}
+	if record := sb.get(); err == nil && record.LostOn != "" {
+		err = comingBack(record.LostOn) // and would then run here
 	}
 	if record := sb.get(); err != nil || record.State != api.StateRunning && !pausedWithHost(record) {
 		return Drained{Sandbox: record.View(), Err: err}
@@ -165,7 +168,7 @@ func (m *Manager) takeBack(paused *state.Sandbox, cause error) Drained {
 			return Drained{Sandbox: view, Err: fmt.Errorf("the sandbox is %s on node %s as before, since it could not move: %w", view.State, view.Node, cause)}
 		}
 		if api.CodeOf(err) == api.CodeSandboxNotFound {
-			return Drained{Err: err}
+			return Drained{Sandbox: tombstone(paused).View()}
 		}
 		if api.CodeOf(err) == api.CodeSandboxElsewhere {
 			if there, owner, err := m.read(ctx, paused.Tenant, paused.ID); err == nil && owner.State == ownedRunning && !there.Starting {

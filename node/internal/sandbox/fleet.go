@@ -102,7 +102,7 @@ func (m *Manager) recheck(ctx context.Context, sb *sandbox) error {
 	switch owner, err := m.owner(ctx, record); {
 	case errors.Is(err, errMoved):
 		m.disown(sb)
-		return m.exclusively(m.life, sb, nil)
+		return m.exclusively(m.life, sb, func(_ context.Context, sb *sandbox) error { return m.forgetIfMoved(sb, err) })
 	case err == nil && owner.Term == 0 && record.Store.Published == record.Store.Version:
 		// It is from before the node joined the fleet, and so in no index.
 		return m.progress(ctx, sb, func(record *state.Sandbox) { record.Store.Version++ })

@@ -88,8 +88,8 @@ func (m *Manager) writeOwner(ctx context.Context, record *state.Sandbox, as stri
 	shown.Machine = ""
 	starting := as != ownedPaused && shown.State == api.StatePaused
 	if starting {
-		if keepPause(shown); shown.Pause != nil && shown.Pause.Uploaded {
-			shown.Store.Base = shown.Pause.ID // for whoever has to delete it
+		if m.inFleet() {
+			pauseToCheckpoint(shown) // so that it is not lost if this node now dies
 		}
 		shown.State, shown.Pause = api.StateRunning, nil
 	}
