@@ -25,9 +25,9 @@ import (
 
 const oldSecret, newSecret = "the secret of last year", "the secret of this year"
 
-// A wire is a real transport on loopback that counts what is sent, and can be cut.
+// A wire is a transport that counts what is sent, and can be cut.
 type wire struct {
-	*memberlist.NetTransport
+	memberlist.NodeAwareTransport
 	cut     sync.Map // addresses that cannot be reached
 	sent    atomic.Int64
 	packets atomic.Int64
@@ -40,7 +40,7 @@ func (w *wire) WriteToAddress(packet []byte, to memberlist.Address) (time.Time, 
 	}
 	w.packets.Add(1)
 	w.note(packet)
-	return w.NetTransport.WriteToAddress(packet, to)
+	return w.NodeAwareTransport.WriteToAddress(packet, to)
 }
 
 func (w *wire) note(data []byte) {
@@ -53,7 +53,7 @@ func (w *wire) DialAddressTimeout(to memberlist.Address, timeout time.Duration) 
 	if _, cut := w.cut.Load(to.Addr); cut {
 		return nil, errors.New("cut")
 	}
-	conn, err := w.NetTransport.DialAddressTimeout(to, timeout)
+	conn, err := w.NodeAwareTransport.DialAddressTimeout(to, timeout)
 	if err != nil {
 		return nil, err
 	}
@@ -122,7 +122,7 @@ func start(t testing.TB, config Config, adjustments ...func(*Cluster, *memberlis
 	n := &testNode{wire: &wire{}, config: config}
 	n.Cluster, err = open(context.Background(), config, func(c *Cluster, m *memberlist.Config) {
 		for range 20 { // the port that is free for TCP may be taken for UDP
-			n.wire.NetTransport, err = memberlist.NewNetTransport(&memberlist.NetTransportConfig{BindAddrs: []string{m.BindAddr}, BindPort: m.BindPort, Logger: m.Logger})
+			n.wire.NodeAwareTransport, err = memberlist.NewNetTransport(&memberlist.NetTransportConfig{BindAddrs: []string{m.BindAddr}, BindPort: m.BindPort, Logger: m.Logger})
 			if err == nil {
 				break
 			}
@@ -137,13 +137,7 @@ func start(t testing.TB, config Config, adjustments ...func(*Cluster, *memberlis
 		}
 	})
 	must(err)
-	n.config.Gossip = n.self().Address
-	first := n.Cluster.status()
-	if first.State == Starting {
-		first = Status{State: Ready, Capacity: room(0, 100)}
-	}
-	n.status.Store(&first)
-	n.Report(func() Status { return *n.status.Load() })
+	n.report()
 	server := &http.Server{TLSConfig: n.ServerTLS(), ErrorLog: log.New(io.Discard, "", 0), Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		caller, ok := n.Peer(r)
 		if !ok {
@@ -157,6 +151,17 @@ func start(t testing.TB, config Config, adjustments ...func(*Cluster, *memberlis
 		_ = server.Close()
 	})
 	return n
+}
+
+// report hands the node's status over to the test.
+func (n *testNode) report() {
+	first := n.Cluster.status()
+	if first.State == Starting {
+		first = Status{State: Ready, Capacity: room(0, 100)}
+	}
+	n.config.Gossip = n.self().Address
+	n.status.Store(&first)
+	n.Report(func() Status { return *n.status.Load() })
 }
 
 func (n *testNode) self() Member {

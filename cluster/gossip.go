@@ -37,7 +37,7 @@ func (c *Cluster) gossipConfig() (*memberlist.Config, error) {
 }
 
 // retransmits is how often a node relays a message, for each digit of the fleet's size.
-const retransmits = 3
+const retransmits = 4
 
 // sourceTowards returns this host's address on the way to the first seed that is an IP
 // address, or none. It sends nothing.

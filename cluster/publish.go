@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"math/rand/v2"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -46,6 +47,7 @@ func (c *Cluster) publish(ctx context.Context) {
 	tick := time.NewTicker(c.timing.measure)
 	defer tick.Stop()
 	told, _ := decodeCard(*c.published.Load())
+	var nextTurn time.Time
 	for last := time.Now(); ; {
 		select {
 		case <-ctx.Done():
@@ -56,10 +58,14 @@ func (c *Cluster) publish(ctx context.Context) {
 		wire := c.measure()
 		now, _ := decodeCard(wire)
 		turn := time.Duration(c.list.NumMembers()) * time.Second / updatesPerSecond
-		switch waited := time.Since(last); {
+		// Turns come at random, used or not. Otherwise a burst would have all speak at once.
+		mine := time.Now().After(nextTurn)
+		if mine {
+			nextTurn = time.Now().Add(turn/2 + rand.N(turn+1))
+		}
+		switch {
 		case now.state != told.state || now.secrets != told.secrets:
-		case waited >= turn && differ(now, told):
-		case waited >= max(4*turn, c.timing.renew):
+		case mine && (differ(now, told) || time.Since(last) >= max(3*turn, c.timing.renew)):
 		default:
 			continue
 		}

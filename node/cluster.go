@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -128,20 +129,21 @@ func (p *parts) report(stopping context.Context) {
 
 // followSecrets takes up changes to the file of secrets.
 func (p *parts) followSecrets(stopping context.Context, config ClusterConfig, log *slog.Logger) {
+	var last []string
 	for complained := ""; ; {
 		select {
 		case <-stopping.Done():
 			return
-		case <-time.After(2 * time.Second):
+		case <-time.After(time.Second):
 		}
 		secrets, err := config.secrets()
-		if err == nil {
+		if err == nil && slices.Equal(secrets, last) { // so not a file that is half written
 			err = p.cluster.SetSecrets(secrets)
 		}
 		if err != nil && err.Error() != complained {
 			log.Warn("keeping the fleet's secrets as they were", "error", err)
 		}
-		complained = fmt.Sprint(err)
+		last, complained = secrets, fmt.Sprint(err)
 	}
 }
 

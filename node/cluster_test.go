@@ -23,7 +23,7 @@ func TestAnAppliancesClusterSectionIsChecked(t *testing.T) {
 		`gossip = ":7946"` + "\nlabels.a = 'b c'":   "is not allowed",
 		`gossip = ":7946"` + "\nsecret = 'in here'": `there is no key "cluster.secret"`,
 	} {
-		text := fmt.Sprintf("operator_key_sha256 = %q\nfiles.secret = 'x'\n[node.cluster]\n%s", strings.Repeat("0", 64), section)
+		text := fmt.Sprintf("operator_key_sha256 = %q\nfiles.secret = 'x'\n[node]\nstore = 's3://kiln/fleet'\n[node.cluster]\n%s", strings.Repeat("0", 64), section)
 		if _, err := hostconfig.Parse("host.toml", []byte(text), CheckConfig); (err == nil) != (want == "") || !strings.Contains(fmt.Sprint(err), want) {
 			t.Errorf("%s: got %v, want %q", section, err, want)
 		}
