@@ -24,21 +24,32 @@ const ErrorHeader = "Kiln-Error"
 // TunnelProtocol is the Upgrade header's name for a TCP connection's bytes, unframed.
 const TunnelProtocol = "kiln-tcp"
 
+// Two ports give the run of a sandbox, so Ingress.Public leaves them out.
+const (
+	// AgentPort leads to the guest agent's process and file services, as the E2B SDKs
+	// call them. Only IngressGrant.AgentToken opens it.
+	AgentPort = 49983
+	// InterpreterPort is that of the template InterpreterTemplate.
+	InterpreterPort = 49999
+)
+
 // Ingress says who may reach a sandbox's ports. A port that it does not make public
 // needs the sandbox's token.
 type Ingress struct {
-	Public      bool  `json:"public,omitempty" doc:"Anyone who knows the sandbox's id may reach every port."`
+	Public      bool  `json:"public,omitempty" doc:"Anyone who knows the sandbox's id may reach every port but 49983 and 49999."`
 	PublicPorts []int `json:"public_ports,omitempty" maxItems:"64" doc:"Anyone who knows the sandbox's id may reach these ports."`
+
+	Host string `json:"host,omitempty" maxLength:"260" doc:"The Host that the guest is shown instead of the client's, with {port} for the port's number."`
 }
 
 // IsPublic reports whether a port needs no token. i may be nil.
 func (i *Ingress) IsPublic(port int) bool {
-	return i != nil && (i.Public || slices.Contains(i.PublicPorts, port))
+	return i != nil && port != AgentPort && (i.Public && port != InterpreterPort || slices.Contains(i.PublicPorts, port))
 }
 
 // IngressRequest asks for the means to reach a sandbox's ports.
 type IngressRequest struct {
-	Rotate bool `json:"rotate,omitempty" doc:"Replace the token. Connections that are open stay so."`
+	Rotate bool `json:"rotate,omitempty" doc:"Replace both tokens. Connections that are open stay so."`
 }
 
 // PortMark stands for a port's number in IngressGrant.URL.
@@ -48,6 +59,8 @@ const PortMark = "{port}"
 type IngressGrant struct {
 	Token string `json:"token" doc:"Send it in the header Kiln-Token, or the query parameter kiln_token."`
 	URL   string `json:"url" doc:"With {port} for the port's number."`
+
+	AgentToken string `json:"agent_token" doc:"In the header X-Access-Token, it opens port 49983: commands and files, as any user."`
 }
 
 // PortURL is the address of one port, without the token.

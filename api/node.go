@@ -16,8 +16,15 @@ type Node struct {
 	Refused      map[Code]int      `json:"refused,omitempty" doc:"Requests refused for lack of room since the node started, by error code."`
 	State        NodeState         `json:"state,omitempty" doc:"In a fleet: ready, cordoned or draining."`
 	Labels       map[string]string `json:"labels,omitempty" doc:"In a fleet, what creates are placed by."`
+	Ports        Ports             `json:"ports"`
 	Tenant       string            `json:"tenant" doc:"The tenant that the request acted as."`
 	Scope        Scope             `json:"scope" doc:"Of the request's key."`
+}
+
+// Ports says where a node serves its sandboxes' ports.
+type Ports struct {
+	Domain string `json:"domain" doc:"What follows PORT-ID in a port's address, with the node's own port unless that is the usual one."`
+	Listen int    `json:"listen,omitempty" doc:"The TCP port that serves them, if not every address of the API does."`
 }
 
 // Spares counts the places for a VM that the node prepares ahead.

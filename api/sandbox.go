@@ -35,6 +35,8 @@ const (
 const (
 	OnTimeoutDelete = "delete"
 	OnTimeoutPause  = "pause"
+	// OnTimeoutPauseDisk pauses without the memory.
+	OnTimeoutPauseDisk = "pause-disk"
 )
 
 // Sandbox is one microVM's life.
@@ -77,7 +79,7 @@ type Size struct {
 // Lifecycle is what the node does to a sandbox unasked.
 type Lifecycle struct {
 	TimeoutSeconds            int64  `json:"timeout_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"How long it may run after each create or resume. Zero means for ever."`
-	OnTimeout                 string `json:"on_timeout,omitempty" enum:"delete,pause" doc:"The default is delete."`
+	OnTimeout                 string `json:"on_timeout,omitempty" enum:"delete,pause,pause-disk" doc:"The default is delete."`
 	IdleSeconds               int64  `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Pause after this long with no process or file call and no traffic to its ports. Zero means never."`
 	AutoResume                bool   `json:"auto_resume,omitempty" doc:"Such a call or traffic resumes it."`
 	CheckpointIntervalSeconds int64  `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Take rolling checkpoints while it runs. Zero means none."`
@@ -99,6 +101,8 @@ type Access struct {
 	Egress  *EgressPolicy `json:"egress,omitempty"`
 	Ingress *Ingress      `json:"ingress,omitempty"`
 	Limits  *Limits       `json:"limits,omitempty"`
+	// An empty list removes the rules.
+	HeaderRules []HeaderRule `json:"header_rules,omitzero" required:"false" maxItems:"32" doc:"Headers that the node sets on HTTPS requests of the sandbox. A list replaces all the rules."`
 }
 
 // Platform is what the memory of a snapshot depends on.
@@ -144,7 +148,7 @@ type UpdateRequest struct {
 	Access
 	Labels                    map[string]string `json:"labels,omitzero" required:"false" maxProperties:"64" doc:"Replaces all labels."`
 	TimeoutSeconds            *int64            `json:"timeout_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Counts from now."`
-	OnTimeout                 *string           `json:"on_timeout,omitempty" enum:"delete,pause"`
+	OnTimeout                 *string           `json:"on_timeout,omitempty" enum:"delete,pause,pause-disk"`
 	IdleSeconds               *int64            `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000"`
 	AutoResume                *bool             `json:"auto_resume,omitempty"`
 	CheckpointIntervalSeconds *int64            `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000"`
@@ -188,6 +192,8 @@ type ForkRequest struct {
 	Count  int               `json:"count,omitempty" minimum:"0" maximum:"100" doc:"The default is 1."`
 	Labels map[string]string `json:"labels,omitempty" maxProperties:"64" doc:"Set over the parent's."`
 	Boot   bool              `json:"boot,omitempty" doc:"Boot the copies from the parent's disk."`
+
+	TimeoutSeconds int64 `json:"timeout_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"In place of the parent's."`
 
 	// IdempotencyKey travels as a header.
 	IdempotencyKey string `json:"-"`

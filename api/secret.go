@@ -50,3 +50,10 @@ type SecretRequest struct {
 type SecretList struct {
 	Secrets []Secret `json:"secrets"`
 }
+
+// A HeaderRule has the node set headers on a sandbox's HTTPS requests to a host. It
+// opens nothing: the egress policy must admit the host too.
+type HeaderRule struct {
+	Host    string            `json:"host" doc:"A name, or *.domain. A request gets one rule: that of its name, or else of the longest domain."`
+	Headers map[string]string `json:"headers" maxProperties:"20" doc:"${secret:NAME} in a value stands for a secret, which must have this host or none."`
+}

@@ -5,6 +5,9 @@ import "time"
 // DefaultTemplate is the template of a create that names none.
 const DefaultTemplate = "base"
 
+// InterpreterTemplate is the template that E2B's code interpreter SDKs ask for.
+const InterpreterTemplate = "code-interpreter-v1"
+
 // DefaultTag is the tag that a template's name alone stands for.
 const DefaultTag = "latest"
 
@@ -27,7 +30,8 @@ type Template struct {
 	Platform  Platform  `json:"platform"`
 	CreatedAt time.Time `json:"created_at"`
 
-	FromCheckpoint bool `json:"from_checkpoint,omitempty" doc:"No recipe can bake it again, so it has one size and one platform."`
+	FromCheckpoint bool   `json:"from_checkpoint,omitempty" doc:"No recipe can bake it again, so it has one size and one platform."`
+	Sandbox        string `json:"sandbox,omitempty" doc:"Whose checkpoint it was."`
 }
 
 // Kernel is the guest kernel that a template was baked with.

@@ -30,10 +30,11 @@ func (n *Node) serveFleet(stopping context.Context, ports *ingress.Server, log *
 	door := n.fleet.Door("ports", ports.Before(nil))
 	ports.Route = func(w http.ResponseWriter, r *http.Request, to ingress.Request, here func(string) error) error {
 		opens := func(ctx context.Context, tenant string) bool {
-			return n.sandboxes.AuthorizeStored(ctx, tenant, to.ID, to.Port, to.Tokens) == nil
+			return n.sandboxes.AuthorizeStored(ctx, tenant, to.ID, to.Port, to.Proof) == nil
 		}
 		return door.ToSandbox(w, r, fleet.Target{ID: to.ID, Tenant: to.Tenant, Opens: opens, Wakes: true}, here)
 	}
+	ports.FindSigner = n.fleet.FindSigner
 	n.background.Go(func() { n.fleet.Run(stopping) })
 	n.sandboxes.Join(sandbox.Peers{Labels: n.fleet.Labels(), Alive: n.fleet.Alive, Cordoned: func() bool { return n.fleet.State() != cluster.Ready }, Taken: n.fleet.Taken})
 	n.serveOn(n.peerListener, n.fleet, n.cluster.ServerTLS(), log)

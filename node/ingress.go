@@ -38,20 +38,34 @@ func (c IngressConfig) check() error {
 
 // portURL names a sandbox's ports on the listener at address.
 func (c IngressConfig) portURL(id string, address *net.TCPAddr, secure bool) string {
-	scheme, usualPort := "http", 80
+	scheme := "http"
 	if secure {
-		scheme, usualPort = "https", 443
+		scheme = "https"
 	}
-	url := scheme + "://" + api.PortMark + "-" + id + "." + cmp.Or(c.domain(), "localhost")
-	if address.Port != usualPort {
-		url += ":" + strconv.Itoa(address.Port)
+	return scheme + "://" + api.PortMark + "-" + id + "." + c.portDomain(address, secure)
+}
+
+// portDomain is what follows PORT-ID there.
+func (c IngressConfig) portDomain(address *net.TCPAddr, secure bool) string {
+	domain := cmp.Or(c.domain(), "localhost")
+	if secure && address.Port == 443 || !secure && address.Port == 80 {
+		return domain
 	}
-	return url
+	return domain + ":" + strconv.Itoa(address.Port)
+}
+
+func (c IngressConfig) describe(l listeners, secure bool) api.Ports {
+	ports := api.Ports{Domain: c.portDomain(l.forPorts(), secure)}
+	if l.operator != nil || l.ingress != nil {
+		ports.Listen = l.forPorts().Port
+	}
+	return ports
 }
 
 func (p *parts) newIngress(stopping context.Context, config IngressConfig) *ingress.Server {
 	return &ingress.Server{
 		Domain: config.domain(), Stopping: stopping, Authorize: p.sandboxes.Authorize,
+		FindSigner: func(_ context.Context, signature ingress.Signature) string { return p.sandboxes.Signer(signature) },
 		Open: func(ctx context.Context, tenant, id string, port int) (ingress.Port, error) {
 			return p.sandboxes.OpenPort(ctx, tenant, id, port)
 		},

@@ -93,19 +93,23 @@ func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.L
 		DB: n.db, Sandboxes: n.sandboxes, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: log, Stopping: stopping,
 		Appliance: n.appliance, Metrics: n.metrics, Fleet: n.fleet,
 		PortURL: func(id string) string { return config.Ingress.portURL(id, l.forPorts(), secure != nil) },
+		Ports:   config.Ingress.describe(l, secure != nil),
 	})
+	dialect := n.newE2B(stopping, config, routes.Ports, log)
+	n.background.Go(dialect.Run)
 	ports := n.newIngress(stopping, config.Ingress)
 	n.background.Go(func() { n.takeUpWork(stopping, log) })
 	if n.cluster != nil {
+		dialect.Join(n.fleet, routes)
 		n.serveFleet(stopping, ports, log)
 		n.report(stopping)
 		n.background.Go(func() { n.followSecrets(stopping, config.Cluster, log) })
 	}
 
-	var main http.Handler = routes
+	main := dialect.Beside(routes)
 	if l.operator != nil {
-		n.serveOn(l.operator, ports.Elsewhere(routes), secure, log)
-		main = routes.ForTenants()
+		n.serveOn(l.operator, ports.Elsewhere(main), secure, log)
+		main = dialect.Beside(routes.ForTenants())
 	}
 	if l.ingress != nil {
 		n.serveOn(l.ingress, ports.Before(nil), secure, log)

@@ -157,7 +157,7 @@ func (e *envFlags) read() (map[string]string, error) { return envfile.Merge(e.fi
 
 func addLifecycleFlags(flags *pflag.FlagSet, l *api.Lifecycle) {
 	flags.Var(secondsFlag{&l.TimeoutSeconds}, "timeout", "how long it may run; 0 is for ever")
-	flags.Var(choice(&l.OnTimeout, api.OnTimeoutDelete, api.OnTimeoutPause), "on-timeout", "what happens then; at first, delete")
+	flags.Var(choice(&l.OnTimeout, api.OnTimeoutDelete, api.OnTimeoutPause, api.OnTimeoutPauseDisk), "on-timeout", "what happens then; at first, delete")
 	flags.Var(secondsFlag{&l.IdleSeconds}, "idle", "pause it after this long with no command or file call; 0 is never")
 	flags.BoolVar(&l.AutoResume, "auto-resume", false, "let a command or file call resume it")
 	flags.Var(secondsFlag{&l.CheckpointIntervalSeconds}, "checkpoint-every", "take rolling checkpoints this often; 0 is never")

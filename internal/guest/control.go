@@ -63,6 +63,9 @@ func (a *agent) Wake(ctx context.Context, req *connect.Request[guestv1.WakeReque
 		a.system.Trust(w.CaCertificate)
 	}
 	a.token.Store(&w.Token)
+	if _, wanted := w.Env[protocol.IDVariable]; wanted {
+		w.Env[protocol.IDVariable] = w.Hostname
+	}
 	a.setDefaults(account.Defaults{User: w.User, Workdir: w.Workdir, Env: w.Env})
 	if w.Restored {
 		a.conns.resetOthers(ctx)

@@ -1,10 +1,7 @@
 package guest
 
 import (
-	"crypto/sha256"
-	"encoding/base64"
 	"net/http"
-	"net/url"
 	"os/exec"
 	"strings"
 	"testing"
@@ -37,16 +34,7 @@ func TestTokens(t *testing.T) {
 	}
 	l.expect(t, 200, `{"A":"b"}`, http.MethodGet, "/envs", "", protocol.TokenHeader, "new")
 	l.expect(t, 200, `"mem_total_mib":`, http.MethodGet, "/metrics", "", protocol.TokenHeader, "new")
-
-	signed := func(text, query string) string {
-		sum := sha256.Sum256([]byte(text))
-		return "/files?path=a+b&" + query + "&signature=" + url.QueryEscape("v1_"+base64.RawStdEncoding.EncodeToString(sum[:]))
-	}
-	l.expect(t, 200, "a b", http.MethodPost, signed("a b:write:tester:new", "username=tester"), "hello", "Content-Type", "application/octet-stream")
-	l.expect(t, 200, "hello", http.MethodGet, signed("a b:read::new:99999999999", "signature_expiration=99999999999"), "")
-	l.expect(t, 401, "signature is already expired", http.MethodGet, signed("a b:read::new:1", "signature_expiration=1"), "")
-	l.expect(t, 401, "valid signature", http.MethodGet, signed("a b:read::new:1", ""), "")
-	l.expect(t, 401, "valid signature", http.MethodPost, signed("a b:read::new", ""), "")
+	l.expect(t, 401, `"code":401`, http.MethodPost, "/files?path=x&signature=v1_", "")
 }
 
 func TestAStartWaitsForTheThawAndGetsTheNewDefaults(t *testing.T) {

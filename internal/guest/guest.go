@@ -50,6 +50,7 @@ func Run() {
 	commands := command.NewTable(command.Config{Accounts: accounts, JournalMemory: m.JournalMemory, Workload: m.Workload})
 	a := newAgent(m, accounts, commands)
 	a.addresses = append(a.addresses, netip.MustParseAddr(protocol.WorkloadLink.GuestIP))
+	go a.serveEnv(protocol.EnvSocket)
 	fmt.Println(protocol.ReadyLine)
 	err = a.server().Serve(m.Listener)
 	machine.Fatal(fmt.Errorf("serve the control link: %w", err))
@@ -107,13 +108,7 @@ func (a *agent) authorize(next http.Handler) http.Handler {
 		case a.admits(r.Header.Get(protocol.TokenHeader)), path == protocol.HealthRoute,
 			path == guestv1connect.ControlWakeProcedure: // which checks for itself
 			next.ServeHTTP(w, r)
-		case path == protocol.FilesRoute:
-			if err := envd.CheckSignature(r, *a.token.Load()); err != nil {
-				envd.WriteError(w, http.StatusUnauthorized, err)
-				return
-			}
-			next.ServeHTTP(w, r)
-		case r.Method == http.MethodPost: // every other POST is an RPC
+		case r.Method == http.MethodPost && path != protocol.FilesRoute: // every other POST is an RPC
 			_ = rpcErrors.Write(w, r, errBadToken())
 		default:
 			envd.WriteError(w, http.StatusUnauthorized, errToken)

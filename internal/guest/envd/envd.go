@@ -38,7 +38,7 @@ func Register(mux *http.ServeMux, accounts *account.DB, commands *command.Table,
 	mux.Handle("POST "+protocol.FilesRoute, route(c.upload))
 	mux.Handle("GET "+protocol.ArchiveRoute, route(c.pack))
 	mux.Handle("PUT "+protocol.ArchiveRoute, route(c.unpack))
-	mux.Handle("GET /metrics", route(new(meter).serve))
+	mux.Handle("GET "+protocol.LoadRoute, route(new(meter).serve))
 	mux.HandleFunc("GET /envs", func(w http.ResponseWriter, _ *http.Request) {
 		env := accounts.Defaults().Env
 		if env == nil {

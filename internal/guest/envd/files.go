@@ -3,9 +3,6 @@ package envd
 import (
 	"compress/gzip"
 	"context"
-	"crypto/sha256"
-	"crypto/subtle"
-	"encoding/base64"
 	"errors"
 	"io"
 	"io/fs"
@@ -14,36 +11,13 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
 
 // maxDrain is how much of a failed upload is read before the answer.
 const maxDrain = 256 << 20
-
-// CheckSignature admits a request to FilesRoute whose URL was signed with token.
-func CheckSignature(r *http.Request, token string) error {
-	query, operation := r.URL.Query(), "read"
-	if r.Method == http.MethodPost {
-		operation = "write"
-	}
-	parts := []string{query.Get("path"), operation, query.Get("username"), token}
-	expiry := query.Get("signature_expiration")
-	if expiry != "" {
-		parts = append(parts, expiry)
-	}
-	sum := sha256.Sum256([]byte(strings.Join(parts, ":")))
-	if subtle.ConstantTimeCompare([]byte(query.Get("signature")), []byte("v1_"+base64.RawStdEncoding.EncodeToString(sum[:]))) != 1 {
-		return errors.New("the request has neither a valid access token nor a valid signature")
-	}
-	if seconds, err := strconv.ParseInt(expiry, 10, 64); expiry != "" && (err != nil || seconds < time.Now().Unix()) {
-		return errors.New("signature is already expired")
-	}
-	return nil
-}
 
 // target returns the user and the path that a request's query names.
 func (c callers) target(r *http.Request) (caller, string, error) {

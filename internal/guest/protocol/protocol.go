@@ -9,6 +9,14 @@ const Revision = 3
 // Port is where the agent listens on the control link.
 const Port = 49983
 
+// EnvSocket is an abstract Unix socket of the workload's, from which root and the
+// default user read the sandbox's variables as JSON. It is for a server that started
+// with the template, before there were any.
+const EnvSocket = "@kiln/env"
+
+// IDVariable, if a sandbox has it, holds its host name, and so is right in a fork too.
+const IDVariable = "E2B_SANDBOX_ID"
+
 // TokenHeader carries the access token. Until the first Wake there is none.
 const TokenHeader = "X-Access-Token"
 
@@ -62,6 +70,8 @@ const FatalPrefix = "kiln-guest: fatal: "
 const (
 	// HealthRoute answers 204, with no token.
 	HealthRoute = "/health"
+	// LoadRoute tells the use of CPU, memory and disk, in envd's form.
+	LoadRoute = "/metrics"
 	// FilesRoute is envd's upload and download.
 	FilesRoute = "/files"
 	// ArchiveRoute moves trees as tar streams, for `kiln cp`. GET sends the file

@@ -114,7 +114,7 @@ func (c *Catalog) Adopt(ctx context.Context, name string, sandbox *state.Sandbox
 	t := &state.Template{
 		Template: api.Template{
 			Name: name, Tags: tags, BuildID: id, Start: sandbox.Start, Size: sandbox.Size, Kernel: sandbox.Kernel, Secrets: sandbox.Secrets,
-			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(), FromCheckpoint: true,
+			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(), FromCheckpoint: true, Sandbox: sandbox.ID,
 		},
 		Tenant: sandbox.Tenant,
 		Env:    sandbox.Identity.Env, User: sandbox.Identity.User, Workdir: sandbox.Identity.Workdir,

@@ -22,6 +22,7 @@ import (
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/ids"
+	"github.com/kilnvm/kiln/node/internal/ingress"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/peer"
 	"github.com/kilnvm/kiln/node/internal/problem"
@@ -314,6 +315,8 @@ func (n sandboxes) ListAbsent(ctx context.Context, tenant, node string, _ api.Li
 	}
 	return list, nil
 }
+
+func (sandboxes) Signer(ingress.Signature) string { return "" }
 
 func (n sandboxes) Drain(ctx context.Context, move sandbox.Mover, report func(sandbox.Drained)) error {
 	for _, r := range n.world.find(func(r *record) bool { return r.Node == n.self }) {

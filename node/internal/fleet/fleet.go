@@ -22,6 +22,7 @@ import (
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/ingress"
 	"github.com/kilnvm/kiln/node/internal/peer"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
@@ -31,6 +32,7 @@ import (
 // Sandboxes is what the fleet needs of a sandbox.Manager.
 type Sandboxes interface {
 	Has(id string) bool
+	Signer(ingress.Signature) string
 	TenantOf(ctx context.Context, id string) (string, error)
 	Locate(ctx context.Context, tenant, id string) (sandbox.Whereabouts, error)
 	Get(ctx context.Context, tenant, id string) (api.Sandbox, error)
@@ -105,6 +107,7 @@ func New(config Config) (*Fleet, error) {
 	listCall.serve(f)
 	eventsCall.serve(f)
 	prefetchCall.serve(f)
+	signerCall.serve(f)
 	return f, nil
 }
 

@@ -30,7 +30,7 @@ var leastScope = map[api.Scope][]string{
 		"exec", "exec-stream", "start-process", "list-processes", "get-process", "read-output", "write-input", "signal-process", "resize-terminal",
 		"read-file", "write-file", "read-archive", "write-archive", "stat-file", "list-files", "remove-file",
 		"create-key", "list-keys", "revoke-key", "set-secret", "delete-secret",
-		"grant-ingress", "open-tunnel",
+		"grant-ingress", "open-tunnel", "get-load",
 	},
 	api.ScopeOperator: {
 		"create-tenant", "update-tenant", "delete-tenant", "list-pools", "set-pool", "drop-cache",

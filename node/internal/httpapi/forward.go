@@ -63,7 +63,7 @@ func targetOf(r *http.Request) (t fleet.Target, ok bool) {
 		t.ID, rest, _ = strings.Cut(rest, "/")
 		kind, _, _ := strings.Cut(rest, "/")
 		// A key that only reads gets this far with a path that is no route.
-		t.Wakes = slices.Contains([]string{"exec", "processes", "files", "tunnel"}, kind) && !caller(r.Context()).ReadOnly
+		t.Wakes = slices.Contains([]string{"exec", "processes", "files", "tunnel", "load"}, kind) && !caller(r.Context()).ReadOnly
 	} else if strings.HasPrefix(r.URL.Path, "/v1/egress/") {
 		t.ID = r.URL.Query().Get("sandbox")
 	}

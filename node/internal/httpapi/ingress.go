@@ -17,11 +17,9 @@ import (
 func (s *Server) ingressRoutes() {
 	register(s, route{pattern: "POST " + sandboxPath + "/ingress", id: "grant-ingress", summary: "Get the token and the address of a sandbox's ports"},
 		func(ctx context.Context, in *toSandbox[api.IngressRequest]) (*body[api.IngressGrant], error) {
-			token, err := s.Sandboxes.IngressToken(ctx, tenant(ctx), in.ID, orZero(in.Body).Rotate)
-			if err != nil {
-				return nil, err
-			}
-			return answer(api.IngressGrant{Token: token, URL: s.PortURL(in.ID)}, nil)
+			grant, err := s.Sandboxes.Grant(ctx, tenant(ctx), in.ID, orZero(in.Body).Rotate)
+			grant.URL = s.PortURL(in.ID)
+			return answer(grant, err)
 		})
 	register(s, route{pattern: "POST " + sandboxPath + "/tunnel", id: "open-tunnel", summary: "Connect to a TCP port", status: http.StatusSwitchingProtocols}, s.tunnel)
 }

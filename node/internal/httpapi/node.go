@@ -33,7 +33,7 @@ func (s *Server) describe(ctx context.Context) api.Node {
 	if s.Fleet != nil {
 		n.State, n.Labels = api.NodeState(s.Fleet.State()), s.Fleet.Labels()
 	}
-	n.Tenant, n.Scope = tenant(ctx), caller(ctx).Scope()
+	n.Ports, n.Tenant, n.Scope = s.Ports, tenant(ctx), caller(ctx).Scope()
 	return n
 }
 

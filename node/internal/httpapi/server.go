@@ -43,6 +43,7 @@ type Config struct {
 	Appliance *host.Appliance
 	// PortURL is where a sandbox's ports are served, with api.PortMark for the port.
 	PortURL func(id string) string
+	Ports   api.Ports
 	Log     *slog.Logger
 	// Stopping ends when the node begins to stop, and takes open streams with it.
 	Stopping context.Context
@@ -82,6 +83,7 @@ func New(config Config) *Server {
 	s.checkpointRoutes()
 	s.processRoutes()
 	s.fileRoutes()
+	s.loadRoutes()
 	s.templateRoutes()
 	s.poolRoutes()
 	s.nodeRoutes()

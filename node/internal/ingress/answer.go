@@ -43,14 +43,17 @@ func named(pair, name string) bool {
 
 // refuse answers in the node's own name.
 func refuse(w http.ResponseWriter, p *api.Error) {
-	header := w.Header()
-	header.Set("Content-Type", api.MediaProblem)
+	markAsOwn(w.Header(), p, api.MediaProblem)
+	w.WriteHeader(p.Status)
+	_ = json.NewEncoder(w).Encode(p)
+}
+
+func markAsOwn(header http.Header, p *api.Error, mediaType string) {
+	header.Set("Content-Type", mediaType)
 	header.Set("X-Content-Type-Options", "nosniff")
 	header.Set("Cache-Control", "no-store")
 	header.Set(api.ErrorHeader, string(p.Code))
 	if p.Code == api.CodeUnauthorized {
 		header.Set("WWW-Authenticate", api.TokenHeader)
 	}
-	w.WriteHeader(p.Status)
-	_ = json.NewEncoder(w).Encode(p)
 }

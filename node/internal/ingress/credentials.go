@@ -2,6 +2,7 @@ package ingress
 
 import (
 	"crypto/rand"
+	"crypto/subtle"
 	"encoding/base64"
 	"encoding/hex"
 	"net/http"
@@ -13,15 +14,28 @@ import (
 	"github.com/kilnvm/kiln/api"
 )
 
-// credential matches an API key or an ingress token. Going by the form also keeps
+// credential matches an API key or a sandbox's token. Going by the form also keeps
 // another sandbox's token, and another node's key, from a guest.
-var credential = regexp.MustCompile(`(e2b|kit)_[0-9a-f]{40}`)
+var credential = regexp.MustCompile(`(e2b|kit|kat)_[0-9a-f]{40}`)
 
 // NewToken returns a token for a sandbox's private ports.
 func NewToken() string {
 	secret := make([]byte, 20)
 	rand.Read(secret)
 	return "kit_" + hex.EncodeToString(secret)
+}
+
+// A Proof is what a request shows to be let in.
+type Proof struct {
+	Tokens    []string
+	Signature Signature
+}
+
+// Shows reports whether token is among those of the proof.
+func (p Proof) Shows(token string) bool {
+	return slices.ContainsFunc(p.Tokens, func(shown string) bool {
+		return shown != "" && subtle.ConstantTimeCompare([]byte(shown), []byte(token)) == 1
+	})
 }
 
 // tokenCookie holds the token in a browser that has opened a link with one.

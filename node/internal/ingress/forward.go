@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/relay"
 )
@@ -31,7 +32,7 @@ func forward(w http.ResponseWriter, r *http.Request, t target, number int, port 
 		},
 	})
 	if err != nil {
-		refuse(w, problem.From(port.Explain(err), api.CodeGuestError))
+		t.refuse(w, problem.From(port.Explain(err), api.CodeGuestError))
 	}
 }
 
@@ -40,6 +41,10 @@ func rewrite(pr *httputil.ProxyRequest, port int) {
 	out.URL.Scheme, out.URL.Host, out.URL.User = "http", "guest:"+strconv.Itoa(port), nil
 	out.URL.RawQuery, out.Trailer = cleanQuery(pr.In.URL.RawQuery), nil
 	cleanHeader(out.Header)
+	if port == api.AgentPort {
+		out.Header.Del(protocol.TokenHeader) // for the guest's own to take its place
+		out.Header.Del("Upgrade")
+	}
 	// After an upgrade to HTTP/2, the client's later requests to this address
 	// would go straight to the guest, keys and all.
 	if strings.Contains(strings.ToLower(out.Header.Get("Upgrade")), "h2") {

@@ -27,8 +27,10 @@ type Server struct {
 	// Domain is what follows PORT-ID in a Host, in lower case. Empty accepts any.
 	Domain string
 	// Authorize returns the tenant of a sandbox whose port is public or opened by
-	// one of tokens. It changes nothing.
-	Authorize func(id string, port int, tokens []string) (tenant string, err error)
+	// proof. It changes nothing.
+	Authorize func(id string, port int, proof Proof) (tenant string, err error)
+	// FindSigner returns the id of the sandbox that a signed link is for, or "".
+	FindSigner func(context.Context, Signature) string
 	// Open may resume the sandbox.
 	Open func(ctx context.Context, tenant, id string, port int) (Port, error)
 	// Stopping ends when the node begins to stop, and takes every request with it.
@@ -36,13 +38,15 @@ type Server struct {
 	// Route, in a fleet, passes a request to the sandbox's node. If that is this one it
 	// calls here, with the sandbox's tenant if the request is let in and else with "".
 	Route func(w http.ResponseWriter, r *http.Request, to Request, here func(tenant string) error) error
+
+	misses missBudget
 }
 
 // A Request is what a client has asked for, and shown.
 type Request struct {
-	ID     string
-	Port   int
-	Tokens []string
+	ID    string
+	Port  int
+	Proof Proof
 	// Tenant is Authorize's answer, and empty if that refused.
 	Tenant string
 }
@@ -54,7 +58,7 @@ func (s *Server) Before(next http.Handler) http.Handler {
 		switch t, ok := route(r, s.Domain); {
 		case ok:
 			if err := s.serve(w, r, t); err != nil {
-				refuse(w, problem.From(err, api.CodeInternal))
+				t.refuse(w, problem.From(err, api.CodeInternal))
 			}
 		case next != nil:
 			next.ServeHTTP(w, r)
@@ -79,6 +83,12 @@ func (s *Server) Elsewhere(next http.Handler) http.Handler {
 
 // serve returns an error only if it has not answered.
 func (s *Server) serve(w http.ResponseWriter, r *http.Request, t target) error {
+	shown := Proof{Tokens: tokens(r, t)}
+	if t.port == agentPort {
+		if err := s.admitToAgent(r, &t, &shown); err != nil {
+			return err
+		}
+	}
 	number, err := t.check()
 	if err != nil {
 		return err
@@ -86,7 +96,6 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, t target) error {
 	if r.Method == http.MethodConnect {
 		return api.Errorf(api.CodeInvalidRequest, "the node is no proxy; for raw TCP use `kiln port-forward`")
 	}
-	shown := tokens(r, t)
 	tenant, refusal := s.Authorize(t.id, number, shown)
 	here := func(tenant string) error {
 		if tenant == "" {
@@ -97,7 +106,7 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, t target) error {
 	if s.Route == nil {
 		return here(tenant)
 	}
-	return s.Route(w, r, Request{ID: t.id, Port: number, Tokens: shown, Tenant: tenant}, here)
+	return s.Route(w, r, Request{ID: t.id, Port: number, Proof: shown, Tenant: tenant}, here)
 }
 
 func (s *Server) open(w http.ResponseWriter, r *http.Request, t target, tenant string, number int) error {

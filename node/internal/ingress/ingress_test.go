@@ -12,7 +12,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -62,12 +61,13 @@ func startRig(t *testing.T, start func(*httptest.Server), application http.Handl
 	r := &rig{}
 	server := &Server{
 		Domain: "sbx.test",
-		Authorize: func(asked string, _ int, tokens []string) (string, error) {
-			if asked != id || !slices.Contains(tokens, token) {
+		Authorize: func(asked string, _ int, proof Proof) (string, error) {
+			if asked != id || !proof.Shows(token) && !proof.Signature.IsBy(token) {
 				return "", api.Errorf(api.CodeUnauthorized, "no")
 			}
 			return "tenant", nil
 		},
+		FindSigner: func(_ context.Context, s Signature) string { return map[bool]string{true: id}[s.IsBy(token)] },
 		Open: func(ctx context.Context, _, _ string, _ int) (Port, error) {
 			r.opened.Add(1)
 			r.open.Add(1)

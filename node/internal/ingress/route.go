@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/guest/protocol"
 )
 
 // The E2B SDKs' names for api.SandboxHeader, api.PortHeader and api.TokenHeader.
@@ -23,6 +24,10 @@ type target struct {
 	// ownOrigin means that the Host names the port, so a browser keeps its pages
 	// apart from the API and from other sandboxes.
 	ownOrigin bool
+	// sdk means that the sender is an E2B SDK, which reads errors in its own way.
+	sdk bool
+	// signed means that only a link's signature says which sandbox is meant.
+	signed bool
 }
 
 var hostLabel = regexp.MustCompile(`^([0-9]+)-([a-z0-9]{26})$`)
@@ -33,11 +38,15 @@ func route(r *http.Request, domain string) (target, bool) {
 	host, _, _ := strings.Cut(strings.ToLower(r.Host), ":")
 	label, below, _ := strings.Cut(strings.TrimSuffix(host, "."), ".")
 	if match := hostLabel.FindStringSubmatch(label); match != nil && (domain == "" || below == domain) {
-		return target{id: match[2], port: match[1], ownOrigin: true}, true
+		return target{id: match[2], port: match[1], ownOrigin: true, sdk: r.Header.Get(e2bSandboxHeader) != ""}, true
 	}
 	t := target{
 		id:   cmp.Or(r.Header.Get(api.SandboxHeader), r.Header.Get(e2bSandboxHeader)),
 		port: cmp.Or(r.Header.Get(api.PortHeader), r.Header.Get(e2bPortHeader)),
+		sdk:  r.Header.Get(e2bSandboxHeader) != "",
+	}
+	if t.id == "" && t.port == "" && r.URL.Path == protocol.FilesRoute {
+		t = target{port: agentPort, sdk: true, signed: true}
 	}
 	return t, t.id != "" || t.port != ""
 }

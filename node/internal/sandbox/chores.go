@@ -173,8 +173,10 @@ func (m *Manager) due(sb *sandbox) func(context.Context) error {
 		return running && limit > 0 && now.Sub(since) >= seconds(limit)
 	}
 	switch {
-	case expired && running && record.OnTimeout == api.OnTimeoutPause:
-		return func(ctx context.Context) error { return m.pause(ctx, sb, false, "it timed out") }
+	case expired && running && (record.OnTimeout == api.OnTimeoutPause || record.OnTimeout == api.OnTimeoutPauseDisk):
+		return func(ctx context.Context) error {
+			return m.pause(ctx, sb, record.OnTimeout == api.OnTimeoutPauseDisk, "it timed out")
+		}
 	case expired && running:
 		return func(context.Context) error { return m.delete(sb, "it timed out") }
 	case expired:

@@ -70,7 +70,7 @@ func (m *Manager) create(ctx context.Context, tenant, id string, key state.Reque
 		model.NodeLabels = request.Placement.Labels
 	}
 	model.Identity.Env = merge(model.Identity.Env, request.Env)
-	if err := cmp.Or(m.chooseAccess(model, request.Access), m.chooseSecrets(ctx, model, request.Secrets)); err != nil {
+	if err := cmp.Or(m.chooseAccess(ctx, model, request.Access), m.chooseSecrets(ctx, model, request.Secrets)); err != nil {
 		return nil, err
 	}
 

@@ -23,6 +23,7 @@ func (m *Manager) Fork(ctx context.Context, tenant, id string, request api.ForkR
 		_, err := m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) (err error) {
 			model = offspring(sb.get())
 			model.Labels, model.Request = merge(model.Labels, request.Labels), key
+			model.TimeoutSeconds = cmp.Or(request.TimeoutSeconds, model.TimeoutSeconds)
 			if err := cmp.Or(checkLabels(model.Labels), m.confirm(ctx, sb)); err != nil {
 				return err
 			}

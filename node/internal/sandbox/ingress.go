@@ -1,12 +1,17 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
-	"crypto/subtle"
 	"errors"
+	"maps"
 	"net"
 	"net/http"
 	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/net/http/httpguts"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
@@ -23,46 +28,79 @@ func chooseIngress(record *state.Sandbox, asked *api.Ingress) error {
 		if port < 1 || port > 65535 {
 			return api.Errorf(api.CodeInvalidRequest, "ingress.public_ports: %d is not a port; give a number from 1 to 65535", port)
 		}
+		if port == api.AgentPort {
+			return api.Errorf(api.CodeInvalidRequest, "ingress.public_ports: %d leads to the guest agent, and is never public; serve on another", port)
+		}
 	}
-	record.Ingress = &api.Ingress{Public: asked.Public, PublicPorts: slices.Compact(slices.Sorted(slices.Values(asked.PublicPorts)))}
+	if !httpguts.ValidHostHeader(shownHost(asked, 1)) {
+		return api.Errorf(api.CodeInvalidRequest, "ingress.host: %.80q is not a host; write one like localhost:%s", asked.Host, api.PortMark)
+	}
+	record.Ingress = &api.Ingress{Public: asked.Public, Host: asked.Host, PublicPorts: slices.Compact(slices.Sorted(slices.Values(asked.PublicPorts)))}
 	return nil
+}
+
+// shownHost is empty if the guest is to see the client's own.
+func shownHost(i *api.Ingress, port int) string {
+	if i == nil {
+		return ""
+	}
+	return strings.ReplaceAll(i.Host, api.PortMark, strconv.Itoa(port))
 }
 
 // renewIngress gives a new sandbox a token of its own.
 func renewIngress(record *state.Sandbox) { record.IngressToken = ingress.NewToken() }
 
-// IngressToken returns the token of a sandbox's private ports, a new one if rotate.
-func (m *Manager) IngressToken(ctx context.Context, tenant, id string, rotate bool) (token string, err error) {
+// agentToken needs both the guest's token and that of the ports, so neither the guest
+// nor a visitor can work it out, and a rotation ends it.
+func agentToken(record *state.Sandbox) string {
+	return ingress.AgentToken(record.IngressToken, record.Identity.Token)
+}
+
+// Grant returns a sandbox's tokens, new ones if rotate.
+func (m *Manager) Grant(ctx context.Context, tenant, id string, rotate bool) (api.IngressGrant, error) {
+	var record *state.Sandbox
 	if sb, err := m.local(tenant, id); err == nil && !rotate {
-		if token = sb.get().IngressToken; token != "" {
-			return token, nil
-		}
-	}
-	// This also brings a sandbox here from the store, so that the token leads to it.
-	_, err = m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
-		if token = sb.get().IngressToken; token != "" && !rotate {
+		record = sb.get()
+	} else if _, err := m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
+		// That has brought a sandbox here from the store, so that the tokens lead to it.
+		if record = sb.get(); !rotate {
 			return nil
 		}
 		if err := m.confirm(ctx, sb); err != nil {
 			return err
 		}
-		next := sb.get().Clone()
-		renewIngress(next)
-		token = next.IngressToken
-		return m.commit(sb, change{record: next, events: event(api.EventUpdated, "")})
-	})
-	return token, err
+		record = sb.get().Clone()
+		renewIngress(record)
+		return m.commit(sb, change{record: record, events: event(api.EventUpdated, "")})
+	}); err != nil {
+		return api.IngressGrant{}, err
+	}
+	return api.IngressGrant{Token: record.IngressToken, AgentToken: agentToken(record)}, nil
 }
 
-// Authorize returns the tenant of a sandbox whose port is public, or opened by one of
-// tokens. Anyone may ask, so it never calls the store, and it refuses a wrong token
+// Signer returns the id of the sandbox whose agent token made a signature, or "". Such
+// a link names no sandbox, so each is tried.
+func (m *Manager) Signer(signature ingress.Signature) string {
+	m.mu.Lock()
+	all := slices.Collect(maps.Values(m.sandboxes))
+	m.mu.Unlock()
+	for _, sb := range all {
+		if record := sb.get(); opens(record, api.AgentPort, ingress.Proof{Signature: signature}) {
+			return record.ID
+		}
+	}
+	return ""
+}
+
+// Authorize returns the tenant of a sandbox whose port is public, or opened by
+// proof. Anyone may ask, so it never calls the store, and it refuses a wrong token
 // and a wrong id alike.
-func (m *Manager) Authorize(id string, port int, tokens []string) (tenant string, err error) {
+func (m *Manager) Authorize(id string, port int, proof ingress.Proof) (tenant string, err error) {
 	m.mu.Lock()
 	sb := m.sandboxes[id]
 	m.mu.Unlock()
 	if sb != nil {
-		if record := sb.get(); opens(record, port, tokens) {
+		if record := sb.get(); opens(record, port, proof) {
 			return record.Tenant, nil
 		}
 	}
@@ -72,10 +110,15 @@ func (m *Manager) Authorize(id string, port int, tokens []string) (tenant string
 var errShut = api.Errorf(api.CodeUnauthorized,
 	"there is no such sandbox on this node, or the port is private and its token is missing or wrong; `kiln url ID PORT` prints a link with the token, which also goes in the header %s", api.TokenHeader)
 
-func opens(record *state.Sandbox, port int, tokens []string) bool {
-	return record.State != state.Deleted && (record.Ingress.IsPublic(port) || slices.ContainsFunc(tokens, func(token string) bool {
-		return token != "" && subtle.ConstantTimeCompare([]byte(token), []byte(record.IngressToken)) == 1
-	}))
+func opens(record *state.Sandbox, port int, proof ingress.Proof) bool {
+	switch {
+	case record.State == state.Deleted:
+		return false
+	case port == api.AgentPort:
+		token := agentToken(record)
+		return proof.Shows(token) || proof.Signature.IsBy(token)
+	}
+	return record.Ingress.IsPublic(port) || proof.Shows(record.IngressToken)
 }
 
 // A Port is one request's or connection's use of a TCP port in a guest. While it is
@@ -113,6 +156,10 @@ func (p *Port) Context() context.Context { return p.bound }
 
 // RoundTrip implements http.RoundTripper for URLs that name the port.
 func (p *Port) RoundTrip(request *http.Request) (*http.Response, error) {
+	if p.number == api.AgentPort {
+		return p.session.Do(request)
+	}
+	request.Host = cmp.Or(shownHost(p.session.sandbox.get().Ingress, p.number), request.Host)
 	return p.session.Ports.RoundTrip(request)
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/ids"
+	"github.com/kilnvm/kiln/node/internal/ingress"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -142,12 +143,12 @@ func (m *Manager) TenantOf(ctx context.Context, id string) (string, error) {
 }
 
 // AuthorizeStored is Authorize for a sandbox that may be only in the store.
-func (m *Manager) AuthorizeStored(ctx context.Context, tenant, id string, port int, tokens []string) error {
+func (m *Manager) AuthorizeStored(ctx context.Context, tenant, id string, port int, proof ingress.Proof) error {
 	record, err := m.lookup(ctx, tenant, id)
 	if unlessGone(err) != nil {
 		return err
 	}
-	if err != nil || !opens(record, port, tokens) {
+	if err != nil || !opens(record, port, proof) {
 		return errShut
 	}
 	return nil

@@ -24,6 +24,24 @@ func (m *Manager) trust(ctx context.Context, record *state.Sandbox) (err error) 
 	return err
 }
 
+// chooseHeaderRules puts the rules that were asked for, if any, in record.
+func (m *Manager) chooseHeaderRules(ctx context.Context, record *state.Sandbox, asked []api.HeaderRule) (err error) {
+	switch {
+	case asked == nil:
+	case len(asked) > 0 && !m.hasEgress():
+		err = api.Errorf(api.CodeInvalidRequest, "header_rules: %s; leave them out", noEgress)
+	default:
+		record.HeaderRules, err = m.Secrets.CheckRules(ctx, record.Tenant, asked)
+	}
+	return err
+}
+
 func (m *Manager) interceptor(record *state.Sandbox) egress.Interceptor {
-	return m.Secrets.Interceptor(record.Tenant, record.Secrets)
+	tenant, id, first := record.Tenant, record.ID, record.HeaderRules
+	return m.Secrets.InterceptorWithRules(tenant, record.Secrets, func() []api.HeaderRule {
+		if sb, err := m.local(tenant, id); err == nil {
+			return sb.get().HeaderRules
+		}
+		return first // it is still starting
+	})
 }

@@ -32,7 +32,7 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 		if request.TimeoutSeconds != nil && next.State == api.StateRunning {
 			m.enter(next, api.StateRunning)
 		}
-		if err := m.chooseAccess(next, request.Access); err != nil {
+		if err := m.chooseAccess(ctx, next, request.Access); err != nil {
 			return err
 		}
 		view = next.View()
@@ -49,8 +49,9 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 	return view, err
 }
 
-func (m *Manager) chooseAccess(record *state.Sandbox, asked api.Access) error {
-	return cmp.Or(m.chooseEgress(record, asked.Egress), chooseIngress(record, asked.Ingress), m.chooseLimits(record, asked.Limits))
+func (m *Manager) chooseAccess(ctx context.Context, record *state.Sandbox, asked api.Access) error {
+	return cmp.Or(m.chooseEgress(record, asked.Egress), chooseIngress(record, asked.Ingress), m.chooseLimits(record, asked.Limits),
+		m.chooseHeaderRules(ctx, record, asked.HeaderRules))
 }
 
 func set[T any](field, value *T) {

@@ -61,10 +61,13 @@ func plainHost(host string) string { return strings.ToLower(strings.TrimSuffix(h
 
 // goesTo reports whether the secret is bound to a host.
 func (e *entry) goesTo(host string) bool {
-	return slices.ContainsFunc(e.Hosts, func(bound string) bool {
-		suffix, wild := strings.CutPrefix(bound, "*")
-		return host == bound || wild && strings.HasSuffix(host, suffix)
-	})
+	return slices.ContainsFunc(e.Hosts, func(bound string) bool { return covers(bound, host) })
+}
+
+// covers reports whether a name or *.domain takes in host, which may be either too.
+func covers(pattern, host string) bool {
+	suffix, wild := strings.CutPrefix(pattern, "*")
+	return host == pattern || wild && strings.HasSuffix(host, suffix)
 }
 
 // transportHeaders steer a request or its framing, or end at the node.

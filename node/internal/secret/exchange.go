@@ -5,6 +5,7 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/http"
 	"net/http/httputil"
@@ -25,6 +26,7 @@ type exchange struct {
 	route     egress.Route
 	transport http.RoundTripper
 
+	ruled      http.Header // what a rule sets
 	hidden     mask.Set
 	takesGzip  bool
 	placements int
@@ -53,6 +55,10 @@ func (x *exchange) serve(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	if err := x.inject(r); err != nil {
+		x.fail(w, r, err)
+		return
+	}
+	if err := x.applyRule(r.Context()); err != nil {
 		x.fail(w, r, err)
 		return
 	}
@@ -144,6 +150,8 @@ func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 	target := *r.In.URL // with its query as it was sent
 	target.Scheme, target.User, target.Host = "https", nil, net.JoinHostPort(x.route.Host, strconv.Itoa(int(x.route.Port)))
 	r.Out.URL = &target
+	// Any earlier, and the guest could have a header dropped by naming it in Connection.
+	maps.Copy(r.Out.Header, x.ruled)
 	if !x.hidden.Empty() {
 		x.askForReadableReply(r.Out.Header)
 	}

@@ -51,13 +51,21 @@ type interceptor struct {
 	service *Service
 	tenant  string
 	names   []string
+	rules   func() []api.HeaderRule
 	busy    atomic.Int32 // requests under way
+	asked   atomic.Bool  // the guest has had its one read of the store
 }
 
 // Interceptor returns the interceptor of a guest with these bindings. With none, it
 // still holds each request to its connection's host.
 func (s *Service) Interceptor(tenant string, bindings []api.SecretBinding) egress.Interceptor {
-	i := &interceptor{service: s, tenant: tenant}
+	return s.InterceptorWithRules(tenant, bindings, func() []api.HeaderRule { return nil })
+}
+
+// InterceptorWithRules also sets headers, by what rules returns at each request. They
+// must have passed CheckRules.
+func (s *Service) InterceptorWithRules(tenant string, bindings []api.SecretBinding, rules func() []api.HeaderRule) egress.Interceptor {
+	i := &interceptor{service: s, tenant: tenant, rules: rules}
 	for _, b := range bindings {
 		if !slices.Contains(i.names, b.Secret) {
 			i.names = append(i.names, b.Secret)
@@ -77,7 +85,9 @@ func (i *interceptor) secretsFor(host string) (bound []*entry) {
 	return bound
 }
 
-func (i *interceptor) Wants(host string) bool { return len(i.secretsFor(host)) > 0 }
+func (i *interceptor) Wants(host string) bool {
+	return len(i.secretsFor(host)) > 0 || headersFor(i.rules(), plainHost(host)) != nil
+}
 
 func (i *interceptor) Serve(ctx context.Context, conn net.Conn, route egress.Route) {
 	ctx, cancel := context.WithCancel(ctx)

@@ -1,0 +1,125 @@
+package e2b
+
+import (
+	"cmp"
+	"encoding/json"
+	"maps"
+	"slices"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+)
+
+type newSandbox struct {
+	TemplateID          string
+	Timeout             *int64
+	CPUCount            int
+	MemoryMB            int64
+	Metadata            map[string]string
+	EnvVars             map[string]string
+	AllowInternetAccess *bool `json:"allow_internet_access"`
+	Network             network
+	AutoPause           bool
+	AutoPauseMemory     *bool
+	AutoResume          struct{ Enabled bool }
+	Secure              bool // every sandbox is
+
+	PausedRetentionSeconds json.RawMessage
+	MCP                    map[string]any
+	IAM                    struct{ Tokens map[string]any }
+	VolumeMounts           []any
+}
+
+var errRetention = unsupported("a retention of a sandbox's own", "the operator sets sandbox.retention for all")
+
+// create returns the handler for one generation of the route.
+func (s *Server) create(defaultTimeout int64) func(*call) (any, error) {
+	return func(c *call) (any, error) {
+		asked, err := decode[newSandbox](c)
+		if err != nil {
+			return nil, err
+		}
+		request, err := asked.translate(defaultTimeout)
+		if err != nil {
+			return nil, err
+		}
+		request.IdempotencyKey = c.Header.Get(api.IdempotencyKeyHeader)
+		created, err := c.v1.CreateSandbox(c.ctx, request)
+		if err != nil {
+			return nil, err
+		}
+		return s.handOver(c, *created)
+	}
+}
+
+func (n newSandbox) translate(defaultTimeout int64) (r api.CreateRequest, err error) {
+	switch {
+	case n.MCP != nil:
+		return r, unsupported("the option mcp", "start the MCP server in a template, and reach it by getHost")
+	case len(n.IAM.Tokens) > 0:
+		return r, errIAM
+	case len(n.VolumeMounts) > 0:
+		return r, errVolumes
+	case n.PausedRetentionSeconds != nil:
+		return r, errRetention
+	}
+	r.Template, r.Labels = toRef(cmp.Or(n.TemplateID, api.DefaultTemplate)), n.Metadata
+	if r.Size, err = toSize(n.CPUCount, n.MemoryMB); err != nil {
+		return r, err
+	}
+	if r.Lifecycle, err = n.lifecycle(defaultTimeout); err != nil {
+		return r, err
+	}
+	if r.Ingress, err = n.Network.ingress(); err != nil {
+		return r, err
+	}
+	if r.Egress, r.HeaderRules, err = n.Network.outbound.translate(n.AllowInternetAccess); err != nil {
+		return r, err
+	}
+	template, _ := splitRef(r.Template)
+	r.Env = map[string]string{"E2B_SANDBOX": "true", "E2B_TEMPLATE_ID": template, protocol.IDVariable: ""}
+	for _, name := range slices.Sorted(maps.Keys(n.EnvVars)) {
+		switch value, match := n.EnvVars[name], placeholder.FindStringSubmatch(n.EnvVars[name]); {
+		case match == nil:
+			r.Env[name] = value
+		case match[0] == value:
+			r.Secrets = append(r.Secrets, api.SecretBinding{Secret: match[1], Env: name})
+		default:
+			return r, unsupported("a secret within a longer variable", "give the placeholder a variable of its own")
+		}
+	}
+	return r, nil
+}
+
+func (n newSandbox) lifecycle(defaultTimeout int64) (l api.Lifecycle, err error) {
+	switch l.AutoResume = n.AutoResume.Enabled; {
+	case isFalse(n.AutoPauseMemory) && (!n.AutoPause || l.AutoResume):
+		return l, invalid("autoPauseMemory can be false only with autoPause, and without autoResume")
+	case isFalse(n.AutoPauseMemory):
+		l.OnTimeout = api.OnTimeoutPauseDisk
+	case n.AutoPause:
+		l.OnTimeout = api.OnTimeoutPause
+	}
+	l.TimeoutSeconds, err = toTimeout(n.Timeout, defaultTimeout)
+	return l, err
+}
+
+func isFalse(b *bool) bool { return b != nil && !*b }
+
+// toTimeout refuses zero, which to /v1 means for ever.
+func toTimeout(asked *int64, absent int64) (int64, error) {
+	if asked == nil {
+		return absent, nil
+	}
+	if *asked <= 0 {
+		return 0, invalid("a timeout is at least one second")
+	}
+	return *asked, nil
+}
+
+func toSize(cpus int, memoryMB int64) (api.Size, error) {
+	if memoryMB < 0 || memoryMB > 1<<30 {
+		return api.Size{}, invalid("memoryMB: %d is no size of memory", memoryMB)
+	}
+	return api.Size{CPUs: cpus, MemoryBytes: memoryMB << 20}, nil
+}
