@@ -14,7 +14,7 @@ import (
 
 func newTemplate() *cobra.Command {
 	return newGroup("template", "Bake and manage templates",
-		newTemplateBuild(), newTemplateBase(), newTemplateLs(), newTemplateBuilds(), newTemplateInspect(),
+		newTemplateBuild(), newTemplateBase(), newTemplateInterpreter(), newTemplateLs(), newTemplateBuilds(), newTemplateInspect(),
 		newTemplateTag(), newTemplateUntag(), newTemplatePush(), newTemplatePull(), newTemplateRm())
 }
 

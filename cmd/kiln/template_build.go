@@ -6,7 +6,6 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/transfer"
-	"github.com/kilnvm/kiln/imagebuild/template"
 )
 
 // buildFlags are shared by the verbs that bake a template.
@@ -84,35 +83,5 @@ it has succeeded, and interrupting the command cancels it.
 	flags.AddFlagSet(d.set)
 	addEgressFlags(flags, &b.request.Egress)
 	b.add(flags)
-	return cmd
-}
-
-func newTemplateBase() *cobra.Command {
-	var b buildFlags
-	cmd := &cobra.Command{
-		Use:   "base",
-		Short: "Bake the default template",
-		Long: `Bake the default template, "base": Debian with bash, sudo, git, curl and Python.
-An operator's is published to all tenants, unless --publish=false.`,
-		Example: "  kiln template base\n  kiln template base --cpus 2 --memory 2G",
-		Args:    arity(0, 0),
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
-			// The image takes a while to make, so learn first whether anyone will take it.
-			n, err := c.Node(cmd.Context())
-			if err != nil {
-				return err
-			}
-			if !cmd.Flags().Changed("publish") {
-				b.request.Publish = n.Scope == api.ScopeOperator && n.Tenant == api.DefaultTenant
-			}
-			b.request.Name = api.DefaultTemplate
-			b.request.Image, err = template.BaseImage(cmd.Context(), template.BaseOptions{Progress: progress(cmd)})
-			if err != nil {
-				return err
-			}
-			return b.bake(cmd, c)
-		}),
-	}
-	b.add(cmd.Flags())
 	return cmd
 }

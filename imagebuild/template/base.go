@@ -26,9 +26,25 @@ type BaseOptions struct {
 // baseRevision must grow when the code changes what the recipe below yields.
 const baseRevision = 1
 
+// A debianImage is a recipe for mmdebstrap.
+type debianImage struct {
+	name     string // of its folder in the cache
+	packages []string
+	files    []addedFile
+	config   v1.Config
+}
+
+type addedFile struct {
+	name    string
+	mode    int64
+	content string
+}
+
+var base = debianImage{"base", basePackages, baseFiles, baseConfig}
+
 // basePackages are installed beside Debian's essential packages and apt.
 var basePackages = []string{
-	"ca-certificates", "curl", "git", "mount", "passwd", "procps", "sudo",
+	"ca-certificates", "curl", "git", "iproute2", "mount", "passwd", "procps", "sudo",
 	"python3", "python-is-python3", "python3-pip", "python3-venv",
 }
 
@@ -52,11 +68,7 @@ path-exclude=/usr/share/man/*/*
 `
 
 // baseFiles are added to the image, or replace the build host's copies in it.
-var baseFiles = []struct {
-	name    string
-	mode    int64
-	content string
-}{
+var baseFiles = []addedFile{
 	{"etc/apt/sources.list.d/debian.sources", 0o644, `Types: deb
 URIs: http://deb.debian.org/debian
 Suites: ` + debian.Suite + ` ` + debian.Suite + `-updates
@@ -82,6 +94,10 @@ Signed-By: /usr/share/keyrings/debian-archive-keyring.gpg
 // bash, sudo, git, curl and Python, and an account named user. Unless the cache
 // has it, mmdebstrap builds it from Debian's mirror, with or without root.
 func BaseImage(ctx context.Context, o BaseOptions) (ref string, err error) {
+	return base.reference(ctx, o)
+}
+
+func (d debianImage) reference(ctx context.Context, o BaseOptions) (ref string, err error) {
 	if o.Progress == nil {
 		o.Progress = func(string) {}
 	}
@@ -90,19 +106,19 @@ func BaseImage(ctx context.Context, o BaseOptions) (ref string, err error) {
 			return "", err
 		}
 	}
-	recipe := sha256.Sum256(fmt.Append(nil, baseRevision, debian.Suite, basePackages, baseSetup, baseFiles,
-		baseConfig.User, baseConfig.WorkingDir, baseConfig.Env, baseConfig.Cmd))
-	dir, err := filepath.Abs(filepath.Join(o.CacheDir, "base", fmt.Sprintf("%x", recipe[:8])))
+	recipe := sha256.Sum256(fmt.Append(nil, baseRevision, debian.Suite, d.packages, baseSetup, d.files,
+		d.config.User, d.config.WorkingDir, d.config.Env, d.config.Cmd, d.config.Healthcheck))
+	dir, err := filepath.Abs(filepath.Join(o.CacheDir, d.name, fmt.Sprintf("%x", recipe[:8])))
 	if err != nil {
 		return "", err
 	}
-	if err := ensureBase(ctx, dir, o.Progress); err != nil {
-		return "", fmt.Errorf("build the default image: %w", err)
+	if err := d.ensure(ctx, dir, o.Progress); err != nil {
+		return "", fmt.Errorf("build the %s image: %w", d.name, err)
 	}
 	return "oci:" + dir, nil
 }
 
-func ensureBase(ctx context.Context, dir string, progress func(string)) error {
+func (d debianImage) ensure(ctx context.Context, dir string, progress func(string)) error {
 	if baseIsWhole(dir) {
 		return nil
 	}
@@ -124,7 +140,7 @@ func ensureBase(ctx context.Context, dir string, progress func(string)) error {
 		return err
 	}
 	defer os.RemoveAll(partial)
-	err = bootstrapBase(ctx, progress, func(tree io.Reader) error { return writeBaseLayout(partial, tree) })
+	err = bootstrapBase(ctx, d.packages, progress, func(tree io.Reader) error { return d.writeLayout(partial, tree) })
 	if err != nil {
 		return err
 	}

@@ -21,7 +21,7 @@ import (
 )
 
 // bootstrapBase runs mmdebstrap and hands the tar that it writes to consume.
-func bootstrapBase(ctx context.Context, progress func(string), consume func(tree io.Reader) error) error {
+func bootstrapBase(ctx context.Context, packages []string, progress func(string), consume func(tree io.Reader) error) error {
 	if err := doctor.Require(doctor.NeedBase); err != nil {
 		return err
 	}
@@ -49,7 +49,7 @@ func bootstrapBase(ctx context.Context, progress func(string), consume func(tree
 	defer cancel()
 	cmd := mode.command(ctx, slices.Concat([]string{
 		"--variant=apt", "--format=tar", "--verbose", "--keyring=" + keyring,
-		"--include=" + strings.Join(basePackages, ","),
+		"--include=" + strings.Join(packages, ","),
 		`--aptopt=Acquire::Retries "3"`, "--dpkgopt=force-unsafe-io",
 		// As --dpkgopt, these would send every essential package through a slow filter.
 		`--extract-hook=printf %s '` + baseNoDocs + `' >"$1/etc/dpkg/dpkg.cfg.d/no-docs"`,

@@ -22,19 +22,19 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-// writeBaseLayout turns the tar of a bootstrapped tree into an OCI layout in dir.
-func writeBaseLayout(dir string, tree io.Reader) error {
+// writeLayout turns the tar of a bootstrapped tree into an OCI layout in dir.
+func (d debianImage) writeLayout(dir string, tree io.Reader) error {
 	out, err := layout.Write(dir, empty.Index)
 	if err != nil {
 		return err
 	}
-	layer, err := writeBaseLayer(filepath.Join(dir, "blobs", "sha256"), tree)
+	layer, err := d.writeLayer(filepath.Join(dir, "blobs", "sha256"), tree)
 	if err != nil {
 		return err
 	}
 	image := mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON)
 	image, err = mutate.ConfigFile(image, &v1.ConfigFile{
-		OS: "linux", Architecture: "amd64", Config: baseConfig, RootFS: v1.RootFS{Type: "layers"},
+		OS: "linux", Architecture: "amd64", Config: d.config, RootFS: v1.RootFS{Type: "layers"},
 	})
 	if err != nil {
 		return err
@@ -60,7 +60,7 @@ func (l baseLayer) Size() (int64, error)                { return l.size, nil }
 func (l baseLayer) MediaType() (types.MediaType, error) { return types.OCILayerZStd, nil }
 func (l baseLayer) Compressed() (io.ReadCloser, error)  { return os.Open(l.path) }
 
-func writeBaseLayer(blobs string, tree io.Reader) (v1.Layer, error) {
+func (d debianImage) writeLayer(blobs string, tree io.Reader) (v1.Layer, error) {
 	if err := os.MkdirAll(blobs, 0o755); err != nil {
 		return nil, err
 	}
@@ -74,7 +74,7 @@ func writeBaseLayer(blobs string, tree io.Reader) (v1.Layer, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = finishBaseTree(tar.NewWriter(io.MultiWriter(packed, diffID)), tar.NewReader(bufio.NewReaderSize(tree, 1<<20)))
+	err = d.finishTree(tar.NewWriter(io.MultiWriter(packed, diffID)), tar.NewReader(bufio.NewReaderSize(tree, 1<<20)))
 	if err := errors.Join(err, packed.Close(), f.Sync()); err != nil {
 		return nil, err
 	}
@@ -92,8 +92,8 @@ func writeBaseLayer(blobs string, tree io.Reader) (v1.Layer, error) {
 	return partial.CompressedToLayer(l)
 }
 
-// finishBaseTree copies the tree, less what the image must not have, plus baseFiles.
-func finishBaseTree(out *tar.Writer, in *tar.Reader) error {
+// finishTree copies the tree, less what the image must not have, plus the recipe's files.
+func (d debianImage) finishTree(out *tar.Writer, in *tar.Reader) error {
 	buf := make([]byte, 256<<10)
 	for {
 		h, err := in.Next()
@@ -103,7 +103,7 @@ func finishBaseTree(out *tar.Writer, in *tar.Reader) error {
 		if err != nil {
 			return err
 		}
-		if droppedFromBase(h) {
+		if d.drops(h) {
 			continue
 		}
 		// A build host that labels its files labels these too.
@@ -120,7 +120,7 @@ func finishBaseTree(out *tar.Writer, in *tar.Reader) error {
 			return err
 		}
 	}
-	for _, f := range baseFiles {
+	for _, f := range d.files {
 		h := &tar.Header{Name: "./" + f.name, Mode: f.mode, Size: int64(len(f.content)), ModTime: time.Now().Truncate(time.Second)}
 		if err := out.WriteHeader(h); err != nil {
 			return err
@@ -132,10 +132,10 @@ func finishBaseTree(out *tar.Writer, in *tar.Reader) error {
 	return out.Close()
 }
 
-func droppedFromBase(h *tar.Header) bool {
+func (d debianImage) drops(h *tar.Header) bool {
 	name := path.Clean(h.Name)
 	under := func(dir string) bool { return strings.HasPrefix(name, dir+"/") }
-	for _, f := range baseFiles {
+	for _, f := range d.files {
 		if f.name == name {
 			return true
 		}

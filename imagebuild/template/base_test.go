@@ -79,11 +79,11 @@ func TestBaseLayoutKeepsNothingOfTheBuilder(t *testing.T) {
 	if err := w.Close(); err != nil {
 		t.Fatal(err)
 	}
-	if err := writeBaseLayout(t.TempDir(), bytes.NewReader(tree.Bytes()[:1540])); err == nil {
+	if err := base.writeLayout(t.TempDir(), bytes.NewReader(tree.Bytes()[:1540])); err == nil {
 		t.Error("a truncated tree made an image")
 	}
 	dir := t.TempDir()
-	if err := writeBaseLayout(dir, &tree); err != nil {
+	if err := base.writeLayout(dir, &tree); err != nil {
 		t.Fatal(err)
 	}
 
