@@ -54,6 +54,7 @@ that one node of a fleet.`,
 	section("Inside a sandbox", newExec(), newShell(), newCp(), newPs(), newKill(), newLogs())
 	section("Snapshots", newPause(), newResume(), newFork(), newCheckpoint(), newRollback())
 	section("Network and secrets", newEgress(), newPortForward(), newURL(), newSecret())
+	section("Agents", newEnv(), newMCP())
 	section("Tenants", newTenant(), newKey(), newUsage())
 	section("Images", newTemplate(), newRootfs(), newKernel())
 	section("The host", newNode(), newHost(), newCluster(), newStatus(), newPool(), newBench(), newDoctor(), newVersion())
@@ -118,10 +119,14 @@ func untilSignal() context.Context {
 	return ctx
 }
 
+func findNode() (endpoint.Endpoint, error) {
+	return endpoint.Find(os.Getenv, localDataDirs(), node.Locate)
+}
+
 // withClient adapts a verb that talks to a node.
 func withClient(verb func(cmd *cobra.Command, c *api.Client, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
-		found, err := endpoint.Find(os.Getenv, localDataDirs(), node.Locate)
+		found, err := findNode()
 		if err != nil {
 			return err
 		}

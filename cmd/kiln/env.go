@@ -1,0 +1,81 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/url"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
+	"github.com/kilnvm/kiln/cmd/kiln/internal/endpoint"
+)
+
+func newEnv() *cobra.Command {
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:   "env",
+		Short: "Print the variables that point the E2B SDKs at this node",
+		Long: `Print, as commands for a shell, the variables that point the E2B SDKs and CLI at
+this node. They hold the key that this command uses.`,
+		Example: `  eval "$(kiln env)"
+  KILN_API_KEY=$(kiln key create) kiln env >e2b.sh`,
+		Args: arity(0, 0),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
+			if os.Getenv("KILN_TENANT") != "" {
+				return errors.New("the SDKs cannot act as another tenant; unset KILN_TENANT, and set KILN_API_KEY to one of that tenant's keys")
+			}
+			n, err := c.Node(cmd.Context())
+			if err != nil {
+				return err
+			}
+			found, err := findNode()
+			if err != nil {
+				return err
+			}
+			variables, err := sdkVariables(found, n.Ports)
+			if err != nil {
+				return err
+			}
+			if asJSON {
+				return printJSON(cmd, variables)
+			}
+			// With it set, the SDKs would make no sandbox, and call this machine's own ports.
+			script := "unset E2B_DEBUG"
+			for _, name := range slices.Sorted(maps.Keys(variables)) {
+				script += fmt.Sprintf("\nexport %s='%s'", name, strings.ReplaceAll(variables[name], "'", `'\''`))
+			}
+			_, err = fmt.Fprintln(cmd.OutOrStdout(), script)
+			return err
+		}),
+	}
+	addJSONFlag(cmd.Flags(), &asJSON)
+	return cmd
+}
+
+// sdkVariables sets every address, since one that is left out leads to E2B's own service.
+func sdkVariables(node endpoint.Endpoint, ports api.Ports) (map[string]string, error) {
+	sandboxes, err := url.Parse(node.URL)
+	if err != nil {
+		return nil, err
+	}
+	if ports.Listen != 0 {
+		sandboxes.Host = net.JoinHostPort(sandboxes.Hostname(), strconv.Itoa(ports.Listen))
+	}
+	variables := map[string]string{
+		"E2B_API_KEY": strings.TrimSpace(node.Key), "E2B_DOMAIN": cmp.Or(display.Line(ports.Domain), "localhost"),
+		"E2B_API_URL": node.URL, "E2B_VOLUME_API_URL": node.URL, "E2B_SANDBOX_URL": sandboxes.String(),
+	}
+	if node.CAFile != "" {
+		variables["NODE_EXTRA_CA_CERTS"] = node.CAFile
+	}
+	return variables, nil
+}
