@@ -133,6 +133,11 @@ func (s suite) prepare(ctx context.Context) error {
 	if _, err := template.BaseImage(ctx, template.BaseOptions{Progress: say}); err != nil {
 		return err
 	}
+	if os.Getenv("KILN_TEST_SDK") != "" {
+		if _, err := template.InterpreterImage(ctx, template.BaseOptions{Progress: say}); err != nil {
+			return err
+		}
+	}
 	for _, args := range [][]string{
 		{"build", "-ldflags=-s -w", "-o", s.bin, "./cmd/...", "./test/lab"},
 		{"test", "-c", "-o", s.bin, "./test/e2e", "./internal/microvm"},
@@ -163,7 +168,7 @@ func (s suite) start(ctx context.Context, title, program string, args ...string)
 	env := []string{
 		"KILN_TEST_GUESTS=1", "KILN_TEST_SLOW=1", "KILN_TEST_VMM=firecracker",
 	}
-	for _, name := range []string{"KILN_TEST_SOAK", "KILN_TEST_FLEET", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY"} {
+	for _, name := range []string{"KILN_TEST_SOAK", "KILN_TEST_FLEET", "KILN_TEST_SDK", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY"} {
 		env = append(env, name+"="+os.Getenv(name))
 	}
 	args = append(args, "-test.timeout=0")
@@ -176,6 +181,9 @@ func (s suite) start(ctx context.Context, title, program string, args ...string)
 			"--timeout=3h", "--put", s.bin + "=/opt/kiln",
 			"--put", s.firecracker.Path + "=/opt/vmm/firecracker", "--put", s.firecracker.Jailer + "=/opt/vmm/jailer",
 			"--put", filepath.Join(s.cache, "kernel") + "=/cache/kernel", "--put", filepath.Join(s.cache, "base") + "=/cache/base",
+		}
+		if sdk := os.Getenv("KILN_TEST_SDK"); sdk != "" {
+			flags = append(flags, "--put", sdk+"="+sdk, "--put", filepath.Join(s.cache, "interpreter")+"=/cache/interpreter")
 		}
 		// Without it, a fleet in the lab shares a folder.
 		if weed, err := exec.LookPath("weed"); err == nil && os.Getenv("KILN_TEST_FLEET") != "" {

@@ -43,11 +43,10 @@ func rewrite(pr *httputil.ProxyRequest, port int) {
 	cleanHeader(out.Header)
 	if port == api.AgentPort {
 		out.Header.Del(protocol.TokenHeader) // for the guest's own to take its place
-		out.Header.Del("Upgrade")
 	}
 	// After an upgrade to HTTP/2, the client's later requests to this address
-	// would go straight to the guest, keys and all.
-	if strings.Contains(strings.ToLower(out.Header.Get("Upgrade")), "h2") {
+	// would go straight to the guest, keys and all. The agent has no use for any.
+	if port == api.AgentPort || strings.Contains(strings.ToLower(out.Header.Get("Upgrade")), "h2") {
 		out.Header.Del("Upgrade")
 		out.Header.Del("Connection")
 	}

@@ -45,6 +45,7 @@ type rig struct {
 type rigOptions struct {
 	guestH2, serverH2, untrusted, unbound bool
 	definitions                           []Definition
+	rules                                 []api.HeaderRule
 }
 
 func newRig(t *testing.T, o rigOptions, handler http.HandlerFunc) *rig {
@@ -67,7 +68,7 @@ func newRig(t *testing.T, o rigOptions, handler http.HandlerFunc) *rig {
 	guestRoots.AppendCertsFromPEM([]byte(must(r.Prepare(t.Context(), tenant, nil))(t)))
 	interceptor := r.Interceptor(tenant, bound)
 	if o.unbound {
-		interceptor = r.Interceptor(tenant, nil)
+		interceptor = r.InterceptorWithRules(tenant, nil, func() []api.HeaderRule { return o.rules })
 	}
 	route := egress.Route{Host: host, Port: 443, Deny: func(string) { r.denied.Add(1) }, Dial: func(ctx context.Context) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "tcp", server.Listener.Addr().String())

@@ -1,0 +1,117 @@
+package e2e
+
+import (
+	"embed"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/template"
+	"github.com/kilnvm/kiln/internal/testenv"
+)
+
+// The scripts are embedded, since the lab has no checkout.
+//
+//go:embed testdata/sdk/*.py testdata/sdk/*.mjs
+var sdkScripts embed.FS
+
+// sdkFolder returns where test/sdk/install.sh has put E2B's SDKs.
+func sdkFolder(t testing.TB) string {
+	t.Helper()
+	testenv.Guests(t)
+	folder := os.Getenv("KILN_TEST_SDK")
+	if folder == "" {
+		t.Skip("needs E2B's SDKs: run `make test-sdk`")
+	}
+	return folder
+}
+
+// sdk runs a shell command among the scripts, set up as a user would, and returns its output.
+func (n *testNode) sdk(t testing.TB, command string) string {
+	t.Helper()
+	folder, dir := sdkFolder(t), t.TempDir()
+	check(t, os.CopyFS(dir, must(fs.Sub(sdkScripts, "testdata/sdk"))(t)))
+	check(t, os.Symlink(filepath.Join(folder, "node_modules"), filepath.Join(dir, "node_modules")))
+	cmd := exec.CommandContext(t.Context(), "sh", "-ec", `variables=$(kiln env); eval "$variables"; `+command)
+	cmd.Dir, cmd.Env = dir, []string{
+		"KILN_URL=" + n.url, "KILN_API_KEY=" + n.key, "HOME=" + dir, "TMPDIR=" + dir, "NO_UPDATE_NOTIFIER=1", "NO_COLOR=1",
+		fmt.Sprintf("PATH=%s/bin:%[1]s/node_modules/.bin:%s:/usr/bin:/bin", folder, filepath.Dir(n.bin)),
+	}
+	output, err := cmd.CombinedOutput()
+	if t.Logf("$ %s\n%s", command, output); err != nil {
+		t.Fatal(err)
+	}
+	return string(output)
+}
+
+const unittest = "python -m unittest -v "
+
+func TestE2BPythonSDK(t *testing.T) {
+	sdkFolder(t)
+	withBase(t).sdk(t, unittest+"test_sandbox test_refusals test_template")
+}
+
+func TestE2BJavaScriptSDK(t *testing.T) {
+	sdkFolder(t)
+	withBase(t).sdk(t, "node --test sandbox.test.mjs")
+}
+
+func TestE2BCommandLine(t *testing.T) {
+	sdkFolder(t)
+	n := withBase(t)
+	b := n.own(t, api.Sandbox{ID: strings.TrimSpace(n.sdk(t, "e2b sandbox create base --detach"))})
+	equal(t, "the template", b.get().Template, "base")
+	wantText(t, n.sdk(t, "e2b sandbox list"), b.ID)
+	wantText(t, n.sdk(t, "e2b template list"), "base")
+	wantText(t, n.sdk(t, "e2b sandbox exec "+b.ID+" 'echo $((6 * 7))'"), "42")
+	wantText(t, n.sdk(t, "e2b sandbox logs "+b.ID), "echo $((6 * 7))")
+	n.sdk(t, "e2b sandbox kill "+b.ID)
+	wantError(t, failure(n.GetSandbox(t.Context(), b.ID)), api.CodeSandboxNotFound)
+}
+
+func TestE2BCodeInterpreter(t *testing.T) {
+	sdkFolder(t)
+	n := shared(t)
+	build := n.command(t.Context(), "template", "code-interpreter")
+	build.Stdout, build.Stderr = t.Output(), t.Output()
+	check(t, build.Run())
+	n.sdk(t, unittest+"test_interpreter")
+	n.sdk(t, "node --test interpreter.test.mjs")
+}
+
+func (n *testNode) bakeBase(t testing.TB) {
+	t.Helper()
+	image := must(template.BaseImage(t.Context(), template.BaseOptions{}))(t)
+	must(n.bake(t, api.BuildRequest{Name: "base", Size: api.Size{MemoryBytes: 256 << 20}}, image))(t)
+}
+
+func TestE2BNetworkRulesAndSecrets(t *testing.T) {
+	sdkFolder(t)
+	w, token := newWorld(t), madeUpToken()
+	site := startTokenSite(t, w, token)
+	n := w.newNode(t, fmt.Sprintf("[secrets]\nca_file = %q\n", site.caFile))
+	n.start(t)
+	n.bakeBase(t)
+	n.sdk(t, "SITE_TOKEN="+token+" "+unittest+"test_network")
+	if strings.Contains(n.log(), token) {
+		t.Error("the node's log has the secret")
+	}
+}
+
+// The node that the SDKs call is cordoned, so it never has their sandboxes.
+func TestFleetServesE2BThroughAnotherNode(t *testing.T) {
+	longFleetTest(t)
+	sdkFolder(t)
+	f := newFleet(t, "", "")
+	f.start(t)
+	f.b.bakeBase(t)
+	f.a.cli(t, "cluster", "cordon", f.a.id)
+	equal(t, "the node of a new sandbox", f.a.create(t, api.CreateRequest{Template: "base"}).Node, f.b.id)
+	f.a.sdk(t, unittest+"test_sandbox")
+	f.a.sdk(t, "node --test sandbox.test.mjs")
+}

@@ -1,0 +1,46 @@
+// A sandbox's life through the JavaScript SDK.
+import assert from 'node:assert/strict'
+import { mkdtempSync, writeFileSync } from 'node:fs'
+import { tmpdir } from 'node:os'
+import test from 'node:test'
+import { CommandExitError, Sandbox, SandboxError, Template } from 'e2b'
+
+// An emulated guest is slow.
+const slow = { timeoutMs: 3_600_000, requestTimeoutMs: 900_000 }
+
+test('commands, files, a pause and a fork', async (t) => {
+  const box = await Sandbox.create({ ...slow, metadata: { 'a b': 'js&%' }, envs: { WHO: 'js' } })
+  t.after(() => box.kill())
+  assert.equal((await box.commands.run('echo $WHO', slow)).stdout, 'js\n')
+  await assert.rejects(box.commands.run('exit 3', slow), CommandExitError)
+  await box.files.write([{ path: 'd/one', data: '1' }, { path: 'd/two', data: new Blob(['2']).stream() }])
+  assert.equal(await (await fetch(await box.downloadUrl('d/two'))).text(), '2')
+  const expired = await fetch(await box.downloadUrl('d/two', { useSignatureExpiration: -10 }))
+  assert.deepEqual(await expired.json(), { code: 401, message: 'signature is already expired' })
+
+  const { pid } = await box.commands.run('read word; echo got $word', { background: true, stdin: true, timeoutMs: 0 })
+  assert.deepEqual([await box.pause(), await box.pause(), await box.isRunning()], [true, false, false])
+  const listed = await Sandbox.list({ query: { metadata: { 'a b': 'js&%' } } }).nextItems()
+  assert.deepEqual(listed.map((s) => [s.sandboxId, s.state]), [[box.sandboxId, 'paused']])
+  await box.connect(slow)
+  const [child] = await box.fork(slow)
+  t.after(() => child.kill())
+  const reader = await child.commands.connect(pid, slow)
+  await child.commands.sendStdin(pid, 'it\n')
+  assert.equal((await reader.wait()).stdout, 'got it\n')
+  assert.deepEqual([await child.kill(), await child.kill(), await child.isRunning()], [true, false, false])
+})
+
+test('what is not offered is refused', async () => {
+  await assert.rejects(Sandbox.create('base', { mcp: { duckduckgo: {} } }), (e) => e instanceof SandboxError && /does not offer/.test(e.message))
+})
+
+test('a template', async (t) => {
+  const fileContextPath = mkdtempSync(tmpdir() + '/context-')
+  writeFileSync(fileContextPath + '/note.txt', 'copied')
+  const recipe = Template({ fileContextPath }).fromTemplate('base').copy('*.txt', '/srv/')
+  await Template.build(recipe, 'sdk-js:v1', { cpuCount: 1, memoryMB: 256, requestTimeoutMs: slow.requestTimeoutMs })
+  const box = await Sandbox.create('sdk-js:v1', slow)
+  t.after(() => box.kill())
+  assert.equal(await box.files.read('/srv/note.txt'), 'copied')
+})

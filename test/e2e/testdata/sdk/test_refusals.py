@@ -1,0 +1,28 @@
+"""What Kiln does not offer is an error in the SDK's own terms, and makes no sandbox."""
+
+import e2b
+from common import Case
+from e2b import Sandbox, Volume
+
+
+class Refusals(Case):
+    def test_options(self):
+        before = len(Sandbox.list().next_items())
+        for word, options in {
+            "mcp": {"mcp": {"duckduckgo": {}}},
+            "iam": {"iam": {"tokens": {"t": {"audience": "a", "token_type": "JWT-SVID"}}}},
+            "volumes": {"volume_mounts": {"/mnt": "v"}},
+            "httpsPorts": {"network": {"https_ports": [8443]}},
+            "proxy": {"network": {"egress_proxy": {"address": "proxy.test:1080"}}},
+            "denyOut": {"network": {"allow_out": ["example.test"]}},
+            "no template": {"template": "absent"},
+        }.items():
+            with self.subTest(word), self.assertRaisesRegex(e2b.SandboxException, word):
+                self.create(**options)
+        self.assertEqual(len(Sandbox.list().next_items()), before)
+
+    def test_volumes_and_keys(self):
+        with self.assertRaisesRegex(e2b.VolumeException, "does not offer volumes"):
+            Volume.create("v")
+        with self.assertRaises(e2b.AuthenticationException):
+            Sandbox.create(api_key="e2b_" + "0" * 40)
