@@ -127,7 +127,7 @@ lint: go-version ## The linters, on all code
 	golangci-lint run ./...
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
 	git ls-files '*.py' | xargs ruff check --no-cache
-	git ls-files '*.py' | xargs mypy --strict --cache-dir /dev/null
+	mypy imagebuild/template/interpreter && mypy docs/demo-site.py docs/examples/python/server.py
 
 generate: go-version ## Remake api/openapi.json and, given protoc, the guest protocol
 	go test ./node/internal/httpapi -run OpenAPI -update

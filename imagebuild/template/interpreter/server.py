@@ -7,6 +7,7 @@ no token: it listens on the loopback, and the node guards the port.
 import asyncio
 import json
 import os
+import signal
 import sys
 import uuid
 from typing import Any
@@ -149,4 +150,6 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
+    # Were it ignored here, no context could be interrupted.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     asyncio.run(main())
