@@ -7,10 +7,11 @@ cache := $(or $(KILN_CACHE_DIR),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kiln)
 export PATH := $(PATH):$(cache)/tools/bin
 
 need := go run ./internal/doctor/needs
+with_sdks := KILN_TEST_SDK=$(cache)/sdk
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
-.PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet
+.PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet sdks test-sdk test-sdk-lab
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -45,14 +46,17 @@ test: go-version ## The quick tests, with real guests
 	@$(MAKE) --no-print-directory build
 	$(with_guests) go test -timeout 30m ./...
 
-test-all: build ## Also the slow suites, and those with a real registry, S3 and Vault
+sdks:
+	@test/sdk/install.sh $(cache)/sdk
+
+test-all: build sdks ## Also the slow suites, and those with a real registry, S3, Vault and E2B's SDKs
 	@$(need) test-all
 	@test/tools.sh $(cache)/tools weed vault
 	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going $(shares)
 
 # The end-to-end suite runs one guest at a time, so two shares of it fit side by side.
 shares := share-e2e-rest share-e2e-a share-packages share-race
-slow_tests := $(with_guests) KILN_TEST_SLOW=1 go test -timeout 60m
+slow_tests := $(with_guests) $(with_sdks) KILN_TEST_SLOW=1 go test -timeout 60m
 .PHONY: $(shares)
 share-e2e-a:
 	$(slow_tests) -run '^TestA' ./test/e2e
@@ -63,10 +67,17 @@ share-packages:
 share-race:
 	CGO_ENABLED=1 $(slow_tests) -race -run 'Concurrent' ./test/e2e ./node/...
 
-test-fleet: build ## Fleets of real nodes under partitions, deaths and outages, as root; RUN=regexp
+test-fleet: build sdks ## Fleets of real nodes under partitions, deaths and outages, as root; RUN=regexp
 	@$(need) test-all
 	@test/tools.sh $(cache)/tools weed
 	KILN_TEST_FLEET=1 $(slow_tests) -v -run '^TestFleet.*$(RUN)' ./test/e2e
+
+test-sdk: build sdks ## Only those with E2B's SDKs
+	@$(need) test-all
+	$(slow_tests) -v -run '^TestE2B' ./test/e2e
+
+test-sdk-lab: sdks ## The same on Firecracker
+	$(with_sdks) $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),E2B)'
 
 test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp picks tests
 	@$(need) test-all lab

@@ -126,16 +126,20 @@ func (t target) refuse(w http.ResponseWriter, p *api.Error) {
 		refuse(w, p)
 		return
 	}
-	status, message := p.Status, p.Detail
+	status, answer := p.Status, map[string]any{"message": p.Detail}
+	reword := func(message string) {
+		status, answer = http.StatusBadGateway, map[string]any{"message": message, "sandboxId": t.id, "detail": p.Detail}
+	}
 	switch p.Code {
 	case api.CodeUnauthorized, api.CodeSandboxNotFound, api.CodeSandboxPaused, api.CodeSandboxFailed:
 		if !t.signed || p.Code != api.CodeUnauthorized {
-			status, message = http.StatusBadGateway, "The sandbox was not found: "+p.Detail
+			reword("The sandbox was not found")
 		}
 	case api.CodePortClosed:
-		message = "The sandbox is running but port is not open"
+		reword("The sandbox is running but port is not open")
 	}
+	answer["code"] = status
 	markAsOwn(w.Header(), p, "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(map[string]any{"code": status, "message": message})
+	_ = json.NewEncoder(w).Encode(answer)
 }
