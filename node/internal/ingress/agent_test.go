@@ -3,9 +3,12 @@ package ingress
 import (
 	"crypto/sha256"
 	"encoding/base64"
+	"errors"
+	"io"
 	"net/http"
 	"net/url"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -75,4 +78,20 @@ func TestSearchesThatFindNothingAreBounded(t *testing.T) {
 		}
 	}
 	t.Error("no search was refused")
+}
+
+func TestAnAnswerThatBreaksOffResetsTheClient(t *testing.T) {
+	begun := make(chan struct{})
+	r := newRig(t, func(w http.ResponseWriter, _ *http.Request) {
+		_ = http.NewResponseController(w).Flush()
+		<-begun
+		panic(http.ErrAbortHandler)
+	})
+	response, err := r.Client().Do(r.request(t, "/", byHeader...))
+	close(begun)
+	must(t, err)
+	defer response.Body.Close()
+	if _, err := io.ReadAll(response.Body); !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("the client's read ended with %v", err)
+	}
 }

@@ -60,7 +60,18 @@ func Pass(w http.ResponseWriter, r *http.Request, rules Rules) (failure error) {
 			}
 		},
 	}
+	// The proxy panics if the answer breaks off. The server would then close the connection
+	// in good order, which some clients take for a malformed answer and not for a lost one.
+	broken := true
+	defer func() {
+		if broken && r.ProtoMajor == 1 {
+			if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
+				duplex.Reset(conn)
+			}
+		}
+	}()
 	proxy.ServeHTTP(client, r)
+	broken = false
 	return failure
 }
 
