@@ -63,7 +63,7 @@ func readSecureBoot(keyFile, certificateFile string) (map[string][]byte, error) 
 	if _, ok := pair.PrivateKey.(*rsa.PrivateKey); !ok {
 		return nil, fmt.Errorf("%s is not an RSA key, which is all that firmware knows", keyFile)
 	}
-	return map[string][]byte{"secure-boot.key": key, "secure-boot.crt": certificate, "secure-boot.der": pair.Certificate[0]}, nil
+	return map[string][]byte{"secure-boot.key": key, "secure-boot.crt": certificate}, nil
 }
 
 // findParts locates, fetches or builds what goes in beside Debian.
