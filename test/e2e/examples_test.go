@@ -93,13 +93,14 @@ func TestExamples(t *testing.T) {
 	n.show(t, "template", "base")
 
 	exercises := map[string]func(*testing.T, *testNode, *world){"python": pythonHasImported, "node": nodeIsListening, "docker": dockerRunsContainers}
-	for _, entry := range must(os.ReadDir(filepath.Join("..", "..", "docs", "examples")))(t) {
-		t.Run(entry.Name(), func(t *testing.T) {
-			if exercises[entry.Name()] == nil {
+	for _, dockerfile := range must(filepath.Glob("../../docs/examples/*/Dockerfile"))(t) {
+		name := filepath.Base(filepath.Dir(dockerfile))
+		t.Run(name, func(t *testing.T) {
+			if exercises[name] == nil {
 				t.Fatal("no test exercises this example")
 			}
-			n.buildExample(t, entry.Name())
-			exercises[entry.Name()](t, n, w)
+			n.buildExample(t, name)
+			exercises[name](t, n, w)
 		})
 	}
 }
