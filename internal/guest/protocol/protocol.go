@@ -14,7 +14,7 @@ const Port = 49983
 // with the template, before there were any.
 const EnvSocket = "@kiln/env"
 
-// IDVariable, if a sandbox has it, holds its host name, and so is right in a fork too.
+// IDVariable holds the host name in a sandbox that has it, and so is right in a fork too.
 const IDVariable = "E2B_SANDBOX_ID"
 
 // TokenHeader carries the access token. Until the first Wake there is none.

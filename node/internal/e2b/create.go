@@ -73,7 +73,7 @@ func (n newSandbox) translate(defaultTimeout int64) (r api.CreateRequest, err er
 	if r.Ingress, err = n.Network.ingress(); err != nil {
 		return r, err
 	}
-	if r.Egress, r.HeaderRules, err = n.Network.outbound.translate(n.AllowInternetAccess); err != nil {
+	if r.Egress, r.HeaderRules, err = n.Network.translate(n.AllowInternetAccess); err != nil {
 		return r, err
 	}
 	template, _ := splitRef(r.Template)

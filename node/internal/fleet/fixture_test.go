@@ -232,7 +232,8 @@ func (n sandboxes) Get(_ context.Context, tenant, id string) (api.Sandbox, error
 	if !n.Has(id) {
 		n.world.lookups.Add(1)
 	}
-	for _, r := range n.world.find(func(r *record) bool { return r.ID == id && r.Tenant == tenant }) {
+	if found := n.world.find(func(r *record) bool { return r.ID == id && r.Tenant == tenant }); len(found) > 0 {
+		r := found[0]
 		if !n.up(r.Node) && r.State == api.StateRunning {
 			r.State = api.StateUnavailable
 		}
@@ -266,7 +267,8 @@ func (n sandboxes) CreateWithin(ctx context.Context, tenant string, request api.
 			return s, err
 		}
 		defer unlock()
-		for _, r := range n.world.find(func(r *record) bool { return r.Node == n.self && r.Tenant == tenant && r.request.IdempotencyKey == key }) {
+		if made := n.world.find(func(r *record) bool { return r.Node == n.self && r.Tenant == tenant && r.request.IdempotencyKey == key }); len(made) > 0 {
+			r := made[0]
 			if !reflect.DeepEqual(r.request, request) {
 				return s, api.Errorf(api.CodeIdempotencyMismatch, "another request")
 			}

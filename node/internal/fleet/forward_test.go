@@ -26,7 +26,7 @@ func (n *node) send(t *testing.T, path string, body io.Reader, headers ...string
 	for pair := range slices.Chunk(headers, 2) {
 		request.Header.Set(pair[0], pair[1])
 	}
-	response, err := http.DefaultTransport.RoundTrip(request) //nolint:bodyclose // by the cleanup
+	response, err := http.DefaultTransport.RoundTrip(request)
 	check(t, err)
 	t.Cleanup(func() { _ = response.Body.Close() })
 	return response
