@@ -195,7 +195,9 @@ func TestIngress(t *testing.T) {
 		}
 		wantError(t, failure(s.visit(closedPort, "/")), api.CodePortClosed, "8010")
 		wantError(t, failure(n.Dial(t.Context(), s.ID, closedPort)), api.CodePortClosed, "8010")
-		wantError(t, failure(s.visit(49983, "/health")), api.CodePortClosed) // the agent is not the workload's
+		// The agent is not the workload's, and has a token of its own.
+		wantError(t, failure(s.visit(api.AgentPort, "/health")), api.CodeUnauthorized)
+		wantError(t, failure(n.Dial(t.Context(), s.ID, api.AgentPort)), api.CodePortClosed)
 		wantError(t, failure(s.visit(echoesBytes, "/")), api.CodeGuestError, "8007")
 		wantError(t, failure(n.Dial(t.Context(), s.ID, 0)), api.CodeInvalidRequest, "1 to 65535")
 		wantError(t, failure(n.Dial(t.Context(), "absent", 80)), api.CodeSandboxNotFound)

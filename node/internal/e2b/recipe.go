@@ -180,12 +180,24 @@ func (s *script) runAs(user, command string) error {
 	return checkUser(user)
 }
 
+// createUser adds the user $0 with the image's own tools, or by hand if it has none.
+const createUser = `case $0 in *[!0-9]*) ;; *) exit ;; esac
+id "$0" >/dev/null 2>&1 && exit
+command -v useradd >/dev/null && exec useradd --create-home --shell /bin/bash "$0"
+command -v adduser >/dev/null && exec adduser -D "$0"
+set -e
+n=1000
+while grep -qs "^[^:]*:[^:]*:$n:" /etc/passwd /etc/group; do n=$((n + 1)); done
+echo "$0:x:$n:$n::/home/$0:/bin/sh" >>/etc/passwd
+echo "$0:x:$n:" >>/etc/group
+mkdir -p "/home/$0"
+chown "$n:$n" "/home/$0"`
+
 // become makes the user if the image lacks it.
 func (s *script) become(user string) error {
-	const create = `case $0 in *[!0-9]*) id "$0" >/dev/null 2>&1 || useradd --create-home --shell /bin/bash "$0" || adduser -D "$0" ;; esac`
 	if account, _, _ := strings.Cut(user, ":"); user != s.user && account != "root" {
 		s.add("USER root")
-		s.add("RUN %s", words("/bin/sh", "-c", create, account))
+		s.add("RUN %s", words("/bin/sh", "-c", createUser, account))
 	}
 	s.user = user
 	s.add("USER %s", user)
