@@ -11,7 +11,7 @@ with_sdks := KILN_TEST_SDK=$(cache)/sdk
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
-.PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet sdks test-sdk test-sdk-lab
+.PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet sdks test-sdk test-sdk-lab fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -120,6 +120,9 @@ test-examples: build ## Build and try docs/examples; compiles the tuned kernel i
 test-huge: go-version ## Convert a 20 GiB image; needs 41 GiB of disk
 	@$(need) run
 	KILN_TEST_HUGE=1 go test -v -timeout 60m -run Huge ./rootfs
+
+fuzz: go-version ## Fuzz each parser for a minute, or for TIME=10m; RUN=regexp picks
+	test/fuzz.sh '$(or $(RUN),.)' '$(or $(TIME),1m)'
 
 bench: build ## kiln bench beside its baselines, and the other benchmarks, on QEMU; RUN=regexp picks
 	@$(need) test-all

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/testenv"
 )
 
 func templates(prefix string, count int) (keys []string) {
@@ -166,27 +167,12 @@ func TestDamagedGossipDoesNoHarm(t *testing.T) {
 	for range 100 {
 		c := offline(t)
 		for range 200 {
-			data := slices.Clone(whole[random.IntN(len(whole))])
-			for range random.IntN(4) {
-				switch at := random.IntN(len(data)); random.IntN(4) {
-				case 0:
-					data[at] = byte(random.Uint32())
-				case 1:
-					data = data[:at+1]
-				case 2:
-					data = slices.Insert(data, at, slices.Repeat([]byte{0xff}, random.IntN(11))...)
-				case 3:
-					data = append(data, data[at:]...)
-				}
-			}
-			hear(t, c, data)
+			hear(t, c, testenv.Damage(random, whole[random.IntN(len(whole))]))
 		}
 	}
 }
 
 func FuzzGossip(f *testing.F) {
-	for _, message := range append(messages(), nil) {
-		f.Add(message)
-	}
+	testenv.Seed(f, append(messages(), nil)...)
 	f.Fuzz(func(t *testing.T, data []byte) { hear(t, offline(t), data) })
 }

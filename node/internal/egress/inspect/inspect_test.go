@@ -14,7 +14,7 @@ import (
 	"golang.org/x/net/http2/hpack"
 )
 
-func hello(t *testing.T, name string) string {
+func hello(t testing.TB, name string) string {
 	near, far := net.Pipe()
 	defer far.Close()
 	go func() { _ = tls.Client(near, &tls.Config{ServerName: name}).Handshake() }()

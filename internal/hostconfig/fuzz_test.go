@@ -1,0 +1,47 @@
+package hostconfig
+
+import (
+	"maps"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/kilnvm/kiln/internal/testenv"
+)
+
+var unitLine = regexp.MustCompile(`^(|\[[A-Za-z0-9]+\]|[A-Za-z0-9]+=[ -\[\]-~]*)$`)
+
+// What passes the check can be rendered, stays in its folders, and adds no line of its
+// own to systemd's files.
+func FuzzConfig(f *testing.F) {
+	testenv.Seed(f, rack, key+"[node.ingress]\nlisten = \"[::1]:80\"\n")
+	f.Fuzz(func(t *testing.T, text string) {
+		r, err := Parse("host.toml", []byte(text), nil)
+		if err != nil {
+			if !strings.HasPrefix(err.Error(), "host.toml") {
+				t.Errorf("the error does not name the file: %v", err)
+			}
+			return
+		}
+		for _, c := range append(slices.Collect(maps.Values(r.machines)), r.common) {
+			files, err := c.Render(nil)
+			if err != nil {
+				t.Fatal(err)
+			}
+			for name, content := range files {
+				switch {
+				case path.Dir(name) == NetworkDir || name == SocketFile || name == TimeFile:
+					for line := range strings.SplitSeq(content, "\n") {
+						if !unitLine.MatchString(line) {
+							t.Errorf("%s has the line %q", name, line)
+						}
+					}
+				case path.Dir(name) != FilesDir && path.Dir(name) != TLSDir && name != NodeFile && name != SSHKeysFile:
+					t.Errorf("it renders %q", name)
+				}
+			}
+		}
+	})
+}
