@@ -11,7 +11,7 @@ with_sdks := KILN_TEST_SDK=$(cache)/sdk
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
-.PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet sdks test-sdk test-sdk-lab fuzz
+.PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet sdks test-sdk test-sdk-lab fuzz soak soak-lab test-api
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -103,6 +103,19 @@ test-soak: build ## The tests that repeat, at their full counts, on QEMU
 
 test-soak-lab: ## The same on Firecracker
 	KILN_TEST_SOAK=1 $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),$(soaked))'
+
+soak: build ## An hour of mixed work, with kills of the node and of VMMs; TIME=10m shortens it
+	@$(need) test
+	$(with_guests) KILN_TEST_ENDURE=$(or $(TIME),1h) go test -v -timeout 0 -run '^TestEndurance$$' ./test/e2e
+
+soak-lab: ## The same on Firecracker, for 30 minutes
+	KILN_TEST_ENDURE=$(or $(TIME),30m) $(MAKE) --no-print-directory test-lab RUN=TestEndurance
+
+test-api: build sdks ## Have Schemathesis try every route of the OpenAPI document, as root
+	@$(need) test-all
+	@$(cache)/sdk/bin/python -m venv $(cache)/schemathesis
+	@$(cache)/schemathesis/bin/pip install --quiet schemathesis==4.32.5
+	KILN_TEST_SCHEMATHESIS=$(cache)/schemathesis/bin/st $(slow_tests) -v -run Schemathesis ./test/e2e
 
 test-buildah: build ## Compare what some 30 Dockerfiles give with what buildah makes of them
 	@$(need) test-all

@@ -6,6 +6,7 @@ import (
 	"net/http"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
@@ -21,6 +22,7 @@ type Registry struct {
 // New returns a registry in which nothing has happened yet.
 func New() *Registry {
 	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	histogram := func(name, help string, labels ...string) *prometheus.HistogramVec {
 		return promauto.With(registry).NewHistogramVec(prometheus.HistogramOpts{
 			Namespace: "kiln", Name: name, Help: help, Buckets: prometheus.ExponentialBuckets(0.00025, 2, 18),
