@@ -119,6 +119,20 @@ exit 7
 	}
 }
 
+// The race that loses an interrupt cannot be brought about at will, so this shows that
+// the remedy is at work whatever the lab is doing.
+func TestTheLabKeepsBeingInterrupted(t *testing.T) {
+	testenv.Slow(t)
+	const script = `mkdir debug; mount -t debugfs none debug
+received() { sed -n 's/^bytes_received: //p' debug/virtio-ports/vport*p3; }
+want=$(($(received) + 3))
+until [ "$(received)" -ge $want ]; do sleep 1; done`
+	var stderr bytes.Buffer
+	if code, err := run(t.Context(), []string{"--timeout", "5m", "--", "sh", "-ec", script}, io.Discard, &stderr); code != 0 || err != nil {
+		t.Errorf("got code %d, %v: %s", code, err, &stderr)
+	}
+}
+
 func TestLabFailureIsAnError(t *testing.T) {
 	testenv.Slow(t)
 	for _, c := range []struct {

@@ -35,6 +35,7 @@ func (m *machine) watch(ctx context.Context, j *job, stdout, stderr io.Writer) (
 		_, _ = io.Copy(w, m.console)
 	}()
 
+	go nudge(m.pulse)
 	code, err := m.await(ctx, j, stdout, stderr)
 	// Nothing in the lab is kept, so it needs no orderly shutdown. The group
 	// is ours until Wait.
@@ -46,6 +47,18 @@ func (m *machine) watch(ctx context.Context, j *job, stdout, stderr io.Writer) (
 	_ = m.console.SetReadDeadline(time.Now().Add(5 * time.Second))
 	<-consoleDone
 	return 0, fmt.Errorf("%w; the console's last lines:\n%s", err, &console)
+}
+
+// nudge interrupts the lab each second, until the stream is closed. At every nested
+// VM exit, QEMU 10.0 rewrites the processor's pending requests without a lock, and may
+// drop one that arrives just then. If that was the one-shot timer's, the lab stands
+// still until some other interrupt has the APIC ask again.
+func nudge(stream io.Writer) {
+	for range time.Tick(time.Second) {
+		if _, err := stream.Write([]byte{'\n'}); err != nil {
+			return
+		}
+	}
 }
 
 func (m *machine) await(ctx context.Context, j *job, stdout, stderr io.Writer) (int, error) {
