@@ -55,13 +55,15 @@ test-all: build sdks ## Also the slow suites, and those with a real registry, S3
 	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going $(shares)
 
 # The end-to-end suite runs one guest at a time, so two shares of it fit side by side.
-shares := share-e2e-rest share-e2e-a share-packages share-race
+shares := share-e2e-rest share-e2e-sdk share-e2e-a share-packages share-race
 slow_tests := $(with_guests) $(with_sdks) KILN_TEST_SLOW=1 go test -timeout 60m
 .PHONY: $(shares)
 share-e2e-a:
 	$(slow_tests) -run '^TestA' ./test/e2e
+share-e2e-sdk:
+	$(slow_tests) -run '^TestE2B' ./test/e2e
 share-e2e-rest:
-	$(slow_tests) -skip '^TestA' ./test/e2e
+	$(slow_tests) -skip '^Test(A|E2B)' ./test/e2e
 share-packages:
 	$(slow_tests) $$(go list ./... | grep -v '/test/e2e$$')
 share-race:
