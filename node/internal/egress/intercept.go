@@ -28,7 +28,7 @@ func (s *stream) intercepted() (policy.Destination, bool) {
 }
 
 func (s *stream) intercept(to policy.Destination) error {
-	s.hangUp(0)
+	s.hangUp()
 	s.mu.Lock()
 	s.admitted, s.guarded = nil, true // the interceptor checks each request
 	s.mu.Unlock()

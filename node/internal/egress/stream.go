@@ -35,6 +35,7 @@ type stream struct {
 	passed  int              // how much of the opening the server has
 
 	server   *net.TCPConn  // nil until it is dialled
+	asked    bool          // it has been sent something
 	answered chan struct{} // closed when the server has spoken, or never will
 	switched bool          // its first words were HTTP's 101
 	drained  chan struct{} // closed when nothing more is copied to the guest
@@ -186,16 +187,22 @@ func (s *stream) copyToGuest() error {
 	return splice(s.conn, s.server, s.received, s.paceReceived)
 }
 
-// hangUp leaves the server, which has grace to finish its answers, and keeps the
-// guest's side open.
-func (s *stream) hangUp(grace time.Duration) {
-	if s.server != nil {
-		s.leaving.Store(true)
-		_ = s.server.SetReadDeadline(time.Now().Add(grace))
-		_ = s.server.CloseWrite()
-		<-s.drained
-		_ = s.server.Close()
+// hangUp leaves the server, and keeps the guest's side open. A server that was sent
+// something has a while to finish its answers. Any other is no longer heard, since it may
+// reply to the hang-up itself, as OpenSSL does with an alert.
+func (s *stream) hangUp() {
+	if s.server == nil {
+		return
 	}
+	s.leaving.Store(true)
+	if s.asked {
+		_ = s.server.SetReadDeadline(time.Now().Add(refuseAfter))
+		_ = s.server.CloseWrite()
+	} else {
+		_ = s.server.SetReadDeadline(time.Now())
+	}
+	<-s.drained
+	_ = s.server.Close()
 }
 
 // relay copies to the server until both sides have ended.
@@ -249,6 +256,7 @@ func (w *serverWriter) Write(p []byte) (int, error) {
 		return 0, err
 	}
 	n, err := w.server.Write(p[skipped:])
+	w.asked = w.asked || n > 0
 	return skipped + n, err
 }
 
@@ -272,7 +280,7 @@ func (s *stream) explain(err error) bool {
 		return false
 	}
 	_ = s.conn.SetDeadline(time.Now().Add(2 * refuseAfter))
-	s.hangUp(refuseAfter)
+	s.hangUp()
 	if _, err = io.WriteString(s.conn, message); err == nil {
 		// Closing with bytes unread would reset the connection, and lose the message.
 		_ = s.conn.CloseWrite()
