@@ -82,7 +82,7 @@ test-sdk-lab: sdks ## The same on Firecracker
 	$(with_sdks) $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),E2B)'
 
 test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp picks tests
-	@$(need) test-all lab
+	@$(need) test-all
 	go run ./test/onfirecracker -run '$(or $(RUN),.)' -skip '$(or $(SKIP),^$$)'
 
 # What depends most on the VMM, and is quick in the lab.
@@ -144,7 +144,7 @@ bench: build ## kiln bench beside its baselines, and the other benchmarks, on QE
 	$(with_guests) go test -run '^$$' -bench '$(or $(RUN),.)' -benchtime 5x -timeout 2h -p 1 ./test/bench ./test/e2e
 
 bench-lab: go-version ## The end-to-end benchmarks on Firecracker
-	@$(need) test-all lab
+	@$(need) test-all
 	go run ./test/onfirecracker -bench '$(or $(RUN),.)'
 
 lint: go-version ## The linters, on all code

@@ -41,7 +41,7 @@ var needs = map[Need]struct {
 	NeedBase:        {packages: []string{"ca-certificates", "fakeroot", "mmdebstrap", "uidmap"}},
 	NeedKernel:      {packages: []string{"bc", "bison", "flex", "gcc", "libc6-dev", "libelf-dev", "make", "xz-utils"}},
 	NeedTest:        {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "busybox-static", "libcap2-bin", "musl"}},
-	NeedTestAll:     {includes: []Need{NeedTest}, packages: []string{"attr", "buildah", "bzip2", "docker-registry", "gcc", "libc6-dev", "umoci", "xz-utils"}},
+	NeedTestAll:     {includes: []Need{NeedTest, NeedLab}, packages: []string{"attr", "buildah", "bzip2", "docker-registry", "gcc", "libc6-dev", "umoci", "xz-utils"}},
 	NeedLab:         {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "xfsprogs"}},
 	NeedTestHost:    {includes: []Need{NeedBase, NeedKernel}, packages: []string{"busybox-static", "openssl", "swtpm", "zstd"}},
 	NeedTestInstall: {includes: []Need{NeedTest, NeedLab}, packages: []string{"genisoimage", "openssh-client", "packer", "qemu-utils"}},
