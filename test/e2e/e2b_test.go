@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"crypto/x509"
 	"embed"
 	"fmt"
 	"io/fs"
@@ -32,7 +33,7 @@ func sdkFolder(t testing.TB) string {
 }
 
 // sdk runs a shell command among the scripts, set up as a user would, and returns its output.
-func (n *testNode) sdk(t testing.TB, command string) string {
+func (n *testNode) sdk(t testing.TB, command string, env ...string) string {
 	t.Helper()
 	folder, dir := sdkFolder(t), t.TempDir()
 	check(t, os.CopyFS(dir, must(fs.Sub(sdkScripts, "testdata/sdk"))(t)))
@@ -42,6 +43,7 @@ func (n *testNode) sdk(t testing.TB, command string) string {
 		"KILN_URL=" + n.url, "KILN_API_KEY=" + n.key, "HOME=" + dir, "TMPDIR=" + dir, "NO_UPDATE_NOTIFIER=1", "NO_COLOR=1",
 		fmt.Sprintf("PATH=%s/bin:%[1]s/node_modules/.bin:%s:/usr/bin:/bin", folder, filepath.Dir(n.bin)),
 	}
+	cmd.Env = append(cmd.Env, env...)
 	output, err := cmd.CombinedOutput()
 	if t.Logf("$ %s\n%s", command, output); err != nil {
 		t.Fatal(err)
@@ -88,6 +90,19 @@ func (n *testNode) bakeBase(t testing.TB) {
 	t.Helper()
 	image := must(template.BaseImage(t.Context(), template.BaseOptions{}))(t)
 	must(n.bake(t, api.BuildRequest{Name: "base", Size: api.Size{MemoryBytes: 256 << 20}}, image))(t)
+}
+
+func TestE2BWithAPrivateCA(t *testing.T) {
+	sdkFolder(t)
+	n := newNode(t, "")
+	certificate, _ := n.startWithTLS(t, x509.NewCertPool())
+	n.bakeBase(t)
+	wantText(t, n.sdk(t, `SSL_CERT_FILE=$KILN_CA_FILE python -c 'import e2b
+with e2b.Sandbox.create(request_timeout=900) as box: print(box.commands.run("echo $((6 * 7))", timeout=900).stdout)'
+		node --input-type=module -e 'import { Sandbox } from "e2b"
+const box = await Sandbox.create({ requestTimeoutMs: 900000 })
+console.log((await box.commands.run("echo $((6 * 9))", { timeoutMs: 900000 })).stdout)
+await box.kill()'`, "KILN_CA_FILE="+certificate), "42\n", "54\n")
 }
 
 func TestE2BNetworkRulesAndSecrets(t *testing.T) {

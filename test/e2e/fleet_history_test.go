@@ -235,6 +235,7 @@ func TestFleetRunsNoSandboxTwice(t *testing.T) {
 
 	step("an outage of the store", func(t *testing.T) {
 		before, home := w.owner(opted), w.home(t, opted)
+		home.cli(t, "cluster", "prefetch", busybox) // a recovery needs no template, so its node may lack it
 		f.store(t).Down()
 		opted.via(t, home).awaitStill()
 		f.a.createOn(t, f.a, api.Lifecycle{}).delete()
