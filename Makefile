@@ -12,6 +12,7 @@ with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
 .PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet sdks test-sdk test-sdk-lab fuzz soak soak-lab test-api
+.PHONY: containment containment-lab containment-binary
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -112,6 +113,16 @@ soak: build ## An hour of mixed work, with kills of the node and of VMMs; TIME=1
 
 soak-lab: ## The same on Firecracker, for 30 minutes
 	KILN_TEST_ENDURE=$(or $(TIME),30m) $(MAKE) --no-print-directory test-lab RUN=TestEndurance
+
+containment: build containment-binary ## Try the node's guards from inside guests and as other tenants, as root; RUN=regexp picks families
+	@$(need) test
+	PATH="$(CURDIR)/bin:$$PATH" dist/kiln-containment -test.run 'TestContainment/$(RUN)'
+
+containment-lab: ## The same on Firecracker, with its jail
+	KILN_TEST_CONTAINMENT=1 $(MAKE) --no-print-directory test-lab RUN=TestContainment
+
+containment-binary: go-version ## Only build dist/kiln-containment, to run on another host
+	go test -c -ldflags='-s -w' -o dist/kiln-containment ./test/e2e
 
 test-api: build sdks ## Have Schemathesis try every route of the OpenAPI document, as root
 	@$(need) test-all

@@ -1,24 +1,50 @@
 package e2e
 
 import (
+	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/test/probe"
 )
 
 // scratch outlives single tests: it holds the programs and the shared node.
 var scratch string
 
+// TestMain also makes this program the containment suite's probe, or under the name
+// kiln-containment that suite alone.
 func TestMain(m *testing.M) {
+	if os.Args[0] == probe.Path {
+		probe.Main()
+	}
+	if filepath.Base(os.Args[0]) == "kiln-containment" {
+		if err := standAlone(); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			os.Exit(2)
+		}
+	}
 	if err := run(m); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
+}
+
+// standAlone aims the suite at the Kiln that this host has installed.
+func standAlone() error {
+	kiln, err := exec.LookPath("kiln")
+	if err != nil {
+		return errors.New("kiln is not on PATH; install Kiln, or add its folder")
+	}
+	return errors.Join(
+		os.Setenv("KILN_TEST_BIN", filepath.Dir(kiln)), os.Setenv("KILN_TEST_GUESTS", "1"), os.Setenv("KILN_TEST_CONTAINMENT", "1"),
+		flag.Set("test.run", "^TestContainment$"))
 }
 
 func run(m *testing.M) (err error) {

@@ -29,6 +29,26 @@ import (
 	"github.com/kilnvm/kiln/internal/debian/debiantest"
 )
 
+// A siteAuthority is a certificate that signs itself, and a file for those who trust it.
+type siteAuthority struct {
+	file        string
+	certificate tls.Certificate
+}
+
+func newSiteAuthority(t testing.TB, names ...string) siteAuthority {
+	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))(t)
+	self := &x509.Certificate{DNSNames: names, NotAfter: time.Now().Add(24 * time.Hour), IsCA: true, BasicConstraintsValid: true}
+	self.Subject.CommonName = "test site"
+	der := must(x509.CreateCertificate(rand.Reader, self, self, key.Public(), key))(t)
+	a := siteAuthority{filepath.Join(t.TempDir(), "ca.pem"), tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}}
+	check(t, os.WriteFile(a.file, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), 0o644))
+	return a
+}
+
+func (a siteAuthority) config() *tls.Config {
+	return &tls.Config{Certificates: []tls.Certificate{a.certificate}}
+}
+
 // A tokenSite is an HTTPS server for api.test and other.test, which share one address.
 // It logs every request, serves a repository each for git, pip and apt to whoever has
 // its token, and echoes what it is sent at /echo.
@@ -49,12 +69,8 @@ type siteRequest struct {
 
 func startTokenSite(t *testing.T, w *world, token string) *tokenSite {
 	dir := t.TempDir()
-	site := &tokenSite{caFile: filepath.Join(t.TempDir(), "ca.pem"), token: token}
-	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))(t)
-	self := &x509.Certificate{DNSNames: []string{"api.test", "other.test"}, NotAfter: time.Now().Add(24 * time.Hour), IsCA: true, BasicConstraintsValid: true}
-	self.Subject.CommonName = "token site"
-	der := must(x509.CreateCertificate(rand.Reader, self, self, key.Public(), key))(t)
-	check(t, os.WriteFile(site.caFile, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), 0o644))
+	authority := newSiteAuthority(t, "api.test", "other.test")
+	site := &tokenSite{caFile: authority.file, token: token}
 	for _, files := range []map[string][]byte{gitRepository(t), pipRepository(t), aptRepository(t)} {
 		for name, content := range files {
 			check(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o755))
@@ -67,10 +83,7 @@ func startTokenSite(t *testing.T, w *world, token string) *tokenSite {
 	if git, err := exec.LookPath("git"); err == nil {
 		routes.Handle("/repo.git/", &cgi.Handler{Path: git, Args: []string{"http-backend"}, Env: []string{"GIT_PROJECT_ROOT=" + dir, "GIT_HTTP_EXPORT_ALL=1"}})
 	}
-	server := &http.Server{
-		Handler: site.guard(routes), ErrorLog: log.New(io.Discard, "", 0),
-		TLSConfig: &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: key}}},
-	}
+	server := &http.Server{Handler: site.guard(routes), ErrorLog: log.New(io.Discard, "", 0), TLSConfig: authority.config()}
 	listener := w.listen(t, "203.0.113.10:443")
 	go func() { _ = server.ServeTLS(listener, "", "") }()
 	t.Cleanup(func() { _ = server.Close() })

@@ -70,7 +70,7 @@ func newWorld(t testing.TB) *world {
 }
 
 func (w *world) serveDNS(t testing.TB) {
-	for _, server := range []*dns.Server{{PacketConn: w.listenUDP(t, "192.0.2.53:53")}, {Listener: w.listen(t, "192.0.2.53:53")}} {
+	for _, server := range []*dns.Server{{PacketConn: w.remote.listenUDP(t, "192.0.2.53:53")}, {Listener: w.listen(t, "192.0.2.53:53")}} {
 		server.Handler = dns.HandlerFunc(w.answer)
 		go func() { _ = server.ActivateAndServe() }()
 	}
@@ -103,16 +103,6 @@ func (w *world) startNode(t testing.TB, config string) *testNode {
 func (w *world) listen(t testing.TB, address string) net.Listener {
 	t.Helper()
 	return w.remote.listen(t, address)
-}
-
-func (w *world) listenUDP(t testing.TB, address string) (conn net.PacketConn) {
-	t.Helper()
-	check(t, w.remote.do(func() (err error) {
-		conn, err = net.ListenPacket("udp", address)
-		return err
-	}))
-	t.Cleanup(func() { _ = conn.Close() })
-	return conn
 }
 
 // expose returns an address on the test's loopback that leads to the given one on the
@@ -260,6 +250,16 @@ func (ns namespace) listen(t testing.TB, address string) (listener net.Listener)
 	}))
 	t.Cleanup(func() { _ = listener.Close() })
 	return listener
+}
+
+func (ns namespace) listenUDP(t testing.TB, address string) (conn net.PacketConn) {
+	t.Helper()
+	check(t, ns.do(func() (err error) {
+		conn, err = net.ListenPacket("udp", address)
+		return err
+	}))
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn
 }
 
 // dial connects from inside the namespace to a numeric address.

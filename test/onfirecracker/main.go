@@ -168,7 +168,7 @@ func (s suite) start(ctx context.Context, title, program string, args ...string)
 	env := []string{
 		"KILN_TEST_GUESTS=1", "KILN_TEST_SLOW=1", "KILN_TEST_VMM=firecracker",
 	}
-	for _, name := range []string{"KILN_TEST_SOAK", "KILN_TEST_ENDURE", "KILN_TEST_FLEET", "KILN_TEST_SDK", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY"} {
+	for _, name := range []string{"KILN_TEST_SOAK", "KILN_TEST_ENDURE", "KILN_TEST_CONTAINMENT", "KILN_TEST_FLEET", "KILN_TEST_SDK", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY"} {
 		env = append(env, name+"="+os.Getenv(name))
 	}
 	args = append(args, "-test.timeout=0")
