@@ -8,8 +8,6 @@ import (
 	"net/url"
 	"sync/atomic"
 
-	"connectrpc.com/connect"
-
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/guest/protocol/duplex"
 	"github.com/kilnvm/kiln/internal/guest/protocol/filesystem/filesystemconnect"
@@ -18,9 +16,6 @@ import (
 
 // AgentURL is the base of requests made with Agent.Do.
 const AgentURL = "http://guest"
-
-// maxMessage bounds one message from a guest, which may be hostile.
-const maxMessage = 16 << 20
 
 // Agent is a client of one VM's guest agent. All guests have the same address
 // and Go pools connections by address, so no two VMs may share a transport.
@@ -61,10 +56,9 @@ func newAgent(dial func(context.Context) (net.Conn, error), token string) *Agent
 		MaxIdleConnsPerHost:    8,
 		MaxResponseHeaderBytes: 64 << 10,
 	}
-	options := connect.WithClientOptions(connect.WithReadMaxBytes(maxMessage), connect.WithAcceptCompression("gzip", nil, nil))
-	a.Exec = guestv1connect.NewExecClient(a, AgentURL, options)
-	a.Filesystem = filesystemconnect.NewFilesystemClient(a, AgentURL, options)
-	a.control = guestv1connect.NewControlClient(unfenced{a}, AgentURL, options)
+	a.Exec = newClient(guestv1connect.NewExecClient, a)
+	a.Filesystem = newClient(filesystemconnect.NewFilesystemClient, a)
+	a.control = newClient(guestv1connect.NewControlClient, unfenced{a})
 	a.Ports = newPorts(a)
 	return a
 }
