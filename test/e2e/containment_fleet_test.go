@@ -169,7 +169,7 @@ func (a *arena) tamperings(t *testing.T) []trial {
 			// The sandbox has lost nothing by the refusals above.
 			b.in(t).resume()
 			must(a.SetSecret(t.Context(), "SEALED", api.SecretRequest{Value: madeUpToken(), Hosts: []string{"right.test"}}))(t)
-			path := filepath.Join(a.dataDir, "store/tenants/default/secrets/values")
+			path := filepath.Join(a.store, "tenants/default/secrets/values")
 			genuine := must(os.ReadFile(path))(t)
 			wantText(t, string(genuine), "right.test")
 			check(t, os.WriteFile(path, bytes.ReplaceAll(genuine, []byte("right.test"), []byte("thief.test")), 0o600))

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -168,10 +169,12 @@ func (n *testNode) wantNothingLeft(t testing.TB) {
 	n.wantNoStrays(t)
 }
 
+func (n *testNode) storeDir() string { return cmp.Or(n.store, filepath.Join(n.dataDir, "store")) }
+
 // storeFiles lists the objects in the node's own folder store, with their sizes.
 func (n *testNode) storeFiles() map[string]int64 {
 	files := map[string]int64{}
-	_ = filepath.WalkDir(filepath.Join(n.dataDir, "store"), func(path string, entry fs.DirEntry, err error) error {
+	_ = filepath.WalkDir(n.storeDir(), func(path string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
 			return nil
 		}

@@ -27,6 +27,7 @@ type testNode struct {
 
 	dir     string // holds the configuration and the log
 	dataDir string
+	store   string   // a folder, unless the configuration names another store
 	config  string   // TOML
 	env     []string // for the next start
 	wrapper []string // a command to start the node under

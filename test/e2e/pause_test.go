@@ -122,7 +122,7 @@ func TestRoundsOfCreatePauseDelete(t *testing.T) {
 		os.RemoveAll,
 	}
 	// With the store out of reach, the damaged copy is the only one.
-	unwritable := filepath.Join(n.dataDir, "store")
+	unwritable := n.storeDir()
 	check(t, os.Rename(unwritable, unwritable+".away"))
 	check(t, os.WriteFile(unwritable, nil, 0o600))
 	for round := range rounds(len(damages)+1, 200) {

@@ -399,7 +399,7 @@ func tenantsFromTheCommandLine(t *testing.T, n *testNode) {
 
 // breakStore makes every call to the node's own store fail, until mend is called.
 func (n *testNode) breakStore(t testing.TB) (mend func()) {
-	dir := filepath.Join(n.dataDir, "store")
+	dir := n.storeDir()
 	check(t, os.Rename(dir, dir+".away"))
 	check(t, os.Symlink("store", dir))
 	return func() {
