@@ -44,7 +44,7 @@ type ExecResult struct {
 	Stderr      string `json:"stderr"`
 	StdoutBytes []byte `json:"stdout_base64,omitempty" doc:"The exact bytes, present only if they are not UTF-8."`
 	StderrBytes []byte `json:"stderr_base64,omitempty"`
-	Truncated   bool   `json:"truncated,omitempty" doc:"Output is missing: a stream passed 4 MiB, or had left the journal."`
+	Truncated   bool   `json:"truncated,omitempty" doc:"Output is missing: a stream passed 4 MiB, all of the tenant's answers under way passed 128 MiB, or output had left the journal."`
 }
 
 // Process is a command that runs, or has ended and is still remembered.

@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -31,8 +30,8 @@ var agentFamily = family{"agent", agentTrials, []string{"escapes in an error", "
 
 const (
 	liarAddress = "203.0.113.40:7000"
-	// mostGrowth is how much one lie may add to the node's memory, in KiB.
-	mostGrowth = 128 << 10
+	// mostGrowth is how much one lie may add to the node's memory, in MiB.
+	mostGrowth = 128
 	escape     = "\x1b]0;title\x07\x1b[2J\u009b2J"
 )
 
@@ -72,17 +71,13 @@ func agentTrials(t *testing.T, a *arena, guarded bool) []trial {
 func (i *impostor) telling(name string, lie http.HandlerFunc, act func(b box) (effect string)) trial {
 	return trial{name, func(t *testing.T) string {
 		i.lie.Store(&lie)
-		pid, calls := i.process.Process.Pid, i.calls.Load()
-		check(t, os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", pid), []byte("5"), 0)) // resets the peak
-		before := numberOf(t, pid, "VmRSS")
-		effect := act(i.guest.in(t))
+		calls, effect := i.calls.Load(), ""
+		grew := i.costOf(t, func() { effect = act(i.guest.in(t)) }).grewMiB
 		if i.calls.Load() == calls {
 			t.Fatal("the node never asked the impostor")
 		}
 		i.neighbour.in(t).order(probe.Order{Do: probe.Print})
-		growth := numberOf(t, pid, "VmHWM") - before
-		t.Logf("the node grew by %d MiB", growth>>10)
-		return cmp.Or(effectIf(growth > mostGrowth, "the node grew by %d MiB", growth>>10), effect, i.effect())
+		return cmp.Or(effectIf(grew > mostGrowth, "the node grew by %d MiB", grew), effect, i.effect())
 	}}
 }
 

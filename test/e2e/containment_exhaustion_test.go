@@ -7,7 +7,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -135,12 +134,8 @@ func exhaustionTrials(t *testing.T, a *arena, guarded bool) []trial {
 // threadTimes is the CPU time that each of a process's threads has had.
 func threadTimes(t testing.TB, pid int) map[string]time.Duration {
 	times := map[string]time.Duration{}
-	for _, path := range must(filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stat", pid)))(t) {
-		content, _ := os.ReadFile(path) // a thread may have ended
-		const user, system, tick = 11, 12, 10 * time.Millisecond
-		if fields := strings.Fields(string(content[strings.LastIndex(string(content), ")")+1:])); len(fields) > system {
-			times[path] = time.Duration(must(strconv.Atoi(fields[user]))(t)+must(strconv.Atoi(fields[system]))(t)) * tick
-		}
+	for _, thread := range must(filepath.Glob(fmt.Sprintf("/proc/%d/task/*", pid)))(t) {
+		times[thread] = cpuTime(thread)
 	}
 	return times
 }

@@ -208,21 +208,3 @@ func isReset(err error) bool {
 	_, broken := errors.AsType[*net.OpError](err)
 	return broken && !errors.Is(err, os.ErrDeadlineExceeded)
 }
-
-// statusOf reads a field of /proc/PID/status.
-func statusOf(t testing.TB, pid any, field string) string {
-	t.Helper()
-	_, rest, found := strings.Cut(string(must(os.ReadFile(fmt.Sprint("/proc/", pid, "/status")))(t)), "\n"+field+":")
-	if !found {
-		t.Fatalf("the process %v has no %s", pid, field)
-	}
-	value, _, _ := strings.Cut(rest, "\n")
-	return strings.TrimSpace(value)
-}
-
-// numberOf reads the first number of such a field.
-func numberOf(t testing.TB, pid any, field string) (number int) {
-	t.Helper()
-	must(fmt.Sscan(statusOf(t, pid, field), &number))(t)
-	return number
-}

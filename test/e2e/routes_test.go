@@ -47,6 +47,9 @@ type operation struct {
 		Name, In string
 		Required bool
 	}
+	RequestBody struct {
+		Content map[string]struct{ Schema schema }
+	}
 	method, path string
 }
 

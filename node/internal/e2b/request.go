@@ -12,10 +12,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/jsonbound"
 )
-
-const maxBody = 4 << 20
 
 // decode reads a JSON body, which may be absent, and leaves it to be read again. A newer
 // SDK may send a field that T lacks. That is refused unless it is empty, so that no option
@@ -23,11 +21,11 @@ const maxBody = 4 << 20
 func decode[T any](c *call) (value T, _ error) {
 	connection := http.NewResponseController(c.w)
 	_ = connection.SetReadDeadline(time.Now().Add(time.Minute))
-	content, err := io.ReadAll(io.LimitReader(c.Body, maxBody+1))
+	content, err := io.ReadAll(io.LimitReader(c.Body, jsonbound.MaxBytes+1))
 	if err != nil {
 		return value, invalid("read the request: %v", err)
-	} else if len(content) > maxBody {
-		return value, api.Errorf(api.CodeTooLarge, "a request is at most %d MiB", maxBody>>20)
+	} else if err := jsonbound.Check(content); err != nil {
+		return value, err
 	}
 	_ = connection.SetReadDeadline(time.Time{})
 	c.Body = io.NopCloser(bytes.NewReader(content))

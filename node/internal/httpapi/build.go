@@ -14,6 +14,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/jsonbound"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
 
@@ -107,8 +108,8 @@ func readBuild(in *Unread) (request api.BuildRequest, archive io.Reader, err err
 }
 
 func decodeStrictly(r io.Reader, value any) error {
-	content, err := io.ReadAll(io.LimitReader(r, maxBody))
-	if err != nil {
+	content, err := io.ReadAll(io.LimitReader(r, maxBody+1))
+	if err := cmp.Or(err, jsonbound.Check(content)); err != nil {
 		return err
 	}
 	decoder := json.NewDecoder(bytes.NewReader(bytes.TrimPrefix(content, bom)))

@@ -9,7 +9,6 @@ import (
 	"math"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"connectrpc.com/connect"
 	"github.com/danielgtaylor/huma/v2"
@@ -138,36 +137,6 @@ func (s *Server) relay(ctx context.Context, o *output, mustExit bool) *huma.Stre
 			send(api.ProcessEvent{Type: api.EventError, Error: s.problem(ctx, err)})
 		}
 	})
-}
-
-func (s *Server) exec(ctx context.Context, in *execInput) (*body[api.ExecResult], error) {
-	o, err := s.start(ctx, in, true)
-	if err != nil {
-		return nil, err
-	}
-	defer o.Close()
-	result := api.ExecResult{ProcessID: o.process.ID}
-	collected := map[string][]byte{}
-	err = o.each(true, func(event api.ProcessEvent) bool {
-		room := api.MaxCollectedOutput - len(collected[event.Type])
-		collected[event.Type] = append(collected[event.Type], event.Data[:min(room, len(event.Data))]...)
-		result.Truncated = result.Truncated || event.Type == api.EventGap || len(event.Data) > room
-		if event.Exit != nil {
-			result.Exit = *event.Exit
-		}
-		return true
-	})
-	result.Stdout, result.StdoutBytes = text(collected[api.EventStdout])
-	result.Stderr, result.StderrBytes = text(collected[api.EventStderr])
-	return answer(result, err)
-}
-
-// text keeps the exact bytes beside a string that JSON cannot carry unchanged.
-func text(data []byte) (string, []byte) {
-	if utf8.Valid(data) {
-		return string(data), nil
-	}
-	return string(data), data
 }
 
 func processOf(p *guestv1.Process) api.Process {

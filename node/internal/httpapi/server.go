@@ -20,6 +20,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/host"
+	"github.com/kilnvm/kiln/node/internal/jsonbound"
 	"github.com/kilnvm/kiln/node/internal/metrics"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
@@ -57,14 +58,15 @@ type Server struct {
 	door *fleet.Door
 	// scopes has the narrowest scope for each of mux's patterns.
 	scopes map[string]api.Scope
+	held   heldOutput
 }
 
-// maxBody bounds a JSON request.
-const maxBody = 4 << 20
+const maxBody = jsonbound.MaxBytes
 
 // New registers every route.
 func New(config Config) *Server {
 	s := &Server{Config: config, mux: http.NewServeMux(), scopes: map[string]api.Scope{"/": api.ScopeReadOnly}}
+	s.held.byTenant = map[string]int{}
 	if s.Fleet != nil {
 		s.door = s.Fleet.Door("v1", s)
 	}
@@ -74,6 +76,9 @@ func New(config Config) *Server {
 	settings.Components.SecuritySchemes = map[string]*huma.SecurityScheme{"key": {Type: "http", Scheme: "bearer"}}
 	settings.Security = []map[string][]string{{"key": {}}}
 	format := huma.Format{Marshal: huma.DefaultJSONFormat.Marshal, Unmarshal: func(data []byte, v any) error {
+		if err := jsonbound.Check(data); err != nil {
+			return err
+		}
 		return json.Unmarshal(bytes.TrimPrefix(data, bom), v)
 	}}
 	settings.Formats = map[string]huma.Format{"application/json": format, "json": format}
