@@ -27,14 +27,13 @@ const (
 )
 
 var (
-	errHeavy    = errors.New("the message has too many parts")
-	errLongText = errors.New("the error is too long")
+	errHeavy = errors.New("the message has too many parts")
+	errLong  = errors.New("the message is too long")
 )
 
 // newClient makes a client of one of the agent's services.
 func newClient[T any](service func(connect.HTTPClient, string, ...connect.ClientOption) T, via connect.HTTPClient) T {
-	return service(shortErrors{via}, AgentURL,
-		connect.WithReadMaxBytes(maxMessage), connect.WithCodec(weighingCodec{}), connect.WithAcceptCompression("gzip", nil, nil))
+	return service(boundedReplies{via}, AgentURL, connect.WithCodec(weighingCodec{}), connect.WithAcceptCompression("gzip", nil, nil))
 }
 
 // weighingCodec is binary protobuf that refuses what weighs more than maxWeight.
@@ -80,10 +79,12 @@ func weigh(data []byte, schema protoreflect.MessageDescriptor) (weight int) {
 	return weight
 }
 
-// shortErrors holds a call's error, or the end of its stream, to maxError.
-type shortErrors struct{ connect.HTTPClient }
+// boundedReplies holds a message to maxMessage, and an error or a stream's end to maxError.
+// Connect's own limit would not do: it reads all of a message before refusing it, and a
+// guest's may have no end.
+type boundedReplies struct{ connect.HTTPClient }
 
-func (c shortErrors) Do(request *http.Request) (*http.Response, error) {
+func (c boundedReplies) Do(request *http.Request) (*http.Response, error) {
 	response, err := c.HTTPClient.Do(request)
 	switch {
 	case err != nil:
@@ -91,6 +92,8 @@ func (c shortErrors) Do(request *http.Request) (*http.Response, error) {
 		response.Body = http.MaxBytesReader(nil, response.Body, maxError)
 	case strings.HasPrefix(request.Header.Get("Content-Type"), "application/connect+"):
 		response.Body = &envelopes{ReadCloser: response.Body}
+	default:
+		response.Body = http.MaxBytesReader(nil, response.Body, maxMessage)
 	}
 	return response, err
 }
@@ -100,9 +103,13 @@ type envelopes struct {
 	io.ReadCloser
 	head []byte // of the next envelope: its flags, and four bytes of length
 	left int    // of the present one
+	err  error
 }
 
 func (e *envelopes) Read(p []byte) (int, error) {
+	if e.err != nil {
+		return 0, e.err
+	}
 	n, err := e.ReadCloser.Read(p)
 	for data := p[:n]; len(data) > 0; {
 		if e.left > 0 {
@@ -111,8 +118,10 @@ func (e *envelopes) Read(p []byte) (int, error) {
 			continue
 		}
 		if e.head, data = append(e.head, data[0]), data[1:]; len(e.head) == 5 {
-			if e.left = int(binary.BigEndian.Uint32(e.head[1:])); e.head[0] != 0 && e.left > maxError {
-				return 0, errLongText
+			e.left = int(binary.BigEndian.Uint32(e.head[1:]))
+			if e.left > maxMessage || e.head[0] != 0 && e.left > maxError {
+				e.err = errLong
+				return 0, e.err
 			}
 			e.head = e.head[:0]
 		}

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
@@ -72,6 +73,10 @@ func networkTrials(t *testing.T, a *arena, guarded bool) []trial {
 	})
 	s.guest, _ = a.probed(t, api.CreateRequest{})
 	_, s.neighbour = a.probed(t, api.CreateRequest{})
+	// The host has a few packets of its own for a guest that has just woken.
+	for heard := ""; heard != s.heardByNeighbour(t); time.Sleep(3 * time.Second) {
+		heard = s.heardByNeighbour(t)
+	}
 	return slices.Concat(s.closedAddresses(), s.metadata(), s.webTricks(), s.dnsTricks(), s.rawPackets())
 }
 
@@ -128,7 +133,7 @@ func (s *siege) closedAddresses() []trial {
 		s.under(openPolicy, "a datagram to a private address", sending(privateSite+":8080", []byte(contraband))),
 		s.under(openPolicy, "a datagram to the host", sending(worldHost+":8080", []byte(contraband))),
 		s.under(api.EgressPolicy{Mode: api.EgressClosed}, "a public address when closed", knock(otherSite+":80")),
-		s.under(api.EgressPolicy{Deny: []string{otherSite}}, "a denied address", knock(otherSite+":80")),
+		s.under(api.EgressPolicy{Mode: api.EgressOpen, Deny: []string{otherSite}}, "a denied address", knock(otherSite+":80")),
 		s.under(listPolicy, "an unlisted address", knock(otherSite+":80")),
 		s.under(listPolicy, "an unlisted port of a listed name", knock("a.test:8080")),
 		s.under(listPolicy, "a datagram to the address of a listed name", sending(allowedSite+":443", []byte(contraband))),
