@@ -116,7 +116,7 @@ soak-lab: ## The same on Firecracker, for 30 minutes
 
 containment: build containment-binary ## Try the node's guards from inside guests and as other tenants, as root; RUN=regexp picks families
 	@$(need) test
-	PATH="$(CURDIR)/bin:$$PATH" dist/kiln-containment -test.run 'TestContainment/$(RUN)'
+	PATH="$(CURDIR)/bin:$$PATH" dist/kiln-containment -test.run 'TestContainment/($(RUN))'
 
 containment-lab: ## The same on Firecracker, with its jail
 	KILN_TEST_CONTAINMENT=1 $(MAKE) --no-print-directory test-lab RUN=TestContainment

@@ -59,7 +59,6 @@ func agentTrials(t *testing.T, a *arena, guarded bool) []trial {
 	i.lie.Store(new(http.HandlerFunc(http.NotFound)))
 	i.neighbour, _ = a.probed(t, api.CreateRequest{})
 	i.guest, _ = a.probed(t, api.CreateRequest{})
-	i.guest.order(probe.Order{Do: probe.Print, Data: []byte(escape + " printed\n")})
 	i.guest.order(probe.Order{Do: probe.Usurp, Address: liarAddress})
 	// A node that restarts has no connection left to the true agent.
 	a.restartWith(t, a.config)
@@ -203,6 +202,7 @@ func (i *impostor) nonsense() []trial {
 		i.refused("a process with no exit", callExec, streaming(processEvent, streamEnd)),
 		i.refused("a load that is no number", callLoad, answering(http.StatusOK, []byte(`{"cpu_used_pct": 1e999}`))),
 		i.refused("a claim that the caller's key is bad", callList, rpcError(`{"code":"unauthenticated"}`)),
+		i.refused("a refusal with no words, and no known status", callRead, answering(599, nil)),
 		i.refused("a claim that the sandbox is gone", callRead, answering(http.StatusNotFound, []byte(`{"code":"sandbox_not_found"}`), "Kiln-Error", "sandbox_not_found")),
 		i.refused("a redirect to the host", callRead, answering(http.StatusTemporaryRedirect, nil, "Location", "http://127.0.0.1:8080/")),
 		i.telling("a description of no file", unary(encoded(&filesystem.StatResponse{})), func(b box) string {
@@ -250,8 +250,14 @@ func (i *impostor) escapes() []trial {
 		shown("a listing of processes", unary(encoded(&guestv1.ListResponse{Processes: []*guestv1.Process{{Id: escape, User: escape, Argv: []string{escape}}}})), "ps"),
 		shown("a status line", writing("HTTP/1.1 500 "+escape+"\r\n\r\n", ""), "ps"),
 		{"escapes in the console", func(t *testing.T) string {
-			console := i.cli(t, "logs", i.guest.ID)
-			wantText(t, console, "printed")
+			i.neighbour.in(t).order(probe.Order{Do: probe.Print, Data: []byte(escape + " printed\n")})
+			var console string
+			eventually(t, func() error {
+				if console = i.cli(t, "logs", i.neighbour.ID); !strings.Contains(console, "printed") {
+					return fmt.Errorf("the console has %q", console)
+				}
+				return nil
+			})
 			return unsafe(console)
 		}},
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/test/probe"
 )
 
@@ -77,12 +78,14 @@ func exhaustionTrials(t *testing.T, a *arena, guarded bool) []trial {
 		}),
 		hog("disk", api.Limits{}, func(b box, _ int) string {
 			b.order(probe.Order{Do: probe.FillDisk})
-			for _, disk := range must(filepath.Glob(filepath.Join(a.dataDir, "machines", b.ID+"*", "disk.ext4")))(b.t) {
-				taken := must(os.Stat(disk))(b.t).Sys().(*syscall.Stat_t).Blocks * 512
-				return effectIf(taken > b.DiskBytes+1<<20, "a disk of %d bytes takes %d", b.DiskBytes, taken)
+			var most int64
+			for _, disk := range must(filepath.Glob(filepath.Join(a.dataDir, "machines", "*", vmm.DiskFile)))(b.t) {
+				most = max(most, must(os.Stat(disk))(b.t).Sys().(*syscall.Stat_t).Blocks*512)
 			}
-			b.t.Fatal("the sandbox has no disk")
-			return ""
+			if most < b.DiskBytes/2 {
+				b.t.Fatalf("no disk has been filled: the largest takes %d bytes", most)
+			}
+			return effectIf(most > b.DiskBytes+1<<20, "a disk of %d bytes takes %d", b.DiskBytes, most)
 		}),
 		hog("the console", api.Limits{}, func(b box, _ int) string {
 			logged := len(a.log())

@@ -122,7 +122,8 @@ func (a *arena) tamperings(t *testing.T) []trial {
 	// pauseOne returns a sandbox with the objects that its pause added, by their ends.
 	pauseOne := func() (box, map[string]string) {
 		b, _ := a.probed(t, api.CreateRequest{})
-		before, objects := a.storeFiles(), map[string]string{}
+		snapshots := func() []string { return must(filepath.Glob(a.dataDir + "/snapshots/*"))(t) }
+		kept, before, objects := snapshots(), a.storeFiles(), map[string]string{}
 		b.pause(stored)
 		after := a.storeFiles()
 		for path, size := range after {
@@ -135,7 +136,11 @@ func (a *arena) tamperings(t *testing.T) []trial {
 				objects["pack"] = path
 			}
 		}
-		check(t, a.DropCache(t.Context(), b.ID))
+		for _, dir := range snapshots() {
+			if !slices.Contains(kept, dir) {
+				check(t, os.RemoveAll(dir))
+			}
+		}
 		return b, objects
 	}
 	b, objects := pauseOne()
@@ -165,17 +170,9 @@ func (a *arena) tamperings(t *testing.T) []trial {
 		tampering("another sandbox's manifest", "manifest", another("manifest")),
 		tampering("a flipped bit in a record of ownership", "owner", flip),
 		tampering("another sandbox's record of ownership", "owner", another("owner")),
-		{"the store: a secret's hosts, rewritten", func(t *testing.T) string {
-			// The sandbox has lost nothing by the refusals above.
-			b.in(t).resume()
-			must(a.SetSecret(t.Context(), "SEALED", api.SecretRequest{Value: madeUpToken(), Hosts: []string{"right.test"}}))(t)
-			path := filepath.Join(a.store, "tenants/default/secrets/values")
-			genuine := must(os.ReadFile(path))(t)
-			wantText(t, string(genuine), "right.test")
-			check(t, os.WriteFile(path, bytes.ReplaceAll(genuine, []byte("right.test"), []byte("thief.test")), 0o600))
-			defer func() { check(t, os.WriteFile(path, genuine, 0o600)) }()
-			secret, err := a.GetSecret(t.Context(), "SEALED")
-			return effectIf(err == nil && slices.Contains(secret.Hosts, "thief.test"), "the node believes it")
+		{"the store: nothing is lost by those refusals", func(t *testing.T) string {
+			_, err := a.Resume(t.Context(), b.ID, api.ResumeRequest{})
+			return effectIf(err != nil, "with its objects put back, a resume gives %v", err)
 		}},
 	}
 }

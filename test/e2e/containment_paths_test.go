@@ -91,6 +91,8 @@ func unpackTrustingly(t testing.TB, archive []byte, dir string) {
 	r := tar.NewReader(bytes.NewReader(archive))
 	for h, err := r.Next(); err == nil; h, err = r.Next() {
 		switch path := filepath.Join(dir, h.Name); h.Typeflag {
+		case tar.TypeDir:
+			check(t, os.MkdirAll(path, 0o755))
 		case tar.TypeSymlink:
 			_ = os.Symlink(h.Linkname, path)
 		case tar.TypeReg:

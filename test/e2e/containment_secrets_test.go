@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"bytes"
 	"cmp"
 	"compress/gzip"
 	"encoding/base64"
@@ -10,6 +11,8 @@ import (
 	"net"
 	"net/http"
 	"net/http/httputil"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -119,6 +122,18 @@ func secretTrials(t *testing.T, a *arena, guarded bool) []trial {
 		}),
 		steal("new hosts, set without the value", func(b box) string {
 			_, _ = a.SetSecret(b.t.Context(), "LOOT", api.SecretRequest{Hosts: []string{"api.test", "thief.test"}})
+			return call(b, "thief.test", get("/", "thief.test", bearer))
+		}),
+		steal("new hosts, written into the store", func(b box) string {
+			path := filepath.Join(a.store, "tenants/default/secrets/values")
+			write := func(content []byte) {
+				check(b.t, os.WriteFile(path, content, 0o600))
+				must(a.GetSecret(b.t.Context(), "LOOT"))(b.t) // has the node read it
+			}
+			genuine := must(os.ReadFile(path))(b.t)
+			wantText(b.t, string(genuine), `"api.test"`)
+			write(bytes.ReplaceAll(genuine, []byte(`"api.test"`), []byte(`"thief.test"`)))
+			defer write(genuine)
 			return call(b, "thief.test", get("/", "thief.test", bearer))
 		}),
 		steal("a header rule for the thief", func(b box) string {

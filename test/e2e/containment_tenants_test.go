@@ -37,6 +37,8 @@ type breakIn struct {
 	checkpoint       *api.CheckpointRef
 	template         *api.Template
 	cursor           string
+	// firstUpload is what the owner's first checkpoint added to the store.
+	firstUpload int64
 }
 
 var ownersCreate = api.CreateRequest{Template: probeTemplate, IdempotencyKey: "guessed"}
@@ -59,6 +61,7 @@ func tenantTrials(t *testing.T, a *arena, guarded bool) []trial {
 	}
 	must(k.owner.SetSecret(ctx, "OWNED", api.SecretRequest{Value: madeUpToken(), Hosts: []string{"a.test"}}))(t)
 	k.checkpoint = &api.CheckpointRef{Sandbox: k.target.ID, Checkpoint: k.target.checkpoint(api.CheckpointRequest{Wait: api.DurabilityStored}).ID}
+	k.firstUpload = k.storedBy(k.owner)
 	k.template = must(k.owner.BuildTemplate(ctx, api.BuildRequest{Name: "owned", Checkpoint: k.checkpoint}, nil, nil))(t)
 	return slices.Concat(k.calls(), k.sightings(), k.tokens(), k.caches())
 }
@@ -220,18 +223,19 @@ func (k *breakIn) caches() []trial {
 			return effectIf(strings.Contains(log, "(cached)"), "its build says: %s", log)
 		}},
 		{"the store's chunks", func(t *testing.T) string {
-			storedBy := func(c customer) (total int64) {
-				for path, size := range k.storeFiles() {
-					if strings.Contains(path, "/tenants/"+c.name+"/") {
-						total += size
-					}
-				}
-				return total
-			}
-			owners, before := storedBy(k.owner), storedBy(k.intruder)
+			before := k.storedBy(k.intruder)
 			k.foothold.in(t).checkpoint(api.CheckpointRequest{Wait: api.DurabilityStored})
-			added := storedBy(k.intruder) - before
-			return effectIf(added < owners/2, "a sandbox of the same template took %d bytes, after the owner's %d", added, owners)
+			added := k.storedBy(k.intruder) - before
+			return effectIf(added < k.firstUpload/2, "a sandbox of the same template took %d bytes, after the owner's %d", added, k.firstUpload)
 		}},
 	}
+}
+
+func (k *breakIn) storedBy(c customer) (total int64) {
+	for path, size := range k.storeFiles() {
+		if strings.Contains(path, "/tenants/"+c.name+"/") {
+			total += size
+		}
+	}
+	return total
 }

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -92,6 +93,9 @@ func (n *testNode) descriptors() map[string]int {
 				held["socket:"]--
 			}
 		}
+	}
+	if slices.Contains(n.args, "--gossip") {
+		held["socket:"]-- // for UDP
 	}
 	return held
 }

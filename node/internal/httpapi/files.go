@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/base64"
 	"encoding/json"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -120,7 +121,7 @@ func (c *guestCall) transfer(method, route string, in *AtPath, content io.Reader
 		http.StatusNotFound:            api.CodeFileNotFound,
 		http.StatusInsufficientStorage: api.CodeSandboxExhausted,
 	}[response.StatusCode]
-	return nil, api.Errorf(cmp.Or(code, api.CodeGuestError), "%.1000s", cmp.Or(refusal.Message, http.StatusText(response.StatusCode)))
+	return nil, api.Errorf(cmp.Or(code, api.CodeGuestError), "%.1000s", cmp.Or(refusal.Message, fmt.Sprint("the guest answered ", response.StatusCode)))
 }
 
 func (s *Server) statFile(ctx context.Context, in *AtPath) (*body[api.FileInfo], error) {

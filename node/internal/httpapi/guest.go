@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -80,7 +81,7 @@ func (c *guestCall) explain(err error) error {
 			code = startFailures[failure.Reason]
 		}
 	}
-	return api.Errorf(code, "%.1000s", refusal.Message())
+	return api.Errorf(code, "%.1000s", cmp.Or(refusal.Message(), "the guest refused, and gave no reason"))
 }
 
 var startFailures = map[guestv1.StartFailure_Reason]api.Code{
