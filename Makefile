@@ -12,7 +12,7 @@ with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
 .PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet sdks test-sdk test-sdk-lab fuzz soak soak-lab test-api
-.PHONY: containment containment-lab containment-binary
+.PHONY: test-console references containment containment-lab containment-binary
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -52,7 +52,7 @@ sdks:
 
 test-all: build sdks ## Also the slow suites, and those with a real registry, S3, Vault and E2B's SDKs
 	@$(need) test-all
-	@test/tools.sh $(cache)/tools weed vault
+	@test/tools.sh $(cache)/tools weed vault promtool
 	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going $(shares)
 
 # The end-to-end suite runs one guest at a time, so two shares of it fit side by side.
@@ -62,9 +62,10 @@ slow_tests := $(with_guests) $(with_sdks) KILN_TEST_SLOW=1 go test -timeout 60m
 share-e2e-a:
 	$(slow_tests) -run '^TestA' ./test/e2e
 share-e2e-sdk:
-	$(slow_tests) -run '^TestE2B' ./test/e2e
+	$(slow_tests) -run '^Test(E2B|WebConsole)' ./test/e2e
+	$(cache)/sdk/bin/node --test node/internal/console/screen.test.mjs
 share-e2e-rest:
-	$(slow_tests) -skip '^Test(A|E2B)' ./test/e2e
+	$(slow_tests) -skip '^Test(A|E2B|WebConsole)' ./test/e2e
 share-packages:
 	$(slow_tests) $$(go list ./... | grep -v '/test/e2e$$')
 share-race:
@@ -78,6 +79,10 @@ test-fleet: build sdks ## Fleets of real nodes under partitions, deaths and outa
 test-sdk: build sdks ## Only those with E2B's SDKs
 	@$(need) test-all
 	$(slow_tests) -v -run '^TestE2B' ./test/e2e
+
+test-console: build sdks ## The web console in Chromium, as root; SCREENSHOTS=folder keeps pictures
+	@$(need) test-all
+	KILN_TEST_SCREENSHOTS='$(abspath $(SCREENSHOTS))' $(slow_tests) -count 1 -v -run WebConsole ./test/e2e
 
 test-sdk-lab: sdks ## The same on Firecracker
 	$(with_sdks) $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),E2B)'
@@ -160,15 +165,18 @@ bench-lab: go-version ## The end-to-end benchmarks on Firecracker
 
 lint: go-version ## The linters, on all code
 	@$(need) lint
-	@test/tools.sh $(cache)/tools golangci-lint ruff mypy
+	@test/tools.sh $(cache)/tools golangci-lint ruff mypy biome
 	go mod tidy -diff
 	go vet ./...
 	GOARCH=arm64 go build ./...
 	golangci-lint run ./...
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
 	git ls-files '*.py' | xargs ruff check --no-cache
+	biome lint --error-on-warnings
 	mypy imagebuild/template/interpreter && mypy docs/demo-site.py docs/examples/python/server.py
 
-generate: go-version ## Remake api/openapi.json and, given protoc, the guest protocol
-	go test ./node/internal/httpapi -run OpenAPI -update
+references: go-version ## Remake api/openapi.json and docs/reference
+	KILN_GENERATE=1 go test -p 1 -count 1 -run Generated ./node/internal/httpapi ./cmd/kiln ./test
+
+generate: references ## The same and, given protoc, the guest protocol
 	go generate ./...

@@ -2,6 +2,7 @@ package api
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
@@ -77,8 +78,19 @@ func (c *Client) Node(ctx context.Context) (*Node, error) {
 	return call[Node](ctx, c, request{method: http.MethodGet, path: []string{"node"}})
 }
 
+// Metrics returns the node's metrics in Prometheus's text format. It needs an operator's key.
+func (c *Client) Metrics(ctx context.Context) ([]byte, error) {
+	body, err := c.send(ctx, request{method: http.MethodGet, root: "/metrics"})
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	return io.ReadAll(body)
+}
+
 type request struct {
 	method string
+	root   string   // if not /v1
 	path   []string // below /v1, not yet escaped
 	query  url.Values
 	key    string // of idempotency
@@ -122,7 +134,7 @@ func (c *Client) send(ctx context.Context, r request) (io.ReadCloser, error) {
 }
 
 func (c *Client) newRequest(ctx context.Context, r request) (*http.Request, error) {
-	target := c.base + "/v1"
+	target := c.base + cmp.Or(r.root, "/v1")
 	for _, segment := range r.path {
 		// Servers and proxies fold these away, which would address another object.
 		if segment == "" || segment == "." || segment == ".." {
@@ -196,7 +208,7 @@ func (c *Client) refusal(resp *http.Response) *Error {
 			Detail: fmt.Sprintf("%s answered %d %.200q, which is not a Kiln node's answer; check the URL and any proxy on the way", c.base, resp.StatusCode, said),
 		}
 	}
-	problem.Status = resp.StatusCode
+	problem.Status, problem.RequestID = resp.StatusCode, resp.Header.Get(RequestIDHeader)
 	return problem
 }
 

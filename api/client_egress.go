@@ -3,7 +3,6 @@ package api
 import (
 	"context"
 	"iter"
-	"maps"
 	"net/http"
 	"net/url"
 	"strconv"
@@ -23,16 +22,10 @@ func (c *Client) CheckEgress(ctx context.Context, sandbox, destination string) (
 
 // EgressLog yields the node's egress decisions, oldest first.
 func (c *Client) EgressLog(ctx context.Context, o EgressLogOptions) iter.Seq2[EgressDecision, error] {
-	query := url.Values{
-		"tenant": {o.Tenant}, "sandbox": {o.Sandbox}, "host": {o.Host},
-		"source_port": {strconv.Itoa(int(o.SourcePort))}, "denied": {strconv.FormatBool(o.Denied)},
-	}
-	maps.DeleteFunc(query, func(_ string, values []string) bool { return values[0] == "" })
-	for key, at := range map[string]time.Time{"since": o.Since, "until": o.Until} {
-		if !at.IsZero() {
-			query.Set(key, at.Format(time.RFC3339Nano))
-		}
-	}
+	query := logQuery(o.Since, o.Until, map[string]string{
+		"tenant": o.Tenant, "sandbox": o.Sandbox, "host": o.Host,
+		"source_port": strconv.Itoa(int(o.SourcePort)), "denied": strconv.FormatBool(o.Denied),
+	})
 	return sequence(func(emit func(EgressDecision) error) error {
 		return stream(ctx, c, request{method: http.MethodGet, path: []string{"egress", "log"}, query: query}, func(d EgressDecision) error {
 			if d.Error != nil {
@@ -41,4 +34,20 @@ func (c *Client) EgressLog(ctx context.Context, o EgressLogOptions) iter.Seq2[Eg
 			return emit(d)
 		})
 	})
+}
+
+// logQuery selects from a log by those of its arguments that are set.
+func logQuery(since, until time.Time, filters map[string]string) url.Values {
+	query := url.Values{}
+	for name, value := range filters {
+		if value != "" {
+			query.Set(name, value)
+		}
+	}
+	for name, at := range map[string]time.Time{"since": since, "until": until} {
+		if !at.IsZero() {
+			query.Set(name, at.Format(time.RFC3339Nano))
+		}
+	}
+	return query
 }

@@ -35,7 +35,7 @@ func (c *Client) start(ctx context.Context, r request) (*Sandbox, error) {
 // ListSandboxes returns one page of sandboxes.
 func (c *Client) ListSandboxes(ctx context.Context, o ListOptions) (*SandboxList, error) {
 	query := url.Values{}
-	for name, value := range map[string]string{"state": string(o.State), "template": o.Template, "page": o.Page} {
+	for name, value := range map[string]string{"id_prefix": o.IDPrefix, "state": string(o.State), "template": o.Template, "page": o.Page} {
 		if value != "" {
 			query.Set(name, value)
 		}

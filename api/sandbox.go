@@ -155,8 +155,9 @@ type UpdateRequest struct {
 }
 
 // ListOptions selects a page of sandboxes. Its fields are the query parameters
-// state, template, label (KEY=VALUE, repeated), limit and page.
+// id_prefix, state, template, label (KEY=VALUE, repeated), limit and page.
 type ListOptions struct {
+	IDPrefix string
 	State    State
 	Template string
 	Labels   map[string]string // all must match

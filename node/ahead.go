@@ -13,12 +13,9 @@ import (
 
 // PoolConfig says what the node makes ahead of the creates that will need it.
 type PoolConfig struct {
-	// Slots is how many places for a VM are kept prepared.
-	Slots int `toml:"slots"`
-	// BaseMin and BaseMax bound the warm pool of the default template, until an
-	// operator sets it through the API.
-	BaseMin int `toml:"base_min"`
-	BaseMax int `toml:"base_max"`
+	Slots   int `toml:"slots"`    // How many places for a VM are kept prepared.
+	BaseMin int `toml:"base_min"` // The least in the warm pool of base, until `kiln pool` sets it.
+	BaseMax int `toml:"base_max"` // The most in that pool.
 }
 
 func (c PoolConfig) check() error {

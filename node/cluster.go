@@ -19,21 +19,18 @@ import (
 	"github.com/kilnvm/kiln/internal/undo"
 )
 
-// ClusterConfig makes a node a member of a fleet, if Gossip is set.
+// ClusterConfig makes a node a member of a fleet, if it has an address for gossip.
 type ClusterConfig struct {
-	Gossip    string   `toml:"gossip"`
-	Advertise string   `toml:"advertise"`
-	Join      []string `toml:"join"`
-	// PeerListen is the address for calls from other nodes. Empty means the port after Gossip's.
-	PeerListen string            `toml:"peer_listen"`
-	Labels     map[string]string `toml:"labels"`
-	// SecretFile is read again whenever it changes.
-	SecretFile string `toml:"secret_file"`
+	Gossip     string            `toml:"gossip"`      // An address like ":7946", for UDP and TCP.
+	Advertise  string            `toml:"advertise"`   // Where others reach the gossip. Empty means its own address, or the host's.
+	Join       []string          `toml:"join"`        // Addresses or DNS names of any nodes.
+	PeerListen string            `toml:"peer_listen"` // The address for calls from other nodes. Empty means the port after gossip's.
+	Labels     map[string]string `toml:"labels"`      // What creates are placed by.
+	SecretFile string            `toml:"secret_file"` // Read again whenever it changes. KILN_CLUSTER_SECRET wins over it.
 	// Secret stands in for the content of SecretFile: secrets, between commas or spaces.
-	Secret string `toml:"-"`
-	// Lease and LeaseMargin take their defaults if they are zero.
-	Lease       Duration `toml:"lease"`
-	LeaseMargin Duration `toml:"lease_margin"`
+	Secret      string   `toml:"-"`
+	Lease       Duration `toml:"lease"`        // How long sandboxes that recover run on without the store. Zero means the default.
+	LeaseMargin Duration `toml:"lease_margin"` // How much longer this node waits before it takes another's. Zero means the default.
 }
 
 func (c ClusterConfig) member() cluster.Config {

@@ -1,7 +1,6 @@
 package node
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -12,35 +11,31 @@ import (
 	"strings"
 	"time"
 
-	"github.com/pelletier/go-toml/v2"
-
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/size"
+	"github.com/kilnvm/kiln/internal/tomlfile"
 	"github.com/kilnvm/kiln/node/internal/auth"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 )
 
-// Config is a node's settings. Start from DefaultConfig; docs/configuration.md
-// describes each key.
+// Config is a node's settings. Start from DefaultConfig. docs/reference/config.md is
+// generated from the comments on its fields.
 type Config struct {
-	DataDir string `toml:"data_dir"`
-	Listen  string `toml:"listen"`
-	// OperatorListen, if set, is the only address that takes operators' keys.
-	OperatorListen string `toml:"operator_listen"`
-	// OperatorKeySHA256, if set, is the hash of an operator's key beside the one in admin.key.
-	OperatorKeySHA256 string `toml:"operator_key_sha256"`
-	// Appliance is set by an appliance, whose node also manages the host.
-	Appliance bool `toml:"appliance"`
+	DataDir           string `toml:"data_dir"`            // Where the node keeps all that it has. Without root the default is ~/.local/share/kiln.
+	Listen            string `toml:"listen"`              // The address for whatever has none of its own.
+	OperatorListen    string `toml:"operator_listen"`     // If set, the only address that takes operators' keys. The local CLI uses it, and it serves no ports.
+	OperatorKeySHA256 string `toml:"operator_key_sha256"` // The hash of an operator's key beside the one in admin.key.
+	Appliance         bool   `toml:"appliance"`           // Set by an appliance, whose node also manages the host.
 
-	VMM         string `toml:"vmm"`          // auto, firecracker or qemu
-	Firecracker string `toml:"firecracker"`  // its path; empty means to look for it
-	CPUTemplate string `toml:"cpu_template"` // a static template's name, or a custom one's file
-	FirstUID    int    `toml:"first_uid"`    // jailed VMMs get this id and those after it
-	Kernel      string `toml:"kernel"`       // empty means the tuned kernel, else the stock one
-	Guest       string `toml:"guest"`        // kiln-guest; empty means beside this program
+	VMM         string `toml:"vmm"`          // auto, or else firecracker or qemu, which never fall back.
+	Firecracker string `toml:"firecracker"`  // Its path. Empty means KILN_FIRECRACKER, then the cache, then PATH.
+	CPUTemplate string `toml:"cpu_template"` // The name of one of Firecracker's static CPU templates, or the file of a custom one.
+	FirstUID    int    `toml:"first_uid"`    // Jailed VMMs get this user id and those after it.
+	Kernel      string `toml:"kernel"`       // An ELF kernel for guests. Empty means the tuned one if it is built, and else the stock one.
+	Guest       string `toml:"guest"`        // The path of kiln-guest. Empty means beside this program.
 
-	Store string   `toml:"store"` // file://DIR or s3://BUCKET/PREFIX; empty means a folder in DataDir
+	Store string   `toml:"store"` // file://DIR or s3://BUCKET/PREFIX. Empty means a folder in the data folder.
 	S3    S3Config `toml:"s3"`
 
 	Cluster    ClusterConfig             `toml:"cluster"`
@@ -52,11 +47,12 @@ type Config struct {
 	Egress     EgressConfig              `toml:"egress"`
 	Ingress    IngressConfig             `toml:"ingress"`
 	Secrets    SecretsConfig             `toml:"secrets"`
+	Audit      AuditConfig               `toml:"audit"`
 	Templates  TemplatesConfig           `toml:"templates"`
 	Builds     BuildsConfig              `toml:"builds"`
 	Images     ImagesConfig              `toml:"images"`
-	Registries map[string]RegistryConfig `toml:"registries"` // by host
-	Tenants    map[string]TenantConfig   `toml:"tenants"`    // by name
+	Registries map[string]RegistryConfig `toml:"registries"` // By the registry's host. Listing one, even with no keys, lets tenants pull from it at any address.
+	Tenants    map[string]TenantConfig   `toml:"tenants"`    // By the tenant's name.
 
 	// Sockets are TCP listeners that are already open, such as systemd's. Each serves
 	// the key that names its address, or else Listen if that is at its default.
@@ -67,75 +63,76 @@ type Config struct {
 
 // TLSConfig names PEM files, which are read again whenever they change.
 type TLSConfig struct {
-	Certificate string `toml:"certificate"`
-	Key         string `toml:"key"`
+	Certificate string `toml:"certificate"` // A PEM file with the chain, for every listener.
+	Key         string `toml:"key"`         // A PEM file with its key.
 }
 
 // SandboxConfig holds the size of templates that state none, and time limits.
 type SandboxConfig struct {
-	CPUs                int      `toml:"cpus"`
-	Memory              Bytes    `toml:"memory"`
-	Disk                Bytes    `toml:"disk"`
-	StartTimeout        Duration `toml:"start_timeout"`
-	Retention           Duration `toml:"retention"` // of paused and failed sandboxes
-	CheckpointRetention Duration `toml:"checkpoint_retention"`
+	CPUs                int      `toml:"cpus"`                 // Of a template that states none.
+	Memory              Bytes    `toml:"memory"`               // Of a template that states none.
+	Disk                Bytes    `toml:"disk"`                 // Of a template that states none.
+	StartTimeout        Duration `toml:"start_timeout"`        // For a boot or a restore.
+	Retention           Duration `toml:"retention"`            // How long a paused or failed sandbox is kept.
+	CheckpointRetention Duration `toml:"checkpoint_retention"` // How long rolling checkpoints are kept.
 }
 
 // AdmissionConfig says how much the node promises. Zero caps and reserves are
 // derived from the host.
 type AdmissionConfig struct {
-	CPUs             int     `toml:"cpus"`
-	Memory           Bytes   `toml:"memory"`
-	CPUOvercommit    float64 `toml:"cpu_overcommit"`
-	MemoryOvercommit float64 `toml:"memory_overcommit"`
-	DiskOvercommit   float64 `toml:"disk_overcommit"`
-	MemoryReserve    Bytes   `toml:"memory_reserve"`
-	DiskReserve      Bytes   `toml:"disk_reserve"`
+	CPUs             int     `toml:"cpus"`              // Zero means all that the node may run on.
+	Memory           Bytes   `toml:"memory"`            // Zero means the host's, or the limit of the node's cgroup.
+	CPUOvercommit    float64 `toml:"cpu_overcommit"`    // How many times over the CPUs are promised.
+	MemoryOvercommit float64 `toml:"memory_overcommit"` // How many times over the memory is promised. With 1, no sandbox is lost for lack of it.
+	DiskOvercommit   float64 `toml:"disk_overcommit"`   // How many times over the disk is promised.
+	MemoryReserve    Bytes   `toml:"memory_reserve"`    // Kept free. Zero means a quarter of the memory, up to 1 GiB.
+	DiskReserve      Bytes   `toml:"disk_reserve"`      // Kept free. Zero means a tenth of the disk, up to 2 GiB.
 }
 
 // TemplatesConfig bounds what the node keeps of templates unasked.
 type TemplatesConfig struct {
-	UnusedSize Bytes `toml:"unused_size"` // of all builds that have no tag
-	MaxSizes   int   `toml:"max_sizes"`   // of one build, beside its own, for each tenant
+	UnusedSize Bytes `toml:"unused_size"` // Of all builds that have no tag.
+	MaxSizes   int   `toml:"max_sizes"`   // Of one build, beside its own, for each tenant.
 }
 
-// BuildsConfig bounds builds. CPUs, Memory and Disk are what a Dockerfile's steps get,
-// unless the template is larger or the request says otherwise.
+// BuildsConfig bounds builds, and sizes a Dockerfile's VM unless a request does.
 type BuildsConfig struct {
-	CPUs      int      `toml:"cpus"`
-	Memory    Bytes    `toml:"memory"`
-	Disk      Bytes    `toml:"disk"`
-	Timeout   Duration `toml:"timeout"`
-	CacheSize Bytes    `toml:"cache_size"` // of steps and cache mounts, for all tenants together
+	CPUs      int      `toml:"cpus"`       // For RUN, unless the template is larger.
+	Memory    Bytes    `toml:"memory"`     // For RUN, unless the template is larger.
+	Disk      Bytes    `toml:"disk"`       // For RUN, unless the template is larger.
+	Timeout   Duration `toml:"timeout"`    // Of any build. A request may ask for less.
+	CacheSize Bytes    `toml:"cache_size"` // Of steps and cache mounts, for all tenants together.
 }
 
 func (b BuildsConfig) size() api.Size {
 	return api.Size{CPUs: b.CPUs, MemoryBytes: int64(b.Memory), DiskBytes: int64(b.Disk)}
 }
 
-// ImagesConfig overrides the limits of package rootfs.
+// ImagesConfig bounds the images that the node converts.
 type ImagesConfig struct {
-	MaxSize    Bytes `toml:"max_size"`
-	MaxEntries int   `toml:"max_entries"`
-	MaxDepth   int   `toml:"max_depth"`
-	CacheSize  Bytes `toml:"cache_size"`
+	MaxSize    Bytes `toml:"max_size"`    // Unpacked. Zero means 128 GiB.
+	MaxEntries int   `toml:"max_entries"` // Zero means 2,000,000.
+	MaxDepth   int   `toml:"max_depth"`   // Of a path. Zero means 256.
+	CacheSize  Bytes `toml:"cache_size"`  // Of pulled layers. Zero means 20 GiB.
 }
 
 // RegistryConfig says how to reach one image registry.
 type RegistryConfig struct {
-	Mirrors  []string `toml:"mirrors"`
-	CAFile   string   `toml:"ca_file"`
-	Insecure bool     `toml:"insecure"`
+	Mirrors  []string `toml:"mirrors"`  // URLs to try before the registry itself.
+	CAFile   string   `toml:"ca_file"`  // PEM roots, beside the system's.
+	Insecure bool     `toml:"insecure"` // Allow plain HTTP.
 }
 
 // S3Config says how to reach an S3 store. Empty fields come from the AWS_* variables.
 type S3Config struct {
-	Endpoint            string `toml:"endpoint"`
-	Region              string `toml:"region"`
+	Endpoint string `toml:"endpoint"` // Empty means AWS_ENDPOINT_URL_S3, AWS_ENDPOINT_URL, then Amazon S3. A bare host means HTTPS.
+	Region   string `toml:"region"`   // Empty means AWS_REGION, AWS_DEFAULT_REGION, the region in the endpoint's name, then us-east-1.
+	// Empty means AWS_ACCESS_KEY_ID, with AWS_SESSION_TOKEN, then AWS_SHARED_CREDENTIALS_FILE
+	// and AWS_PROFILE.
 	AccessKey           string `toml:"access_key"`
-	SecretKey           string `toml:"secret_key"`
-	CAFile              string `toml:"ca_file"`
-	InstanceCredentials bool   `toml:"instance_credentials"`
+	SecretKey           string `toml:"secret_key"`           // Empty means AWS_SECRET_ACCESS_KEY, then the same file.
+	CAFile              string `toml:"ca_file"`              // PEM roots, beside the system's. Empty means AWS_CA_BUNDLE.
+	InstanceCredentials bool   `toml:"instance_credentials"` // Ask the cloud's metadata service, last of all. No test covers that.
 }
 
 // TenantConfig is what the operator sets for one tenant.
@@ -145,20 +142,19 @@ type TenantConfig struct {
 
 // KeyConfig names the key under which a tenant's data is stored.
 type KeyConfig struct {
-	AgeIdentity string       `toml:"age_identity"` // a file
-	Vault       *VaultConfig `toml:"vault"`
-	// ReadUnencrypted accepts what was stored before the key was configured.
-	ReadUnencrypted bool `toml:"read_unencrypted"`
+	AgeIdentity     string       `toml:"age_identity"` // A file from age-keygen. Its first identity writes, and all read.
+	Vault           *VaultConfig `toml:"vault"`
+	ReadUnencrypted bool         `toml:"read_unencrypted"` // Accept what was stored before the key was set.
 }
 
 // VaultConfig names a key of Vault's transit engine.
 type VaultConfig struct {
-	Address   string `toml:"address"`
-	Mount     string `toml:"mount"`
-	Key       string `toml:"key"`
-	TokenFile string `toml:"token_file"`
-	Namespace string `toml:"namespace"`
-	CAFile    string `toml:"ca_file"`
+	Address   string `toml:"address"`    // Empty means VAULT_ADDR.
+	Mount     string `toml:"mount"`      // Empty means transit.
+	Key       string `toml:"key"`        // The key's name.
+	TokenFile string `toml:"token_file"` // Read for each request. Empty means VAULT_TOKEN.
+	Namespace string `toml:"namespace"`  // Vault's namespace.
+	CAFile    string `toml:"ca_file"`    // PEM roots for Vault.
 }
 
 // Bytes is written as people type it: "512MiB", "2G".
@@ -241,27 +237,15 @@ func CheckConfig(content []byte) error {
 }
 
 func (c Config) checkAll() error {
-	return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check(), c.Cluster.check(), c.Cluster.checkLease(), c.checkFleetStore())
+	return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check(), c.Audit.check(), c.Cluster.check(), c.Cluster.checkLease(), c.checkFleetStore())
 }
 
 func parseConfig(path string, content []byte) (Config, error) {
 	config := DefaultConfig()
-	if bytes.HasPrefix(content, []byte{0xff, 0xfe}) || bytes.HasPrefix(content, []byte{0xfe, 0xff}) {
-		return config, fmt.Errorf("%s is saved as UTF-16; save it as UTF-8", path)
+	if err := tomlfile.Decode(path, content, &config, "See docs/reference/config.md"); err != nil {
+		return config, err
 	}
-	err := toml.NewDecoder(bytes.NewReader(bytes.TrimPrefix(content, []byte("\ufeff")))).DisallowUnknownFields().Decode(&config)
-	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
-		line, _ := unknown.Errors[0].Position()
-		return config, fmt.Errorf("%s:%d: there is no key %q; docs/configuration.md lists them", path, line, strings.Join(unknown.Errors[0].Key(), "."))
-	}
-	if fault, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := fault.Position()
-		return config, fmt.Errorf("%s:%d: %s", path, line, strings.TrimPrefix(fault.Error(), "toml: "))
-	}
-	if err == nil {
-		err = config.check()
-	}
-	if err != nil {
+	if err := config.check(); err != nil {
 		return config, fmt.Errorf("%s: %w", path, err)
 	}
 	return config, nil

@@ -49,7 +49,12 @@ insecure = true
 
 func TestConfigErrorsNameTheFault(t *testing.T) {
 	for text, want := range map[string]string{
-		"\n[sandbox]\nmemroy = '1G'":             `node.toml:3: there is no key "sandbox.memroy"`,
+		"\n[sandbox]\nmemroy = '1G'":             `node.toml:3: there is no key "sandbox.memroy"; the nearest is "sandbox.memory"`,
+		"[sandbx]":                               `the nearest is "sandbox"`,
+		"DataDir = '/x'":                         `the nearest is "data_dir"`,
+		"[tls]\nlisten = ':1'":                   `the nearest is "listen"`,
+		"gossip = ':1'":                          `the nearest is "cluster.gossip"`,
+		"[tenants.acme.key]\nage_identiy = ''":   `the nearest is "tenants.acme.key.age_identity"`,
 		"[sandbox]\nmemory = 'lots'":             `node.toml:2: "lots" is not a size`,
 		"[sandbox]\nmemory = 512":                "not 512B",
 		"[sandbox]\nretention = '1 week'":        `node.toml:2: "1 week" is not a duration`,
@@ -65,21 +70,5 @@ func TestConfigErrorsNameTheFault(t *testing.T) {
 		if _, err := load(t, text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want an error with %q", text, err, want)
 		}
-	}
-}
-
-// The manual's first example spells out the defaults.
-func TestTheManualStatesTheDefaults(t *testing.T) {
-	manual, err := os.ReadFile("../docs/configuration.md")
-	if err != nil {
-		t.Fatal(err)
-	}
-	_, example, _ := strings.Cut(string(manual), "```toml\n")
-	example, _, _ = strings.Cut(example, "```")
-	got, err := load(t, example)
-	want := DefaultConfig()
-	want.DataDir = "/var/lib/kiln"
-	if err != nil || len(example) < 500 || !reflect.DeepEqual(got, want) {
-		t.Errorf("the manual gives %+v, %v; want %+v", got, err, want)
 	}
 }

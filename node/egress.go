@@ -11,21 +11,24 @@ import (
 )
 
 // EgressConfig bounds what sandboxes may reach, and says how the node gets there.
-// docs/network.md describes the rules.
 type EgressConfig struct {
-	Allow       []string `toml:"allow"`        // if not nil, no sandbox reaches more
-	Deny        []string `toml:"deny"`         // no sandbox reaches these
-	Open        []string `toml:"open"`         // private and other closed addresses to treat as public
-	ClosedPorts []uint16 `toml:"closed_ports"` // nil means port 25
+	Allow       []string `toml:"allow"`        // Rules. If set, even to none, no sandbox reaches anything else.
+	Deny        []string `toml:"deny"`         // Rules for what no sandbox reaches.
+	Open        []string `toml:"open"`         // Closed addresses to treat as public, as rules like "10.1.0.0/16" or "10.2.0.5:5432".
+	ClosedPorts []uint16 `toml:"closed_ports"` // Ports that no sandbox reaches. If not set, that is 25.
 
-	DNS    []string `toml:"dns"`    // empty means the host's servers
-	Source []string `toml:"source"` // at most one address of each family
-	Proxy  string   `toml:"proxy"`  // socks5:// or http://
+	DNS []string `toml:"dns"` // Servers, as ADDRESS[:PORT]. Guests can look up whatever they know. Empty means the host's.
+	// The addresses to connect from, one of each family at most. A family with none is then not
+	// used. DNS is not affected.
+	Source []string `toml:"source"`
+	// socks5://[USER:PASSWORD@]HOST:PORT, or http:// for CONNECT. It is given checked addresses,
+	// so the node still needs DNS. Guests then have no UDP.
+	Proxy string `toml:"proxy"`
 
-	LogSize Bytes `toml:"log_size"` // zero means 256 MiB
+	LogSize Bytes `toml:"log_size"` // The most that the log takes on disk. Zero means 256 MiB.
 }
 
-func openEgress(u *undo.Stack, config Config, _ *parts, log *slog.Logger) (*egress.Service, error) {
+func openEgress(u *undo.Stack, config Config, log *slog.Logger) (*egress.Service, error) {
 	c := config.Egress
 	if c.LogSize != 0 && c.LogSize < 1<<20 {
 		return nil, errors.New(`[egress] log_size: it must be at least 1MiB; write it with a unit, like "1GiB"`)

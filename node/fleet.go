@@ -20,7 +20,7 @@ func (p *parts) openFleet(config Config, log *slog.Logger) (err error) {
 	p.fleet, err = fleet.New(fleet.Config{
 		Cluster: p.cluster, Peers: p.peers, DB: p.db, Store: p.objects, Sandboxes: p.sandboxes, Templates: p.catalog, Log: log,
 		AwaitTenant: p.tenants.Await, ForgetNode: p.forgetNode,
-		Created: p.metrics.Created, CordonFile: filepath.Join(config.DataDir, "cordoned"),
+		Recent: p.recent, Created: p.created, CordonFile: filepath.Join(config.DataDir, "cordoned"),
 	})
 	return err
 }

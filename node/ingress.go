@@ -15,10 +15,9 @@ import (
 
 // IngressConfig says how sandboxes' ports are reached.
 type IngressConfig struct {
-	// Listen, if set, is the only address that serves ports, and serves nothing else.
-	Listen string `toml:"listen"`
-	// Domain is what follows PORT-ID in a port's host name. Empty accepts any, and
-	// gives out names under localhost.
+	Listen string `toml:"listen"` // If set, the only address that serves ports, and it serves nothing else.
+	// What must follow PORT-ID in a port's host name. Empty accepts any, and gives out names
+	// under localhost.
 	Domain string `toml:"domain"`
 }
 

@@ -8,10 +8,10 @@ import (
 // LimitsConfig holds the limits of a sandbox that asks for none, which are also the
 // most that one may ask for. A zero field has the default that docs/ingress.md gives.
 type LimitsConfig struct {
-	NetworkBytesPerSecond Bytes `toml:"network_bytes_per_second"`
-	Connections           int   `toml:"connections"`
-	DiskBytesPerSecond    Bytes `toml:"disk_bytes_per_second"`
-	DiskOpsPerSecond      int64 `toml:"disk_ops_per_second"`
+	NetworkBytesPerSecond Bytes `toml:"network_bytes_per_second"` // In each direction. Zero means 256 MiB.
+	Connections           int   `toml:"connections"`              // Inbound, and as many outbound. Zero means 1,024.
+	DiskBytesPerSecond    Bytes `toml:"disk_bytes_per_second"`    // On each of its two disks. Zero means 512 MiB.
+	DiskOpsPerSecond      int64 `toml:"disk_ops_per_second"`      // On each of its two disks. Zero means 20,000.
 }
 
 var (

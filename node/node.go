@@ -18,7 +18,9 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/console"
 	"github.com/kilnvm/kiln/node/internal/httpapi"
+	"github.com/kilnvm/kiln/node/internal/requestid"
 )
 
 // stopGrace is how long Close lets pauses and other changes finish.
@@ -50,6 +52,7 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	if config.DataDir, err = filepath.Abs(config.DataDir); err != nil {
 		return nil, err
 	}
+	log = requestid.Logging(log)
 	n := &Node{servers: map[*door]*http.Server{}, done: make(chan error, 1)}
 	var u undo.Stack
 	defer u.Run()
@@ -91,10 +94,11 @@ func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.L
 	stopping, n.stopping = context.WithCancel(context.Background())
 	routes := httpapi.New(httpapi.Config{
 		DB: n.db, Sandboxes: n.sandboxes, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: log, Stopping: stopping,
-		Appliance: n.appliance, Metrics: n.metrics, Fleet: n.fleet,
+		Appliance: n.appliance, Metrics: n.metrics, Audit: n.audit, Recent: n.recent, Created: n.created, Fleet: n.fleet,
 		PortURL: func(id string) string { return config.Ingress.portURL(id, l.forPorts(), secure != nil) },
 		Ports:   config.Ingress.describe(l, secure != nil),
 	})
+	n.metrics.Watch(n.measure)
 	dialect := n.newE2B(stopping, config, routes.Ports, log)
 	n.background.Go(dialect.Run)
 	ports := n.newIngress(stopping, config.Ingress)
@@ -106,10 +110,10 @@ func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.L
 		n.background.Go(func() { n.followSecrets(stopping, config.Cluster, log) })
 	}
 
-	main := dialect.Beside(routes)
+	main := console.Beside(dialect.Beside(routes))
 	if l.operator != nil {
 		n.serveOn(l.operator, ports.Elsewhere(main), secure, log)
-		main = dialect.Beside(routes.ForTenants())
+		main = console.Beside(dialect.Beside(routes.ForTenants()))
 	}
 	if l.ingress != nil {
 		n.serveOn(l.ingress, ports.Before(nil), secure, log)

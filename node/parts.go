@@ -22,7 +22,9 @@ import (
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/kernel"
+	"github.com/kilnvm/kiln/node/internal/activity"
 	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/node/internal/audit"
 	"github.com/kilnvm/kiln/node/internal/auth"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/egress"
@@ -58,6 +60,8 @@ type parts struct {
 	appliance *host.Appliance // nil on any other host
 	peers     *peer.Net
 	metrics   *metrics.Registry
+	audit     *audit.Trail
+	recent    *activity.Recent
 	slots     int // how many spares to keep
 
 	cluster      *cluster.Cluster // nil outside a fleet
@@ -85,6 +89,10 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	if err := auth.EnsureConfiguredKey(p.db, config.OperatorKeySHA256); err != nil {
+		return nil, err
+	}
+	p.recent = activity.New(p.db.NodeID)
+	if err := p.openAudit(u, config, log); err != nil {
 		return nil, err
 	}
 	if config.Now == nil {
@@ -122,11 +130,11 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if p.gate, err = openGate(config, p.host.Slots.Cgroup); err != nil {
 		return nil, err
 	}
-	if p.egress, err = openEgress(u, config, p, log); err != nil {
+	if p.egress, err = openEgress(u, config, log); err != nil {
 		return nil, err
 	}
 	p.usage = usage.New(p.db, p.objects, log)
-	p.egress.Meter = p.usage.Egress
+	p.egress.Meter = p.sent
 	if p.secrets, err = openSecrets(u, config, p, log); err != nil {
 		return nil, err
 	}
@@ -152,7 +160,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	pools := pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Machines: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
-		OnHold: p.appliance.Trial(), Lease: p.holdLease(u, config.Cluster, log),
+		Happened: p.metrics.Happened, OnHold: p.appliance.Trial(), Lease: p.holdLease(u, config.Cluster, log),
 		Machines: disks, Pools: pools, StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
 		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
 	})

@@ -15,41 +15,41 @@ import (
 	"github.com/kilnvm/kiln/node/internal/secret"
 )
 
-// SecretsConfig says where secrets may come from. docs/secrets.md describes each key.
+// SecretsConfig says where secrets may come from.
 type SecretsConfig struct {
-	// KeyFile is an age identity that seals for tenants with no key. Empty means
-	// one that the node makes in its data folder.
-	KeyFile string `toml:"key_file"`
-	// CAFile holds roots that servers may use, beside the system's.
-	CAFile string `toml:"ca_file"`
-	// Refresh is how long a value is used before its source is asked again.
-	Refresh Duration `toml:"refresh"`
+	// An age identity that seals for tenants with no key. Empty means secrets.key in the data
+	// folder, made when first needed.
+	KeyFile string   `toml:"key_file"`
+	CAFile  string   `toml:"ca_file"` // PEM roots for servers, beside the system's.
+	Refresh Duration `toml:"refresh"` // How long a value is used before its source is asked again. Zero means 30 s.
 
 	Vault   *SecretsVaultConfig                `toml:"vault"`
-	Tenants map[string]map[string]SecretConfig `toml:"tenants"` // by tenant, then by name
+	Tenants map[string]map[string]SecretConfig `toml:"tenants"` // By tenant, then by the secret's name.
 }
 
-// SecretsVaultConfig names a KV engine, in which each tenant has the folder Prefix/TENANT.
+// SecretsVaultConfig names a KV engine, in which each tenant has a folder.
 type SecretsVaultConfig struct {
-	Address   string `toml:"address"`
-	TokenFile string `toml:"token_file"`
-	Namespace string `toml:"namespace"`
-	CAFile    string `toml:"ca_file"`
-	Mount     string `toml:"mount"`
-	Prefix    string `toml:"prefix"`
-	KVVersion int    `toml:"kv_version"`
+	Address   string `toml:"address"`    // Empty means VAULT_ADDR.
+	TokenFile string `toml:"token_file"` // Read for each request, so Vault Agent can renew it. Empty means VAULT_TOKEN.
+	Namespace string `toml:"namespace"`  // Vault's namespace.
+	CAFile    string `toml:"ca_file"`    // PEM roots for Vault.
+	Mount     string `toml:"mount"`      // Empty means secret.
+	Prefix    string `toml:"prefix"`     // A tenant's PATH is PREFIX/TENANT/PATH, and cannot lead out of that folder. Empty means kiln.
+	KVVersion int    `toml:"kv_version"` // 1 or 2. Zero means 2.
 }
 
-// SecretConfig is a secret that the operator gives a tenant. It has exactly one of
-// File, Credential, Command and VaultPath.
+// SecretConfig is a secret that the operator gives a tenant. Its value comes from exactly
+// one of a file, a credential, a command and Vault.
 type SecretConfig struct {
-	Hosts      []string `toml:"hosts"`
-	Headers    []string `toml:"headers"`
-	File       string   `toml:"file"`
-	Credential string   `toml:"credential"` // of systemd's
+	Hosts      []string `toml:"hosts"`      // Where the value may be sent.
+	Headers    []string `toml:"headers"`    // In which headers.
+	File       string   `toml:"file"`       // A file with the value.
+	Credential string   `toml:"credential"` // The name in a LoadCredential= or LoadCredentialEncrypted= line of the node's unit.
+	// A program and its arguments. It has 10 s to print the value, and gets KILN_TENANT and
+	// KILN_SECRET. Its standard error is discarded.
 	Command    []string `toml:"command"`
-	VaultPath  string   `toml:"vault_path"` // below the mount
-	VaultField string   `toml:"vault_field"`
+	VaultPath  string   `toml:"vault_path"`  // A path below the mount.
+	VaultField string   `toml:"vault_field"` // Empty means value.
 }
 
 func openSecrets(u *undo.Stack, config Config, p *parts, log *slog.Logger) (*secret.Service, error) {

@@ -11,6 +11,7 @@ packages=
 for program; do
 	if ! command -v "$program" >/dev/null; then
 		case $program in
+		promtool) packages="$packages prometheus" ;;
 		weed) packages="$packages seaweedfs" ;;
 		*) packages="$packages $program" ;;
 		esac

@@ -39,7 +39,6 @@ func newCheckpointLs() *cobra.Command {
 	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls ID",
-		Aliases: []string{"list"},
 		Short:   "List a sandbox's checkpoints, oldest first",
 		Example: "  kiln checkpoint ls $id",
 		Args:    arity(1, 1),

@@ -14,7 +14,6 @@ func newClusterLs() *cobra.Command {
 	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls",
-		Aliases: []string{"list"},
 		Short:   "List the nodes and their room",
 		Long:    "List the nodes with the room that each last told the fleet of. AGE is how long ago it was measured.",
 		Example: "  kiln cluster ls\n  kiln cluster ls --json | jq '.[] | select(.state == \"down\").id'",

@@ -9,7 +9,6 @@ import (
 func newClusterRemove() *cobra.Command {
 	return &cobra.Command{
 		Use:     "remove NODE...",
-		Aliases: []string{"rm"},
 		Short:   "Take nodes that are down out of the fleet for good",
 		Long:    "Take nodes that are down out of the fleet for good. Drain and stop a node first: what only it has is given up.",
 		Example: "  kiln cluster remove k3xq7a",

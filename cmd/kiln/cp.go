@@ -31,6 +31,9 @@ path that has a colon as ./a:b.`,
 			return nil
 		},
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
+			if err := expand(cmd.Context(), c, &from.Sandbox, &to.Sandbox); err != nil {
+				return err
+			}
 			options.In, options.Out = cmd.InOrStdin(), cmd.OutOrStdout()
 			options.Warn = func(line string) { progress(cmd)("kiln: " + line) }
 			return transfer.Copy(cmd.Context(), c, from, to, options)

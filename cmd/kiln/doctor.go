@@ -1,11 +1,15 @@
 package main
 
 import (
+	"bytes"
+	"os"
 	"slices"
 
 	"github.com/spf13/cobra"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
+	"github.com/kilnvm/kiln/cmd/kiln/internal/support"
 	"github.com/kilnvm/kiln/internal/doctor"
 	"github.com/kilnvm/kiln/kernel"
 )
@@ -13,16 +17,20 @@ import (
 func newDoctor() *cobra.Command {
 	var (
 		fix, asJSON, quiet bool
-		configFile         string
+		configFile, bundle string
 		uses               []string
 	)
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check this machine, and install what it lacks",
 		Long: `Check this machine, and say what each shortcoming costs and how to mend it.
-The exit status is 1 if a node could not run sandboxes here.`,
+The exit status is 1 if a node could not run sandboxes here.
+
+--bundle writes the findings, the configuration, the journal, and the node's state,
+metrics and latest calls to one file for a report, with secrets removed.`,
 		Example: `  kiln doctor
-  kiln doctor --fix --for run,base`,
+  kiln doctor --fix --for run,base
+  kiln doctor --bundle kiln-bundle.tar.gz`,
 		Args: arity(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			needs := make([]doctor.Need, len(uses))
@@ -34,7 +42,7 @@ The exit status is 1 if a node could not run sandboxes here.`,
 				}
 			}
 			config, err := loadConfig(configFile)
-			if err != nil {
+			if err != nil && bundle == "" { // a bundle tells of it
 				return err
 			}
 			options := doctor.Options{DataDir: config.DataDir, Firecracker: config.Firecracker, Progress: progress(cmd)}
@@ -49,6 +57,9 @@ The exit status is 1 if a node could not run sandboxes here.`,
 			findings := doctor.Check(cmd.Context(), options)
 			if err := cmd.Context().Err(); err != nil {
 				return err
+			}
+			if bundle != "" {
+				return writeBundle(cmd, bundle, support.Sources{Findings: findings, ConfigFile: findConfig(configFile)})
 			}
 			if quiet {
 				findings = slices.DeleteFunc(findings, func(f doctor.Finding) bool { return f.Status == doctor.OK })
@@ -72,8 +83,23 @@ The exit status is 1 if a node could not run sandboxes here.`,
 	flags.StringSliceVar(&uses, "for", nil, "`USES` to be ready for: run (the default), base, kernel, test, test-all, lab, firecracker")
 	flags.BoolVarP(&quiet, "quiet", "q", false, "leave out what is well; with --fix, only install")
 	flags.StringVar(&configFile, "config", "", "check for the node that `FILE` configures")
+	flags.StringVar(&bundle, "bundle", "", "write all that a report needs to `FILE`, a .tar.gz")
 	addJSONFlag(flags, &asJSON)
 	return cmd
+}
+
+func writeBundle(cmd *cobra.Command, file string, sources support.Sources) error {
+	defer showStatus(cmd)()
+	sources.Connect = func() (*api.Client, error) { return connect(cmd) }
+	var content bytes.Buffer
+	if err := support.Write(cmd.Context(), &content, sources); err != nil {
+		return err
+	}
+	if err := os.WriteFile(file, content.Bytes(), 0o600); err != nil {
+		return err
+	}
+	progress(cmd)("Wrote " + file + ". It names tenants, hosts and addresses; look through it before you send it.")
+	return nil
 }
 
 func printFindings(cmd *cobra.Command, findings []doctor.Finding, asJSON bool) error {

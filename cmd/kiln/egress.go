@@ -2,11 +2,7 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
-	"errors"
-	"fmt"
 	"net"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -51,13 +47,8 @@ func addEgressFlags(flags *pflag.FlagSet, to **api.EgressPolicy) {
 }
 
 func newEgress() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "egress",
-		Short:   "See what sandboxes may reach, and what they did",
-		Long:    "Ask an egress policy about a destination, or read the log of its decisions.\nA policy is set by the flags --egress, --allow, --deny and --strict of create, run and update.",
-		Example: "  kiln egress check $id pypi.org\n  kiln egress log $id --denied",
-	}
-	cmd.AddCommand(newEgressCheck(), newEgressLog())
+	cmd := newGroup("egress", "See what sandboxes may reach, and what they did", newEgressCheck(), newEgressLog())
+	cmd.Long = "Ask an egress policy about a destination, or read the log of its decisions.\nA policy is set by the flags --egress, --allow, --deny and --strict of create, run and update."
 	return cmd
 }
 
@@ -103,33 +94,20 @@ func newEgressLog() *cobra.Command {
 			if len(args) == 1 {
 				options.Sandbox = args[0]
 			}
-			for decision, err := range c.EgressLog(cmd.Context(), options) {
-				switch {
-				case err != nil:
-				case asJSON:
-					err = json.NewEncoder(cmd.OutOrStdout()).Encode(decision)
-				default:
-					err = printLine(cmd, describeDecision(decision))
-				}
-				if err != nil {
-					return err
-				}
-			}
-			return nil
+			return printStream(cmd, asJSON, c.EgressLog(cmd.Context(), options), describeDecision)
 		}),
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&options.Tenant, "tenant", "", "only the tenant `NAME`")
 	flags.StringVar(&options.Host, "host", "", "only those for `HOST`, a name or an address")
 	flags.Uint16Var(&options.SourcePort, "source-port", 0, "only connections from the node's `PORT`")
-	flags.Var(agoFlag{&options.Since}, "since", "from this time, or this long ago")
-	flags.Var(agoFlag{&options.Until}, "until", "up to this time, or this long ago")
+	addRangeFlags(flags, &options.Since, &options.Until)
 	flags.BoolVar(&options.Denied, "denied", false, "only refusals")
-	flags.BoolVar(&asJSON, "json", false, "print each decision as a line of JSON")
+	addJSONLinesFlag(flags, &asJSON)
 	return cmd
 }
 
-func describeDecision(d api.EgressDecision) string {
+func describeDecision(d api.EgressDecision) []string {
 	words := []string{d.Time.Format(time.RFC3339), d.Tenant, d.Sandbox, "denied", d.Protocol, d.Name}
 	if d.Allowed {
 		words[3] = "allowed"
@@ -140,23 +118,5 @@ func describeDecision(d api.EgressDecision) string {
 	if d.Source != "" {
 		words = append(words, "from "+d.Source)
 	}
-	if words = append(words, d.Reason); d.Omitted > 0 {
-		words = append(words, fmt.Sprintf("(after %d not logged)", d.Omitted))
-	}
-	return strings.Join(slices.DeleteFunc(words, func(w string) bool { return w == "" }), "  ")
-}
-
-// agoFlag is a time, or a duration before now.
-type agoFlag struct{ to *time.Time }
-
-func (agoFlag) Type() string   { return "time" }
-func (agoFlag) String() string { return "" }
-
-func (f agoFlag) Set(text string) (err error) {
-	if seconds, err := parseSeconds(text); err == nil {
-		*f.to = time.Now().Add(-time.Duration(seconds * float64(time.Second)))
-	} else if *f.to, err = time.Parse(time.RFC3339, text); err != nil {
-		return errors.New("write a time such as 2026-01-31T14:00:00Z, or how long ago, such as 15m or 2d")
-	}
-	return nil
+	return append(words, d.Reason, omitted(d.Omitted))
 }

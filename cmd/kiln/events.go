@@ -2,9 +2,7 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -23,21 +21,14 @@ func newEvents() *cobra.Command {
 		Long:    "Print the events of all sandboxes, or of those named, as they happen.",
 		Example: "  kiln events\n  kiln events --json --cursor $cursor --follow=false",
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			for event, err := range c.Events(cmd.Context(), cursor, follow) {
-				switch {
-				case err != nil:
-				case len(args) > 0 && !slices.Contains(args, event.Sandbox):
-				case asJSON:
-					err = json.NewEncoder(cmd.OutOrStdout()).Encode(event)
-				default:
-					words := []string{event.Time.Format(time.RFC3339), cmp.Or(event.Sandbox, event.Node), event.Type, event.Checkpoint, event.Reason}
-					err = printLine(cmd, strings.Join(slices.DeleteFunc(words, func(w string) bool { return w == "" }), "  "))
-				}
-				if err != nil {
-					return err
-				}
+			selected := func(yield func(api.Event, error) bool) {
+				c.Events(cmd.Context(), cursor, follow)(func(e api.Event, err error) bool {
+					return err == nil && len(args) > 0 && !slices.Contains(args, e.Sandbox) || yield(e, err)
+				})
 			}
-			return nil
+			return printStream(cmd, asJSON, selected, func(e api.Event) []string {
+				return []string{e.Time.Format(time.RFC3339), cmp.Or(e.Sandbox, e.Node), e.Type, e.Checkpoint, e.Reason}
+			})
 		}),
 	}
 	flags := cmd.Flags()

@@ -18,7 +18,6 @@ const statusHelp = `The exit status is the command's own, or 124 if it timed out
 
 // commandFlags describe a command to run in a sandbox.
 type commandFlags struct {
-	target  string // the first argument
 	request api.ExecRequest
 	env     envFlags
 	tty     bool
@@ -42,9 +41,8 @@ func (f *commandFlags) addStreams(cmd *cobra.Command) {
 	cmd.Flags().BoolVarP(&f.tty, "tty", "t", false, "run on a terminal")
 }
 
-// parse reads the target, any flags after it, and the command.
+// parse reads any flags after the target, and the command.
 func (f *commandFlags) parse(cmd *cobra.Command, args []string) (err error) {
-	f.target = args[0]
 	flags := cmd.Flags()
 	if err := flags.Parse(args[1:]); err != nil {
 		return usageError{err}
@@ -98,15 +96,15 @@ restart of the node. Ctrl-C interrupts it.
 				return err
 			}
 			if len(f.request.Command) == 0 {
-				return usagef("name a command to run, or use: kiln shell %s", f.target)
+				return usagef("name a command to run, or use: kiln shell %s", args[0])
 			}
 			return nil
 		},
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
 			if !detach {
-				return f.run(cmd, c, f.target)
+				return f.run(cmd, c, args[0])
 			}
-			process, err := attach.Detach(cmd.Context(), c, f.target, f.request)
+			process, err := attach.Detach(cmd.Context(), c, args[0], f.request)
 			if err != nil {
 				return err
 			}

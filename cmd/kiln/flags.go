@@ -85,6 +85,21 @@ func parseSeconds(text string) (float64, error) {
 	return seconds, nil
 }
 
+// agoFlag is a time, or a duration before now.
+type agoFlag struct{ to *time.Time }
+
+func (agoFlag) Type() string   { return "time" }
+func (agoFlag) String() string { return "" }
+
+func (f agoFlag) Set(text string) (err error) {
+	if seconds, err := parseSeconds(text); err == nil {
+		*f.to = time.Now().Add(-time.Duration(seconds * float64(time.Second)))
+	} else if *f.to, err = time.Parse(time.RFC3339, text); err != nil {
+		return errors.New("write a time such as 2026-01-31T14:00:00Z, or how long ago, such as 15m or 2d")
+	}
+	return nil
+}
+
 // labelsFlag collects KEY=VALUE pairs, one to a flag.
 type labelsFlag struct{ to *map[string]string }
 
@@ -175,6 +190,15 @@ func addWaitFlag(flags *pflag.FlagSet, to *api.Durability) {
 
 func addJSONFlag(flags *pflag.FlagSet, to *bool) {
 	flags.BoolVar(to, "json", false, "print JSON")
+}
+
+func addJSONLinesFlag(flags *pflag.FlagSet, to *bool) {
+	flags.BoolVar(to, "json", false, "print each as a line of JSON")
+}
+
+func addRangeFlags(flags *pflag.FlagSet, since, until *time.Time) {
+	flags.Var(agoFlag{since}, "since", "from this time, or this long ago")
+	flags.Var(agoFlag{until}, "until", "up to this time, or this long ago")
 }
 
 // acceptJSONFlag is for a verb that prints nothing but JSON.

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"encoding/json"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -20,17 +19,9 @@ func newHostLogs() *cobra.Command {
 		Example: "  kiln host logs -f --unit kiln\n  kiln host logs --previous -n 1000",
 		Args:    arity(0, 0),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
-			for entry, err := range c.HostLogs(cmd.Context(), options) {
-				if err == nil && asJSON {
-					err = json.NewEncoder(cmd.OutOrStdout()).Encode(entry)
-				} else if err == nil {
-					err = printLine(cmd, entry.Time.Format(time.RFC3339)+"  "+entry.Source+": "+entry.Message)
-				}
-				if err != nil {
-					return err
-				}
-			}
-			return nil
+			return printStream(cmd, asJSON, c.HostLogs(cmd.Context(), options), func(e api.HostLogEntry) []string {
+				return []string{e.Time.Format(time.RFC3339), e.Source + ": " + e.Message}
+			})
 		}),
 	}
 	flags := cmd.Flags()
@@ -39,6 +30,6 @@ func newHostLogs() *cobra.Command {
 	flags.IntVarP(&options.Lines, "lines", "n", 200, "start `N` entries from the end")
 	flags.BoolVar(&options.Previous, "previous", false, "those of the boot before this one")
 	flags.BoolVarP(&options.Follow, "follow", "f", false, "wait for more")
-	flags.BoolVar(&asJSON, "json", false, "print each entry as a line of JSON")
+	addJSONLinesFlag(flags, &asJSON)
 	return cmd
 }

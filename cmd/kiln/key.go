@@ -47,7 +47,6 @@ func newKeyLs() *cobra.Command {
 	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls",
-		Aliases: []string{"list"},
 		Short:   "List a tenant's keys, oldest first",
 		Example: "  kiln key ls --tenant acme",
 		Args:    arity(0, 0),
@@ -67,8 +66,7 @@ func newKeyLs() *cobra.Command {
 
 func newKeyRevoke() *cobra.Command {
 	return addTenantFlag(&cobra.Command{
-		Use:     "revoke ID...",
-		Aliases: []string{"rm"},
+		Use:     "revoke KEY_ID...",
 		Short:   "Revoke keys and end their open requests",
 		Example: "  kiln key revoke 9f86d081884c7d65",
 		Args:    arity(1, many),

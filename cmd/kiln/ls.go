@@ -21,7 +21,6 @@ func newLs() *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:     "ls",
-		Aliases: []string{"list"},
 		Short:   "List sandboxes",
 		Example: "  kiln ls\n  kiln rm $(kiln ls -q --state failed --label task=42)",
 		Args:    arity(0, 0),

@@ -8,9 +8,11 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/attach"
@@ -50,15 +52,36 @@ that one node of a fleet.`,
 			root.AddCommand(verb)
 		}
 	}
-	section("Sandboxes", newRun(), newCreate(), newLs(), newInspect(), newUpdate(), newRm(), newEvents())
-	section("Inside a sandbox", newExec(), newShell(), newCp(), newPs(), newKill(), newLogs())
-	section("Snapshots", newPause(), newResume(), newFork(), newCheckpoint(), newRollback())
+	section("Sandboxes", newRun(), slow(newCreate()), newLs(), newInspect(), newUpdate(), slow(newRm()), newEvents())
+	section("Inside a sandbox", newExec(), newShell(), slow(newCp()), newPs(), newKill(), newLogs())
+	section("Snapshots", slow(newPause()), slow(newResume()), slow(newFork()), slow(newCheckpoint()), slow(newRollback()))
 	section("Network and secrets", newEgress(), newPortForward(), newURL(), newSecret())
 	section("Agents", newEnv(), newMCP())
-	section("Tenants", newTenant(), newKey(), newUsage())
+	section("Tenants", newTenant(), newKey(), newUsage(), newAudit())
 	section("Images", newTemplate(), newRootfs(), newKernel())
-	section("The host", newNode(), newHost(), newCluster(), newStatus(), newPool(), newBench(), newDoctor(), newVersion())
+	section("The host", newNode(), newHost(), newCluster(), newStatus(), newPool(), slow(newBench()), newDoctor(), newVersion())
+	for _, verb := range root.Commands() {
+		furnish(verb)
+	}
 	return root
+}
+
+// synonyms let a verb go by whichever name the user knows from elsewhere.
+var synonyms = map[string][]string{
+	"ls": {"list"}, "rm": {"remove", "delete"}, "remove": {"rm"}, "revoke": {"rm"}, "log": {"logs"}, "logs": {"log"},
+}
+
+// furnish gives a verb, and those below it, what all verbs have.
+func furnish(cmd *cobra.Command) {
+	cmd.Aliases, cmd.ValidArgsFunction = synonyms[cmd.Name()], complete
+	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
+		if words := strings.Split(flag.Value.Type(), "|"); len(words) > 1 {
+			_ = cmd.RegisterFlagCompletionFunc(flag.Name, cobra.FixedCompletions(words, cobra.ShellCompDirectiveNoFileComp))
+		}
+	})
+	for _, below := range cmd.Commands() {
+		furnish(below)
+	}
 }
 
 // execute runs the verb that root's arguments name, and returns the exit status.
@@ -90,6 +113,9 @@ func execute(ctx context.Context, root *cobra.Command) int {
 // report prints an error, which may quote a guest.
 func report(cmd *cobra.Command, err error) {
 	fmt.Fprintln(cmd.ErrOrStderr(), "kiln:", display.Text(err.Error()))
+	if problem, ok := errors.AsType[*api.Error](err); ok && problem.Code == api.CodeInternal && problem.RequestID != "" {
+		fmt.Fprintf(cmd.ErrOrStderr(), "The node's log has more, under request=%s; `kiln doctor --bundle FILE` gathers it for a report.\n", display.Line(problem.RequestID))
+	}
 }
 
 // exitStatus ends the program with nothing more to say.
@@ -123,19 +149,33 @@ func findNode() (endpoint.Endpoint, error) {
 	return endpoint.Find(os.Getenv, localDataDirs(), node.Locate)
 }
 
+func connect(cmd *cobra.Command) (*api.Client, error) {
+	found, err := findNode()
+	if err != nil {
+		return nil, err
+	}
+	c, err := found.Client()
+	if err != nil {
+		return nil, err
+	}
+	flag, _ := cmd.Flags().GetString("tenant") // few verbs have it
+	if cmd.Name() == "audit" {
+		flag = "" // the trail outlives a tenant, and nobody can act as one that has gone
+	}
+	return c.AsTenant(cmp.Or(flag, os.Getenv("KILN_TENANT"))).OnNode(os.Getenv("KILN_NODE")), nil
+}
+
 // withClient adapts a verb that talks to a node.
 func withClient(verb func(cmd *cobra.Command, c *api.Client, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
-		found, err := findNode()
+		c, err := connect(cmd)
+		if err == nil {
+			err = expandIDs(cmd, c, args)
+		}
 		if err != nil {
 			return err
 		}
-		c, err := found.Client()
-		if err != nil {
-			return err
-		}
-		flag, _ := cmd.Flags().GetString("tenant") // few verbs have it
-		return verb(cmd, c.AsTenant(cmp.Or(flag, os.Getenv("KILN_TENANT"))).OnNode(os.Getenv("KILN_NODE")), args)
+		return verb(cmd, c, args)
 	}
 }
 
@@ -146,11 +186,15 @@ func newGroup(name, short string, verbs ...*cobra.Command) *cobra.Command {
 		Short:   short,
 		Example: verbs[0].Example,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) > 0 {
-				return usagef("%s has no command %q", cmd.CommandPath(), args[0])
+			if len(args) == 0 {
+				return cmd.Help()
 			}
-			return cmd.Help()
+			if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
+				return usagef("%s has no command %q; the nearest is %q", cmd.CommandPath(), args[0], near[0])
+			}
+			return usagef("%s has no command %q", cmd.CommandPath(), args[0])
 		},
+		SuggestionsMinimumDistance: 2,
 	}
 	cmd.AddCommand(verbs...)
 	return cmd

@@ -21,9 +21,9 @@ const (
 
 func newNode() *cobra.Command {
 	var (
-		configFile string
-		verbose    bool
-		given      node.Config
+		configFile, logFormat string
+		verbose               bool
+		given                 node.Config
 	)
 	cmd := &cobra.Command{
 		Use:   "node",
@@ -64,6 +64,9 @@ Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
 				level = slog.LevelDebug
 			}
 			log := notify.NewLog(cmd.ErrOrStderr(), level)
+			if logFormat == "json" {
+				log = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level}))
+			}
 			if config.Sockets, err = notify.Sockets(); err != nil {
 				return err
 			}
@@ -100,6 +103,7 @@ Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
 	flags.StringSliceVar(&given.Cluster.Join, "join", nil, "find the fleet at `ADDRESS` or DNS name; may be repeated")
 	flags.StringVar(&given.Cluster.Advertise, "advertise", "", "have other nodes gossip to `ADDRESS`, if they cannot reach --gossip's")
 	flags.StringToStringVar(&given.Cluster.Labels, "label", nil, "describe the node to placement by `NAME=VALUE`; may be repeated")
+	flags.Var(choice(&logFormat, "text", "json"), "log-format", "how to log; the default is text, with fields under systemd")
 	flags.BoolVarP(&verbose, "verbose", "v", false, "log debugging detail too")
 	return cmd
 }
@@ -110,11 +114,17 @@ func override[T ~string](setting *T, value T) {
 	}
 }
 
-// loadConfig returns the settings of this machine's node, before flags.
-func loadConfig(file string) (config node.Config, err error) {
-	if _, err := os.Stat(systemConfig); file == "" && !errors.Is(err, fs.ErrNotExist) {
-		file = systemConfig
+// findConfig returns the file that was named, or else the system's if there is one.
+func findConfig(named string) string {
+	if _, err := os.Stat(systemConfig); named == "" && !errors.Is(err, fs.ErrNotExist) {
+		return systemConfig
 	}
+	return named
+}
+
+// loadConfig returns the settings of this machine's node, before flags.
+func loadConfig(named string) (config node.Config, err error) {
+	file := findConfig(named)
 	if config = node.DefaultConfig(); file != "" {
 		config, err = node.LoadConfig(file)
 	}

@@ -3,9 +3,15 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"io"
+	"iter"
+	"os"
+	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	"golang.org/x/term"
 
 	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
 )
@@ -33,6 +39,61 @@ func printLine(cmd *cobra.Command, line string) error {
 // progress returns a function that prints a line to standard error.
 func progress(cmd *cobra.Command) func(string) {
 	return func(line string) { fmt.Fprintln(cmd.ErrOrStderr(), display.Text(line)) }
+}
+
+// showStatus tells a user at a terminal that the verb is at work, until stop is called.
+func showStatus(cmd *cobra.Command) (stop func()) {
+	out, errOut := cmd.OutOrStdout(), cmd.ErrOrStderr()
+	if !isTerminal(errOut) || os.Getenv("TERM") == "dumb" {
+		return func() {}
+	}
+	status := display.ShowStatus(errOut, cmd.CommandPath())
+	if cmd.SetErr(status.Above(errOut)); isTerminal(out) {
+		cmd.SetOut(status.Above(out))
+	}
+	return func() {
+		status.Stop()
+		cmd.SetOut(out)
+		cmd.SetErr(errOut)
+	}
+}
+
+func isTerminal(w io.Writer) bool {
+	file, ok := w.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd()))
+}
+
+// slow has a verb show its status for as long as it runs.
+func slow(cmd *cobra.Command) *cobra.Command {
+	run := cmd.RunE
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		defer showStatus(cmd)()
+		return run(cmd, args)
+	}
+	return cmd
+}
+
+// printStream prints each value as a line of JSON, or else as those of its words that are not empty.
+func printStream[T any](cmd *cobra.Command, asJSON bool, stream iter.Seq2[T, error], words func(T) []string) error {
+	for value, err := range stream {
+		if err == nil && asJSON {
+			err = json.NewEncoder(cmd.OutOrStdout()).Encode(value)
+		} else if err == nil {
+			err = printLine(cmd, strings.Join(slices.DeleteFunc(words(value), func(word string) bool { return word == "" }), "  "))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// omitted is the word for the lines that a log left out.
+func omitted(count int64) string {
+	if count == 0 {
+		return ""
+	}
+	return fmt.Sprintf("(after %d not logged)", count)
 }
 
 // listFlags choose the form of a listing.

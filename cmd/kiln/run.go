@@ -27,11 +27,12 @@ func newRun() *cobra.Command {
   kiln run base`,
 		Args:    arity(1, many),
 		PreRunE: f.parse,
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
-			create.Template = f.target
-			began := time.Now()
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			create.Template = args[0]
+			began, created := time.Now(), showStatus(cmd)
+			defer created()
 			return oneshot.With(cmd.Context(), c, create, func(sandbox *api.Sandbox) error {
-				if verbose {
+				if created(); verbose {
 					progress(cmd)(fmt.Sprintf("kiln: created %s in %s (%s, %s)", sandbox.ID,
 						time.Since(began).Round(100*time.Microsecond), sandbox.StartedFrom, sandbox.Platform.VMM))
 				}

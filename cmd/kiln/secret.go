@@ -152,7 +152,6 @@ func newSecretLs() *cobra.Command {
 	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls",
-		Aliases: []string{"list"},
 		Short:   "List secrets, without their values",
 		Example: "  kiln secret ls",
 		Args:    arity(0, 0),

@@ -15,8 +15,8 @@ func newShell() *cobra.Command {
 		Example: "  kiln shell $id\n  kiln shell -u root $id < setup.sh",
 		Args:    arity(1, 1),
 		PreRunE: f.parse,
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
-			return f.run(cmd, c, f.target)
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			return f.run(cmd, c, args[0])
 		}),
 	}
 	f.add(cmd)

@@ -14,15 +14,14 @@ import (
 
 func newTemplate() *cobra.Command {
 	return newGroup("template", "Bake and manage templates",
-		newTemplateBuild(), newTemplateBase(), newTemplateInterpreter(), newTemplateLs(), newTemplateBuilds(), newTemplateInspect(),
-		newTemplateTag(), newTemplateUntag(), newTemplatePush(), newTemplatePull(), newTemplateRm())
+		slow(newTemplateBuild()), slow(newTemplateBase()), slow(newTemplateInterpreter()), newTemplateLs(), newTemplateBuilds(), newTemplateLogs(), newTemplateInspect(),
+		newTemplateTag(), newTemplateUntag(), slow(newTemplatePush()), slow(newTemplatePull()), newTemplateRm())
 }
 
 func newTemplateLs() *cobra.Command {
 	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls",
-		Aliases: []string{"list"},
 		Short:   "List templates",
 		Example: "  kiln template ls",
 		Args:    arity(0, 0),

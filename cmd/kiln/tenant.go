@@ -71,7 +71,6 @@ func newTenantLs() *cobra.Command {
 	}
 	cmd := &cobra.Command{
 		Use:     "ls",
-		Aliases: []string{"list"},
 		Short:   "List tenants, with what each holds of its quota",
 		Example: "  kiln tenant ls",
 		Args:    arity(0, 0),

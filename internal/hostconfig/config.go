@@ -4,15 +4,14 @@
 package hostconfig
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"maps"
 	"os"
 	"slices"
-	"strings"
 
 	"github.com/pelletier/go-toml/v2"
+
+	"github.com/kilnvm/kiln/internal/tomlfile"
 )
 
 // Format is the newest value of the key version that this build reads.
@@ -77,10 +76,10 @@ func Parse(name string, text []byte, checkNode func([]byte) error) (*Rack, error
 	if len(text) > MaxSize {
 		return nil, fmt.Errorf("%s is larger than 1 MiB, so it is no host config", name)
 	}
-	if bytes.HasPrefix(text, []byte{0xff, 0xfe}) || bytes.HasPrefix(text, []byte{0xfe, 0xff}) {
-		return nil, fmt.Errorf("%s is saved as UTF-16; save it as UTF-8", name)
+	text, err := tomlfile.Text(name, text)
+	if err != nil {
+		return nil, err
 	}
-	text = bytes.TrimPrefix(text, []byte("\ufeff"))
 	if err := checkShape(name, text); err != nil {
 		return nil, err
 	}
@@ -92,7 +91,6 @@ func Parse(name string, text []byte, checkNode func([]byte) error) (*Rack, error
 	delete(common, "machines")
 
 	rack := &Rack{machines: map[string]*Config{}}
-	var err error
 	if rack.common, err = decode(common, checkNode); err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
@@ -121,23 +119,11 @@ func checkShape(name string, text []byte) error {
 		Config
 		Machines map[string]Config `toml:"machines"`
 	}
-	err := toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(&file)
+	err := tomlfile.Decode(name, text, &file, "The node's own go under [node]")
 	if file.Version > Format {
 		return fmt.Errorf("%s has version %d, and this Kiln reads up to %d; update the host", name, file.Version, Format)
 	}
-	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
-		line, _ := unknown.Errors[0].Position()
-		return fmt.Errorf("%s:%d: there is no key %q; docs/host-config.md lists them, and the node's own go under [node]",
-			name, line, strings.Join(unknown.Errors[0].Key(), "."))
-	}
-	if fault, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := fault.Position()
-		return fmt.Errorf("%s:%d: %s", name, line, strings.TrimPrefix(fault.Error(), "toml: "))
-	}
-	if err != nil {
-		return fmt.Errorf("%s: %w", name, err)
-	}
-	return nil
+	return err
 }
 
 func decode(table map[string]any, checkNode func([]byte) error) (*Config, error) {

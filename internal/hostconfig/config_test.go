@@ -146,7 +146,7 @@ func TestFaultsAreNamedAndSecretsAreNot(t *testing.T) {
 		strings.Repeat("#", MaxSize+1):                                          "larger than",
 		"version = 2\nnovelty = 1":                                              "has version 2",
 		key + "store = 's3://b'":                                                `host.toml:2: there is no key "store"`,
-		key + "[machines.a.network]\nvaln = 3":                                  `host.toml:3: there is no key "machines.a.network.valn"`,
+		key + "[machines.a.network]\nvaln = 3":                                  `host.toml:3: there is no key "machines.a.network.valn"; the nearest is "machines.a.network.vlan"`,
 		key + "[network]\nvlan = 'ten'":                                         "host.toml:3: ",
 		key + "hostname = 'a_b'":                                                "not a host name",
 		key + "hostname = '{serail}'":                                           "not a host name",

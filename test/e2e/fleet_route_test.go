@@ -92,6 +92,19 @@ func madeThroughAOnBUsedThroughC(t *testing.T, f *testFleet) {
 		equal(t, "whether "+m.name+" has it", len(must(c.OnNode(m.id).ListSandboxes(ctx, api.ListOptions{}))(t).Sandboxes) == 1, m == f.b)
 	}
 	b.expect("hostname", b.ID)
+	equal(t, "the sandbox of a short id", c.cli(t, "exec", b.ID[:8], "hostname"), b.ID)
+	activity := must(c.Activity(ctx))(t)
+	equal(t, "the latest start", activity.Starts[len(activity.Starts)-1].Sandbox, b.ID)
+	for _, m := range f.members {
+		log := ""
+		check(t, m.ReadBuildLog(ctx, activity.Builds[0].ID, true, func(line string) { log += line }))
+		wantText(t, log, "Booting")
+	}
+	c.ask(t, c.key, http.MethodPatch, "/v1/sandboxes/"+b.ID, "{}", api.RequestIDHeader, "passed-on")
+	for _, m := range []*member{f.b, c} {
+		trail := m.audited(t, api.AuditOptions{Request: "passed-on"})
+		equal(t, "whether the trail of "+m.name+" has the call", len(trail) == 1 && trail[0].Forwarded == (m == f.b), true)
+	}
 
 	// The command goes on only once its first words have arrived.
 	var said string

@@ -128,6 +128,8 @@ func everyRouteKeepsTenantsApart(t *testing.T, n *testNode) {
 		"templates": "owned-template", "secrets": "OWNED_SECRET", "keys": owner.keyID, "tenants": owner.name,
 	}
 	must(owner.BuildTemplate(ctx, api.BuildRequest{Name: owned["templates"], Checkpoint: &api.CheckpointRef{Sandbox: b.ID, Checkpoint: api.LatestCheckpoint}}, nil, nil))(t)
+	wantError(t, failure(owner.BuildTemplate(ctx, api.BuildRequest{Name: "of-no-image"}, nil, nil)), api.CodeInvalidRequest)
+	owned["logs"] = must(owner.Activity(ctx))(t).Builds[0].ID
 	absent := objects{}
 	var disguise []string
 	for kind, name := range owned {

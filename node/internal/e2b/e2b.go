@@ -16,6 +16,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/requestid"
 )
 
 // envdVersion unlocks every feature that the SDKs make depend on it.
@@ -95,6 +96,7 @@ func (s *Server) Beside(v1 http.Handler) http.Handler {
 		switch first, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/"); first {
 		case "sandboxes", "snapshots", "secrets", "templates", "default-templates", "volumes", "volumecontent", "teams", "health", "v2", "v3", "unstable":
 			w.Header().Set("X-Content-Type-Options", "nosniff")
+			r = requestid.Assign(w, r)
 			s.mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), v1Key{}, v1)))
 		default:
 			v1.ServeHTTP(w, r)

@@ -56,7 +56,7 @@ func (t *localTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 			var failure error
 			if cause := recover(); cause != nil {
 				if failure = io.ErrUnexpectedEOF; cause != http.ErrAbortHandler { //nolint:errorlint // as net/http compares it
-					t.log.Error("a request panicked", "cause", cause, "stack", string(debug.Stack()))
+					t.log.ErrorContext(ctx, "a request panicked", "cause", cause, "stack", string(debug.Stack()))
 				}
 				w.WriteHeader(http.StatusInternalServerError)
 			}

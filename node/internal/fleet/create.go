@@ -63,7 +63,7 @@ func (f *Fleet) admit(ctx context.Context, o order) (started, error) {
 		return f.arrive(func() error { return create(id) })
 	})
 	if err == nil && timer.Phases != nil {
-		f.Created(s.StartedFrom, timer.Phases)
+		f.Created(s, timer.Phases)
 	}
 	return started{s, timer.Phases.String()}, err
 }

@@ -92,7 +92,7 @@ func (w *world) add() *node {
 	n.Fleet = must(New(Config{
 		Cluster: member, Peers: peers, DB: db, Store: w.store, Sandboxes: sandboxes{n}, Templates: templates{n}, Log: slog.New(slog.DiscardHandler),
 		AwaitTenant: func(context.Context, string) {}, ForgetNode: func(context.Context, string) error { return nil },
-		Created: func(string, phase.List) {}, CordonFile: filepath.Join(dir, "cordoned"),
+		Created: func(api.Sandbox, phase.List) {}, CordonFile: filepath.Join(dir, "cordoned"),
 	}))(t)
 	room := api.Resource{Total: 1 << 40, Admissible: 1 << 40}
 	member.Report(func() cluster.Status {

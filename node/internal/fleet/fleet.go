@@ -21,6 +21,7 @@ import (
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/activity"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/ingress"
 	"github.com/kilnvm/kiln/node/internal/peer"
@@ -58,6 +59,7 @@ type Config struct {
 	Store     store.Store
 	Sandboxes Sandboxes
 	Templates Templates
+	Recent    *activity.Recent
 	Log       *slog.Logger
 
 	// AwaitTenant returns once this node knows a tenant that another has named.
@@ -65,7 +67,7 @@ type Config struct {
 	// ForgetNode clears what other parts keep of a node that is being removed.
 	ForgetNode func(ctx context.Context, node string) error
 	// Created hears of each sandbox that is made on this node.
-	Created func(startedFrom string, phases phase.List)
+	Created func(api.Sandbox, phase.List)
 	// CordonFile exists while the node is cordoned.
 	CordonFile string
 }
@@ -108,6 +110,7 @@ func New(config Config) (*Fleet, error) {
 	eventsCall.serve(f)
 	prefetchCall.serve(f)
 	signerCall.serve(f)
+	activityCall.serve(f)
 	return f, nil
 }
 

@@ -42,6 +42,7 @@ func supersedes(s, other api.Sandbox) bool {
 
 type listing struct {
 	Tenant   string            `json:"tenant"`
+	IDPrefix string            `json:"id_prefix,omitempty"`
 	State    api.State         `json:"state,omitempty"`
 	Template string            `json:"template,omitempty"`
 	Labels   map[string]string `json:"labels,omitempty"`
@@ -51,7 +52,7 @@ type listing struct {
 
 // whole selects what l does, in one page: a node's own order is that of arrival.
 func (l listing) whole() api.ListOptions {
-	return api.ListOptions{State: l.State, Template: l.Template, Labels: l.Labels, Limit: math.MaxInt}
+	return api.ListOptions{IDPrefix: l.IDPrefix, State: l.State, Template: l.Template, Labels: l.Labels, Limit: math.MaxInt}
 }
 
 var listCall = call[listing, *api.SandboxList]{"list", func(f *Fleet, _ context.Context, l listing) (*api.SandboxList, error) {
@@ -68,7 +69,7 @@ func (f *Fleet) List(ctx context.Context, tenant string, options api.ListOptions
 	if options.Page != "" && len(options.Page) != pageKeyLength {
 		return nil, api.Errorf(api.CodeInvalidRequest, "the page %q is of one node's listing; send the header %s with it, or list from the start", options.Page, api.NodeHeader)
 	}
-	l := listing{tenant, options.State, options.Template, options.Labels, options.Page, options.Limit + 1}
+	l := listing{tenant, options.IDPrefix, options.State, options.Template, options.Labels, options.Page, options.Limit + 1}
 	at := position{since: time.Now(), nodes: map[string]string{}}
 	asking, cancel := promptly(ctx)
 	defer cancel()

@@ -11,6 +11,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/fleet"
+	"github.com/kilnvm/kiln/node/internal/requestid"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
@@ -19,21 +20,21 @@ import (
 // read-only: it could wake the sandbox, and read the tokens in its files.
 var leastScope = map[api.Scope][]string{
 	api.ScopeReadOnly: {
-		"get-node", "read-events", "get-usage", "list-tenants", "get-tenant",
+		"get-node", "read-events", "get-activity", "get-usage", "list-tenants", "get-tenant",
 		"list-sandboxes", "get-sandbox", "read-console", "list-checkpoints", "list-templates", "get-template",
 		"list-secrets", "get-secret", "check-egress", "read-egress-log",
 	},
 	api.ScopeTenant: {
 		"create-sandbox", "update-sandbox", "delete-sandbox", "pause-sandbox", "resume-sandbox", "fork-sandbox",
 		"create-checkpoint", "delete-checkpoint", "roll-back-sandbox", "build-template", "delete-template", "tag-template",
-		"push-template", "pull-template",
+		"push-template", "pull-template", "read-build-log",
 		"exec", "exec-stream", "start-process", "list-processes", "get-process", "read-output", "write-input", "signal-process", "resize-terminal",
 		"read-file", "write-file", "read-archive", "write-archive", "stat-file", "list-files", "remove-file",
 		"create-key", "list-keys", "revoke-key", "set-secret", "delete-secret",
 		"grant-ingress", "open-tunnel", "get-load",
 	},
 	api.ScopeOperator: {
-		"create-tenant", "update-tenant", "delete-tenant", "list-pools", "set-pool", "drop-cache",
+		"create-tenant", "update-tenant", "delete-tenant", "list-pools", "set-pool", "drop-cache", "read-audit",
 		"get-host", "read-host-logs", "apply-host-config", "confirm-host-config", "update-host", "roll-back-host", "reboot-host",
 		"get-cluster", "prefetch-template", "remove-node", "cordon-node", "uncordon-node", "drain-node",
 	},
@@ -66,6 +67,9 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 		s.mux.ServeHTTP(w, r)
 		return
 	}
+	observer, r := s.observe(w, requestid.Assign(w, r))
+	w = observer
+	defer observer.answered(http.StatusInternalServerError) // unless there was an answer
 	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 	if !strings.EqualFold(scheme, "Bearer") {
 		secret = ""
@@ -77,6 +81,7 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 	call, err := s.Tenants.Enter(ctx, strings.TrimSpace(secret), r.Header.Get(api.TenantHeader))
 	if err == nil {
 		defer call.Close()
+		observer.entry.Tenant, observer.entry.Key = call.Key.Tenant, call.Key.ID()
 		err = s.permit(r, call.Key.Scope(), operators)
 	}
 	if err != nil {

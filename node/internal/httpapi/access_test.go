@@ -11,7 +11,9 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/audit"
 	"github.com/kilnvm/kiln/node/internal/auth"
+	"github.com/kilnvm/kiln/node/internal/metrics"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
@@ -53,7 +55,13 @@ func TestWhoGetsIn(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	s := New(Config{DB: db, Tenants: tenants, Log: slog.New(slog.DiscardHandler)})
+	log := slog.New(slog.DiscardHandler)
+	trail, err := audit.Open(t.TempDir(), 1<<20, false, log)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer trail.Close()
+	s := New(Config{DB: db, Tenants: tenants, Log: log, Audit: trail, Metrics: metrics.New()})
 	register(s, route{pattern: "GET /v1/later", id: "later"}, func(context.Context, *nothing) (*nothing, error) { return nil, nil })
 	s.mux.HandleFunc("/by-hand", func(http.ResponseWriter, *http.Request) {})
 

@@ -13,7 +13,6 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/jsonbound"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
@@ -66,18 +65,9 @@ func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma
 	// Until the body has been read to its end, the server does not notice a client leaving.
 	_, _ = io.CopyN(io.Discard, in.reader, maxBody)
 
-	return lines(func(send func(any) bool) {
-		ctx, cancel := s.untilStopping(ctx)
-		defer cancel()
-		t, err := build.Run(ctx, func(line string) { send(api.BuildEvent{Log: vmm.Printable(line)}) })
-		build.Close()
-		if err != nil {
-			s.Log.Warn("a build failed", "template", request.Name, "error", err)
-			send(api.BuildEvent{Error: cmp.Or(shutOut(ctx), problem.From(err, api.CodeBuildFailed))})
-			return
-		}
-		s.Log.Info("template baked", "template", t.Name, "build", t.BuildID)
-		send(api.BuildEvent{Template: t})
+	return s.building(ctx, request.Name, api.CodeBuildFailed, func(ctx context.Context, log func(string)) (*api.Template, error) {
+		defer build.Close()
+		return build.Run(ctx, log)
 	}), nil
 }
 

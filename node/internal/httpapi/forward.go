@@ -11,6 +11,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/fleet"
+	"github.com/kilnvm/kiln/node/internal/ids"
 )
 
 type addressedKey struct{}
@@ -41,6 +42,9 @@ func (s *Server) dispatch(w http.ResponseWriter, r *http.Request) error {
 		}
 		return err
 	}
+	if id, ok := strings.CutPrefix(r.URL.Path, buildLogsPath); ok && node == "" && ids.Valid(id) {
+		node = ids.Birth(id)
+	}
 	if node != "" {
 		r = r.WithContext(context.WithValue(r.Context(), addressedKey{}, true))
 		return s.door.ToNode(w, r, node, func() error { return here(w) })
@@ -58,16 +62,24 @@ const egressLogPath = "/v1/egress/log"
 
 // targetOf finds the sandbox that a request is about.
 func targetOf(r *http.Request) (t fleet.Target, ok bool) {
-	t.Tenant = tenant(r.Context())
-	if rest, below := strings.CutPrefix(r.URL.Path, "/v1/sandboxes/"); below {
-		t.ID, rest, _ = strings.Cut(rest, "/")
-		kind, _, _ := strings.Cut(rest, "/")
-		// A key that only reads gets this far with a path that is no route.
-		t.Wakes = slices.Contains([]string{"exec", "processes", "files", "tunnel", "load"}, kind) && !caller(r.Context()).ReadOnly
+	id, below := sandboxOf(r)
+	// A key that only reads gets this far with a path that is no route.
+	return fleet.Target{ID: id, Tenant: tenant(r.Context()), Wakes: reachesGuest(below) && !caller(r.Context()).ReadOnly}, id != ""
+}
+
+// sandboxOf returns the id that a request names, and the segment of its path after that.
+func sandboxOf(r *http.Request) (id, below string) {
+	if rest, ok := strings.CutPrefix(r.URL.Path, "/v1/sandboxes/"); ok {
+		id, rest, _ = strings.Cut(rest, "/")
+		below, _, _ = strings.Cut(rest, "/")
 	} else if strings.HasPrefix(r.URL.Path, "/v1/egress/") {
-		t.ID = r.URL.Query().Get("sandbox")
+		id = r.URL.Query().Get("sandbox")
 	}
-	return t, t.ID != ""
+	return id, below
+}
+
+func reachesGuest(below string) bool {
+	return slices.Contains([]string{"exec", "processes", "files", "tunnel", "load"}, below)
 }
 
 // unlessElsewhere lets serve answer, unless the answer is that the sandbox has just left

@@ -13,6 +13,7 @@ func (s *Server) nodeRoutes() {
 		func(ctx context.Context, _ *nothing) (*body[api.Node], error) { return answer(s.describe(ctx), nil) })
 	register(s, route{pattern: "GET /v1/events", id: "read-events", summary: "Read life-cycle events from a cursor", response: linesOf[api.Event](s)}, s.events)
 	s.mux.Handle("GET /metrics", s.Metrics)
+	s.operations["GET /metrics"] = "metrics"
 	register(s, route{pattern: "GET /healthz", id: "health", summary: "Whether the node runs"},
 		func(context.Context, *nothing) (*nothing, error) { return nil, nil })
 	register(s, route{pattern: "GET /readyz", id: "readiness", summary: "Whether the node takes requests"},

@@ -107,17 +107,19 @@ func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*started
 	}
 	if s.Fleet != nil {
 		created, err := s.Fleet.Create(ctx, tenant(ctx), request)
+		auditAs(ctx, created.ID)
 		return &startedSandbox{created.Phases, created}, err
 	}
 	ctx, timer := phase.Start(ctx)
 	created, err := s.Sandboxes.Create(ctx, tenant(ctx), request)
-	if err == nil && timer.Phases != nil {
-		s.Metrics.Created(created.StartedFrom, timer.Phases)
+	if auditAs(ctx, created.ID); err == nil && timer.Phases != nil {
+		s.Created(created, timer.Phases)
 	}
 	return &startedSandbox{timer.Phases.String(), created}, err
 }
 
 type listSandboxes struct {
+	IDPrefix string   `query:"id_prefix" pattern:"^[a-z0-9]{0,26}$" patternDescription:"the start of an id"`
 	State    string   `query:"state" enum:"running,paused,failed,unavailable"`
 	Template string   `query:"template"`
 	Labels   []string `query:"label,explode" doc:"KEY=VALUE; all must match."`
@@ -126,7 +128,7 @@ type listSandboxes struct {
 }
 
 func (s *Server) listSandboxes(ctx context.Context, in *listSandboxes) (*body[*api.SandboxList], error) {
-	options := api.ListOptions{State: api.State(in.State), Template: in.Template, Limit: in.Limit, Page: in.Page, Labels: map[string]string{}}
+	options := api.ListOptions{IDPrefix: in.IDPrefix, State: api.State(in.State), Template: in.Template, Limit: in.Limit, Page: in.Page, Labels: map[string]string{}}
 	for _, label := range in.Labels {
 		key, value, ok := strings.Cut(label, "=")
 		if !ok {

@@ -17,6 +17,9 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/phase"
+	"github.com/kilnvm/kiln/node/internal/activity"
+	"github.com/kilnvm/kiln/node/internal/audit"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/host"
@@ -38,6 +41,10 @@ type Config struct {
 	Usage     *usage.Ledger
 	Describe  func() api.Node
 	Metrics   *metrics.Registry
+	Audit     *audit.Trail
+	Recent    *activity.Recent
+	// Created hears of each sandbox that a create makes outside a fleet.
+	Created func(api.Sandbox, phase.List)
 	// Fleet is nil outside one.
 	Fleet *fleet.Fleet
 	// Appliance is nil on any other host.
@@ -58,7 +65,9 @@ type Server struct {
 	door *fleet.Door
 	// scopes has the narrowest scope for each of mux's patterns.
 	scopes map[string]api.Scope
-	held   heldOutput
+	// operations has the id of each.
+	operations map[string]string
+	held       heldOutput
 }
 
 const maxBody = jsonbound.MaxBytes
@@ -66,7 +75,7 @@ const maxBody = jsonbound.MaxBytes
 // New registers every route.
 func New(config Config) *Server {
 	s := &Server{Config: config, mux: http.NewServeMux(), scopes: map[string]api.Scope{"/": api.ScopeReadOnly}}
-	s.held.byTenant = map[string]int{}
+	s.operations, s.held.byTenant = map[string]string{}, map[string]int{}
 	if s.Fleet != nil {
 		s.door = s.Fleet.Door("v1", s)
 	}
@@ -98,6 +107,8 @@ func New(config Config) *Server {
 	s.secretRoutes()
 	s.ingressRoutes()
 	s.tenantRoutes()
+	s.activityRoutes()
+	s.auditRoutes()
 	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		writeProblem(w, api.Errorf(api.CodeNotFound, "there is no route %s %.200q; /openapi.json lists them", r.Method, r.URL.Path))
 	})
@@ -144,7 +155,7 @@ func register[I, O any](s *Server, r route, handle func(context.Context, *I) (*O
 	if !strings.HasPrefix(path, "/v1/") {
 		op.Security = []map[string][]string{{}}
 	} else {
-		s.scopes[r.pattern] = scopeOf(r.id)
+		s.scopes[r.pattern], s.operations[r.pattern] = scopeOf(r.id), r.id
 		op.Extensions = map[string]any{"x-kiln-scope": scopeOf(r.id)}
 	}
 	huma.Register(s.huma, op, func(ctx context.Context, input *I) (*O, error) {
@@ -184,7 +195,7 @@ func (s *Server) problem(ctx context.Context, err error) *api.Error {
 	}
 	p := problem.From(err, api.CodeInternal)
 	if p.Status == http.StatusInternalServerError && ctx.Err() == nil {
-		s.Log.Error("a request failed", "error", p.Detail)
+		s.Log.ErrorContext(ctx, "a request failed", "error", p.Detail)
 	}
 	return p
 }

@@ -21,7 +21,7 @@ func (s *Server) tenantRoutes() {
 	register(s, route{pattern: "POST " + all, id: "create-tenant", summary: "Create a tenant", status: http.StatusCreated},
 		func(ctx context.Context, in *body[api.CreateTenantRequest]) (*body[api.Tenant], error) {
 			t, err := s.Tenants.Create(in.Body)
-			return answer(t, s.audit(ctx, err, "tenant created", "tenant", t.Name))
+			return answer(t, s.logChange(ctx, err, "tenant created", "tenant", t.Name))
 		})
 	register(s, route{pattern: "GET " + all, id: "list-tenants", summary: "List tenants; only an operator sees more than one"},
 		func(ctx context.Context, _ *nothing) (*body[api.TenantList], error) {
@@ -42,12 +42,12 @@ func (s *Server) tenantRoutes() {
 			Body api.UpdateTenantRequest
 		}) (*body[api.Tenant], error) {
 			t, err := s.Tenants.Update(in.Name, in.Body)
-			return answer(t, s.audit(ctx, err, "tenant updated", "tenant", t.Name, "state", t.State, "quota", t.Quota))
+			return answer(t, s.logChange(ctx, err, "tenant updated", "tenant", t.Name, "state", t.State, "quota", t.Quota))
 		})
 	register(s, route{pattern: "DELETE " + one, id: "delete-tenant", summary: "Begin to delete a tenant and all that it has", status: http.StatusAccepted},
 		func(ctx context.Context, in *InTenant) (*body[api.Tenant], error) {
 			t, err := s.Tenants.Delete(in.Name)
-			return answer(t, s.audit(ctx, err, "deleting a tenant", "tenant", t.Name))
+			return answer(t, s.logChange(ctx, err, "deleting a tenant", "tenant", t.Name))
 		})
 	s.keyRoutes()
 	register(s, route{pattern: "GET /v1/usage", id: "get-usage", summary: "Sum usage over a range of time"}, s.usage)
@@ -57,10 +57,10 @@ func seesTenant(ctx context.Context, name string) bool {
 	return caller(ctx).Operator || name == tenant(ctx)
 }
 
-// audit logs a change of who may do what, with the key that made it. It returns err.
-func (s *Server) audit(ctx context.Context, err error, change string, attributes ...any) error {
+// logChange logs a change of who may do what, with the key that made it. It returns err.
+func (s *Server) logChange(ctx context.Context, err error, change string, attributes ...any) error {
 	if err == nil {
-		s.Log.Info(change, append(attributes, "by", caller(ctx).ID())...)
+		s.Log.InfoContext(ctx, change, append(attributes, "by", caller(ctx).ID())...)
 	}
 	return err
 }
@@ -69,7 +69,7 @@ func (s *Server) keyRoutes() {
 	register(s, route{pattern: "POST /v1/keys", id: "create-key", summary: "Make a key, which is shown only this once", status: http.StatusCreated},
 		func(ctx context.Context, in *struct{ Body *api.CreateKeyRequest }) (*body[api.Key], error) {
 			key, err := s.Tenants.CreateKey(caller(ctx), orZero(in.Body))
-			return answer(key, s.audit(ctx, err, "key created", "key", key.ID, "tenant", key.Tenant, "scope", key.Scope))
+			return answer(key, s.logChange(ctx, err, "key created", "key", key.ID, "tenant", key.Tenant, "scope", key.Scope))
 		})
 	register(s, route{pattern: "GET /v1/keys", id: "list-keys", summary: "List keys"},
 		func(ctx context.Context, _ *nothing) (*body[api.KeyList], error) {
@@ -80,7 +80,7 @@ func (s *Server) keyRoutes() {
 		func(ctx context.Context, in *struct {
 			ID string `path:"key" doc:"Its id."`
 		}) (*nothing, error) {
-			return nil, s.audit(ctx, s.Tenants.RevokeKey(caller(ctx), in.ID), "key revoked", "key", in.ID)
+			return nil, s.logChange(ctx, s.Tenants.RevokeKey(caller(ctx), in.ID), "key revoked", "key", in.ID)
 		})
 }
 

@@ -41,7 +41,7 @@ func (s *Server) pushTemplate(ctx context.Context, in *inPush) (*huma.StreamResp
 			send(api.PushEvent{Error: cmp.Or(shutOut(ctx), problem.From(err, api.CodeRegistryError))})
 			return
 		}
-		s.Log.Info("template pushed", "template", t.Name, "build", t.BuildID, "to", pushed.Reference)
+		s.Log.InfoContext(ctx, "template pushed", "template", t.Name, "build", t.BuildID, "to", pushed.Reference)
 		send(api.PushEvent{Pushed: pushed})
 	}), nil
 }
@@ -53,16 +53,7 @@ func (s *Server) pullTemplate(ctx context.Context, in *body[api.PullRequest]) (*
 	if err := s.Tenants.CheckStorage(tenant(ctx)); err != nil {
 		return nil, err
 	}
-	return lines(func(send func(any) bool) {
-		ctx, cancel := s.untilStopping(ctx)
-		defer cancel()
-		log := func(line string) { send(api.BuildEvent{Log: vmm.Printable(line)}) }
-		t, err := s.Catalog.Pull(ctx, tenant(ctx), caller(ctx).Operator, in.Body, log)
-		if err != nil {
-			send(api.BuildEvent{Error: cmp.Or(shutOut(ctx), problem.From(err, api.CodeRegistryError))})
-			return
-		}
-		s.Log.Info("template pulled", "template", t.Name, "build", t.BuildID, "from", t.Image)
-		send(api.BuildEvent{Template: t})
+	return s.building(ctx, cmp.Or(in.Body.Name, in.Body.Reference), api.CodeRegistryError, func(ctx context.Context, log func(string)) (*api.Template, error) {
+		return s.Catalog.Pull(ctx, tenant(ctx), caller(ctx).Operator, in.Body, log)
 	}), nil
 }

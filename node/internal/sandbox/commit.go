@@ -128,6 +128,7 @@ func (m *Manager) stamp(record *state.Sandbox, events []api.Event) []api.Event {
 			attributes = append(attributes, "reason", e.Reason)
 		}
 		m.Log.Info(e.Type, attributes...)
+		m.Happened(e.Type)
 	}
 	return events
 }

@@ -65,6 +65,8 @@ type Config struct {
 	Limits api.Limits
 	// OnHold, if set, is the reason for a Hold that begins with Open.
 	OnHold *api.Error
+	// Happened hears the type of each event.
+	Happened func(eventType string)
 	// Now is the clock for timeouts and retention.
 	Now func() time.Time
 }

@@ -30,6 +30,11 @@ func storeIsBehind(record *state.Sandbox) bool {
 	return nextUpload(record) != nil || status.Begun && (record.State == state.Deleted || status.Published != status.Version || len(status.Dropped) > 0)
 }
 
+// Unstored counts the sandboxes of which the store lacks something.
+func (m *Manager) Unstored() int {
+	return len(slices.DeleteFunc(m.all(), func(sb *sandbox) bool { return !storeIsBehind(sb.get()) }))
+}
+
 func nextUpload(record *state.Sandbox) *state.Snapshot {
 	for _, snapshot := range record.Snapshots() {
 		if !snapshot.Uploaded {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"slices"
+	"strings"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -199,6 +200,7 @@ func (db *DB) List(tenant string, options api.ListOptions) (*api.SandboxList, er
 	// A search of a record's text costs a hundredth of decoding it, which matters to
 	// whoever wants the few running sandboxes among thousands of paused ones.
 	wanted := []byte(`"state":"` + options.State)
+	wantedID := []byte(`"id":"` + options.IDPrefix)
 	if options.State == api.StateUnavailable {
 		wanted = []byte(`"lost_on":`)
 	}
@@ -206,7 +208,7 @@ func (db *DB) List(tenant string, options api.ListOptions) (*api.SandboxList, er
 		list.Cursor = db.cursor(tx.Bucket(eventsBucket).Sequence())
 		cursor := tx.Bucket(sandboxesBucket).Cursor()
 		for key, content := cursor.Seek([]byte(tenant + "/" + options.Page)); bytes.HasPrefix(key, prefix); key, content = cursor.Next() {
-			if !bytes.Contains(content, wanted) {
+			if !bytes.Contains(content, wanted) || !bytes.Contains(content, wantedID) {
 				continue
 			}
 			var s Sandbox
@@ -248,7 +250,7 @@ func matches(s *Sandbox, options api.ListOptions) bool {
 			return false
 		}
 	}
-	return s.State != Deleted &&
+	return s.State != Deleted && strings.HasPrefix(s.ID, options.IDPrefix) &&
 		(options.State == "" || s.View().State == options.State) &&
 		(options.Template == "" || s.Template == options.Template)
 }

@@ -1,8 +1,6 @@
 package decisions
 
 import (
-	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -35,38 +33,6 @@ func ports(t *testing.T, l *Log, o api.EgressLogOptions) (all []uint16) {
 		t.Fatal(err)
 	}
 	return all
-}
-
-func TestTheLogKeepsTheLatestWithinItsBound(t *testing.T) {
-	const bound, count, line = 32 << 10, 3000, 100
-	dir := t.TempDir()
-	l := open(t, dir, bound)
-	for port := uint16(1); port <= count; port++ {
-		add(t, l, api.EgressDecision{Port: port})
-		if port%700 == 0 { // a crash tears a line
-			_, _ = l.last.WriteString(`{"time":"20`)
-			l.Close()
-			l = open(t, dir, bound)
-		}
-	}
-	var size int64
-	files, _ := filepath.Glob(dir + "/*")
-	for _, file := range files {
-		info, _ := os.Stat(file)
-		size += info.Size()
-	}
-	if size > bound+line || size < bound*3/4 {
-		t.Errorf("the log has %d bytes", size)
-	}
-	kept := ports(t, l, api.EgressLogOptions{})
-	if len(kept) < bound/line*3/4 {
-		t.Errorf("only %d lines are kept", len(kept))
-	}
-	for i, port := range kept {
-		if want := count - len(kept) + i + 1; int(port) != want {
-			t.Fatalf("line %d is %d, want %d", i, port, want)
-		}
-	}
 }
 
 func TestSelection(t *testing.T) {

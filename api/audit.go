@@ -1,0 +1,54 @@
+package api
+
+import (
+	"context"
+	"iter"
+	"net/http"
+	"time"
+)
+
+// RequestIDHeader is in every answer of the API. A client may choose the id by sending it:
+// up to 64 letters, digits, dots, dashes and underscores.
+const RequestIDHeader = "X-Request-Id"
+
+// AuditEntry is one call to a node's API. It has nothing of the call's body.
+type AuditEntry struct {
+	Time      time.Time `json:"time,omitzero" doc:"When the call arrived."`
+	Request   string    `json:"request,omitempty" doc:"Its X-Request-Id."`
+	Tenant    string    `json:"tenant,omitempty" doc:"As which it acted."`
+	Key       string    `json:"key,omitempty" doc:"The key's id; absent if the call was not let in."`
+	Client    string    `json:"client,omitempty" doc:"The address that it came from."`
+	Forwarded bool      `json:"forwarded,omitempty" doc:"It came through another node, whose trail has it too."`
+	Operation string    `json:"operation,omitempty" doc:"The route's operationId, or other."`
+	Method    string    `json:"method,omitempty"`
+	Path      string    `json:"path,omitempty"`
+	Sandbox   string    `json:"sandbox,omitempty" doc:"The one that it was about, or made."`
+	File      string    `json:"file,omitempty" doc:"The path in the sandbox."`
+	Status    int       `json:"status,omitempty"`
+	Seconds   float64   `json:"seconds,omitempty" doc:"Until the answer began."`
+	Omitted   int64     `json:"omitted,omitempty" doc:"How many calls before this one were not let in, and came too fast to be kept."`
+	Error     *Error    `json:"error,omitempty" doc:"Alone on the last line, if the rest of the trail could not be read."`
+}
+
+// AuditOptions select calls. Zero fields select all.
+type AuditOptions struct {
+	Tenant  string    `query:"tenant"`
+	Key     string    `query:"key" doc:"A key's id."`
+	Sandbox string    `query:"sandbox"`
+	Request string    `query:"request"`
+	Since   time.Time `query:"since"`
+	Until   time.Time `query:"until"`
+}
+
+// Audit yields the node's trail of calls, oldest first. It needs an operator's key.
+func (c *Client) Audit(ctx context.Context, o AuditOptions) iter.Seq2[AuditEntry, error] {
+	query := logQuery(o.Since, o.Until, map[string]string{"tenant": o.Tenant, "key": o.Key, "sandbox": o.Sandbox, "request": o.Request})
+	return sequence(func(emit func(AuditEntry) error) error {
+		return stream(ctx, c, request{method: http.MethodGet, path: []string{"audit"}, query: query}, func(e AuditEntry) error {
+			if e.Error != nil {
+				return e.Error
+			}
+			return emit(e)
+		})
+	})
+}

@@ -1,0 +1,93 @@
+package httpapi
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"net/http"
+	"regexp"
+	"time"
+
+	"github.com/danielgtaylor/huma/v2"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/fleet"
+	"github.com/kilnvm/kiln/node/internal/ids"
+	"github.com/kilnvm/kiln/node/internal/requestid"
+)
+
+// An observer counts and audits a call as its answer begins. So a client that has an
+// answer is in the trail, and a stream is there while it lasts.
+type observer struct {
+	http.ResponseWriter
+	server *Server
+	ctx    context.Context
+	entry  api.AuditEntry
+	looks  bool
+}
+
+type observerKey struct{}
+
+// anyKey finds a key that was given by mistake for its id.
+var anyKey = regexp.MustCompile(`e2b_[0-9a-f]{40}`)
+
+func (s *Server) observe(w http.ResponseWriter, r *http.Request) (*observer, *http.Request) {
+	_, pattern := s.mux.Handler(r)
+	o := &observer{ResponseWriter: w, server: s, ctx: r.Context(), entry: api.AuditEntry{
+		Time: time.Now(), Request: requestid.Of(r.Context()), Client: r.RemoteAddr, Forwarded: fleet.Forwarded(r.Context()),
+		Operation: cmp.Or(s.operations[pattern], "other"), Method: fmt.Sprintf("%.16s", r.Method),
+		Path: fmt.Sprintf("%.256s", anyKey.ReplaceAllString(r.URL.Path, "KEY")), File: fmt.Sprintf("%.256s", r.URL.Query().Get("path")),
+	}}
+	id, below := sandboxOf(r)
+	if ids.Valid(id) {
+		o.entry.Sandbox = id
+	}
+	o.looks = (r.Method == http.MethodGet || r.Method == http.MethodHead) && !reachesGuest(below)
+	return o, r.WithContext(context.WithValue(r.Context(), observerKey{}, o))
+}
+
+// auditAs names the sandbox that a call has made.
+func auditAs(ctx context.Context, id string) { ctx.Value(observerKey{}).(*observer).entry.Sandbox = id }
+
+func (o *observer) answered(status int) {
+	if e := &o.entry; e.Status == 0 {
+		took := time.Since(e.Time)
+		e.Time, e.Status, e.Seconds = e.Time.UTC(), status, took.Round(time.Microsecond).Seconds()
+		o.server.Metrics.Called(e.Operation, status, took)
+		o.server.Audit.Record(o.ctx, *e, o.looks)
+	}
+}
+
+func (o *observer) Unwrap() http.ResponseWriter { return o.ResponseWriter }
+
+func (o *observer) WriteHeader(status int) {
+	if status >= http.StatusOK {
+		o.answered(status)
+	}
+	o.ResponseWriter.WriteHeader(status)
+}
+
+func (o *observer) Write(p []byte) (int, error) {
+	o.answered(http.StatusOK)
+	return o.ResponseWriter.Write(p)
+}
+
+func (o *observer) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	o.answered(http.StatusSwitchingProtocols)
+	return http.NewResponseController(o.ResponseWriter).Hijack()
+}
+
+func (s *Server) auditRoutes() {
+	register(s, route{pattern: "GET /v1/audit", id: "read-audit", summary: "Read this node's trail of calls, oldest first", response: linesOf[api.AuditEntry](s)},
+		func(ctx context.Context, in *api.AuditOptions) (*huma.StreamResponse, error) {
+			return lines(func(send func(any) bool) {
+				ctx, cancel := s.untilStopping(ctx)
+				defer cancel()
+				if err := s.Audit.Read(ctx, *in, func(e api.AuditEntry) bool { return send(e) }); err != nil {
+					send(api.AuditEntry{Error: s.problem(ctx, err)})
+				}
+			}), nil
+		})
+}

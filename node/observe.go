@@ -1,0 +1,55 @@
+package node
+
+import (
+	"cmp"
+	"errors"
+	"log/slog"
+	"path/filepath"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/phase"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/audit"
+	"github.com/kilnvm/kiln/node/internal/metrics"
+)
+
+// AuditConfig is about the trail of calls to the API.
+type AuditConfig struct {
+	LogSize Bytes `toml:"log_size"` // The most that the trail takes on disk. Zero means 256 MiB.
+	Reads   bool  `toml:"reads"`    // Also keep the calls that only look at the node's records.
+}
+
+func (c AuditConfig) check() error {
+	if c.LogSize != 0 && c.LogSize < 1<<20 {
+		return errors.New(`audit.log_size must be at least 1MiB; write it with a unit, like "1GiB"`)
+	}
+	return nil
+}
+
+func (p *parts) openAudit(u *undo.Stack, config Config, log *slog.Logger) (err error) {
+	p.audit, err = audit.Open(filepath.Join(config.DataDir, "audit"), int64(cmp.Or(config.Audit.LogSize, 256<<20)), config.Audit.Reads, log)
+	if err == nil {
+		u.Push(p.audit.Close)
+	}
+	return err
+}
+
+// created hears of each sandbox that a create makes on this node.
+func (p *parts) created(s api.Sandbox, phases phase.List) {
+	p.metrics.Created(s.StartedFrom, phases)
+	p.recent.Started(s, phases.Total())
+}
+
+// sent hears of what a sandbox or a build sends out.
+func (p *parts) sent(tenant, sandbox string, bytes int64) {
+	p.usage.Egress(tenant, sandbox, bytes)
+	p.metrics.Sent(bytes)
+}
+
+func (n *Node) measure() metrics.State {
+	s := metrics.State{Node: n.describe(), Pools: n.sandboxes.Pools.List(), Unstored: n.sandboxes.Unstored()}
+	if n.fleet != nil {
+		s.Members = n.fleet.Describe().Nodes
+	}
+	return s
+}
