@@ -12,7 +12,7 @@ with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
 
 .PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
 .PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet sdks test-sdk test-sdk-lab fuzz soak soak-lab test-api
-.PHONY: test-console references containment containment-lab containment-binary
+.PHONY: samples test-console references containment containment-lab containment-binary
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -139,7 +139,7 @@ test-buildah: build ## Compare what some 30 Dockerfiles give with what buildah m
 	@$(need) test-all
 	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_BUILDAH=1 go test -v -timeout 60m -run 'WhatBuildahGives/$(RUN)' ./test/e2e
 
-test-install: build ## The package in the lab, the tarball, go install and Packer's image; RUN=regexp
+test-install: build ## The package and the guides in the lab, the tarball, go install and Packer's image; RUN=regexp
 	@$(need) test-install
 	$(with_guests) KILN_TEST_INSTALL=1 go test -v -timeout 2h -run '$(or $(RUN),.)' ./test/install
 
@@ -177,6 +177,12 @@ lint: go-version ## The linters, on all code
 
 references: go-version ## Remake api/openapi.json and docs/reference
 	KILN_GENERATE=1 go test -p 1 -count 1 -run Generated ./node/internal/httpapi ./cmd/kiln ./test
+
+samples: build ## Record today's formats, routes and flags in test/releases/RELEASE, as root
+	$(if $(RELEASE),,$(error Give the release's number, as in RELEASE=2))
+	mkdir -p test/releases/$(RELEASE)
+	cp api/openapi.json test/releases/$(RELEASE)
+	$(with_guests) KILN_TEST_SAMPLES=$(CURDIR)/test/releases/$(RELEASE) go test -count 1 -run 'WriteSamples|CommandsAndFlags' ./cmd/kiln ./test/e2e
 
 generate: references ## The same and, given protoc, the guest protocol
 	go generate ./...

@@ -30,3 +30,10 @@ func TestImportsPointOneWay(t *testing.T) {
 		}
 	}
 }
+
+func TestEveryPackageSaysWhatItIsFor(t *testing.T) {
+	listing, err := exec.Command("go", "list", "-f", "{{if and .GoFiles (not .Doc)}}{{.ImportPath}} {{end}}", "../...").Output()
+	if undocumented := strings.Fields(string(listing)); err != nil || len(undocumented) > 0 {
+		t.Errorf("these have no package comment: %v, %v", undocumented, err)
+	}
+}

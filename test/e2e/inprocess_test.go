@@ -19,28 +19,31 @@ import (
 // its clock can be moved ahead.
 func startInProcess(t *testing.T) (n *testNode, advance func(time.Duration)) {
 	n = newNode(t, "")
-	path := filepath.Join(n.dir, "node.toml")
-	check(t, os.WriteFile(path, []byte(n.settings()), 0o600))
-	config := must(node.LoadConfig(path))(t)
-	config.DataDir, config.Listen, config.VMM = n.dataDir, "127.0.0.1:0", vmmtest.VMM()
-	config.Guest, config.Kernel = vmmtest.Binary(t, "kiln-guest"), os.Getenv("KILN_TEST_KERNEL")
 	var ahead atomic.Int64
-	config.Now = func() time.Time { return time.Now().Add(time.Duration(ahead.Load())) }
-
-	log := must(os.Create(filepath.Join(n.dir, "node.log")))(t)
-	running := must(node.Start(t.Context(), config, slog.New(slog.NewTextHandler(log, nil))))(t)
+	n.startHere(t, func() time.Time { return time.Now().Add(time.Duration(ahead.Load())) })
 	t.Cleanup(func() {
-		defer func() { check(t, errors.Join(running.Close(), log.Close())) }()
 		if !t.Failed() {
 			n.wantNothingLeft(t)
 		}
 	})
+	n.bakeBusybox(t)
+	return n, func(d time.Duration) { ahead.Add(int64(d)) }
+}
+
+func (n *testNode) startHere(t *testing.T, now func() time.Time) {
+	path := filepath.Join(n.dir, "node.toml")
+	check(t, os.WriteFile(path, []byte(n.settings()), 0o600))
+	config := must(node.LoadConfig(path))(t)
+	config.DataDir, config.Listen, config.VMM, config.Now = n.dataDir, "127.0.0.1:0", vmmtest.VMM(), now
+	config.Guest, config.Kernel = vmmtest.Binary(t, "kiln-guest"), os.Getenv("KILN_TEST_KERNEL")
+
+	log := must(os.Create(filepath.Join(n.dir, "node.log")))(t)
+	running := must(node.Start(t.Context(), config, slog.New(slog.NewTextHandler(log, nil))))(t)
+	t.Cleanup(func() { check(t, errors.Join(running.Close(), log.Close())) })
 	var err error
 	n.url, n.key, _, err = node.Locate(n.dataDir)
 	check(t, err)
 	n.Client = must(api.NewClient(n.url, n.key))(t)
-	n.bakeBusybox(t)
-	return n, func(d time.Duration) { ahead.Add(int64(d)) }
 }
 
 func TestRetention(t *testing.T) {

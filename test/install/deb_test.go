@@ -28,10 +28,8 @@ func TestPackage(t *testing.T) {
 	pack(t, dir, "1.1", "-tarball=false")
 	self, err := os.Executable()
 	check(t, err)
-	lab := inCheckout(t, "go", "run", "./test/lab", "--timeout=90m", "--put", dir+"="+labPackages, "--put", self+"=/opt/install.test", "--env", inLab+"=1",
-		"--", "/opt/install.test", "-test.v", "-test.run=^TestPackage$")
-	lab.Stdout, lab.Stderr = t.Output(), t.Output()
-	check(t, lab.Run())
+	check(t, labCommand(t, "--put", dir+"="+labPackages, "--put", self+"=/opt/install.test", "--env", inLab+"=1",
+		"--", "/opt/install.test", "-test.v", "-test.run=^TestPackage$").Run())
 }
 
 func packageLifeCycle(t *testing.T) {
