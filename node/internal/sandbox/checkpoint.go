@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -45,34 +44,6 @@ func (m *Manager) Checkpoint(ctx context.Context, tenant, id string, request api
 		checkpoint.Stored = true
 	}
 	return checkpoint.View(), err
-}
-
-// checkpoint fills in c's snapshot and adds c to the sandbox.
-func (m *Manager) checkpoint(ctx context.Context, sb *sandbox, c *state.Checkpoint) (err error) {
-	if err := m.Tenants.CheckStorage(sb.get().Tenant); err != nil {
-		return err
-	}
-	var u undo.Stack
-	defer u.Run()
-	switch record := sb.get(); record.State {
-	case api.StateRunning:
-		_, c.Snapshot, err = m.capture(ctx, &u, sb, capture{captured: crashpoint.CheckpointCaptured})
-	case api.StatePaused:
-		c.Snapshot, err = m.copyPause(ctx, &u, sb)
-	default:
-		err = notRunning(record)
-	}
-	if err != nil {
-		return err
-	}
-	next := sb.get().Clone()
-	next.Checkpoints = append(next.Checkpoints, *c)
-	events := []api.Event{{Type: api.EventCheckpointCreated, Checkpoint: c.ID}}
-	if err := m.commit(sb, change{record: next, events: events, committed: crashpoint.CheckpointCommitted}); err != nil {
-		return err
-	}
-	u.Keep()
-	return nil
 }
 
 func (m *Manager) copyPause(ctx context.Context, u *undo.Stack, sb *sandbox) (state.Snapshot, error) {
@@ -168,28 +139,6 @@ func (m *Manager) deleteCheckpoints(sb *sandbox, ids []string, reason string) er
 		c.events = append(c.events, api.Event{Type: api.EventCheckpointDeleted, Checkpoint: id, Reason: reason})
 	}
 	return m.commit(sb, c)
-}
-
-// Rollback replaces a sandbox by one of its checkpoints. If that fails, the sandbox
-// is as it was.
-func (m *Manager) Rollback(ctx context.Context, tenant, id string, request api.RollbackRequest) (view api.Sandbox, err error) {
-	_, err = m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
-		c, err := findCheckpoint(sb.get(), request.Checkpoint)
-		if err != nil {
-			return m.unlessMoved(ctx, sb, err)
-		}
-		from, release, err := m.openSource(ctx, sb.get(), &c.Snapshot, request.Boot)
-		if err != nil {
-			return m.unlessMoved(ctx, sb, err)
-		}
-		defer release()
-		events := []api.Event{{Type: api.EventRolledBack, Checkpoint: c.ID}}
-		amend := func(next *state.Sandbox) { undoAfter(next, c.ID) }
-		err = m.relaunch(ctx, sb, from, crashpoint.RollbackStarted, change{amend: amend, events: events, committed: crashpoint.RollbackCommitted})
-		view = sb.get().View()
-		return err
-	})
-	return view, err
 }
 
 // MakeTemplate makes a template of a checkpoint.

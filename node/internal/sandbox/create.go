@@ -54,35 +54,6 @@ func (m *Manager) CreateWithin(ctx context.Context, tenant string, request api.C
 	return created[0], nil
 }
 
-func (m *Manager) create(ctx context.Context, tenant, id string, key state.Request, request api.CreateRequest) ([]api.Sandbox, error) {
-	model, from, release, err := m.origin(phase.Whole(ctx), tenant, request)
-	if err != nil {
-		return nil, err
-	}
-	defer release()
-	phase.End(ctx, "origin")
-	from.poolable = from.memory != nil && !request.NoPool
-	model.Labels, model.Lifecycle, model.Request = request.Labels, request.Lifecycle, key
-	if model.Recover {
-		model.CheckpointIntervalSeconds = cmp.Or(model.CheckpointIntervalSeconds, defaultRecoverySeconds)
-	}
-	if len(request.Placement.Labels) > 0 {
-		model.NodeLabels = request.Placement.Labels
-	}
-	model.Identity.Env = merge(model.Identity.Env, request.Env)
-	if err := cmp.Or(m.chooseAccess(ctx, model, request.Access), m.chooseSecrets(ctx, model, request.Secrets)); err != nil {
-		return nil, err
-	}
-
-	var u undo.Stack
-	defer u.Run()
-	if err := m.admit(&u, model, 1); err != nil {
-		return nil, err
-	}
-	model.ID = id
-	return m.spawn(ctx, &u, model, from, 1, crashpoint.CreateStarted, crashpoint.CreateCommitted)
-}
-
 // origin opens what a create starts from, and returns the record that it implies.
 func (m *Manager) origin(ctx context.Context, tenant string, request api.CreateRequest) (*state.Sandbox, source, func(), error) {
 	if ref := request.Checkpoint; ref != nil {

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -42,41 +41,6 @@ func (m *Manager) Delete(ctx context.Context, tenant, id string) error {
 
 // deletePatience is how long a delete waits for the store.
 const deletePatience = 5 * time.Second
-
-func (m *Manager) delete(sb *sandbox, reason string) error {
-	if sb.moved.Load() {
-		return m.forgetIfMoved(sb, errMoved)
-	}
-	if sb.get().State == state.Deleted {
-		return notFound(sb.id)
-	}
-	// If the store answers, no other node can resume the sandbox once this returns.
-	ctx, cancel := context.WithTimeout(m.life, deletePatience)
-	defer cancel()
-	if err := m.claim(ctx, sb); errors.Is(err, errNotHere) {
-		return err
-	}
-	sb.end()
-	deletion := func() change {
-		return change{record: tombstone(sb.get()), events: event(api.EventDeleted, reason), committed: crashpoint.DeleteCommitted}
-	}
-	err := m.commit(sb, deletion())
-	if err != nil {
-		// On a full disk even the record cannot be written, until the sandbox's own
-		// files have made room.
-		record, vm := sb.current()
-		if vm != nil {
-			m.stop(vm)
-		}
-		m.Machines.Remove(record.Machine)
-		for _, snapshot := range record.Snapshots() {
-			m.Library.Remove(snapshot.ID)
-		}
-		err = m.commit(sb, deletion())
-	}
-	crashpoint.Reach(crashpoint.DeleteStopped)
-	return err
-}
 
 // tombstone keeps only what is needed to clear the store.
 func tombstone(record *state.Sandbox) *state.Sandbox {

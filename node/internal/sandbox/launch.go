@@ -197,3 +197,23 @@ func (m *Manager) relaunch(ctx context.Context, sb *sandbox, from source, starte
 	phase.End(ctx, "commit")
 	return nil
 }
+
+// forkSource opens what copies of a sandbox start from, for as long as scratch is not run.
+func (m *Manager) forkSource(ctx context.Context, scratch *undo.Stack, sb *sandbox, boot bool) (source, error) {
+	switch record := sb.get(); record.State {
+	case api.StateRunning:
+		s, _, err := m.capture(ctx, scratch, sb, capture{diskOnly: boot, captured: crashpoint.ForkCaptured})
+		if err != nil {
+			return source{}, err
+		}
+		return sourceOf(s, boot)
+	case api.StatePaused:
+		from, release, err := m.openSource(ctx, record, record.Pause, boot)
+		if err == nil {
+			scratch.Push(release)
+		}
+		return from, err
+	default:
+		return source{}, notRunning(record)
+	}
+}

@@ -1,14 +1,3 @@
-// Package sandbox is the life cycle of sandboxes.
-//
-// Every operation has the same form. It prepares what it needs beside what exists
-// (a snapshot, a folder of disks, a VM), commits one record that names the new
-// things, and only then removes the old. A crash therefore leaves a record that is
-// whole, and things that no record names, which the next start sweeps away.
-//
-//	          pause                     the VM dies
-//	paused ◄───────── running ────────────────────────► failed
-//	       ─────────►         ◄────────────────────────
-//	     resume, rollback        resume by boot, rollback
 package sandbox
 
 import (

@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -28,39 +27,6 @@ func (m *Manager) Pause(ctx context.Context, tenant, id string, request api.Paus
 	return paused.View(), nil
 }
 
-func (m *Manager) pause(ctx context.Context, sb *sandbox, diskOnly bool, reason string) error {
-	switch record := sb.get(); record.State {
-	case api.StatePaused:
-		if err := m.confirm(ctx, sb); err != nil || !m.inFleet() || !record.Pause.WithHost {
-			return err
-		}
-		// The node's own pause becomes the caller's, and so lasts.
-		next := record.Clone()
-		next.Pause.WithHost, next.Pause.Stored = false, false
-		return m.commit(sb, change{record: next})
-	case api.StateFailed:
-		return notRunning(record)
-	}
-	sb.setPausing(true)
-	defer sb.setPausing(false)
-	var u undo.Stack
-	defer u.Run()
-	_, snapshot, err := m.capture(ctx, &u, sb, capture{diskOnly: diskOnly, last: true, captured: crashpoint.PauseCaptured})
-	if err != nil {
-		return err
-	}
-	crashpoint.Reach(crashpoint.PauseSealed)
-	next := sb.get().Clone()
-	snapshot.WithHost = reason == drained
-	next.Machine, next.Pause = "", &snapshot
-	m.enter(next, api.StatePaused)
-	if err := m.commit(sb, change{record: next, events: event(api.EventPaused, reason), committed: crashpoint.PauseCommitted}); err != nil {
-		return err
-	}
-	u.Keep()
-	return nil
-}
-
 func (sb *sandbox) setPausing(pausing bool) {
 	sb.mu.Lock()
 	defer sb.mu.Unlock()
@@ -80,28 +46,6 @@ func (m *Manager) Resume(ctx context.Context, tenant, id string, request api.Res
 		return err
 	})
 	return view, err
-}
-
-func (m *Manager) resume(ctx context.Context, sb *sandbox, boot bool, reason string) error {
-	var from source
-	switch record := sb.get(); record.State {
-	case api.StateRunning:
-		return m.followFence(ctx, sb)
-	case api.StateFailed:
-		if !boot || record.Machine == "" {
-			return notRunning(record)
-		}
-		from.disks = m.Machines.Dir(record.Machine)
-	default:
-		opened, release, err := m.openSource(ctx, record, record.Pause, boot || record.Pause.DiskOnly)
-		if err != nil {
-			return m.unlessMoved(ctx, sb, err)
-		}
-		defer release()
-		from = opened
-	}
-	phase.End(ctx, "origin")
-	return m.relaunch(ctx, sb, from, crashpoint.ResumeStarted, change{amend: keepPause, events: event(api.EventResumed, reason), committed: crashpoint.ResumeCommitted})
 }
 
 // notRunning explains why a sandbox's guest cannot be used.

@@ -152,28 +152,6 @@ func (m *Manager) watch(sb *sandbox, vm *microvm.VM) {
 	})
 }
 
-// fail records the death of vm if it is still the sandbox's. It reports false if
-// the record could not be written.
-func (m *Manager) fail(sb *sandbox, vm *microvm.VM) bool {
-	if _, current := sb.current(); current != vm {
-		return true
-	}
-	err := m.exclusively(sb.life, sb, func(context.Context, *sandbox) error {
-		record, current := sb.current()
-		exit, ended := errors.AsType[*vmm.ExitError](vm.Slot.Process.Err())
-		if current != vm || !ended {
-			return nil
-		}
-		next := record.Clone()
-		m.markFailed(next, api.Failure{Reason: exit.Reason, Console: exit.Console})
-		return m.commit(sb, change{record: next, events: event(api.EventFailed, exit.Reason)})
-	})
-	if err != nil && sb.life.Err() == nil {
-		m.Log.Error("cannot record a failure", "sandbox", sb.id, "error", err)
-	}
-	return err == nil
-}
-
 func (m *Manager) markFailed(record *state.Sandbox, failure api.Failure) {
 	m.enter(record, api.StateFailed)
 	failure.At = m.now()
