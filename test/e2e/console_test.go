@@ -10,6 +10,7 @@ import (
 
 func TestWebConsole(t *testing.T) {
 	sdkFolder(t)
+	notInLab(t, "a browser")
 	chromium, n := testenv.Program(t, "chromium"), startNode(t, "")
 	if must(n.Node(t.Context()))(t).Platform.Network != "tap" {
 		t.Skip("shows egress decisions, and egress needs root")

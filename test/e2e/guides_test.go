@@ -13,9 +13,7 @@ import (
 // test/install runs these and the partner's guide on Firecracker, from the package.
 func TestGuides(t *testing.T) {
 	testenv.Slow(t)
-	if os.Getenv("KILN_TEST_LAB") != "" {
-		t.Skip("the lab has no checkout; `make test-install RUN=Guides` runs the guides there")
-	}
+	notInLab(t, "the checkout; `make test-install RUN=Guides` runs the guides there")
 	testenv.Program(t, "jq")
 	n := newNode(t, "")
 	n.start(t)

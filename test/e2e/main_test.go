@@ -69,6 +69,13 @@ func run(m *testing.M) (err error) {
 	return nil
 }
 
+// notInLab skips a test that needs something which the lab lacks.
+func notInLab(t testing.TB, lacked string) {
+	if os.Getenv("KILN_TEST_LAB") != "" {
+		t.Skip("the lab lacks " + lacked)
+	}
+}
+
 func soaking() bool { return os.Getenv("KILN_TEST_SOAK") != "" }
 
 // rounds is usual, or full in a soak run.

@@ -92,6 +92,8 @@ func requestsAddNoSeries(t *testing.T, n *testNode) {
 }
 
 func alertsNameRealMetrics(t *testing.T, n *testNode) {
+	testenv.Slow(t)
+	notInLab(t, "promtool")
 	promtool := testenv.Program(t, "promtool")
 	n.create(t, api.CreateRequest{})
 	metrics, name := string(must(n.Metrics(t.Context()))(t)), regexp.MustCompile(`\bkiln_[a-z_]+`)

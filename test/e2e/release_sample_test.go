@@ -38,7 +38,7 @@ func TestWriteSamples(t *testing.T) {
 	must(c.bake(t, api.BuildRequest{Name: busybox, Tags: []string{"stable"}}, vmmtest.Busybox(t)))(t)
 	first := must(c.CreateSandbox(ctx, api.CreateRequest{
 		Template: busybox, Labels: map[string]string{"a": "b"}, Secrets: []api.SecretBinding{{Secret: "TOKEN"}}, IdempotencyKey: "once",
-		Lifecycle: api.Lifecycle{AutoResume: true}, Access: api.Access{Egress: &api.EgressPolicy{Allow: []string{"a.test"}}},
+		Lifecycle: api.Lifecycle{AutoResume: true}, Access: api.Access{Egress: &api.EgressPolicy{Deny: []string{"b.test"}}},
 	}))(t)
 	s, since := sample{Key: c.key}, must(c.ListSandboxes(ctx, api.ListOptions{}))(t).Cursor
 

@@ -95,8 +95,11 @@ func TestWhatAReleaseStoredStillOpens(t *testing.T) {
 	}
 	for _, path := range found {
 		t.Run(filepath.Dir(path), func(t *testing.T) {
-			t.Chdir(t.TempDir())
-			check(t, os.CopyFS(".", must(fs.Sub(releases.Files, filepath.Dir(path)))(t)))
+			enterCopy := func(t *testing.T) {
+				t.Chdir(t.TempDir())
+				check(t, os.CopyFS(".", must(fs.Sub(releases.Files, filepath.Dir(path)))(t)))
+			}
+			enterCopy(t)
 			var s sample
 			check(t, json.Unmarshal(must(os.ReadFile("sample.json"))(t), &s))
 			wantSnapshotsWhole(t)
@@ -113,6 +116,7 @@ func TestWhatAReleaseStoredStillOpens(t *testing.T) {
 				return
 			}
 			t.Run("a new node with only the store", func(t *testing.T) {
+				enterCopy(t)
 				n := s.startOn(t, "empty")
 				id := s.Answers["/v1/sandboxes"][0].(map[string]any)["sandboxes"].([]any)[0].(map[string]any)["id"].(string)
 				for path, want := range map[string]string{"/v1/templates": busybox, "/v1/secrets": "TOKEN", "/v1/sandboxes/" + id: `"paused"`} {

@@ -182,14 +182,12 @@ test("a sandbox's pages never have the console's origin", async () => {
   await other.setExtraHTTPHeaders({ "Kiln-Sandbox": first, "Kiln-Port": "80", "Kiln-Token": grant.token });
   await other.goto(`${KILN_URL}/console/`);
   assert.deepEqual([await other.title(), await other.evaluate(() => window.origin)], ["loaded", "null"]);
+  await other.close();
 
-  await other.setExtraHTTPHeaders({});
   const path = "/www/console/index.html";
   const signature = `v1_${createHash("sha256").update(`${path}:read::${grant.agent_token}`).digest("base64").replace(/=+$/, "")}`;
-  await other.goto(`${KILN_URL}/files?${new URLSearchParams({ path, signature })}`);
-  assert.equal(await other.evaluate(() => window.origin), "null");
-  assert.doesNotMatch(await other.title(), /^ran/);
-  await other.close();
+  const file = await fetch(`${KILN_URL}/files?${new URLSearchParams({ path, signature })}`);
+  assert.deepEqual([await file.text(), file.headers.get("Content-Security-Policy")], [`${theft}\n`, "sandbox"]);
 });
 
 test("a tenant sees its own, and is signed out when its key is revoked", async () => {

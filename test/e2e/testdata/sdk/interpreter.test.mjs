@@ -10,7 +10,7 @@ test('runCode', async (t) => {
   t.after(() => box.kill())
   let streamed = ''
   const done = await box.runCode('print("é" * 50000); 6 * 7', { ...slow, onStdout: (m) => { streamed += m.line } })
-  assert.deepEqual([done.text, streamed], ['42', 'é'.repeat(50000) + '\n'])
+  assert.deepEqual([done.text, streamed], ['42', `${'é'.repeat(50000)}\n`])
   assert.equal((await box.runCode('nothing', slow)).error.name, 'NameError')
   const context = await box.createCodeContext({ language: 'bash', cwd: '/usr' })
   assert.deepEqual((await box.runCode('pwd', { ...slow, context })).logs.stdout, ['/usr\n'])

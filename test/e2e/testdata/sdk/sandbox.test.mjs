@@ -36,8 +36,8 @@ test('what is not offered is refused', async () => {
 })
 
 test('a template', async (t) => {
-  const fileContextPath = mkdtempSync(tmpdir() + '/context-')
-  writeFileSync(fileContextPath + '/note.txt', 'copied')
+  const fileContextPath = mkdtempSync(`${tmpdir()}/context-`)
+  writeFileSync(`${fileContextPath}/note.txt`, 'copied')
   const recipe = Template({ fileContextPath }).fromTemplate('base').copy('*.txt', '/srv/')
   await Template.build(recipe, 'sdk-js:v1', { cpuCount: 1, memoryMB: 256, requestTimeoutMs: slow.requestTimeoutMs })
   const box = await Sandbox.create('sdk-js:v1', slow)
