@@ -29,7 +29,8 @@ function capacity(nodes) {
       `${title} reserved`,
       unit(reserved),
       meter({ reserved, admissible }),
-      note(`${unit(admissible)} more fit; ${unit(used)} of ${unit(total)} in use`),
+      note(`Room for ${unit(admissible)} more`),
+      note(key === "cpu" ? `A load of ${used} on ${total}` : `${unit(used)} of ${unit(total)} in use`),
     );
   });
   const running = tile("Running", sum(alive, (n) => n.sandboxes), note(`${ready.length} of ${nodes.length} nodes are ready`));
