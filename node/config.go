@@ -153,8 +153,8 @@ type VaultConfig struct {
 	Mount     string `toml:"mount"`      // Empty means transit.
 	Key       string `toml:"key"`        // The key's name.
 	TokenFile string `toml:"token_file"` // Read for each request. Empty means VAULT_TOKEN.
-	Namespace string `toml:"namespace"`  // Vault's namespace.
-	CAFile    string `toml:"ca_file"`    // PEM roots for Vault.
+	Namespace string `toml:"namespace"`  // Empty means VAULT_NAMESPACE.
+	CAFile    string `toml:"ca_file"`    // PEM roots for Vault. Empty means VAULT_CACERT.
 }
 
 // Bytes is written as people type it: "512MiB", "2G".

@@ -31,8 +31,8 @@ type SecretsConfig struct {
 type SecretsVaultConfig struct {
 	Address   string `toml:"address"`    // Empty means VAULT_ADDR.
 	TokenFile string `toml:"token_file"` // Read for each request, so Vault Agent can renew it. Empty means VAULT_TOKEN.
-	Namespace string `toml:"namespace"`  // Vault's namespace.
-	CAFile    string `toml:"ca_file"`    // PEM roots for Vault.
+	Namespace string `toml:"namespace"`  // Empty means VAULT_NAMESPACE.
+	CAFile    string `toml:"ca_file"`    // PEM roots for Vault. Empty means VAULT_CACERT.
 	Mount     string `toml:"mount"`      // Empty means secret.
 	Prefix    string `toml:"prefix"`     // A tenant's PATH is PREFIX/TENANT/PATH, and cannot lead out of that folder. Empty means kiln.
 	KVVersion int    `toml:"kv_version"` // 1 or 2. Zero means 2.

@@ -11,7 +11,9 @@ import (
 	"net/http"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
+	"time"
 )
 
 // A VaultClient sends requests to one Vault, with one token.
@@ -24,6 +26,7 @@ type VaultClient struct {
 // NewVaultClient uses all of config but Mount and Key. It makes no network call.
 func NewVaultClient(config VaultConfig) (*VaultClient, error) {
 	config.Address = cmp.Or(config.Address, os.Getenv("VAULT_ADDR"))
+	config.Namespace, config.CAFile = cmp.Or(config.Namespace, os.Getenv("VAULT_NAMESPACE")), cmp.Or(config.CAFile, os.Getenv("VAULT_CACERT"))
 	address, err := url.Parse(config.Address)
 	if err != nil || address.Host == "" || (address.Scheme != "http" && address.Scheme != "https") {
 		return nil, errors.New("set vault.address to a URL such as https://vault.example.com:8200")
@@ -70,6 +73,23 @@ func checkRedirect(next *http.Request, via []*http.Request) error {
 
 // Do requests a path below /v1. body is JSON, or nil.
 func (c *VaultClient) Do(ctx context.Context, method, path string, body []byte) (*http.Response, error) {
+	// 412 is the answer of a replica that lags, and 502 that of a proxy during a failover.
+	passing := []int{http.StatusPreconditionFailed, http.StatusTooManyRequests, http.StatusInternalServerError, http.StatusBadGateway}
+	for _, pause := range []time.Duration{100 * time.Millisecond, time.Second} {
+		response, err := c.try(ctx, method, path, body)
+		if err != nil || !slices.Contains(passing, response.StatusCode) {
+			return response, err
+		}
+		_ = response.Body.Close()
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+		}
+	}
+	return c.try(ctx, method, path, body)
+}
+
+func (c *VaultClient) try(ctx context.Context, method, path string, body []byte) (*http.Response, error) {
 	token := os.Getenv("VAULT_TOKEN")
 	if c.config.TokenFile != "" {
 		var err error

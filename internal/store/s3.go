@@ -164,6 +164,11 @@ func (b *bucket) call(ctx context.Context, key string, do func(context.Context) 
 	remedy := ""
 	switch reply.Code {
 	case "NoSuchKey":
+		// The client makes this code up for any 404, such as that of a proxy with no server.
+		if reply.XMLName.Local == "" {
+			err, remedy = errors.New("404, but not in S3's words"), " (check the endpoint, and any proxy before it)"
+			break
+		}
 		return fmt.Errorf("%s: %w", key, ErrNotFound)
 	case "PreconditionFailed":
 		return fmt.Errorf("%s: %w", key, ErrConflict)

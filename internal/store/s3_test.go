@@ -80,3 +80,21 @@ func TestAmazonAnswersOverTLS(t *testing.T) {
 		t.Errorf("with an unknown CA: %v", err)
 	}
 }
+
+func TestAProxysPageDoesNotMeanThatAnObjectIsAbsent(t *testing.T) {
+	server := httptest.NewServer(http.NotFoundHandler())
+	defer server.Close()
+	s, err := Open("s3://bucket", S3Options{Endpoint: server.URL, AccessKey: "a", SecretKey: "s"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	_, _, get := s.Get(t.Context(), "key")
+	_, getRange := s.GetRange(t.Context(), "key", 0, 1)
+	_, putIf := s.PutIf(t.Context(), "key", nil, "old")
+	_, list := s.List(t.Context(), "")
+	for i, err := range []error{get, getRange, putIf, list, s.Put(t.Context(), "key", nil), s.Delete(t.Context(), "key")} {
+		if !errors.Is(err, ErrUnavailable) {
+			t.Errorf("call %d: %v", i, err)
+		}
+	}
+}

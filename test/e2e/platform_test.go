@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -94,10 +95,11 @@ func TestACPUTemplateIsPartOfThePlatform(t *testing.T) {
 	if shared(t).vmm(t) != "firecracker" {
 		t.Skip("needs Firecracker; `make test-lab` runs this")
 	}
-	// It hides POPCNT, bit 23 of ECX in leaf 1.
+	// It hides POPCNT, bit 23 of ECX in leaf 1, so often that it passes Firecracker's usual
+	// limit on a request.
 	template := filepath.Join(t.TempDir(), "template.json")
-	check(t, os.WriteFile(template, []byte(`{"cpuid_modifiers": [{"leaf": "0x1", "subleaf": "0x0", "flags": 0,
-		"modifiers": [{"register": "ecx", "bitmap": "0bxxxxxxxx0xxxxxxxxxxxxxxxxxxxxxxx"}]}]}`), 0o644))
+	const hide = `{"leaf": "0x1", "subleaf": "0x0", "flags": 0, "modifiers": [{"register": "ecx", "bitmap": "0bxxxxxxxx0xxxxxxxxxxxxxxxxxxxxxxx"}]}`
+	check(t, os.WriteFile(template, []byte(`{"cpuid_modifiers": [`+strings.Repeat(hide+",", 600)+hide+"]}"), 0o644))
 	const popcnt = "grep -cw popcnt /proc/cpuinfo || true"
 	shared(t).create(t, api.CreateRequest{}).expect(popcnt, "1")
 	n := startNode(t, "cpu_template = '"+template+"'\n")

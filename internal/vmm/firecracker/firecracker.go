@@ -45,7 +45,7 @@ func (d *Driver) Prepare(ctx context.Context, slot *vmm.Slot) (vmm.Start, error)
 	id := strconv.Itoa(slot.UID)
 	cmd := exec.Command(d.binary.Jailer,
 		"--id", jailID, "--exec-file", d.binary.Path, "--uid", id, "--gid", id, "--chroot-base-dir", slot.Dir,
-		"--", "--api-sock", "/"+apiSocket, "--level", "Warning")
+		"--", "--api-sock", "/"+apiSocket, "--level", "Warning", "--http-api-max-payload-size", strconv.Itoa(maxTemplate+1))
 	if err := slot.Spawn(cmd); err != nil {
 		return nil, fmt.Errorf("start the jailer: %w", err)
 	}

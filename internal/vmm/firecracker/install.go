@@ -89,6 +89,10 @@ type cpuTemplate struct {
 	custom any
 }
 
+// maxTemplate is for a custom one. Unasked, Firecracker takes 50 KiB, which a dump of a
+// whole CPU can pass.
+const maxTemplate = 1 << 20
+
 func readCPUTemplate(setting string) (cpuTemplate, error) {
 	if !strings.ContainsAny(setting, "/.") {
 		return cpuTemplate{name: setting, static: setting}, nil
@@ -103,5 +107,8 @@ func readCPUTemplate(setting string) (cpuTemplate, error) {
 	}
 	// The name must not depend on how the file is laid out.
 	canonical, err := json.Marshal(custom)
+	if len(canonical) > maxTemplate {
+		return cpuTemplate{}, fmt.Errorf("the CPU template %s is over 1 MiB; `cpu-template-helper template strip` makes one smaller", setting)
+	}
 	return cpuTemplate{name: fmt.Sprintf("custom-%.6x", sha256.Sum256(canonical)), custom: custom}, err
 }

@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"strconv"
 	"strings"
 	"time"
 
@@ -70,14 +71,34 @@ func (e endpoint) transient(err error) bool {
 	return !fault.Known(err) && !errors.As(err, &cert) && !errors.Is(err, errRefused) && (e.plainHTTP || !errors.Is(err, http.ErrSchemeMismatch))
 }
 
+// longestWait is the most that a registry may ask for before a pull gives up.
+const longestWait = time.Minute
+
+// A busyError is a refusal with the registry's Retry-After, which may be zero.
+type busyError struct {
+	error
+	wait time.Duration
+}
+
+func (e busyError) Unwrap() error { return e.error }
+
+func retryAfter(header string) time.Duration {
+	if at, err := http.ParseTime(header); err == nil {
+		return time.Until(at)
+	}
+	seconds, _ := strconv.ParseUint(header, 10, 32)
+	return time.Duration(seconds) * time.Second
+}
+
 // again waits before the next attempt, and reports whether to make one.
 func (s *session) again(ctx context.Context, failures int, err error) bool {
-	if failures >= attempts || ctx.Err() != nil || !s.transient(err) {
+	busy, _ := errors.AsType[busyError](err)
+	if failures >= attempts || ctx.Err() != nil || !s.transient(err) || busy.wait > longestWait {
 		return false
 	}
 	s.Note(fmt.Sprintf("retrying %s: %v", s.endpoint.host, s.explain(err)))
 	select {
-	case <-time.After(s.Backoff << (2 * (failures - 1))):
+	case <-time.After(max(s.Backoff<<(2*(failures-1)), busy.wait)):
 		return true
 	case <-ctx.Done():
 		return false
@@ -115,7 +136,7 @@ func (s *session) request(ctx context.Context, method, path string, offset int64
 	}
 	if err := transport.CheckError(resp, http.StatusOK, http.StatusPartialContent); err != nil {
 		_ = resp.Body.Close()
-		return nil, err
+		return nil, busyError{err, retryAfter(resp.Header.Get("Retry-After"))}
 	}
 	return resp, nil
 }

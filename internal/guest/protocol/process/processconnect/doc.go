@@ -1,0 +1,2 @@
+// Package processconnect has the generated client and handler of the process calls of E2B's envd.
+package processconnect
