@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -67,7 +68,6 @@ func (p prisoner) rights() []trial {
 		}
 	}
 	none := func(_ *testing.T, value string) bool { return strings.Trim(value, "0") == "" }
-	seccomp := field("seccomp", "Seccomp", func(_ *testing.T, mode string) bool { return mode == "2" })
 	return []trial{
 		field("its user", "Uid", its("Uid")),
 		field("its group", "Gid", its("Gid")),
@@ -75,12 +75,15 @@ func (p prisoner) rights() []trial {
 		field("effective capabilities", "CapEff", none),
 		field("permitted capabilities", "CapPrm", none),
 		field("ambient capabilities", "CapAmb", none),
-		{seccomp.name, func(t *testing.T) string {
-			effect := seccomp.try(t)
-			if effect != "" && p.pid != p.process.Process.Pid && os.Getenv("KILN_TEST_LAB") != "" && strings.Contains(p.read(t, "exe"), "GLIBC_TUNABLES") {
-				t.Skip("this Firecracker was built for glibc, and such a build has no filter; give the lab the official release")
+		field("seccomp", "Seccomp", func(_ *testing.T, mode string) bool { return mode == "2" }),
+		{"its filters refuse execve", func(t *testing.T) string {
+			if strings.Contains(p.read(t, "exe"), "GLIBC_TUNABLES") && os.Getenv("KILN_TEST_LAB") != "" {
+				t.Skip("this Firecracker was built for glibc, and the filter of such a build allows all; give the lab the official release")
 			}
-			return effect
+			refuses := func(t *testing.T, thread string) bool {
+				return !mayCall(t, must(strconv.Atoi(thread))(t), unix.SYS_EXECVE)
+			}
+			return field("", "Pid", refuses).try(t)
 		}},
 	}
 }
