@@ -127,7 +127,7 @@ func newArena(t *testing.T) *arena {
 	}
 	a := &arena{world: newWorld(t), fleetSecret: rand.Text(), authority: newSiteAuthority(t, "a.test", "second.test", "*.api.test", "api.test", "thief.test", "api.test.thief.test")}
 	// Its VMMs share no user with those of a node that the host may be running.
-	a.testNode = a.world.newNode(t, fmt.Sprintf("first_uid = 1_920_000_000\n[secrets]\nca_file = %q\n", a.authority.file))
+	a.testNode = a.newNode(t, fmt.Sprintf("first_uid = 1_920_000_000\n[secrets]\nca_file = %q\n", a.authority.file))
 	a.store = filepath.Join(a.dir, "store") // a fleet's may not be in a data folder
 	a.args = []string{"--gossip", worldHost + ":" + fleetGossipPort, "--store", "file://" + a.store}
 	a.env = []string{"KILN_CLUSTER_SECRET=" + a.fleetSecret}

@@ -26,11 +26,11 @@ func (n *testNode) costOf(t testing.TB, act func()) cost {
 func cpuTime(dir string) time.Duration {
 	content, _ := os.ReadFile(dir + "/stat")
 	const userField, tick = 11, 10 * time.Millisecond
-	var user, system time.Duration
+	var user, system int64
 	if fields := strings.Fields(string(content[strings.LastIndex(string(content), ")")+1:])); len(fields) > userField {
 		_, _ = fmt.Sscan(strings.Join(fields[userField:], " "), &user, &system)
 	}
-	return (user + system) * tick
+	return time.Duration(user+system) * tick
 }
 
 // statusOf reads a field of /proc/PID/status.

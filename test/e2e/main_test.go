@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node"
 	"github.com/kilnvm/kiln/test/probe"
 )
 
@@ -42,9 +44,20 @@ func standAlone() error {
 	if err != nil {
 		return errors.New("kiln is not on PATH; install Kiln, or add its folder")
 	}
-	return errors.Join(
-		os.Setenv("KILN_TEST_BIN", filepath.Dir(kiln)), os.Setenv("KILN_TEST_GUESTS", "1"), os.Setenv("KILN_TEST_CONTAINMENT", "1"),
-		flag.Set("test.run", "^TestContainment$"))
+	installed, err := node.LoadConfig("/etc/kiln/node.toml")
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	for name, value := range map[string]string{
+		"KILN_TEST_BIN": filepath.Dir(kiln), "KILN_TEST_GUESTS": "1", "KILN_TEST_CONTAINMENT": "1",
+		"KILN_FIRECRACKER": installed.Firecracker, "KILN_TEST_KERNEL": installed.Kernel,
+		"TMPDIR": "/var/tmp", // the jailer makes device nodes, which a /tmp mounted nodev would not open
+	} {
+		if err := os.Setenv(name, cmp.Or(os.Getenv(name), value)); err != nil {
+			return err
+		}
+	}
+	return flag.Set("test.run", "^TestContainment$")
 }
 
 func run(m *testing.M) (err error) {

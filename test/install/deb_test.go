@@ -32,6 +32,17 @@ func TestPackage(t *testing.T) {
 		"--", "/opt/install.test", "-test.v", "-test.run=^TestPackage$").Run())
 }
 
+func TestTheContainmentSuiteRunsBesideThePackage(t *testing.T) {
+	wanted(t)
+	dir := t.TempDir()
+	pack(t, dir, "1.0", "-tarball=false")
+	output(t, inCheckout(t, "go", "test", "-c", "-o", dir+"/kiln-containment", "./test/e2e"))
+	check(t, labCommand(t, "--put", dir+"="+labPackages, "--env", "KILN_TEST_LAB=1", "--", "sh", "-ec", `
+		rm -f /usr/sbin/policy-rc.d; cd `+labPackages+`; dpkg -i kiln_*.deb
+		./kiln-containment -test.v -test.run Containment/jail >said || { cat said; exit 1; }
+		cat said; grep -q 'Containment on firecracker' said; kiln status`).Run())
+}
+
 func packageLifeCycle(t *testing.T) {
 	sh := func(script string) string {
 		t.Helper()
