@@ -100,7 +100,7 @@ func madeThroughAOnBUsedThroughC(t *testing.T, f *testFleet) {
 		check(t, m.ReadBuildLog(ctx, activity.Builds[0].ID, true, func(line string) { log += line }))
 		wantText(t, log, "Booting")
 	}
-	c.ask(t, c.key, http.MethodPatch, "/v1/sandboxes/"+b.ID, "{}", api.RequestIDHeader, "passed-on")
+	c.ask(t, c.key, http.MethodPost, "/v1/sandboxes/"+b.ID+"/exec", `{"shell": "true"}`, api.RequestIDHeader, "passed-on")
 	for _, m := range []*member{f.b, c} {
 		trail := m.audited(t, api.AuditOptions{Request: "passed-on"})
 		equal(t, "whether the trail of "+m.name+" has the call", len(trail) == 1 && trail[0].Forwarded == (m == f.b), true)

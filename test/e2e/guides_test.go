@@ -15,7 +15,7 @@ func TestGuides(t *testing.T) {
 	testenv.Slow(t)
 	notInLab(t, "the checkout; `make test-install RUN=Guides` runs the guides there")
 	testenv.Program(t, "jq")
-	n := newNode(t, "")
+	n := newNode(t, "[egress]\nallow = ['api.example.com']\n") // which a guide names, and never dials
 	n.start(t)
 	n.bakeBase(t)
 	for guide, phrases := range map[string][]string{
