@@ -6,6 +6,10 @@ export KILN_TEST_VMM ?= qemu
 cache := $(or $(KILN_CACHE_DIR),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kiln)
 export PATH := $(PATH):$(cache)/tools/bin
 
+# The linter's cache knows a file by its content, but remembers its path. Shared among
+# checkouts, it would report findings in one that has gone, with its exceptions unread.
+export GOLANGCI_LINT_CACHE := $(cache)/lint/$(firstword $(shell pwd -P | cksum))
+
 need := go run ./internal/doctor/needs
 with_sdks := KILN_TEST_SDK=$(cache)/sdk
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
