@@ -58,3 +58,27 @@ func TestCompletion(t *testing.T) {
 		}
 	}
 }
+
+// A log outlives a tenant, so a verb that picks a tenant's lines must not act as it.
+func TestTheTenantFlagDoesWhatItsHelpSays(t *testing.T) {
+	t.Setenv("KILN_TENANT", "usual")
+	seen := map[string]int{}
+	for verbs := newRoot().Commands(); len(verbs) > 0; verbs = append(verbs[1:], verbs[0].Commands()...) {
+		verb := verbs[0]
+		flag := verb.Flag("tenant")
+		if flag == nil {
+			continue
+		}
+		want := "usual"
+		if strings.HasPrefix(flag.Usage, "act as") {
+			want = "named"
+		}
+		seen[want]++
+		if err := flag.Value.Set("named"); err != nil || actingAs(verb) != want {
+			t.Errorf("%s --tenant named acts as %q, %v", verb.CommandPath(), actingAs(verb), err)
+		}
+	}
+	if len(seen) != 2 {
+		t.Errorf("the verbs of each kind number %v", seen)
+	}
+}

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"os"
+
 	"github.com/spf13/cobra"
 
 	"github.com/kilnvm/kiln/api"
@@ -11,10 +13,22 @@ func newKey() *cobra.Command {
 	return newGroup("key", "Make and revoke API keys", newKeyCreate(), newKeyLs(), newKeyRevoke())
 }
 
-// addTenantFlag gives a verb --tenant, which withClient puts before KILN_TENANT.
+// actAs marks a --tenant that says who calls. Others choose lines of a log, which
+// outlives a tenant, and nobody can act as one that has gone.
+const actAs = "act-as"
+
 func addTenantFlag(cmd *cobra.Command) *cobra.Command {
 	cmd.Flags().String("tenant", "", "act as the tenant `NAME`; for operators")
+	cmd.Flag("tenant").Annotations = map[string][]string{actAs: {}}
 	return cmd
+}
+
+// actingAs names the tenant as which an operator calls, if any.
+func actingAs(cmd *cobra.Command) string {
+	if flag := cmd.Flag("tenant"); flag != nil && flag.Annotations[actAs] != nil && flag.Value.String() != "" {
+		return flag.Value.String()
+	}
+	return os.Getenv("KILN_TENANT")
 }
 
 func newKeyCreate() *cobra.Command {

@@ -2,7 +2,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -158,11 +157,7 @@ func connect(cmd *cobra.Command) (*api.Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	flag, _ := cmd.Flags().GetString("tenant") // few verbs have it
-	if cmd.Name() == "audit" {
-		flag = "" // the trail outlives a tenant, and nobody can act as one that has gone
-	}
-	return c.AsTenant(cmp.Or(flag, os.Getenv("KILN_TENANT"))).OnNode(os.Getenv("KILN_NODE")), nil
+	return c.AsTenant(actingAs(cmd)).OnNode(os.Getenv("KILN_NODE")), nil
 }
 
 // withClient adapts a verb that talks to a node.
