@@ -20,10 +20,13 @@ func complete(cmd *cobra.Command, args []string, typed string) (offers []string,
 		kind = strings.ToUpper(cmd.Parent().Name())
 	}
 	list := offerers[kind]
-	if list == nil && kind != "" {
+	switch {
+	case kind == "":
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	case list == nil:
 		return nil, cobra.ShellCompDirectiveDefault
 	}
-	if c, err := connect(cmd); list != nil && err == nil {
+	if c, err := connect(cmd); err == nil {
 		ctx, cancel := context.WithTimeout(cmd.Context(), 3*time.Second)
 		defer cancel()
 		list(ctx, c, args, typed, func(name, about string) {

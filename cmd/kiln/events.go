@@ -22,9 +22,12 @@ func newEvents() *cobra.Command {
 		Example: "  kiln events\n  kiln events --json --cursor $cursor --follow=false",
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
 			selected := func(yield func(api.Event, error) bool) {
-				c.Events(cmd.Context(), cursor, follow)(func(e api.Event, err error) bool {
-					return err == nil && len(args) > 0 && !slices.Contains(args, e.Sandbox) || yield(e, err)
-				})
+				for e, err := range c.Events(cmd.Context(), cursor, follow) {
+					wanted := err != nil || len(args) == 0 || slices.Contains(args, e.Sandbox)
+					if wanted && !yield(e, err) {
+						return
+					}
+				}
 			}
 			return printStream(cmd, asJSON, selected, func(e api.Event) []string {
 				return []string{e.Time.Format(time.RFC3339), cmp.Or(e.Sandbox, e.Node), e.Type, e.Checkpoint, e.Reason}

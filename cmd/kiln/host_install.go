@@ -6,8 +6,8 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
+	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
 	"github.com/kilnvm/kiln/internal/hostconfig"
 	"github.com/kilnvm/kiln/internal/hostdisk"
 )
@@ -37,7 +37,7 @@ the config, or else asks. A disk that holds data is refused unless you say so.`,
 			case !errors.Is(err, fs.ErrNotExist):
 				return err
 			}
-			if term.IsTerminal(int(os.Stdin.Fd())) {
+			if display.IsTerminal(os.Stdin) {
 				installer.Answers = cmd.InOrStdin()
 			}
 			installer.Say = progress(cmd)

@@ -3,7 +3,6 @@ package main
 import (
 	"encoding/json"
 	"fmt"
-	"io"
 	"iter"
 	"os"
 	"slices"
@@ -11,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"golang.org/x/term"
 
 	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
 )
@@ -44,11 +42,11 @@ func progress(cmd *cobra.Command) func(string) {
 // showStatus tells a user at a terminal that the verb is at work, until stop is called.
 func showStatus(cmd *cobra.Command) (stop func()) {
 	out, errOut := cmd.OutOrStdout(), cmd.ErrOrStderr()
-	if !isTerminal(errOut) || os.Getenv("TERM") == "dumb" {
+	if !display.IsTerminal(errOut) || os.Getenv("TERM") == "dumb" {
 		return func() {}
 	}
 	status := display.ShowStatus(errOut, cmd.CommandPath())
-	if cmd.SetErr(status.Above(errOut)); isTerminal(out) {
+	if cmd.SetErr(status.Above(errOut)); display.IsTerminal(out) {
 		cmd.SetOut(status.Above(out))
 	}
 	return func() {
@@ -56,11 +54,6 @@ func showStatus(cmd *cobra.Command) (stop func()) {
 		cmd.SetOut(out)
 		cmd.SetErr(errOut)
 	}
-}
-
-func isTerminal(w io.Writer) bool {
-	file, ok := w.(*os.File)
-	return ok && term.IsTerminal(int(file.Fd()))
 }
 
 // slow has a verb show its status for as long as it runs.

@@ -13,6 +13,8 @@ import (
 	"strings"
 
 	"golang.org/x/crypto/ssh"
+
+	"github.com/kilnvm/kiln/internal/credential"
 )
 
 var (
@@ -53,7 +55,7 @@ func (c *Config) checkAccess() error {
 	switch hash := strings.ToLower(c.OperatorKeySHA256); {
 	case hash == "":
 		return errors.New("operator_key_sha256 is missing, so nobody could use the host" + remedy)
-	case strings.HasPrefix(hash, "e2b_"):
+	case strings.HasPrefix(hash, string(credential.APIKey)):
 		return errors.New("operator_key_sha256 holds a key, not its hash" + remedy)
 	case !digestPattern.MatchString(hash):
 		return errors.New("operator_key_sha256 is not 64 hexadecimal digits" + remedy)

@@ -2,9 +2,7 @@
 package auth
 
 import (
-	"crypto/rand"
 	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -14,13 +12,10 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/credential"
 	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
-
-// Keys have the one form that every E2B SDK accepts. With 160 random bits, a plain
-// hash is enough to store them.
-var keyPattern = regexp.MustCompile(`^e2b_[0-9a-f]{40}$`)
 
 // The names of the keys that the node looks after.
 const (
@@ -33,13 +28,12 @@ var hashPattern = regexp.MustCompile(`^[0-9a-fA-F]{64}$`)
 // IsHash reports whether text could be the hash of a key.
 func IsHash(text string) bool { return hashPattern.MatchString(text) }
 
+// With 160 random bits, a plain hash is enough to store a key.
 func hash(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }
 
 // NewKey returns a new secret, and the start of its record.
 func NewKey() (string, state.Key) {
-	random := make([]byte, 20)
-	rand.Read(random)
-	secret := "e2b_" + hex.EncodeToString(random)
+	secret := credential.APIKey.New()
 	return secret, state.Key{Hash: hash(secret)}
 }
 
@@ -50,13 +44,13 @@ func IsAdminKey(key *state.Key) bool { return key.Operator && key.Name == adminK
 func IsConfiguredKey(key *state.Key) bool { return key.Operator && key.Name == configuredKeyName }
 
 // IsKey reports whether text has the form of a key.
-func IsKey(text string) bool { return keyPattern.MatchString(text) }
+func IsKey(text string) bool { return credential.APIKey.Is(text) }
 
 // Check finds the key that a caller has shown. find returns nil for an unknown hash.
 func Check(find func(hash string) (*state.Key, error), key string) (*state.Key, error) {
 	found, err := find(hash(key))
 	// A configured hash could be that of a guessable word.
-	if err == nil && (found == nil || !keyPattern.MatchString(key)) {
+	if err == nil && (found == nil || !credential.APIKey.Is(key)) {
 		return nil, api.Errorf(api.CodeUnauthorized, "the API key is missing, unknown or revoked; send `Authorization: Bearer KEY` or set KILN_API_KEY (the operator's key is admin.key in the node's data folder)")
 	}
 	return found, err
@@ -69,7 +63,7 @@ func ReadKeyFile(path string) (string, error) {
 		return "", err
 	}
 	key := strings.TrimSpace(strings.TrimPrefix(string(content), "\ufeff"))
-	if !keyPattern.MatchString(key) {
+	if !credential.APIKey.Is(key) {
 		return "", fmt.Errorf("%s does not hold a key (e2b_ and 40 hexadecimal digits); delete it and the node makes a new one", path)
 	}
 	return key, nil

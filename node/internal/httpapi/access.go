@@ -67,7 +67,8 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 		s.mux.ServeHTTP(w, r)
 		return
 	}
-	observer, r := s.observe(w, requestid.Assign(w, r))
+	_, pattern := s.mux.Handler(r)
+	observer, r := s.observe(w, requestid.Assign(w, r), pattern)
 	w = observer
 	defer observer.answered(http.StatusInternalServerError) // unless there was an answer
 	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
@@ -82,7 +83,7 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 	if err == nil {
 		defer call.Close()
 		observer.entry.Tenant, observer.entry.Key = call.Key.Tenant, call.Key.ID()
-		err = s.permit(r, call.Key.Scope(), operators)
+		err = s.permit(r, pattern, call.Key.Scope(), operators)
 	}
 	if err != nil {
 		writeProblem(w, s.problem(r.Context(), err))
@@ -99,11 +100,10 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 }
 
 // permit decides before anything of the request is parsed or looked up.
-func (s *Server) permit(r *http.Request, has api.Scope, operators bool) error {
+func (s *Server) permit(r *http.Request, pattern string, has api.Scope, operators bool) error {
 	if has == api.ScopeOperator && !operators {
 		return api.Errorf(api.CodeForbidden, "this address takes no operator's key; use the node's operator_listen address")
 	}
-	_, pattern := s.mux.Handler(r)
 	needs := cmp.Or(s.scopes[pattern], api.ScopeOperator)
 	if slices.Index(widening, has) < slices.Index(widening, needs) {
 		return api.Errorf(api.CodeForbidden, "this needs a key with the scope %s, and this key's is %s", needs, has)

@@ -33,12 +33,8 @@ func (s *Server) activityRoutes() {
 	register(s, route{pattern: "GET " + buildLogsPath + "{log}", id: "read-build-log", summary: "Read the log of a build that anyone of the tenant began", response: linesOf[api.BuildEvent](s)},
 		func(ctx context.Context, in *readBuildLog) (*huma.StreamResponse, error) {
 			build, err := s.Recent.Find(asker(ctx), in.ID)
-			return lines(func(send func(any) bool) {
-				ctx, cancel := s.untilStopping(ctx)
-				defer cancel()
-				if err := build.Send(ctx, in.Follow, func(e api.BuildEvent) bool { return send(e) }); err != nil {
-					send(api.BuildEvent{Error: s.problem(ctx, err)})
-				}
+			return stream(ctx, s, func(ctx context.Context, send func(api.BuildEvent) bool) error {
+				return build.Send(ctx, in.Follow, send)
 			}), err
 		})
 }

@@ -88,14 +88,12 @@ func (s *Server) prefetch(ctx context.Context, in *body[*api.PrefetchRequest]) (
 }
 
 func (s *Server) drain(ctx context.Context, _ *nothing) (*huma.StreamResponse, error) {
-	return lines(func(send func(any) bool) {
-		ctx, cancel := s.untilStopping(ctx)
-		defer cancel()
-		if err := s.Fleet.Drain(ctx, func(e api.DrainEvent) { send(e) }); err != nil {
-			send(api.DrainEvent{Error: s.problem(ctx, err)})
-		} else {
+	return stream(ctx, s, func(ctx context.Context, send func(api.DrainEvent) bool) error {
+		err := s.Fleet.Drain(ctx, func(e api.DrainEvent) { send(e) })
+		if err == nil {
 			send(api.DrainEvent{Done: true})
 		}
+		return err
 	}), nil
 }
 

@@ -47,11 +47,7 @@ func (s *Server) egressLog(ctx context.Context, in *readEgressLog) (*huma.Stream
 			options.Since = born
 		}
 	}
-	return lines(func(send func(any) bool) {
-		ctx, cancel := s.untilStopping(ctx)
-		defer cancel()
-		if err := s.Sandboxes.Egress.Decisions.Read(ctx, options, func(d api.EgressDecision) bool { return send(d) }); err != nil {
-			send(api.EgressDecision{Error: s.problem(ctx, err)})
-		}
+	return stream(ctx, s, func(ctx context.Context, send func(api.EgressDecision) bool) error {
+		return s.Sandboxes.Egress.Decisions.Read(ctx, options, send)
 	}), nil
 }

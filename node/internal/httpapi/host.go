@@ -25,12 +25,8 @@ func (s *Server) hostRoutes() {
 		})
 	register(s, route{pattern: "GET /v1/host/logs", id: "read-host-logs", summary: "Read the appliance's journal", response: linesOf[api.HostLogEntry](s)},
 		func(ctx context.Context, in *api.HostLogOptions) (*huma.StreamResponse, error) {
-			return lines(func(send func(any) bool) {
-				ctx, cancel := s.untilStopping(ctx)
-				defer cancel()
-				if err := host.Logs(ctx, *in, func(e api.HostLogEntry) bool { return send(e) }); err != nil {
-					send(api.HostLogEntry{Error: s.problem(ctx, err)})
-				}
+			return stream(ctx, s, func(ctx context.Context, send func(api.HostLogEntry) bool) error {
+				return host.Logs(ctx, *in, send)
 			}), nil
 		})
 	register(s, route{pattern: "PUT /v1/host/config", id: "apply-host-config", summary: "Try a config, which is taken back unless it is confirmed", status: http.StatusAccepted},

@@ -33,7 +33,7 @@ func TestOnTrialOnlyTheHostsRoutesChangeAnything(t *testing.T) {
 		if method != http.MethodGet && !strings.HasPrefix(path, hostPath) {
 			want = api.CodeHostBusy
 		}
-		if err := s.permit(httptest.NewRequest(method, path, nil), api.ScopeOperator, true); api.CodeOf(err) != want {
+		if err := s.permit(httptest.NewRequest(method, path, nil), pattern, api.ScopeOperator, true); api.CodeOf(err) != want {
 			t.Errorf("%s: %v, want the code %q", pattern, err, want)
 		}
 	}

@@ -7,12 +7,12 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"regexp"
 	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/credential"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/ids"
 	"github.com/kilnvm/kiln/node/internal/requestid"
@@ -30,15 +30,12 @@ type observer struct {
 
 type observerKey struct{}
 
-// anyKey finds a key that was given by mistake for its id.
-var anyKey = regexp.MustCompile(`e2b_[0-9a-f]{40}`)
-
-func (s *Server) observe(w http.ResponseWriter, r *http.Request) (*observer, *http.Request) {
-	_, pattern := s.mux.Handler(r)
+func (s *Server) observe(w http.ResponseWriter, r *http.Request, pattern string) (*observer, *http.Request) {
+	path := credential.Any.ReplaceAllString(r.URL.Path, "KEY") // given by mistake for its id
 	o := &observer{ResponseWriter: w, server: s, ctx: r.Context(), entry: api.AuditEntry{
 		Time: time.Now(), Request: requestid.Of(r.Context()), Client: r.RemoteAddr, Forwarded: fleet.Forwarded(r.Context()),
 		Operation: cmp.Or(s.operations[pattern], "other"), Method: fmt.Sprintf("%.16s", r.Method),
-		Path: fmt.Sprintf("%.256s", anyKey.ReplaceAllString(r.URL.Path, "KEY")), File: fmt.Sprintf("%.256s", r.URL.Query().Get("path")),
+		Path: fmt.Sprintf("%.256s", path), File: fmt.Sprintf("%.256s", r.URL.Query().Get("path")),
 	}}
 	id, below := sandboxOf(r)
 	if ids.Valid(id) {
@@ -82,12 +79,8 @@ func (o *observer) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 func (s *Server) auditRoutes() {
 	register(s, route{pattern: "GET /v1/audit", id: "read-audit", summary: "Read this node's trail of calls, oldest first", response: linesOf[api.AuditEntry](s)},
 		func(ctx context.Context, in *api.AuditOptions) (*huma.StreamResponse, error) {
-			return lines(func(send func(any) bool) {
-				ctx, cancel := s.untilStopping(ctx)
-				defer cancel()
-				if err := s.Audit.Read(ctx, *in, func(e api.AuditEntry) bool { return send(e) }); err != nil {
-					send(api.AuditEntry{Error: s.problem(ctx, err)})
-				}
+			return stream(ctx, s, func(ctx context.Context, send func(api.AuditEntry) bool) error {
+				return s.Audit.Read(ctx, *in, send)
 			}), nil
 		})
 }

@@ -75,6 +75,21 @@ func lines(produce func(send func(any) bool)) *huma.StreamResponse {
 	})
 }
 
+// stream is an answer of the lines that read sends, until the node stops. If read
+// fails, a last line has the cause in its field Error.
+func stream[T any](ctx context.Context, s *Server, read func(ctx context.Context, send func(T) bool) error) *huma.StreamResponse {
+	var last T
+	failure := reflect.ValueOf(&last).Elem().FieldByName("Error").Addr().Interface().(**api.Error)
+	return lines(func(send func(any) bool) {
+		ctx, cancel := s.untilStopping(ctx)
+		defer cancel()
+		if err := read(ctx, func(line T) bool { return send(line) }); err != nil {
+			*failure = s.problem(ctx, err)
+			send(last)
+		}
+	})
+}
+
 // untilStopping returns a context for a call that could otherwise last for ever.
 func (s *Server) untilStopping(ctx context.Context) (context.Context, func()) {
 	ctx, cancel := context.WithCancel(ctx)

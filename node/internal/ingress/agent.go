@@ -5,7 +5,6 @@ import (
 	"crypto/subtle"
 	"encoding/base64"
 	"encoding/json"
-	"fmt"
 	"net/http"
 	"regexp"
 	"strconv"
@@ -14,6 +13,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/credential"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 )
 
@@ -26,7 +26,7 @@ var (
 
 // AgentToken derives the token of api.AgentPort from two secrets.
 func AgentToken(ports, guest string) string {
-	return fmt.Sprintf("kat_%.20x", sha256.Sum256([]byte("kiln agent token 1 "+ports+" "+guest)))
+	return credential.AgentToken.From(sha256.Sum256([]byte("kiln agent token 1 " + ports + " " + guest)))
 }
 
 // A Signature lets a link read or write one file. The SDKs make it from the agent token.

@@ -1,29 +1,19 @@
 package ingress
 
 import (
-	"crypto/rand"
 	"crypto/subtle"
 	"encoding/base64"
-	"encoding/hex"
 	"net/http"
 	"net/url"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/credential"
 )
 
-// credential matches an API key or a sandbox's token. Going by the form also keeps
-// another sandbox's token, and another node's key, from a guest.
-var credential = regexp.MustCompile(`(e2b|kit|kat)_[0-9a-f]{40}`)
-
 // NewToken returns a token for a sandbox's private ports.
-func NewToken() string {
-	secret := make([]byte, 20)
-	rand.Read(secret)
-	return "kit_" + hex.EncodeToString(secret)
-}
+func NewToken() string { return credential.PortToken.New() }
 
 // A Proof is what a request shows to be let in.
 type Proof struct {
@@ -110,14 +100,16 @@ func cleanHeader(header http.Header) {
 	}
 }
 
+// holdsCredential goes by the form, which also keeps another sandbox's token, and
+// another node's key, from a guest.
 func holdsCredential(text string) bool {
 	if scheme, encoded, ok := strings.Cut(text, " "); ok && strings.EqualFold(scheme, "Basic") {
-		if decoded, _ := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded)); credential.Match(decoded) {
+		if decoded, _ := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded)); credential.Any.Match(decoded) {
 			return true
 		}
 	}
 	unescaped, _ := url.PathUnescape(text)
-	return credential.MatchString(text) || unescaped != text && credential.MatchString(unescaped)
+	return credential.Any.MatchString(text) || unescaped != text && credential.Any.MatchString(unescaped)
 }
 
 // keepInCookie moves the token from a page's address, where the page's scripts

@@ -8,6 +8,7 @@ import (
 	"net/http"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/credential"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/relay"
 )
@@ -110,7 +111,7 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, t target) error {
 }
 
 func (s *Server) open(w http.ResponseWriter, r *http.Request, t target, tenant string, number int) error {
-	if token := queryToken(r.URL.RawQuery); token != "" && token == credential.FindString(token) && t.ownOrigin && isNavigation(r) {
+	if token := queryToken(r.URL.RawQuery); token != "" && token == credential.Any.FindString(token) && t.ownOrigin && isNavigation(r) {
 		keepInCookie(w, r, token)
 		return nil
 	}

@@ -16,6 +16,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
 )
 
 // Exit statuses that are not a command's own. They are those of timeout and docker.
@@ -61,7 +62,7 @@ func FailureStatus(err error) int {
 // Shell is Run for bash, or else sh, on a terminal if the user is at one.
 func Shell(ctx context.Context, c *api.Client, sandbox string, r api.ExecRequest, s Streams) (status int, err error) {
 	r.Stdin = true
-	if isTerminal(s.In) && isTerminal(s.Out) {
+	if display.IsTerminal(s.In) && display.IsTerminal(s.Out) {
 		r.Terminal = &api.TerminalSize{}
 	}
 	for _, shell := range []string{"bash", "sh", "/bin/sh"} {
@@ -98,7 +99,7 @@ func prepare(r *api.ExecRequest, s Streams) error {
 // killed if it outlasts the grace. It is also killed if its streams here fail.
 func Run(ctx context.Context, c *api.Client, sandbox string, r api.ExecRequest, s Streams) (status int, err error) {
 	interactive := r.Terminal != nil && r.Stdin
-	if interactive && !isTerminal(s.In) {
+	if interactive && !display.IsTerminal(s.In) {
 		return 0, errors.New("standard input is not a terminal; leave out -t")
 	}
 	if err := prepare(&r, s); err != nil {
@@ -209,7 +210,7 @@ func show(event api.ProcessEvent, s Streams) (err error) {
 		_, err = s.Err.Write(event.Data)
 	case api.EventGap:
 		end := "\n"
-		if isTerminal(s.Err) {
+		if display.IsTerminal(s.Err) {
 			end = "\r\n" // it may be raw
 		}
 		_, err = fmt.Fprintf(s.Err, "kiln: %d bytes of output left the sandbox's journal unread%s", event.Length, end)

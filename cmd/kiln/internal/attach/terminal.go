@@ -14,11 +14,6 @@ import (
 	"github.com/kilnvm/kiln/api"
 )
 
-func isTerminal(stream any) bool {
-	f, ok := stream.(*os.File)
-	return ok && term.IsTerminal(int(f.Fd()))
-}
-
 // makeRaw passes every key on, Ctrl-C included. in must be a terminal.
 func makeRaw(in any) (restore func(), err error) {
 	fd := int(in.(*os.File).Fd())

@@ -3,8 +3,11 @@ package display
 import (
 	"fmt"
 	"io"
+	"os"
 	"sync"
 	"time"
+
+	"golang.org/x/term"
 )
 
 // A Status is a line at the foot of a terminal that says how long some work has taken. It
@@ -69,4 +72,10 @@ func (a above) Write(p []byte) (int, error) {
 		a.midLine = p[len(p)-1] != '\n'
 	}
 	return a.w.Write(p)
+}
+
+// IsTerminal reports whether a reader or writer is a terminal.
+func IsTerminal(stream any) bool {
+	file, ok := stream.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd()))
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/pelletier/go-toml/v2"
 
+	"github.com/kilnvm/kiln/internal/credential"
 	"github.com/kilnvm/kiln/internal/tomlfile"
 )
 
@@ -20,7 +21,7 @@ var secretVariables = []string{"KILN_API_KEY", "KILN_CLUSTER_SECRET", "AWS_ACCES
 
 var (
 	// secretForms are Kiln's keys and tokens, age identities, Vault's tokens and PEM keys.
-	secretForms = regexp.MustCompile(`(?s)(e2b|kit|kat)_[0-9a-f]{40}|AGE-SECRET-KEY-[0-9A-Z-]+|hv[sb]\.[\w-]{20,}|-----BEGIN [A-Z ]*PRIVATE KEY-----.*?-----END [A-Z ]*PRIVATE KEY-----`)
+	secretForms = regexp.MustCompile(credential.Any.String() + `|(?s)AGE-SECRET-KEY-[0-9A-Z-]+|hv[sb]\.[\w-]{20,}|-----BEGIN [A-Z ]*PRIVATE KEY-----.*?-----END [A-Z ]*PRIVATE KEY-----`)
 	urlLogin    = regexp.MustCompile(`://[^/\s"']+@`)
 	urlQuery    = regexp.MustCompile(`(https?://[^?\s"']+\?)(?:[^\s"'\\]|\\u0026)+`)
 )
