@@ -66,9 +66,7 @@ func TestDockerfilesGiveWhatBuildahGives(t *testing.T) {
 	if os.Geteuid() != 0 {
 		t.Skip("needs root, for buildah's chroot and to mount the disks")
 	}
-	if os.Getenv("KILN_TEST_LAB") != "" {
-		t.Skip("needs buildah, which the lab lacks; `make test-buildah` runs it")
-	}
+	notInLab(t, "buildah; `make test-buildah` runs this")
 	setcap, tools := setcap(t)
 	base := img.New(append(vmmtest.BusyboxLayer(t),
 		img.Dir("etc"), img.File("etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:1000:1000::/home/app:/bin/sh\n"),

@@ -101,9 +101,7 @@ func TestASandboxMovesThroughAFolder(t *testing.T) {
 
 func TestWithS3(t *testing.T) {
 	testenv.Guests(t)
-	if os.Getenv("KILN_TEST_LAB") != "" {
-		t.Skip("the lab has neither SeaweedFS nor Vault; `make test-all` runs this")
-	}
+	notInLab(t, "SeaweedFS and Vault; `make test-all` runs this")
 	url, options := storetest.S3(t)
 
 	t.Run("a sandbox moves under a key in Vault", func(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 )
 
 // TestGuides runs the guides' commands word for word, in a lab that has only the package.
-// Since the lab reaches no mirror, it is given the image of base as a user's cache would hold it.
+// Since the lab reaches no mirror, it is given the image of base as the package's cache would hold it.
 func TestGuides(t *testing.T) {
 	wanted(t)
 	dir := t.TempDir()
@@ -35,7 +35,7 @@ func TestGuides(t *testing.T) {
 	}
 	check(t, os.WriteFile(dir+"/guides", []byte(script), 0o644))
 	var said strings.Builder
-	lab := labCommand(t, "--put", dir+"="+labPackages, "--put", cached+"/base=/root/.cache/kiln/base", "--", "bash", labPackages+"/guides")
+	lab := labCommand(t, "--put", dir+"="+labPackages, "--put", cached+"/base=/var/cache/kiln/base", "--", "bash", labPackages+"/guides")
 	lab.Stdout = io.MultiWriter(&said, t.Output())
 	check(t, lab.Run())
 	for _, want := range []string{"Python 3.", "Hello from the template", `"vmm": "firecracker"`, `"42\n"`, "sandbox.resumed", "uid=1000", "POST /v1/sandboxes"} {
