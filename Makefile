@@ -46,10 +46,11 @@ demo: go-version ## Bake the default template and try sandboxes out
 deb: build ## Make the Debian package and the tarball in dist/; VERSION=1.2.3 names them
 	go run ./packaging -version '$(VERSION)'
 
+# The end-to-end suite takes longest, so it starts first.
 test: go-version ## The quick tests, with real guests
 	@$(need) test
 	@$(MAKE) --no-print-directory build
-	$(with_guests) go test -timeout 30m ./...
+	$(with_guests) go test -timeout 30m ./test/e2e ./...
 
 sdks:
 	@test/sdk/install.sh $(cache)/sdk
@@ -97,7 +98,7 @@ test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp pic
 
 # What depends most on the VMM, and is quick in the lab.
 short_in_lab := Conformance|RunsPython|TestCommands|TestFork|TestCheckpoints|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM
-short_in_lab := $(short_in_lab)|TestEgress$$$$|Placeholders|PooledGuest|WorkingSet|ADockerfileKeeps|PushAndPull
+short_in_lab := $(short_in_lab)|TestEgress$$$$|Placeholders|PooledGuest|WorkingSet|ADockerfileKeeps|PushAndPull|ReleaseStored
 
 test-lab-short: ## The part of that which fits in CI
 	$(MAKE) --no-print-directory test-lab RUN='$(short_in_lab)'

@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 )
 
@@ -148,6 +149,7 @@ func TestCLIRunLeavesNoSandbox(t *testing.T) {
 }
 
 func TestCLILifeCycle(t *testing.T) {
+	testenv.Slow(t)
 	n := shared(t)
 	cursor := must(n.ListSandboxes(t.Context(), api.ListOptions{Limit: 1}))(t).Cursor
 	n.cli(t, "template", "build", "cli", "--image", vmmtest.Busybox(t), "--disk", "100MiB", "--start", "echo one >/state; sleep 1000", "--ready", "test -s /state")

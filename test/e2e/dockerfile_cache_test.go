@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/testenv"
 	img "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 )
@@ -28,6 +29,7 @@ func stepsTaken(log string) (numbers string) {
 }
 
 func TestADockerfileRebuildRepeatsOnlyWhatChanged(t *testing.T) {
+	testenv.Slow(t)
 	n, secret := newNode(t, ""), rand.Text()
 	n.start(t)
 	const uuid = "/proc/sys/kernel/random/uuid"

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 )
@@ -34,6 +35,7 @@ func (n *testNode) asSDK(t testing.TB, route, body string, headers ...string) (s
 }
 
 func TestTheE2BRoutesKeepToKeysAndTokens(t *testing.T) {
+	testenv.Slow(t)
 	n := shared(t)
 	expect := func(want int, route, body string, headers ...string) map[string]any {
 		t.Helper()

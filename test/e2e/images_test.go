@@ -17,6 +17,7 @@ import (
 )
 
 func TestAnImageKeepsItsSettingsAndMetadata(t *testing.T) {
+	testenv.Slow(t)
 	n, program := shared(t), testenv.Program(t, "busybox")
 	image := img.New(
 		append(vmmtest.BusyboxLayer(t),
@@ -60,6 +61,7 @@ func wantRightTime(b box, date ...string) {
 }
 
 func TestImagesWithoutTheExpectedPrograms(t *testing.T) {
+	testenv.Slow(t)
 	n, program := shared(t), testenv.Program(t, "busybox")
 	loaders := must(filepath.Glob("/lib/ld-musl-*.so.1"))(t)
 	if len(loaders) == 0 {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 	"github.com/kilnvm/kiln/node"
 )
@@ -47,6 +48,7 @@ func (n *testNode) startHere(t *testing.T, now func() time.Time) {
 }
 
 func TestRetention(t *testing.T) {
+	testenv.Slow(t)
 	const day = 24 * time.Hour
 	n, advance := startInProcess(t)
 	b := n.create(t, api.CreateRequest{Lifecycle: api.Lifecycle{CheckpointIntervalSeconds: 3600}})

@@ -66,6 +66,7 @@ func TestAnImageBecomesASandboxThatRunsPython(t *testing.T) {
 }
 
 func TestStartAndReady(t *testing.T) {
+	testenv.Slow(t)
 	n := shared(t)
 	must(n.bake(t, api.BuildRequest{
 		Name:  "server",
@@ -96,6 +97,7 @@ func TestStartAndReady(t *testing.T) {
 
 // The node checks, as the test ends, that none of these has left anything.
 func TestFailuresAreClearAndLeaveNothing(t *testing.T) {
+	testenv.Slow(t)
 	n := startNode(t, "[admission]\ncpus = 2\ncpu_overcommit = 1\ndisk_reserve = \"256MiB\"\n")
 	ctx, image := t.Context(), vmmtest.Busybox(t)
 	build := func(request api.BuildRequest) error {

@@ -20,6 +20,7 @@ import (
 )
 
 func TestOperations(t *testing.T) {
+	testenv.Slow(t)
 	n := newNode(t, "[s3]\nsecret_key = 'a-secret-of-the-bucket'\n")
 	n.args = []string{"--log-format", "json"}
 	n.start(t)

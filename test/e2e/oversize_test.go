@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/testenv"
 	img "github.com/kilnvm/kiln/internal/testimage"
 )
 
@@ -54,6 +55,7 @@ func (s schema) oversized(named map[string]schema) map[string]any {
 // that are added. The node may accept a value that it passes on, but may not keep or
 // repeat one.
 func TestOversizedRequests(t *testing.T) {
+	testenv.Slow(t)
 	const mostMiB, mostCPU, longestAnswer = 96, 20 * time.Second, 16 << 10
 	n := startNode(t, "")
 	b := n.create(t, api.CreateRequest{})
@@ -162,14 +164,16 @@ func BenchmarkTenfold(b *testing.B) {
 }
 
 func TestCollectedOutputIsBoundedForEachTenant(t *testing.T) {
+	testenv.Slow(t)
 	const calls, each = 40, api.MaxCollectedOutput
 	n := startNode(t, "")
 	b := n.create(t, api.CreateRequest{Size: api.Size{MemoryBytes: 256 << 20}})
+	b.sh(fmt.Sprintf("yes | head -c %d >/output", each))
 	var whole, cut int
 	var mu sync.Mutex
 	var all sync.WaitGroup
 	// Each command holds its answer open until all have written theirs.
-	script := fmt.Sprintf("yes | head -c %d; echo >> /done; until [ $(wc -l < /done) = %d ]; do sleep 2; done", each, calls)
+	script := fmt.Sprintf("cat /output; echo >> /done; until [ $(wc -l < /done) = %d ]; do sleep 2; done", calls)
 	for range calls {
 		all.Go(func() {
 			result, err := b.exec(api.ExecRequest{Shell: script})
@@ -188,5 +192,5 @@ func TestCollectedOutputIsBoundedForEachTenant(t *testing.T) {
 	if cut == 0 {
 		t.Errorf("the node held %d MiB at once", whole>>20)
 	}
-	equal(t, "a later answer's length", len(must(b.exec(api.ExecRequest{Shell: fmt.Sprint("yes | head -c ", each)}))(t).Stdout), each)
+	equal(t, "a later answer's length", len(must(b.exec(api.ExecRequest{Shell: "cat /output"}))(t).Stdout), each)
 }

@@ -46,6 +46,7 @@ func (n *testNode) keepPool(t testing.TB, least, most int) {
 func (n *testNode) pool(t testing.TB) api.Pool { return must(n.ListPools(t.Context()))(t)[0] }
 
 func TestAPooledGuestBecomesTheCallersOwn(t *testing.T) {
+	testenv.Slow(t)
 	w := newWorld(t)
 	serveWitness(w.listen(t, "203.0.113.10:80"), "A")
 	w.resolve("a.test", "203.0.113.10")

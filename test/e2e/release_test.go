@@ -47,12 +47,16 @@ func (n *testNode) answerTo(t testing.TB, path string) (lines []any) {
 }
 
 // lacking names what now has lost of before. It may have gained fields, and items at the end.
-func lacking(before, now any) (lost string) {
+// A template's sizes are those that a host can restore, so they count only on its own platform.
+func lacking(before, now, platform any) (lost string) {
 	switch before := before.(type) {
 	case map[string]any:
 		now, _ := now.(map[string]any)
 		for name, value := range before {
-			if lost := lacking(value, now[name]); lost != "" {
+			if name == "sizes" && !reflect.DeepEqual(before["platform"], platform) {
+				continue
+			}
+			if lost := lacking(value, now[name], platform); lost != "" {
 				return "." + name + lost
 			}
 		}
@@ -62,7 +66,7 @@ func lacking(before, now any) (lost string) {
 			return fmt.Sprintf(" had %d items, and has %d", len(before), len(now))
 		}
 		for i, value := range before {
-			lost = cmp.Or(lost, lacking(value, now[i]))
+			lost = cmp.Or(lost, lacking(value, now[i], platform))
 		}
 	default:
 		if !reflect.DeepEqual(before, now) {
@@ -106,8 +110,9 @@ func TestWhatAReleaseStoredStillOpens(t *testing.T) {
 			t.Run("its node", func(t *testing.T) {
 				n := s.startOn(t, "data")
 				equal(t, "the answer to the tenant's key", n.ask(t, s.Key, http.MethodGet, "/v1/node", "").status, http.StatusOK)
+				platform := n.answerTo(t, "/v1/node")[0].(map[string]any)["platform"].(map[string]any)
 				for path, before := range s.Answers {
-					if lost := lacking(before, n.answerTo(t, path)); lost != "" {
+					if lost := lacking(before, n.answerTo(t, path), platform); lost != "" {
 						t.Errorf("%s%s", path, lost)
 					}
 				}

@@ -34,6 +34,7 @@ func (n *testNode) hasSnapshot(id string) bool {
 }
 
 func TestTagsMoveAndBuildsStay(t *testing.T) {
+	testenv.Slow(t)
 	n, ctx := shared(t), t.Context()
 	one := n.bakeVersion(t, api.BuildRequest{Name: "tagged"}, "one")
 	running, paused := n.create(t, api.CreateRequest{Template: "tagged"}), n.create(t, api.CreateRequest{Template: "tagged:latest"})
@@ -63,6 +64,7 @@ func TestTagsMoveAndBuildsStay(t *testing.T) {
 const sizeInGuest = `echo $(($(awk '/MemTotal/ { print $2 }' /proc/meminfo) > 200000)) $(($(df -k / | awk 'END { print $2 }') > 400000))`
 
 func TestASizeIsBakedOnFirstUse(t *testing.T) {
+	testenv.Slow(t)
 	n, ctx := shared(t), t.Context()
 	built := n.bakeVersion(t, api.BuildRequest{Name: "sized", Start: "cat /proc/sys/kernel/random/uuid >/started", Ready: "test -s /started"}, "")
 	size := api.Size{CPUs: 1, MemoryBytes: 256 << 20, DiskBytes: 512 << 20}
