@@ -45,7 +45,7 @@ metrics and latest calls to one file for a report, with secrets removed.`,
 			if err != nil && bundle == "" { // a bundle tells of it
 				return err
 			}
-			options := doctor.Options{DataDir: config.DataDir, Firecracker: config.Firecracker, Progress: progress(cmd)}
+			options := doctor.Options{DataDir: config.DataDir, Firecracker: config.Firecracker, Kernel: config.Kernel, Progress: progress(cmd)}
 			if fix {
 				if err := doctor.Fix(cmd.Context(), options, needs...); err != nil || quiet {
 					return err

@@ -21,6 +21,8 @@ type Options struct {
 	CacheDir string
 	// Firecracker is the path of the VMM, if the user named one.
 	Firecracker string
+	// Kernel is the file that the config names, if any.
+	Kernel string
 	// TunedKernel is the release of what kernel.Tuned returns, or empty if it
 	// returns nil. That package imports this one, so the caller has to ask.
 	TunedKernel string
@@ -96,7 +98,7 @@ func Check(ctx context.Context, o Options) []Finding {
 		{"ksm", func() Finding { return checkKSM(sys) }},
 		{"smt", func() Finding { return checkSMT(sys) }},
 		{"packages", checkPackages},
-		{"kernel", func() Finding { return checkKernel(o.TunedKernel) }},
+		{"kernel", func() Finding { return checkKernel(o.Kernel, o.TunedKernel) }},
 		{"kiln-guest", checkGuest},
 	}
 	var findings []Finding

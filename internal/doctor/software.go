@@ -58,7 +58,13 @@ func checkPackages() Finding {
 	return warn(found, "`kiln template base` cannot build the default image", installLine(absent))
 }
 
-func checkKernel(tuned string) Finding {
+func checkKernel(configured, tuned string) Finding {
+	if configured != "" {
+		if _, err := os.Stat(configured); err != nil {
+			return fail(err.Error(), "no template can be baked", "correct the setting kernel, or remove it")
+		}
+		return ok(configured + ", as configured")
+	}
 	if tuned == "" {
 		return warn("the tuned kernel has not been built",
 			"templates get Debian's cloud kernel, which boots more slowly and lacks the modules for Docker's networking", "kiln kernel build")
