@@ -37,6 +37,7 @@ this node. They hold the key that this command uses.`,
 			if err != nil {
 				return err
 			}
+			awaitNode(cmd.Context())
 			found, err := findNode()
 			if err != nil {
 				return err

@@ -9,6 +9,7 @@ import (
 	"os/signal"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -148,6 +149,15 @@ func findNode() (endpoint.Endpoint, error) {
 	return endpoint.Find(os.Getenv, localDataDirs(), node.Locate)
 }
 
+// awaitNode gives this machine's node a moment to appear, as it must after `kiln node &`.
+func awaitNode(ctx context.Context) {
+	for start := time.Now(); ctx.Err() == nil && time.Since(start) < 5*time.Second; time.Sleep(50 * time.Millisecond) {
+		if _, err := findNode(); !errors.Is(err, endpoint.ErrNoNode) {
+			return
+		}
+	}
+}
+
 func connect(cmd *cobra.Command) (*api.Client, error) {
 	found, err := findNode()
 	if err != nil {
@@ -163,6 +173,7 @@ func connect(cmd *cobra.Command) (*api.Client, error) {
 // withClient adapts a verb that talks to a node.
 func withClient(verb func(cmd *cobra.Command, c *api.Client, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
+		awaitNode(cmd.Context())
 		c, err := connect(cmd)
 		if err == nil {
 			err = expandIDs(cmd, c, args)

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/testenv"
@@ -181,9 +182,16 @@ func TestCLILifeCycle(t *testing.T) {
 
 func TestCLIFindsTheLocalNode(t *testing.T) {
 	n := shared(t)
+	// The node appears only once the command has started.
+	late := filepath.Join(t.TempDir(), "data")
+	var said strings.Builder
 	cmd := n.command(t.Context(), "status")
-	cmd.Env = append(cmd.Env, "KILN_URL=", "KILN_API_KEY=", "KILN_DATA_DIR="+n.dataDir)
-	wantText(t, string(must(cmd.Output())(t)), must(n.Node(t.Context()))(t).ID, n.vmm(t))
+	cmd.Env, cmd.Stdout = append(cmd.Env, "KILN_URL=", "KILN_API_KEY=", "KILN_DATA_DIR="+late), &said
+	check(t, cmd.Start())
+	time.Sleep(300 * time.Millisecond)
+	check(t, os.Symlink(n.dataDir, late))
+	check(t, cmd.Wait())
+	wantText(t, said.String(), must(n.Node(t.Context()))(t).ID, n.vmm(t))
 }
 
 func exitStatusOf(cmd *exec.Cmd) int {

@@ -18,6 +18,9 @@ import (
 // defaultURL is where a node listens unless told otherwise.
 const defaultURL = "http://127.0.0.1:7070"
 
+// ErrNoNode says that no data folder has a node's address.
+var ErrNoNode = errors.New("found no node")
+
 // Endpoint is a node and the means to use it.
 type Endpoint struct{ URL, Key, CAFile string }
 
@@ -52,8 +55,8 @@ func Find(getenv func(string) string, dataDirs []string, locate func(dataDir str
 	case denied != nil:
 		return Endpoint{}, denied
 	}
-	return Endpoint{}, fmt.Errorf("found no node in %s; start one with `kiln node`, or set KILN_DATA_DIR, or KILN_URL and KILN_API_KEY",
-		strings.Join(dataDirs, " or "))
+	return Endpoint{}, fmt.Errorf("%w in %s; start one with `kiln node`, or set KILN_DATA_DIR, or KILN_URL and KILN_API_KEY",
+		ErrNoNode, strings.Join(dataDirs, " or "))
 }
 
 // Client returns a client that trusts the CA file beside the system's authorities.
