@@ -107,6 +107,7 @@ soaked := NoOutputIsLost|ClockIsRight|RoundsOf|TestFork|RandomNumbers|Generation
 
 test-appliance: go-version ## Build, boot, update and install the appliance, as root; RUN=regexp picks tests
 	@$(need) test-appliance
+	@test/tools.sh $(cache)/tools weed
 	@$(MAKE) --no-print-directory build
 	$(with_guests) KILN_TEST_APPLIANCE=1 go test -v -timeout 3h -run '$(or $(RUN),.)' ./test/appliance
 

@@ -1,8 +1,10 @@
 package test
 
 import (
+	"errors"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"testing"
 
 	"github.com/kilnvm/kiln/internal/testenv"
@@ -24,5 +26,30 @@ func TestCheckoutsShareNoCacheOfFindings(t *testing.T) {
 	one, other := t.TempDir(), t.TempDir()
 	if first := cacheOf(one); first != cacheOf(one) || first == cacheOf(other) {
 		t.Errorf("a checkout has %q and then %q, and another has %q", first, cacheOf(one), cacheOf(other))
+	}
+}
+
+// One target's tools stay in the cache for the next, so a target that leaves one out
+// fails only on a new machine.
+func TestATargetFetchesTheToolsOfItsSuite(t *testing.T) {
+	testenv.Program(t, "make")
+	suites := map[string]string{"test-all": "..", "test-appliance": "appliance", "test-install": "install", "bench": "bench"}
+	uses := map[string]string{"weed": `storetest\.S3\(`, "vault": `storetest\.Vault\(`, "promtool": `Program\(t, "promtool"\)`}
+	for target, folder := range suites {
+		plan, err := exec.Command("make", "--dry-run", "-C", "..", target).Output()
+		if err != nil {
+			t.Fatalf("make %s: %v", target, err)
+		}
+		for tool, use := range uses {
+			users, err := exec.Command("grep", "-rlE", "--include=*_test.go", use, folder).Output()
+			if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == 1 && folder != ".." {
+				continue
+			} else if err != nil {
+				t.Fatalf("looking for %s in %s: %v", use, folder, err)
+			}
+			if !regexp.MustCompile(`(?m)^test/tools\.sh .* ` + tool + `\b`).Match(plan) {
+				t.Errorf("make %s does not fetch %s, which these need:\n%s", target, tool, users)
+			}
+		}
 	}
 }
