@@ -38,7 +38,7 @@ func (c *Client) ApplyHostConfig(ctx context.Context, r ApplyConfigRequest) (*Ho
 }
 
 // ConfirmHostConfig keeps the config that is on trial. While that is still being
-// applied, it fails with CodeHostBusy.
+// applied, and once on each connection from before then, it fails with CodeHostBusy.
 func (c *Client) ConfirmHostConfig(ctx context.Context, r ConfirmConfigRequest) error {
 	return c.do(ctx, request{method: http.MethodPost, path: []string{"host", "config", "confirm"}, value: r})
 }

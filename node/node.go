@@ -137,6 +137,7 @@ func (n *Node) serveOn(listener net.Listener, handler http.Handler, secure *tls.
 		ReadHeaderTimeout: 30 * time.Second,
 		IdleTimeout:       5 * time.Minute,
 		ConnState:         d.track,
+		ConnContext:       httpapi.NoteConnection,
 		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
 	}
 	n.servers[d] = server

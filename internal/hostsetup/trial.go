@@ -7,6 +7,8 @@ import (
 	"os"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/hostconfig"
 )
@@ -20,6 +22,15 @@ const fromAPI = "kiln host apply-config"
 type proposal struct {
 	Text   string        `json:"text"`
 	Within time.Duration `json:"within"`
+	// Applied is the uptime from which the new network has been in place.
+	Applied time.Duration `json:"applied"`
+}
+
+// uptime is a clock that processes share, and that a new time server does not move.
+func uptime() time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now)
+	return time.Duration(now.Nano())
 }
 
 // Propose checks a config and has it tried. It returns the config's digest at once,
@@ -47,7 +58,7 @@ func (h *Host) Propose(ctx context.Context, text string, within time.Duration) (
 		return "", err
 	}
 	status.Config.Reverted = ""
-	if err = errors.Join(h.store(statusFile, status), h.store(proposalFile, proposal{text, within})); err == nil {
+	if err = errors.Join(h.store(statusFile, status), h.store(proposalFile, proposal{Text: text, Within: within})); err == nil {
 		err = h.systemctl(ctx, "--no-block", "start", trialUnit)
 	}
 	if err != nil {
@@ -77,8 +88,9 @@ func (h *Host) Try(ctx context.Context) error {
 	// Only a confirmation that comes through the new network is worth having.
 	h.awaitAddress(starting)
 	time.Sleep(h.settle)
+	p.Applied = uptime()
 	status, err := h.Status()
-	if err != nil {
+	if err := errors.Join(err, h.store(proposalFile, p)); err != nil {
 		return err
 	}
 	status.Config.ConfirmBy = time.Now().Add(p.Within).UTC()
@@ -94,7 +106,11 @@ func (h *Host) Try(ctx context.Context) error {
 
 // Confirm keeps the config that is being tried. If sha256 is not empty, it must be
 // that config's digest. Confirming again does no harm.
-func (h *Host) Confirm(ctx context.Context, sha256 string) error {
+//
+// connected is when the request's connection was accepted. Only a handshake shows that
+// the new network carries both ways: on an older connection, a request can still
+// reach a host whose answers get nowhere.
+func (h *Host) Confirm(ctx context.Context, sha256 string, connected time.Time) error {
 	unlock, err := h.lock(ctx)
 	if err != nil {
 		return err
@@ -114,6 +130,8 @@ func (h *Host) Confirm(ctx context.Context, sha256 string) error {
 		return api.Errorf(api.CodeHostRefused, "the host is trying no such config; send it with `kiln host apply-config`")
 	case status.Config.ConfirmBy.IsZero():
 		return api.Errorf(api.CodeHostBusy, "the config is still being applied; try again in a moment")
+	case time.Since(connected) > uptime()-p.Applied:
+		return api.Errorf(api.CodeHostBusy, "this connection is older than the config; confirm it over a new one")
 	}
 	previous, err := h.saved()
 	if text := h.read(hostconfig.BootFile); text != "" {

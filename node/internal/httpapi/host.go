@@ -2,8 +2,10 @@ package httpapi
 
 import (
 	"context"
+	"net"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 
@@ -16,6 +18,14 @@ const hostPath = "/v1/host"
 type updateHost struct {
 	Force bool `query:"force" doc:"Go on even if sandboxes would lose their processes."`
 	Unread
+}
+
+type connectedKey struct{}
+
+// NoteConnection is the ConnContext of a server of these routes. Without it, no
+// config can be confirmed.
+func NoteConnection(ctx context.Context, _ net.Conn) context.Context {
+	return context.WithValue(ctx, connectedKey{}, time.Now())
 }
 
 func (s *Server) hostRoutes() {
@@ -35,7 +45,8 @@ func (s *Server) hostRoutes() {
 		})
 	register(s, route{pattern: "POST /v1/host/config/confirm", id: "confirm-host-config", summary: "Keep the config that is on trial"},
 		func(ctx context.Context, in *body[*api.ConfirmConfigRequest]) (*nothing, error) {
-			return nil, s.Appliance.Setup.Confirm(ctx, orZero(in.Body).SHA256)
+			connected, _ := ctx.Value(connectedKey{}).(time.Time)
+			return nil, s.Appliance.Setup.Confirm(ctx, orZero(in.Body).SHA256, connected)
 		})
 	register(s, route{
 		pattern: "POST /v1/host/update", id: "update-host", summary: "Write a signed bundle into the other slot, for the next boot",

@@ -207,10 +207,15 @@ func (p *Problem) Error() string { return p.Detail }
 
 // GetHeaders implements huma.HeadersError.
 func (p *Problem) GetHeaders() http.Header {
-	if p.RetryAfterSeconds == 0 {
-		return nil
+	header := http.Header{}
+	if p.RetryAfterSeconds > 0 {
+		header.Set("Retry-After", strconv.FormatInt(p.RetryAfterSeconds, 10))
 	}
-	return http.Header{"Retry-After": {strconv.FormatInt(p.RetryAfterSeconds, 10)}}
+	// The next try to confirm a config needs a new connection.
+	if p.Code == api.CodeHostBusy {
+		header.Set("Connection", "close")
+	}
+	return header
 }
 
 // GetStatus implements huma.StatusError.
