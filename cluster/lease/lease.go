@@ -23,9 +23,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/internal/uptime"
 )
 
 const (
@@ -80,19 +79,9 @@ const never = time.Duration(1<<63 - 1)
 
 // New returns a lease that is not held until Run has reached the store.
 func New(config Config) *Lease {
-	l := &Lease{config: config, now: uptime, renewed: make(chan struct{}), sighting: map[string]sighting{}}
+	l := &Lease{config: config, now: uptime.Now, renewed: make(chan struct{}), sighting: map[string]sighting{}}
 	l.grant.Store(&grant{steady: never})
 	return l
-}
-
-// uptime cannot be set, and goes on while the process is stopped or the host suspended.
-// Go's own monotonic clock leaves out the latter.
-func uptime() time.Duration {
-	var now unix.Timespec
-	if err := unix.ClockGettime(unix.CLOCK_BOOTTIME, &now); err != nil {
-		panic(err) // every Linux has this clock
-	}
-	return time.Duration(now.Nano())
 }
 
 // Period is the time between renewals.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/hostconfig"
+	"github.com/kilnvm/kiln/internal/uptime"
 )
 
 // A machine is a host in a folder, with a systemd that notes what it is asked.
@@ -145,7 +146,7 @@ func (m *machine) try(text string, meanwhile func(sha256 string)) {
 	if _, err := m.Propose(m.t.Context(), text, time.Hour); api.CodeOf(err) != api.CodeHostBusy {
 		m.t.Errorf("a second proposal: %v", err)
 	}
-	if err := m.Confirm(m.t.Context(), sha256, time.Now()); api.CodeOf(err) != api.CodeHostBusy {
+	if err := m.Confirm(m.t.Context(), sha256, uptime.Now()); api.CodeOf(err) != api.CodeHostBusy {
 		m.t.Errorf("a confirmation before the config is applied: %v", err)
 	}
 	m.asked = ""
@@ -167,11 +168,11 @@ func TestAConnectionFromBeforeAConfigCannotConfirmIt(t *testing.T) {
 	m := newMachine(t)
 	m.check(m.write(esp, named("first")))
 	m.boot("")
-	connections := map[string]time.Time{"of no known age": {}, "from before the proposal": time.Now()}
+	connections := map[string]time.Duration{"of no known age": 0, "from before the proposal": uptime.Now()}
 	m.try(named("one-way")+"[network]\ninterfaces = ['eno1']\nvlan = 9", func(sha256 string) {
 		var p proposal
 		m.check(m.load(proposalFile, &p))
-		connections["from the last moment before"] = time.Now().Add(p.Applied - uptime() - 100*time.Millisecond)
+		connections["from the last moment before"] = p.Applied - 1
 		for name, connected := range connections {
 			for _, digest := range []string{sha256, ""} {
 				if err := m.Confirm(t.Context(), digest, connected); api.CodeOf(err) != api.CodeHostBusy {
@@ -197,14 +198,14 @@ func TestAConfigIsKeptOnlyIfItIsConfirmed(t *testing.T) {
 	m.try(named("cut-off")+"[network]\ninterfaces = ['eno1']\nvlan = 9", func(sha256 string) {
 		cutOff = sha256
 		m.want(m.hostname+m.read(vlanFile), "cut-off", "Id=9")
-		if err := m.Confirm(t.Context(), digest("another"), time.Now()); api.CodeOf(err) != api.CodeHostRefused {
+		if err := m.Confirm(t.Context(), digest("another"), uptime.Now()); api.CodeOf(err) != api.CodeHostRefused {
 			t.Errorf("confirming another config: %v", err)
 		}
 	})
 	if m.hostname != "first" || m.read(vlanFile) != "" || strings.Count(m.asked, "restart systemd-networkd") != 2 || strings.Contains(m.asked, "kiln.service") {
 		t.Errorf("after the revert the host is %s, and systemd was asked:\n%s", m.hostname, m.asked)
 	}
-	m.want(m.Confirm(t.Context(), cutOff, time.Now()).Error(), "nobody confirmed it in time")
+	m.want(m.Confirm(t.Context(), cutOff, uptime.Now()).Error(), "nobody confirmed it in time")
 
 	m.nodeDies = true
 	m.try(named("no-node")+"[node]\nstore = 's3://absent'", func(string) { t.Error("a config that stops the node can be confirmed") })
@@ -212,8 +213,8 @@ func TestAConfigIsKeptOnlyIfItIsConfirmed(t *testing.T) {
 	m.nodeDies = false
 
 	m.try(named("second")+"[node]\nlisten = ':443'", func(sha256 string) {
-		m.check(m.Confirm(t.Context(), sha256, time.Now()))
-		m.check(m.Confirm(t.Context(), sha256, time.Now()))
+		m.check(m.Confirm(t.Context(), sha256, uptime.Now()))
+		m.check(m.Confirm(t.Context(), sha256, uptime.Now()))
 	})
 	m.want(m.hostname+m.asked, "second", "daemon-reload\nsystemctl restart kiln.service kiln.socket")
 	if status := m.boot(""); m.hostname != "second" || status.URL != "http://127.0.0.1:443" || status.Config.Reverted != "" {

@@ -7,10 +7,9 @@ import (
 	"os"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/hostconfig"
+	"github.com/kilnvm/kiln/internal/uptime"
 )
 
 // trialUnit runs Try, and then Revert however Try has ended.
@@ -24,13 +23,6 @@ type proposal struct {
 	Within time.Duration `json:"within"`
 	// Applied is the uptime from which the new network has been in place.
 	Applied time.Duration `json:"applied"`
-}
-
-// uptime is a clock that processes share, and that a new time server does not move.
-func uptime() time.Duration {
-	var now unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now)
-	return time.Duration(now.Nano())
 }
 
 // Propose checks a config and has it tried. It returns the config's digest at once,
@@ -88,7 +80,7 @@ func (h *Host) Try(ctx context.Context) error {
 	// Only a confirmation that comes through the new network is worth having.
 	h.awaitAddress(starting)
 	time.Sleep(h.settle)
-	p.Applied = uptime()
+	p.Applied = uptime.Now()
 	status, err := h.Status()
 	if err := errors.Join(err, h.store(proposalFile, p)); err != nil {
 		return err
@@ -107,10 +99,10 @@ func (h *Host) Try(ctx context.Context) error {
 // Confirm keeps the config that is being tried. If sha256 is not empty, it must be
 // that config's digest. Confirming again does no harm.
 //
-// connected is when the request's connection was accepted. Only a handshake shows that
-// the new network carries both ways: on an older connection, a request can still
-// reach a host whose answers get nowhere.
-func (h *Host) Confirm(ctx context.Context, sha256 string, connected time.Time) error {
+// connected is the uptime at which the request's connection was accepted. Only a handshake
+// shows that the new network carries both ways: on an older connection, a request can
+// still reach a host whose answers get nowhere.
+func (h *Host) Confirm(ctx context.Context, sha256 string, connected time.Duration) error {
 	unlock, err := h.lock(ctx)
 	if err != nil {
 		return err
@@ -130,7 +122,7 @@ func (h *Host) Confirm(ctx context.Context, sha256 string, connected time.Time) 
 		return api.Errorf(api.CodeHostRefused, "the host is trying no such config; send it with `kiln host apply-config`")
 	case status.Config.ConfirmBy.IsZero():
 		return api.Errorf(api.CodeHostBusy, "the config is still being applied; try again in a moment")
-	case time.Since(connected) > uptime()-p.Applied:
+	case connected < p.Applied:
 		return api.Errorf(api.CodeHostBusy, "this connection is older than the config; confirm it over a new one")
 	}
 	previous, err := h.saved()

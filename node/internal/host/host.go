@@ -15,11 +15,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/bootslot"
 	"github.com/kilnvm/kiln/internal/hostsetup"
+	"github.com/kilnvm/kiln/internal/uptime"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -108,13 +107,12 @@ func (a *Appliance) Describe(ctx context.Context) (api.Host, error) {
 	running, other, err := a.Slots.Status()
 	status, statusErr := a.Setup.Status()
 	bootID, bootErr := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	var uptime unix.Timespec
-	if err := errors.Join(err, statusErr, bootErr, unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime)); err != nil {
+	if err := errors.Join(err, statusErr, bootErr); err != nil {
 		return api.Host{}, err
 	}
 	h := api.Host{
 		Hostname: status.Hostname, Addresses: hostsetup.Addresses(), Config: status.Config, Running: view(running), Other: view(other),
-		BootID: strings.TrimSpace(string(bootID)), BootedAt: time.Now().Add(-time.Duration(uptime.Nano())).UTC().Round(time.Second),
+		BootID: strings.TrimSpace(string(bootID)), BootedAt: time.Now().Add(-uptime.Now()).UTC().Round(time.Second),
 	}
 	if why := a.Sandboxes.Held(); why != nil {
 		h.NotReady = why.Error()

@@ -10,6 +10,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/uptime"
 	"github.com/kilnvm/kiln/node/internal/host"
 )
 
@@ -25,7 +26,7 @@ type connectedKey struct{}
 // NoteConnection is the ConnContext of a server of these routes. Without it, no
 // config can be confirmed.
 func NoteConnection(ctx context.Context, _ net.Conn) context.Context {
-	return context.WithValue(ctx, connectedKey{}, time.Now())
+	return context.WithValue(ctx, connectedKey{}, uptime.Now())
 }
 
 func (s *Server) hostRoutes() {
@@ -45,7 +46,7 @@ func (s *Server) hostRoutes() {
 		})
 	register(s, route{pattern: "POST /v1/host/config/confirm", id: "confirm-host-config", summary: "Keep the config that is on trial"},
 		func(ctx context.Context, in *body[*api.ConfirmConfigRequest]) (*nothing, error) {
-			connected, _ := ctx.Value(connectedKey{}).(time.Time)
+			connected, _ := ctx.Value(connectedKey{}).(time.Duration)
 			return nil, s.Appliance.Setup.Confirm(ctx, orZero(in.Body).SHA256, connected)
 		})
 	register(s, route{

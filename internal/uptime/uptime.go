@@ -1,0 +1,18 @@
+// Package uptime reads the time since the host's boot.
+package uptime
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Now is the same for all processes, cannot be set, and goes on while a process is
+// stopped or the host suspended. Go's own monotonic clock leaves out the latter.
+func Now() time.Duration {
+	var now unix.Timespec
+	if err := unix.ClockGettime(unix.CLOCK_BOOTTIME, &now); err != nil {
+		panic(err) // every Linux has this clock
+	}
+	return time.Duration(now.Nano())
+}
