@@ -50,7 +50,7 @@ deb: build ## Make the Debian package and the tarball in dist/; VERSION=1.2.3 na
 test: go-version ## The quick tests, with real guests
 	@$(need) test
 	@$(MAKE) --no-print-directory build
-	$(with_guests) go test -timeout 30m ./test/e2e ./...
+	$(with_guests) go test -count 1 -timeout 30m ./test/e2e ./...
 
 sdks:
 	@test/sdk/install.sh $(cache)/sdk
@@ -62,7 +62,7 @@ test-all: build sdks ## Also the slow suites, and those with a real registry, S3
 
 # The end-to-end suite runs one guest at a time, so two shares of it fit side by side.
 shares := share-e2e-rest share-e2e-sdk share-e2e-a share-packages share-race
-slow_tests := $(with_guests) $(with_sdks) KILN_TEST_SLOW=1 go test -timeout 60m
+slow_tests := $(with_guests) $(with_sdks) KILN_TEST_SLOW=1 go test -count 1 -timeout 60m
 .PHONY: $(shares)
 share-e2e-a:
 	$(slow_tests) -run '^TestA' ./test/e2e
@@ -87,7 +87,7 @@ test-sdk: build sdks ## Only those with E2B's SDKs
 
 test-console: build sdks ## The web console in Chromium, as root; SCREENSHOTS=folder keeps pictures
 	@$(need) test-all
-	KILN_TEST_SCREENSHOTS='$(abspath $(SCREENSHOTS))' $(slow_tests) -count 1 -v -run WebConsole ./test/e2e
+	KILN_TEST_SCREENSHOTS='$(abspath $(SCREENSHOTS))' $(slow_tests) -v -run WebConsole ./test/e2e
 
 test-sdk-lab: sdks ## The same on Firecracker
 	$(with_sdks) $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),E2B)'
@@ -109,18 +109,18 @@ test-appliance: go-version ## Build, boot, update and install the appliance, as 
 	@$(need) test-appliance
 	@test/tools.sh $(cache)/tools weed
 	@$(MAKE) --no-print-directory build
-	$(with_guests) KILN_TEST_APPLIANCE=1 go test -v -timeout 3h -run '$(or $(RUN),.)' ./test/appliance
+	$(with_guests) KILN_TEST_APPLIANCE=1 go test -count 1 -v -timeout 3h -run '$(or $(RUN),.)' ./test/appliance
 
 test-soak: build ## The tests that repeat, at their full counts, on QEMU
 	@$(need) test-all
-	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_SOAK=1 CGO_ENABLED=1 go test -race -v -timeout 3h -run '$(soaked)|RandomMoments' ./test/e2e
+	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_SOAK=1 CGO_ENABLED=1 go test -count 1 -race -v -timeout 3h -run '$(soaked)|RandomMoments' ./test/e2e
 
 test-soak-lab: ## The same on Firecracker
 	KILN_TEST_SOAK=1 $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),$(soaked))'
 
 soak: build ## An hour of mixed work, with kills of the node and of VMMs; TIME=10m shortens it
 	@$(need) test
-	$(with_guests) KILN_TEST_ENDURE=$(or $(TIME),1h) go test -v -timeout 0 -run '^TestEndurance$$' ./test/e2e
+	$(with_guests) KILN_TEST_ENDURE=$(or $(TIME),1h) go test -count 1 -v -timeout 0 -run '^TestEndurance$$' ./test/e2e
 
 soak-lab: ## The same on Firecracker, for 30 minutes
 	KILN_TEST_ENDURE=$(or $(TIME),30m) $(MAKE) --no-print-directory test-lab RUN=TestEndurance
@@ -143,16 +143,16 @@ test-api: build sdks ## Have Schemathesis try every route of the OpenAPI documen
 
 test-buildah: build ## Compare what some 30 Dockerfiles give with what buildah makes of them
 	@$(need) test-all
-	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_BUILDAH=1 go test -v -timeout 60m -run 'WhatBuildahGives/$(RUN)' ./test/e2e
+	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_BUILDAH=1 go test -count 1 -v -timeout 60m -run 'WhatBuildahGives/$(RUN)' ./test/e2e
 
 test-install: build ## The package and the guides in the lab, the tarball, go install and Packer's image; RUN=regexp
 	@$(need) test-install
-	$(with_guests) KILN_TEST_INSTALL=1 go test -v -timeout 2h -run '$(or $(RUN),.)' ./test/install
+	$(with_guests) KILN_TEST_INSTALL=1 go test -count 1 -v -timeout 2h -run '$(or $(RUN),.)' ./test/install
 
 test-examples: build ## Build and try docs/examples; compiles the tuned kernel if need be
 	@$(need) test kernel
 	bin/kiln kernel build
-	$(with_guests) KILN_TEST_EXAMPLES=1 go test -v -timeout 2h -run 'Examples/$(RUN)' ./test/e2e
+	$(with_guests) KILN_TEST_EXAMPLES=1 go test -count 1 -v -timeout 2h -run 'Examples/$(RUN)' ./test/e2e
 
 test-huge: go-version ## Convert a 20 GiB image; needs 41 GiB of disk
 	@$(need) run

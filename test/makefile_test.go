@@ -2,9 +2,11 @@ package test
 
 import (
 	"errors"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/kilnvm/kiln/internal/testenv"
@@ -50,6 +52,23 @@ func TestATargetFetchesTheToolsOfItsSuite(t *testing.T) {
 			if !regexp.MustCompile(`(?m)^test/tools\.sh .* ` + tool + `\b`).Match(plan) {
 				t.Errorf("make %s does not fetch %s, which these need:\n%s", target, tool, users)
 			}
+		}
+	}
+}
+
+// Go's cache does not see every use of bin/kiln, and would repeat an older build's pass.
+func TestNoSuiteWithGuestsIsAnsweredFromTheCache(t *testing.T) {
+	makefile, err := os.ReadFile("../Makefile")
+	if err != nil {
+		t.Fatal(err)
+	}
+	suites := regexp.MustCompile(`\$\(with_guests\).* go test .*`).FindAllString(string(makefile), -1)
+	if len(suites) == 0 {
+		t.Fatal("found no suite with guests")
+	}
+	for _, suite := range suites {
+		if !strings.Contains(suite, " -count 1 ") && !strings.Contains(suite, " -bench ") {
+			t.Errorf("add -count 1 to %s", suite)
 		}
 	}
 }
