@@ -11,12 +11,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/size"
 	"github.com/kilnvm/kiln/internal/tomlfile"
 	"github.com/kilnvm/kiln/node/internal/auth"
-	"github.com/kilnvm/kiln/node/internal/catalog"
 )
 
 // Config is a node's settings. Start from DefaultConfig. docs/reference/config.md is
@@ -28,7 +26,7 @@ type Config struct {
 	OperatorKeySHA256 string `toml:"operator_key_sha256"` // The hash of an operator's key beside the one in admin.key.
 	Appliance         bool   `toml:"appliance"`           // Set by an appliance, whose node also manages the host.
 
-	VMM         string `toml:"vmm"`          // auto, or else firecracker or qemu, which never fall back.
+	VMM         string `toml:"vmm"`          // firecracker, qemu or auto. auto is Firecracker, and falls back to QEMU only on a lone node that listens on loopback alone.
 	Firecracker string `toml:"firecracker"`  // Its path. Empty means KILN_FIRECRACKER, then the cache, then PATH.
 	CPUTemplate string `toml:"cpu_template"` // The name of one of Firecracker's static CPU templates, or the file of a custom one.
 	FirstUID    int    `toml:"first_uid"`    // Jailed VMMs get this user id and those after it.
@@ -61,22 +59,6 @@ type Config struct {
 	Now func() time.Time `toml:"-"`
 }
 
-// TLSConfig names PEM files, which are read again whenever they change.
-type TLSConfig struct {
-	Certificate string `toml:"certificate"` // A PEM file with the chain, for every listener.
-	Key         string `toml:"key"`         // A PEM file with its key.
-}
-
-// SandboxConfig holds the size of templates that state none, and time limits.
-type SandboxConfig struct {
-	CPUs                int      `toml:"cpus"`                 // Of a template that states none.
-	Memory              Bytes    `toml:"memory"`               // Of a template that states none.
-	Disk                Bytes    `toml:"disk"`                 // Of a template that states none.
-	StartTimeout        Duration `toml:"start_timeout"`        // For a boot or a restore.
-	Retention           Duration `toml:"retention"`            // How long a paused or failed sandbox is kept.
-	CheckpointRetention Duration `toml:"checkpoint_retention"` // How long rolling checkpoints are kept.
-}
-
 // AdmissionConfig says how much the node promises. Zero caps and reserves are
 // derived from the host.
 type AdmissionConfig struct {
@@ -87,74 +69,6 @@ type AdmissionConfig struct {
 	DiskOvercommit   float64 `toml:"disk_overcommit"`   // How many times over the disk is promised.
 	MemoryReserve    Bytes   `toml:"memory_reserve"`    // Kept free. Zero means a quarter of the memory, up to 1 GiB.
 	DiskReserve      Bytes   `toml:"disk_reserve"`      // Kept free. Zero means a tenth of the disk, up to 2 GiB.
-}
-
-// TemplatesConfig bounds what the node keeps of templates unasked.
-type TemplatesConfig struct {
-	UnusedSize Bytes `toml:"unused_size"` // Of all builds that have no tag.
-	MaxSizes   int   `toml:"max_sizes"`   // Of one build, beside its own, for each tenant.
-}
-
-// BuildsConfig bounds builds, and sizes a Dockerfile's VM unless a request does.
-type BuildsConfig struct {
-	CPUs      int      `toml:"cpus"`       // For RUN, unless the template is larger.
-	Memory    Bytes    `toml:"memory"`     // For RUN, unless the template is larger.
-	Disk      Bytes    `toml:"disk"`       // For RUN, unless the template is larger.
-	Timeout   Duration `toml:"timeout"`    // Of any build. A request may ask for less.
-	CacheSize Bytes    `toml:"cache_size"` // Of steps and cache mounts, for all tenants together.
-}
-
-func (b BuildsConfig) size() api.Size {
-	return api.Size{CPUs: b.CPUs, MemoryBytes: int64(b.Memory), DiskBytes: int64(b.Disk)}
-}
-
-// ImagesConfig bounds the images that the node converts.
-type ImagesConfig struct {
-	MaxSize    Bytes `toml:"max_size"`    // Unpacked. Zero means 128 GiB.
-	MaxEntries int   `toml:"max_entries"` // Zero means 2,000,000.
-	MaxDepth   int   `toml:"max_depth"`   // Of a path. Zero means 256.
-	CacheSize  Bytes `toml:"cache_size"`  // Of pulled layers. Zero means 20 GiB.
-}
-
-// RegistryConfig says how to reach one image registry.
-type RegistryConfig struct {
-	Mirrors  []string `toml:"mirrors"`  // URLs to try before the registry itself.
-	CAFile   string   `toml:"ca_file"`  // PEM roots, beside the system's.
-	Insecure bool     `toml:"insecure"` // Allow plain HTTP.
-}
-
-// S3Config says how to reach an S3 store. Empty fields come from the AWS_* variables.
-type S3Config struct {
-	Endpoint string `toml:"endpoint"` // Empty means AWS_ENDPOINT_URL_S3, AWS_ENDPOINT_URL, then Amazon S3. A bare host means HTTPS.
-	Region   string `toml:"region"`   // Empty means AWS_REGION, AWS_DEFAULT_REGION, the region in the endpoint's name, then us-east-1.
-	// Empty means AWS_ACCESS_KEY_ID, with AWS_SESSION_TOKEN, then AWS_SHARED_CREDENTIALS_FILE
-	// and AWS_PROFILE.
-	AccessKey           string `toml:"access_key"`
-	SecretKey           string `toml:"secret_key"`           // Empty means AWS_SECRET_ACCESS_KEY, then the same file.
-	CAFile              string `toml:"ca_file"`              // PEM roots, beside the system's. Empty means AWS_CA_BUNDLE.
-	InstanceCredentials bool   `toml:"instance_credentials"` // Ask the cloud's metadata service, last of all. No test covers that.
-}
-
-// TenantConfig is what the operator sets for one tenant.
-type TenantConfig struct {
-	Key KeyConfig `toml:"key"`
-}
-
-// KeyConfig names the key under which a tenant's data is stored.
-type KeyConfig struct {
-	AgeIdentity     string       `toml:"age_identity"` // A file from age-keygen. Its first identity writes, and all read.
-	Vault           *VaultConfig `toml:"vault"`
-	ReadUnencrypted bool         `toml:"read_unencrypted"` // Accept what was stored before the key was set.
-}
-
-// VaultConfig names a key of Vault's transit engine.
-type VaultConfig struct {
-	Address   string `toml:"address"`    // Empty means VAULT_ADDR.
-	Mount     string `toml:"mount"`      // Empty means transit.
-	Key       string `toml:"key"`        // The key's name.
-	TokenFile string `toml:"token_file"` // Read for each request. Empty means VAULT_TOKEN.
-	Namespace string `toml:"namespace"`  // Empty means VAULT_NAMESPACE.
-	CAFile    string `toml:"ca_file"`    // PEM roots for Vault. Empty means VAULT_CACERT.
 }
 
 // Bytes is written as people type it: "512MiB", "2G".
@@ -192,15 +106,12 @@ func (d *Duration) UnmarshalText(text []byte) (err error) {
 func DefaultConfig() Config {
 	return Config{
 		DataDir: defaultDataDir(), Listen: "127.0.0.1:7070", VMM: microvm.Auto, FirstUID: 1_900_000_000,
-		Sandbox: SandboxConfig{
-			CPUs: 1, Memory: 512 << 20, Disk: 8 << 30, StartTimeout: Duration{microvm.DefaultStartTimeout},
-			Retention: Duration{30 * day}, CheckpointRetention: Duration{7 * day},
-		},
+		Sandbox:   defaultSandbox,
 		Cluster:   ClusterConfig{Join: []string{}, Labels: map[string]string{}, Lease: Duration{defaultLease}, LeaseMargin: Duration{defaultLeaseMargin}},
 		Pool:      PoolConfig{Slots: 64, BaseMin: 1, BaseMax: 4},
 		Admission: AdmissionConfig{CPUOvercommit: 16, MemoryOvercommit: 2, DiskOvercommit: 20},
-		Builds:    BuildsConfig{CPUs: 1, Memory: 2 << 30, Disk: 16 << 30, Timeout: Duration{4 * time.Hour}, CacheSize: 20 << 30},
-		Templates: TemplatesConfig{UnusedSize: 20 << 30, MaxSizes: 8},
+		Builds:    defaultBuilds,
+		Templates: defaultTemplates,
 	}
 }
 
@@ -251,12 +162,8 @@ func parseConfig(path string, content []byte) (Config, error) {
 	return config, nil
 }
 
-func (c Config) defaultSize() api.Size {
-	return api.Size{CPUs: c.Sandbox.CPUs, MemoryBytes: int64(c.Sandbox.Memory), DiskBytes: int64(c.Sandbox.Disk)}
-}
-
 func (c Config) check() error {
-	a, s := c.Admission, c.Sandbox
+	a := c.Admission
 	for _, rule := range []struct {
 		holds bool
 		text  string
@@ -265,25 +172,14 @@ func (c Config) check() error {
 		{c.Listen != "", `listen cannot be empty; write an address like "127.0.0.1:7070"`},
 		{c.FirstUID > 0 && c.FirstUID < 1<<31-1<<16, "first_uid must be an unused user id between 1 and 2147418111"},
 		{c.OperatorKeySHA256 == "" || auth.IsHash(c.OperatorKeySHA256), "operator_key_sha256 is 64 hexadecimal digits; `kiln host new-key` makes a key and this line"},
-		{(c.TLS.Certificate == "") == (c.TLS.Key == ""), "tls.certificate and tls.key go together"},
 		{a.CPUOvercommit > 0 && a.MemoryOvercommit > 0 && a.DiskOvercommit > 0 && max(a.CPUOvercommit, a.MemoryOvercommit, a.DiskOvercommit) <= 10_000,
 			"an overcommit ratio is above 0 and at most 10000; 1 means no overcommit"},
 		{min(Bytes(a.CPUs), a.Memory, a.MemoryReserve, a.DiskReserve) >= 0, "admission's caps and reserves cannot be negative"},
 		{a.Memory == 0 || a.Memory >= 128<<20 && a.Memory > a.MemoryReserve, `admission.memory leaves no room for a sandbox; write it with a unit, like "64GiB"`},
-		{c.Builds.Timeout.Duration > 0 && c.Builds.CacheSize >= 0, "builds.timeout must be above zero, and builds.cache_size cannot be negative"},
-		{c.Templates.UnusedSize >= 0 && c.Templates.MaxSizes >= 0, "templates.unused_size and templates.max_sizes cannot be negative"},
-		{min(s.StartTimeout.Duration, s.Retention.Duration, s.CheckpointRetention.Duration) > 0,
-			"sandbox.start_timeout, sandbox.retention and sandbox.checkpoint_retention must be above zero"},
 	} {
 		if !rule.holds {
 			return errors.New(rule.text)
 		}
 	}
-	if err := catalog.CheckSize(c.Builds.size()); err != nil {
-		return fmt.Errorf("[builds]: %w", err)
-	}
-	if err := catalog.CheckSize(c.defaultSize()); err != nil {
-		return fmt.Errorf("[sandbox]: %w", err)
-	}
-	return c.Pool.check()
+	return cmp.Or(c.checkTLS(), c.checkTemplates(), c.Sandbox.check(), c.Pool.check())
 }

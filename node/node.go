@@ -79,7 +79,7 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	n.serve(config, listeners, secure, log)
 	n.undo, u = u, undo.Stack{}
 
-	for _, warning := range n.host.Warnings {
+	for _, warning := range n.warnings() {
 		log.Warn(warning)
 	}
 	platform := n.host.Driver.Platform()
@@ -198,7 +198,7 @@ func (n *Node) close(last func() error) (err error) {
 
 func (n *Node) describe() api.Node {
 	return api.Node{
-		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()), Warnings: n.host.Warnings,
+		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()), Warnings: n.warnings(),
 		Acceleration: n.host.Acceleration, Spares: api.Spares{Ready: n.host.Spares(), Target: n.slots},
 		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Count(), Refused: n.gate.Refused(),
 	}

@@ -1,27 +1,23 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
-	"net/url"
 	"os"
 	"path/filepath"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/cgroup"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/node/internal/activity"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/audit"
@@ -31,16 +27,13 @@ import (
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/host"
 	"github.com/kilnvm/kiln/node/internal/library"
-	"github.com/kilnvm/kiln/node/internal/machines"
 	"github.com/kilnvm/kiln/node/internal/metrics"
 	"github.com/kilnvm/kiln/node/internal/peer"
-	"github.com/kilnvm/kiln/node/internal/pool"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 	"github.com/kilnvm/kiln/node/internal/usage"
-	"github.com/kilnvm/kiln/rootfs"
 )
 
 // parts is all of a node but its HTTP server.
@@ -50,6 +43,7 @@ type parts struct {
 	objects   store.Store
 	keys      *keyring.Keyring
 	archive   *archive.Archive
+	library   *library.Library
 	gate      *admission.Gate
 	tenants   *tenancy.Registry
 	usage     *usage.Ledger
@@ -105,28 +99,18 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := p.openCluster(ctx, u, config, log); err != nil {
 		return nil, err
 	}
-	guest, guestKernel, err := guestFiles(config)
-	if err != nil {
-		return nil, err
-	}
 	if err := p.openArchive(config, log); err != nil {
 		return nil, err
 	}
-	snapshots, err := library.New(in("snapshots"), p.db.NodeID, p.archive, log)
-	if err != nil {
+	if p.library, err = library.New(in("snapshots"), p.db.NodeID, p.archive, log); err != nil {
 		return nil, err
 	}
-	if err := p.openShared(ctx, u, config, snapshots, log); err != nil {
+	if err := p.openShared(ctx, u, config, p.library, log); err != nil {
 		return nil, err
 	}
-	p.host, err = microvm.OpenHost(microvm.HostConfig{
-		VMM: config.VMM, Firecracker: config.Firecracker, CPUTemplate: config.CPUTemplate, Dir: config.DataDir, FirstUID: config.FirstUID,
-	})
-	if err != nil {
+	if err := p.openHost(u, config); err != nil {
 		return nil, err
 	}
-	u.Push(p.host.Slots.Close)
-	p.host.DiskLimit = sandbox.DiskLimit(config.Limits.resolve())
 	if p.gate, err = openGate(config, p.host.Slots.Cgroup); err != nil {
 		return nil, err
 	}
@@ -138,36 +122,12 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if p.secrets, err = openSecrets(u, config, p, log); err != nil {
 		return nil, err
 	}
-	steps, err := dockerfile.OpenCache(in("steps"), int64(config.Builds.CacheSize))
-	if err != nil {
+	if err := p.openCatalog(u, config, log); err != nil {
 		return nil, err
 	}
-	p.catalog, err = catalog.New(catalog.Config{
-		DB: p.db, Host: p.host, Library: snapshots, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
-		WorkDir: in("builds"), DefaultSize: config.defaultSize(), Guest: guest, Kernel: guestKernel,
-		Images: imageOptions(config), StartTimeout: config.Sandbox.StartTimeout.Duration,
-		Steps: steps, BuilderSize: config.Builds.size(), BuildTimeout: config.Builds.Timeout.Duration,
-		UnusedSize: int64(config.Templates.UnusedSize), MaxSizes: config.Templates.MaxSizes, Fleet: p.shared.forCatalog(),
-	})
-	if err != nil {
+	if err := p.openSandboxes(ctx, u, config, log); err != nil {
 		return nil, err
 	}
-	u.Push(p.catalog.Close)
-	disks, err := machines.Open(in("machines"), p.db.NodeID, log)
-	if err != nil {
-		return nil, err
-	}
-	pools := pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Machines: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
-	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
-		DB: p.db, Host: p.host, Library: snapshots, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
-		Happened: p.metrics.Happened, OnHold: p.appliance.Trial(), Lease: p.holdLease(u, config.Cluster, log),
-		Machines: disks, Pools: pools, StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
-		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
-	})
-	if err != nil {
-		return nil, err
-	}
-	u.Push(p.sandboxes.Close)
 	if a := p.appliance; a != nil {
 		a.Sandboxes, a.Records, a.Platform = p.sandboxes, p.db.Sandboxes, api.Platform(p.host.Driver.Platform())
 	}
@@ -179,35 +139,8 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	return p, p.openFleet(config, log)
 }
 
-// guestFiles checks at the start what the first build will need.
-func guestFiles(config Config) (guest string, find func(context.Context, func(string)) (*kernel.Kernel, error), err error) {
-	self, _ := os.Executable()
-	guest = cmp.Or(config.Guest, filepath.Join(filepath.Dir(self), "kiln-guest"))
-	if _, err := os.Stat(guest); err != nil {
-		return "", nil, fmt.Errorf("find the guest agent: %w; `make build` and `go install ./cmd/...` put kiln-guest beside kiln, or set the key guest", err)
-	}
-	if config.Kernel == "" {
-		return guest, func(ctx context.Context, progress func(string)) (*kernel.Kernel, error) {
-			return kernel.Find(ctx, kernel.Options{Progress: progress})
-		}, nil
-	}
-	_, err = kernel.Open(config.Kernel)
-	return guest, func(context.Context, func(string)) (*kernel.Kernel, error) { return kernel.Open(config.Kernel) }, err
-}
-
-func (p *parts) openArchive(config Config, log *slog.Logger) error {
-	folder := url.URL{Scheme: "file", Path: filepath.Join(config.DataDir, "store")}
-	objects, err := store.Open(cmp.Or(config.Store, folder.String()), store.S3Options(config.S3))
-	if err != nil {
-		return err
-	}
-	ring, err := openKeyring(config, p.tenants, log)
-	if err != nil {
-		return err
-	}
-	p.objects, p.keys, p.archive = objects, ring, archive.New(objects, ring)
-	return nil
-}
+// warnings are what the operator should mend.
+func (p *parts) warnings() []string { return p.host.Warnings }
 
 func openGate(config Config, vms cgroup.Group) (*admission.Gate, error) {
 	a := config.Admission
@@ -221,14 +154,4 @@ func openGate(config Config, vms cgroup.Group) (*admission.Gate, error) {
 	}
 	// Overcommitted guests then run out among themselves, and the node does not.
 	return gate, vms.Set("memory.max", gate.GuestMemory())
-}
-
-func imageOptions(config Config) rootfs.Options {
-	options := rootfs.Options{Registries: map[string]rootfs.Registry{}, Limits: rootfs.Limits{
-		Size: int64(config.Images.MaxSize), Entries: config.Images.MaxEntries, Depth: config.Images.MaxDepth, CacheSize: int64(config.Images.CacheSize),
-	}}
-	for host, registry := range config.Registries {
-		options.Registries[host] = rootfs.Registry(registry)
-	}
-	return options
 }

@@ -21,21 +21,6 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
-// hasPrivateStore reports that the store is in the node's data folder.
-func (c Config) hasPrivateStore() bool {
-	folder, isFolder := strings.CutPrefix(strings.TrimSpace(c.Store), "file://")
-	folder, _ = filepath.Abs(folder)
-	data, _ := filepath.Abs(c.DataDir)
-	return c.Store == "" || isFolder && strings.HasPrefix(folder+"/", data+"/")
-}
-
-func (c Config) checkFleetStore() error {
-	if c.Cluster.Gossip != "" && c.hasPrivateStore() {
-		return errors.New("a fleet needs a store that all its nodes share, and this node's is in its own data folder; give it --store s3://BUCKET/PREFIX")
-	}
-	return nil
-}
-
 // joinFleet makes all that the node has the fleet's. Each step is safe to repeat, and what
 // can be refused comes first.
 func (p *parts) joinFleet(ctx context.Context, config Config, snapshots *library.Library, log *slog.Logger) error {

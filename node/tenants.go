@@ -13,6 +13,28 @@ import (
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
+// TenantConfig is what the operator sets for one tenant.
+type TenantConfig struct {
+	Key KeyConfig `toml:"key"`
+}
+
+// KeyConfig names the key under which a tenant's data is stored.
+type KeyConfig struct {
+	AgeIdentity     string       `toml:"age_identity"` // A file from age-keygen. Its first identity writes, and all read.
+	Vault           *VaultConfig `toml:"vault"`
+	ReadUnencrypted bool         `toml:"read_unencrypted"` // Accept what was stored before the key was set.
+}
+
+// VaultConfig names a key of Vault's transit engine.
+type VaultConfig struct {
+	Address   string `toml:"address"`    // Empty means VAULT_ADDR.
+	Mount     string `toml:"mount"`      // Empty means transit.
+	Key       string `toml:"key"`        // The key's name.
+	TokenFile string `toml:"token_file"` // Read for each request. Empty means VAULT_TOKEN.
+	Namespace string `toml:"namespace"`  // Empty means VAULT_NAMESPACE.
+	CAFile    string `toml:"ca_file"`    // PEM roots for Vault. Empty means VAULT_CACERT.
+}
+
 // openKeyring takes the keys of tenants that are yet to be made too, so that none of
 // their data is ever stored in the clear.
 func openKeyring(config Config, tenants *tenancy.Registry, log *slog.Logger) (*keyring.Keyring, error) {

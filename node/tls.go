@@ -10,6 +10,19 @@ import (
 	"sync"
 )
 
+// TLSConfig names PEM files, which are read again whenever they change.
+type TLSConfig struct {
+	Certificate string `toml:"certificate"` // A PEM file with the chain, for every listener.
+	Key         string `toml:"key"`         // A PEM file with its key.
+}
+
+func (c Config) checkTLS() error {
+	if (c.TLS.Certificate == "") != (c.TLS.Key == "") {
+		return errors.New("tls.certificate and tls.key go together")
+	}
+	return nil
+}
+
 // reloadingTLS serves the certificate that the files hold at each handshake. While
 // they do not make a pair, as in the middle of a renewal, it serves the last that did.
 func reloadingTLS(files TLSConfig, log *slog.Logger) (*tls.Config, error) {

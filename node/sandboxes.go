@@ -1,0 +1,65 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"path/filepath"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/machines"
+	"github.com/kilnvm/kiln/node/internal/pool"
+	"github.com/kilnvm/kiln/node/internal/sandbox"
+)
+
+// SandboxConfig holds the size of templates that state none, and time limits.
+type SandboxConfig struct {
+	CPUs                int      `toml:"cpus"`                 // Of a template that states none.
+	Memory              Bytes    `toml:"memory"`               // Of a template that states none.
+	Disk                Bytes    `toml:"disk"`                 // Of a template that states none.
+	StartTimeout        Duration `toml:"start_timeout"`        // For a boot or a restore.
+	Retention           Duration `toml:"retention"`            // How long a paused or failed sandbox is kept.
+	CheckpointRetention Duration `toml:"checkpoint_retention"` // How long rolling checkpoints are kept.
+}
+
+var defaultSandbox = SandboxConfig{
+	CPUs: 1, Memory: 512 << 20, Disk: 8 << 30, StartTimeout: Duration{microvm.DefaultStartTimeout},
+	Retention: Duration{30 * day}, CheckpointRetention: Duration{7 * day},
+}
+
+func (s SandboxConfig) size() api.Size {
+	return api.Size{CPUs: s.CPUs, MemoryBytes: int64(s.Memory), DiskBytes: int64(s.Disk)}
+}
+
+func (s SandboxConfig) check() error {
+	if min(s.StartTimeout.Duration, s.Retention.Duration, s.CheckpointRetention.Duration) <= 0 {
+		return errors.New("sandbox.start_timeout, sandbox.retention and sandbox.checkpoint_retention must be above zero")
+	}
+	if err := catalog.CheckSize(s.size()); err != nil {
+		return fmt.Errorf("[sandbox]: %w", err)
+	}
+	return nil
+}
+
+func (p *parts) openSandboxes(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) error {
+	disks, err := machines.Open(filepath.Join(config.DataDir, "machines"), p.db.NodeID, log)
+	if err != nil {
+		return err
+	}
+	pools := pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Machines: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
+	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
+		DB: p.db, Host: p.host, Library: p.library, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
+		Happened: p.metrics.Happened, OnHold: p.appliance.Trial(), Lease: p.holdLease(u, config.Cluster, log),
+		Machines: disks, Pools: pools, StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
+		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
+	})
+	if err != nil {
+		return err
+	}
+	u.Push(p.sandboxes.Close)
+	return nil
+}
