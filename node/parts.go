@@ -99,9 +99,13 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := p.openCluster(ctx, u, config, log); err != nil {
 		return nil, err
 	}
-	if err := p.openArchive(config, log); err != nil {
+	if err := p.openStore(ctx, config, log); err != nil {
 		return nil, err
 	}
+	if p.keys, err = openKeyring(config, p.tenants, log); err != nil {
+		return nil, err
+	}
+	p.archive = archive.New(p.objects, p.keys)
 	if p.library, err = library.New(in("snapshots"), p.db.NodeID, p.archive, log); err != nil {
 		return nil, err
 	}

@@ -2,13 +2,13 @@ package node
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"log/slog"
 	"net/url"
 	"path/filepath"
 	"strings"
 
-	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/store"
 )
 
@@ -39,16 +39,8 @@ func (c Config) checkFleetStore() error {
 	return nil
 }
 
-func (p *parts) openArchive(config Config, log *slog.Logger) error {
+func (p *parts) openStore(_ context.Context, config Config, _ *slog.Logger) (err error) {
 	folder := url.URL{Scheme: "file", Path: filepath.Join(config.DataDir, "store")}
-	objects, err := store.Open(cmp.Or(config.Store, folder.String()), store.S3Options(config.S3))
-	if err != nil {
-		return err
-	}
-	ring, err := openKeyring(config, p.tenants, log)
-	if err != nil {
-		return err
-	}
-	p.objects, p.keys, p.archive = objects, ring, archive.New(objects, ring)
-	return nil
+	p.objects, err = store.Open(cmp.Or(config.Store, folder.String()), store.S3Options(config.S3))
+	return err
 }
