@@ -39,6 +39,10 @@ const (
 	OnTimeoutPauseDisk = "pause-disk"
 )
 
+// KeepForever is the RetentionSeconds that keeps a sandbox until it is deleted,
+// whatever its tenant or its node is set to.
+const KeepForever = -1
+
 // Sandbox is one microVM's life.
 type Sandbox struct {
 	ID         string            `json:"id"`
@@ -83,6 +87,7 @@ type Lifecycle struct {
 	IdleSeconds               int64  `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Pause after this long with no process or file call and no traffic to its ports. Zero means never."`
 	AutoResume                bool   `json:"auto_resume,omitempty" doc:"Such a call or traffic resumes it."`
 	CheckpointIntervalSeconds int64  `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Take rolling checkpoints while it runs. Zero means none."`
+	RetentionSeconds          int64  `json:"retention_seconds,omitempty" minimum:"-1" maximum:"315360000" doc:"Delete it once it has been paused or failed for this long. -1 means never. Zero leaves it to the tenant's setting, and then the node's, which by default keep it."`
 	Recover                   bool   `json:"recover,omitempty" doc:"In a fleet: if its node dies, go on from its last stored checkpoint on another. It stands still while its node cannot reach the store. The checkpoint interval is then 60 by default."`
 }
 
@@ -152,6 +157,7 @@ type UpdateRequest struct {
 	IdleSeconds               *int64            `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000"`
 	AutoResume                *bool             `json:"auto_resume,omitempty"`
 	CheckpointIntervalSeconds *int64            `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000"`
+	RetentionSeconds          *int64            `json:"retention_seconds,omitempty" minimum:"-1" maximum:"315360000" doc:"Counts from the pause or the failure. -1 means never, and zero leaves it to the tenant and the node."`
 }
 
 // ListOptions selects a page of sandboxes. Its fields are the query parameters

@@ -25,6 +25,7 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 		set(&next.OnTimeout, request.OnTimeout)
 		set(&next.IdleSeconds, request.IdleSeconds)
 		set(&next.AutoResume, request.AutoResume)
+		set(&next.RetentionSeconds, request.RetentionSeconds)
 		set(&next.CheckpointIntervalSeconds, request.CheckpointIntervalSeconds)
 		if next.Recover && next.CheckpointIntervalSeconds == 0 {
 			return api.Errorf(api.CodeInvalidRequest, "the sandbox recovers from its rolling checkpoints, so their interval cannot be zero")
