@@ -35,6 +35,9 @@ type Config struct {
 
 	Store string   `toml:"store"` // file://DIR or s3://BUCKET/PREFIX. Empty means a folder in the data folder.
 	S3    S3Config `toml:"s3"`
+	// Lets a node outside a fleet use an S3 store with no secret. Whoever reads the bucket
+	// then reads the sandboxes' memory, disks and tokens, and secrets do not outlive the host.
+	UnencryptedStore bool `toml:"unencrypted_store"`
 
 	Cluster    ClusterConfig             `toml:"cluster"`
 	TLS        TLSConfig                 `toml:"tls"`
