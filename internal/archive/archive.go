@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/keyring"
@@ -39,6 +40,8 @@ type Archive struct {
 	keys  *keyring.Keyring
 	// packBytes is the size at which a pack is closed.
 	packBytes int
+	// dirty holds, as keys, the tenants in which a Sweeper has garbage to look for.
+	dirty sync.Map
 }
 
 // New returns the archive in s. With nil keys, every tenant stores in the clear.
@@ -94,6 +97,7 @@ func (a *Archive) Delete(ctx context.Context, tenant, id string) error {
 	if err != nil {
 		return err
 	}
+	defer a.dirty.Store(tenant, nil)
 	for _, object := range objects {
 		if err := a.store.Put(ctx, object, tombstone(object)); err != nil {
 			return err

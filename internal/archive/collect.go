@@ -27,7 +27,13 @@ const maxRelists = 10
 // A damaged record hides what it pins, so its tenant is skipped, with ErrDamaged,
 // until that snapshot is deleted or uploaded again.
 func (a *Archive) Collect(ctx context.Context) (freed int64, err error) {
-	objects, err := a.store.List(ctx, tenantsPrefix)
+	return a.collect(ctx, tenantsPrefix)
+}
+
+// collect is Collect for the tenants under a prefix. Those that it leaves unfinished
+// are marked dirty.
+func (a *Archive) collect(ctx context.Context, prefix string) (freed int64, err error) {
+	objects, err := a.store.List(ctx, prefix)
 	if err != nil {
 		return 0, err
 	}
@@ -46,6 +52,9 @@ func (a *Archive) Collect(ctx context.Context) (freed int64, err error) {
 		c := &collector{Archive: a, tenant: tenant, seen: map[string]bool{}, pinned: map[string]bool{}}
 		err := c.run(ctx, tenants[tenant])
 		freed += c.freed.Load()
+		if err != nil || c.yielded {
+			a.dirty.Store(tenant, nil)
+		}
 		if err != nil {
 			failures = append(failures, fmt.Errorf("collect for tenant %s: %w", tenant, err))
 			if !unusable(err) {
@@ -69,6 +78,8 @@ type collector struct {
 	*Archive
 	tenant string
 	freed  atomic.Int64
+	// yielded means that other collectors or deletions kept this one from its work.
+	yielded bool
 
 	mu   sync.Mutex      // guards the rest while records are read
 	seen map[string]bool // records
@@ -92,6 +103,7 @@ func (c *collector) run(ctx context.Context, folders map[string][]store.Object) 
 	if settled, err := c.settle(ctx); errors.Is(err, store.ErrUnavailable) {
 		return err // the next collector takes the flag down
 	} else if !settled {
+		c.yielded = true
 		return errors.Join(err, c.store.Delete(ctx, flag))
 	}
 	flags, err := c.store.List(ctx, objectKey(c.tenant, collectorsFolder, ""))
@@ -99,6 +111,7 @@ func (c *collector) run(ctx context.Context, folders map[string][]store.Object) 
 		return err
 	}
 	if !slices.ContainsFunc(flags, func(o store.Object) bool { return o.Key == flag }) {
+		c.yielded = true
 		return nil
 	}
 	if err := c.remove(ctx, flags, nil); err != nil {

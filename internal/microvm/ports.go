@@ -149,8 +149,6 @@ func (p *Ports) upgrade(link net.Conn, port int) (net.Conn, error) {
 		return duplex.Unread(link, reader), nil
 	case http.StatusBadGateway:
 		return nil, ErrPortClosed
-	case http.StatusNotFound:
-		return nil, ErrOldAgent
 	}
 	var refusal struct{ Message string }
 	_ = json.NewDecoder(response.Body).Decode(&refusal)

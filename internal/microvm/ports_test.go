@@ -35,7 +35,7 @@ func scriptedAgent(t *testing.T, head string, rest func(net.Conn)) *Agent {
 
 func TestWhatAnAgentsRefusalMeans(t *testing.T) {
 	for head, want := range map[string]string{
-		"HTTP/1.1 404 Not Found\r\n\r\n":                          ErrOldAgent.Error(),
+		"HTTP/1.1 404 Not Found\r\n\r\n":                          "answered 404",
 		"HTTP/1.1 502 Bad Gateway\r\n\r\n":                        ErrPortClosed.Error(),
 		"HTTP/1.1 503 Busy\r\n\r\n{\"message\":\"a\\u001b\"}":     `503 "a\x1b"`,
 		"HTTP/1.1 101 OK\r\n" + strings.Repeat("A: b\r\n", 1<<16): "",

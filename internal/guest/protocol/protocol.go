@@ -2,8 +2,8 @@
 // devices and addresses here, and the RPC schemas in the packages below.
 package protocol
 
-// Revision is what this agent reports from Wake. Revision 2 added DialRoute, and 3
-// BuildRoute.
+// Revision is what this agent reports from Wake. It grows with the protocol, and is 3 in
+// release 1.
 const Revision = 3
 
 // Port is where the agent listens on the control link.
