@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"os"
 	"strings"
 	"time"
 
@@ -19,7 +20,11 @@ import (
 // is sound without that; the disk alone may then lack the task's last writes.
 const freezePatience = 2 * time.Second
 
-// system is what Control needs of machine.Machine, which no test may run on its
+// spoolPatience is how long Quiesce waits for an upload that has arrived to take the
+// old file's place. That is a copy within the guest, unless a mount hangs.
+const spoolPatience = 10 * time.Second
+
+// system is what the agent needs of machine.Machine, which no test may run on its
 // own host.
 type system interface {
 	SetClock(time.Time) error
@@ -30,6 +35,7 @@ type system interface {
 	Frozen()
 	Thawing(restored bool)
 	Sync() error
+	Scratch() (*os.File, error)
 }
 
 // Wake leaves the clock, entropy, boot id, host name or CA alone if its field is
@@ -71,6 +77,7 @@ func (a *agent) Wake(ctx context.Context, req *connect.Request[guestv1.WakeReque
 		a.conns.resetOthers(ctx)
 	}
 	a.system.Thawing(w.Restored)
+	a.spool.Thaw()
 	if err := errors.Join(append(errs, a.commands.Thaw())...); err != nil {
 		return nil, connect.NewError(connect.CodeInternal, err)
 	}
@@ -117,6 +124,7 @@ func (a *agent) freeze(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {
 		return err // the Wake that undoes this call may have come and gone
 	}
+	a.spool.Freeze(spoolPatience) // first, since it may be writing to the workload's FUSE mount
 	stopped, err := a.commands.Freeze(freezePatience)
 	if stopped {
 		a.system.Frozen()

@@ -60,6 +60,7 @@ type agent struct {
 	system   system
 	accounts *account.DB
 	commands *command.Table
+	spool    *envd.Spool
 	conns    conns
 	token    atomic.Pointer[string] // empty admits everyone
 	// addresses are where the workload's ports are looked for.
@@ -70,7 +71,7 @@ type agent struct {
 }
 
 func newAgent(s system, accounts *account.DB, commands *command.Table) *agent {
-	a := &agent{system: s, accounts: accounts, commands: commands}
+	a := &agent{system: s, accounts: accounts, commands: commands, spool: envd.NewSpool(s.Scratch)}
 	a.addresses = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
 	a.token.Store(new(string))
 	return a
@@ -87,7 +88,7 @@ func (a *agent) server() *http.Server {
 	mux.Handle(guestv1connect.NewExecHandler(execService{a.commands}, options))
 	mux.HandleFunc("GET "+protocol.DialRoute, a.dial)
 	mux.HandleFunc(protocol.BuildRoute, builder.Serve)
-	envd.Register(mux, a.accounts, a.commands, options)
+	envd.Register(mux, a.accounts, a.commands, a.spool, options)
 	// There are no timeouts: streams are unbounded, and the only peer is the node.
 	return &http.Server{Handler: a.authorize(mux), ConnContext: a.conns.add, ConnState: a.conns.observe}
 }

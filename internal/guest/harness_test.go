@@ -9,6 +9,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -26,6 +27,17 @@ import (
 type notedSystem struct {
 	mu    sync.Mutex
 	steps []string
+
+	scratch atomic.Pointer[os.File] // the latest
+}
+
+func (s *notedSystem) Scratch() (*os.File, error) {
+	f, err := os.CreateTemp("", "scratch")
+	if err != nil {
+		return nil, err
+	}
+	s.scratch.Store(f)
+	return f, os.Remove(f.Name())
 }
 
 func (s *notedSystem) note(step string) error {

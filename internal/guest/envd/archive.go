@@ -3,6 +3,7 @@ package envd
 import (
 	"archive/tar"
 	"bufio"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -125,7 +126,7 @@ func (p packer) addFile(path string, header *tar.Header, st *syscall.Stat_t) err
 
 // unpack merges an archive into a folder, which it creates if need be. Folders
 // that exist keep their owner and mode, and links to folders are followed.
-func (c callers) unpack(w http.ResponseWriter, r *http.Request) error {
+func (c uploader) unpack(w http.ResponseWriter, r *http.Request) error {
 	defer drain(r)
 	who, top, err := c.target(r)
 	if err != nil {
@@ -138,7 +139,7 @@ func (c callers) unpack(w http.ResponseWriter, r *http.Request) error {
 	if err := who.MkdirAll(top); err != nil {
 		return err
 	}
-	u := unpacker{caller: who, top: top, archive: tar.NewReader(body), links: map[string]string{}}
+	u := unpacker{caller: who, spool: c.spool, top: top, archive: tar.NewReader(body), links: map[string]string{}}
 	for {
 		header, err := u.archive.Next()
 		if errors.Is(err, io.EOF) {
@@ -160,6 +161,7 @@ func (c callers) unpack(w http.ResponseWriter, r *http.Request) error {
 
 type unpacker struct {
 	caller
+	spool   *Spool
 	top     string
 	archive *tar.Reader
 	// Links are made last, so that no entry is written through one of the
@@ -176,6 +178,11 @@ type folder struct {
 func (u *unpacker) locate(name string) (string, error) {
 	if !filepath.IsLocal(name) {
 		return "", refuse("the archive's entry %q leads outside the folder", name)
+	}
+	for above := filepath.Dir(filepath.Clean(name)); above != "."; above = filepath.Dir(above) {
+		if _, isLink := u.links[filepath.Join(u.top, above)]; isLink {
+			return "", refuse("the archive's entry %q leads through one of its links", name)
+		}
 	}
 	return filepath.Join(u.top, name), nil
 }
@@ -197,13 +204,12 @@ func (u *unpacker) add(header *tar.Header) error {
 	if err := u.MkdirAll(filepath.Dir(path)); err != nil {
 		return err
 	}
-	// As with docker cp, a file never replaces a folder, nor a folder a file.
-	if header.Typeflag != tar.TypeDir {
-		if err := unix.Unlink(path); err != nil && !errors.Is(err, unix.ENOENT) {
-			return &os.PathError{Op: "replace", Path: path, Err: err}
-		}
-	}
 	delete(u.links, path)
+	// As with docker cp, a file never replaces a folder, nor a folder a file.
+	old, err := os.Lstat(path)
+	if err == nil && old.IsDir() {
+		return &os.PathError{Op: "replace", Path: path, Err: unix.EISDIR}
+	}
 
 	switch header.Typeflag {
 	case tar.TypeSymlink:
@@ -212,19 +218,49 @@ func (u *unpacker) add(header *tar.Header) error {
 	case tar.TypeLink:
 		return u.hardLink(path, header.Linkname)
 	case tar.TypeDir:
-		err = os.Mkdir(path, 0o700)
+		if err := os.Mkdir(path, 0o700); err != nil {
+			return err
+		}
 		u.folders = append(u.folders, folder{path, header.ModTime.Unix()})
+		return u.stamp(path, header)
 	case tar.TypeReg, tar.TypeGNUSparse:
-		err = u.write(path)
+		if old == nil {
+			return u.write(path, header, input{u.archive})
+		}
+		return u.spool.receive(input{u.archive}, func(whole io.Reader, _ int64) error {
+			return replace(path, func(name string) error { return u.write(name, header, whole) })
+		})
 	case tar.TypeFifo, tar.TypeChar, tar.TypeBlock:
-		err = unix.Mknod(path, specialFiles[header.Typeflag], int(unix.Mkdev(uint32(header.Devmajor), uint32(header.Devminor))))
-	default:
-		err = refuse("the archive's entry %q has the unknown type %q", header.Name, header.Typeflag)
+		return replace(path, func(name string) error {
+			if err := unix.Mknod(name, specialFiles[header.Typeflag], int(unix.Mkdev(uint32(header.Devmajor), uint32(header.Devminor)))); err != nil {
+				return err
+			}
+			return u.stamp(name, header)
+		})
 	}
-	if err != nil {
-		return err
+	return refuse("the archive's entry %q has the unknown type %q", header.Name, header.Typeflag)
+}
+
+// replace has create make a file, a link or a device at path. If one is there, the new
+// one is made beside it and then takes its place.
+func replace(path string, create func(name string) error) error {
+	if _, err := os.Lstat(path); err != nil {
+		return create(path)
 	}
-	// A change of owner clears setuid, so it comes first.
+	draft := filepath.Join(filepath.Dir(path), ".kiln-"+rand.Text())
+	defer os.Remove(draft)
+	err := create(draft)
+	if err == nil {
+		err = unix.Rename(draft, path)
+	}
+	if errno, ok := errors.AsType[unix.Errno](err); ok {
+		return &os.PathError{Op: "replace", Path: path, Err: errno} // the draft's name would only confuse
+	}
+	return err
+}
+
+// stamp gives a new file its owner, mode and time. A change of owner clears setuid, so it comes first.
+func (u *unpacker) stamp(path string, header *tar.Header) error {
 	return errors.Join(os.Lchown(path, int(u.UID), int(u.GID)), unix.Chmod(path, uint32(header.Mode&0o7777)), touch(path, header.ModTime.Unix()))
 }
 
@@ -241,30 +277,34 @@ func (u *unpacker) hardLink(path, name string) error {
 		u.links[path] = target
 		return nil
 	}
-	if err = os.Link(original, path); errors.Is(err, fs.ErrNotExist) {
+	if err = replace(path, func(name string) error { return os.Link(original, name) }); errors.Is(err, fs.ErrNotExist) {
 		return refuse("the archive links to %q, which it does not hold", name)
 	}
 	return err
 }
 
-func (u *unpacker) write(path string) error {
+func (u *unpacker) write(path string, header *tar.Header, content io.Reader) error {
 	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(f, input{u.archive})
+	written, err := io.Copy(f, content)
 	if err = errors.Join(err, f.Close()); err != nil {
-		_ = os.Remove(path)
+		removeUnfinished(path, written)
+		return err
 	}
-	return err
+	return u.stamp(path, header)
 }
 
 func (u *unpacker) finish() error {
 	for path, target := range u.links {
-		if err := os.Symlink(target, path); err != nil {
-			return err
-		}
-		if err := os.Lchown(path, int(u.UID), int(u.GID)); err != nil {
+		err := replace(path, func(name string) error {
+			if err := os.Symlink(target, name); err != nil {
+				return err
+			}
+			return os.Lchown(name, int(u.UID), int(u.GID))
+		})
+		if err != nil {
 			return err
 		}
 	}

@@ -27,7 +27,7 @@ import (
 )
 
 // Register adds envd's routes to mux.
-func Register(mux *http.ServeMux, accounts *account.DB, commands *command.Table, options connect.HandlerOption) {
+func Register(mux *http.ServeMux, accounts *account.DB, commands *command.Table, spool *Spool, options connect.HandlerOption) {
 	c := callers{accounts}
 	prefix, processes := processconnect.NewProcessHandler(processService{c, commands}, options)
 	mux.Handle(prefix, processes)
@@ -35,9 +35,9 @@ func Register(mux *http.ServeMux, accounts *account.DB, commands *command.Table,
 	mux.Handle(filesystemconnect.NewFilesystemHandler(&fileService{callers: c}, options))
 
 	mux.Handle("GET "+protocol.FilesRoute, route(c.download))
-	mux.Handle("POST "+protocol.FilesRoute, route(c.upload))
+	mux.Handle("POST "+protocol.FilesRoute, route(uploader{c, spool}.upload))
 	mux.Handle("GET "+protocol.ArchiveRoute, route(c.pack))
-	mux.Handle("PUT "+protocol.ArchiveRoute, route(c.unpack))
+	mux.Handle("PUT "+protocol.ArchiveRoute, route(uploader{c, spool}.unpack))
 	mux.Handle("GET "+protocol.LoadRoute, route(new(meter).serve))
 	mux.HandleFunc("GET /envs", func(w http.ResponseWriter, _ *http.Request) {
 		env := accounts.Defaults().Env

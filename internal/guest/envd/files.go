@@ -26,19 +26,20 @@ func (c callers) target(r *http.Request) (caller, string, error) {
 	return who, who.resolve(query.Get("path")), err
 }
 
+func checkRegular(path string, info fs.FileInfo) error {
+	if info.IsDir() {
+		return refuse("%s is a directory", path)
+	} else if !info.Mode().IsRegular() {
+		return refuse("%s is a pipe, a socket or a device; use a command to read or write it", path)
+	}
+	return nil
+}
+
 // openRegular refuses all but a regular file, before opening it: opening a FIFO
 // waits, and opening a device can act on it.
 func openRegular(path string, flags int) (*os.File, fs.FileInfo, error) {
-	check := func(info fs.FileInfo) error {
-		if info.IsDir() {
-			return refuse("%s is a directory", path)
-		} else if !info.Mode().IsRegular() {
-			return refuse("%s is a pipe, a socket or a device; use a command to read or write it", path)
-		}
-		return nil
-	}
-	if info, err := os.Stat(path); err == nil && check(info) != nil {
-		return nil, nil, check(info)
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return nil, nil, checkRegular(path, info)
 	}
 	f, err := os.OpenFile(path, flags|unix.O_NONBLOCK|unix.O_NOCTTY, 0o644)
 	if err != nil {
@@ -46,7 +47,7 @@ func openRegular(path string, flags int) (*os.File, fs.FileInfo, error) {
 	}
 	info, err := f.Stat()
 	if err == nil {
-		err = check(info) // it may have been swapped meanwhile
+		err = checkRegular(path, info) // it may have been swapped meanwhile
 	}
 	if err != nil {
 		f.Close()
@@ -127,7 +128,13 @@ type uploaded struct {
 	Metadata map[string]string `json:"metadata,omitempty"`
 }
 
-func (c callers) upload(w http.ResponseWriter, r *http.Request) error {
+// An uploader serves the routes that write files.
+type uploader struct {
+	callers
+	spool *Spool
+}
+
+func (c uploader) upload(w http.ResponseWriter, r *http.Request) error {
 	defer drain(r)
 	who, _, err := c.target(r)
 	if err != nil {
@@ -148,7 +155,7 @@ func (c callers) upload(w http.ResponseWriter, r *http.Request) error {
 		}
 		path := who.resolve(name)
 		files = append(files, uploaded{filepath.Base(path), path, "file", metadata})
-		return who.store(path, input{content}, metadata)
+		return c.store(who, path, input{content}, metadata)
 	}
 	name := r.URL.Query().Get("path")
 	switch kind, parameters, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind {
@@ -196,28 +203,79 @@ func saveParts(parts *multipart.Reader, name string, save func(string, io.Reader
 	}
 }
 
-// store writes in place, as a shell's > does, so that links, modes and watches
-// hold. A new file that could not be finished is removed.
-func (c caller) store(path string, content io.Reader, metadata map[string]string) error {
-	if err := c.MkdirAll(filepath.Dir(path)); err != nil {
+// store writes in place, as a shell's > does, so that links, modes, mounts and watches
+// hold. It leaves a file that exists alone until content has ended.
+func (c uploader) store(who caller, path string, content io.Reader, metadata map[string]string) error {
+	if err := who.MkdirAll(filepath.Dir(path)); err != nil {
 		return err
 	}
-	_, missing := os.Lstat(path)
-	f, _, err := openRegular(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
+	info, err := os.Stat(path)
+	if err != nil {
+		return who.create(path, content, metadata)
+	}
+	if err := checkRegular(path, info); err != nil {
+		return err
+	}
+	return c.spool.receive(content, func(whole io.Reader, size int64) error {
+		flags := os.O_WRONLY | os.O_CREATE
+		if remote(path) {
+			flags |= os.O_TRUNC // some FUSE servers can write a file in no other way
+		}
+		f, old, err := openRegular(path, flags)
+		if err != nil {
+			return err
+		}
+		if !generated(path) {
+			err = f.Chown(int(who.UID), int(who.GID))
+		}
+		if err == nil {
+			err = overwrite(f, old.Size(), whole, size)
+		}
+		if err = errors.Join(err, f.Close()); err != nil {
+			return err
+		}
+		return replaceMetadata(path, metadata)
+	})
+}
+
+// create writes a new file as its content arrives, and removes it if it cannot finish.
+func (c caller) create(path string, content io.Reader, metadata map[string]string) error {
+	f, _, err := openRegular(path, os.O_WRONLY|os.O_CREATE)
 	if err != nil {
 		return err
 	}
-	if !generated(path) {
-		err = f.Chown(int(c.UID), int(c.GID))
-	}
-	if err == nil {
-		_, err = io.Copy(f, content)
+	var written int64
+	if err = f.Chown(int(c.UID), int(c.GID)); err == nil {
+		written, err = io.Copy(f, content)
 	}
 	if err = errors.Join(err, f.Close()); err == nil {
 		err = replaceMetadata(path, metadata)
 	}
-	if err != nil && missing != nil {
-		_ = os.Remove(path)
+	if err != nil {
+		removeUnfinished(path, written)
 	}
 	return err
+}
+
+// removeUnfinished removes a new file, and not the link that led to it. It spares one
+// of another size, which a second try has written meanwhile.
+func removeUnfinished(path string, written int64) {
+	if path, err := filepath.EvalSymlinks(path); err == nil {
+		if info, err := os.Stat(path); err == nil && info.Size() == written {
+			_ = os.Remove(path)
+		}
+	}
+}
+
+// overwrite takes the room that content needs before it changes anything.
+func overwrite(f *os.File, oldSize int64, content io.Reader, size int64) error {
+	// Any other error means that the file system reserves nothing.
+	if err := unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_KEEP_SIZE, 0, size); errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+		_ = f.Truncate(oldSize) // which gives back the part that it got
+		return &os.PathError{Op: "write", Path: f.Name(), Err: err}
+	}
+	if _, err := io.Copy(f, content); err != nil || size >= oldSize || generated(f.Name()) {
+		return err
+	}
+	return f.Truncate(size)
 }

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"errors"
+	"fmt"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -21,4 +22,14 @@ func MountDisks(imageDir, privateDir string) error {
 		{image, imageDir, "ext4", unix.MS_RDONLY, ""},
 		{private, privateDir, "ext4", unix.MS_NOATIME, ""},
 	})
+}
+
+// Scratch returns an empty file on the private disk. It has no name, so the workload
+// cannot see it, and it is gone once it is closed or the guest has stopped.
+func (m *Machine) Scratch() (*os.File, error) {
+	fd, err := unix.Openat(m.disk, ".", unix.O_TMPFILE|unix.O_RDWR|unix.O_CLOEXEC, 0o600)
+	if err != nil {
+		return nil, fmt.Errorf("make a scratch file: %w", err)
+	}
+	return os.NewFile(uintptr(fd), "scratch"), nil
 }
