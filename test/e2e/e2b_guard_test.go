@@ -58,10 +58,13 @@ func TestTheE2BRoutesKeepToKeysAndTokens(t *testing.T) {
 	stranger := must(n.AsTenant("e2b-stranger").CreateKey(t.Context(), api.CreateKeyRequest{}))(t).Secret
 	reader := must(n.CreateKey(t.Context(), api.CreateKeyRequest{Scope: api.ScopeReadOnly}))(t).Secret
 	for _, route := range []string{"POST %s/connect", "POST %s/pause", "POST %s/fork", "POST %s/snapshots", "PUT %s/network", "POST %s/timeout", "GET %s/metrics", "DELETE %s"} {
-		route = fmt.Sprintf(route, "/sandboxes/"+b.ID)
-		expect(401, route, "{}")
-		expect(404, route, "{}", key, stranger)
-		expect(403, route, "{}", key, reader)
+		route, body := fmt.Sprintf(route, "/sandboxes/"+b.ID), "{}"
+		if strings.HasSuffix(route, "/timeout") {
+			body = `{"timeout": 3600}`
+		}
+		expect(401, route, body)
+		expect(404, route, body, key, stranger)
+		expect(403, route, body, key, reader)
 	}
 	expect(403, "POST /v3/templates", `{"name": "x"}`, key, reader)
 	if seen := fmt.Sprint(expect(200, "GET /sandboxes/"+b.ID, "", key, reader)); strings.Contains(seen, "Token") {

@@ -13,7 +13,7 @@ import (
 
 // list returns the handler for one generation of the route. /v1 lists only oldest first,
 // so each page costs a listing of all that match.
-func (s *Server) list(defaultStates string) func(*call) (any, error) {
+func (s *Server) list(defaultStates string, maxLimit int64) func(*call) (any, error) {
 	return func(c *call) (any, error) {
 		query := c.URL.Query()
 		states := strings.Split(cmp.Or(strings.Join(query["state"], ","), defaultStates), ",")
@@ -27,7 +27,8 @@ func (s *Server) list(defaultStates string) func(*call) (any, error) {
 		}
 		options := api.ListOptions{Limit: 1000}
 		options.Template, _ = splitRef(toRef(query.Get("template")))
-		if !slices.Contains(states, "paused") {
+		// In a fleet, unavailable sandboxes count as running too.
+		if !slices.Contains(states, "paused") && s.fleet == nil {
 			options.State = api.StateRunning
 		}
 		if options.Labels, err = parseMetadata(query.Get("metadata")); err != nil {
@@ -35,15 +36,15 @@ func (s *Server) list(defaultStates string) func(*call) (any, error) {
 		}
 		var found []api.Sandbox
 		for sandbox, err := range c.v1.Sandboxes(c.ctx, options) {
-			// The SDKs have no word for a part of a listing, and one node must not hide the rest.
-			if err != nil && api.CodeOf(err) != api.CodeNodeUnreachable {
+			// The SDKs have no word for a part of a listing, and would take the rest for gone.
+			if err != nil {
 				return nil, err
 			}
-			if err == nil && slices.Contains(states, stateOf(sandbox)) && !sandbox.CreatedAt.Before(after) {
+			if slices.Contains(states, stateOf(sandbox)) && !sandbox.CreatedAt.Before(after) {
 				found = append(found, sandbox)
 			}
 		}
-		return page(c, found, order == "desc", func(s api.Sandbox) string { return timeKey(s.CreatedAt, s.ID) }, s.summary)
+		return pageUpTo(c, maxLimit, found, order == "desc", func(s api.Sandbox) string { return timeKey(s.CreatedAt, s.ID) }, s.summary)
 	}
 }
 

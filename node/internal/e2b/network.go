@@ -91,12 +91,15 @@ func (o outbound) policy(offline bool) (*api.EgressPolicy, error) {
 		return &api.EgressPolicy{Mode: api.EgressClosed}, nil
 	}
 	if offline {
-		allowed := slices.Clone(o.AllowOut)
-		if slices.ContainsFunc(allowed, isDomain) {
+		allowed := toRules(o.AllowOut)
+		if slices.ContainsFunc(o.AllowOut, isDomain) {
 			allowed = append(allowed, o.DNSServers...)
 		}
 		if slices.Contains(allowed, allTraffic) {
 			allowed = append(allowed, "*") // a range alone lets no name be looked up
+		}
+		if len(allowed) > maxRules {
+			return nil, invalid("allowOut makes more than %d rules, at two for each domain; use wildcards, or write domains as NAME:443", maxRules)
 		}
 		return &api.EgressPolicy{Mode: api.EgressAllowlist, Allow: allowed}, nil
 	}
@@ -118,6 +121,32 @@ func (o outbound) policy(offline bool) (*api.EgressPolicy, error) {
 		policy.Deny = append(policy.Deny, strings.TrimSuffix(prefix.String(), "/32"))
 	}
 	return policy, nil
+}
+
+// toRules opens each domain on the two ports where E2B matches domains. An entry with a
+// colon is an address, or already a rule of Kiln's.
+func toRules(allowOut []string) (rules []string) {
+	for _, entry := range allowOut {
+		if entry = strings.TrimSpace(entry); isDomain(entry) && !strings.Contains(entry, ":") {
+			rules = append(rules, entry+":80", entry+":443")
+		} else {
+			rules = append(rules, entry)
+		}
+	}
+	return rules
+}
+
+// fromRules undoes toRules.
+func fromRules(rules []string) []string {
+	allowOut := []string{}
+	for i := 0; i < len(rules); i++ {
+		entry := rules[i]
+		if host, ok := strings.CutSuffix(entry, ":80"); ok && slices.Equal(toRules([]string{host}), rules[i:min(i+2, len(rules))]) {
+			entry, i = host, i+1
+		}
+		allowOut = append(allowOut, entry)
+	}
+	return allowOut
 }
 
 func parseRange(text string) (netip.Prefix, bool) {
@@ -170,7 +199,7 @@ func showNetwork(a api.Access) object {
 	switch p := a.Egress; {
 	case p == nil:
 	case p.Mode != api.EgressOpen:
-		shown["allowOut"], shown["denyOut"] = append([]string{}, p.Allow...), []string{allTraffic}
+		shown["allowOut"], shown["denyOut"] = fromRules(p.Allow), []string{allTraffic}
 	case len(p.Deny) > 0:
 		shown["denyOut"] = p.Deny
 	}

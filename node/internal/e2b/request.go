@@ -79,9 +79,14 @@ const maxPage = 100
 // page sorts items by their keys and shows one page of them. Its token is a key, so
 // deletions between pages make it skip nothing.
 func page[T any](c *call, items []T, descending bool, key func(T) string, show func(T) object) (any, error) {
-	limit, err := c.number("limit", maxPage)
-	if err != nil || limit < 1 || limit > maxPage {
-		return nil, invalid("limit is from 1 to %d", maxPage)
+	return pageUpTo(c, maxPage, items, descending, key, show)
+}
+
+// pageUpTo is page for a route whose pages hold up to maxLimit items.
+func pageUpTo[T any](c *call, maxLimit int64, items []T, descending bool, key func(T) string, show func(T) object) (any, error) {
+	limit, err := c.number("limit", maxLimit)
+	if err != nil || limit < 1 || limit > maxLimit {
+		return nil, invalid("limit is from 1 to %d", maxLimit)
 	}
 	from, err := base64.RawURLEncoding.DecodeString(c.URL.Query().Get("nextToken"))
 	if err != nil {

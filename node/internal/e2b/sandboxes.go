@@ -2,6 +2,7 @@ package e2b
 
 import (
 	"maps"
+	"math"
 	"net/http"
 	"time"
 
@@ -17,13 +18,13 @@ const (
 func (s *Server) sandboxRoutes() {
 	s.handle("POST /sandboxes", http.StatusCreated, s.create(oldTimeout))
 	s.handle("POST /v2/sandboxes", http.StatusCreated, s.create(usualTimeout))
-	s.handle("GET /sandboxes", http.StatusOK, s.list("running"))
-	s.handle("GET /v2/sandboxes", http.StatusOK, s.list("running,paused"))
+	s.handle("GET /sandboxes", http.StatusOK, s.list("running", math.MaxInt))
+	s.handle("GET /v2/sandboxes", http.StatusOK, s.list("running,paused", maxPage))
 	s.handle("GET /sandboxes/{id}", http.StatusOK, s.describe)
 	s.handle("DELETE /sandboxes/{id}", http.StatusNoContent, func(c *call) (any, error) { return nil, c.v1.DeleteSandbox(c.ctx, c.id()) })
-	s.handle("POST /sandboxes/{id}/connect", http.StatusOK, s.connect)
-	s.handle("POST /v2/sandboxes/{id}/connect", http.StatusOK, s.connect)
-	s.handle("POST /sandboxes/{id}/resume", http.StatusCreated, s.connect)
+	s.handle("POST /sandboxes/{id}/connect", http.StatusOK, s.connect(true))
+	s.handle("POST /v2/sandboxes/{id}/connect", http.StatusOK, s.connect(false))
+	s.handle("POST /sandboxes/{id}/resume", http.StatusCreated, s.connect(true))
 	s.handle("POST /sandboxes/{id}/timeout", http.StatusNoContent, setTimeout)
 	s.handle("POST /sandboxes/{id}/pause", http.StatusNoContent, pause)
 	s.handle("POST /sandboxes/{id}/fork", http.StatusCreated, s.fork)
@@ -47,12 +48,17 @@ func (s *Server) handOver(c *call, sandbox api.Sandbox) (object, error) {
 	return shown, nil
 }
 
-// stateOf shows as paused whatever does not run: the SDKs know only two states.
+// stateOf is one of the two states that the SDKs know, or empty for a failed sandbox, which
+// is neither at work nor saved. One whose node is out of touch may well still run.
 func stateOf(sandbox api.Sandbox) string {
-	if sandbox.State == api.StateRunning {
+	switch sandbox.State {
+	case api.StatePaused:
+		return "paused"
+	case api.StateFailed:
+		return ""
+	default:
 		return "running"
 	}
-	return "paused"
 }
 
 // never stands for the end of a sandbox that /v1 made with no timeout.
@@ -81,6 +87,12 @@ func (s *Server) describe(c *call) (any, error) {
 	if err != nil {
 		return nil, err
 	}
+	switch sandbox.State {
+	case api.StateFailed:
+		return nil, api.Errorf(api.CodeSandboxFailed, "the sandbox has failed: %s; it is kept until you kill it, and connecting without its memory boots its disk", sandbox.Failure.Reason)
+	case api.StateUnavailable:
+		return nil, api.Errorf(api.CodeSandboxUnavailable, "the sandbox's node, %s, does not answer, so its state is not known; try again", sandbox.Node)
+	}
 	shown, onTimeout := s.summary(*sandbox), "kill"
 	if sandbox.OnTimeout == api.OnTimeoutPause || sandbox.OnTimeout == api.OnTimeoutPauseDisk {
 		onTimeout = "pause"
@@ -95,52 +107,73 @@ func (s *Server) describe(c *call) (any, error) {
 	return shown, nil
 }
 
-// connect resumes a sandbox if need be, and never shortens its life.
-func (s *Server) connect(c *call) (any, error) {
-	asked, err := decode[struct {
-		Timeout *int64
-		Memory  *bool
-	}](c)
-	if err != nil {
-		return nil, err
+// connect returns the handler for one generation of the route. On the old ones, the SDKs
+// send the usual timeout when their caller names none.
+func (s *Server) connect(old bool) func(*call) (any, error) {
+	return func(c *call) (any, error) {
+		asked, err := decode[struct {
+			Timeout *int64
+			Memory  *bool
+		}](c)
+		if err != nil {
+			return nil, err
+		}
+		timeout, err := toTimeout(asked.Timeout, usualTimeout)
+		if err != nil {
+			return nil, err
+		}
+		sandbox, err := c.v1.GetSandbox(c.ctx, c.id())
+		if err != nil {
+			return nil, err
+		}
+		named := asked.Timeout != nil && (!old || timeout != usualTimeout)
+		if sandbox.State != api.StateRunning {
+			c.status = http.StatusCreated
+			sandbox, err = resume(c, sandbox, isFalse(asked.Memory), timeout, named)
+		} else if !sandbox.ExpiresAt.IsZero() && time.Until(sandbox.ExpiresAt).Seconds() < float64(timeout) {
+			sandbox, err = c.v1.UpdateSandbox(c.ctx, c.id(), api.UpdateRequest{TimeoutSeconds: &timeout})
+		}
+		if err != nil {
+			return nil, err
+		}
+		return s.handOver(c, *sandbox)
 	}
-	timeout, err := toTimeout(asked.Timeout, usualTimeout)
-	if err != nil {
-		return nil, err
-	}
-	sandbox, err := c.v1.GetSandbox(c.ctx, c.id())
-	if err != nil {
-		return nil, err
-	}
-	running := sandbox.State == api.StateRunning
-	if !running || !sandbox.ExpiresAt.IsZero() && time.Until(sandbox.ExpiresAt).Seconds() < float64(timeout) {
-		if sandbox, err = c.v1.UpdateSandbox(c.ctx, c.id(), api.UpdateRequest{TimeoutSeconds: &timeout}); err != nil {
+}
+
+// resume shortens a sandbox's life only to a timeout that the caller named, and only once
+// it runs. A longer timeout is set first, lest the old one pass meanwhile.
+func resume(c *call, sandbox *api.Sandbox, boot bool, timeout int64, named bool) (*api.Sandbox, error) {
+	update := api.UpdateRequest{TimeoutSeconds: &timeout}
+	longer := sandbox.TimeoutSeconds != 0 && timeout > sandbox.TimeoutSeconds
+	if longer {
+		if _, err := c.v1.UpdateSandbox(c.ctx, c.id(), update); err != nil {
 			return nil, err
 		}
 	}
-	if sandbox.State != api.StateRunning {
-		c.status = http.StatusCreated
-		if sandbox, err = c.v1.Resume(c.ctx, c.id(), api.ResumeRequest{Boot: isFalse(asked.Memory)}); err != nil {
-			return nil, err
-		}
+	resumed, err := c.v1.Resume(c.ctx, c.id(), api.ResumeRequest{Boot: boot})
+	if err != nil || !named || resumed.TimeoutSeconds == timeout {
+		return resumed, err
 	}
-	return s.handOver(c, *sandbox)
+	return c.v1.UpdateSandbox(c.ctx, c.id(), update)
 }
 
 func setTimeout(c *call) (any, error) {
-	asked, err := decode[struct{ Timeout int64 }](c)
+	asked, err := decode[struct{ Timeout *int64 }](c)
 	if err != nil {
 		return nil, err
+	}
+	if asked.Timeout == nil {
+		return nil, invalid("the request names no timeout; give one in seconds")
 	}
 	if sandbox, err := c.v1.GetSandbox(c.ctx, c.id()); err != nil {
 		return nil, err
 	} else if sandbox.State != api.StateRunning {
 		return nil, api.Errorf(api.CodeSandboxNotFound, "the sandbox is %s; connect to it with a timeout instead", sandbox.State)
 	}
-	if asked.Timeout == 0 {
-		asked.Timeout = 1 // at once, and not never
+	if *asked.Timeout == 0 {
+		*asked.Timeout = 1 // at once, and not never
 	}
-	_, err = c.v1.UpdateSandbox(c.ctx, c.id(), api.UpdateRequest{TimeoutSeconds: &asked.Timeout})
+	_, err = c.v1.UpdateSandbox(c.ctx, c.id(), api.UpdateRequest{TimeoutSeconds: asked.Timeout})
 	return nil, err
 }
 
@@ -176,8 +209,14 @@ func (s *Server) fork(c *call) (any, error) {
 		return nil, err
 	}
 	request := api.ForkRequest{Count: asked.Count, IdempotencyKey: c.Header.Get(api.IdempotencyKeyHeader)}
-	if request.TimeoutSeconds, err = toTimeout(asked.Timeout, usualTimeout); err != nil {
+	parent, err := c.v1.GetSandbox(c.ctx, c.id())
+	if err != nil {
 		return nil, err
+	}
+	if asked.Timeout != nil || parent.TimeoutSeconds != 0 {
+		if request.TimeoutSeconds, err = toTimeout(asked.Timeout, usualTimeout); err != nil {
+			return nil, err
+		}
 	}
 	children, err := c.v1.Fork(c.ctx, c.id(), request)
 	if err != nil {

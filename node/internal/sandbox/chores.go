@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -216,15 +217,11 @@ func (m *Manager) pauseIdle(ctx context.Context, sb *sandbox) error {
 	return m.pause(ctx, sb, false, "it was idle")
 }
 
-// The store is collected soon after something is deleted from it, and now and then
-// for what other nodes have left.
-const (
-	collectSoon   = 5 * time.Second
-	collectAnyway = time.Hour
-)
+// collectSoon is how soon the store is collected after something is deleted from it.
+const collectSoon = 5 * time.Second
 
 func (m *Manager) keepStore() {
-	lastCollected := time.Now()
+	sweeper := archive.NewSweeper(m.Archive)
 	for wait := collectSoon; ; {
 		select {
 		case <-time.After(wait):
@@ -238,14 +235,8 @@ func (m *Manager) keepStore() {
 			m.evict()
 		}
 		started := time.Now()
-		deleted, err := m.Catalog.Tidy(m.life)
-		if m.garbage.Swap(false) || deleted || time.Since(lastCollected) > collectAnyway {
-			_, collectErr := m.Archive.Collect(m.life)
-			err, lastCollected = errors.Join(err, collectErr), time.Now()
-			if collectErr != nil {
-				m.garbage.Store(true)
-			}
-		}
+		_, err := m.Catalog.Tidy(m.life)
+		err = errors.Join(err, sweeper.Sweep(m.life))
 		if err != nil && m.life.Err() == nil {
 			m.Log.Warn("cannot tidy the store; trying again", "error", err)
 		}

@@ -171,8 +171,6 @@ func (p *Port) Explain(err error) error {
 	switch {
 	case errors.Is(err, microvm.ErrPortClosed):
 		return api.Errorf(api.CodePortClosed, "the sandbox is running, but nothing in it listens on port %d; start the server, or wait until it is ready", p.number)
-	case errors.Is(err, microvm.ErrOldAgent):
-		return api.Errorf(api.CodeGuestError, "%v, and a sandbox keeps its agent for life; build the template again, and create a new sandbox from it", err)
 	case errors.Is(err, errNoLease):
 		return errNoLease
 	case p.asked.Err() != nil:

@@ -72,8 +72,7 @@ type Manager struct {
 	takeover keylock.Set // by sandbox id
 	fleet    *fleet
 
-	held    atomic.Pointer[api.Error] // see Hold
-	garbage atomic.Bool               // something has been deleted from the store
+	held atomic.Pointer[api.Error] // see Hold
 
 	// adding is held for reading between saving a new sandbox's record and taking
 	// it in, so a lookup that misses can wait out that gap.

@@ -216,7 +216,6 @@ func (m *Manager) deleteDropped(ctx context.Context, record *state.Sandbox) erro
 		if err := m.Archive.Delete(ctx, record.Tenant, id); err != nil {
 			return err
 		}
-		m.garbage.Store(true)
 	}
 	if record.State == state.Deleted && m.inFleet() {
 		h := holding(record, &archive.Ownership{Node: m.DB.NodeID, Epoch: record.Store.Moves + 1})
