@@ -12,22 +12,46 @@ import (
 // listeners are a node's addresses. The main one serves whatever has none of its own.
 type listeners struct{ main, operator, ingress net.Listener }
 
-func listen(u *undo.Stack, config Config) (l listeners, err error) {
-	all := []struct {
-		to            *net.Listener
-		address, flag string
-	}{
-		{&l.main, config.Listen, "--listen"},
-		{&l.operator, config.OperatorListen, "--operator-listen"},
-		{&l.ingress, config.Ingress.Listen, "--ingress-listen"},
+// An addressSetting is a key of the config that holds an address to listen on, or nothing.
+type addressSetting struct {
+	value     *string
+	key, flag string
+}
+
+// addresses lists them in the order of the fields of listeners.
+func (c *Config) addresses() [3]addressSetting {
+	return [3]addressSetting{
+		{&c.Listen, "listen", "--listen"},
+		{&c.OperatorListen, "operator_listen", "--operator-listen"},
+		{&c.Ingress.Listen, "ingress.listen", "--ingress-listen"},
 	}
+}
+
+// resolveAddresses looks host names up once, so that the node listens on the very
+// addresses by which it was judged.
+func (c *Config) resolveAddresses() error {
+	for _, setting := range c.addresses() {
+		if *setting.value == "" {
+			continue
+		}
+		address, err := net.ResolveTCPAddr("tcp", *setting.value)
+		if err != nil {
+			return fmt.Errorf("%s: %w; choose another address with %s", setting.key, err, setting.flag)
+		}
+		*setting.value = address.String()
+	}
+	return nil
+}
+
+func listen(u *undo.Stack, config Config) (l listeners, err error) {
+	all, to := config.addresses(), [3]*net.Listener{&l.main, &l.operator, &l.ingress}
 	passed := slices.Clone(config.Sockets)
 	for _, socket := range passed {
 		u.Push(func() { _ = socket.Close() })
 	}
-	for _, wanted := range all {
-		if i := slices.IndexFunc(passed, func(socket net.Listener) bool { return listensOn(socket, wanted.address) }); i >= 0 {
-			*wanted.to = passed[i]
+	for n, wanted := range all {
+		if i := slices.IndexFunc(passed, func(socket net.Listener) bool { return listensOn(socket, *wanted.value) }); i >= 0 {
+			*to[n] = passed[i]
 			passed = slices.Delete(passed, i, i+1)
 		}
 	}
@@ -38,16 +62,16 @@ func listen(u *undo.Stack, config Config) (l listeners, err error) {
 		return l, fmt.Errorf("systemd listens for the node on %s, which is none of listen (%s), operator_listen and ingress.listen; "+
 			"make them agree with `systemctl edit kiln.socket`", passed[0].Addr(), config.Listen)
 	}
-	for _, wanted := range all {
-		if wanted.address == "" || *wanted.to != nil {
+	for n, wanted := range all {
+		if *wanted.value == "" || *to[n] != nil {
 			continue
 		}
-		listener, err := net.Listen("tcp", wanted.address)
+		listener, err := net.Listen("tcp", *wanted.value)
 		if err != nil {
 			return l, fmt.Errorf("%w; choose another address with %s", err, wanted.flag)
 		}
 		u.Push(func() { _ = listener.Close() })
-		*wanted.to = listener
+		*to[n] = listener
 	}
 	return l, nil
 }
@@ -67,14 +91,3 @@ func (l listeners) forOperators() *net.TCPAddr { return addressOf(cmp.Or(l.opera
 func (l listeners) forPorts() *net.TCPAddr { return addressOf(cmp.Or(l.ingress, l.main)) }
 
 func addressOf(listener net.Listener) *net.TCPAddr { return listener.Addr().(*net.TCPAddr) }
-
-// inTheClear warns of what crosses the network, on a node without TLS.
-func (l listeners) inTheClear() (warnings []string) {
-	if !addressOf(l.main).IP.IsLoopback() || !l.forOperators().IP.IsLoopback() {
-		warnings = append(warnings, "the API is open beyond this host without TLS, so keys travel in the clear; set [tls]")
-	}
-	if l.ingress != nil && !l.forPorts().IP.IsLoopback() {
-		warnings = append(warnings, "sandboxes' ports are open beyond this host without TLS, so their tokens travel in the clear; set [tls]")
-	}
-	return warnings
-}

@@ -52,6 +52,12 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	if config.DataDir, err = filepath.Abs(config.DataDir); err != nil {
 		return nil, err
 	}
+	if err := config.resolveAddresses(); err != nil {
+		return nil, err
+	}
+	if err := config.checkPlainHTTP(); err != nil {
+		return nil, err
+	}
 	log = requestid.Logging(log)
 	n := &Node{servers: map[*door]*http.Server{}, done: make(chan error, 1)}
 	var u undo.Stack
@@ -72,9 +78,6 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	}
 	if n.url, err = announce(&u, config, listeners.forOperators(), secure); err != nil {
 		return nil, err
-	}
-	if secure == nil {
-		n.host.Warnings = append(n.host.Warnings, listeners.inTheClear()...)
 	}
 	n.serve(config, listeners, secure, log)
 	n.undo, u = u, undo.Stack{}

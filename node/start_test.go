@@ -33,7 +33,7 @@ func TestAStartThatFailsSaysWhy(t *testing.T) {
 		{"a fleet with another secret", func(c *Config) { c.Cluster.Gossip, c.Cluster.Secret, c.Store = gossip, secret, foreign }},
 	} {
 		config := DefaultConfig()
-		config.DataDir, config.Listen, config.Guest = data, "127.0.0.1:0", os.Args[0]
+		config.DataDir, config.Listen, config.Guest, config.VMM = data, "127.0.0.1:0", os.Args[0], "qemu"
 		c.edit(&config)
 		n, err := Start(t.Context(), config, slog.New(slog.DiscardHandler))
 		if err == nil {

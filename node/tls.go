@@ -14,6 +14,9 @@ import (
 type TLSConfig struct {
 	Certificate string `toml:"certificate"` // A PEM file with the chain, for every listener.
 	Key         string `toml:"key"`         // A PEM file with its key.
+	// With no certificate, allows plain HTTP beyond loopback, as behind a proxy that has one.
+	// Keys and tokens then cross that network in the clear.
+	PlainHTTP bool `toml:"plain_http"`
 }
 
 func (c Config) checkTLS() error {

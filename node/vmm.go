@@ -1,15 +1,27 @@
 package node
 
 import (
+	"errors"
+	"fmt"
+
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/internal/vmm/firecracker"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 )
 
 func (p *parts) openHost(u *undo.Stack, config Config) (err error) {
+	vmm, why := config.VMM, `vmm is "firecracker"`
+	if exposed := config.whyNoFallback(); vmm == microvm.Auto && exposed != "" {
+		vmm, why = firecracker.Name, exposed
+	}
 	p.host, err = microvm.OpenHost(microvm.HostConfig{
-		VMM: config.VMM, Firecracker: config.Firecracker, CPUTemplate: config.CPUTemplate, Dir: config.DataDir, FirstUID: config.FirstUID,
+		VMM: vmm, Firecracker: config.Firecracker, CPUTemplate: config.CPUTemplate, Dir: config.DataDir, FirstUID: config.FirstUID,
 	})
+	if errors.Is(err, microvm.ErrFirecracker) && !config.Appliance {
+		return fmt.Errorf("%w. The node does not fall back to QEMU's emulator, which is no security boundary, because %s; "+
+			"mend the cause, or, to run guests in the emulator all the same, set `vmm = \"qemu\"` at the top of the node's config", err, why)
+	}
 	if err != nil {
 		return err
 	}

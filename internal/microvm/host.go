@@ -22,6 +22,9 @@ import (
 // Auto asks for Firecracker where it can run, and QEMU elsewhere.
 const Auto = "auto"
 
+// ErrFirecracker means that Firecracker was asked for by name, and cannot run here.
+var ErrFirecracker = errors.New("cannot use Firecracker")
+
 // HostConfig chooses and places the VMM.
 type HostConfig struct {
 	VMM         string // Auto, firecracker.Name or qemu.Name
@@ -71,7 +74,7 @@ func OpenHost(config HostConfig) (*Host, error) {
 			break
 		}
 		if config.VMM == firecracker.Name {
-			return nil, fmt.Errorf("cannot use Firecracker: %w", err)
+			return nil, fmt.Errorf("%w: %w", ErrFirecracker, err)
 		}
 		h.Warnings = append(h.Warnings, fmt.Sprintf("Firecracker cannot be used: %v", err))
 		fallthrough

@@ -18,16 +18,19 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"connectrpc.com/connect"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/internal/vmm/qemu"
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/rootfs"
 )
@@ -35,8 +38,16 @@ import (
 // Shape is big enough for most tests.
 var Shape = vmm.Shape{CPUs: 1, Memory: 256 << 20}
 
-// VMM is the VMM that the tests were asked to use.
-func VMM() string { return cmp.Or(os.Getenv("KILN_TEST_VMM"), microvm.Auto) }
+// VMM is the VMM that the tests were asked to use. Without KVM it names the emulator, as
+// a fleet's nodes must.
+func VMM() string { return cmp.Or(os.Getenv("KILN_TEST_VMM"), unaskedVMM()) }
+
+var unaskedVMM = sync.OnceValue(func() string {
+	if hostinfo.UsableKVM() != nil {
+		return qemu.Name
+	}
+	return microvm.Auto
+})
 
 // Host is a microvm.Host that cleans up after its test.
 type Host struct {
