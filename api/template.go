@@ -15,7 +15,7 @@ const DefaultTag = "latest"
 // Wherever one is asked for, it goes by NAME, NAME:TAG or its BuildID.
 type Template struct {
 	Name        string          `json:"name"`
-	Tags        []string        `json:"tags,omitempty" doc:"A build with none is unused, and may be collected."`
+	Tags        []string        `json:"tags,omitempty" doc:"A build with none is unused, and may be collected unless it is from a checkpoint."`
 	BuildID     string          `json:"build_id" doc:"Always stands for the same image and recipe."`
 	Image       string          `json:"image,omitempty"`
 	ImageDigest string          `json:"image_digest,omitempty"`
@@ -30,8 +30,9 @@ type Template struct {
 	Platform  Platform  `json:"platform"`
 	CreatedAt time.Time `json:"created_at"`
 
-	FromCheckpoint bool   `json:"from_checkpoint,omitempty" doc:"No recipe can bake it again, so it has one size and one platform."`
-	Sandbox        string `json:"sandbox,omitempty" doc:"Whose checkpoint it was."`
+	FromCheckpoint bool          `json:"from_checkpoint,omitempty" doc:"No recipe can bake it again, so it has one size and one platform."`
+	Sandbox        string        `json:"sandbox,omitempty" doc:"Whose checkpoint it was."`
+	SandboxEgress  *EgressPolicy `json:"sandbox_egress,omitempty" doc:"That sandbox's policy, which a create gets unless it states another."`
 }
 
 // Kernel is the guest kernel that a template was baked with.

@@ -20,7 +20,7 @@ import (
 
 // TemplatesConfig bounds what the node keeps of templates unasked.
 type TemplatesConfig struct {
-	UnusedSize Bytes `toml:"unused_size"` // Of all builds that have no tag.
+	UnusedSize Bytes `toml:"unused_size"` // Of each tenant's builds that have no tag. Those from checkpoints are never deleted.
 	MaxSizes   int   `toml:"max_sizes"`   // Of one build, beside its own, for each tenant.
 }
 

@@ -12,7 +12,7 @@ func newTemplateUntag() *cobra.Command {
 	return &cobra.Command{
 		Use:     "untag NAME:TAG...",
 		Short:   "Remove tags",
-		Long:    "Remove tags. A build that has none left goes by its id until the node collects it.",
+		Long:    "Remove tags. A build that has none left goes by its id until the node collects it, which it never does to one from a checkpoint.",
 		Example: "  kiln template untag web:v1",
 		Args:    arity(1, many),
 		PreRunE: func(_ *cobra.Command, args []string) error {

@@ -211,13 +211,16 @@ func (b *Build) bakeOn(ctx context.Context, s *snapshot.Snapshot) error {
 
 // bakeOf describes the snapshot that Build.bake has left in baked.
 func (c *Catalog) bakeOf(baked *state.Template, first bool) state.Bake {
-	shared := vmm.SharedFiles
+	shared, agent := vmm.SharedFiles, agentRevision
+	if baked.FromCheckpoint {
+		agent = 0
+	}
 	if first {
 		shared = []string{vmm.KernelFile, vmm.InitramfsFile}
 	}
 	return state.Bake{
 		ID: baked.BuildID, Tenant: baked.Tenant, Size: baked.Size, Kernel: baked.Kernel, Platform: baked.Platform,
-		Bytes: c.Library.Size(baked.BuildID, shared...),
+		Bytes: c.Library.Size(baked.BuildID, shared...), Agent: agent,
 	}
 }
 
@@ -242,7 +245,7 @@ func (c *Catalog) addBake(buildID string, baked *state.Template) error {
 			others := slices.DeleteFunc(slices.Clone(t.Bakes), func(b state.Bake) bool {
 				return b.Tenant != added.Tenant || b.Size == t.Size || b == added || c.Fleet != nil && c.outdated(t, b)
 			})
-			slices.SortStableFunc(others, func(a, b state.Bake) int { return c.lastUsed(b).Compare(c.lastUsed(a)) })
+			slices.SortStableFunc(others, func(a, b state.Bake) int { return c.lastUsed(t, b).Compare(c.lastUsed(t, a)) })
 			beyond := others[min(len(others), c.MaxSizes-1):]
 			t.Bakes = slices.DeleteFunc(t.Bakes, func(b state.Bake) bool { return slices.Contains(beyond, b) })
 		}
@@ -291,8 +294,9 @@ func (c *Catalog) dropBakes(buildID string, which func(state.Bake) bool) error {
 
 // Refresh drops the bakes that were made for another platform, and makes anew the first
 // of each build that has a tag, so that most creates need not wait. In a fleet it drops
-// none, and readies only the builds that this node has had.
+// none, and readies only the builds that this node has had. Then it renews old agents.
 func (c *Catalog) Refresh(ctx context.Context) {
+	defer c.renewAgents(ctx)
 	for _, t := range c.all() {
 		var err error
 		if c.Fleet == nil {

@@ -6,6 +6,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"sync"
@@ -58,7 +59,7 @@ type Config struct {
 	BuilderSize api.Size
 	// Steps is the cache of Dockerfile builds.
 	Steps *dockerfile.Cache
-	// UnusedSize bounds the bytes of all builds that have no tag.
+	// UnusedSize bounds the bytes of each tenant's unused builds.
 	UnusedSize int64
 	// MaxSizes is how many sizes of a build, beside its own, are kept for each tenant.
 	MaxSizes int
@@ -115,9 +116,20 @@ func (c *Catalog) Adopt(ctx context.Context, name string, sandbox *state.Sandbox
 		Template: api.Template{
 			Name: name, Tags: tags, BuildID: id, Start: sandbox.Start, Size: sandbox.Size, Kernel: sandbox.Kernel, Secrets: sandbox.Secrets,
 			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(), FromCheckpoint: true, Sandbox: sandbox.ID,
+			SandboxEgress: cmp.Or(sandbox.Egress, &api.EgressPolicy{Mode: api.EgressOpen}),
 		},
 		Tenant: sandbox.Tenant,
 		Env:    sandbox.Identity.Env, User: sandbox.Identity.User, Workdir: sandbox.Identity.Workdir,
 	}
 	return &t.Template, c.deliver(ctx, t, "", c.publish)
+}
+
+// CheckEgress refuses a create that would leave t's secrets under another policy than
+// their sandbox had, without saying so. Release 1 did not record that policy.
+func CheckEgress(t *state.Template, asked *api.EgressPolicy) error {
+	if asked != nil || !t.FromCheckpoint || t.SandboxEgress != nil || len(t.Secrets) == 0 {
+		return nil
+	}
+	return api.Errorf(api.CodeInvalidRequest, "the template %s has the secrets of the sandbox that it was made from, but no record of that sandbox's egress policy; "+
+		"state one (--allow or --egress open, or in an E2B SDK allowOut), and make a template of the new sandbox to keep it", t.Name)
 }

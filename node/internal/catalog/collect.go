@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -19,7 +20,10 @@ func (c *Catalog) Tidy(ctx context.Context) (deleted bool, err error) {
 		c.Steps.Clear()
 		c.evict()
 	}
-	if err = c.collect(); err == nil {
+	if err = c.reportUse(); err == nil {
+		err = c.collect()
+	}
+	if err == nil {
 		deleted, err = c.tidyStore(ctx)
 	}
 	if err != nil {
@@ -28,32 +32,41 @@ func (c *Catalog) Tidy(ctx context.Context) (deleted bool, err error) {
 	return deleted, err
 }
 
-// collect drops builds that have no tag, the least lately used first, until the rest are
-// within UnusedSize and the disk is not low.
-func (c *Catalog) collect() error {
-	var (
-		unused []*state.Template
-		total  int64
-		used   = map[*state.Template]time.Time{}
-	)
+// isUnused reports that a build may be collected. One from a checkpoint never is, since
+// nothing could make it again.
+func isUnused(t *state.Template) bool { return len(t.Tags) == 0 && !t.FromCheckpoint }
+
+// unused returns each tenant's unused builds.
+func (c *Catalog) unused() map[string][]*state.Template {
+	builds := map[string][]*state.Template{}
 	for _, t := range c.all() {
-		if len(t.Tags) == 0 {
-			unused, total, used[t] = append(unused, t), total+bytesOf(t), c.lastUsed(t.Bakes...)
-			if used[t].IsZero() { // it has been used only on other nodes
-				used[t] = t.CreatedAt
-			}
+		if isUnused(t) {
+			builds[t.Tenant] = append(builds[t.Tenant], t)
 		}
 	}
-	slices.SortFunc(unused, func(a, b *state.Template) int { return used[a].Compare(used[b]) })
-	for _, t := range unused {
-		// One node's low disk is no reason for a fleet to lose a build.
-		if total <= c.UnusedSize && (c.Fleet != nil || !c.Gate.DiskIsLow()) {
-			break
+	return builds
+}
+
+// collect drops a tenant's unused builds, the least lately used first, until the rest are
+// within UnusedSize. A low disk drops none, since another tenant may have filled it.
+func (c *Catalog) collect() error {
+	for _, builds := range c.unused() {
+		var total int64
+		used := map[*state.Template]time.Time{}
+		for _, t := range builds {
+			total, used[t] = total+bytesOf(t), cmp.Or(c.lastUsed(t, t.Bakes...), t.CreatedAt)
 		}
-		if err := c.dropIf(t.BuildID, func(now *state.Template) bool { return len(now.Tags) == 0 }); err != nil {
-			return err
+		slices.SortFunc(builds, func(a, b *state.Template) int { return used[a].Compare(used[b]) })
+		for _, t := range builds {
+			if total <= c.UnusedSize {
+				break
+			}
+			// Another node may have tagged or used it meanwhile.
+			if err := c.dropIf(t.BuildID, func(now *state.Template) bool { return isUnused(now) && !reported(now).After(reported(t)) }); err != nil {
+				return err
+			}
+			total -= bytesOf(t)
 		}
-		total -= bytesOf(t)
 	}
 	return nil
 }
@@ -75,15 +88,6 @@ func bytesOf(t *state.Template) (bytes int64) {
 		bytes += b.Bytes
 	}
 	return bytes
-}
-
-func (c *Catalog) lastUsed(bakes ...state.Bake) (last time.Time) {
-	for _, b := range bakes {
-		if used, _ := c.Library.LastUsed(b.ID); used.After(last) {
-			last = used
-		}
-	}
-	return last
 }
 
 // Purge deletes a tenant's builds, cached steps and bakes of published builds, and leaves

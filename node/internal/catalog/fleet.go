@@ -243,7 +243,7 @@ func (c *Catalog) evict() {
 	for _, t := range c.all() {
 		here = append(here, slices.DeleteFunc(slices.Clone(t.Bakes), func(b state.Bake) bool { return c.lacks(b.ID) })...)
 	}
-	slices.SortFunc(here, func(a, b state.Bake) int { return c.lastUsed(a).Compare(c.lastUsed(b)) })
+	slices.SortFunc(here, func(a, b state.Bake) int { return c.usedHere(a).Compare(c.usedHere(b)) })
 	for _, b := range here {
 		if !c.Gate.DiskIsLow() {
 			return

@@ -129,10 +129,10 @@ func (c *Catalog) commit(ch change) error {
 	return nil
 }
 
-// edited returns a copy of t whose tags and bakes may be changed.
+// edited returns a copy of t whose tags, bakes and use may be changed.
 func edited(t *state.Template) *state.Template {
 	next := *t
-	next.Tags, next.Bakes = slices.Clone(t.Tags), slices.Clone(t.Bakes)
+	next.Tags, next.Bakes, next.Used = slices.Clone(t.Tags), slices.Clone(t.Bakes), maps.Clone(t.Used)
 	return &next
 }
 

@@ -5,6 +5,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -134,6 +135,9 @@ func (c *Catalog) untagged(t *state.Template, lost func(string) bool) *state.Tem
 	c.Library.Touch(t.Bake().ID)
 	next := edited(t)
 	next.Tags = slices.DeleteFunc(next.Tags, lost)
+	if c.Fleet != nil {
+		noteUse(next, t.Bake(), time.Now())
+	}
 	return next
 }
 

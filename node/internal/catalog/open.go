@@ -123,7 +123,7 @@ func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Template, s *sn
 		letGo()
 		switch {
 		case err == nil:
-			c.Library.Touch(ch.bake.ID)
+			c.touch(ch.build, ch.bake)
 			return ch.view(want.Tenant), s, release, nil
 		case mended || ch.bake == ch.build.Bake() || !errors.Is(err, snapshot.ErrDamaged):
 			return nil, nil, nil, damaged(ch.build, err)

@@ -93,7 +93,7 @@ func (b *Build) unpack(ctx context.Context, artifact *rootfs.Artifact, p *parcel
 	})
 	if err == nil && unusable == "" {
 		if err = b.unseal(ctx, artifact, p, key); errors.Is(err, parcel.ErrUnwanted) {
-			unusable, err = "it was made with other secrets, or by a newer Kiln", nil
+			unusable, err = "it was made with other secrets, or by another release of Kiln", nil
 		}
 	}
 	switch {
@@ -143,6 +143,9 @@ func (c *Catalog) pulledBefore(t *state.Template) string {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	for _, had := range c.index.names[subjectOf(t)] {
+		if had.FromCheckpoint && had.SandboxEgress == nil {
+			continue // the snapshot may have the policy that this one lacks
+		}
 		if had.Pulled && had.Image == t.Image && had.Published == t.Published && sameBindings(had.Secrets, t.Secrets) && reflect.DeepEqual(had.Egress, t.Egress) {
 			if s, err := snapshot.Open(c.Library.Dir(had.Bake().ID)); err == nil && s.Check(true) == nil {
 				return had.BuildID
@@ -188,7 +191,9 @@ func (b *Build) unseal(ctx context.Context, artifact *rootfs.Artifact, p *parcel
 	var sealed parcel.Sealed
 	if err = vmm.Link(library.Dir(id), b.dir, vmm.BaseFile); err == nil {
 		err = artifact.Read(ctx, p.SnapshotLayer, func(r io.Reader) (err error) {
-			wanted := func(s parcel.Sealed) bool { return sameBindings(s.Secrets, t.Secrets) }
+			wanted := func(s parcel.Sealed) bool {
+				return sameBindings(s.Secrets, t.Secrets) && (t.FromCheckpoint || s.Agent >= agentRevision)
+			}
 			if sealed, err = parcel.ReadSnapshot(r, key, artifact.Config, library.Dir(id), wanted, b.room(ctx)); errors.Is(err, parcel.ErrUnwanted) {
 				return err
 			}
@@ -200,6 +205,7 @@ func (b *Build) unseal(ctx context.Context, artifact *rootfs.Artifact, p *parcel
 		return err
 	}
 	t.BuildID, t.Env, t.Kernel, t.Platform, t.CreatedAt = id, sealed.Env, sealed.Kernel, api.Platform(sealed.Manifest.Platform), time.Now().UTC()
+	t.SandboxEgress = sealed.Egress
 	return nil
 }
 

@@ -91,7 +91,9 @@ func (b *Build) pack(ctx context.Context, t *state.Template, s *snapshot.Snapsho
 	}
 	log("Sealing the snapshot")
 	sealed, err := b.writeLayer(ctx, parcel.SnapshotType, func(w io.Writer) error {
-		return parcel.WriteSnapshot(w, key, artifact.Config, parcel.Sealed{Manifest: s.Manifest, Kernel: t.Kernel, Env: t.Env, Secrets: t.Secrets}, s.Dir)
+		return parcel.WriteSnapshot(w, key, artifact.Config, parcel.Sealed{
+			Manifest: s.Manifest, Kernel: t.Kernel, Env: t.Env, Secrets: t.Secrets, Egress: t.SandboxEgress, Agent: t.Bake().Agent,
+		}, s.Dir)
 	})
 	artifact.Layers = append(artifact.Layers, sealed)
 	return artifact, err

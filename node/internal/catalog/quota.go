@@ -30,11 +30,11 @@ func subjectOf(t *state.Template) state.Subject {
 	return state.Subject{Tenant: t.Tenant, Template: t.Name}
 }
 
-// charged is what builds count for. A tenant pays for the first bake of those with a
-// tag. All else is the node's to keep or to drop.
+// charged is what builds count for. A tenant pays for the first bake of those that
+// are never collected. All else is the node's to keep or to drop.
 func charged(builds ...*state.Template) (bytes int64) {
 	for _, t := range builds {
-		if len(t.Tags) > 0 {
+		if !isUnused(t) {
 			bytes += t.Bake().Bytes
 		}
 	}

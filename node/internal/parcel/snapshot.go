@@ -28,6 +28,10 @@ type Sealed struct {
 	Kernel   api.Kernel          `json:"kernel"`
 	Env      map[string]string   `json:"env,omitempty"`
 	Secrets  []api.SecretBinding `json:"secrets,omitempty"`
+	// Egress is the policy of the sandbox that a checkpoint was taken of.
+	Egress *api.EgressPolicy `json:"egress,omitempty"`
+	// Agent is the bake's: see state.Bake.
+	Agent int `json:"agent,omitempty"`
 }
 
 type extent struct{ Start, End int64 }

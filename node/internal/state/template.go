@@ -3,13 +3,14 @@ package state
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"go.etcd.io/bbolt"
 
 	"github.com/kilnvm/kiln/api"
 )
 
-// A Template is one build. Only its tags and its bakes ever change.
+// A Template is one build. Only its tags, its bakes and their use ever change.
 type Template struct {
 	api.Template
 	Tenant string `json:"tenant"`
@@ -30,6 +31,8 @@ type Template struct {
 	Fingerprint string `json:"fingerprint,omitempty"`
 	// Keeper is the node of a fleet that meters the build. It is empty outside a fleet.
 	Keeper string `json:"keeper,omitempty"`
+	// Used says, by a bake's id, when the nodes of a fleet have last said that they used it.
+	Used map[string]time.Time `json:"used,omitempty"`
 }
 
 // A Bake is one snapshot of a build.
@@ -44,6 +47,9 @@ type Bake struct {
 	// Foreign marks one whose commands ran before its node joined the fleet, and so may
 	// have read another CA than the fleet's.
 	Foreign bool `json:"foreign,omitempty"`
+	// Agent grows with each change of the guest agent that is worth baking again for. It
+	// is zero for release 1's, and for a checkpoint's.
+	Agent int `json:"agent,omitempty"`
 }
 
 // Bake returns the first of t.Bakes.
