@@ -11,15 +11,23 @@ import (
 // up to 64 letters, digits, dots, dashes and underscores.
 const RequestIDHeader = "X-Request-Id"
 
-// AuditEntry is one call to a node's API. It has nothing of the call's body.
+// What AuditEntry.Key holds for a call that an E2B SDK makes to a sandbox, with no key.
+const (
+	KeySandboxToken = "sandbox-token"
+	KeySignedLink   = "signed-link"
+)
+
+// AuditEntry is one call to a node's API, or to AgentPort or InterpreterPort of a sandbox.
+// It has nothing of the call's body but a file's path.
 type AuditEntry struct {
 	Time      time.Time `json:"time,omitzero" doc:"When the call arrived."`
 	Request   string    `json:"request,omitempty" doc:"Its X-Request-Id."`
 	Tenant    string    `json:"tenant,omitempty" doc:"As which it acted."`
-	Key       string    `json:"key,omitempty" doc:"The key's id; absent if the call was not let in."`
+	Key       string    `json:"key,omitempty" doc:"The key's id, or with a port sandbox-token or signed-link; absent if the call was not let in."`
 	Client    string    `json:"client,omitempty" doc:"The address that it came from."`
-	Forwarded bool      `json:"forwarded,omitempty" doc:"It came through another node, whose trail has it too."`
-	Operation string    `json:"operation,omitempty" doc:"The route's operationId, or other."`
+	Forwarded bool      `json:"forwarded,omitempty" doc:"It came through another node, whose trail has it too unless it has a port."`
+	Port      int       `json:"port,omitempty" doc:"49983 or 49999, for an E2B SDK's call to a sandbox."`
+	Operation string    `json:"operation,omitempty" doc:"The route's operationId, a name of that kind for a call to a port, or other."`
 	Method    string    `json:"method,omitempty"`
 	Path      string    `json:"path,omitempty"`
 	Sandbox   string    `json:"sandbox,omitempty" doc:"The one that it was about, or made."`

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/ingress"
 )
 
@@ -64,6 +65,10 @@ func (c IngressConfig) describe(l listeners, secure bool) api.Ports {
 func (p *parts) newIngress(stopping context.Context, config IngressConfig) *ingress.Server {
 	return &ingress.Server{
 		Domain: config.domain(), Stopping: stopping, Authorize: p.sandboxes.Authorize,
+		Audit: func(ctx context.Context, entry api.AuditEntry, looks bool) {
+			entry.Forwarded = fleet.Forwarded(ctx)
+			p.audit.Record(ctx, entry, looks)
+		},
 		FindSigner: func(_ context.Context, signature ingress.Signature) string { return p.sandboxes.Signer(signature) },
 		Open: func(ctx context.Context, tenant, id string, port int) (ingress.Port, error) {
 			return p.sandboxes.OpenPort(ctx, tenant, id, port)

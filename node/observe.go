@@ -15,7 +15,7 @@ import (
 
 // AuditConfig is about the trail of calls to the API.
 type AuditConfig struct {
-	LogSize Bytes `toml:"log_size"` // The most that the trail takes on disk. Zero means 256 MiB.
+	LogSize Bytes `toml:"log_size"` // The most that calls to the API take on disk. The SDKs' commands and file calls take as much again. Zero means 256 MiB.
 	Reads   bool  `toml:"reads"`    // Also keep the calls that only look at the node's records.
 }
 

@@ -18,7 +18,7 @@ func newAudit() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "audit [ID]",
 		Short:   "Print the calls to a node's API, oldest first",
-		Long:    "Print who called the node, about one sandbox or anything. It needs an operator's key.",
+		Long:    "Print who called the node, about one sandbox or anything. That includes the E2B SDKs'\ncommands and file calls. It needs an operator's key.",
 		Example: "  kiln audit --since 1h\n  kiln audit $id\n  kiln audit --key 3f9a1c0e5b7d2468 --json",
 		Args:    arity(0, 1),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
@@ -27,7 +27,7 @@ func newAudit() *cobra.Command {
 			}
 			return printStream(cmd, asJSON, c.Audit(cmd.Context(), options), func(e api.AuditEntry) []string {
 				words := []string{e.Time.Format(time.RFC3339), e.Request, cmp.Or(e.Tenant, "-"), cmp.Or(e.Key, "-"), e.Client, fmt.Sprint(e.Status), e.Method + " " + e.Path, e.File}
-				if e.Operation == "create-sandbox" {
+				if e.Operation == "create-sandbox" || e.Port != 0 {
 					words = append(words, e.Sandbox)
 				}
 				return append(words, omitted(e.Omitted))

@@ -2,7 +2,9 @@ package audit
 
 import (
 	"log/slog"
+	"slices"
 	"testing"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 )
@@ -50,5 +52,31 @@ func TestCallsWithNoKeyCannotPushOthersOut(t *testing.T) {
 	}
 	if kept, omitted := count(t, trail, api.AuditOptions{}); kept+omitted != flood+2 {
 		t.Errorf("%d calls are kept and %d counted, of %d", kept, omitted, flood+2)
+	}
+}
+
+func TestCallsToPortsCannotPushOthersOut(t *testing.T) {
+	trail := open(t, false)
+	trail.Record(t.Context(), api.AuditEntry{Key: "k"}, false)
+	for range 50_000 {
+		trail.Record(t.Context(), api.AuditEntry{Key: api.KeySandboxToken, Port: api.AgentPort}, false)
+	}
+	if kept, _ := count(t, trail, api.AuditOptions{Key: "k"}); kept != 1 {
+		t.Error("the key's call is gone")
+	}
+}
+
+func TestCallsToPortsAreReadAmongTheOthers(t *testing.T) {
+	trail := open(t, false)
+	for i, port := range []int{api.AgentPort, 0, 0, api.AgentPort, 0, api.InterpreterPort, api.AgentPort} {
+		trail.Record(t.Context(), api.AuditEntry{Time: time.Unix(int64(i), 0), Key: "k", Port: port, Status: i}, false)
+	}
+	var order []int
+	err := trail.Read(t.Context(), api.AuditOptions{}, func(e api.AuditEntry) bool {
+		order = append(order, e.Status)
+		return true
+	})
+	if err != nil || !slices.Equal(order, []int{0, 1, 2, 3, 4, 5, 6}) {
+		t.Errorf("the order is %v: %v", order, err)
 	}
 }

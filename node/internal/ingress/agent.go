@@ -122,6 +122,7 @@ func (b *missBudget) spend() {
 // refuse answers in the form that the sender reads. The SDKs tell a sandbox that is gone
 // from a port that is closed by the words of a 502.
 func (t target) refuse(w http.ResponseWriter, p *api.Error) {
+	t.call.answered(p.Status)
 	if !t.sdk {
 		refuse(w, p)
 		return

@@ -12,6 +12,9 @@ import (
 // confine keeps a guest's answer from speaking for anything but its own port.
 func confine(header http.Header, t target) {
 	header.Del(api.ErrorHeader)
+	if t.call != nil {
+		header.Del(api.RequestIDHeader)
+	}
 	header.Del("Alt-Svc")
 	header.Del("X-Accel-Redirect") // an order to a proxy in front of the node
 	header.Del("Clear-Site-Data")  // its "cookies" are those of the whole domain

@@ -34,6 +34,9 @@ type Server struct {
 	FindSigner func(context.Context, Signature) string
 	// Open may resume the sandbox.
 	Open func(ctx context.Context, tenant, id string, port int) (Port, error)
+	// Audit hears once of each call to api.AgentPort and api.InterpreterPort that this node
+	// answers. looks marks one that is only a poll.
+	Audit func(ctx context.Context, entry api.AuditEntry, looks bool)
 	// Stopping ends when the node begins to stop, and takes every request with it.
 	Stopping context.Context
 	// Route, in a fleet, passes a request to the sandbox's node. If that is this one it
@@ -58,6 +61,7 @@ func (s *Server) Before(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch t, ok := route(r, s.Domain); {
 		case ok:
+			t.call, r = s.beginCall(w, r, t)
 			if err := s.serve(w, r, t); err != nil {
 				t.refuse(w, problem.From(err, api.CodeInternal))
 			}
@@ -102,6 +106,7 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, t target) error {
 		if tenant == "" {
 			return refusal
 		}
+		t.call.admitted(tenant, t.id, shown)
 		return s.open(w, r, t, tenant, number)
 	}
 	if s.Route == nil {

@@ -34,9 +34,10 @@ var token = NewToken()
 // ports all lead to an application on loopback.
 type rig struct {
 	*httptest.Server
-	stop   func()
-	opened atomic.Int32
-	open   sync.WaitGroup
+	stop    func()
+	opened  atomic.Int32
+	open    sync.WaitGroup
+	audited chan api.AuditEntry
 }
 
 type testPort struct {
@@ -58,9 +59,10 @@ func startRig(t *testing.T, start func(*httptest.Server), application http.Handl
 	transport := &http.Transport{DisableCompression: true, DialContext: func(context.Context, string, string) (net.Conn, error) {
 		return net.Dial("tcp", guest.Listener.Addr().String())
 	}}
-	r := &rig{}
+	r := &rig{audited: make(chan api.AuditEntry, 1000)}
 	server := &Server{
 		Domain: "sbx.test",
+		Audit:  func(_ context.Context, e api.AuditEntry, _ bool) { r.audited <- e },
 		Authorize: func(asked string, _ int, proof Proof) (string, error) {
 			if asked != id || !proof.Shows(token) && !proof.Signature.IsBy(token) {
 				return "", api.Errorf(api.CodeUnauthorized, "no")

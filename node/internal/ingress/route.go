@@ -28,6 +28,7 @@ type target struct {
 	sdk bool
 	// signed means that only a link's signature says which sandbox is meant.
 	signed bool
+	call   *sdkCall
 }
 
 var hostLabel = regexp.MustCompile(`^([0-9]+)-([a-z0-9]{26})$`)
