@@ -1,13 +1,12 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"log/slog"
-	"net/url"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/kilnvm/kiln/internal/store"
 )
@@ -39,8 +38,53 @@ func (c Config) checkFleetStore() error {
 	return nil
 }
 
-func (p *parts) openStore(_ context.Context, config Config, _ *slog.Logger) (err error) {
-	folder := url.URL{Scheme: "file", Path: filepath.Join(config.DataDir, "store")}
-	p.objects, err = store.Open(cmp.Or(config.Store, folder.String()), store.S3Options(config.S3))
-	return err
+// storePatience is how long a start waits for the store.
+const storePatience = 5 * time.Second
+
+// openStore gives the node a store that is unavailable while it is absent or unfit. The
+// node starts without one that is down or absent.
+func (p *parts) openStore(ctx context.Context, config Config, log *slog.Logger) error {
+	history, err := readStoreHistory(p.db, config, log)
+	if err != nil {
+		return err
+	}
+	guard, err := store.OpenGuard(history.url, store.S3Options(config.S3), history)
+	if err != nil {
+		return err
+	}
+	p.objects = guard
+	if history.fromPrivate {
+		if err := history.fetchEvicted(ctx, p.tenants); err != nil {
+			log.Warn("cannot fetch all snapshots from the store in the data folder", "error", err)
+		}
+	}
+	check := func() error {
+		brief, cancel := context.WithTimeout(ctx, storePatience)
+		defer cancel()
+		return guard.Check(brief)
+	}
+	err = check()
+	if errors.Is(err, errMayMove) {
+		if err = history.move(ctx); err == nil {
+			err = check()
+		}
+	}
+	// An appliance must come up, since only its node can take a better config.
+	if refused := errors.Is(err, store.ErrUnfit) || errors.Is(err, errLeftBehind) && history.fromPrivate; refused && !config.Appliance {
+		return err
+	}
+	if err != nil {
+		log.Warn("starting without the store", "error", err)
+	}
+	return ctx.Err()
+}
+
+// storeWarnings says why a store that answers is not used.
+func (p *parts) storeWarnings() []string {
+	if guard, ok := p.objects.(*store.Guard); ok {
+		if err := guard.Refusal(); err != nil {
+			return []string{err.Error()}
+		}
+	}
+	return nil
 }

@@ -1,9 +1,14 @@
 package archive
 
-import "context"
+import (
+	"context"
 
-// Purge removes every object under a tenant's prefix, whoever wrote it. It needs no
-// key. The caller must first have stopped the tenant's uploads.
+	"github.com/kilnvm/kiln/internal/store"
+)
+
+// Purge removes every object under a tenant's prefix, whoever wrote it, and the old
+// versions that a bucket keeps of them. It needs no key. The caller must first
+// have stopped the tenant's uploads.
 func (a *Archive) Purge(ctx context.Context, tenant string) error {
 	if err := checkNames(tenant); err != nil {
 		return err
@@ -19,5 +24,8 @@ func (a *Archive) Purge(ctx context.Context, tenant string) error {
 			return err
 		}
 	}
-	return a.purgeHoldings(ctx, tenant)
+	if err := a.purgeHoldings(ctx, tenant); err != nil {
+		return err
+	}
+	return store.Erase(ctx, a.store, tenantsPrefix+tenant+"/")
 }

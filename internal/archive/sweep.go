@@ -12,6 +12,10 @@ import (
 // sweepObject is rewritten by whoever is about to collect the whole store.
 const sweepObject = "sweep"
 
+// transient has the prefixes of objects that are rewritten all the time, and whose old
+// versions are of no use to anyone.
+var transient = []string{"leases/", "fleet/claims/", "probes/", sweepObject}
+
 // A Sweeper decides what one node collects. It is not safe for concurrent use.
 type Sweeper struct {
 	// Every is how often the whole store is collected, for what crashes and failed
@@ -69,5 +73,5 @@ func (s *Sweeper) sweepAll(ctx context.Context) error {
 	}
 	s.looked, s.seen = time.Now(), version
 	_, err = s.archive.Collect(ctx)
-	return err
+	return errors.Join(err, store.Prune(ctx, objects, transient...))
 }

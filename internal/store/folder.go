@@ -32,13 +32,17 @@ type folder struct {
 
 func openFolder(dir string) (Store, error) {
 	root, err := filepath.Abs(dir)
-	if err == nil {
-		err = makeDir(filepath.Join(root, incoming))
-	}
 	if err != nil {
-		return nil, fmt.Errorf("create the store's folder: %w", err)
+		return nil, fmt.Errorf("the store's folder: %w", err)
 	}
 	return &folder{root: root, turn: make(chan struct{}, 1)}, nil
+}
+
+func (f *folder) create() error {
+	if err := makeDir(f.path(incoming)); err != nil {
+		return fmt.Errorf("create the store's folder: %w", err)
+	}
+	return nil
 }
 
 // makeDir is a durable os.MkdirAll.
@@ -60,8 +64,8 @@ func makeDir(dir string) error {
 
 func (f *folder) path(key string) string { return filepath.Join(f.root, key) }
 
-// explain turns a file system's error into a store's. A store that has gone
-// altogether, as when its disk is unmounted, must not look empty.
+// explain turns a file system's error into a store's. A folder that has gone
+// must not look empty.
 func (f *folder) explain(key string, err error) error {
 	if err == nil {
 		return nil

@@ -10,11 +10,23 @@ import (
 )
 
 // ErrUnfit marks a store that answers, but does not keep the promises of Store.
-var ErrUnfit = errors.New("the store cannot serve a fleet")
+var ErrUnfit = errors.New("the store is unfit for Kiln")
+
+var errWrongRefusal = unfit("it refuses a write whose condition holds")
 
 // Probe tries on an object of its own what ownership rests on: that a conditional write
-// succeeds only at the version that it names, and that readers then see it.
+// succeeds only at the version that it names, and that readers then see it. If a bucket's
+// server passes only with ETags that have no quotes, they are sent so from then on.
 func Probe(ctx context.Context, s Store) error {
+	err := probeOnce(ctx, s)
+	if b, ok := s.(*bucket); ok && errors.Is(err, errWrongRefusal) {
+		b.bareETags.Store(!b.bareETags.Load())
+		return probeOnce(ctx, s)
+	}
+	return err
+}
+
+func probeOnce(ctx context.Context, s Store) error {
 	p := probe{store: s, key: "probes/" + rand.Text()}
 	defer s.Delete(ctx, p.key) //nolint:errcheck // what is left is a few bytes that nothing reads
 
@@ -39,7 +51,7 @@ func Probe(ctx context.Context, s Store) error {
 }
 
 func unfit(fault string) error {
-	return fmt.Errorf("%w: %s, so two nodes could own one sandbox; use a server with conditional writes and consistent reads", ErrUnfit, fault)
+	return fmt.Errorf("%w: %s, so snapshots could be lost, or two nodes own one sandbox; use a server with conditional writes and consistent reads", ErrUnfit, fault)
 }
 
 type probe struct {
@@ -53,11 +65,11 @@ func (p probe) write(ctx context.Context, content string, at Version) (Version, 
 	_, err := p.store.PutIf(ctx, p.key, []byte(content), at)
 	switch {
 	case errors.Is(err, ErrConflict):
-		return p.read(ctx, content, "it refuses a write whose condition holds")
+		return p.read(ctx, content, errWrongRefusal)
 	case err != nil:
 		return Absent, err
 	}
-	return p.read(ctx, content, "a read does not show the write before it")
+	return p.read(ctx, content, unfit("a read does not show the write before it"))
 }
 
 func (p probe) refuse(ctx context.Context, at Version, kept, header string) error {
@@ -66,15 +78,15 @@ func (p probe) refuse(ctx context.Context, at Version, kept, header string) erro
 		return unfit("it ignores " + header + " on writes")
 	}
 	if errors.Is(err, ErrConflict) {
-		_, err = p.read(ctx, kept, "a write that it refused took effect")
+		_, err = p.read(ctx, kept, unfit("a write that it refused took effect"))
 	}
 	return err
 }
 
-func (p probe) read(ctx context.Context, want, otherwise string) (Version, error) {
+func (p probe) read(ctx context.Context, want string, otherwise error) (Version, error) {
 	got, version, err := p.store.Get(ctx, p.key)
 	if errors.Is(err, ErrNotFound) || err == nil && !bytes.Equal(got, []byte(want)) {
-		return Absent, unfit(otherwise)
+		return Absent, otherwise
 	}
 	return version, err
 }

@@ -10,11 +10,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net/http"
 	"net/url"
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
+	"time"
 
 	"github.com/minio/minio-go/v7"
 	"github.com/minio/minio-go/v7/pkg/credentials"
@@ -43,6 +46,36 @@ type bucket struct {
 	client minio.Core
 	name   string
 	prefix string // empty, or ends with a slash
+
+	// bareETags means that the server wants no quotes round the ETag of If-Match.
+	bareETags atomic.Bool
+	// versioned means that a reply has shown that the bucket keeps old versions.
+	versioned atomic.Bool
+}
+
+// bareETagKey leads to the If-Match of a request, in its context.
+type bareETagKey struct{}
+
+// bucketTransport deals with the headers to which the client gives no access.
+type bucketTransport struct {
+	bucket *bucket
+	next   http.RoundTripper
+}
+
+func (t bucketTransport) RoundTrip(request *http.Request) (*http.Response, error) {
+	if etag, ok := request.Context().Value(bareETagKey{}).(Version); ok {
+		// The request is signed already. Only Host and the X-Amz headers have to be.
+		request = request.Clone(request.Context())
+		request.Header.Set("If-Match", string(etag))
+	}
+	response, err := t.next.RoundTrip(request)
+	if err != nil {
+		return nil, err
+	}
+	if id := response.Header.Get("X-Amz-Version-Id"); id != "" && id != nullVersion || response.Header.Get("X-Amz-Delete-Marker") == "true" {
+		t.bucket.versioned.Store(true)
+	}
+	return response, nil
 }
 
 func openBucket(address string, o S3Options) (Store, error) {
@@ -87,7 +120,7 @@ func openBucket(address string, o S3Options) (Store, error) {
 	b.client.Client, err = minio.New(endpoint.Host, &minio.Options{
 		Creds:     creds,
 		Secure:    secure,
-		Transport: watchedTransport{transport},
+		Transport: bucketTransport{b, watchedTransport{transport}},
 		// With no region, the client would ask for it in a request of its own.
 		Region: cmp.Or(query.Get("region"), o.Region, os.Getenv("AWS_REGION"), os.Getenv("AWS_DEFAULT_REGION"),
 			s3utils.GetRegionFromURL(*endpoint), "us-east-1"),
@@ -146,11 +179,32 @@ func (o S3Options) credentials() (*credentials.Credentials, error) {
 	return credentials.NewChainCredentials(providers), nil
 }
 
-// call runs one operation under a watchdog, and explains its error.
+func isThrottling(err error) bool {
+	reply, _ := errors.AsType[minio.ErrorResponse](err)
+	return reply.StatusCode == http.StatusTooManyRequests || strings.HasPrefix(reply.Code, "SlowDown")
+}
+
+// waitOutThrottling repeats do while the server asks for fewer requests. The client's own
+// tries are over in about a second, which is too soon.
+func waitOutThrottling(ctx context.Context, do func(context.Context) error) error {
+	for start := time.Now(); ; {
+		err := do(ctx)
+		if !isThrottling(err) || time.Since(start) > patience {
+			return err
+		}
+		select {
+		case <-time.After(rand.N(time.Second)):
+		case <-ctx.Done():
+			return err
+		}
+	}
+}
+
+// call runs one operation under a watchdog, and explains its error. It may repeat do.
 func (b *bucket) call(ctx context.Context, key string, do func(context.Context) error) error {
 	watched, stop := watch(ctx)
 	defer stop()
-	err := do(watched)
+	err := waitOutThrottling(watched, do)
 	switch {
 	case err == nil:
 		return nil
@@ -237,9 +291,12 @@ func (b *bucket) Put(ctx context.Context, key string, data []byte) error {
 
 func (b *bucket) PutIf(ctx context.Context, key string, data []byte, version Version) (Version, error) {
 	var options minio.PutObjectOptions
-	if version == Absent {
+	switch {
+	case version == Absent:
 		options.SetMatchETagExcept("*")
-	} else {
+	case b.bareETags.Load():
+		ctx = context.WithValue(ctx, bareETagKey{}, version)
+	default:
 		options.SetMatchETag(string(version))
 	}
 	written, err := b.put(ctx, key, data, options)
@@ -285,6 +342,7 @@ func (b *bucket) List(ctx context.Context, prefix string) ([]Object, error) {
 	}
 	var objects []Object
 	err := b.call(ctx, prefix, func(ctx context.Context) error {
+		objects = nil
 		for info := range b.client.ListObjectsIter(ctx, b.name, minio.ListObjectsOptions{Prefix: b.prefix + prefix, Recursive: true}) {
 			if info.Err != nil {
 				return info.Err

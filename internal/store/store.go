@@ -15,7 +15,7 @@ var (
 	ErrNotFound = errors.New("not in the store")
 	// ErrConflict means that a conditional write found another version.
 	ErrConflict = errors.New("changed in the store by another writer")
-	// ErrUnavailable means that the store is down, stalled, full or refuses this
+	// ErrUnavailable means that the store is down, absent, stalled, full or refuses this
 	// client. A write that fails with it may have taken effect.
 	ErrUnavailable = errors.New("the store is unavailable")
 )
@@ -65,6 +65,17 @@ type Store interface {
 // Open returns the store at file://DIR or s3://BUCKET/PREFIX. It creates the
 // folder if need be, and makes no network call.
 func Open(url string, s3 S3Options) (Store, error) {
+	s, err := open(url, s3)
+	if f, ok := s.(*folder); ok {
+		err = f.create()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func open(url string, s3 S3Options) (Store, error) {
 	url = strings.TrimSpace(url)
 	if dir, ok := strings.CutPrefix(url, "file://"); ok && dir != "" {
 		return openFolder(dir)

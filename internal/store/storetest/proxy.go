@@ -25,6 +25,7 @@ type Proxy struct {
 	Options store.S3Options
 
 	next     http.Handler
+	quirk    atomic.Pointer[Quirk]
 	requests atomic.Int64
 	witness  atomic.Pointer[func(path string, body []byte, began time.Time)]
 
@@ -72,11 +73,17 @@ func (p *Proxy) LoseReplies(n int) {
 	p.lose = n
 }
 
+// Imitate gives the server a quirk in place of any that it had. nil takes that away.
+func (p *Proxy) Imitate(q Quirk) { p.quirk.Store(&q) }
+
 // Witness has f told of each write that the server accepts, whether or not its client
 // stays for the answer.
 func (p *Proxy) Witness(f func(path string, body []byte, began time.Time)) { p.witness.Store(&f) }
 
 func (p *Proxy) pass(w http.ResponseWriter, r *http.Request, body []byte) {
+	if quirk := p.quirk.Load(); quirk != nil && *quirk != nil && (*quirk)(w, r) {
+		return
+	}
 	witness := p.witness.Load()
 	if witness == nil || r.Method != http.MethodPut {
 		p.next.ServeHTTP(w, r)

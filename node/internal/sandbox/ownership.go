@@ -101,7 +101,7 @@ func (m *Manager) writeOwner(ctx context.Context, record *state.Sandbox, as stri
 	if err != nil {
 		return err
 	}
-	for {
+	return store.RetryConflicts(ctx, func() error {
 		owner, err := m.owner(ctx, record)
 		if err != nil {
 			return err
@@ -111,10 +111,8 @@ func (m *Manager) writeOwner(ctx context.Context, record *state.Sandbox, as stri
 		if err == nil && as == ownedRunning && record.Recover && m.inFleet() {
 			m.fleet.terms.Store(record.ID, owner.Term)
 		}
-		if !errors.Is(err, store.ErrConflict) {
-			return err
-		}
-	}
+		return err
+	})
 }
 
 // setOwner writes an ownership record that names this node, and the latest term of its

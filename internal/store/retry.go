@@ -1,0 +1,32 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+)
+
+// conflictTries are spread over about 2.5 s.
+const conflictTries = 8
+
+// RetryConflicts repeats change, which reads an object and writes it on condition, while
+// it fails with ErrConflict. It is for objects with few writers, and takes conflicts
+// that do not end for a fault of the store.
+func RetryConflicts(ctx context.Context, change func() error) error {
+	for try := 1; ; try++ {
+		err := change()
+		if !errors.Is(err, ErrConflict) {
+			return err
+		}
+		if try == conflictTries {
+			return fmt.Errorf("%w: it has refused %d writes in a row (%s)", ErrUnavailable, try, err.Error())
+		}
+		select {
+		case <-time.After(rand.N(20 * time.Millisecond << try)):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
