@@ -27,6 +27,7 @@ type Client struct {
 	node     string // to address
 	http     *http.Client
 	patience time.Duration
+	pins     []string // the only fingerprints to trust, if any
 }
 
 // An Option adjusts a Client.
@@ -62,6 +63,11 @@ func NewClient(nodeURL, key string, opts ...Option) (*Client, error) {
 	c := &Client{base: strings.TrimRight(u.String(), "/"), key: key, http: &http.Client{}, patience: 2 * time.Minute}
 	for _, opt := range opts {
 		opt(c)
+	}
+	if c.pins != nil {
+		if err := c.pin(); err != nil {
+			return nil, err
+		}
 	}
 	if c.http.CheckRedirect == nil {
 		// Following a redirect would turn a POST or DELETE into a GET that succeeds.
@@ -265,7 +271,11 @@ func (e *linkError) Error() string {
 	}
 	remedy := "check the URL, and that `kiln node` is running there"
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](e.cause); ok {
-		remedy = "use a name that its certificate has, and trust the authority that signed it (for the kiln command, set KILN_CA_FILE)"
+		remedy = "use a name that its certificate has, and trust the authority that signed it (for the kiln command, set KILN_CA_FILE), " +
+			"or pin the fingerprint that an appliance's console shows (KILN_FINGERPRINT)"
+	}
+	if errors.Is(e.cause, errOtherKey) {
+		remedy = "check the URL, and compare the fingerprint with the one on the host's console"
 	}
 	return fmt.Sprintf("cannot reach the node at %s: %v; %s", e.node, e.cause, remedy)
 }

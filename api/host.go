@@ -39,11 +39,13 @@ const (
 // HostConfig says which config an appliance obeys. It never shows the text, which
 // holds secrets.
 type HostConfig struct {
-	Source    string    `json:"source,omitempty"`
-	SHA256    string    `json:"sha256,omitempty" doc:"Of the file."`
-	Fault     string    `json:"fault,omitempty" doc:"What is wrong with the config that the host was last given."`
-	ConfirmBy time.Time `json:"confirm_by,omitzero" required:"false" doc:"The config is on trial, and is taken back then."`
-	Reverted  string    `json:"reverted,omitempty" doc:"Why the last config that was tried was taken back."`
+	Source      string    `json:"source,omitempty"`
+	SHA256      string    `json:"sha256,omitempty" doc:"Of the file."`
+	Fault       string    `json:"fault,omitempty" doc:"What is wrong with the config that the host was last given."`
+	ConfirmBy   time.Time `json:"confirm_by,omitzero" required:"false" doc:"The config is on trial, and is taken back then."`
+	Reverted    string    `json:"reverted,omitempty" doc:"Why the last config that was tried was taken back."`
+	Fingerprint string    `json:"fingerprint,omitempty" doc:"The SHA-256 of the public key of the certificate that the host serves, for clients to pin."`
+	Warnings    []string  `json:"warnings,omitempty" doc:"What a config that was migrated from an earlier release leaves open, and how to close it."`
 }
 
 // ApplyConfigRequest has an appliance try a config.

@@ -2,12 +2,15 @@ package main
 
 import (
 	"cmp"
+	"context"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"maps"
 	"net"
 	"net/url"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,6 +20,8 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/endpoint"
+	"github.com/kilnvm/kiln/internal/cache"
+	"github.com/kilnvm/kiln/internal/durable"
 )
 
 func newEnv() *cobra.Command {
@@ -25,7 +30,8 @@ func newEnv() *cobra.Command {
 		Use:   "env",
 		Short: "Print the variables that point the E2B SDKs at this node",
 		Long: `Print, as commands for a shell, the variables that point the E2B SDKs and CLI at
-this node. They hold the key that this command uses.`,
+this node. They hold the key that this command uses. With KILN_FINGERPRINT, the
+node's certificate is saved in Kiln's cache, since the SDKs cannot pin one.`,
 		Example: `  eval "$(kiln env)"
   KILN_API_KEY=$(kiln key create) kiln env >e2b.sh`,
 		Args: arity(0, 0),
@@ -41,6 +47,11 @@ this node. They hold the key that this command uses.`,
 			found, err := findNode()
 			if err != nil {
 				return err
+			}
+			if found.Fingerprints != "" {
+				if found.CAFile, err = savePinnedCertificate(cmd.Context(), c, found.URL); err != nil {
+					return err
+				}
 			}
 			variables, err := sdkVariables(found, n.Ports)
 			if err != nil {
@@ -60,6 +71,33 @@ this node. They hold the key that this command uses.`,
 	}
 	addJSONFlag(cmd.Flags(), &asJSON)
 	return cmd
+}
+
+// savePinnedCertificate returns a file by which a program that cannot pin trusts the node.
+func savePinnedCertificate(ctx context.Context, c *api.Client, nodeURL string) (file string, err error) {
+	certificate, err := c.Certificate(ctx)
+	if err != nil {
+		return "", err
+	}
+	address, err := url.Parse(nodeURL)
+	if err != nil {
+		return "", err
+	}
+	if err := certificate.VerifyHostname(address.Hostname()); err != nil {
+		return "", fmt.Errorf("the SDKs cannot pin a fingerprint, and would refuse the node: %w; put one of those in KILN_URL, or give the host a certificate of your own", err)
+	}
+	dir, err := cache.Dir()
+	if err != nil {
+		return "", err
+	}
+	if dir, err = filepath.Abs(filepath.Join(dir, "certificates")); err != nil {
+		return "", err
+	}
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return "", err
+	}
+	file = filepath.Join(dir, api.Fingerprint(certificate)+".pem")
+	return file, durable.WriteFile(file, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate.Raw}), 0o644)
 }
 
 // sdkVariables sets every address, since one that is left out leads to E2B's own service.

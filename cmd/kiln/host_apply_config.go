@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"strings"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
@@ -16,9 +17,9 @@ import (
 
 func newHostApplyConfig() *cobra.Command {
 	var (
-		request   api.ApplyConfigRequest
-		newURL    string
-		noConfirm bool
+		request                api.ApplyConfigRequest
+		newURL, newFingerprint string
+		noConfirm              bool
 	)
 	cmd := &cobra.Command{
 		Use:   "apply-config FILE",
@@ -26,8 +27,10 @@ func newHostApplyConfig() *cobra.Command {
 		Long: `Have the host try a config, and confirm it once it is applied. A config that is not
 confirmed in time is taken back, so one that cuts the host off does no lasting harm.
 
-If the config changes the host's address or adds TLS, give --new-url. If it changes
-the operator's key, set KILN_NEW_API_KEY.`,
+If the config changes the host's address, or goes from HTTP to HTTPS or back, give
+--new-url. If it changes the certificate's key, give --new-fingerprint, which may be
+empty for a certificate that an authority has signed. If it changes the operator's key,
+set KILN_NEW_API_KEY.`,
 		Example: "  kiln host apply-config rack1.toml\n  kiln host apply-config rack1.toml --new-url https://192.0.2.11:7070",
 		Args:    arity(1, 1),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
@@ -43,6 +46,9 @@ the operator's key, set KILN_NEW_API_KEY.`,
 				return err
 			}
 			next.URL, next.Key = cmp.Or(newURL, next.URL), cmp.Or(os.Getenv("KILN_NEW_API_KEY"), next.Key)
+			if cmd.Flags().Changed("new-fingerprint") || strings.HasPrefix(newURL, "http:") {
+				next.Fingerprints = newFingerprint
+			}
 			confirmer, err := next.Client()
 			if err != nil {
 				return err
@@ -62,6 +68,7 @@ the operator's key, set KILN_NEW_API_KEY.`,
 	flags := cmd.Flags()
 	flags.Var(secondsFlag{&request.ConfirmWithinSeconds}, "within", "how long the host waits for the confirmation (default 2m)")
 	flags.StringVar(&newURL, "new-url", "", "confirm at `URL`")
+	flags.StringVar(&newFingerprint, "new-fingerprint", "", "pin `FINGERPRINT` when confirming, in place of KILN_FINGERPRINT")
 	flags.BoolVar(&noConfirm, "no-confirm", false, "leave that to kiln host confirm-config")
 	return cmd
 }

@@ -31,18 +31,23 @@ func newHostStatus() *cobra.Command {
 			if !h.Config.ConfirmBy.IsZero() {
 				config += ", on trial until " + h.Config.ConfirmBy.Format(time.RFC3339)
 			}
-			return display.Table(cmd.OutOrStdout(), slices.DeleteFunc([][]string{
+			rows := [][]string{
 				{"Host", h.Hostname},
 				{"Addresses", strings.Join(h.Addresses, " ")},
 				{"Booted", display.When(h.BootedAt)},
 				{"Running", describeSlot(h.Running)},
 				{"Other", describeSlot(h.Other)},
 				{"Config", config},
+				{"Fingerprint", h.Config.Fingerprint},
 				{"Bad config", h.Config.Fault},
 				{"Reverted", h.Config.Reverted},
 				{"Not ready", h.NotReady},
 				{"Failed units", strings.Join(h.FailedUnits, " ")},
-			}, func(row []string) bool { return row[1] == "" }))
+			}
+			for _, warning := range h.Config.Warnings {
+				rows = append(rows, []string{"Warning", warning})
+			}
+			return display.Table(cmd.OutOrStdout(), slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" }))
 		}),
 	}
 	addJSONFlag(cmd.Flags(), &asJSON)

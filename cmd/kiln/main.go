@@ -31,7 +31,8 @@ func newRoot() *cobra.Command {
 		Short: "Run microVM sandboxes on your own servers",
 		Long: `Kiln runs microVM sandboxes on your own servers.
 
-Commands reach the node at KILN_URL with KILN_API_KEY, trusting KILN_CA_FILE too.
+Commands reach the node at KILN_URL with KILN_API_KEY, trusting KILN_CA_FILE too, or
+only the certificate that has KILN_FINGERPRINT.
 Without those they find this machine's node, in KILN_DATA_DIR or its usual folder.
 With KILN_TENANT, an operator acts as that tenant. With KILN_NODE, a command is for
 that one node of a fleet.`,

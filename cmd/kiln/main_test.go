@@ -29,6 +29,7 @@ func record(t *testing.T) *recorder {
 	t.Setenv("KILN_URL", server.URL)
 	t.Setenv("KILN_API_KEY", "key")
 	t.Setenv("KILN_CA_FILE", "")
+	t.Setenv("KILN_FINGERPRINT", "")
 	return r
 }
 

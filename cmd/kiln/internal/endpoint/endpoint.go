@@ -22,16 +22,21 @@ const defaultURL = "http://127.0.0.1:7070"
 var ErrNoNode = errors.New("found no node")
 
 // Endpoint is a node and the means to use it.
-type Endpoint struct{ URL, Key, CAFile string }
+type Endpoint struct {
+	URL, Key, CAFile string
+	// Fingerprints, between commas or spaces, are all that is trusted if there are any.
+	Fingerprints string
+}
 
-// Find reads KILN_URL, KILN_API_KEY and KILN_CA_FILE, and fills in the rest from
-// the first of dataDirs in which locate finds a node. A key from a data folder is
-// only ever paired with that folder's URL.
+// Find reads KILN_URL, KILN_API_KEY, KILN_CA_FILE and KILN_FINGERPRINT, and fills in
+// the rest from the first of dataDirs in which locate finds a node. A key from a data
+// folder is only ever paired with that folder's URL.
 func Find(getenv func(string) string, dataDirs []string, locate func(dataDir string) (url, key, caFile string, err error)) (Endpoint, error) {
 	given := Endpoint{
-		URL:    strings.TrimRight(strings.TrimSpace(getenv("KILN_URL")), "/"),
-		Key:    getenv("KILN_API_KEY"),
-		CAFile: getenv("KILN_CA_FILE"),
+		URL:          strings.TrimRight(strings.TrimSpace(getenv("KILN_URL")), "/"),
+		Key:          getenv("KILN_API_KEY"),
+		CAFile:       getenv("KILN_CA_FILE"),
+		Fingerprints: strings.TrimSpace(getenv("KILN_FINGERPRINT")),
 	}
 	if given.URL != "" && given.Key != "" {
 		return given, nil
@@ -43,7 +48,7 @@ func Find(getenv func(string) string, dataDirs []string, locate func(dataDir str
 			denied = fmt.Errorf("you may not read the node's key in %s; use sudo, or set KILN_URL and KILN_API_KEY", dir)
 		}
 		if err == nil && (given.URL == "" || given.URL == url) {
-			return Endpoint{URL: url, Key: cmp.Or(given.Key, key), CAFile: cmp.Or(given.CAFile, caFile)}, nil
+			return Endpoint{URL: url, Key: cmp.Or(given.Key, key), CAFile: cmp.Or(given.CAFile, caFile), Fingerprints: given.Fingerprints}, nil
 		}
 	}
 	switch {
@@ -59,7 +64,8 @@ func Find(getenv func(string) string, dataDirs []string, locate func(dataDir str
 		ErrNoNode, strings.Join(dataDirs, " or "))
 }
 
-// Client returns a client that trusts the CA file beside the system's authorities.
+// Client returns a client that trusts the fingerprints, or else the CA file beside the
+// system's authorities.
 func (e Endpoint) Client() (*api.Client, error) {
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	if e.CAFile != "" {
@@ -76,9 +82,13 @@ func (e Endpoint) Client() (*api.Client, error) {
 		}
 		transport.TLSClientConfig = &tls.Config{RootCAs: roots}
 	}
-	c, err := api.NewClient(e.URL, e.Key, api.WithHTTPClient(&http.Client{Transport: transport}))
+	options, variables := []api.Option{api.WithHTTPClient(&http.Client{Transport: transport})}, "KILN_URL and KILN_API_KEY"
+	for fingerprint := range strings.FieldsSeq(strings.ReplaceAll(e.Fingerprints, ",", " ")) {
+		options, variables = append(options, api.WithFingerprint(fingerprint)), "KILN_URL, KILN_API_KEY and KILN_FINGERPRINT"
+	}
+	c, err := api.NewClient(e.URL, e.Key, options...)
 	if err != nil {
-		return nil, fmt.Errorf("check KILN_URL and KILN_API_KEY: %w", err)
+		return nil, fmt.Errorf("check %s: %w", variables, err)
 	}
 	return c, nil
 }

@@ -28,11 +28,11 @@ func TestFind(t *testing.T) {
 		want           Endpoint
 		fails          string
 	}{
-		{dirs: "empty private node", want: Endpoint{local, "admin", "ca"}},
-		{url: "http://far", key: "mine", dirs: "node", want: Endpoint{"http://far", "mine", ""}},
-		{url: local + "/", dirs: "node", want: Endpoint{local, "admin", "ca"}},
-		{key: "mine", dirs: "node", want: Endpoint{local, "mine", "ca"}},
-		{key: "mine", dirs: "private", want: Endpoint{defaultURL, "mine", ""}},
+		{dirs: "empty private node", want: Endpoint{local, "admin", "ca", ""}},
+		{url: "http://far", key: "mine", dirs: "node", want: Endpoint{"http://far", "mine", "", ""}},
+		{url: local + "/", dirs: "node", want: Endpoint{local, "admin", "ca", ""}},
+		{key: "mine", dirs: "node", want: Endpoint{local, "mine", "ca", ""}},
+		{key: "mine", dirs: "private", want: Endpoint{defaultURL, "mine", "", ""}},
 		{url: "http://far", dirs: "node", fails: "KILN_API_KEY is not"},
 		{url: local + "0", dirs: "node", fails: "KILN_API_KEY is not"},
 		{dirs: "empty private", fails: "sudo"},
@@ -54,7 +54,7 @@ func TestCAFile(t *testing.T) {
 		t.Fatal(err)
 	}
 	for file, trusted := range map[string]bool{ca: true, "": false, os.DevNull: false, ca + "x": false} {
-		c, err := Endpoint{server.URL, "key", file}.Client()
+		c, err := Endpoint{URL: server.URL, Key: "key", CAFile: file}.Client()
 		if err == nil {
 			_, err = c.Node(t.Context())
 		}

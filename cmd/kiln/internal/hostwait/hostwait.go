@@ -3,6 +3,7 @@ package hostwait
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"time"
@@ -26,7 +27,8 @@ func Rebooted(ctx context.Context, c *api.Client, before *api.Host, say func(str
 	var said string
 	err = poll(ctx, rebootTimeout, func(ctx context.Context) (bool, error) {
 		if after, err = c.Host(ctx); err != nil {
-			return api.CodeOf(err) == api.CodeUnauthorized, err
+			_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+			return untrusted || api.CodeOf(err) == api.CodeUnauthorized, err
 		}
 		if after.BootID == before.BootID {
 			return false, errors.New("it has not rebooted")
