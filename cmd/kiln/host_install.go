@@ -31,6 +31,10 @@ the config, or else asks. A disk that holds data is refused unless you say so.`,
 				if installer.System.ESP[hostconfig.ESPFile], err = os.ReadFile(hostconfig.BootFile); err != nil {
 					return err
 				}
+				// A host that refused its config at its first boot could not be sent another.
+				if _, err := hostconfig.Parse("the config", installer.System.ESP[hostconfig.ESPFile], nil); err != nil {
+					return err
+				}
 				if installer.Disk == "" {
 					installer.Disk, installer.Wipe = config.Install.Disk, installer.Wipe || config.Install.Wipe
 				}

@@ -67,7 +67,7 @@ func (c *Config) checkAccess() error {
 			return fmt.Errorf("ssh_keys: entry %d is not one public key; paste the line from a file such as id_ed25519.pub", i+1)
 		}
 	}
-	if c.TLS != (TLS{}) {
+	if c.TLS.Certificate != "" || c.TLS.Key != "" {
 		if _, err := tls.X509KeyPair([]byte(c.TLS.Certificate), []byte(c.TLS.Key)); err != nil {
 			return fmt.Errorf(`tls.certificate and tls.key must be the PEM text of a pair, each between """ marks (%w)`, err)
 		}

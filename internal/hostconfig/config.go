@@ -4,6 +4,7 @@
 package hostconfig
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"os"
@@ -45,10 +46,12 @@ type Config struct {
 	Node map[string]any `toml:"node"`
 }
 
-// TLS holds PEM text.
+// TLS holds PEM text. The zero value asks for a certificate of the host's own making.
 type TLS struct {
 	Certificate string `toml:"certificate"`
 	Key         string `toml:"key"`
+	// PlainHTTP counts only without a certificate.
+	PlainHTTP bool `toml:"plain_http,omitempty"`
 }
 
 // A Rack is a checked file.
@@ -57,13 +60,14 @@ type Rack struct {
 	machines map[string]*Config // by serial number or MAC address, as canonical gives it
 }
 
-// Booted returns this machine's settings from BootFile.
+// Booted returns this machine's settings from BootFile. Parse may yet refuse that file
+// with ErrNoSecret.
 func Booted() (*Config, error) {
 	text, err := os.ReadFile(BootFile)
 	if err != nil {
 		return nil, err
 	}
-	rack, err := Parse(BootFile, text, nil)
+	rack, err := parse(BootFile, text, (*Config).check)
 	if err != nil {
 		return nil, err
 	}
@@ -73,6 +77,15 @@ func Booted() (*Config, error) {
 // Parse checks a file for every machine that it could serve. Errors begin with name.
 // checkNode, unless nil, judges the node's config that each machine would get.
 func Parse(name string, text []byte, checkNode func([]byte) error) (*Rack, error) {
+	return parse(name, text, func(c *Config) error {
+		if err := c.check(); err != nil {
+			return err
+		}
+		return cmp.Or(c.checkNodeFile(checkNode), c.checkStore())
+	})
+}
+
+func parse(name string, text []byte, check func(*Config) error) (*Rack, error) {
 	if len(text) > MaxSize {
 		return nil, fmt.Errorf("%s is larger than 1 MiB, so it is no host config", name)
 	}
@@ -91,13 +104,13 @@ func Parse(name string, text []byte, checkNode func([]byte) error) (*Rack, error
 	delete(common, "machines")
 
 	rack := &Rack{machines: map[string]*Config{}}
-	if rack.common, err = decode(common, checkNode); err != nil {
+	if rack.common, err = decode(common, check); err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	taken := map[string]string{}
 	for _, id := range slices.Sorted(maps.Keys(machines)) {
 		own, _ := machines[id].(map[string]any)
-		config, err := decode(merge(common, own), checkNode)
+		config, err := decode(merge(common, own), check)
 		if err != nil {
 			return nil, fmt.Errorf("%s: machines.%q: %w", name, id, err)
 		}
@@ -126,7 +139,7 @@ func checkShape(name string, text []byte) error {
 	return err
 }
 
-func decode(table map[string]any, checkNode func([]byte) error) (*Config, error) {
+func decode(table map[string]any, check func(*Config) error) (*Config, error) {
 	text, err := toml.Marshal(table)
 	if err != nil {
 		return nil, err
@@ -135,16 +148,21 @@ func decode(table map[string]any, checkNode func([]byte) error) (*Config, error)
 	if err := toml.Unmarshal(text, config); err != nil {
 		return nil, err
 	}
-	if err := config.check(); err != nil || checkNode == nil {
-		return config, err
+	return config, check(config)
+}
+
+func (c *Config) checkNodeFile(checkNode func([]byte) error) error {
+	if checkNode == nil {
+		return nil
 	}
-	if text, err = config.nodeFile(nil); err == nil {
+	text, err := c.nodeFile(nil)
+	if err == nil {
 		err = checkNode(text)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("[node]: %w", err)
+		return fmt.Errorf("[node]: %w", err)
 	}
-	return config, nil
+	return nil
 }
 
 // merge lays one table over another. Tables are merged, and all else is replaced.

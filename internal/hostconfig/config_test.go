@@ -43,7 +43,7 @@ node.cluster.zone = "a"
 hostname = "third"
 `
 
-func parse(t *testing.T, text string) *Rack {
+func mustParse(t *testing.T, text string) *Rack {
 	t.Helper()
 	r, err := Parse("host.toml", []byte(text), nil)
 	if err != nil {
@@ -53,7 +53,7 @@ func parse(t *testing.T, text string) *Rack {
 }
 
 func TestEachMachineGetsItsOwnSettingsOverTheRacks(t *testing.T) {
-	r := parse(t, rack)
+	r := mustParse(t, rack)
 	for _, test := range []struct {
 		machine   Machine
 		hostname  string
@@ -72,7 +72,7 @@ func TestEachMachineGetsItsOwnSettingsOverTheRacks(t *testing.T) {
 }
 
 func TestRender(t *testing.T) {
-	files, err := parse(t, rack).For(Machine{Serial: "CZ 001"}).Render([]byte("vmm = 'firecracker'\nstore = 'file:///s'"))
+	files, err := mustParse(t, rack).For(Machine{Serial: "CZ 001"}).Render([]byte("vmm = 'firecracker'\nstore = 'file:///s'"))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -115,21 +115,21 @@ func TestRender(t *testing.T) {
 		}
 	}
 
-	files, err = parse(t, key).For(Machine{}).Render(nil)
+	files, err = mustParse(t, key).For(Machine{}).Render(nil)
 	if err != nil || len(files) != 2 || !strings.Contains(files[NetworkDir+"/50-kiln-port.network"], "DHCP=yes") {
 		t.Errorf("the least config gives %q, %v", files, err)
 	}
 }
 
 func TestAsPeopleSaveIt(t *testing.T) {
-	want := parse(t, rack)
+	want := mustParse(t, rack)
 	for name, saved := range map[string]string{
 		"Windows":          "\ufeff" + strings.ReplaceAll(rack, "\n", "\r\n"),
 		"spaced":           "\n\n" + strings.ReplaceAll(rack, "\n", " \t\n\n  "),
 		"no final newline": strings.TrimSpace(rack),
 		"with its version": "version = 1\n" + rack,
 	} {
-		if got := parse(t, saved); !reflect.DeepEqual(got, want) {
+		if got := mustParse(t, saved); !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %+v", name, got.common)
 		}
 	}
@@ -158,6 +158,8 @@ func TestFaultsAreNamedAndSecretsAreNot(t *testing.T) {
 		key + "[node]\nVMM = 'qemu'":                                            "only Firecracker",
 		key + "[node]\nlisten = 'localhost:1'":                                  "not an IP address and a port",
 		key + "[node]\noperator_listen = '192.0.2.1:7070'":                      "has port 7070",
+		key + "[node]\nstore = 's3://b'":                                        "`unencrypted_store = true`",
+		key + "[machines.a.node]\nStore = ' S3://b'":                            `machines."a": an S3 store needs a secret`,
 		key + "[node]\nrefused = 1":                                             "[node]: the node refuses",
 		key + "[machines.a.node]\nrefused = 1":                                  `machines."a": [node]: the node refuses`,
 		key + "[network]\ninterfaces = [\"a\\nDHCP=no\"]":                       "neither a name",

@@ -38,7 +38,7 @@ func FuzzConfig(f *testing.F) {
 							t.Errorf("%s has the line %q", name, line)
 						}
 					}
-				case path.Dir(name) != FilesDir && path.Dir(name) != TLSDir && name != NodeFile && name != SSHKeysFile:
+				case path.Dir(name) != FilesDir && path.Dir(name) != path.Dir(KeyFile) && name != NodeFile && name != SSHKeysFile:
 					t.Errorf("it renders %q", name)
 				}
 			}

@@ -14,12 +14,13 @@ import (
 
 // Where the rest of what Render makes is read.
 const (
-	NodeFile    = "/run/kiln/node.toml"
-	FilesDir    = "/run/kiln/files"
-	TLSDir      = "/run/kiln/tls"
-	SSHKeysFile = "/run/kiln/authorized_keys"
-	SocketFile  = "/run/systemd/system/kiln.socket.d/listen.conf"
-	TimeFile    = "/run/systemd/timesyncd.conf.d/kiln.conf"
+	NodeFile        = "/run/kiln/node.toml"
+	FilesDir        = "/run/kiln/files"
+	CertificateFile = "/run/kiln/tls/certificate.pem"
+	KeyFile         = "/run/kiln/tls/key.pem"
+	SSHKeysFile     = "/run/kiln/authorized_keys"
+	SocketFile      = "/run/systemd/system/kiln.socket.d/listen.conf"
+	TimeFile        = "/run/systemd/timesyncd.conf.d/kiln.conf"
 )
 
 // defaultListen is also the address of the appliance's kiln.socket.
@@ -39,8 +40,8 @@ func (c *Config) Render(nodeDefaults []byte) (map[string]string, error) {
 	for name, content := range c.Files {
 		files[path.Join(FilesDir, name)] = content
 	}
-	if c.TLS != (TLS{}) {
-		files[TLSDir+"/certificate.pem"], files[TLSDir+"/key.pem"] = c.TLS.Certificate, c.TLS.Key
+	if c.TLS.Certificate != "" {
+		files[CertificateFile], files[KeyFile] = c.TLS.Certificate, c.TLS.Key
 	}
 	if len(c.SSHKeys) > 0 {
 		files[SSHKeysFile] = lines("", c.SSHKeys)
@@ -70,10 +71,32 @@ func (c *Config) nodeFile(defaults []byte) ([]byte, error) {
 	}
 	node := merge(merge(image, map[string]any{"listen": defaultListen}), c.Node)
 	node["appliance"], node["operator_key_sha256"] = true, strings.ToLower(c.OperatorKeySHA256)
-	if c.TLS != (TLS{}) {
-		node["tls"] = map[string]any{"certificate": TLSDir + "/certificate.pem", "key": TLSDir + "/key.pem"}
+	if c.TLS.Certificate != "" {
+		node["tls"] = map[string]any{"certificate": CertificateFile, "key": KeyFile}
+	} else if c.TLS.PlainHTTP {
+		node["tls"] = map[string]any{"plain_http": true}
 	}
 	return toml.Marshal(node)
+}
+
+// Names lists the static addresses, and the pattern of the names of sandboxes' ports.
+func (c *Config) Names() (names []string) {
+	for _, address := range c.Network.Addresses {
+		names = append(names, netip.MustParsePrefix(address).Addr().String())
+	}
+	if domain := strings.Trim(strings.ToLower(c.settings().Ingress.Domain), "*."); domain != "" {
+		names = append(names, "*."+domain)
+	}
+	return names
+}
+
+// OperatorPort is the port that takes operators' keys.
+func (c *Config) OperatorPort() uint16 {
+	sockets, _ := c.Sockets()
+	if operator, _ := c.Node["operator_listen"].(string); operator != "" {
+		return sockets[1].Port()
+	}
+	return sockets[0].Port()
 }
 
 // Sockets lists the addresses on which the node listens, the API's first.

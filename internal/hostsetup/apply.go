@@ -23,45 +23,93 @@ func (h *Host) Apply(ctx context.Context) error {
 		return err
 	}
 	current, err := h.saved()
-	if text := h.read(hostconfig.BootFile); text != "" && digest(text) != current.Boot && current.Format <= savedFormat {
-		current = saved{Format: savedFormat, Source: boot.Source, Text: text, Boot: digest(text)}
+	text := h.read(hostconfig.BootFile)
+	switch isNew := text != "" && digest(text) != current.Boot && current.Format <= savedFormat; {
+	case isNew && current.Migrated && err == nil && h.releaseOnTrial():
+		// Whoever drives the update must find the host as it was.
+		boot.Fault = boot.Source + " has changed, and waits for the next boot, since this one is an update's trial"
+	case isNew:
+		if _, fault := h.parse(boot.Source, text); fault != nil {
+			boot.Fault = fault.Error()
+			break
+		}
+		current = saved{Source: boot.Source, Config: text, Boot: digest(text)}
 		// A full disk is no reason to leave the host without its network.
-		if err = h.store(savedFile, current); err != nil {
+		if err = h.save(current); err != nil {
 			boot.Fault, err = fmt.Sprintf("cannot save the config: %v", err), nil
+		}
+	}
+	if err == nil {
+		if err := h.saveMigration(current); err != nil {
+			boot.Fault = cmp.Or(boot.Fault, fmt.Sprintf("cannot save the config: %v", err))
 		}
 	}
 	var config *hostconfig.Config
 	status := api.HostConfig{Fault: boot.Fault}
 	switch {
 	case err != nil:
-	case current.Text == "" && boot.Fault == "":
+	case current.Config == "" && boot.Fault == "":
 		err = errNoConfig
-	case current.Text != "":
-		config, err = h.parse("the saved config", current.Text)
+	case current.Config != "":
+		config, err = h.parse("the saved config", current.Config)
 	}
 	if err != nil {
 		status.Fault = err.Error()
 	}
 	if config != nil {
-		status.Source, status.SHA256 = current.Source, digest(current.Text)
+		status.Source, status.SHA256, status.Warnings = current.Source, digest(current.Config), h.warnings(current, config)
 	}
 	return h.enact(ctx, config, status, false)
 }
 
-// enact sets the host up for a config, which may be nil, and records status.
+// enact sets the host up for a config, which may be nil, and records status. With wait,
+// it fails if the node does not start.
 func (h *Host) enact(ctx context.Context, config *hostconfig.Config, status api.HostConfig, wait bool) error {
-	err := h.setUp(ctx, config, wait)
-	name := h.hostname(ctx, config)
-	if err = errors.Join(err, h.SetHostname(name)); err != nil {
+	err := h.setUpNetwork(ctx, config)
+	leased := config != nil && len(config.Network.Addresses) == 0
+	if leased && (config.Hostname == "" || config.TLS == hostconfig.TLS{}) {
+		h.awaitAddress(ctx) // the name or the certificate depends on the lease
+	}
+	name := h.hostname(config)
+	err = errors.Join(err, h.SetHostname(name))
+	if config != nil {
+		names := []string{name}
+		if leased {
+			names = append(names, leasedAddresses()...)
+		}
+		// Without its certificate the node refuses to start, and the rest is still worth having.
+		var noCertificate error
+		config, noCertificate = h.secured(*config, names...)
+		status.Fingerprint = fingerprint(config.TLS)
+		err = errors.Join(err, noCertificate, h.setUpServices(ctx, config, wait))
+	}
+	if err != nil {
 		status.Fault = cmp.Or(status.Fault, err.Error())
 	}
 	return errors.Join(err, h.store(statusFile, Status{Config: status, Hostname: name, URL: localURL(config)}))
 }
 
-// setUp writes a config's files, and restarts only what reads one that has changed.
-// With wait, it fails if the node does not start.
-func (h *Host) setUp(ctx context.Context, config *hostconfig.Config, wait bool) error {
-	files, err := h.render(config)
+// setUpNetwork restarts networkd if its files change. With no config the host gets DHCP.
+func (h *Host) setUpNetwork(ctx context.Context, config *hostconfig.Config) error {
+	var network hostconfig.Network
+	if config != nil {
+		network = config.Network
+	}
+	files := map[string]string{}
+	for name, content := range network.Files() {
+		files[path.Join(hostconfig.NetworkDir, name)] = content
+	}
+	changed, err := h.sync(files, []string{path.Join(hostconfig.NetworkDir, hostconfig.NetworkFiles)})
+	if !changed {
+		return err
+	}
+	// networkd neither changes nor removes the links that it has made.
+	return errors.Join(err, h.RemoveLink(hostconfig.VLANLink), h.RemoveLink(hostconfig.BondLink), h.systemctl(ctx, "restart", "systemd-networkd.service"))
+}
+
+// setUpServices writes a config's other files, and restarts only what reads one that has changed.
+func (h *Host) setUpServices(ctx context.Context, config *hostconfig.Config, wait bool) error {
+	files, err := config.Render([]byte(h.read(DefaultsFile)))
 	if err != nil {
 		return err
 	}
@@ -71,12 +119,6 @@ func (h *Host) setUp(ctx context.Context, config *hostconfig.Config, wait bool) 
 		changed, err := h.sync(files, patterns)
 		do(err)
 		return changed
-	}
-	if changed(path.Join(hostconfig.NetworkDir, hostconfig.NetworkFiles)) {
-		// networkd neither changes nor removes the links that it has made.
-		do(h.RemoveLink(hostconfig.VLANLink))
-		do(h.RemoveLink(hostconfig.BondLink))
-		do(h.systemctl(ctx, "restart", "systemd-networkd.service"))
 	}
 	if changed(hostconfig.TimeFile) {
 		do(h.systemctl(ctx, "--no-block", "try-restart", "systemd-timesyncd.service"))
@@ -99,7 +141,9 @@ func (h *Host) setUp(ctx context.Context, config *hostconfig.Config, wait bool) 
 	}
 	// At boot there is no node yet, and systemd starts it next.
 	first := h.read(hostconfig.NodeFile) == ""
-	if node := changed(hostconfig.NodeFile, hostconfig.FilesDir+"/*", hostconfig.TLSDir+"/*"); first && socket {
+	// The node reads its certificate at each handshake, so one for the same key needs no restart.
+	changed(hostconfig.CertificateFile)
+	if node := changed(hostconfig.NodeFile, hostconfig.FilesDir+"/*", hostconfig.KeyFile); first && socket {
 		do(h.systemctl(ctx, "--no-block", "restart", "kiln.socket"))
 	} else if !first && (node || socket) {
 		if err := h.systemctl(ctx, restart...); err != nil {
@@ -107,17 +151,6 @@ func (h *Host) setUp(ctx context.Context, config *hostconfig.Config, wait bool) 
 		}
 	}
 	return errors.Join(failures...)
-}
-
-func (h *Host) render(config *hostconfig.Config) (map[string]string, error) {
-	if config != nil {
-		return config.Render([]byte(h.read(DefaultsFile)))
-	}
-	files := map[string]string{}
-	for name, content := range (hostconfig.Network{}).Files() {
-		files[path.Join(hostconfig.NetworkDir, name)] = content
-	}
-	return files, nil
 }
 
 // sync makes the host's files that match the patterns be those of files that do.
@@ -146,13 +179,12 @@ func (h *Host) awaitAddress(ctx context.Context) {
 	_, _ = h.Run(ctx, "/usr/lib/systemd/systemd-networkd-wait-online", "--any", "--quiet", "--timeout=30")
 }
 
-func (h *Host) hostname(ctx context.Context, config *hostconfig.Config) string {
+func (h *Host) hostname(config *hostconfig.Config) string {
 	machine := hostconfig.Identify(h.Root)
 	if config != nil && config.Hostname != "" {
 		return machine.Expand(config.Hostname)
 	}
 	if config != nil && len(config.Network.Addresses) == 0 {
-		h.awaitAddress(ctx)
 		leases, _ := filepath.Glob(h.path("/run/systemd/netif/leases/*"))
 		for _, lease := range leases {
 			content, _ := os.ReadFile(lease)

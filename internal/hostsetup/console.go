@@ -74,12 +74,14 @@ func (h *Host) summary(ctx context.Context, client *http.Client) string {
 		{"Ports", strings.Join(machine.MACs, " ")},
 		{"Address", cmp.Or(strings.Join(Addresses(), " "), "none yet")},
 		{"Config", config.Source},
+		{"Fingerprint", config.Fingerprint},
+		{"Warning", strings.Join(config.Warnings, "; and ")},
 		{"Bad config", config.Fault},
 		{"Reverted", config.Reverted},
 		{"Health", h.health(ctx, client, status)},
 	} {
 		if row[1] != "" {
-			text += fmt.Sprintf("  %-11s %s\n", row[0]+":", strings.Map(printable, row[1]))
+			text += fmt.Sprintf("  %-12s %s\n", row[0]+":", strings.Map(printable, row[1]))
 		}
 	}
 	return text

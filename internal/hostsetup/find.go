@@ -43,6 +43,10 @@ func (h *Host) Find(ctx context.Context, credentials string, console io.Writer) 
 	if fault == nil {
 		_, fault = h.parse(source, text)
 	}
+	if errors.Is(fault, hostconfig.ErrNoSecret) {
+		// Release 1 took such a config. Only Apply can tell whether this host has migrated it.
+		fault = nil
+	}
 	if fault != nil {
 		fmt.Fprintln(console, "Bad config:", strings.Map(printable, fault.Error()))
 		return h.store(foundFile, found{source, fault.Error()})
@@ -75,7 +79,7 @@ func (h *Host) download(ctx context.Context, address string) (source, text strin
 		return "the kernel command line", "", errors.New(urlParameter + " on the kernel command line needs an http or https URL")
 	}
 	source = u.Scheme + "://" + u.Host + u.Path // the rest may hold a token
-	if err := h.setUp(ctx, nil, false); err != nil {
+	if err := h.setUpNetwork(ctx, nil); err != nil {
 		return source, "", err
 	}
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)

@@ -2,8 +2,8 @@
 // and applies it. Later it tries a new one, which it takes back unless the operator
 // can still reach the host to confirm it.
 //
-// All that it sets up is in /run, so a reboot also ends a trial. The one thing that
-// lasts is the confirmed config, on the data partition.
+// All that it sets up is in /run, so a reboot also ends a trial. What lasts, on the
+// data partition, is the confirmed config and the key of the host's own certificate.
 package hostsetup
 
 import (
@@ -105,25 +105,6 @@ type Status struct {
 // Status reads what the last change left. Before the first it is empty.
 func (h *Host) Status() (s Status, err error) {
 	err = h.load(statusFile, &s)
-	return s, err
-}
-
-const savedFormat = 1
-
-// saved is the confirmed config.
-type saved struct {
-	Format int    `json:"format"`
-	Source string `json:"source"`
-	Text   string `json:"text"`
-	// Boot is the digest of what the host found at boot when this was saved. If a
-	// later boot finds something else, that is the newer of the two.
-	Boot string `json:"boot"`
-}
-
-func (h *Host) saved() (s saved, err error) {
-	if err = h.load(savedFile, &s); err == nil && s.Format > savedFormat {
-		err = fmt.Errorf("%s has format %d, and this Kiln reads up to %d", savedFile, s.Format, savedFormat)
-	}
 	return s, err
 }
 

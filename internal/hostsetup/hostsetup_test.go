@@ -208,7 +208,7 @@ func TestAConfigIsKeptOnlyIfItIsConfirmed(t *testing.T) {
 	m.want(m.Confirm(t.Context(), cutOff, uptime.Now()).Error(), "nobody confirmed it in time")
 
 	m.nodeDies = true
-	m.try(named("no-node")+"[node]\nstore = 's3://absent'", func(string) { t.Error("a config that stops the node can be confirmed") })
+	m.try(named("no-node")+"[node]\nstore = 's3://absent'\nunencrypted_store = true", func(string) { t.Error("a config that stops the node can be confirmed") })
 	m.want(m.hostname+m.status().Config.Reverted, "first", "the node did not start: no such bucket")
 	m.nodeDies = false
 
@@ -217,7 +217,7 @@ func TestAConfigIsKeptOnlyIfItIsConfirmed(t *testing.T) {
 		m.check(m.Confirm(t.Context(), sha256, uptime.Now()))
 	})
 	m.want(m.hostname+m.asked, "second", "daemon-reload\nsystemctl restart kiln.service kiln.socket")
-	if status := m.boot(""); m.hostname != "second" || status.URL != "http://127.0.0.1:443" || status.Config.Reverted != "" {
+	if status := m.boot(""); m.hostname != "second" || status.URL != "https://127.0.0.1:443" || status.Config.Reverted != "" {
 		t.Errorf("after a reboot: %+v", status)
 	}
 

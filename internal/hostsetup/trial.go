@@ -33,7 +33,7 @@ func (h *Host) Propose(ctx context.Context, text string, within time.Duration) (
 		return "", api.Errorf(api.CodeInvalidRequest, "%v", err)
 	}
 	current, _ := h.saved()
-	if former, err := h.parse("", current.Text); err == nil && former.Data != config.Data {
+	if former, err := h.parse("", current.Config); err == nil && former.Data != config.Data {
 		return "", api.Errorf(api.CodeInvalidRequest, "[data] was settled at the host's first boot; keep it as it was, or install the host again")
 	}
 	h.proposing.Lock()
@@ -130,7 +130,7 @@ func (h *Host) Confirm(ctx context.Context, sha256 string, connected time.Durati
 		previous.Boot = digest(text)
 	}
 	if err == nil {
-		err = h.store(savedFile, saved{Format: savedFormat, Source: fromAPI, Text: p.Text, Boot: previous.Boot})
+		err = h.save(saved{Source: fromAPI, Config: p.Text, Boot: previous.Boot})
 	}
 	if err != nil {
 		return fmt.Errorf("save the config: %w", err)
@@ -155,13 +155,18 @@ func (h *Host) Revert(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	config, err := h.parse("the saved config", current.Text)
+	config, err := h.parse("the saved config", current.Config)
 	if err != nil {
 		return err
 	}
-	status := api.HostConfig{Source: current.Source, SHA256: digest(current.Text), Reverted: "nobody confirmed it in time"}
+	status := api.HostConfig{Source: current.Source, SHA256: digest(current.Config), Warnings: h.warnings(current, config), Reverted: "nobody confirmed it in time"}
 	if tried.Config.ConfirmBy.IsZero() {
 		status.Reverted = "it could not be applied: " + tried.Config.Fault
+	} else if former, err := h.secured(*config); err == nil && tried.Config.Fingerprint != "" && tried.Config.Fingerprint != fingerprint(former.TLS) {
+		status.Reverted += "; it served HTTPS with a new certificate, so confirm it with --new-url https://… --new-fingerprint " + tried.Config.Fingerprint
+		if former.TLS.Certificate == "" {
+			status.Reverted += ", or keep to plain HTTP with `plain_http = true` under [tls]"
+		}
 	}
 	return h.enact(ctx, config, status, false)
 }

@@ -31,7 +31,8 @@ func TestFirstBoot(t *testing.T) {
 	disk := newDisk(t, "", 32<<30)
 	write := exec.Command("sh", "-c", `zstd -dc "$0" | dd of="$1" bs=1M iflag=fullblock conv=notrunc,sparse`, im.file("kiln.raw.zst"), disk)
 	output(t, write)
-	m := boot(t, options{disks: []string{disk}, config: hostConfig(`hostname = "rack-1"`)})
+	m := boot(t, options{disks: []string{disk}, config: leastConfig(`hostname = "rack-1"`)})
+	m.pinFromConsole(t)
 	m.awaitBase(t)
 	m.runsFirecracker(t, "42", "python3", "-c", "print(6 * 7)")
 

@@ -50,11 +50,17 @@ func shelf() string { return cmp.Or(os.Getenv("KILN_TEST_IMAGES"), scratch) }
 // are signed with one key, unless the flags name another.
 func build(t *testing.T, version string, flags ...string) image {
 	t.Helper()
+	return buildFrom(t, binDir, version, flags...)
+}
+
+// buildFrom is build with the programs in the folder bin.
+func buildFrom(t *testing.T, bin, version string, flags ...string) image {
+	t.Helper()
 	wanted(t)
 	im := image{dir: filepath.Join(shelf(), "image-"+version)}
 	if _, err := os.Stat(im.file("SHA256SUMS")); err != nil {
 		start := time.Now()
-		output(t, buildCommand(t, im.dir, version, flags...))
+		output(t, buildCommand(t, bin, im.dir, version, flags...))
 		t.Logf("built %s in %.0f s", version, time.Since(start).Seconds())
 	}
 	described, err := os.ReadFile(im.file("release.json"))
@@ -62,8 +68,8 @@ func build(t *testing.T, version string, flags ...string) image {
 	return im
 }
 
-func buildCommand(t *testing.T, dir, version string, flags ...string) *exec.Cmd {
-	return exec.Command(filepath.Join(binDir, "kiln"), append([]string{
+func buildCommand(t *testing.T, bin, dir, version string, flags ...string) *exec.Cmd {
+	return exec.Command(filepath.Join(bin, "kiln"), append([]string{
 		"host", "build", "--output", dir, "--version", version,
 		"--signing-key", signingKey(t, "partner"), "--cmdline", emulatedArgs(t),
 	}, flags...)...)

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -40,6 +41,8 @@ type options struct {
 	tpm, secureBoot bool
 	// lean leaves out the units in spared. It does not work with ipxe.
 	lean bool
+	// summary keeps the console's summary on a lean machine.
+	summary bool
 	// qemu holds further arguments.
 	qemu []string
 }
@@ -49,6 +52,9 @@ type machine struct {
 	options
 	// client has the operator's key.
 	client *api.Client
+	// fingerprint is what client and kiln pin. Without one they speak plain HTTP.
+	fingerprint string
+	bin         string // the folder of the program that kiln runs
 
 	dir              string // the firmware's variables and the TPM's state
 	apiPort, sshPort int
@@ -63,7 +69,7 @@ type machine struct {
 func boot(t *testing.T, o options) *machine {
 	t.Helper()
 	wanted(t)
-	m := &machine{options: o, dir: tempDir(t), apiPort: freePort(t), sshPort: freePort(t)}
+	m := &machine{options: o, bin: binDir, dir: tempDir(t), apiPort: freePort(t), sshPort: freePort(t)}
 	m.log = filepath.Join(home, "logs", strings.ReplaceAll(t.Name(), "/", "-")+".log")
 	must(t, os.WriteFile(m.log, nil, 0o644))
 	output(t, exec.Command("cp", emulator(t)+"/share/OVMF/OVMF_VARS_4M.fd", m.dir+"/variables"))
@@ -83,7 +89,23 @@ func serving(t *testing.T, im image, config string) *machine {
 	return m
 }
 
-func (m *machine) url() string { return fmt.Sprint("http://127.0.0.1:", m.apiPort) }
+func (m *machine) url() string {
+	if m.fingerprint != "" {
+		return fmt.Sprint("https://127.0.0.1:", m.apiPort)
+	}
+	return fmt.Sprint("http://127.0.0.1:", m.apiPort)
+}
+
+// pinFromConsole waits for a fingerprint, and has the operator trust it from then on.
+func (m *machine) pinFromConsole(t *testing.T) {
+	t.Helper()
+	const shown = `Fingerprint: +([0-9a-f]{64})`
+	m.awaitConsole(t, shown)
+	m.fingerprint = regexp.MustCompile(shown).FindStringSubmatch(m.console())[1]
+	var err error
+	m.client, err = api.NewClient(m.url(), operatorKey, api.WithFingerprint(m.fingerprint))
+	must(t, err)
+}
 
 func freePort(t *testing.T) int {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
@@ -123,7 +145,8 @@ func (m *machine) arguments(t *testing.T, usr string) []string {
 	// A sound trial can outlast the usual limit on a busy machine.
 	args = append(args, credential("systemd.unit-dropin.kiln-trial-deadline.timer", "[Timer]\nOnStartupSec=\nOnStartupSec=1h\n")...)
 	if m.lean {
-		args = append(args, "-smbios", "type=11,value=io.systemd.stub.kernel-cmdline-extra=systemd.mask="+strings.Join(spared, " systemd.mask="))
+		masked := slices.DeleteFunc(slices.Clone(spared), func(unit string) bool { return m.summary && unit == "kiln-host-console.service" })
+		args = append(args, "-smbios", "type=11,value=io.systemd.stub.kernel-cmdline-extra=systemd.mask="+strings.Join(masked, " systemd.mask="))
 	}
 	if m.tpm {
 		args = append(args, startTPM(t, m.dir)...)

@@ -29,9 +29,13 @@ var (
 	}()
 )
 
-// hostConfig lets the operator in, and suits the node to a slow, small machine.
+// hostConfig is leastConfig with plain HTTP, which spares a test the wait for the console's
+// fingerprint. It ends in the table [tls].
+func hostConfig(more string) string { return leastConfig(more) + "[tls]\nplain_http = true\n" }
+
+// leastConfig lets the operator in, and suits the node to a slow, small machine.
 // more may have top-level keys, and then tables.
-func hostConfig(more string) string {
+func leastConfig(more string) string {
 	return fmt.Sprintf("operator_key_sha256 = \"%x\"\nssh_keys = [%q]\n%s\n[node.sandbox]\nmemory = \"256MiB\"\nstart_timeout = \"5m\"\n[node.pool]\nslots = 1\nbase_min = 0\nbase_max = 0\n",
 		sha256.Sum256([]byte(operatorKey)), strings.TrimSpace(string(ssh.MarshalAuthorizedKey(sshKey.PublicKey()))), more)
 }
@@ -40,8 +44,8 @@ func hostConfig(more string) string {
 func (m *machine) kiln(t *testing.T, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
 	defer cancel()
-	cmd := exec.CommandContext(ctx, filepath.Join(binDir, "kiln"), args...)
-	cmd.Env = append(os.Environ(), "KILN_URL="+m.url(), "KILN_API_KEY="+operatorKey)
+	cmd := exec.CommandContext(ctx, filepath.Join(m.bin, "kiln"), args...)
+	cmd.Env = append(os.Environ(), "KILN_URL="+m.url(), "KILN_API_KEY="+operatorKey, "KILN_FINGERPRINT="+m.fingerprint)
 	out, err := cmd.CombinedOutput()
 	return strings.TrimSpace(string(out)), err
 }

@@ -14,7 +14,7 @@ import (
 func TestTwoBuildsGiveOneRootHash(t *testing.T) {
 	wanted(t)
 	base := vmmtest.Busybox(t)
-	first := output(t, buildCommand(t, tempDir(t), "1", "--only", "bundle", "--base", base))
+	first := output(t, buildCommand(t, binDir, tempDir(t), "1", "--only", "bundle", "--base", base))
 
 	shared, err := cache.Dir()
 	must(t, err)

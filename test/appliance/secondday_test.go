@@ -75,7 +75,7 @@ func TestTheSecondDay(t *testing.T) {
 	hash := func(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }
 	m.skipConsole()
 	kept(strings.Replace(bonded, hash(operatorKey), hash(newKey), 1)+
-		fmt.Sprintf("[tls]\ncertificate = '''%s'''\nkey = '''%s'''\n", certificate, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der})), "--new-url", secure)
+		fmt.Sprintf("certificate = '''%s'''\nkey = '''%s'''\n", certificate, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der})), "--new-url", secure)
 	m.awaitConsole(t, "serving https")
 	for key, want := range map[string]api.Code{operatorKey: api.CodeUnauthorized, newKey: ""} {
 		c, err := api.NewClient(secure, key, api.WithHTTPClient(server.Client()))

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"strings"
 	"testing"
 	"time"
 
@@ -86,6 +87,17 @@ func packageLifeCycle(t *testing.T) {
 		}
 		w.survives(t, change.what)
 	}
+	// An upgrade that finds the socket open without TLS says what to add, and ends no sandbox.
+	const openSocket = "/etc/systemd/system/kiln.socket.d"
+	said := sh("mkdir " + openSocket + `; printf '[Socket]\nListenStream=\nListenStream=7070\n' >` + openSocket + `/open.conf
+		systemctl daemon-reload; systemctl restart kiln.socket kiln.service || true; dpkg -i ` + labPackages + "/kiln_1.1_amd64.deb")
+	if !strings.Contains(said, "plain_http = true") {
+		t.Errorf("the upgrade said: %s", said)
+	}
+	sh(`printf '[tls]\nplain_http = true\n' >>/etc/kiln/node.toml`)
+	w.survives(t, "a config that was refused")
+	sh("rm -r " + openSocket + "; systemctl daemon-reload; systemctl restart kiln.socket kiln.service")
+
 	// Only the watchdog ends a node that hangs.
 	sh(`mkdir /run/systemd/system/kiln.service.d; printf '[Service]\nWatchdogSec=20\nWatchdogSignal=KILL\n' >/run/systemd/system/kiln.service.d/short.conf
 		systemctl daemon-reload; systemctl restart kiln; rm -r /run/systemd/system/kiln.service.d; systemctl kill --kill-whom=main --signal=STOP kiln`)

@@ -3,6 +3,7 @@ package install
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -48,8 +49,6 @@ func TestPackersImageServes(t *testing.T) {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
 	check(t, l.Close())
-	c, err := api.NewClient("http://"+l.Addr().String(), operatorKey)
-	check(t, err)
 	machine := nestingQEMU(t, "-drive", "if=virtio,cache=unsafe,file="+dir+"/image/kiln.qcow2", "-drive", "if=virtio,format=raw,readonly=on,file="+dir+"/seed.iso",
 		"-netdev", "user,id=net,restrict=on,ipv6=off,hostfwd=tcp:"+l.Addr().String()+"-:7070", "-device", "virtio-net-pci,netdev=net,romfile=",
 		"-serial", "file:"+dir+"/console", "-monitor", "stdio", "-no-shutdown")
@@ -67,8 +66,15 @@ func TestPackersImageServes(t *testing.T) {
 			t.Logf("the console ends with:\n%s", text[max(0, len(text)-4000):])
 		}
 	}()
-	eventually(t, "the node", func(ctx context.Context) error {
-		_, err := c.Node(ctx)
+	var c *api.Client
+	eventually(t, "the node", func(ctx context.Context) (err error) {
+		shown := regexp.MustCompile(`Kiln's fingerprint is (\w{64})`).FindStringSubmatch(console())
+		if shown == nil {
+			return errors.New("the console shows no fingerprint")
+		}
+		if c, err = api.NewClient("https://"+l.Addr().String(), operatorKey, api.WithFingerprint(shown[1])); err == nil {
+			_, err = c.Node(ctx)
+		}
 		return err
 	})
 	w := newWitness(t, c, "firecracker")

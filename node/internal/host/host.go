@@ -65,6 +65,15 @@ func (a *Appliance) Trial() *api.Error {
 	return a.trial.Load()
 }
 
+// Warnings say what the host's config leaves open. a may be nil.
+func (a *Appliance) Warnings() []string {
+	if a == nil {
+		return nil
+	}
+	status, _ := a.Setup.Status()
+	return status.Config.Warnings
+}
+
 // Judge ends a trial, if there is one. If scratch succeeds the boot is good, and the
 // sandboxes may go on. Otherwise the host reboots into the release that it came from,
 // which finds its state as it left it.
@@ -86,6 +95,10 @@ func (a *Appliance) Judge(ctx context.Context, scratch func(context.Context) err
 	}
 	if err == nil {
 		a.Log.Info("this boot is good: a scratch sandbox has run")
+		// The next boot tries again, and until then the host does as it did.
+		if err := a.Setup.Migrate(ctx); err != nil {
+			a.Log.Error("cannot save the migrated config", "error", err)
+		}
 		a.trial.Store(nil)
 		a.Sandboxes.Hold(nil)
 		return true

@@ -1,0 +1,56 @@
+package hostconfig
+
+import (
+	"maps"
+	"strings"
+
+	"github.com/pelletier/go-toml/v2"
+)
+
+// Release 1 has neither tls.plain_http nor node.unencrypted_store, and refuses a config that
+// does. It serves plain HTTP unless it is given a certificate, and encrypts only in a fleet.
+
+// FromRelease1 returns a config that has a machine do what release 1 did with text, and
+// says so outright.
+func FromRelease1(name, text string, m Machine) (string, error) {
+	rack, err := parse(name, []byte(text), (*Config).check)
+	if err != nil {
+		return "", err
+	}
+	c := *rack.For(m)
+	c.TLS.PlainHTTP = c.TLS.Certificate == ""
+	if c.settings().loneOnS3() {
+		c.Node = merge(without(c.Node, "cluster", "secret_file"), map[string]any{"unencrypted_store": true})
+	}
+	migrated, err := toml.Marshal(c)
+	return string(migrated), err
+}
+
+// ForRelease1 returns a config with which release 1 boots, and keeps closed all that c
+// does. The host's own certificate must have been put in c.TLS.
+func (c Config) ForRelease1() (string, error) {
+	c.TLS.PlainHTTP = false
+	if s := c.settings(); s.loneOnS3() && s.Cluster.SecretFile != "" {
+		// A fleet of one, which no other host can reach.
+		c.Node = merge(without(c.Node, "cluster"), map[string]any{"cluster": map[string]any{"gossip": "127.0.0.1:0", "secret_file": s.Cluster.SecretFile}})
+	}
+	c.Node = without(c.Node, "unencrypted_store")
+	text, err := toml.Marshal(c)
+	return string(text), err
+}
+
+// without returns a copy of a table that lacks the key at path, in any case.
+func without(table map[string]any, path ...string) map[string]any {
+	copied := maps.Clone(table)
+	for key, value := range table {
+		if !strings.EqualFold(key, path[0]) {
+			continue
+		}
+		if len(path) == 1 {
+			delete(copied, key)
+		} else if inner, ok := value.(map[string]any); ok {
+			copied[key] = without(inner, path[1:]...)
+		}
+	}
+	return copied
+}
