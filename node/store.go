@@ -44,7 +44,7 @@ const storePatience = 5 * time.Second
 // openStore gives the node a store that is unavailable while it is absent or unfit. The
 // node starts without one that is down or absent.
 func (p *parts) openStore(ctx context.Context, config Config, log *slog.Logger) error {
-	history, err := readStoreHistory(p.db, config, log)
+	history, err := readStoreHistory(ctx, p.db, config, log)
 	if err != nil {
 		return err
 	}

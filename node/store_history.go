@@ -1,6 +1,7 @@
 package node
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -58,7 +59,7 @@ type storeHistory struct {
 	obstacle error      // what kept the start from moving to this store
 }
 
-func readStoreHistory(db *state.DB, config Config, log *slog.Logger) (*storeHistory, error) {
+func readStoreHistory(ctx context.Context, db *state.DB, config Config, log *slog.Logger) (*storeHistory, error) {
 	last, err := db.ReadCopy(lastStore)
 	if err != nil {
 		return nil, err
@@ -75,14 +76,14 @@ func readStoreHistory(db *state.DB, config Config, log *slog.Logger) (*storeHist
 	if config.hasPrivateStore() {
 		h.address = privateAddress
 	} else if !h.inFleet {
-		h.fromPrivate = h.idAt == privateAddress || h.id == "" && h.usedPrivateStore()
+		h.fromPrivate = h.idAt == privateAddress || h.id == "" && h.usedPrivateStore(ctx)
 	}
 	return h, nil
 }
 
 func (h *storeHistory) privateFolder() string { return filepath.Join(h.config.DataDir, "store") }
 
-func (h *storeHistory) usedPrivateStore() bool {
+func (h *storeHistory) usedPrivateStore(ctx context.Context) bool {
 	if _, err := os.Stat(h.privateFolder()); err != nil {
 		return false
 	}
@@ -90,7 +91,17 @@ func (h *storeHistory) usedPrivateStore() bool {
 	if err != nil {
 		return false
 	}
-	has, err := h.hasOurData(context.Background(), private)
+	// The folder stays when a node takes another store, but its secrets then grow stale.
+	copies, err := h.db.SealedCopies()
+	if err != nil {
+		return false
+	}
+	for key, ours := range copies {
+		if theirs, _, _ := private.Get(ctx, key); !bytes.Equal(ours, theirs) {
+			return false
+		}
+	}
+	has, err := h.hasOurData(ctx, private)
 	return has && err == nil
 }
 

@@ -158,6 +158,15 @@ func TestAStoreWhoseDiskIsUnmounted(t *testing.T) {
 	}
 }
 
+func TestAnOutdatedStoreInTheDataFolderIsNotTheFormerOne(t *testing.T) {
+	r := newStoreRig(t, "single")
+	private := filepath.Join(r.config.DataDir, "store")
+	r.ok(errors.Join(os.CopyFS(private, os.DirFS(r.disk)), os.WriteFile(private+"/tenants/acme/secrets/authority", []byte("older"), 0o600)))
+	r.unmount()
+	r.ok(r.start())
+	r.wantAbsent("mount its disk")
+}
+
 func TestAStoreAtAnotherAddress(t *testing.T) {
 	r := newStoreRig(t, "single")
 	r.ok(r.start())

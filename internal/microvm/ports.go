@@ -19,12 +19,8 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol/duplex"
 )
 
-var (
-	// ErrPortClosed means that nothing in the guest listens on a port.
-	ErrPortClosed = errors.New("nothing listens on the port")
-	// ErrOldAgent means that the guest's agent is from before protocol.DialRoute.
-	ErrOldAgent = errors.New("the guest agent is too old to reach ports")
-)
+// ErrPortClosed means that nothing in the guest listens on a port.
+var ErrPortClosed = errors.New("nothing listens on the port")
 
 // Ports leads to the TCP ports of one VM's workload, by way of its agent. It is safe
 // for concurrent use, and has no limits until Limit is called.
