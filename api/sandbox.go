@@ -28,7 +28,7 @@ type Durability string
 // The durabilities.
 const (
 	DurabilityLocal  Durability = "local"  // a power cut
-	DurabilityStored Durability = "stored" // also the loss of its node, if the store is elsewhere
+	DurabilityStored Durability = "stored" // also the loss of its host
 )
 
 // What happens when a sandbox's timeout passes.
@@ -62,12 +62,14 @@ type Sandbox struct {
 	Platform    Platform        `json:"platform"`
 	StartedFrom string          `json:"started_from" doc:"How its VM last started: pool, snapshot or boot."`
 	CreatedAt   time.Time       `json:"created_at"`
-	ExpiresAt   time.Time       `json:"expires_at,omitzero" doc:"When a running sandbox times out, or when any other is deleted."`
+	ExpiresAt   time.Time       `json:"expires_at,omitzero" doc:"When a running sandbox times out, or when any other is deleted if it has a retention."`
 	PausedAt    time.Time       `json:"paused_at,omitzero"`
 	DiskOnly    bool            `json:"disk_only,omitempty" doc:"It was paused without its memory."`
 	Durability  Durability      `json:"durability,omitempty" doc:"Of a paused sandbox: local or stored."`
 	Failure     *Failure        `json:"failure,omitempty"`
 	Recovered   *Recovery       `json:"recovered,omitempty" doc:"The latest time that it came back from a checkpoint by itself."`
+
+	EffectiveRetentionSeconds int64 `json:"effective_retention_seconds,omitempty" doc:"Its own retention, or else its tenant's, or else its node's. Zero means that it is kept until it is deleted."`
 
 	// Phases is the Server-Timing header of the create or resume that returned this value.
 	Phases string `json:"-"`
@@ -87,7 +89,7 @@ type Lifecycle struct {
 	IdleSeconds               int64  `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Pause after this long with no process or file call and no traffic to its ports. Zero means never."`
 	AutoResume                bool   `json:"auto_resume,omitempty" doc:"Such a call or traffic resumes it."`
 	CheckpointIntervalSeconds int64  `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Take rolling checkpoints while it runs. Zero means none."`
-	RetentionSeconds          int64  `json:"retention_seconds,omitempty" minimum:"-1" maximum:"315360000" doc:"Delete it once it has been paused or failed for this long. -1 means never. Zero leaves it to the tenant's setting, and then the node's, which by default keep it."`
+	RetentionSeconds          int64  `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"Delete it once it has been paused or failed for this long. -1 means never. Zero leaves it to the tenant's setting, and then the node's, which by default keep it."`
 	Recover                   bool   `json:"recover,omitempty" doc:"In a fleet: if its node dies, go on from its last stored checkpoint on another. It stands still while its node cannot reach the store. The checkpoint interval is then 60 by default."`
 }
 
@@ -157,7 +159,7 @@ type UpdateRequest struct {
 	IdleSeconds               *int64            `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000"`
 	AutoResume                *bool             `json:"auto_resume,omitempty"`
 	CheckpointIntervalSeconds *int64            `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000"`
-	RetentionSeconds          *int64            `json:"retention_seconds,omitempty" minimum:"-1" maximum:"315360000" doc:"Counts from the pause or the failure. -1 means never, and zero leaves it to the tenant and the node."`
+	RetentionSeconds          *int64            `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"For a paused or failed sandbox it counts from now. -1 means never, and zero leaves it to the tenant and the node."`
 }
 
 // ListOptions selects a page of sandboxes. Its fields are the query parameters
@@ -184,7 +186,7 @@ type SandboxList struct {
 // waits for the durability.
 type PauseRequest struct {
 	DiskOnly bool       `json:"disk_only,omitempty" doc:"Drop the memory, and with it the processes. The sandbox will resume by booting."`
-	Wait     Durability `json:"wait,omitempty" enum:"local,stored" doc:"The default is local, and in a fleet stored."`
+	Wait     Durability `json:"wait,omitempty" enum:"local,stored" doc:"The default is local, and in a fleet stored. A node whose store is in its data folder refuses stored."`
 }
 
 // ResumeRequest starts a paused sandbox, or with Boot a failed one. Resuming a
@@ -234,7 +236,7 @@ type CheckpointRef struct {
 // CheckpointRequest takes a checkpoint of a running or paused sandbox.
 type CheckpointRequest struct {
 	Name string     `json:"name,omitempty" doc:"Unique within the sandbox."`
-	Wait Durability `json:"wait,omitempty" enum:"local,stored" doc:"The default is local."`
+	Wait Durability `json:"wait,omitempty" enum:"local,stored" doc:"The default is local. A node whose store is in its data folder refuses stored."`
 }
 
 // CheckpointList lists checkpoints, oldest first.

@@ -27,6 +27,8 @@ type Tenant struct {
 	Used      Holdings    `json:"used"`
 	CreatedAt time.Time   `json:"created_at"`
 	Delay     string      `json:"delay,omitempty" doc:"Why its deletion has not finished yet."`
+
+	RetentionSeconds int64 `json:"retention_seconds,omitempty" doc:"How long its paused and failed sandboxes are kept, unless they have a retention of their own. -1 means for ever, and zero leaves it to the node."`
 }
 
 // Holdings is what a tenant has at one time: on its node, or in all of a fleet.
@@ -53,12 +55,16 @@ type TenantList struct {
 type CreateTenantRequest struct {
 	Name  string `json:"name"`
 	Quota Quota  `json:"quota,omitzero" required:"false"`
+
+	RetentionSeconds int64 `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"For its sandboxes that have none of their own. -1 means for ever, and zero leaves it to the node."`
 }
 
 // UpdateTenantRequest changes the fields that it sets.
 type UpdateTenantRequest struct {
 	Suspended *bool  `json:"suspended,omitempty"`
 	Quota     *Quota `json:"quota,omitempty" doc:"Replaces the whole quota. What the tenant already holds is not taken away."`
+
+	RetentionSeconds *int64 `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"It also holds for sandboxes that are already paused or failed. -1 means for ever, and zero leaves it to the node."`
 }
 
 // Scope is what a key may do.

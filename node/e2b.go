@@ -11,7 +11,7 @@ import (
 
 func (p *parts) newE2B(stopping context.Context, config Config, ports api.Ports, log *slog.Logger) *e2b.Server {
 	return e2b.New(e2b.Config{
-		Domain: ports.Domain, Retention: config.Sandbox.Retention.Duration, DefaultDisk: config.Sandbox.size().DiskBytes,
+		Domain: ports.Domain, DefaultDisk: config.Sandbox.size().DiskBytes,
 		Scratch: filepath.Join(config.DataDir, "builds"), AdmitWrite: p.gate.AdmitWrite, Stopping: stopping, Log: log,
 	})
 }

@@ -21,7 +21,7 @@ func FuzzConfig(f *testing.F) {
 			}
 			return
 		}
-		if s := c.Sandbox; s.CPUs < 1 || s.Memory < 1<<20 || s.Disk < 1<<20 || s.Retention.Duration <= 0 || c.Admission.MemoryReserve < 0 {
+		if s := c.Sandbox; s.CPUs < 1 || s.Memory < 1<<20 || s.Disk < 1<<20 || s.Retention.Duration < 0 || c.Admission.MemoryReserve < 0 {
 			t.Errorf("it accepts %+v and %+v", s, c.Admission)
 		}
 	})

@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"log/slog"
 	"path/filepath"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/clock"
 	"github.com/kilnvm/kiln/node/internal/machines"
 	"github.com/kilnvm/kiln/node/internal/pool"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
@@ -22,13 +24,13 @@ type SandboxConfig struct {
 	Memory              Bytes    `toml:"memory"`               // Of a template that states none.
 	Disk                Bytes    `toml:"disk"`                 // Of a template that states none.
 	StartTimeout        Duration `toml:"start_timeout"`        // For a boot or a restore.
-	Retention           Duration `toml:"retention"`            // How long a paused or failed sandbox is kept.
-	CheckpointRetention Duration `toml:"checkpoint_retention"` // How long rolling checkpoints are kept.
+	Retention           Duration `toml:"retention"`            // How long a paused or failed sandbox is kept, unless it or its tenant has a retention. Zero means until it is deleted.
+	CheckpointRetention Duration `toml:"checkpoint_retention"` // How long rolling checkpoints are kept. A sandbox's newest ten always stay.
 }
 
 var defaultSandbox = SandboxConfig{
 	CPUs: 1, Memory: 512 << 20, Disk: 8 << 30, StartTimeout: Duration{microvm.DefaultStartTimeout},
-	Retention: Duration{30 * day}, CheckpointRetention: Duration{7 * day},
+	CheckpointRetention: Duration{7 * day},
 }
 
 func (s SandboxConfig) size() api.Size {
@@ -36,8 +38,11 @@ func (s SandboxConfig) size() api.Size {
 }
 
 func (s SandboxConfig) check() error {
-	if min(s.StartTimeout.Duration, s.Retention.Duration, s.CheckpointRetention.Duration) <= 0 {
-		return errors.New("sandbox.start_timeout, sandbox.retention and sandbox.checkpoint_retention must be above zero")
+	if min(s.StartTimeout.Duration, s.CheckpointRetention.Duration) <= 0 {
+		return errors.New("sandbox.start_timeout and sandbox.checkpoint_retention must be above zero")
+	}
+	if r := s.Retention.Duration; r != 0 && r < time.Second {
+		return errors.New("sandbox.retention is at least a second; leave it out to keep sandboxes until they are deleted")
 	}
 	if err := catalog.CheckSize(s.size()); err != nil {
 		return fmt.Errorf("[sandbox]: %w", err)
@@ -56,6 +61,7 @@ func (p *parts) openSandboxes(ctx context.Context, u *undo.Stack, config Config,
 		Happened: p.metrics.Happened, OnHold: p.appliance.Trial(), Lease: p.holdLease(u, config.Cluster, log),
 		Machines: disks, Pools: pools, StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
 		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
+		Clock: clock.Open(filepath.Join(config.DataDir, "clock.json"), config.Now, clock.ThisHost, log), PrivateStore: config.hasPrivateStore(),
 	})
 	if err != nil {
 		return err

@@ -176,6 +176,7 @@ func addLifecycleFlags(flags *pflag.FlagSet, l *api.Lifecycle) {
 	flags.Var(secondsFlag{&l.IdleSeconds}, "idle", "pause it after this long with no command or file call; 0 is never")
 	flags.BoolVar(&l.AutoResume, "auto-resume", false, "let a command or file call resume it")
 	flags.Var(secondsFlag{&l.CheckpointIntervalSeconds}, "checkpoint-every", "take rolling checkpoints this often; 0 is never")
+	flags.Var(retentionFlag{&l.RetentionSeconds}, "retention", "delete it once it has been paused or failed this long; at first, as its tenant or node says, which by default keep it")
 }
 
 func addAccessFlags(flags *pflag.FlagSet, a *api.Access) {
@@ -185,7 +186,7 @@ func addAccessFlags(flags *pflag.FlagSet, a *api.Access) {
 }
 
 func addWaitFlag(flags *pflag.FlagSet, to *api.Durability) {
-	flags.Var(choice(to, api.DurabilityLocal, api.DurabilityStored), "wait", "return once it is on the node's disk, or in the store; the default is local, but for a pause in a fleet")
+	flags.Var(choice(to, api.DurabilityLocal, api.DurabilityStored), "wait", "return once it is on the node's disk, or in a store that outlives the host; the default is local, but for a pause in a fleet")
 }
 
 func addJSONFlag(flags *pflag.FlagSet, to *bool) {

@@ -37,10 +37,14 @@ func addQuotaFlags(flags *pflag.FlagSet, q *api.Quota) {
 	flags.Int64Var(&q.RequestsPerMinute, "requests-per-minute", 0, "the most API requests")
 }
 
+func addTenantRetentionFlag(flags *pflag.FlagSet, to *int64) {
+	flags.Var(retentionFlag{to}, "retention", "delete its sandboxes once they have been paused or failed this long, unless they have a retention of their own")
+}
+
 func newTenantCreate() *cobra.Command {
 	var (
-		quota  api.Quota
-		asJSON bool
+		request api.CreateTenantRequest
+		asJSON  bool
 	)
 	cmd := &cobra.Command{
 		Use:     "create NAME",
@@ -48,14 +52,16 @@ func newTenantCreate() *cobra.Command {
 		Example: "  kiln tenant create acme --running 50 --memory 64G\n  kiln key create --tenant acme",
 		Args:    arity(1, 1),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			t, err := c.AsTenant("").CreateTenant(cmd.Context(), api.CreateTenantRequest{Name: args[0], Quota: quota})
+			request.Name = args[0]
+			t, err := c.AsTenant("").CreateTenant(cmd.Context(), request)
 			if err != nil {
 				return err
 			}
 			return printResult(cmd, asJSON, t, t.Name)
 		}),
 	}
-	addQuotaFlags(cmd.Flags(), &quota)
+	addQuotaFlags(cmd.Flags(), &request.Quota)
+	addTenantRetentionFlag(cmd.Flags(), &request.RetentionSeconds)
 	addJSONFlag(cmd.Flags(), &asJSON)
 	return cmd
 }
@@ -119,15 +125,18 @@ func newTenantInspect() *cobra.Command {
 }
 
 func newTenantUpdate() *cobra.Command {
-	var given api.Quota
+	var (
+		given     api.Quota
+		retention int64
+	)
 	cmd := &cobra.Command{
 		Use:     "update NAME...",
-		Short:   "Change the quotas that are given, and keep the rest",
+		Short:   "Change the quotas or the retention that are given, and keep the rest",
 		Example: "  kiln tenant update acme --running 100 --stored 0",
 		Args:    arity(1, many),
 		PreRunE: func(cmd *cobra.Command, _ []string) error {
 			if cmd.Flags().NFlag() == 0 {
-				return usagef("give at least one quota to change")
+				return usagef("give at least one quota to change, or a retention")
 			}
 			return nil
 		},
@@ -141,11 +150,12 @@ func newTenantUpdate() *cobra.Command {
 					*field = *quotaFields(&given)[flag]
 				}
 			}
-			_, err = c.UpdateTenant(cmd.Context(), name, api.UpdateTenantRequest{Quota: &t.Quota})
+			_, err = c.UpdateTenant(cmd.Context(), name, api.UpdateTenantRequest{Quota: &t.Quota, RetentionSeconds: ifGiven(cmd.Flags(), "retention", retention)})
 			return err
 		}),
 	}
 	addQuotaFlags(cmd.Flags(), &given)
+	addTenantRetentionFlag(cmd.Flags(), &retention)
 	return cmd
 }
 

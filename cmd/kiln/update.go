@@ -19,7 +19,7 @@ func newUpdate() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "update ID",
 		Short:   "Change a sandbox's labels or life cycle",
-		Long:    "Change what the flags name, and nothing else. A new timeout counts from now.",
+		Long:    "Change what the flags name, and nothing else. A new timeout or retention counts from now.",
 		Example: "  kiln update $id --timeout 2h --on-timeout pause\n  kiln update $id --label stage=review --auto-resume=false",
 		Args:    arity(1, 1),
 		PreRunE: func(cmd *cobra.Command, _ []string) error {
@@ -37,6 +37,7 @@ func newUpdate() *cobra.Command {
 				IdleSeconds:               ifGiven(flags, "idle", lifecycle.IdleSeconds),
 				AutoResume:                ifGiven(flags, "auto-resume", lifecycle.AutoResume),
 				CheckpointIntervalSeconds: ifGiven(flags, "checkpoint-every", lifecycle.CheckpointIntervalSeconds),
+				RetentionSeconds:          ifGiven(flags, "retention", lifecycle.RetentionSeconds),
 			}
 			if len(set)+len(unset) > 0 {
 				sandbox, err := c.GetSandbox(cmd.Context(), args[0])

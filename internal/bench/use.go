@@ -64,6 +64,9 @@ func (s *session) pauses(ctx context.Context) error {
 	// A file that was just cloned is not in the page cache, until its upload has read it.
 	stored := func() error {
 		_, err := s.client.Pause(ctx, sandbox.ID, api.PauseRequest{Wait: api.DurabilityStored})
+		if api.CodeOf(err) == api.CodeInvalidRequest {
+			err = nil // the node has no store to upload to
+		}
 		return cmp.Or(err, s.settle(ctx))
 	}
 	steps := []func() error{cycle("resume-at-once", func() error { return nil }), cycle("resume-warm", stored)}

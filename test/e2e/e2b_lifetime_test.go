@@ -44,3 +44,20 @@ func TestE2BGivesNoDeadlineUnasked(t *testing.T) {
 	n.sdk(t, python("connect(ID)"))
 	wantTimeout("asking for no shorter one", 3000)
 }
+
+func TestE2BPausedRetention(t *testing.T) {
+	sdkFolder(t)
+	shared(t).sdk(t, `python -c 'import datetime, e2b
+box = e2b.Sandbox.create("busybox", timeout=3600, lifecycle={"on_timeout": "pause", "paused_retention": 7200}, request_timeout=900)
+try:
+    box.pause(request_timeout=900)
+    info = box.get_info()
+    assert (info.lifecycle["paused_retention"], info.expires_at - info.end_at) == (7200, datetime.timedelta(hours=2)), info
+    box.set_paused_retention(3_153_600_000)
+    assert box.get_info().expires_at.year > 2100
+    box.set_paused_retention(None)
+    info = box.get_info()
+    assert (info.lifecycle["paused_retention"], info.expires_at) == (None, None), info
+finally:
+    box.kill()'`)
+}

@@ -162,7 +162,7 @@ func TestFleetTakesInASingleNode(t *testing.T) {
 	must(f.a.SetSecret(t.Context(), "TOKEN", api.SecretRequest{Value: madeUpToken()}))(t)
 
 	single, inFleet := f.b, f.b.config
-	alone := strings.Replace(inFleet, f.storeConfig, "", 1)
+	alone := strings.Replace(inFleet, f.storeConfig, privateStore, 1)
 	single.config = alone
 	single.testNode.start(t)
 	single.publishBusybox(t)
@@ -170,7 +170,7 @@ func TestFleetTakesInASingleNode(t *testing.T) {
 	acme := single.customer(t, "acme", api.Quota{})
 	paused := acme.create(t, api.CreateRequest{})
 	paused.startKeeper("kept")
-	paused.pause(stored)
+	paused.pause(api.PauseRequest{})
 	single.stop(syscall.SIGTERM)
 
 	// This server says that it has made the writes whose conditions fail.

@@ -47,42 +47,51 @@ func (n *testNode) startHere(t *testing.T, now func() time.Time) {
 	n.Client = must(api.NewClient(n.url, n.key))(t)
 }
 
+// awaitChores returns once deadlines have been looked at since the clock last moved.
+func (n *testNode) awaitChores(t *testing.T) {
+	n.create(t, api.CreateRequest{Lifecycle: api.Lifecycle{TimeoutSeconds: 1}}).awaitGone()
+}
+
 func TestRetention(t *testing.T) {
 	testenv.Slow(t)
 	const day = 24 * time.Hour
 	n, advance := startInProcess(t)
 	b := n.create(t, api.CreateRequest{Lifecycle: api.Lifecycle{CheckpointIntervalSeconds: 3600}})
-	b.startKeeper("named")
-	b.checkpoint(api.CheckpointRequest{Name: "named"})
-	awaitCheckpoints := func(count int) (list []api.Checkpoint) {
-		eventually(t, func() error {
-			if list = must(n.ListCheckpoints(t.Context(), b.ID))(t); len(list) != count {
-				return fmt.Errorf("the checkpoints are %+v, want %d", list, count)
-			}
-			return nil
-		})
-		return list
-	}
-	b.sh(tellKeeper("rolling"))
+	b.startKeeper("rolling")
 	advance(time.Hour)
-	rolling := awaitCheckpoints(2)[1]
+	eventually(t, func() error {
+		if list := must(n.ListCheckpoints(t.Context(), b.ID))(t); len(list) != 1 {
+			return fmt.Errorf("the checkpoints are %+v, want one", list)
+		}
+		return nil
+	})
 	b.sh(tellKeeper("paused"))
-	paused := b.pause(api.PauseRequest{})
-	equal(t, "how long it is kept", paused.ExpiresAt.Sub(paused.PausedAt).Round(time.Hour), 30*day)
+	equal(t, "that it has a date", b.pause(api.PauseRequest{}).ExpiresAt.IsZero(), true)
+	exempt, brief := n.own(t, api.Sandbox{ID: n.cliCreate(t, "create", busybox, "--retention", "forever")[0]}), n.create(t, api.CreateRequest{})
+	exempt.pause(api.PauseRequest{})
+	brief.pause(api.PauseRequest{})
 
-	advance(7*day - time.Hour)
-	n.create(t, api.CreateRequest{Checkpoint: &api.CheckpointRef{Sandbox: b.ID, Checkpoint: rolling.ID}}).expect(askKeeper, "rolling")
-	advance(time.Hour + time.Minute)
-	equal(t, "the checkpoint that outlives a week", awaitCheckpoints(1)[0].Name, "named")
+	// By default nothing goes, not even a rolling checkpoint that is among the newest.
+	advance(400 * day)
+	n.awaitChores(t)
+	n.create(t, api.CreateRequest{Checkpoint: &api.CheckpointRef{Sandbox: b.ID, Checkpoint: api.LatestCheckpoint}}).expect(askKeeper, "rolling")
 	b.resume()
 	b.expect(askKeeper, "paused")
+	paused := b.pause(api.PauseRequest{})
 
-	// The thirty days start again with each pause.
-	b.pause(api.PauseRequest{})
-	advance(29 * day)
-	witness := n.create(t, api.CreateRequest{Lifecycle: api.Lifecycle{TimeoutSeconds: 1}})
-	witness.awaitGone() // so deadlines have been looked at since the clock moved
+	// A setting holds for what is already paused, and the most specific one wins.
+	n.cli(t, "update", brief.ID, "--retention", "2d")
+	n.cli(t, "tenant", "update", api.DefaultTenant, "--retention", "10d")
+	equal(t, "how long it is kept", b.get().ExpiresAt.Sub(paused.PausedAt), 10*day)
+	n.cli(t, "tenant", "update", api.DefaultTenant, "--retention", "30d")
+	equal(t, "how long it is listed as kept", must(n.ListSandboxes(t.Context(), api.ListOptions{IDPrefix: b.ID}))(t).Sandboxes[0].ExpiresAt.Sub(paused.PausedAt), 30*day)
+	advance(day)
+	n.awaitChores(t)
+	equal(t, "the state a day after it got two", brief.get().State, api.StatePaused)
+	advance(28 * day)
+	brief.awaitGone()
 	equal(t, "the state on the 29th day", b.get().State, api.StatePaused)
 	advance(day)
 	b.awaitGone()
+	equal(t, "the state of one that is kept for ever", exempt.get().State, api.StatePaused)
 }

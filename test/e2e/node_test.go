@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -77,8 +78,18 @@ func nodeIn(t testing.TB, dir, config string) *testNode {
 	if !strings.Contains(config, "[pool]") {
 		config += "[pool]\nslots = 1\nbase_min = 0\nbase_max = 0\n"
 	}
-	return &testNode{dir: dir, dataDir: filepath.Join(dir, "data"), config: config, bin: vmmtest.Binary(t, "kiln")}
+	n := &testNode{dir: dir, dataDir: filepath.Join(dir, "data"), config: config, bin: vmmtest.Binary(t, "kiln")}
+	if !namesStore.MatchString(config) {
+		n.store = filepath.Join(dir, "store")
+	}
+	return n
 }
+
+// privateStore begins the configuration of a node that has the default store, in its data
+// folder. A test's node that names no store gets a folder beside that, and so can upload.
+const privateStore = "store = ''\n"
+
+var namesStore = regexp.MustCompile(`(?m)^\s*store\s*=`)
 
 // startNode starts a node of the test's own, with the template "busybox".
 func startNode(t testing.TB, config string) *testNode {
@@ -172,10 +183,14 @@ func (n *testNode) tryStart(t testing.TB, env ...string) error {
 // settings keeps the guests of a node outside a test world from reaching anything, this
 // machine's DNS servers included.
 func (n *testNode) settings() string {
-	if strings.Contains(n.config, "[egress]") {
-		return n.config
+	config := n.config
+	if n.store != "" && !namesStore.MatchString(config) {
+		config = fmt.Sprintf("store = %q\n", "file://"+n.store) + config
 	}
-	return n.config + "\n[egress]\nallow = []\n"
+	if strings.Contains(config, "[egress]") {
+		return config
+	}
+	return config + "\n[egress]\nallow = []\n"
 }
 
 func (n *testNode) running() bool {

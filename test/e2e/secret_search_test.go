@@ -53,7 +53,7 @@ func (n *testNode) search(t testing.TB, texts ...string) map[string][]string {
 			from = to
 		}
 		var plain []byte
-		for rest := content; strings.HasPrefix(name, "data/store/"); rest = rest[1:] {
+		for rest := content; strings.HasPrefix(name, "store/"); rest = rest[1:] {
 			i := bytes.Index(rest, []byte("\x28\xb5\x2f\xfd"))
 			if i < 0 {
 				break

@@ -158,7 +158,7 @@ func TestSecretsInUse(t *testing.T) {
 		}
 		for _, want := range [][2]string{
 			{planted, "data/machines/*/disk.ext4"}, {planted, "data/snapshots/*/disk.ext4"}, {planted, "data/snapshots/*/[ms][et]*"},
-			{planted, "data/kiln.db"}, {planted, "data/store/tenants/default/owners/*"}, {compressible, "data/store/tenants/default/data/*"},
+			{planted, "data/kiln.db"}, {planted, "store/tenants/default/owners/*"}, {compressible, "store/tenants/default/data/*"},
 			{strings.ToLower(planted), "data/egress/*"}, {"node ready", "node.log"},
 		} {
 			if !slices.ContainsFunc(found[want[0]], func(name string) bool { return must(filepath.Match(want[1], name))(t) }) {

@@ -60,6 +60,7 @@ func TestUsageAndRetentionFollowTheClock(t *testing.T) {
 	n, advance := startInProcess(t)
 	n.publishBusybox(t)
 	c := n.customer(t, "acme", api.Quota{})
+	c.update(t, api.UpdateTenantRequest{RetentionSeconds: new(int64((30 * day).Seconds()))})
 	parent := c.create(t, api.CreateRequest{})
 	advance(2 * day)
 	child := parent.fork(1)[0]
@@ -84,11 +85,10 @@ func TestUsageAndRetentionFollowTheClock(t *testing.T) {
 	c.update(t, api.UpdateTenantRequest{Suspended: new(true)})
 	paused := c.seenByOperator(parent).await(api.StatePaused)
 	advance(40 * day)
-	awaitChores := func() { n.create(t, api.CreateRequest{Lifecycle: api.Lifecycle{TimeoutSeconds: 1}}).awaitGone() }
-	awaitChores()
+	n.awaitChores(t)
 	c.update(t, api.UpdateTenantRequest{Suspended: new(false)})
 	advance(29 * day)
-	awaitChores()
+	n.awaitChores(t)
 	equal(t, "the state 69 days on", parent.get().State, api.StatePaused)
 	resting := hourFrom(paused.PausedAt.Add(35 * day)).Total
 	near(t, "a paused sandbox's vCPU-seconds", resting.CPUSeconds, 0)

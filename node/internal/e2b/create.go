@@ -30,8 +30,6 @@ type newSandbox struct {
 	VolumeMounts           []any
 }
 
-var errRetention = unsupported("a retention of a sandbox's own", "the operator sets sandbox.retention for all")
-
 // create returns the handler for one generation of the route.
 func (s *Server) create(defaultTimeout int64) func(*call) (any, error) {
 	return func(c *call) (any, error) {
@@ -60,8 +58,6 @@ func (n newSandbox) translate(defaultTimeout int64) (r api.CreateRequest, err er
 		return r, errIAM
 	case len(n.VolumeMounts) > 0:
 		return r, errVolumes
-	case n.PausedRetentionSeconds != nil:
-		return r, errRetention
 	}
 	r.Template, r.Labels = toRef(cmp.Or(n.TemplateID, api.DefaultTemplate)), n.Metadata
 	if r.Size, err = toSize(n.CPUCount, n.MemoryMB); err != nil {
@@ -75,6 +71,12 @@ func (n newSandbox) translate(defaultTimeout int64) (r api.CreateRequest, err er
 	}
 	if r.Egress, r.HeaderRules, err = n.Network.translate(n.AllowInternetAccess); err != nil {
 		return r, err
+	}
+	// The SDKs allow the internet unless told otherwise, which is no wish to open a snapshot that was confined.
+	if r.Egress.Mode == api.EgressOpen && len(n.Network.AllowOut) == 0 {
+		if r.Egress.Mode = ""; len(r.Egress.Deny) == 0 {
+			r.Egress = nil
+		}
 	}
 	template, _ := splitRef(r.Template)
 	r.Env = map[string]string{"E2B_SANDBOX": "true", "E2B_TEMPLATE_ID": template, protocol.IDVariable: ""}
@@ -100,6 +102,11 @@ func (n newSandbox) lifecycle(defaultTimeout int64) (l api.Lifecycle, err error)
 	case n.AutoPause:
 		l.OnTimeout = api.OnTimeoutPause
 	}
+	if n.PausedRetentionSeconds != nil {
+		if l.RetentionSeconds, err = toRetention(n.PausedRetentionSeconds); err != nil {
+			return l, err
+		}
+	}
 	l.TimeoutSeconds, err = toTimeout(n.Timeout, defaultTimeout)
 	return l, err
 }
@@ -115,6 +122,18 @@ func toTimeout(asked *int64, absent int64) (int64, error) {
 		return 0, invalid("a timeout is at least one second")
 	}
 	return *asked, nil
+}
+
+// toRetention takes null for a sandbox that is never deleted unasked.
+func toRetention(asked json.RawMessage) (int64, error) {
+	var seconds *int64
+	if err := json.Unmarshal(asked, &seconds); err != nil || seconds != nil && *seconds <= 0 {
+		return 0, invalid("pausedRetentionSeconds is a whole number above zero, or null to keep the sandbox until it is killed")
+	}
+	if seconds == nil {
+		return api.KeepForever, nil
+	}
+	return *seconds, nil
 }
 
 func toSize(cpus int, memoryMB int64) (api.Size, error) {

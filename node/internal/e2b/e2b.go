@@ -26,8 +26,6 @@ const envdVersion = "0.6.13"
 type Config struct {
 	// Domain follows PORT-ID in a port's address.
 	Domain string
-	// Retention is how long a paused sandbox is kept.
-	Retention time.Duration
 	// DefaultDisk is the size of a template that asks for none.
 	DefaultDisk int64
 	// Scratch is a folder for uploads, which have no names in it.

@@ -1,6 +1,7 @@
 package e2b
 
 import (
+	"encoding/json"
 	"maps"
 	"math"
 	"net/http"
@@ -29,7 +30,7 @@ func (s *Server) sandboxRoutes() {
 	s.handle("POST /sandboxes/{id}/pause", http.StatusNoContent, pause)
 	s.handle("POST /sandboxes/{id}/fork", http.StatusCreated, s.fork)
 	s.handle("PUT /sandboxes/{id}/network", http.StatusNoContent, updateNetwork)
-	s.handle("PUT /sandboxes/{id}/paused-retention", http.StatusNoContent, func(*call) (any, error) { return nil, errRetention })
+	s.handle("PUT /sandboxes/{id}/paused-retention", http.StatusNoContent, setRetention)
 	s.handle("GET /sandboxes/{id}/metrics", http.StatusOK, metrics)
 	s.handle("GET /sandboxes/{id}/logs", http.StatusOK, logs)
 }
@@ -69,14 +70,20 @@ func (s *Server) summary(sandbox api.Sandbox) object {
 		"sandboxID": sandbox.ID, "templateID": sandbox.Template, "alias": sandbox.Template, "clientID": sandbox.Node,
 		"envdVersion": envdVersion, "domain": s.Domain, "state": stateOf(sandbox), "metadata": orEmpty(sandbox.Labels),
 		"cpuCount": sandbox.CPUs, "memoryMB": sandbox.MemoryBytes >> 20, "diskSizeMB": sandbox.DiskBytes >> 20, "volumeMounts": []any{},
-		"startedAt": sandbox.CreatedAt, "endAt": never, "expiresAt": nil, "pausedRetentionSeconds": int64(s.Retention.Seconds()),
+		"startedAt": sandbox.CreatedAt, "endAt": never, "expiresAt": nil, "pausedRetentionSeconds": nil,
+	}
+	if sandbox.EffectiveRetentionSeconds > 0 {
+		shown["pausedRetentionSeconds"] = sandbox.EffectiveRetentionSeconds
+	}
+	if sandbox.State == api.StatePaused {
+		shown["endAt"] = sandbox.PausedAt
 	}
 	switch {
 	case sandbox.ExpiresAt.IsZero():
 	case sandbox.State == api.StateRunning:
 		shown["endAt"] = sandbox.ExpiresAt
 	default:
-		shown["endAt"], shown["expiresAt"] = sandbox.ExpiresAt.Add(-s.Retention), sandbox.ExpiresAt
+		shown["expiresAt"] = sandbox.ExpiresAt
 	}
 	return shown
 }
@@ -89,7 +96,7 @@ func (s *Server) describe(c *call) (any, error) {
 	}
 	switch sandbox.State {
 	case api.StateFailed:
-		return nil, api.Errorf(api.CodeSandboxFailed, "the sandbox has failed: %s; it is kept until you kill it, and connecting without its memory boots its disk", sandbox.Failure.Reason)
+		return nil, api.Errorf(api.CodeSandboxFailed, "the sandbox has failed: %s; connect without its memory to boot its disk, or kill it", sandbox.Failure.Reason)
 	case api.StateUnavailable:
 		return nil, api.Errorf(api.CodeSandboxUnavailable, "the sandbox's node, %s, does not answer, so its state is not known; try again", sandbox.Node)
 	}
@@ -174,6 +181,18 @@ func setTimeout(c *call) (any, error) {
 		*asked.Timeout = 1 // at once, and not never
 	}
 	_, err = c.v1.UpdateSandbox(c.ctx, c.id(), api.UpdateRequest{TimeoutSeconds: asked.Timeout})
+	return nil, err
+}
+
+func setRetention(c *call) (any, error) {
+	asked, err := decode[struct{ PausedRetentionSeconds json.RawMessage }](c)
+	if err != nil {
+		return nil, err
+	}
+	retention, err := toRetention(asked.PausedRetentionSeconds)
+	if err == nil {
+		_, err = c.v1.UpdateSandbox(c.ctx, c.id(), api.UpdateRequest{RetentionSeconds: &retention})
+	}
 	return nil, err
 }
 

@@ -20,6 +20,9 @@ func (m *Manager) Checkpoint(ctx context.Context, tenant, id string, request api
 	if name := request.Name; name == api.LatestCheckpoint || name != "" && !checkpointName.MatchString(name) {
 		return api.Checkpoint{}, api.Errorf(api.CodeInvalidRequest, "%.80q cannot name a checkpoint; use up to 63 letters, digits, dots, dashes and underscores, other than %q", name, api.LatestCheckpoint)
 	}
+	if err := m.checkWait(request.Wait); err != nil {
+		return api.Checkpoint{}, err
+	}
 	checkpoint := state.Checkpoint{Name: request.Name}
 	sb, err := m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
 		asked := 0
@@ -79,7 +82,9 @@ func (m *Manager) Checkpoints(ctx context.Context, tenant, id string) ([]api.Che
 	}
 	list := []api.Checkpoint{}
 	for _, c := range record.Checkpoints {
-		list = append(list, c.View())
+		view := c.View()
+		view.Durability = m.durability(c.Snapshot)
+		list = append(list, view)
 	}
 	return list, nil
 }

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// tick is how often deadlines are looked at. They are wall-clock times, which
-	// timers would miss across a restart or a change of the clock.
+	// tick is how often deadlines are looked at. They are in the records, since timers
+	// would not outlast a restart.
 	tick = 250 * time.Millisecond
 	// restingPerTick gives each of 10,000 paused sandboxes a look every 25 s.
 	restingPerTick = 100
@@ -52,6 +52,7 @@ func (m *Manager) keepHouse() {
 		case <-m.life.Done():
 			return
 		}
+		m.Clock.Read() // so that a jump is dated closely
 		if m.Held() != nil {
 			continue
 		}
@@ -95,8 +96,8 @@ func (m *Manager) visit(sb *sandbox, uploads, records lock) bool {
 	if unknown && m.Now().Sub(record.CreatedAt).Abs() > settle {
 		m.start(sb, &sb.chores.store, func() error { return m.progress(m.life, sb, begin) })
 	}
-	behind := storeIsBehind(record)
-	if next := nextUpload(record); behind && (next == nil || m.Now().Sub(next.Taken) > settle) {
+	behind := m.storeIsBehind(record)
+	if next := m.nextUpload(record); behind && (next == nil || m.Now().Sub(next.Taken) > settle) {
 		if next == nil && m.inFleet() {
 			uploads = records // which wait for no snapshot
 		}
@@ -161,17 +162,18 @@ func (m *Manager) doDue(ctx context.Context, sb *sandbox) error {
 func (m *Manager) due(sb *sandbox) func(context.Context) error {
 	sb.mu.Lock()
 	defer sb.mu.Unlock()
-	record, now := sb.record, m.Now()
+	record, now := sb.record, m.Clock.Read()
 	if sb.moved.Load() || sb.moving.Load() != nil {
 		return nil
 	}
-	if do, overrides := m.dueForTenant(sb, record); overrides {
+	tenant := m.Tenants.Record(record.Tenant)
+	if do, overrides := m.dueForTenant(sb, record, tenant); overrides {
 		return do
 	}
 	running := record.State == api.StateRunning
-	expired := !record.ExpiresAt.IsZero() && !now.Before(record.ExpiresAt)
+	expired := deadlineOf(record, tenant, m.Retention).passed(now)
 	passed := func(since time.Time, limit int64) bool {
-		return running && limit > 0 && now.Sub(since) >= seconds(limit)
+		return running && limit > 0 && m.Now().Sub(since) >= seconds(limit)
 	}
 	switch {
 	case expired && running && (record.OnTimeout == api.OnTimeoutPause || record.OnTimeout == api.OnTimeoutPauseDisk):
@@ -189,11 +191,11 @@ func (m *Manager) due(sb *sandbox) func(context.Context) error {
 	case sb.calls == 0 && passed(sb.lastUse, record.IdleSeconds):
 		return func(ctx context.Context) error { return m.pauseIdle(ctx, sb) }
 	}
-	if doomed := thin(record.Checkpoints, now, m.CheckpointRetention); doomed != nil {
+	if doomed := thin(record, now.Since, m.CheckpointRetention); doomed != nil {
 		return func(context.Context) error { return m.deleteCheckpoints(sb, doomed, "thinned with age") }
 	}
 	// A recovery can use only what is stored, so a backlog would make it lose more.
-	if passed(sb.chores.lastRolling, record.CheckpointIntervalSeconds) && (!record.Recover || nextUpload(record) == nil) {
+	if passed(sb.chores.lastRolling, record.CheckpointIntervalSeconds) && (!record.Recover || m.nextUpload(record) == nil) {
 		return func(ctx context.Context) error {
 			err := m.checkpoint(ctx, sb, &state.Checkpoint{Rolling: true})
 			sb.mu.Lock()
@@ -202,7 +204,15 @@ func (m *Manager) due(sb *sandbox) func(context.Context) error {
 			return err
 		}
 	}
-	return nil
+	return m.clearDate(sb, record)
+}
+
+// clearDate returns the chore that puts state.Never in a record that has another date.
+func (m *Manager) clearDate(sb *sandbox, record *state.Sandbox) func(context.Context) error {
+	if !record.Stopped() || record.ExpiresAt.Equal(state.Never) {
+		return nil
+	}
+	return func(context.Context) error { return m.commit(sb, change{record: sb.get().Clone()}) }
 }
 
 // pauseIdle never breaks a call: once new ones are held back, it looks again.
@@ -248,6 +258,9 @@ func (m *Manager) keepStore() {
 // evict removes local copies of stored snapshots, least lately used first, until
 // the disk is no longer low.
 func (m *Manager) evict() {
+	if m.PrivateStore {
+		return
+	}
 	type cached struct {
 		id   string
 		used time.Time

@@ -29,7 +29,13 @@ func (m *Manager) commit(sb *sandbox, c change) error {
 	old, oldVM := sb.current()
 	next := c.record
 	next.Store.Version++
+	if next.Stopped() {
+		next.ExpiresAt = state.Never
+	}
 	dropped := drop(old, next)
+	if m.PrivateStore {
+		retireBase(&next.Store) // no upload will build on it
+	}
 	if err := m.save(old, c); err != nil {
 		return err
 	}
@@ -142,7 +148,7 @@ func (m *Manager) enter(record *state.Sandbox, s api.State) {
 	record.State, record.Failure, record.ExpiresAt = s, nil, time.Time{}
 	switch {
 	case s != api.StateRunning:
-		record.ExpiresAt = m.now().Add(m.Retention)
+		record.ExpiresAt = state.Never
 	case record.TimeoutSeconds > 0:
 		record.ExpiresAt = m.now().Add(seconds(record.TimeoutSeconds))
 	}

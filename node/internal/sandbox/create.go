@@ -75,11 +75,14 @@ func (m *Manager) origin(ctx context.Context, tenant string, request api.CreateR
 		return nil, source{}, nil, err
 	}
 	from, err := sourceOf(s, request.Boot)
-	if err != nil {
+	if err = cmp.Or(err, catalog.CheckEgress(t, request.Egress)); err != nil {
 		release()
 	}
 	return &state.Sandbox{
-		Sandbox:  api.Sandbox{Tenant: tenant, Template: t.Name, BuildID: t.BuildID, BakeID: t.Bake().ID, Size: t.Size, Secrets: t.Secrets},
+		Sandbox: api.Sandbox{
+			Tenant: tenant, Template: t.Name, BuildID: t.BuildID, BakeID: t.Bake().ID, Size: t.Size, Secrets: t.Secrets,
+			Access: api.Access{Egress: t.SandboxEgress},
+		},
 		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir},
 		Start:    t.Start, Kernel: t.Kernel,
 	}, from, release, err
@@ -134,7 +137,7 @@ func (m *Manager) spawn(ctx context.Context, u *undo.Stack, model *state.Sandbox
 	crashpoint.Reach(committed)
 	views := make([]api.Sandbox, count)
 	for i, record := range records {
-		views[i] = record.View()
+		views[i] = m.view(record)
 		m.add(record, vms[i])
 	}
 	phase.End(ctx, "commit")
@@ -166,7 +169,7 @@ func (m *Manager) once(ctx context.Context, tenant, key string, body any, create
 		case record.Request != request:
 			return nil, api.Errorf(api.CodeIdempotencyMismatch, "this idempotency key made the sandbox %s from a different request; use a new key", record.ID)
 		default:
-			views = append(views, record.View())
+			views = append(views, m.view(record))
 		}
 	}
 	if views != nil {

@@ -79,11 +79,11 @@ func (m *Manager) drain(ctx context.Context, sb *sandbox, move Mover) Drained {
 		err = comingBack(record.LostOn) // and would then run here
 	}
 	if record := sb.get(); err != nil || record.State != api.StateRunning && !pausedWithHost(record) {
-		return Drained{Sandbox: record.View(), Err: err}
+		return Drained{Sandbox: m.view(record), Err: err}
 	}
 	paused, to, err := m.handOver(ctx, sb, move)
 	if paused == nil {
-		return Drained{Sandbox: sb.get().View(), Err: err}
+		return Drained{Sandbox: m.view(sb.get()), Err: err}
 	}
 	if err != nil {
 		return m.takeBack(paused, err)
@@ -101,7 +101,7 @@ func (m *Manager) flush(ctx context.Context, sb *sandbox) error {
 		}
 	}
 	// Rolling checkpoints may come faster than they go, so the steps are counted.
-	for steps := len(sb.get().Snapshots()) + 2; steps > 0 && storeIsBehind(sb.get()); steps-- {
+	for steps := len(sb.get().Snapshots()) + 2; steps > 0 && m.storeIsBehind(sb.get()); steps-- {
 		if err := m.syncStore(ctx, sb); err != nil {
 			return err
 		}
@@ -133,7 +133,7 @@ func (m *Manager) handOver(ctx context.Context, sb *sandbox, move Mover) (paused
 	}
 	stored, err := m.awaitStored(ctx, sb, paused.Pause.ID, true)
 	if err == nil {
-		to, err = move(ctx, stored.View())
+		to, err = move(ctx, m.view(stored))
 	}
 	if err == nil {
 		_ = m.recheck(m.life, sb) // if this fails, the copy goes at its next use
@@ -164,7 +164,7 @@ func (m *Manager) takeBack(paused *state.Sandbox, cause error) Drained {
 			return m.carryOn(ctx, sb, nil)
 		})
 		if err == nil {
-			view := sb.get().View()
+			view := m.view(sb.get())
 			return Drained{Sandbox: view, Err: fmt.Errorf("the sandbox is %s on node %s as before, since it could not move: %w", view.State, view.Node, cause)}
 		}
 		if api.CodeOf(err) == api.CodeSandboxNotFound {
@@ -172,7 +172,7 @@ func (m *Manager) takeBack(paused *state.Sandbox, cause error) Drained {
 		}
 		if api.CodeOf(err) == api.CodeSandboxElsewhere {
 			if there, owner, err := m.read(ctx, paused.Tenant, paused.ID); err == nil && owner.State == ownedRunning && !there.Starting {
-				return Drained{Sandbox: there.Sandbox.View(), To: owner.Node}
+				return Drained{Sandbox: m.view(there.Sandbox), To: owner.Node}
 			}
 			if m.rest(2*tick) && ctx.Err() == nil {
 				continue
@@ -182,6 +182,6 @@ func (m *Manager) takeBack(paused *state.Sandbox, cause error) Drained {
 		if sb != nil && mayPass(err) {
 			fate = "the node keeps trying"
 		}
-		return Drained{Sandbox: paused.View(), Err: fmt.Errorf("the sandbox could not move (%s), nor go on here as yet, so it is paused; %s: %w", cause.Error(), fate, err)}
+		return Drained{Sandbox: m.view(paused), Err: fmt.Errorf("the sandbox could not move (%s), nor go on here as yet, so it is paused; %s: %w", cause.Error(), fate, err)}
 	}
 }

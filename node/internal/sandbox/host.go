@@ -52,7 +52,7 @@ func (m *Manager) storeRecoverable(ctx context.Context) {
 	var group errgroup.Group
 	group.SetLimit(runtime.NumCPU())
 	for _, sb := range m.all() {
-		if record := sb.get(); record.Recover && record.Pause != nil {
+		if record := sb.get(); record.Recover && record.Pause != nil && !m.PrivateStore {
 			group.Go(func() error {
 				_, err := m.awaitStored(ctx, sb, record.Pause.ID, true)
 				return unlessGone(err)

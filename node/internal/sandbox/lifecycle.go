@@ -66,7 +66,7 @@ func (m *Manager) pause(ctx context.Context, sb *sandbox, diskOnly bool, reason 
 		}
 		// The node's own pause becomes the caller's, and so lasts.
 		next := record.Clone()
-		next.Pause.WithHost, next.Pause.Stored = false, false
+		next.Pause.WithHost, next.Pause.Stored, next.RetainedFrom = false, false, m.now()
 		return m.commit(sb, change{record: next})
 	case api.StateFailed:
 		return notRunning(record)
@@ -188,7 +188,7 @@ func (m *Manager) Rollback(ctx context.Context, tenant, id string, request api.R
 		events := []api.Event{{Type: api.EventRolledBack, Checkpoint: c.ID}}
 		amend := func(next *state.Sandbox) { undoAfter(next, c.ID) }
 		err = m.relaunch(ctx, sb, from, crashpoint.RollbackStarted, change{amend: amend, events: events, committed: crashpoint.RollbackCommitted})
-		view = sb.get().View()
+		view = m.view(sb.get())
 		return err
 	})
 	return view, err

@@ -58,7 +58,7 @@ func (m *Manager) Locate(ctx context.Context, tenant, id string) (Whereabouts, e
 		sb, err = m.local(tenant, id)
 	}
 	if err == nil {
-		return Whereabouts{Here, m.DB.NodeID, sb.get().View()}, nil
+		return Whereabouts{Here, m.DB.NodeID, m.view(sb.get())}, nil
 	} else if !errors.Is(err, errNotHere) {
 		return Whereabouts{}, err
 	}
@@ -66,7 +66,7 @@ func (m *Manager) Locate(ctx context.Context, tenant, id string) (Whereabouts, e
 	if err != nil {
 		return Whereabouts{}, err
 	}
-	w := Whereabouts{Elsewhere, owner.Node, m.fromAfar(record, owner).View()}
+	w := Whereabouts{Elsewhere, owner.Node, m.view(m.fromAfar(record, owner))}
 	if owner.State == ownedPaused {
 		w.Place = Stored
 	} else if m.isOrphan(owner) {
@@ -123,7 +123,7 @@ func (m *Manager) ListAbsent(ctx context.Context, tenant, node string, options a
 		return nil, err
 	}
 	slices.SortFunc(records, func(a, b *state.Sandbox) int { return cmp.Compare(a.Sequence, b.Sequence) })
-	return state.PageOf(records, options), nil
+	return m.DB.PageOf(records, options), nil
 }
 
 // TenantOf returns the tenant of any sandbox that the store knows, for a request that

@@ -16,6 +16,7 @@ import (
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/clock"
 	"github.com/kilnvm/kiln/node/internal/egress"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/library"
@@ -44,9 +45,13 @@ type Config struct {
 	// Machines has the disks of each running or failed sandbox.
 	Machines *machines.Store
 	Pools    *pool.Set
-	// Retention is how long a sandbox is kept once it is paused or has failed.
+	// PrivateStore means that the store shares the data folder's fate. Nothing is then
+	// uploaded, evicted or called stored, though what the store holds can be fetched.
+	PrivateStore bool
+	// Retention is how long a sandbox is kept once it is paused or has failed, unless it or
+	// its tenant says otherwise. Zero means for ever.
 	Retention time.Duration
-	// CheckpointRetention is how long rolling checkpoints are kept.
+	// CheckpointRetention is how long rolling checkpoints are kept, but for the newest.
 	CheckpointRetention time.Duration
 	// StartTimeout bounds a boot or a restore.
 	StartTimeout time.Duration
@@ -56,8 +61,9 @@ type Config struct {
 	OnHold *api.Error
 	// Happened hears the type of each event.
 	Happened func(eventType string)
-	// Now is the clock for timeouts and retention.
-	Now func() time.Time
+	// Now tells the time, and Clock how much of it has passed.
+	Now   func() time.Time
+	Clock *clock.Clock
 }
 
 // Manager holds a node's sandboxes. It is safe for concurrent use.
@@ -268,7 +274,7 @@ func (m *Manager) Get(ctx context.Context, tenant, id string) (api.Sandbox, erro
 	if err != nil {
 		return api.Sandbox{}, err
 	}
-	return record.View(), nil
+	return m.view(record), nil
 }
 
 // Console returns what a running sandbox has lately printed on its console, or the

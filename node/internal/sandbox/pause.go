@@ -12,6 +12,9 @@ import (
 // Pause returns once the sandbox is on disk and its VM is gone, or with
 // api.DurabilityStored once the store has it too. In a fleet that is the default.
 func (m *Manager) Pause(ctx context.Context, tenant, id string, request api.PauseRequest) (api.Sandbox, error) {
+	if err := m.checkWait(request.Wait); err != nil {
+		return api.Sandbox{}, err
+	}
 	var paused *state.Sandbox
 	sb, err := m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
 		err := m.pause(ctx, sb, request.DiskOnly, "")
@@ -24,7 +27,7 @@ func (m *Manager) Pause(ctx context.Context, tenant, id string, request api.Paus
 	if err != nil {
 		return api.Sandbox{}, err
 	}
-	return paused.View(), nil
+	return m.view(paused), nil
 }
 
 func (sb *sandbox) setPausing(pausing bool) {
@@ -42,7 +45,7 @@ func (m *Manager) Resume(ctx context.Context, tenant, id string, request api.Res
 	}
 	_, err = m.operate(ctx, tenant, id, func(life context.Context, sb *sandbox) error {
 		err := m.resume(phase.Carry(life, ctx), sb, request.Boot, "")
-		view = sb.get().View()
+		view = m.view(sb.get())
 		return err
 	})
 	return view, err

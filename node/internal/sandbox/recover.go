@@ -20,6 +20,7 @@ func Open(ctx context.Context, config Config) (*Manager, error) {
 	m := &Manager{Config: config, fleet: newFleet(), sandboxes: map[string]*sandbox{}, byRequest: map[string][]*sandbox{}, stirred: map[*sandbox]bool{}}
 	m.life, m.end = context.WithCancel(context.Background())
 	m.Hold(config.OnHold)
+	m.DB.View = m.view
 	records, err := m.DB.Sandboxes()
 	if err != nil {
 		return nil, err

@@ -114,5 +114,5 @@ func (m *Manager) Wake(ctx context.Context, tenant, id string) (api.Sandbox, err
 		return api.Sandbox{}, err
 	}
 	defer session.Close()
-	return session.sandbox.get().View(), nil
+	return m.view(session.sandbox.get()), nil
 }

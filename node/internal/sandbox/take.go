@@ -58,7 +58,8 @@ func (m *Manager) take(ctx context.Context, tenant, id string, allowed vet) (*sa
 		}
 		return nil, err
 	}
-	record.Node, record.Sequence = m.DB.NodeID, 0
+	// Its former node may have had another retention, and another clock.
+	record.Node, record.Sequence, record.RetainedFrom = m.DB.NodeID, 0, m.now()
 	record.Store.Moves, record.Store.Offered, record.Store.Published = owner.Epoch-1, owner.State == ownedPaused, record.Store.Version
 	if m.inFleet() {
 		record.Store.Version++ // the store's copy has the former node's sequence number

@@ -12,24 +12,15 @@ import (
 
 // dueForTenant returns what its tenant's standing asks of a sandbox, if anything,
 // and whether that takes the place of the sandbox's own deadlines.
-func (m *Manager) dueForTenant(sb *sandbox, record *state.Sandbox) (do func(context.Context) error, overrides bool) {
-	tenant := m.Tenants.Record(record.Tenant)
-	// Retention starts afresh after a suspension, which may have outlasted it.
-	renewed := tenant.ReinstatedAt.Add(m.Retention)
-	switch running := record.State == api.StateRunning; {
-	case record.State == state.Deleted:
-	case tenant.Suspended && running:
+func (m *Manager) dueForTenant(sb *sandbox, record *state.Sandbox, tenant state.Tenant) (do func(context.Context) error, overrides bool) {
+	switch {
+	case !tenant.Suspended || record.State == state.Deleted:
+		return nil, false
+	case record.State == api.StateRunning:
 		return func(ctx context.Context) error { return m.pause(ctx, sb, false, "its tenant is suspended") }, true
-	case tenant.Suspended:
-		return nil, true
-	case !running && record.ExpiresAt.Before(renewed):
-		return func(context.Context) error {
-			next := sb.get().Clone()
-			next.ExpiresAt = renewed
-			return m.commit(sb, change{record: next, events: event(api.EventUpdated, "its tenant was reinstated")})
-		}, true
+	default:
+		return m.clearDate(sb, record), true
 	}
-	return nil, false
 }
 
 // CountOf tallies one tenant's sandboxes by state.

@@ -6,7 +6,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
-// keptWhole is how many of the newest rolling checkpoints are never thinned.
+// keptWhole is how many of the newest rolling checkpoints are never thinned, however old.
 const keptWhole = 10
 
 // spacing is how far apart the older ones are kept.
@@ -23,9 +23,9 @@ func spacing(age time.Duration) time.Duration {
 
 // thin picks the rolling checkpoints to delete. Of each period it keeps the first.
 // Periods are aligned to the clock and nest, so a choice made today never removes
-// what tomorrow's would keep.
-func thin(checkpoints []state.Checkpoint, now time.Time, retention time.Duration) (doomed []string) {
-	newer := 0
+// what tomorrow's would keep. The one that a recovery would use stays too.
+func thin(record *state.Sandbox, since func(time.Time) time.Duration, retention time.Duration) (doomed []string) {
+	checkpoints, spared, newer := record.Checkpoints, recoveryPoint(record), 0
 	for _, c := range checkpoints {
 		if c.Rolling {
 			newer++
@@ -37,9 +37,10 @@ func thin(checkpoints []state.Checkpoint, now time.Time, retention time.Duration
 			continue
 		}
 		newer--
-		age := now.Sub(c.Taken)
+		age := since(c.Taken)
 		period := spacing(age)
-		if age > retention || newer >= keptWhole && c.Taken.Truncate(period).Equal(lastKept.Truncate(period)) {
+		needless := age > retention || c.Taken.Truncate(period).Equal(lastKept.Truncate(period))
+		if needless && newer >= keptWhole && (spared == nil || c.ID != spared.ID) {
 			doomed = append(doomed, c.ID)
 		} else {
 			lastKept = c.Taken

@@ -18,7 +18,7 @@ func TestThinning(t *testing.T) {
 		for now.Sub(start) < 9*24*time.Hour {
 			now = now.Add(interval)
 			kept = append(kept, state.Checkpoint{Rolling: true, Snapshot: state.Snapshot{ID: fmt.Sprint(now), Taken: now}})
-			doomed := thin(kept, now, week)
+			doomed := thin(&state.Sandbox{Checkpoints: kept}, now.Sub, week)
 			kept = slices.DeleteFunc(kept, func(c state.Checkpoint) bool { return slices.Contains(doomed, c.ID) })
 			if len(kept) > 50 {
 				t.Fatalf("every %v: %d checkpoints are kept", interval, len(kept))
@@ -37,5 +37,16 @@ func TestThinning(t *testing.T) {
 				t.Errorf("every %v: a gap of %v follows the checkpoint that is %v old", interval, gap, now.Sub(c.Taken))
 			}
 		}
+	}
+}
+
+func TestTheNewestCheckpointsStayHoweverOld(t *testing.T) {
+	record := &state.Sandbox{}
+	for i := range keptWhole + 3 {
+		// It was rolled back to the second.
+		record.Checkpoints = append(record.Checkpoints, state.Checkpoint{Rolling: true, Undone: i > 1, Snapshot: state.Snapshot{ID: fmt.Sprint(i)}})
+	}
+	if doomed := thin(record, func(time.Time) time.Duration { return 1000 * time.Hour }, time.Hour); !slices.Equal(doomed, []string{"0", "2"}) {
+		t.Errorf("%q are thinned out", doomed)
 	}
 }

@@ -25,7 +25,9 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 		set(&next.OnTimeout, request.OnTimeout)
 		set(&next.IdleSeconds, request.IdleSeconds)
 		set(&next.AutoResume, request.AutoResume)
-		set(&next.RetentionSeconds, request.RetentionSeconds)
+		if request.RetentionSeconds != nil {
+			next.RetentionSeconds, next.RetainedFrom = *request.RetentionSeconds, m.now()
+		}
 		set(&next.CheckpointIntervalSeconds, request.CheckpointIntervalSeconds)
 		if next.Recover && next.CheckpointIntervalSeconds == 0 {
 			return api.Errorf(api.CodeInvalidRequest, "the sandbox recovers from its rolling checkpoints, so their interval cannot be zero")
@@ -36,7 +38,7 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 		if err := m.chooseAccess(ctx, next, request.Access); err != nil {
 			return err
 		}
-		view = next.View()
+		view = m.view(next)
 		if err := m.commit(sb, change{record: next, events: event(api.EventUpdated, "")}); err != nil {
 			return err
 		}

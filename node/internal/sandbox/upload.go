@@ -25,17 +25,18 @@ func (u upload) cancelUnlessIn(record *state.Sandbox) {
 }
 
 // storeIsBehind reports whether syncStore has anything to do.
-func storeIsBehind(record *state.Sandbox) bool {
+func (m *Manager) storeIsBehind(record *state.Sandbox) bool {
 	status := record.Store
-	return nextUpload(record) != nil || status.Begun && (record.State == state.Deleted || status.Published != status.Version || len(status.Dropped) > 0)
+	return m.nextUpload(record) != nil || status.Begun && (record.State == state.Deleted || status.Published != status.Version || len(status.Dropped) > 0)
 }
 
-// Unstored counts the sandboxes of which the store lacks something.
+// Unstored counts the sandboxes of which something is still to go to the store.
 func (m *Manager) Unstored() int {
-	return len(slices.DeleteFunc(m.all(), func(sb *sandbox) bool { return !storeIsBehind(sb.get()) }))
+	return len(slices.DeleteFunc(m.all(), func(sb *sandbox) bool { return !m.storeIsBehind(sb.get()) }))
 }
 
-func nextUpload(record *state.Sandbox) *state.Snapshot {
+// firstMissing returns the oldest snapshot that the store lacks, or nil.
+func firstMissing(record *state.Sandbox) *state.Snapshot {
 	for _, snapshot := range record.Snapshots() {
 		if !snapshot.Uploaded {
 			return snapshot
@@ -82,7 +83,7 @@ func (m *Manager) syncStore(ctx context.Context, sb *sandbox) error {
 		return err
 	}
 	defer sb.storing.release()
-	if !storeIsBehind(sb.get()) {
+	if !m.storeIsBehind(sb.get()) {
 		return nil
 	}
 	err := m.uploadNext(ctx, sb)
@@ -124,7 +125,7 @@ func begin(record *state.Sandbox) {
 }
 
 func (m *Manager) uploadNext(ctx context.Context, sb *sandbox) error {
-	if record := sb.get(); nextUpload(record) != nil && !record.Store.Begun {
+	if record := sb.get(); m.nextUpload(record) != nil && !record.Store.Begun {
 		if err := m.progress(ctx, sb, func(record *state.Sandbox) { record.Store.Begun = true }); err != nil {
 			return err
 		}
@@ -133,7 +134,7 @@ func (m *Manager) uploadNext(ctx context.Context, sb *sandbox) error {
 	defer cancel()
 	sb.mu.Lock()
 	record := sb.record
-	snapshot := nextUpload(record)
+	snapshot := m.nextUpload(record)
 	if snapshot == nil || !record.Store.Begun {
 		sb.mu.Unlock()
 		return nil
@@ -170,7 +171,7 @@ func (m *Manager) uploadNext(ctx context.Context, sb *sandbox) error {
 
 // offerable holds for a sandbox that another node could take without loss.
 func offerable(record *state.Sandbox) bool {
-	return record.State == api.StatePaused && nextUpload(record) == nil
+	return record.State == api.StatePaused && firstMissing(record) == nil
 }
 
 func (m *Manager) publish(ctx context.Context, sb *sandbox) error {
@@ -245,7 +246,7 @@ func (m *Manager) markPublished(ctx context.Context, sb *sandbox, shown *state.S
 	for _, old := range shown.Snapshots() {
 		snapshot := next.Snapshot(old.ID)
 		switch {
-		case snapshot == nil || snapshot.Stored || !old.Uploaded:
+		case snapshot == nil || snapshot.Stored || !old.Uploaded || m.PrivateStore:
 		case old != shown.Pause:
 			snapshot.Stored, events = true, append(events, api.Event{Type: api.EventCheckpointStored, Checkpoint: old.ID})
 		case as == ownedPaused && next.Store.Version == shown.Store.Version:

@@ -13,6 +13,7 @@ import (
 	"go.etcd.io/bbolt"
 	bolterrors "go.etcd.io/bbolt/errors"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/node/internal/ids"
 )
@@ -40,6 +41,8 @@ type DB struct {
 	EventHistory uint64
 	// Now is the clock for tenants and usage. Set it before any is written.
 	Now func() time.Time
+	// View is how listings show a sandbox. Set it before any is listed.
+	View func(*Sandbox) api.Sandbox
 
 	bolt *bbolt.DB
 
@@ -59,7 +62,7 @@ func Open(path string) (*DB, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w; the node has touched no sandbox, so put back a copy of the file if you have one", path, err)
 	}
-	db := &DB{bolt: bolt, EventHistory: 100_000, Now: time.Now, changed: make(chan struct{})}
+	db := &DB{bolt: bolt, EventHistory: 100_000, Now: time.Now, View: (*Sandbox).View, changed: make(chan struct{})}
 	// A node must be able to start on a full disk, so only a new file is written to.
 	err = bolt.View(db.readMeta)
 	if err == nil && db.NodeID == "" {

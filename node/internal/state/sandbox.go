@@ -42,8 +42,30 @@ type Sandbox struct {
 	Checkpoints []Checkpoint `json:"checkpoints,omitempty"`
 	// LostOn is the node on which a failed sandbox lost its VM, if it is to recover.
 	LostOn string `json:"lost_on,omitempty"`
+	// RetainedFrom is when its retention last began anew, other than by a pause or a failure.
+	RetainedFrom time.Time `json:"retained_from,omitzero"`
 
 	Store StoreStatus `json:"store,omitzero"`
+}
+
+// Never is the ExpiresAt in the record of a paused or failed sandbox, whose real one is
+// computed from the settings. A node of release 1 deletes such a sandbox at the date in its
+// record, and at once if there is none.
+var Never = time.Date(2200, 1, 1, 0, 0, 0, 0, time.UTC)
+
+// Stopped reports that the sandbox is paused or has failed.
+func (s *Sandbox) Stopped() bool { return s.State == api.StatePaused || s.State == api.StateFailed }
+
+// StoppedAt is when the sandbox was paused or failed. It is zero for any other.
+func (s *Sandbox) StoppedAt() time.Time {
+	switch {
+	case s.Pause != nil:
+		return s.Pause.Taken
+	case s.Failure != nil:
+		return s.Failure.At
+	default:
+		return time.Time{}
+	}
 }
 
 // Request holds the hashes of an idempotency key and of the body that came with it.
@@ -146,9 +168,12 @@ func (s *Sandbox) Clone() *Sandbox {
 	return &clone
 }
 
-// View is the sandbox as the API shows it.
+// View is the sandbox as the API shows it, less what depends on the node's settings.
 func (s *Sandbox) View() api.Sandbox {
 	view := s.Sandbox
+	if s.State != api.StateRunning {
+		view.ExpiresAt = time.Time{}
+	}
 	if s.Pause != nil {
 		view.PausedAt, view.DiskOnly, view.Durability = s.Pause.Taken, s.Pause.DiskOnly, s.Pause.Durability()
 	}
@@ -204,7 +229,8 @@ func (db *DB) List(tenant string, options api.ListOptions) (*api.SandboxList, er
 	if options.State == api.StateUnavailable {
 		wanted = []byte(`"lost_on":`)
 	}
-	return list, db.bolt.View(func(tx *bbolt.Tx) error {
+	var records []*Sandbox
+	err := db.bolt.View(func(tx *bbolt.Tx) error {
 		list.Cursor = db.cursor(tx.Bucket(eventsBucket).Sequence())
 		cursor := tx.Bucket(sandboxesBucket).Cursor()
 		for key, content := cursor.Seek([]byte(tenant + "/" + options.Page)); bytes.HasPrefix(key, prefix); key, content = cursor.Next() {
@@ -218,18 +244,23 @@ func (db *DB) List(tenant string, options api.ListOptions) (*api.SandboxList, er
 			if !matches(&s, options) {
 				continue
 			}
-			if len(list.Sandboxes) == options.Limit {
+			if len(records) == options.Limit {
 				list.NextPage = sequenceKey(s.Sequence)
 				break
 			}
-			list.Sandboxes = append(list.Sandboxes, s.View())
+			records = append(records, &s)
 		}
 		return nil
 	})
+	// db.View may wait for a lock whose holder waits for the database.
+	for _, s := range records {
+		list.Sandboxes = append(list.Sandboxes, db.View(s))
+	}
+	return list, err
 }
 
 // PageOf is List for another node's records, which are in the order of their Sequence.
-func PageOf(records []*Sandbox, options api.ListOptions) *api.SandboxList {
+func (db *DB) PageOf(records []*Sandbox, options api.ListOptions) *api.SandboxList {
 	list := &api.SandboxList{Sandboxes: []api.Sandbox{}}
 	for _, s := range records {
 		if sequenceKey(s.Sequence) < options.Page || !matches(s, options) {
@@ -239,7 +270,7 @@ func PageOf(records []*Sandbox, options api.ListOptions) *api.SandboxList {
 			list.NextPage = sequenceKey(s.Sequence)
 			break
 		}
-		list.Sandboxes = append(list.Sandboxes, s.View())
+		list.Sandboxes = append(list.Sandboxes, db.View(s))
 	}
 	return list
 }

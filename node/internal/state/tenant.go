@@ -19,6 +19,8 @@ type Tenant struct {
 	CreatedAt time.Time `json:"created_at"`
 	Quota     api.Quota `json:"quota,omitzero"`
 	Suspended bool      `json:"suspended,omitempty"`
+	// RetentionSeconds is as in api.Tenant.
+	RetentionSeconds int64 `json:"retention_seconds,omitempty"`
 	// ReinstatedAt is when its last suspension ended.
 	ReinstatedAt time.Time `json:"reinstated_at,omitzero"`
 	// Deleting is never unset. The record goes when all else of the tenant has.

@@ -23,7 +23,11 @@ func (r *Registry) Contribute(j *journal.Journal) (remarks []string, err error) 
 		changes, taken := journal.Changes{}, []string{}
 		remarks = nil
 		for _, t := range tenants {
-			switch theirs, err := journal.Get[state.Tenant](j, tenantPrefix+t.Name); {
+			theirs, err := journal.Get[state.Tenant](j, tenantPrefix+t.Name)
+			if theirs != nil && !t.Shared && t.Name == state.DefaultTenant && t.RetentionSeconds != theirs.RetentionSeconds {
+				remarks = append(remarks, "the fleet's retention for the tenant default replaces this node's")
+			}
+			switch {
 			case err != nil:
 				return nil, err
 			case t.Shared:

@@ -2,6 +2,7 @@ package tenancy
 
 import (
 	"strconv"
+	"strings"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/size"
@@ -108,6 +109,11 @@ func within(quota, used, next api.Holdings) error {
 }
 
 const freeStorage = "delete checkpoints, templates or paused sandboxes"
+
+// IsOutOfStorage tells a refusal by the quota of stored bytes, which may be another node's.
+func IsOutOfStorage(refusal *api.Error) bool {
+	return refusal.Code == api.CodeQuotaExceeded && strings.Contains(refusal.Detail, freeStorage)
+}
 
 // CheckStorage refuses a tenant whose quota of stored bytes is used up.
 func (r *Registry) CheckStorage(tenant string) error {

@@ -49,7 +49,10 @@ func newAccount(record state.Tenant) *account {
 
 func (a *account) view() api.Tenant {
 	t := a.record
-	return api.Tenant{Name: t.Name, State: t.State(), Quota: t.Quota, Used: plus(a.used, a.elsewhere), CreatedAt: t.CreatedAt, Delay: a.delay}
+	return api.Tenant{
+		Name: t.Name, State: t.State(), Quota: t.Quota, Used: plus(a.used, a.elsewhere), CreatedAt: t.CreatedAt, Delay: a.delay,
+		RetentionSeconds: t.RetentionSeconds,
+	}
 }
 
 // Open reads the tenants in db.
@@ -123,7 +126,7 @@ func (r *Registry) Create(request api.CreateTenantRequest) (api.Tenant, error) {
 	if err := CheckName(request.Name); err != nil {
 		return api.Tenant{}, err
 	}
-	record := state.Tenant{Name: request.Name, Quota: request.Quota, CreatedAt: r.db.Now().UTC()}
+	record := state.Tenant{Name: request.Name, Quota: request.Quota, RetentionSeconds: request.RetentionSeconds, CreatedAt: r.db.Now().UTC()}
 	err := r.save(func() (edit, error) {
 		if other := r.Record(request.Name); other.Name != "" {
 			return edit{}, api.Errorf(api.CodeAlreadyExists, "there is already a tenant %s, which is %s; choose another name", other.Name, other.State())
@@ -136,7 +139,7 @@ func (r *Registry) Create(request api.CreateTenantRequest) (api.Tenant, error) {
 	return newAccount(record).view(), nil
 }
 
-// Update suspends or reinstates a tenant, or replaces its quota.
+// Update suspends or reinstates a tenant, or replaces its quota or its retention.
 func (r *Registry) Update(name string, request api.UpdateTenantRequest) (api.Tenant, error) {
 	return r.change(name, func(t *state.Tenant) error {
 		if t.Deleting {
@@ -144,6 +147,9 @@ func (r *Registry) Update(name string, request api.UpdateTenantRequest) (api.Ten
 		}
 		if request.Quota != nil {
 			t.Quota = *request.Quota
+		}
+		if request.RetentionSeconds != nil {
+			t.RetentionSeconds = *request.RetentionSeconds
 		}
 		if request.Suspended != nil && *request.Suspended != t.Suspended {
 			if t.Suspended = *request.Suspended; !t.Suspended {
