@@ -46,6 +46,12 @@ func (c *Client) DeleteTenant(ctx context.Context, name string) error {
 	return c.do(ctx, request{method: http.MethodDelete, path: []string{"tenants", name}})
 }
 
+// RewrapTenant wraps all of a tenant's data keys by the latest version of its key in Vault,
+// which nodes also do unasked within a minute of a rotation.
+func (c *Client) RewrapTenant(ctx context.Context, name string) (*Rewrapped, error) {
+	return call[Rewrapped](ctx, c, request{method: http.MethodPost, path: []string{"tenants", name, "rewrap"}})
+}
+
 // CreateKey makes a key. Its Secret cannot be had again.
 func (c *Client) CreateKey(ctx context.Context, r CreateKeyRequest) (*Key, error) {
 	return call[Key](ctx, c, request{method: http.MethodPost, path: []string{"keys"}, value: r})

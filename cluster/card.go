@@ -24,6 +24,7 @@ type card struct {
 	stamp    int64 // when it was measured, in Unix microseconds; rises within a run
 	leaving  int64 // 1 on a node's last card
 	peerPort int64
+	formats  int64
 
 	version  string
 	labels   map[string]string
@@ -53,7 +54,7 @@ func (c *card) numbers() []*int64 {
 	for _, r := range []*api.Resource{&c.capacity.CPU, &c.capacity.Memory, &c.capacity.Disk} {
 		numbers = append(numbers, &r.Total, &r.Reserved, &r.Used, &r.Admissible)
 	}
-	return numbers
+	return append(numbers, &c.formats)
 }
 
 func (c *card) texts() []*string {

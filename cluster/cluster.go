@@ -42,6 +42,9 @@ type Config struct {
 	// RosterFile, unless empty, keeps the members from one run to the next.
 	RosterFile string
 
+	// Formats numbers the set of stored formats that this node reads, from 1 to 127.
+	Formats int
+
 	Version  string
 	Labels   map[string]string
 	Platform api.Platform
@@ -151,7 +154,7 @@ func newCluster(config Config) (*Cluster, error) {
 		config: config, log: cmp.Or(config.Log, slog.New(slog.DiscardHandler)), resolver: net.DefaultResolver, view: newView(time.Now),
 		timing: timing{measure: time.Second, renew: 10 * time.Second, rejoin: 2 * time.Second, patience: patience},
 		status: func() Status { return Status{State: Starting} }, refresh: make(chan struct{}, 1), asked: make(chan note, 1024),
-		own: card{run: int64(rand.Uint32()), peerPort: int64(config.PeerPort), version: config.Version, labels: maps.Clone(config.Labels), platform: config.Platform},
+		own: card{run: int64(rand.Uint32()), peerPort: int64(config.PeerPort), formats: int64(config.Formats), version: config.Version, labels: maps.Clone(config.Labels), platform: config.Platform},
 	}
 	c.removals = &memberlist.TransmitLimitedQueue{RetransmitMult: retransmits, NumNodes: c.view.size}
 	keys, err := c.newKeyset(config.Secrets)

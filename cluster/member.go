@@ -37,6 +37,8 @@ type Status struct {
 	Platform  api.Platform
 	Capacity  api.Capacity
 	Sandboxes int
+	// Formats, unless zero, replaces Config.Formats.
+	Formats int
 	// Warm names what the node can start at once, the most valuable first. A few
 	// hundred fit in the digest, and the rest are left out.
 	Warm []string
@@ -52,6 +54,8 @@ type Member struct {
 	Since       time.Time // when this node learned of that liveness
 
 	Version string
+	// Formats is the member's Config.Formats, or zero if it tells none.
+	Formats int
 	Labels  map[string]string
 	// Platform has its long fields shortened, so compare it by Fits.
 	Platform api.Platform

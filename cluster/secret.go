@@ -65,7 +65,15 @@ func derive(secrets []string, purpose string) (keys [][]byte) {
 
 // Keys returns a key of 32 bytes for each secret, the one in use first. Each purpose
 // has keys of its own, which are the same on every node.
-func (c *Cluster) Keys(purpose string) [][]byte { return derive(c.keys.Load().secrets, "for "+purpose) }
+func (c *Cluster) Keys(purpose string) [][]byte {
+	keys, _ := Keys(c.keys.Load().secrets, purpose) // which have been checked
+	return keys
+}
+
+// Keys is Cluster.Keys for a node that has secrets, and may have no fleet yet.
+func Keys(secrets []string, purpose string) ([][]byte, error) {
+	return derive(secrets, "for "+purpose), checkSecrets(secrets)
+}
 
 // SetSecrets replaces Config.Secrets, for gossip and calls alike. A fleet changes its
 // secret with no outage in three rounds, each finished on every node before the next:

@@ -110,7 +110,7 @@ func (v *view) entry(id string) *entry {
 }
 
 func (v *view) set(e *entry, address netip.AddrPort, c card, wire []byte) {
-	if e.State != c.state || e.Address != address.String() {
+	if e.State != c.state || e.card.formats != c.formats || e.Address != address.String() {
 		v.signal()
 	}
 	if c.run != e.card.run || c.stamp != e.card.stamp {
@@ -120,6 +120,7 @@ func (v *view) set(e *entry, address netip.AddrPort, c card, wire []byte) {
 	e.card, e.wire = c, slices.Clone(wire)
 	e.Address, e.PeerAddress = address.String(), netip.AddrPortFrom(address.Addr(), uint16(c.peerPort)).String()
 	e.Version, e.Labels, e.Platform, e.Secrets = c.version, c.labels, c.platform, spell(c.secrets)
+	e.Formats = int(c.formats)
 	e.State, e.Capacity, e.Sandboxes, e.warm = c.state, c.capacity, int(c.sandboxes), c.warm
 }
 

@@ -9,7 +9,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -26,7 +25,7 @@ type ClusterConfig struct {
 	Join       []string          `toml:"join"`        // Addresses or DNS names of any nodes.
 	PeerListen string            `toml:"peer_listen"` // The address for calls from other nodes. Empty means the port after gossip's.
 	Labels     map[string]string `toml:"labels"`      // What creates are placed by.
-	SecretFile string            `toml:"secret_file"` // Read again whenever it changes. KILN_CLUSTER_SECRET wins over it.
+	SecretFile string            `toml:"secret_file"` // The secret of a fleet, and of a lone node's store. Read again whenever it changes. KILN_CLUSTER_SECRET wins over it.
 	// Secret stands in for the content of SecretFile: secrets, between commas or spaces.
 	Secret      string   `toml:"-"`
 	Lease       Duration `toml:"lease"`        // How long sandboxes that recover run on without the store. Zero means the default.
@@ -94,7 +93,7 @@ func (p *parts) openCluster(ctx context.Context, u *undo.Stack, config Config, l
 	}
 	u.Push(func() { _ = p.peerListener.Close() })
 	member.ID, member.Version, member.PeerPort = p.db.NodeID, Version(), addressOf(p.peerListener).AddrPort().Port()
-	member.RosterFile, member.Log = filepath.Join(config.DataDir, "members.json"), log
+	member.RosterFile, member.Formats, member.Log = filepath.Join(config.DataDir, "members.json"), p.promisedFormats(), log
 	if p.cluster, err = cluster.Open(ctx, member); err != nil {
 		return err
 	}
@@ -124,29 +123,9 @@ func (p *parts) report(stopping context.Context) {
 	context.AfterFunc(stopping, p.cluster.Refresh)
 }
 
-// followSecrets takes up changes to the file of secrets.
-func (p *parts) followSecrets(stopping context.Context, config ClusterConfig, log *slog.Logger) {
-	var last []string
-	for complained := ""; ; {
-		select {
-		case <-stopping.Done():
-			return
-		case <-time.After(time.Second):
-		}
-		secrets, err := config.secrets()
-		if err == nil && slices.Equal(secrets, last) { // so not a file that is half written
-			err = p.cluster.SetSecrets(secrets)
-		}
-		if err != nil && err.Error() != complained {
-			log.Warn("keeping the fleet's secrets as they were", "error", err)
-		}
-		last, complained = secrets, fmt.Sprint(err)
-	}
-}
-
 func (p *parts) status() cluster.Status {
 	return cluster.Status{
 		State: p.fleet.State(), Platform: api.Platform(p.host.Driver.Platform()),
-		Capacity: p.gate.Capacity(), Sandboxes: p.sandboxes.Count()[api.StateRunning],
+		Capacity: p.gate.Capacity(), Sandboxes: p.sandboxes.Count()[api.StateRunning], Formats: p.promisedFormats(),
 	}
 }

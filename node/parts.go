@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -24,6 +25,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/auth"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/egress"
+	"github.com/kilnvm/kiln/node/internal/encryption"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/host"
 	"github.com/kilnvm/kiln/node/internal/library"
@@ -42,6 +44,8 @@ type parts struct {
 	host      *microvm.Host
 	objects   store.Store
 	keys      *keyring.Keyring
+	fleetKey  *encryption.FleetKey // nil on a node with no secret
+	upkeep    *encryption.Upkeep
 	archive   *archive.Archive
 	library   *library.Library
 	gate      *admission.Gate
@@ -66,11 +70,13 @@ type parts struct {
 
 func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (_ *parts, err error) {
 	in := func(name string) string { return filepath.Join(config.DataDir, name) }
+	if err := config.checkEncrypted(); err != nil {
+		return nil, err
+	}
 	if err := os.MkdirAll(config.DataDir, 0o700); err != nil {
 		return nil, fmt.Errorf("%w; choose another folder with --data-dir", err)
 	}
 	p := &parts{peers: peer.New(), metrics: metrics.New()}
-	// Whatever would change a stored format must wait until p.appliance.Trial() is nil.
 	if p.appliance, err = openAppliance(config, log); err != nil {
 		return nil, err
 	}
@@ -96,13 +102,16 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if p.tenants, err = tenancy.Open(p.db); err != nil {
 		return nil, err
 	}
+	if err := p.openHost(u, config); err != nil {
+		return nil, err
+	}
 	if err := p.openCluster(ctx, u, config, log); err != nil {
 		return nil, err
 	}
 	if err := p.openStore(ctx, config, log); err != nil {
 		return nil, err
 	}
-	if p.keys, err = openKeyring(config, p.tenants, log); err != nil {
+	if err := p.openKeys(ctx, config, log); err != nil {
 		return nil, err
 	}
 	p.archive = archive.New(p.objects, p.keys)
@@ -110,9 +119,6 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	if err := p.openShared(ctx, u, config, p.library, log); err != nil {
-		return nil, err
-	}
-	if err := p.openHost(u, config); err != nil {
 		return nil, err
 	}
 	if p.gate, err = openGate(config, p.host.Slots.Cgroup); err != nil {
@@ -138,13 +144,16 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := p.workAhead(u, config.Pool, log); err != nil {
 		return nil, err
 	}
+	p.keepKeys(u, config, log)
 	p.keepAccounts(u, log)
 	p.keepShared(u)
 	return p, p.openFleet(config, log)
 }
 
 // warnings are what the operator should mend.
-func (p *parts) warnings() []string { return p.host.Warnings }
+func (p *parts) warnings() []string {
+	return slices.Concat(p.host.Warnings, p.appliance.Warnings(), p.storeWarnings(), p.upkeep.Warnings())
+}
 
 func openGate(config Config, vms cgroup.Group) (*admission.Gate, error) {
 	a := config.Admission

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"sync"
 	"time"
 
@@ -15,6 +14,7 @@ import (
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/claim"
+	"github.com/kilnvm/kiln/node/internal/encryption"
 	"github.com/kilnvm/kiln/node/internal/journal"
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/peer"
@@ -34,10 +34,9 @@ const outagePatience = 5 * time.Second
 
 // membership is the node's record of its fleet, with these entries.
 const (
-	membership state.Copy = "membership"
+	membership = encryption.Membership
 
-	keptKey   = "key"    // the fleet's, sealed
-	keptStore = "store"  // the one that has passed the probe
+	keptStore = "store"  // that of the last fleet that it was in
 	keptJoin  = "joined" // all that the node had is the fleet's
 )
 
@@ -73,11 +72,10 @@ func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, sn
 		db: p.db, objects: p.objects, cluster: p.cluster, peers: p.peers, log: log,
 		claims: claim.Claims{Store: p.objects, Node: p.db.NodeID, Lapse: claimLapse}, tally: tenancy.Tally{Every: reportEvery},
 	}
-	if err := s.openKey(ctx, config.Store+" "+config.S3.Endpoint, kept); err != nil {
+	if err := s.openKey(ctx, p.fleetKey, config.Store+" "+config.S3.Endpoint, kept); err != nil {
 		return err
 	}
 	p.shared = s
-	p.keys.JoinFleet(s.key)
 	if s.accounts, err = s.openJournal(u, "accounts"); err != nil {
 		return err
 	}
@@ -103,46 +101,37 @@ func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, sn
 	return nil
 }
 
-func (s *shared) secrets() [][]byte { return s.cluster.Keys("the fleet's key") }
-
-// openKey makes sure of the store, and takes the fleet's key from it. A node that has done
-// so before can do with its copy.
-func (s *shared) openKey(ctx context.Context, storeName string, kept map[string][]byte) (err error) {
+// openKey takes the fleet's key from the store. A node that has done so before can do with its copy.
+func (s *shared) openKey(ctx context.Context, fleetKey *encryption.FleetKey, storeName string, kept map[string][]byte) error {
 	asking, known := ctx, string(kept[keptStore]) == storeName && kept[keptJoin] != nil
 	if known {
 		var cancel context.CancelFunc
 		asking, cancel = context.WithTimeout(ctx, outagePatience)
 		defer cancel()
 	}
-	if err = store.Probe(asking, s.objects); err == nil {
-		s.key, err = keyring.AgreeOnFleetKey(asking, s.objects, s.secrets(), kept[keptKey])
-	}
-	switch down := errors.Is(err, store.ErrUnavailable) || errors.Is(err, context.DeadlineExceeded); {
-	case down && known:
+	err := fleetKey.Agree(asking, func(key *keyring.FleetKey) error {
+		if known {
+			return nil
+		}
+		return s.checkSameStore(ctx, key)
+	})
+	switch s.settled = err == nil; {
+	case isOutage(err) && known:
 		s.log.Warn("starting from this node's copy of the fleet's tenants, keys and templates", "error", err)
-		s.key, err = keyring.OpenFleetKey(kept[keptKey], s.secrets())
-		return err
-	case down:
-		return fmt.Errorf("a node needs the store to join a fleet: %w", err)
-	case err != nil:
-		return err
+		err = fleetKey.Recall()
+	case isOutage(err):
+		err = fmt.Errorf("a node needs the store to join a fleet: %w", err)
+	case err == nil && !known:
+		err = s.db.WriteCopy(membership, map[string][]byte{keptStore: []byte(storeName)})
 	}
-	s.settled = true
-	if known {
-		s.keep(s.key)
-		return nil
-	}
-	if err := s.checkSameStore(ctx); err != nil {
+	if err != nil {
 		return err
 	}
-	return s.db.WriteCopy(membership, map[string][]byte{keptKey: s.key.Sealed, keptStore: []byte(storeName)})
-}
-
-// keep does not fail, since a node must be able to start on a full disk.
-func (s *shared) keep(key *keyring.FleetKey) {
-	if err := s.db.WriteCopy(membership, map[string][]byte{keptKey: key.Sealed}); err != nil {
-		s.log.Error("cannot save the node's copy of the fleet's key", "error", err)
+	keys, err := fleetKey.Keys(ctx)
+	if err == nil {
+		s.key = keys[0]
 	}
+	return err
 }
 
 func (s *shared) openJournal(u *undo.Stack, name string) (*journal.Journal, error) {
@@ -171,7 +160,7 @@ func (p *parts) keepShared(u *undo.Stack) {
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	var work sync.WaitGroup
-	for _, job := range []func(context.Context){s.accounts.Run, s.templates.Run, p.tenants.KeepTally, p.keepSettled} {
+	for _, job := range []func(context.Context){s.accounts.Run, s.templates.Run, p.tenants.KeepTally, p.settle} {
 		work.Go(func() { job(ctx) })
 	}
 	u.Push(func() {
@@ -182,26 +171,14 @@ func (p *parts) keepShared(u *undo.Stack) {
 	})
 }
 
-// keepSettled does what a start without the store has left undone, and seals the fleet's key
-// anew when its secrets change.
-func (p *parts) keepSettled(ctx context.Context) {
+// settle does what a start without the store has left undone.
+func (p *parts) settle(ctx context.Context) {
 	s := p.shared
-	var under [][]byte
-	for complained := ""; ; {
-		secrets := s.secrets()
-		if !slices.EqualFunc(secrets, under, slices.Equal) {
-			key := s.key.Reseal(secrets)
-			s.keep(key)
-			_, err := keyring.AgreeOnFleetKey(ctx, s.objects, secrets, key.Sealed)
-			if err == nil && !s.settled {
-				err = errors.Join(store.Probe(ctx, s.objects), p.tenants.ShareOwnKeys())
-			}
-			if err == nil {
-				under, s.settled = secrets, true
-			} else if ctx.Err() == nil && err.Error() != complained {
-				complained = err.Error()
-				s.log.Warn("cannot bring the store up to date with this node's secrets and operator's keys; trying again", "error", err)
-			}
+	for complained := ""; !s.settled; {
+		err := p.tenants.ShareOwnKeys()
+		if s.settled = err == nil; err != nil && ctx.Err() == nil && err.Error() != complained {
+			complained = err.Error()
+			s.log.Warn("cannot give the fleet this node's operator's keys; trying again", "error", err)
 		}
 		select {
 		case <-time.After(time.Second):

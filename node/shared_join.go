@@ -75,6 +75,11 @@ func (p *parts) storedSandboxes(ctx context.Context, snapshots *library.Library)
 		}
 		owner, err := p.archive.Owner(ctx, record.Tenant, record.ID)
 		if err == nil {
+			// Its next write enters it in the fleet's indexes.
+			record.Store.Version++
+			if err := p.db.Save([]*state.Sandbox{record}); err != nil {
+				return nil, err
+			}
 			continue
 		}
 		if errors.Is(err, keyring.ErrKey) {
@@ -143,7 +148,8 @@ func (p *parts) leaveFleet(config Config, kept map[string][]byte, log *slog.Logg
 	if !config.hasPrivateStore() && !config.Appliance {
 		return errors.New("this node has been in a fleet, whose store it cannot use by itself; give it --gossip again, or leave the fleet for good by starting it without --store")
 	}
-	log.Warn("this node has left its fleet: it keeps the tenants and keys that it last knew, but has no secrets, and only the templates and snapshots that are on its disk")
+	log.Warn("this node has left its fleet: it keeps the tenants and keys that it last knew, but only the templates that are on its disk. " +
+		"Unless it still has the fleet's store and secret, it has no secrets, and only the snapshots that are on its disk")
 	stored, err := p.db.StoredBuilds()
 	for _, bake := range stored {
 		err = errors.Join(err, p.db.DeleteStoredBuild(*bake))

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/node/internal/journal"
 	"github.com/kilnvm/kiln/node/internal/peer"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
@@ -97,13 +98,13 @@ func (s *shared) report(ctx context.Context, report tenancy.Report) (tenancy.Tot
 }
 
 // checkSameStore asks a few of the other nodes, and goes by the first that answers.
-func (s *shared) checkSameStore(ctx context.Context) error {
+func (s *shared) checkSameStore(ctx context.Context, key *keyring.FleetKey) error {
 	others := s.others()
 	for _, id := range others[:min(len(others), 3)] {
 		brief, cancel := context.WithTimeout(ctx, outagePatience)
 		theirs, err := peer.Call[string](brief, s.peers, id, storeCall, struct{}{})
 		cancel()
-		if err == nil && theirs != s.key.Own().ID() {
+		if err == nil && theirs != key.Own().ID() {
 			return fmt.Errorf("node %s of this fleet has another store than this node; give all of them the same bucket and prefix with --store", id)
 		}
 		if err == nil {

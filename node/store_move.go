@@ -11,7 +11,9 @@ import (
 	"strings"
 
 	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/encryption"
 	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
@@ -122,7 +124,7 @@ func (h *storeHistory) fetchEvicted(ctx context.Context, tenants *tenancy.Regist
 	if err != nil {
 		return err
 	}
-	keys, err := openKeyring(h.config, tenants, slog.New(slog.DiscardHandler))
+	keys, err := openKeyring(h.config, tenants, &keyring.Home{Store: private, Copies: encryption.Copies{DB: h.db}}, slog.New(slog.DiscardHandler))
 	if err != nil {
 		return err
 	}

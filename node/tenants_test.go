@@ -41,7 +41,7 @@ func TestKeysOfTenantsPresentAndFuture(t *testing.T) {
 			t.Fatal(err)
 		}
 		var log strings.Builder
-		ring, err := openKeyring(config, tenants, slog.New(slog.NewTextHandler(&log, nil)))
+		ring, err := openKeyring(config, tenants, nil, slog.New(slog.NewTextHandler(&log, nil)))
 		if (err != nil) != test.refused || (log.Len() > 0) != test.warns {
 			t.Fatalf("%+v: got %v and the log %q", test, err, log.String())
 		}

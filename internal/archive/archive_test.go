@@ -54,7 +54,7 @@ func TestLifeCycle(t *testing.T) {
 
 func TestOnS3WithVault(t *testing.T) {
 	url, options := storetest.S3(t)
-	proxy, keys := storetest.NewProxy(t, options), keysFor(keyring.Config{Vault: storetest.Vault(t)})
+	proxy, keys := storetest.NewProxy(t, options), keysFor(keyring.Config{Vault: storetest.Vault(t), Home: storetest.Home(folderStore(t))})
 	open := func(name string) store.Store { return must(store.Open(url+"/"+name, proxy.Options)) }
 	t.Run("life cycle", func(t *testing.T) { lifeCycle(t, open("life"), keys) })
 	t.Run("ownership", func(t *testing.T) { ownership(t, New(open("owner"), keys)) })

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/internal/durable"
+	"github.com/kilnvm/kiln/internal/store"
 )
 
 // maxGap is how many unwanted bytes of a pack are fetched to save a request.
@@ -24,7 +25,16 @@ const maxGap = 1 << 20
 // file's mode; the others have mode 0644.
 //
 // It returns store.ErrNotFound if the snapshot is unknown or deleted.
-func (a *Archive) Download(ctx context.Context, tenant, id, dir string, bases ...Base) (err error) {
+func (a *Archive) Download(ctx context.Context, tenant, id, dir string, bases ...Base) error {
+	err := a.download(ctx, tenant, id, dir, bases)
+	if errors.Is(err, store.ErrNotFound) {
+		// Encrypt may have put another attempt in the place of the one that was being read.
+		err = a.download(ctx, tenant, id, dir, bases)
+	}
+	return err
+}
+
+func (a *Archive) download(ctx context.Context, tenant, id, dir string, bases []Base) (err error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return err

@@ -51,8 +51,7 @@ func (a *Archive) Upload(ctx context.Context, tenant, id, dir string, bases ...B
 	if done || err != nil {
 		return Stats{}, err
 	}
-	u := &upload{Archive: a, tenant: tenant, key: key, attempt: randomName(), catalog: newCatalog()}
-	u.object = objectKey(tenant, recordsFolder, id+"."+u.attempt)
+	u := a.newUpload(tenant, id, key)
 	err = u.run(ctx, dir, bases)
 	if errors.Is(err, store.ErrConflict) {
 		// Another upload of the same snapshot may have won and ended this one.
@@ -111,6 +110,8 @@ type upload struct {
 	tenant  string
 	key     *keyring.Key
 	attempt string
+	// stillWanted may stop the upload at its last step.
+	stillWanted func() error
 
 	// The record.
 	object  string
@@ -132,6 +133,12 @@ type upload struct {
 
 	uploaded atomic.Int64
 	reused   int64
+}
+
+func (a *Archive) newUpload(tenant, id string, key *keyring.Key) *upload {
+	u := &upload{Archive: a, tenant: tenant, key: key, attempt: randomName(), catalog: newCatalog(), stillWanted: func() error { return nil }}
+	u.object = objectKey(tenant, recordsFolder, id+"."+u.attempt)
+	return u
 }
 
 func (u *upload) run(ctx context.Context, dir string, wanted []Base) error {
@@ -173,6 +180,9 @@ func (u *upload) run(ctx context.Context, dir string, wanted []Base) error {
 	}
 	crashpoint.Reach(crashpoint.UploadManifest)
 	if err := u.put(ctx, object, manifest); err != nil {
+		return err
+	}
+	if err := u.stillWanted(); err != nil {
 		return err
 	}
 	return u.write(ctx, stored, packs)

@@ -2,6 +2,8 @@ package keyring_test
 
 import (
 	"bytes"
+	"errors"
+	"math/rand/v2"
 	"strings"
 	"sync"
 	"testing"
@@ -36,8 +38,7 @@ func TestAFleetKeepsOneKeyThroughItsSecrets(t *testing.T) {
 	for _, key := range keys {
 		agrees("old", key.Sealed)
 	}
-	both := agrees("new old", nil)
-	agrees("old", nil) // a node that has missed the change
+	both := agrees("new old", keys[0].Sealed)
 	agrees("new", both.Sealed)
 	agrees("new", nil)
 
@@ -57,6 +58,55 @@ func TestAFleetKeepsOneKeyThroughItsSecrets(t *testing.T) {
 	}
 }
 
+// Nodes go through two rotations, each at its own pace, and any may stop following or
+// restart at any point. A fourth of the runs also has a node that seals the key under its
+// own list whatever the store says, as release 1 does.
+func TestNoNodeUndoesARotation(t *testing.T) {
+	rounds := []string{"a", "a b", "b a", "b", "b c", "c b", "c"}
+	for seed := range uint64(60) {
+		random, objects := rand.New(rand.NewPCG(seed, 0)), emptyStore(t)
+		var kept [3][]byte
+		var at [3]int
+		agree := func(node int) {
+			kept[node] = must(keyring.AgreeOnFleetKey(t.Context(), objects, secrets(rounds[at[node]]), kept[node])).Sealed
+		}
+		opens := func(secret string) bool {
+			content, _, _ := objects.Get(t.Context(), "fleet/key")
+			_, err := keyring.OpenFleetKey(content, secrets(secret))
+			return err == nil
+		}
+		for node := range kept {
+			agree(node)
+		}
+		const late = 2
+		stopsAt := random.IntN(len(rounds) - 1)
+		for round, list := range rounds {
+			for _, node := range random.Perm(len(kept)) {
+				if node != late || round <= stopsAt {
+					at[node] = round
+				}
+				agree(node)
+				agree(random.IntN(len(kept)))
+			}
+			if seed%4 == 0 && round > stopsAt {
+				stale := must(keyring.OpenFleetKey(kept[late], secrets(rounds[stopsAt])))
+				if err := errors.Join(objects.Delete(t.Context(), "fleet/key"), stale.Offer(t.Context(), objects, secrets(rounds[stopsAt]))); err != nil {
+					t.Fatal(err)
+				}
+				if agree(0); len(list) > 1 {
+					continue // only the end of a rotation is put right
+				}
+			}
+			agree(late)
+			for _, secret := range []string{"a", "b", "c"} {
+				if want := strings.Contains(list, secret); opens(secret) != want {
+					t.Fatalf("seed %d: with the fleet at %q and a node at %q, whether %q opens the key is %v", seed, list, rounds[at[late]], secret, !want)
+				}
+			}
+		}
+	}
+}
+
 func TestEveryTenantOfAFleetHasAKey(t *testing.T) {
 	fleet := must(keyring.AgreeOnFleetKey(t.Context(), emptyStore(t), secrets("secret"), nil))
 	plain, own := must(keyring.New(nil)), must(keyring.New(map[string]keyring.Config{"acme": {AgeIdentity: storetest.AgeIdentity(t)}}))
@@ -70,7 +120,7 @@ func TestEveryTenantOfAFleetHasAKey(t *testing.T) {
 		t.Errorf("a tenant that got a key of its own cannot read what it had: %v", err)
 	}
 	_, err := plain.Find(t.Context(), "acme", keyring.ClearID)
-	refused(t, err, "no node of this fleet")
+	refused(t, err, "nothing shows who wrote it")
 	_, err = plain.Find(t.Context(), "acme", configured.ID())
 	refused(t, err, "age identity")
 }

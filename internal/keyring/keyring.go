@@ -1,8 +1,8 @@
 // Package keyring holds the keys under which each tenant's objects are stored.
 //
-// A tenant's key is symmetric and derived from a secret that the operator keeps:
-// an age identity, or a Vault transit key. Nothing is encrypted to a public key
-// and no wrapped key is stored, so whoever cannot read an object cannot make one.
+// A tenant's key is symmetric, and comes of a secret that the operator keeps: an age
+// identity, a Vault transit key, or the fleet's secret. Nothing is encrypted to a public
+// key, so whoever cannot read an object cannot make one.
 package keyring
 
 import (
@@ -10,17 +10,21 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/kilnvm/kiln/internal/store"
 )
 
 // ErrKey marks a key that is missing, wrong or out of reach.
 var ErrKey = errors.New("cannot use the tenant's key")
 
-// Config is one tenant's source of keys: exactly one of AgeIdentity and Vault.
+// Config is one tenant's source of keys: at most one of AgeIdentity and Vault.
 type Config struct {
 	// AgeIdentity is a file from age-keygen. Its first identity is used for
 	// writing, and all of them for reading.
 	AgeIdentity string       `toml:"age_identity"`
 	Vault       *VaultConfig `toml:"vault"`
+	// Home must be set with Vault.
+	Home *Home `toml:"-"`
 	// ReadUnencrypted accepts objects stored before the key was configured. While
 	// it is set, anyone who can write to the store can forge objects.
 	ReadUnencrypted bool `toml:"read_unencrypted"`
@@ -32,28 +36,43 @@ type source interface {
 }
 
 type tenantKeys struct {
-	source
+	source          // nil for a tenant that has only the fleet's
 	readUnencrypted bool
+}
+
+// Home is where data keys that Vault has wrapped are kept.
+type Home struct {
+	Store  store.Store
+	Copies Copies
+	// Hold returns why a tenant's first key must not be wrapped yet, or nil.
+	Hold func() error
+}
+
+// Copies is a node's own disk. Nil stands for no copy.
+type Copies interface {
+	Read(tenant string) []byte
+	Write(tenant string, content []byte) error
 }
 
 // A Keyring is safe for concurrent use. A nil one has no keys.
 type Keyring struct {
 	tenants map[string]tenantKeys
-	fleet   *FleetKey // nil outside a fleet
+	fleet   Fleet // nil if tenants with no key store in the clear
 }
 
 // New checks the configuration and reads the files that it names, but makes no
-// network call. A tenant with no entry stores in the clear.
+// network call. A tenant with no key stores in the clear, unless JoinFleet is called.
 func New(tenants map[string]Config) (*Keyring, error) {
 	k := &Keyring{tenants: map[string]tenantKeys{}}
 	for tenant, config := range tenants {
 		keys := tenantKeys{readUnencrypted: config.ReadUnencrypted}
 		var err error
 		switch {
+		case config.AgeIdentity == "" && config.Vault == nil && config.ReadUnencrypted:
 		case (config.AgeIdentity == "") == (config.Vault == nil):
 			err = errors.New("set exactly one of age_identity and vault")
 		case config.Vault != nil:
-			keys.source, err = newVault(tenant, *config.Vault)
+			keys.source, err = newVault(tenant, *config.Vault, *config.Home)
 		default:
 			keys.source, err = readIdentities(tenant, config.AgeIdentity)
 		}
@@ -65,67 +84,106 @@ func New(tenants map[string]Config) (*Keyring, error) {
 	return k, nil
 }
 
+// A Fleet has the keys from which those of tenants with none of their own are derived.
+type Fleet interface {
+	// Keys returns at least one. The first writes, and all read.
+	Keys(ctx context.Context) ([]*FleetKey, error)
+	// Encrypting reports that the store may still hold objects from before it had a key.
+	Encrypting() bool
+}
+
+// JoinFleet gives each tenant that has no key one from f, and lets all read what is under
+// theirs. It must come before any other use of k.
+func (k *Keyring) JoinFleet(f Fleet) { k.fleet = f }
+
+type fleetSource struct {
+	Fleet
+	tenant string
+}
+
+func (f fleetSource) key(ctx context.Context, id string) (*Key, error) {
+	roots, err := f.Keys(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var keys identities
+	for _, root := range roots {
+		keys = append(keys, newKey(fleetKind, f.tenant, root.root))
+	}
+	return keys.key(ctx, id)
+}
+
 func keyError(tenant string, err error) error {
 	return fmt.Errorf("%w [tenants.%s.key]: %w", ErrKey, tenant, err)
 }
 
-func (k *Keyring) lookup(tenant string) (tenantKeys, bool) {
-	if k == nil {
-		return tenantKeys{}, false
+// explain blames the key for err, unless the caller gave up or the store is down.
+func explain(ctx context.Context, tenant string, err error) error {
+	switch {
+	case err == nil || errors.Is(err, store.ErrUnavailable):
+		return err
+	case ctx.Err() != nil:
+		return ctx.Err()
 	}
-	keys, ok := k.tenants[tenant]
-	if !ok && k.fleet != nil {
-		return k.fleetKeys(tenant), true
+	return keyError(tenant, err)
+}
+
+// source returns nil for a tenant that stores in the clear.
+func (k *Keyring) source(tenant string) source {
+	switch {
+	case k == nil:
+		return nil
+	case k.tenants[tenant].source == nil && k.fleet != nil:
+		return fleetSource{k.fleet, tenant}
 	}
-	return keys, ok
+	return k.tenants[tenant].source
 }
 
 // Has reports whether the tenant has a key.
-func (k *Keyring) Has(tenant string) bool {
-	_, ok := k.lookup(tenant)
-	return ok
-}
+func (k *Keyring) Has(tenant string) bool { return k.source(tenant) != nil }
 
 // Current returns the key with which to write a tenant's objects.
 func (k *Keyring) Current(ctx context.Context, tenant string) (*Key, error) {
-	keys, ok := k.lookup(tenant)
-	if !ok {
+	if !k.Has(tenant) {
 		return clearKey, nil
 	}
-	return keys.fetch(ctx, tenant, "")
+	key, err := k.source(tenant).key(ctx, "")
+	return key, explain(ctx, tenant, err)
 }
 
 // Find returns the key that an object says it was written with. The ID comes
-// from the store and is not trusted: a tenant with a key never gets the clear one
-// unless its configuration allows that.
+// from the store and is not trusted: a tenant with a key gets the clear one only
+// while its objects are being encrypted.
 func (k *Keyring) Find(ctx context.Context, tenant, id string) (*Key, error) {
-	keys, ok := k.lookup(tenant)
+	source := k.source(tenant)
 	switch {
-	case id == ClearID && (!ok || keys.readUnencrypted):
-		return clearKey, nil
-	case id == ClearID && k.tenants[tenant].source == nil:
-		return nil, keyError(tenant, errors.New("the object is not encrypted, so no node of this fleet wrote it"))
 	case id == ClearID:
-		return nil, keyError(tenant, errors.New("the object is not encrypted, so nothing shows who wrote it; if it was stored before the key was configured, set read_unencrypted = true for a while"))
-	case !ok:
+		return k.findClear(ctx, tenant)
+	case source == nil:
 		return nil, keyError(tenant, fmt.Errorf("the key is missing: the object is encrypted under %.64q and this node has no key for the tenant; configure the %s that it was stored with", id, describe(id)))
-	case k.fleet != nil && strings.HasPrefix(id, fleetKind):
-		keys = k.fleetKeys(tenant)
 	case id == "":
 		return nil, keyError(tenant, wrongKey(id))
+	case k.fleet != nil && strings.HasPrefix(id, fleetKind):
+		source = fleetSource{k.fleet, tenant}
 	}
-	return keys.fetch(ctx, tenant, id)
+	key, err := source.key(ctx, id)
+	return key, explain(ctx, tenant, err)
 }
 
-func (t tenantKeys) fetch(ctx context.Context, tenant, id string) (*Key, error) {
-	key, err := t.key(ctx, id)
-	if err != nil && ctx.Err() != nil {
-		return nil, ctx.Err()
+func (k *Keyring) findClear(ctx context.Context, tenant string) (*Key, error) {
+	if !k.Has(tenant) || k.tenants[tenant].readUnencrypted {
+		return clearKey, nil
 	}
-	if err != nil {
-		return nil, keyError(tenant, err)
+	if k.tenants[tenant].source == nil {
+		// Whether the store is being encrypted is known only with its key.
+		if _, err := k.fleet.Keys(ctx); err != nil {
+			return nil, explain(ctx, tenant, err)
+		}
+		if k.fleet.Encrypting() {
+			return clearKey, nil
+		}
 	}
-	return key, nil
+	return nil, keyError(tenant, errors.New("the object is not encrypted, so nothing shows who wrote it; if it was stored before there was a key, set read_unencrypted = true until the node has encrypted it"))
 }
 
 func wrongKey(id string) error {
@@ -137,7 +195,7 @@ func describe(id string) string {
 		return "Vault transit key"
 	}
 	if strings.HasPrefix(id, fleetKind) {
-		return "fleet"
+		return "secret (cluster.secret_file)"
 	}
 	return "age identity"
 }

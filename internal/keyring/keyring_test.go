@@ -4,12 +4,10 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"filippo.io/age"
 
@@ -104,6 +102,7 @@ func TestBadConfig(t *testing.T) {
 		"VAULT_TOKEN":   {Vault: &keyring.VaultConfig{Address: local, Key: "k"}},
 		"PEM":           {Vault: &keyring.VaultConfig{Address: local, Key: "k", TokenFile: "t", CAFile: os.DevNull}},
 	} {
+		config.Home = &keyring.Home{}
 		_, err := keyring.New(map[string]keyring.Config{"acme": config})
 		refused(t, err, saying)
 		if strings.Contains(fmt.Sprint(err), identity.String()[20:40]) {
@@ -112,58 +111,3 @@ func TestBadConfig(t *testing.T) {
 	}
 }
 
-func TestVaultUnreachable(t *testing.T) {
-	server := httptest.NewServer(nil)
-	defer server.Close()
-	config := &keyring.VaultConfig{Address: strings.Replace(server.URL, "http:", "https:", 1), Key: "k", TokenFile: write(t, "token")}
-	_, err := ring(keyring.Config{Vault: config}).Current(t.Context(), "acme")
-	refused(t, err, "unreachable")
-}
-
-func TestVault(t *testing.T) {
-	ctx, root := t.Context(), storetest.Vault(t)
-	// This is the policy that docs/store.md gives.
-	storetest.VaultWrite(t, root, "sys/policies/acl/kiln", `{"policy":"path \"transit/hmac/kiln/sha2-256\" { capabilities = [\"update\"] }"}`, nil)
-	var reply struct {
-		Auth struct {
-			Token string `json:"client_token"`
-		}
-	}
-	storetest.VaultWrite(t, root, "auth/token/create", `{"policies":["kiln"]}`, &reply)
-	config := *root
-	config.TokenFile = write(t, reply.Auth.Token+"\r\n")
-	keys := ring(keyring.Config{Vault: &config})
-
-	first := must(keys.Current(ctx, "acme"))
-	sealed := first.Seal(nil, "name", nil, []byte("content"))
-	storetest.VaultWrite(t, root, "transit/keys/kiln/rotate", `{}`, nil)
-	keys.Advance("acme", time.Minute)
-	second := must(keys.Current(ctx, "acme"))
-	if second.ID() == first.ID() {
-		t.Error("the rotation was not noticed")
-	}
-	elsewhere := ring(keyring.Config{Vault: &config})
-	if _, err := must(elsewhere.Find(ctx, "acme", first.ID())).Open("name", nil, sealed); err != nil {
-		t.Errorf("another node, after a rotation: %v", err)
-	}
-	_, err := elsewhere.Find(ctx, "other", first.ID())
-	refused(t, err, "wrong")
-
-	storetest.VaultWrite(t, root, "transit/keys/kiln/config", `{"min_decryption_version":2,"min_encryption_version":2}`, nil)
-	_, err = ring(keyring.Config{Vault: root}).Find(ctx, "acme", first.ID())
-	refused(t, err, "version")
-	absent := *root
-	absent.Key = "absent"
-	_, err = ring(keyring.Config{Vault: &absent}).Current(ctx, "acme")
-	refused(t, err, "missing")
-
-	storetest.VaultWrite(t, root, "auth/token/revoke", fmt.Sprintf(`{"token":%q}`, reply.Auth.Token), nil)
-	if _, err := keys.Find(ctx, "acme", second.ID()); err != nil {
-		t.Errorf("Vault was asked again within the lease: %v", err)
-	}
-	keys.Advance("acme", time.Minute)
-	_, err = keys.Current(ctx, "acme")
-	refused(t, err, "refused")
-	_, err = keys.Find(ctx, "acme", second.ID())
-	refused(t, err, "refused")
-}

@@ -3,14 +3,11 @@ package keyring
 import (
 	"cmp"
 	"context"
-	"encoding/base64"
-	"encoding/json"
+	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
-	"net/http"
-	"path"
-	"strconv"
+	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -20,8 +17,11 @@ import (
 
 const (
 	vaultKind = "vault"
-	// vaultLease is how long a key from Vault is used without asking again, and so
-	// how long a revocation or rotation there takes to reach a node.
+	// wrappedKind starts the ID of a data key that is random, and not derived from an HMAC.
+	wrappedKind = vaultKind + "-wrapped"
+	// vaultLease is how long a key from Vault is used without its word, and so how long a
+	// revocation or rotation there takes to reach a node. It is renewed from halfway, so
+	// that a short outage fails nothing.
 	vaultLease   = time.Minute
 	vaultTimeout = 10 * time.Second
 )
@@ -41,23 +41,23 @@ type VaultConfig struct {
 	CAFile string `toml:"ca_file"`
 }
 
-// A vault derives a tenant's key from transit's HMAC of the tenant's name. Every
-// node gets the same key from that one call, and Vault's own never leaves it.
+// A vault gives a tenant a random data key for each version of its transit key, and keeps
+// them wrapped by that. A tenant that cannot have a first one yet gets a derived key, which
+// Rewrap wraps later.
 type vault struct {
-	VaultConfig
-	tenant string
-	client *VaultClient
-	now    func() time.Time
-	flight singleflight.Group
-	leases sync.Map // transit key version, or 0 for the latest → lease
+	transit transit
+	wrapped *wrappedStore
+	now     func() time.Time
+	flight  singleflight.Group
+	leases  sync.Map // a key's ID, or "" for the one to write with → lease
 }
 
 type lease struct {
-	key     *Key
-	expires time.Time
+	key   *Key
+	asked time.Time
 }
 
-func newVault(tenant string, config VaultConfig) (*vault, error) {
+func newVault(tenant string, config VaultConfig, home Home) (*vault, error) {
 	config.Mount = cmp.Or(config.Mount, "transit")
 	client, err := NewVaultClient(config)
 	if config.Key == "" {
@@ -66,47 +66,15 @@ func newVault(tenant string, config VaultConfig) (*vault, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &vault{VaultConfig: client.config, tenant: tenant, client: client, now: time.Now}, nil
-}
-
-// parseVersion splits "vault:v3:rest", the form of both Vault's HMACs and our IDs.
-func parseVersion(s string) (version int, rest string, ok bool) {
-	s, ok = strings.CutPrefix(s, vaultKind+":v")
-	number, rest, _ := strings.Cut(s, ":")
-	version, err := strconv.Atoi(number)
-	return version, rest, ok && err == nil && version > 0
+	return &vault{transit: transit{client, tenant}, wrapped: &wrappedStore{Home: home, tenant: tenant}, now: time.Now}, nil
 }
 
 func (v *vault) key(ctx context.Context, id string) (*Key, error) {
-	if id == "" {
-		return v.leased(ctx, 0)
-	}
-	version, _, ok := parseVersion(id)
-	if !ok {
+	if id != "" && !strings.HasPrefix(id, vaultKind) {
 		return nil, wrongKey(id)
 	}
-	key, err := v.leased(ctx, version)
-	if err == nil && key.id != id {
-		return nil, wrongKey(id)
-	}
-	return key, err
-}
-
-func (v *vault) leased(ctx context.Context, version int) (*Key, error) {
-	answer := v.flight.DoChan(strconv.Itoa(version), func() (any, error) {
-		asked := v.now()
-		if held, ok := v.leases.Load(version); ok && asked.Before(held.(lease).expires) {
-			return held.(lease).key, nil
-		}
-		v.leases.Delete(version)
-		// Others may be waiting for this answer, so one caller cannot cancel it.
-		key, actual, err := v.ask(context.WithoutCancel(ctx), version)
-		if err == nil {
-			v.leases.Store(version, lease{key, asked.Add(vaultLease)})
-			v.leases.Store(actual, lease{key, asked.Add(vaultLease)})
-		}
-		return key, err
-	})
+	// Others may be waiting for the answer, so one caller cannot cancel it.
+	answer := v.flight.DoChan(id, func() (any, error) { return v.leased(context.WithoutCancel(ctx), id) })
 	select {
 	case result := <-answer:
 		return result.Val.(*Key), result.Err
@@ -115,39 +83,116 @@ func (v *vault) leased(ctx context.Context, version int) (*Key, error) {
 	}
 }
 
-func (v *vault) ask(ctx context.Context, version int) (key *Key, actual int, err error) {
-	body, err := json.Marshal(map[string]any{"input": []byte("kiln store 1 " + v.tenant), "key_version": version})
-	if err != nil {
-		return nil, 0, err
+func (v *vault) leased(ctx context.Context, id string) (key *Key, err error) {
+	asked := v.now()
+	found, _ := v.leases.Load(id)
+	held, _ := found.(lease)
+	if asked.Sub(held.asked) < vaultLease/2 {
+		return held.key, nil
 	}
-	response, err := v.client.Do(ctx, http.MethodPost, path.Join(v.Mount, "hmac", v.Key, "sha2-256"), body)
-	if err != nil {
-		return nil, 0, fmt.Errorf("the key is unreachable: %w", err)
+	if id == "" {
+		key, err = v.current(ctx)
+	} else {
+		key, _, err = v.find(ctx, id)
 	}
-	defer response.Body.Close()
-	var reply struct {
-		Errors []string
-		Data   struct{ HMAC string }
+	switch {
+	case err == nil:
+		v.leases.Store(id, lease{key, asked})
+		v.leases.Store(key.id, lease{key, asked})
+	case errors.Is(err, errUnreachable) && asked.Sub(held.asked) < vaultLease:
+		return held.key, nil
+	default:
+		v.leases.Delete(id)
 	}
-	err = json.NewDecoder(io.LimitReader(response.Body, 1<<16)).Decode(&reply)
-	if response.StatusCode != http.StatusOK {
-		return nil, 0, v.refusal(response, reply.Errors)
-	}
-	actual, encoded, ok := parseVersion(reply.Data.HMAC)
-	secret, decodeErr := base64.StdEncoding.DecodeString(encoded)
-	if err != nil || decodeErr != nil || !ok || len(secret) < 32 {
-		return nil, 0, fmt.Errorf("the key is unreachable: %s did not answer as Vault does; check vault.address", v.Address)
-	}
-	return newKey(fmt.Sprintf("%s:v%d", vaultKind, actual), v.tenant, secret), actual, nil
+	return key, err
 }
 
-func (v *vault) refusal(response *http.Response, reasons []string) error {
-	said := fmt.Sprintf("Vault at %s answered %s (%s)", v.Address, response.Status, strings.Join(strings.Fields(strings.Join(reasons, "; ")), " "))
-	switch response.StatusCode {
-	case http.StatusForbidden:
-		return fmt.Errorf("the key is refused: %s; the token must be valid and allowed to update %s/hmac/%s/sha2-256", said, v.Mount, v.Key)
-	case http.StatusBadRequest, http.StatusNotFound:
-		return fmt.Errorf("the key is missing: %s; %s/keys/%s must exist and still allow the version in use", said, v.Mount, v.Key)
+// prepare returns the tenant's wrapped keys, and the version by which to wrap more.
+func (v *vault) prepare(ctx context.Context) (keys wrappedKeys, version int, err error) {
+	if keys, err = v.wrapped.add(ctx, nil); err != nil {
+		return nil, 0, err
 	}
-	return fmt.Errorf("the key is unreachable: %s; check that Vault is up and unsealed", said)
+	if version, err = v.transit.latest(ctx); err == nil && len(keys) == 0 {
+		err = v.wrapped.Hold()
+	}
+	return keys, version, err
+}
+
+func (v *vault) current(ctx context.Context) (*Key, error) {
+	keys, version, err := v.prepare(ctx)
+	if err != nil && keys != nil && len(keys) == 0 && !errors.Is(err, errUnreachable) {
+		key, _, deriveErr := v.derive(ctx, 0)
+		if deriveErr != nil {
+			return nil, fmt.Errorf("%w; and for a derived key, %w", err, deriveErr)
+		}
+		return key, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	kind := fmt.Sprintf("%s:v%d", wrappedKind, version)
+	// Nodes that race make one each, and all then settle on the first.
+	for _, id := range slices.Sorted(maps.Keys(keys)) {
+		if !strings.HasPrefix(id, kind+":") {
+			continue
+		}
+		if key, _, err := v.unwrap(ctx, id, keys[id]); !errors.Is(err, errUnusable) {
+			return key, err
+		}
+	}
+	secret := make([]byte, 32)
+	rand.Read(secret)
+	key := newKey(kind, v.transit.tenant, secret)
+	ciphertext, _, err := v.transit.wrap(ctx, key.id, secret)
+	if err == nil {
+		_, err = v.wrapped.add(ctx, wrappedKeys{key.id: ciphertext})
+	}
+	if err != nil {
+		return nil, err
+	}
+	return key, nil
+}
+
+// find asks the store last, so that what the node has a copy of opens without it.
+func (v *vault) find(ctx context.Context, id string) (key *Key, secret []byte, err error) {
+	ciphertext, known := v.wrapped.local(nil)[id]
+	switch version, _, derived := parseVersion(id); {
+	case known:
+		key, secret, err = v.unwrap(ctx, id, ciphertext)
+	case derived:
+		if key, secret, err = v.derive(ctx, version); err == nil && key.id != id {
+			key, err = nil, wrongKey(id)
+		}
+	default:
+		err = fmt.Errorf("the key is missing: %s in the store lacks the data key %.64q; put back a copy of it", v.wrapped.object(), id)
+	}
+	if err == nil || errors.Is(err, errUnreachable) {
+		return key, secret, err
+	}
+	stored, _, storeErr := v.wrapped.fetch(ctx)
+	if stored[id] == "" || stored[id] == ciphertext {
+		return nil, nil, cmp.Or(storeErr, err)
+	}
+	v.wrapped.local(stored)
+	return v.unwrap(ctx, id, stored[id])
+}
+
+func (v *vault) unwrap(ctx context.Context, id, ciphertext string) (*Key, []byte, error) {
+	secret, err := v.transit.decrypt(ctx, id, ciphertext)
+	if err != nil {
+		return nil, nil, err
+	}
+	key := newKey(id[:max(strings.LastIndexByte(id, ':'), 0)], v.transit.tenant, secret)
+	if key.id != id {
+		return nil, nil, wrongKey(id)
+	}
+	return key, secret, nil
+}
+
+func (v *vault) derive(ctx context.Context, version int) (*Key, []byte, error) {
+	secret, version, err := v.transit.derive(ctx, version)
+	if err != nil {
+		return nil, nil, err
+	}
+	return newKey(fmt.Sprintf("%s:v%d", vaultKind, version), v.transit.tenant, secret), secret, nil
 }

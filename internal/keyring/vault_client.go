@@ -8,11 +8,12 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/url"
 	"os"
-	"slices"
 	"strings"
+	"syscall"
 	"time"
 )
 
@@ -73,20 +74,29 @@ func checkRedirect(next *http.Request, via []*http.Request) error {
 
 // Do requests a path below /v1. body is JSON, or nil.
 func (c *VaultClient) Do(ctx context.Context, method, path string, body []byte) (*http.Response, error) {
-	// 412 is the answer of a replica that lags, and 502 that of a proxy during a failover.
-	passing := []int{http.StatusPreconditionFailed, http.StatusTooManyRequests, http.StatusInternalServerError, http.StatusBadGateway}
-	for _, pause := range []time.Duration{100 * time.Millisecond, time.Second} {
+	for _, pause := range []time.Duration{100 * time.Millisecond, time.Second, 2 * time.Second} {
 		response, err := c.try(ctx, method, path, body)
-		if err != nil || !slices.Contains(passing, response.StatusCode) {
+		if !mayPass(response, err) {
 			return response, err
 		}
-		_ = response.Body.Close()
+		if err == nil {
+			_ = response.Body.Close()
+		}
 		select {
 		case <-time.After(pause):
 		case <-ctx.Done():
 		}
 	}
 	return c.try(ctx, method, path, body)
+}
+
+// mayPass reports a failure such as a failover causes. 412 is the answer of a replica that lags.
+func mayPass(response *http.Response, err error) bool {
+	if err != nil {
+		return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, io.EOF)
+	}
+	status := response.StatusCode
+	return status == http.StatusPreconditionFailed || status == http.StatusTooManyRequests || status >= http.StatusInternalServerError
 }
 
 func (c *VaultClient) try(ctx context.Context, method, path string, body []byte) (*http.Response, error) {

@@ -48,12 +48,13 @@ func (n *testNode) answerTo(t testing.TB, path string) (lines []any) {
 
 // lacking names what now has lost of before. It may have gained fields, and items at the end.
 // A template's sizes are those that a host can restore, so they count only on its own platform.
+// The end of a retention follows the present settings.
 func lacking(before, now, platform any) (lost string) {
 	switch before := before.(type) {
 	case map[string]any:
 		now, _ := now.(map[string]any)
 		for name, value := range before {
-			if name == "sizes" && !reflect.DeepEqual(before["platform"], platform) {
+			if name == "expires_at" || name == "sizes" && !reflect.DeepEqual(before["platform"], platform) {
 				continue
 			}
 			if lost := lacking(value, now[name], platform); lost != "" {

@@ -62,7 +62,7 @@ func TestALoneNodeOnAnAwkwardServer(t *testing.T) {
 	proxy, bare := storetest.NewProxy(t, options), storetest.BareETags()
 	keepsVersions := storetest.Refuse(http.StatusForbidden, "AccessDenied", func(r *http.Request) bool { return r.URL.Query().Has("versionId") })
 	proxy.Imitate(func(w http.ResponseWriter, r *http.Request) bool { return bare(w, r) || keepsVersions(w, r) })
-	n := startPublishing(t, s3Config(url, proxy.Options))
+	n := startPublishing(t, s3Config(url, proxy.Options)+secretConfig(t))
 	b := n.customer(t, "acme", api.Quota{}).create(t, api.CreateRequest{})
 	b.pause(stored)
 

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"maps"
@@ -39,9 +40,9 @@ func (n *testNode) wantEmptyStore(t testing.TB) {
 	check(t, n.DeleteTemplate(t.Context(), busybox))
 	eventually(t, func() error {
 		files := n.storeFiles()
-		// Locks are empty. Usage and the tenant's CA outlive every sandbox.
+		// Locks are empty. Usage, the tenant's CA and the store's identity outlive every sandbox.
 		maps.DeleteFunc(files, func(path string, size int64) bool {
-			return size == 0 || strings.Contains(path, "/store/usage/") || strings.HasSuffix(path, "/secrets/authority")
+			return size == 0 || strings.Contains(path, "/store/usage/") || strings.HasSuffix(path, "/secrets/authority") || strings.HasSuffix(path, "/store/identity")
 		})
 		if len(files) > 0 {
 			return fmt.Errorf("the store still holds %v", files)
@@ -52,6 +53,13 @@ func (n *testNode) wantEmptyStore(t testing.TB) {
 
 func s3Config(url string, o store.S3Options) string {
 	return fmt.Sprintf("store = %q\n[s3]\nendpoint = %q\naccess_key = %q\nsecret_key = %q\n", url, o.Endpoint, o.AccessKey, o.SecretKey)
+}
+
+// secretConfig gives a lone node a new secret.
+func secretConfig(t testing.TB) string {
+	file := filepath.Join(t.TempDir(), "secret")
+	check(t, os.WriteFile(file, []byte(rand.Text()), 0o600))
+	return fmt.Sprintf("[cluster]\nsecret_file = %q\n", file)
 }
 
 // wantMoves pauses a sandbox on one node, and resumes it on others that have only the
@@ -106,13 +114,13 @@ func TestWithS3(t *testing.T) {
 
 	t.Run("a sandbox moves under a key in Vault", func(t *testing.T) {
 		vault := storetest.Vault(t)
-		wantMoves(t, s3Config(url+"/moves", options),
+		wantMoves(t, s3Config(url+"/moves", options)+secretConfig(t),
 			fmt.Sprintf("[tenants.default.key.vault]\naddress = %q\nmount = %q\nkey = %q\ntoken_file = %q\n", vault.Address, vault.Mount, vault.Key, vault.TokenFile))
 	})
 
 	t.Run("a store that is down or slow", func(t *testing.T) {
 		proxy := storetest.NewProxy(t, options)
-		n := startNode(t, s3Config(url+"/outage", proxy.Options))
+		n := startNode(t, s3Config(url+"/outage", proxy.Options)+secretConfig(t))
 		b, doomed := n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})
 		b.startKeeper("kept")
 		doomed.pause(stored)

@@ -26,6 +26,7 @@ import (
 	"github.com/kilnvm/kiln/internal/doctor"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/kernel"
+	"github.com/kilnvm/kiln/test/releases"
 )
 
 var (
@@ -53,6 +54,7 @@ func say(line string) { fmt.Fprintln(os.Stderr, line) }
 type suite struct {
 	firecracker hostinfo.Firecracker
 	cache, bin  string
+	release1    string // the folder of its programs
 	direct      bool
 }
 
@@ -118,7 +120,7 @@ func findFirecracker(ctx context.Context) (hostinfo.Firecracker, error) {
 }
 
 // prepare builds what the lab, which has no network, could not get by itself.
-func (s suite) prepare(ctx context.Context) error {
+func (s *suite) prepare(ctx context.Context) error {
 	if options := (kernel.Options{Progress: say}); kernel.Tuned(options) == nil {
 		if err := doctor.Fix(ctx, doctor.Options{Progress: say}, doctor.NeedKernel); err != nil {
 			return err
@@ -138,6 +140,11 @@ func (s suite) prepare(ctx context.Context) error {
 			return err
 		}
 	}
+	release, err := releases.Checkout(ctx, 1)
+	if err != nil {
+		return err
+	}
+	s.release1 = filepath.Join(release, "bin")
 	for _, args := range [][]string{
 		{"build", "-ldflags=-s -w", "-o", s.bin, "./cmd/...", "./test/lab"},
 		{"test", "-c", "-o", s.bin, "./test/e2e", "./internal/microvm"},
@@ -178,7 +185,7 @@ func (s suite) start(ctx context.Context, title, program string, args ...string)
 		cmd.Env = append(append(os.Environ(), env...), "KILN_TEST_BIN="+s.bin, "KILN_FIRECRACKER="+s.firecracker.Path, "TMPDIR=/var/tmp")
 	} else {
 		flags := []string{
-			"--timeout=3h", "--put", s.bin + "=/opt/kiln",
+			"--timeout=3h", "--put", s.bin + "=/opt/kiln", "--put", s.release1 + "=/cache/releases/1/bin",
 			"--put", s.firecracker.Path + "=/opt/vmm/firecracker", "--put", s.firecracker.Jailer + "=/opt/vmm/jailer",
 			"--put", filepath.Join(s.cache, "kernel") + "=/cache/kernel", "--put", filepath.Join(s.cache, "base") + "=/cache/base",
 		}

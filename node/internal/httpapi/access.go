@@ -34,7 +34,7 @@ var leastScope = map[api.Scope][]string{
 		"grant-ingress", "open-tunnel", "get-load",
 	},
 	api.ScopeOperator: {
-		"create-tenant", "update-tenant", "delete-tenant", "list-pools", "set-pool", "drop-cache", "read-audit",
+		"create-tenant", "update-tenant", "delete-tenant", "rewrap-tenant", "list-pools", "set-pool", "drop-cache", "read-audit",
 		"get-host", "read-host-logs", "apply-host-config", "confirm-host-config", "update-host", "roll-back-host", "reboot-host",
 		"get-cluster", "prefetch-template", "remove-node", "cordon-node", "uncordon-node", "drain-node",
 	},

@@ -45,6 +45,8 @@ type Config struct {
 	Recent    *activity.Recent
 	// Created hears of each sandbox that a create makes outside a fleet.
 	Created func(api.Sandbox, phase.List)
+	// Rewrap brings a tenant's data keys under the latest version of its key in Vault.
+	Rewrap func(ctx context.Context, tenant string) (api.Rewrapped, error)
 	// Fleet is nil outside one.
 	Fleet *fleet.Fleet
 	// Appliance is nil on any other host.

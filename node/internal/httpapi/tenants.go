@@ -36,7 +36,7 @@ func (s *Server) tenantRoutes() {
 			s.Tenants.Await(ctx, in.Name)
 			return answer(s.Tenants.Get(in.Name))
 		})
-	register(s, route{pattern: "PATCH " + one, id: "update-tenant", summary: "Suspend or reinstate a tenant, or replace its quota"},
+	register(s, route{pattern: "PATCH " + one, id: "update-tenant", summary: "Suspend or reinstate a tenant, or replace its quota or retention"},
 		func(ctx context.Context, in *struct {
 			InTenant
 			Body api.UpdateTenantRequest
@@ -48,6 +48,13 @@ func (s *Server) tenantRoutes() {
 		func(ctx context.Context, in *InTenant) (*body[api.Tenant], error) {
 			t, err := s.Tenants.Delete(in.Name)
 			return answer(t, s.logChange(ctx, err, "deleting a tenant", "tenant", t.Name))
+		})
+	register(s, route{pattern: "POST " + one + "/rewrap", id: "rewrap-tenant", summary: "Wrap a tenant's data keys by the latest version of its key in Vault"},
+		func(ctx context.Context, in *InTenant) (*body[api.Rewrapped], error) {
+			if _, err := s.Tenants.Get(in.Name); err != nil {
+				return nil, err
+			}
+			return answer(s.Rewrap(ctx, in.Name))
 		})
 	s.keyRoutes()
 	register(s, route{pattern: "GET /v1/usage", id: "get-usage", summary: "Sum usage over a range of time"}, s.usage)

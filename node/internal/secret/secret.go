@@ -193,6 +193,21 @@ func (s *Service) keepFresh() {
 	}
 }
 
+// KeysInUse lists the IDs of the keys that a tenant's secrets and CA are under.
+func (s *Service) KeysInUse(ctx context.Context, tenant string) (ids []string, err error) {
+	for _, object := range []string{valuesObject(tenant), authorityObject(tenant)} {
+		content, _, err := s.fetch(ctx, object)
+		if err != nil {
+			return nil, err
+		}
+		boxes, _ := decodeObject(object, content) // no key opens what is absent or damaged
+		for _, b := range boxes {
+			ids = append(ids, b.Key)
+		}
+	}
+	return ids, nil
+}
+
 // Purge removes all of a tenant's secrets, and its CA.
 func (s *Service) Purge(ctx context.Context, tenant string) error {
 	return s.remove(ctx, tenant, s.config.Store.Delete)

@@ -323,7 +323,7 @@ func TestARealVault(t *testing.T) {
 	put("platform", newer)
 	s := newService(t, Config{
 		Vault:       must(NewVault(keyring.VaultConfig{Address: server.Address, TokenFile: server.TokenFile}, "", 0))(t),
-		Keys:        must(keyring.New(map[string]keyring.Config{tenant: {Vault: server}}))(t),
+		Keys:        must(keyring.New(map[string]keyring.Config{tenant: {Vault: server, Home: storetest.Home(must(store.Open("file://"+t.TempDir(), store.S3Options{}))(t))}}))(t),
 		Definitions: []Definition{{Tenant: tenant, Name: "given", Hosts: []string{host}, Vault: api.VaultRef{Path: "platform", Field: "key"}}},
 	})
 	for _, ref := range []api.VaultRef{{Path: "ci"}, {Path: "theirs", Field: "key"}, {Path: "platform", Field: "key"}} {
