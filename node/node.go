@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"path/filepath"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"time"
 
@@ -201,7 +202,8 @@ func (n *Node) close(last func() error) (err error) {
 
 func (n *Node) describe() api.Node {
 	return api.Node{
-		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()), Warnings: n.warnings(),
+		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()),
+		Warnings:     slices.Concat(n.warnings(), n.appliance.Warnings()),
 		Acceleration: n.host.Acceleration, Spares: api.Spares{Ready: n.host.Spares(), Target: n.slots},
 		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Count(), Refused: n.gate.Refused(),
 	}
