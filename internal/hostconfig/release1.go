@@ -19,8 +19,8 @@ func FromRelease1(name, text string, m Machine) (string, error) {
 	}
 	c := *rack.For(m)
 	c.TLS.PlainHTTP = c.TLS.Certificate == ""
-	if c.settings().loneOnS3() {
-		c.Node = merge(without(c.Node, "cluster", "secret_file"), map[string]any{"unencrypted_store": true})
+	if s := c.settings(); s.loneOnS3() || s.encryptsAlone() {
+		c.Node = merge(c.Node, map[string]any{"unencrypted_store": true})
 	}
 	migrated, err := toml.Marshal(c)
 	return string(migrated), err
@@ -30,7 +30,7 @@ func FromRelease1(name, text string, m Machine) (string, error) {
 // does. The host's own certificate must have been put in c.TLS.
 func (c Config) ForRelease1() (string, error) {
 	c.TLS.PlainHTTP = false
-	if s := c.settings(); s.loneOnS3() && s.Cluster.SecretFile != "" {
+	if s := c.settings(); s.encryptsAlone() {
 		// A fleet of one, which no other host can reach.
 		c.Node = merge(without(c.Node, "cluster"), map[string]any{"cluster": map[string]any{"gossip": "127.0.0.1:0", "secret_file": s.Cluster.SecretFile}})
 	}
@@ -39,18 +39,9 @@ func (c Config) ForRelease1() (string, error) {
 	return string(text), err
 }
 
-// without returns a copy of a table that lacks the key at path, in any case.
-func without(table map[string]any, path ...string) map[string]any {
+// without returns a copy of a table that lacks a key, in any case.
+func without(table map[string]any, key string) map[string]any {
 	copied := maps.Clone(table)
-	for key, value := range table {
-		if !strings.EqualFold(key, path[0]) {
-			continue
-		}
-		if len(path) == 1 {
-			delete(copied, key)
-		} else if inner, ok := value.(map[string]any); ok {
-			copied[key] = without(inner, path[1:]...)
-		}
-	}
+	maps.DeleteFunc(copied, func(other string, _ any) bool { return strings.EqualFold(other, key) })
 	return copied
 }

@@ -40,10 +40,18 @@ func (s nodeSettings) loneOnS3() bool {
 	return s.Cluster.Gossip == "" && strings.HasPrefix(strings.ToLower(strings.TrimSpace(s.Store)), "s3:")
 }
 
-// StoresInTheClear reports whether the node writes to S3 with no secret.
+// encryptsAlone reports whether the node is in no fleet, and encrypts with its secret. It
+// does so for any store outside its data folder.
+func (s nodeSettings) encryptsAlone() bool {
+	store := strings.TrimSpace(s.Store)
+	private := store == "" || strings.HasPrefix(store+"/", "file:///var/lib/kiln/")
+	return s.Cluster.Gossip == "" && s.Cluster.SecretFile != "" && !s.UnencryptedStore && !private
+}
+
+// StoresInTheClear reports whether the node writes to S3 unencrypted.
 func (c *Config) StoresInTheClear() bool {
 	s := c.settings()
-	return s.loneOnS3() && s.Cluster.SecretFile == ""
+	return s.loneOnS3() && !s.encryptsAlone()
 }
 
 func (c *Config) checkStore() error {

@@ -138,8 +138,7 @@ func TestMigrationOpensOnlyWhatWasOpen(t *testing.T) {
 		status := m.boot("")
 		node, warnings := m.read(hostconfig.NodeFile), strings.Join(status.Config.Warnings, "\n")
 		if status.Config.Fault != "" || strings.Contains(node, "plain_http") != test.plain || strings.Contains(warnings, "plain HTTP") != test.plain ||
-			strings.Contains(node, "unencrypted_store") != test.inClear || strings.Contains(warnings, "S3") != test.inClear ||
-			test.inClear && strings.Contains(node, "secret_file") {
+			strings.Contains(node, "unencrypted_store") != test.inClear || strings.Contains(warnings, "S3") != test.inClear {
 			t.Errorf("%s: %+v, and the node gets:\n%s", name, status, node)
 		}
 	}
