@@ -2,10 +2,15 @@ package node
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"log/slog"
+	"net/netip"
+	"os"
+	"path/filepath"
 
 	"github.com/kilnvm/kiln/internal/bootslot"
+	"github.com/kilnvm/kiln/internal/hostconfig"
 	"github.com/kilnvm/kiln/internal/hostsetup"
 	"github.com/kilnvm/kiln/node/internal/catalog"
 	"github.com/kilnvm/kiln/node/internal/host"
@@ -26,6 +31,22 @@ func openAppliance(config Config, log *slog.Logger) (*host.Appliance, error) {
 	a, err := host.Open(hostsetup.This(CheckConfig), slots)
 	a.Log = log
 	return a, err
+}
+
+// keepFleetOfOne has an appliance stay in the fleet that a rollback to release 1 made of it
+// (see hostconfig.ForRelease1). If it left, it would lose the templates that only its store
+// has, and the next rollback would bring back the keys that were revoked meanwhile.
+func (c *Config) keepFleetOfOne() {
+	if !c.Appliance || c.Cluster.Gossip != "" || c.Cluster.SecretFile == "" || c.UnencryptedStore || c.hasPrivateStore() {
+		return
+	}
+	var roster struct {
+		Members []struct{ Address netip.AddrPort }
+	}
+	content, _ := os.ReadFile(filepath.Join(c.DataDir, "members.json"))
+	if json.Unmarshal(content, &roster) == nil && len(roster.Members) == 1 && roster.Members[0].Address.Addr().IsLoopback() {
+		c.Cluster.Gossip = hostconfig.GossipAlone
+	}
 }
 
 // takeUpWork does what a node does unasked at its start. On an appliance, none of it

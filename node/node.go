@@ -53,6 +53,7 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	if config.DataDir, err = filepath.Abs(config.DataDir); err != nil {
 		return nil, err
 	}
+	config.keepFleetOfOne()
 	if err := config.resolveAddresses(); err != nil {
 		return nil, err
 	}

@@ -10,6 +10,9 @@ import (
 // Release 1 has neither tls.plain_http nor node.unencrypted_store, and refuses a config that
 // does. It serves plain HTTP unless it is given a certificate, and encrypts only in a fleet.
 
+// GossipAlone makes a node a fleet of one, which no other host can reach.
+const GossipAlone = "127.0.0.1:0"
+
 // FromRelease1 returns a config that has a machine do what release 1 did with text, and
 // says so outright.
 func FromRelease1(name, text string, m Machine) (string, error) {
@@ -31,8 +34,7 @@ func FromRelease1(name, text string, m Machine) (string, error) {
 func (c Config) ForRelease1() (string, error) {
 	c.TLS.PlainHTTP = false
 	if s := c.settings(); s.encryptsAlone() {
-		// A fleet of one, which no other host can reach.
-		c.Node = merge(without(c.Node, "cluster"), map[string]any{"cluster": map[string]any{"gossip": "127.0.0.1:0", "secret_file": s.Cluster.SecretFile}})
+		c.Node = merge(without(c.Node, "cluster"), map[string]any{"cluster": map[string]any{"gossip": GossipAlone, "secret_file": s.Cluster.SecretFile}})
 	}
 	c.Node = without(c.Node, "unencrypted_store")
 	text, err := toml.Marshal(c)

@@ -92,6 +92,7 @@ func TestAnAppliancesStoreThroughAnUpdateAndRollbacks(t *testing.T) {
 		n.create(t, api.CreateRequest{Secrets: []api.SecretBinding{{Secret: "TOKEN"}}})
 	}
 	resumeAll()
-	run(current, safe)
+	// An appliance's node finds by itself that it has become a fleet of one.
+	run(current, safe+fmt.Sprintf("cluster.gossip = %q\n", hostconfig.GossipAlone))
 	resumeAll()
 }
