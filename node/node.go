@@ -99,7 +99,7 @@ func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.L
 	stopping, n.stopping = context.WithCancel(context.Background())
 	routes := httpapi.New(httpapi.Config{
 		DB: n.db, Sandboxes: n.sandboxes, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: log, Stopping: stopping,
-		Appliance: n.appliance, Metrics: n.metrics, Audit: n.audit, Recent: n.recent, Created: n.created, Fleet: n.fleet,
+		Appliance: n.appliance, Metrics: n.metrics, Audit: n.audit, Recent: n.recent, Created: n.created, Fleet: n.fleet, Rewrap: n.upkeep.Rewrap,
 		PortURL: func(id string) string { return config.Ingress.portURL(id, l.forPorts(), secure != nil) },
 		Ports:   config.Ingress.describe(l, secure != nil),
 	})
@@ -112,7 +112,6 @@ func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.L
 		dialect.Join(n.fleet, routes)
 		n.serveFleet(stopping, ports, log)
 		n.report(stopping)
-		n.background.Go(func() { n.followSecrets(stopping, config.Cluster, log) })
 	}
 
 	main := console.Beside(dialect.Beside(routes))
