@@ -56,9 +56,7 @@ func deadlineOf(record *state.Sandbox, tenant state.Tenant, nodeRetention time.D
 func (m *Manager) view(record *state.Sandbox) api.Sandbox {
 	view, tenant := record.View(), m.Tenants.Record(record.Tenant)
 	view.EffectiveRetentionSeconds = int64(retentionOf(record, tenant, m.Retention).Seconds())
-	if d := deadlineOf(record, tenant, m.Retention); d.length > 0 {
-		view.ExpiresAt = d.at(m.Clock.Read())
-	}
+	view.ExpiresAt = deadlineOf(record, tenant, m.Retention).at(m.Clock.Read())
 	if record.Pause != nil {
 		view.Durability = m.durability(*record.Pause)
 	}

@@ -31,14 +31,14 @@ func (m *Manager) acquire(ctx context.Context, tenant, id string, allowed vet) (
 		return nil, err
 	}
 	defer unlock()
-	for {
-		if sb, err := m.local(tenant, id); !errors.Is(err, errNotHere) {
-			return sb, err
+	var sb *sandbox
+	err = store.RetryConflicts(ctx, func() (err error) {
+		if sb, err = m.local(tenant, id); errors.Is(err, errNotHere) {
+			sb, err = m.take(ctx, tenant, id, allowed)
 		}
-		if sb, err := m.take(ctx, tenant, id, allowed); !errors.Is(err, store.ErrConflict) {
-			return sb, err
-		}
-	}
+		return err
+	})
+	return sb, err
 }
 
 func (m *Manager) take(ctx context.Context, tenant, id string, allowed vet) (*sandbox, error) {
