@@ -152,7 +152,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 
 // warnings are what the operator should mend.
 func (p *parts) warnings() []string {
-	return slices.Concat(p.host.Warnings, p.appliance.Warnings(), p.storeWarnings(), p.upkeep.Warnings())
+	return slices.Concat(p.host.Warnings, p.appliance.Warnings(), p.storeWarnings(), p.upkeep.Warnings(), p.sandboxes.Warnings())
 }
 
 func openGate(config Config, vms cgroup.Group) (*admission.Gate, error) {

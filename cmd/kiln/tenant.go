@@ -17,7 +17,7 @@ func newTenant() *cobra.Command {
 		newTenantCreate(), newTenantLs(), newTenantInspect(), newTenantUpdate(),
 		newTenantSwitch("suspend", "Refuse tenants' keys and pause their sandboxes", true),
 		newTenantSwitch("reinstate", "End tenants' suspension; their sandboxes stay paused", false),
-		newTenantRm())
+		newTenantRewrap(), newTenantRm())
 }
 
 // quotaFields has each field of a quota by the name of its flag.

@@ -52,12 +52,12 @@ box = e2b.Sandbox.create("busybox", timeout=3600, lifecycle={"on_timeout": "paus
 try:
     box.pause(request_timeout=900)
     info = box.get_info()
-    assert (info.lifecycle["paused_retention"], info.expires_at - info.end_at) == (7200, datetime.timedelta(hours=2)), info
+    assert (info.lifecycle["paused_retention"], info.paused_expires_at - info.end_at) == (7200, datetime.timedelta(hours=2)), info
     box.set_paused_retention(3_153_600_000)
-    assert box.get_info().expires_at.year > 2100
+    assert box.get_info().paused_expires_at.year > 2100
     box.set_paused_retention(None)
     info = box.get_info()
-    assert (info.lifecycle["paused_retention"], info.expires_at) == (None, None), info
+    assert (info.lifecycle["paused_retention"], info.paused_expires_at) == (None, None), info
 finally:
     box.kill()'`)
 }

@@ -199,7 +199,7 @@ func (s *Server) problem(ctx context.Context, err error) *api.Error {
 	if p.Status == http.StatusInternalServerError && ctx.Err() == nil {
 		s.Log.ErrorContext(ctx, "a request failed", "error", p.Detail)
 	}
-	return p
+	return s.nameOldest(ctx, p)
 }
 
 // Problem is api.Error as huma wants an error.

@@ -42,7 +42,7 @@ func (s *Server) tenantRoutes() {
 			Body api.UpdateTenantRequest
 		}) (*body[api.Tenant], error) {
 			t, err := s.Tenants.Update(in.Name, in.Body)
-			return answer(t, s.logChange(ctx, err, "tenant updated", "tenant", t.Name, "state", t.State, "quota", t.Quota))
+			return answer(t, s.logChange(ctx, err, "tenant updated", "tenant", t.Name, "state", t.State, "quota", t.Quota, "retention_seconds", t.RetentionSeconds))
 		})
 	register(s, route{pattern: "DELETE " + one, id: "delete-tenant", summary: "Begin to delete a tenant and all that it has", status: http.StatusAccepted},
 		func(ctx context.Context, in *InTenant) (*body[api.Tenant], error) {
