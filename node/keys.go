@@ -146,8 +146,6 @@ func (p *parts) keepKeys(u *undo.Stack, config Config, log *slog.Logger) {
 	work.Go(func() { p.upkeep.Run(ctx) })
 	if p.fleetKey != nil {
 		work.Go(func() { p.fleetKey.Run(ctx) })
-	}
-	if p.fleetKey != nil && p.cluster == nil {
 		work.Go(func() { p.followSecrets(ctx, config.Cluster, log) })
 	}
 	u.Push(func() {
