@@ -47,9 +47,11 @@ type ImagesConfig struct {
 
 // RegistryConfig says how to reach one image registry.
 type RegistryConfig struct {
-	Mirrors  []string `toml:"mirrors"`  // URLs to try before the registry itself.
-	CAFile   string   `toml:"ca_file"`  // PEM roots, beside the system's.
-	Insecure bool     `toml:"insecure"` // Allow plain HTTP.
+	Mirrors []string `toml:"mirrors"` // URLs to try before the registry itself.
+	CAFile  string   `toml:"ca_file"` // PEM roots, beside the system's.
+	// Check no certificate, and allow plain HTTP. Anyone on the way can then read the logins
+	// that are sent, and replace the images. For a private CA, use ca_file.
+	Insecure bool `toml:"insecure"`
 }
 
 var (
@@ -110,7 +112,8 @@ func guestFiles(config Config) (guest string, find func(context.Context, func(st
 }
 
 func imageOptions(config Config) rootfs.Options {
-	options := rootfs.Options{Registries: map[string]rootfs.Registry{}, Limits: rootfs.Limits{
+	// Tenants' logins pass through the node, so a setting made for Docker must not expose them.
+	options := rootfs.Options{StrictTLS: true, Registries: map[string]rootfs.Registry{}, Limits: rootfs.Limits{
 		Size: int64(config.Images.MaxSize), Entries: config.Images.MaxEntries, Depth: config.Images.MaxDepth, CacheSize: int64(config.Images.CacheSize),
 	}}
 	for host, registry := range config.Registries {

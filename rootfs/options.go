@@ -19,7 +19,7 @@ import (
 
 // Options adjust Build and Export. The zero value works.
 type Options struct {
-	// CacheDir is the folder below which pulled layers are kept. Empty means
+	// CacheDir is the folder below which pulled layers and manifests are kept. Empty means
 	// KILN_CACHE_DIR, or else the user's cache folder.
 	CacheDir string
 	// Platform is OS/ARCH[/VARIANT], as in "linux/amd64". Empty means this machine's.
@@ -42,6 +42,9 @@ type Options struct {
 	// Registries configures registries by host, with the port if there is one.
 	// Docker Hub is "docker.io".
 	Registries map[string]Registry
+	// StrictTLS ignores the insecure-registries of Docker's daemon.json, so that only
+	// Registries can turn a certificate's check off.
+	StrictTLS bool
 	// Limits bound what an image may cost.
 	Limits Limits
 	// Progress, if set, receives lines for a person to read, one at a time and
@@ -116,25 +119,35 @@ func (o Options) pull(ctx context.Context, image string, platform v1.Platform, l
 	if err != nil {
 		return nil, err
 	}
+	client, err := o.puller(platform, limits, p)
+	if err != nil {
+		return nil, err
+	}
+	p.note("resolving " + ref.Name())
+	return client.Pull(ctx, ref)
+}
+
+const maxManifestCache = 64 << 20
+
+// puller is a client with the caches.
+func (o Options) puller(platform v1.Platform, limits Limits, p *progress) (_ *registry.Client, err error) {
 	dir := o.CacheDir
 	if dir == "" {
 		if dir, err = cache.Dir(); err != nil {
 			return nil, err
 		}
 	}
-	layers, err := layercache.Open(dir, limits.CacheSize)
-	if err != nil {
-		return nil, err
-	}
 	client := o.client(p)
-	client.Platform, client.Cache, client.MaxSize = platform, layers, limits.Size
-	p.note("resolving " + ref.Name())
-	return client.Pull(ctx, ref)
+	client.Platform, client.MaxSize = platform, limits.Size
+	if client.Cache, err = layercache.Open(dir, limits.CacheSize); err == nil {
+		client.Manifests, err = layercache.OpenManifests(dir, min(limits.CacheSize, maxManifestCache))
+	}
+	return client, err
 }
 
 func (o Options) client(p *progress) *registry.Client {
 	client := &registry.Client{
-		Anonymous: o.Anonymous, Dial: o.Dial, Admit: o.Admit, Hosts: map[string]registry.Host{}, DockerDir: "/etc/docker",
+		Anonymous: o.Anonymous, Dial: o.Dial, Admit: o.Admit, Hosts: map[string]registry.Host{}, DockerDir: "/etc/docker", StrictTLS: o.StrictTLS,
 		Patience: 20 * time.Second, Backoff: 200 * time.Millisecond, Note: p.note, Meter: p.meter,
 	}
 	for host, r := range o.Registries {

@@ -98,10 +98,13 @@ func Inspect(ctx context.Context, image string, opts Options) (_ *Image, pinned 
 		return nil, "", err
 	}
 	ref, err := registry.Parse(image)
+	var client *registry.Client
+	if err == nil {
+		client, err = opts.puller(platform, opts.Limits.withDefaults(), &progress{print: opts.Progress})
+	}
 	var im *source.Image
 	if err == nil {
-		client := opts.client(&progress{print: opts.Progress})
-		client.Platform, client.MaxSize, client.NoLayers = platform, opts.Limits.withDefaults().Size, true
+		client.NoLayers = true
 		im, err = client.Pull(ctx, ref)
 	}
 	if err != nil {

@@ -1,5 +1,5 @@
-// Package layercache keeps downloaded layers in a folder that any number of
-// processes may share.
+// Package layercache keeps downloaded layers, or manifests, in a folder that any
+// number of processes may share.
 //
 // It needs no locks. An entry appears by rename, only once its digest is known
 // to be right, and is checked again at every use. Users hold entries open, so
@@ -35,9 +35,15 @@ type Cache struct {
 	limit int64
 }
 
-// Open returns the cache below dir, which Trim holds to limit bytes.
-func Open(dir string, limit int64) (*Cache, error) {
-	c := &Cache{filepath.Join(dir, "layers-v1"), limit}
+// Open returns the cache of layers below dir, which Trim holds to limit bytes.
+func Open(dir string, limit int64) (*Cache, error) { return open(dir, "layers-v1", limit) }
+
+// OpenManifests is Open for manifests, which have a folder of their own so that a large
+// layer pushes none out.
+func OpenManifests(dir string, limit int64) (*Cache, error) { return open(dir, "manifests-v1", limit) }
+
+func open(dir, name string, limit int64) (*Cache, error) {
+	c := &Cache{filepath.Join(dir, name), limit}
 	err := os.MkdirAll(dir, 0o755)
 	if err == nil {
 		err = os.MkdirAll(c.dir, 0o700) // layers may be private

@@ -94,7 +94,7 @@ func (c *Client) endpoints(repo name.Repository) ([]endpoint, error) {
 		return nil, err
 	}
 	at := func(host, path string) endpoint {
-		insecure := c.host(host).Insecure || daemon.insecure(host)
+		insecure := c.host(host).Insecure || !c.StrictTLS && daemon.insecure(host)
 		return endpoint{host: host, repo: path, plainHTTP: insecure || isLoopback(host), skipVerify: insecure}
 	}
 	mirrors := c.host(repo.RegistryStr()).Mirrors

@@ -29,7 +29,7 @@ const parallel = 4 // downloads at a time
 
 var wellFormed = regexp.MustCompile(`^[^./][^/]*(/[^./][^/]*)+$`)
 
-// Client pulls images. Only Auth, Dial, Admit and Hosts may be left unset.
+// Client pulls images. Only Auth, Dial, Admit, Hosts and Manifests may be left unset.
 type Client struct {
 	Platform  v1.Platform
 	Auth      *authn.AuthConfig          // for the image's own registry
@@ -38,7 +38,10 @@ type Client struct {
 	Admit     func(address string) error // judges a registry that is reached without Dial
 	Hosts     map[string]Host
 	DockerDir string // holds daemon.json and certs.d
+	// StrictTLS ignores the insecure-registries of daemon.json.
+	StrictTLS bool
 	Cache     *layercache.Cache
+	Manifests *layercache.Cache
 	MaxSize   int64
 	// NoLayers makes Pull return an image whose layers cannot be read, and need no Cache.
 	NoLayers bool
@@ -68,6 +71,9 @@ func Parse(image string) (name.Reference, error) {
 func (c *Client) Pull(ctx context.Context, ref name.Reference) (*source.Image, error) {
 	if !c.NoLayers {
 		defer c.Cache.Trim()
+	}
+	if c.Manifests != nil {
+		defer c.Manifests.Trim()
 	}
 	return fromAny(ctx, c, ref, func(e endpoint) (*source.Image, error) { return c.pullFrom(ctx, e, ref) })
 }
@@ -150,7 +156,7 @@ func (c *Client) begin(ctx context.Context, g *guard, read func(context.Context,
 
 // manifest returns the one that ref names, checked against ref's digest if it has one.
 func (s *session) manifest(ctx context.Context, ref name.Reference) ([]byte, error) {
-	raw, err := s.document(ctx, "manifests/"+ref.Identifier())
+	raw, err := s.fetchManifest(ctx, ref.Identifier())
 	if _, pinned := ref.(name.Digest); err != nil || !pinned {
 		return raw, err
 	}

@@ -68,6 +68,10 @@ func TestDaemonConfig(t *testing.T) {
 	}; !slices.Equal(got, want) {
 		t.Errorf("got %+v (%v), want %+v", got, err, want)
 	}
+	c.StrictTLS = true
+	if got, err = c.endpoints(ref.Context()); err != nil || got[1].plainHTTP || got[1].skipVerify {
+		t.Errorf("with StrictTLS, got %+v (%v)", got, err)
+	}
 }
 
 // The addresses are only judged; none is dialled.

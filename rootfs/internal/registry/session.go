@@ -156,12 +156,13 @@ func (s *session) document(ctx context.Context, path string) (raw []byte, err er
 	return raw, err
 }
 
-func (s *session) Open(ctx context.Context, d v1.Descriptor) (io.ReadCloser, error) {
-	kind := "blobs/"
+func (s *session) Open(ctx context.Context, d v1.Descriptor) (_ io.ReadCloser, err error) {
+	var raw []byte
 	if d.MediaType.IsIndex() || d.MediaType.IsImage() {
-		kind = "manifests/"
+		raw, err = s.fetchManifest(ctx, d.Digest.String())
+	} else {
+		raw, err = s.document(ctx, "blobs/"+d.Digest.String())
 	}
-	raw, err := s.document(ctx, kind+d.Digest.String())
 	return io.NopCloser(bytes.NewReader(raw)), err
 }
 
@@ -260,7 +261,7 @@ func (e endpoint) explain(err error) error {
 			return fmt.Errorf("%s answered %d %s", e.host, code, http.StatusText(code))
 		}
 	case !e.plainHTTP && errors.Is(err, http.ErrSchemeMismatch):
-		return fmt.Errorf("%s does not speak HTTPS; configure it as insecure to use plain HTTP", e.host)
+		return fmt.Errorf("%s does not speak HTTPS; to use plain HTTP, set insecure = true under [registries.%[1]q] in the node's configuration", e.host)
 	}
 	return err
 }
