@@ -185,12 +185,14 @@ func (s *shipment) anotherPlatformBakes(t *testing.T) {
 		pushed := must(s.from.PushTemplate(ctx, ref, api.PushRequest{Reference: s.public.Host + "/moved"}, nil))(t)
 		return s.to.pull(t, api.PullRequest{Reference: pushed.Reference, Name: "moved", Secrets: boundToken})
 	}
-	b := s.from.create(t, api.CreateRequest{Template: "web:v1", Env: map[string]string{"OWN": "variable"}})
+	b := s.from.create(t, api.CreateRequest{Template: "web:v1", Env: map[string]string{"OWN": "variable"}, Access: api.Access{Egress: &api.EgressPolicy{Mode: api.EgressClosed}}})
 	b.startKeeper("kept")
 	must(s.from.BuildTemplate(ctx, api.BuildRequest{Name: "web:frozen", Checkpoint: &api.CheckpointRef{Sandbox: b.ID, Checkpoint: b.checkpoint(api.CheckpointRequest{}).ID}}, nil, nil))(t)
 	_, _, err := move("web:frozen")
 	check(t, err)
-	s.to.create(t, api.CreateRequest{Template: "moved"}).expect(askKeeper+"; echo $OWN", "kept\nvariable")
+	thawed := s.to.create(t, api.CreateRequest{Template: "moved"})
+	thawed.expect(askKeeper+"; echo $OWN", "kept\nvariable")
+	equal(t, "the checkpoint's policy", fmt.Sprint(thawed.Egress), fmt.Sprint(b.Egress))
 
 	// A build with no tag is not baked again when its node starts.
 	check(t, s.from.UntagTemplate(ctx, "web", "v1"))
