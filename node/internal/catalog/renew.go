@@ -17,11 +17,24 @@ func (c *Catalog) renewAgents(ctx context.Context) {
 			if ctx.Err() != nil || b.Agent >= agentRevision || t.FromCheckpoint || len(t.Tags) == 0 || c.outdated(t, b) || c.lacks(b.ID) {
 				continue
 			}
-			if err := c.renew(ctx, choice{t, b}); err != nil && ctx.Err() == nil {
-				c.Log.Warn("cannot bake a template again, so its sandboxes get an older guest agent; build it again", "template", t.Name, "tenant", b.Tenant, "error", err)
-			}
+			c.awaitRenewal(ctx, choice{t, b})
 		}
 	}
+}
+
+// awaitRenewal runs renew as a job, which logs its failure and ends with its build or tenant.
+func (c *Catalog) awaitRenewal(ctx context.Context, old choice) {
+	y, key := &c.baking, jobKey{build: old.build.BuildID, tenant: old.bake.Tenant, size: old.bake.Size}
+	y.mu.Lock()
+	if y.closed || y.jobs[key] != nil {
+		y.mu.Unlock()
+		return
+	}
+	j := c.startJob(key, "renew the guest agent of the template "+old.build.Name, func(ctx context.Context) error { return c.renew(ctx, old) })
+	y.mu.Unlock()
+	defer context.AfterFunc(ctx, j.cancel)()
+	<-j.done
+	y.forget(key, j)
 }
 
 func (c *Catalog) renew(ctx context.Context, old choice) error {
