@@ -93,6 +93,7 @@ func TestAnAppliancesStoreThroughAnUpdateAndRollbacks(t *testing.T) {
 	}
 	resumeAll()
 	// An appliance's node finds by itself that it has become a fleet of one.
-	run(current, safe+fmt.Sprintf("cluster.gossip = %q\n", hostconfig.GossipAlone))
+	n.args = []string{"--gossip", hostconfig.GossipAlone}
+	run(current, safe)
 	resumeAll()
 }
