@@ -12,6 +12,7 @@ import (
 
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/hostconfig"
+	"github.com/kilnvm/kiln/node/internal/encryption"
 )
 
 func TestAnAppliancesClusterSectionIsChecked(t *testing.T) {
@@ -59,7 +60,7 @@ func TestTheFileOfSecretsIsFollowed(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer c.Close()
-	go (&parts{cluster: c}).followSecrets(t.Context(), config, slog.New(slog.DiscardHandler))
+	go (&parts{cluster: c, fleetKey: encryption.NewFleetKey(encryption.FleetKeyConfig{}, nil)}).followSecrets(t.Context(), config, slog.New(slog.DiscardHandler))
 	for deadline := time.Now().Add(time.Minute); len(c.Keys("test")) != 2; time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatal("the second secret was not taken up")
