@@ -11,7 +11,6 @@ import (
 	"net/http"
 	"path/filepath"
 	"runtime/debug"
-	"slices"
 	"sync"
 	"time"
 
@@ -203,7 +202,7 @@ func (n *Node) close(last func() error) (err error) {
 func (n *Node) describe() api.Node {
 	return api.Node{
 		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()),
-		Warnings:     slices.Concat(n.warnings(), n.appliance.Warnings()),
+		Warnings:     n.warnings(),
 		Acceleration: n.host.Acceleration, Spares: api.Spares{Ready: n.host.Spares(), Target: n.slots},
 		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Count(), Refused: n.gate.Refused(),
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -49,10 +50,11 @@ func TestUpgradeEncryptsTheStoreOfALoneNode(t *testing.T) {
 	first.useRelease1(t)
 	first.testNode.start(t)
 	e := makeEstate(t, first.testNode, site, api.Placement{})
-	if f.inTheClear(t) == nil {
+	if f.inTheClear(t, nil) == nil {
 		t.Fatal("release 1 has stored nothing in the clear, so this test would show nothing")
 	}
 	first.stop(syscall.SIGTERM)
+	former := must(f.objects.List(t.Context(), "tenants/"))(t)
 
 	first.useThisBuild(t)
 	if f.proxy != nil {
@@ -65,10 +67,10 @@ func TestUpgradeEncryptsTheStoreOfALoneNode(t *testing.T) {
 		if warnings := fmt.Sprint(must(first.Node(t.Context()))(t).Warnings); strings.Contains(warnings, "in the clear") {
 			return errors.New(warnings)
 		}
-		return f.inTheClear(t)
+		return f.inTheClear(t, former)
 	})
 	e.running.pause(stored)
-	check(t, f.inTheClear(t))
+	check(t, f.inTheClear(t, former))
 
 	// The host is lost. Another has only the store and the secret.
 	first.kill()
@@ -144,28 +146,19 @@ func TestUpgradeOfAFleetOneNodeAtATime(t *testing.T) {
 	e.wantWhole(t)
 }
 
-// inTheClear names an object of a tenant's that no key from the fleet's secret seals.
-func (f *testFleet) inTheClear(t testing.TB) error {
-	encrypted, data := map[string]bool{}, map[string]string{}
+// inTheClear names an object of a tenant's that says that it is not under the fleet's key,
+// or a pack or manifest that is left of those in former.
+func (f *testFleet) inTheClear(t testing.TB, former []store.Object) error {
 	for _, object := range must(f.objects.List(t.Context(), "tenants/"))(t) {
-		name := object.Key[strings.LastIndexByte(object.Key, '/')+1:]
-		before, after, _ := strings.Cut(name, ".")
-		if strings.Contains(object.Key, "/data/") {
-			data[before] = object.Key
-			continue
+		if strings.Contains(object.Key, "/data/") && slices.ContainsFunc(former, func(o store.Object) bool { return o.Key == object.Key }) {
+			return fmt.Errorf("%s is left from before the upgrade", object.Key)
 		}
-		content, _, err := f.objects.Get(t.Context(), object.Key)
+		head, err := f.objects.GetRange(t.Context(), object.Key, 0, 64<<10)
 		if !errors.Is(err, store.ErrNotFound) {
 			check(t, err)
 		}
-		if bytes.Contains(content, []byte(`"key":"none"`)) || bytes.Contains(content, []byte(`"node_key":true`)) {
+		if bytes.Contains(head, []byte(`"key":"none"`)) || bytes.Contains(head, []byte(`"node_key":true`)) {
 			return fmt.Errorf("%s is in the clear, or under a key that dies with its host", object.Key)
-		}
-		encrypted[after] = bytes.Contains(content, []byte(`"key":"fleet:`))
-	}
-	for attempt, object := range data {
-		if !encrypted[attempt] {
-			return fmt.Errorf("%s belongs to no encrypted snapshot", object)
 		}
 	}
 	return nil
