@@ -141,6 +141,9 @@ func copyUsage(ctx context.Context, folder string, to store.Store) error {
 
 // leaveFleet deals with a node that has been in a fleet, and is started without one.
 func (p *parts) leaveFleet(config Config, kept map[string][]byte, log *slog.Logger) error {
+	if kept[keptStore] != nil && config.hasPrivateStore() {
+		p.library.Missing = fmt.Errorf("%w: the snapshot is in the store of the fleet that this node has left; start the node in that fleet again", store.ErrAbsent)
+	}
 	if kept[keptJoin] == nil {
 		return nil
 	}

@@ -21,6 +21,10 @@ import (
 
 // Library is safe for concurrent use.
 type Library struct {
+	// Missing is the error for a snapshot that was uploaded, and that the store lacks. New
+	// takes that for damage. Change it before any other use.
+	Missing error
+
 	dir     string
 	node    string
 	archive *archive.Archive
@@ -39,7 +43,8 @@ type hold struct {
 
 // New uses dir, making it if need be.
 func New(dir, node string, a *archive.Archive, log *slog.Logger) (*Library, error) {
-	return &Library{dir: dir, node: node, archive: a, log: log, held: map[string]*hold{}}, os.MkdirAll(dir, 0o700)
+	missing := fmt.Errorf("%w: the store has lost it", snapshot.ErrDamaged)
+	return &Library{Missing: missing, dir: dir, node: node, archive: a, log: log, held: map[string]*hold{}}, os.MkdirAll(dir, 0o700)
 }
 
 // Dir is where a snapshot's local copy is or would be.
@@ -180,7 +185,7 @@ func (l *Library) fetch(ctx context.Context, h *hold, want Want) (*snapshot.Snap
 	defer l.Hold(want.Like)()
 	err = l.archive.Download(ctx, want.Tenant, want.ID, l.Dir(temporary), l.Base(want.Like))
 	if errors.Is(err, store.ErrNotFound) {
-		err = fmt.Errorf("%w: the store has lost it", snapshot.ErrDamaged)
+		err = l.Missing
 	}
 	if err != nil {
 		return nil, fmt.Errorf("fetch the snapshot %s from the store: %w", want.ID, err)
