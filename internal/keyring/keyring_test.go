@@ -110,4 +110,3 @@ func TestBadConfig(t *testing.T) {
 		}
 	}
 }
-
