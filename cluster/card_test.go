@@ -90,8 +90,9 @@ func TestCardsOfOtherReleases(t *testing.T) {
 
 	later := protowire.AppendString(protowire.AppendTag(slices.Clone(wire), 99, protowire.BytesType), "a new text")
 	later = protowire.AppendVarint(protowire.AppendTag(later, 100, protowire.VarintType), 7)
-	later = slices.Insert(later, 3+int(later[2]), 42) // one more number
-	later[2]++
+	later = slices.Insert(later, 3+int(later[2]), 2, 42) // the formats, and one more number
+	later[2] += 2
+	want.formats = 2
 	if got, err := decodeCard(later); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("a card with more fields: got %+v, %v", got, err)
 	}

@@ -35,7 +35,8 @@ func TestAnAppliancesStoreThroughAnUpdateAndRollbacks(t *testing.T) {
 		t.Helper()
 		file := filepath.Join(n.dir, "host.toml")
 		check(t, os.WriteFile(file, []byte(text), 0o600))
-		if said, err := exec.Command(bin, "host", "check-config", file).CombinedOutput(); err != nil {
+		args := []string{"host", "check-config", file}
+		if said, err := exec.Command(bin, args...).CombinedOutput(); err != nil {
 			t.Fatalf("%s refuses its config: %s", bin, said)
 		}
 		var host struct{ Node map[string]any }
