@@ -93,8 +93,14 @@ func (m *member) start(joining bool) error {
 	var work sync.WaitGroup
 	work.Go(func() { r.KeepTally(ctx) })
 	work.Go(func() {
-		r.Reap(ctx, log, func(context.Context, string) error {
+		r.Reap(ctx, log, func(_ context.Context, tenant string) error {
 			m.reaped.Add(1)
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			// A real purge succeeds only when the node's own sandboxes have gone.
+			if r.accounts[tenant].used.Running > 0 {
+				return errors.New("a sandbox still runs")
+			}
 			return nil
 		})
 	})
