@@ -98,7 +98,7 @@ test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp pic
 
 # What depends most on the VMM, and is quick in the lab.
 short_in_lab := Conformance|RunsPython|TestCommands|TestFork|TestCheckpoints|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM
-short_in_lab := $(short_in_lab)|TestEgress$$$$|Placeholders|PooledGuest|WorkingSet|ADockerfileKeeps|PushAndPull|ReleaseStored|UpgradeOfANode
+short_in_lab := $(short_in_lab)|TestEgress$$$$|Placeholders|PooledGuest|WorkingSet|ADockerfileKeeps|PushAndPull|ReleaseStored
 
 test-lab-short: ## The part of that which fits in CI
 	$(MAKE) --no-print-directory test-lab RUN='$(short_in_lab)'
