@@ -209,14 +209,14 @@ func TestUnusedBuildsGoLeastLatelyUsedFirst(t *testing.T) {
 	for room, kept := range [][]string{{ids[0], ids[2], ids[3]}, {ids[0], ids[3]}, {ids[3]}} {
 		s.UnusedSize = int64(2-room) * bakeBytes
 		s.open(s.Config)
-		_, err := s.Tidy(t.Context())
+		err := s.Tidy(t.Context())
 		s.check(err)
 		s.want("what is kept", s.folders(), slices.Sorted(slices.Values(kept)))
 	}
-	_, err := s.Tidy(t.Context())
+	err := s.Tidy(t.Context())
 	s.check(err)
 	s.check(s.DB.Close())
-	_, err = s.Tidy(t.Context())
+	err = s.Tidy(t.Context())
 	s.want("tidying, with nothing changed, a database that cannot be read", err, nil)
 }
 

@@ -10,11 +10,10 @@ import (
 )
 
 // Tidy drops the unused builds that there is no room for, and deletes from the store
-// the bakes that are gone. It reports whether the store lost any. While nothing
-// changes, it reads nothing.
-func (c *Catalog) Tidy(ctx context.Context) (deleted bool, err error) {
+// the bakes that are gone. While nothing changes, it reads nothing.
+func (c *Catalog) Tidy(ctx context.Context) (err error) {
 	if !c.untidy.Swap(false) && !c.Gate.DiskIsLow() {
-		return false, nil
+		return nil
 	}
 	if c.Gate.DiskIsLow() {
 		c.Steps.Clear()
@@ -24,12 +23,12 @@ func (c *Catalog) Tidy(ctx context.Context) (deleted bool, err error) {
 		err = c.collect()
 	}
 	if err == nil {
-		deleted, err = c.tidyStore(ctx)
+		err = c.tidyStore(ctx)
 	}
 	if err != nil {
 		c.untidy.Store(true)
 	}
-	return deleted, err
+	return err
 }
 
 // isUnused reports that a build may be collected. One from a checkpoint never is, since

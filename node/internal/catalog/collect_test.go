@@ -13,7 +13,7 @@ import (
 
 func (s *shelf) tidy() {
 	s.t.Helper()
-	_, err := s.Tidy(s.t.Context())
+	err := s.Tidy(s.t.Context())
 	s.check(err)
 }
 

@@ -137,7 +137,7 @@ func TestABuildIsKnownToAllAndFetchedWhenNeeded(t *testing.T) {
 
 	// Whichever node deletes a build clears the store of it.
 	b.check(b.Delete("acme", "app"))
-	_, err = b.Tidy(t.Context())
+	err = b.Tidy(t.Context())
 	b.check(err)
 	a.want("left after a deletion", []any{a.resolve("acme", "app"), a.folders(), b.folders()}, []any{"", []string{base}, []string{base}})
 	a.want("stored", []bool{a.stores("acme", id), a.stores(publisher, base)}, []bool{false, true})

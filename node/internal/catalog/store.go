@@ -37,14 +37,14 @@ func (c *Catalog) hasBake(tenant, bakeID string) bool {
 	return t != nil && slices.ContainsFunc(t.Bakes, func(b state.Bake) bool { return b.ID == bakeID && mayUse(tenant, t, b) })
 }
 
-func (c *Catalog) tidyStore(ctx context.Context) (deleted bool, err error) {
+func (c *Catalog) tidyStore(ctx context.Context) error {
 	stored, err := c.DB.StoredBuilds()
 	for _, bake := range stored {
 		if err == nil && !c.hasBake(bake.Tenant, bake.ID) {
-			deleted, err = true, c.unstore(ctx, *bake)
+			err = c.unstore(ctx, *bake)
 		}
 	}
-	return deleted, err
+	return err
 }
 
 func (c *Catalog) unstore(ctx context.Context, bake state.StoredBuild) error {

@@ -245,7 +245,7 @@ func (m *Manager) keepStore() {
 			m.evict()
 		}
 		started := time.Now()
-		_, err := m.Catalog.Tidy(m.life)
+		err := m.Catalog.Tidy(m.life)
 		err = errors.Join(err, sweeper.Sweep(m.life))
 		if err != nil && m.life.Err() == nil {
 			m.Log.Warn("cannot tidy the store; trying again", "error", err)
