@@ -68,7 +68,7 @@ share-e2e-a:
 	$(slow_tests) -run '^TestA' ./test/e2e
 share-e2e-sdk:
 	$(slow_tests) -run '^Test(E2B|WebConsole)' ./test/e2e
-	$(cache)/sdk/bin/node --test node/internal/console/screen.test.mjs
+	$(cache)/sdk/bin/node --test node/internal/httpapi/console/screen.test.mjs
 share-e2e-rest:
 	$(slow_tests) -skip '^Test(A|E2B|WebConsole)' ./test/e2e
 share-packages:

@@ -9,18 +9,18 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/kilnvm/kiln/internal/bootslot"
-	"github.com/kilnvm/kiln/internal/hostconfig"
-	"github.com/kilnvm/kiln/internal/hostsetup"
-	"github.com/kilnvm/kiln/node/internal/catalog"
-	"github.com/kilnvm/kiln/node/internal/host"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
+	"github.com/kilnvm/kiln/internal/appliance/hostsetup"
+	"github.com/kilnvm/kiln/node/internal/appliance"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 // shippedDir holds an appliance's disk for the default template.
 const shippedDir = "/usr/lib/kiln"
 
 // openAppliance returns nil on any other host.
-func openAppliance(config Config, log *slog.Logger) (*host.Appliance, error) {
+func openAppliance(config Config, log *slog.Logger) (*appliance.Appliance, error) {
 	if !config.Appliance {
 		return nil, nil
 	}
@@ -28,7 +28,7 @@ func openAppliance(config Config, log *slog.Logger) (*host.Appliance, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the key appliance is set: %w", err)
 	}
-	a, err := host.Open(hostsetup.This(CheckConfig), slots)
+	a, err := appliance.Open(hostsetup.This(CheckConfig), slots)
 	a.Log = log
 	return a, err
 }
@@ -52,8 +52,8 @@ func (c *Config) keepFleetOfOne() {
 // takeUpWork does what a node does unasked at its start. On an appliance, none of it
 // comes before the boot is known to be good.
 func (n *Node) takeUpWork(ctx context.Context, log *slog.Logger) {
-	withShipped := func(ctx context.Context, use func(context.Context, *catalog.Shipped) error) error {
-		shipped, err := catalog.OpenShipped(shippedDir)
+	withShipped := func(ctx context.Context, use func(context.Context, *templates.Shipped) error) error {
+		shipped, err := templates.OpenShipped(shippedDir)
 		if err != nil {
 			return err
 		}

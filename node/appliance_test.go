@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/internal/hostconfig"
+	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
 )
 
 func TestAnApplianceStaysInItsFleetOfOne(t *testing.T) {

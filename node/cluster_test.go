@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/internal/hostconfig"
-	"github.com/kilnvm/kiln/node/internal/encryption"
+	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
+	"github.com/kilnvm/kiln/node/internal/tenancy/encryption"
 )
 
 func TestAnAppliancesClusterSectionIsChecked(t *testing.T) {

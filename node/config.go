@@ -14,7 +14,7 @@ import (
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/size"
 	"github.com/kilnvm/kiln/internal/tomlfile"
-	"github.com/kilnvm/kiln/node/internal/auth"
+	"github.com/kilnvm/kiln/node/internal/tenancy/auth"
 )
 
 // Config is a node's settings. Start from DefaultConfig. docs/reference/config.md is

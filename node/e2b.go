@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/e2b"
+	"github.com/kilnvm/kiln/node/internal/httpapi/e2b"
 )
 
 func (p *parts) newE2B(stopping context.Context, config Config, ports api.Ports, log *slog.Logger) *e2b.Server {

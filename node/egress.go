@@ -6,8 +6,8 @@ import (
 	"path/filepath"
 
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/node/internal/egress"
-	"github.com/kilnvm/kiln/node/internal/egress/policy"
+	"github.com/kilnvm/kiln/node/internal/network/egress"
+	"github.com/kilnvm/kiln/node/internal/network/egress/policy"
 )
 
 // EgressConfig bounds what sandboxes may reach, and says how the node gets there.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/node/internal/fleet"
-	"github.com/kilnvm/kiln/node/internal/ingress"
+	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/fleet"
-	"github.com/kilnvm/kiln/node/internal/ingress"
+	"github.com/kilnvm/kiln/node/internal/network/ingress"
 )
 
 // IngressConfig says how sandboxes' ports are reached.

@@ -10,7 +10,7 @@ import (
 	"strconv"
 
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/node/internal/auth"
+	"github.com/kilnvm/kiln/node/internal/tenancy/auth"
 )
 
 // The files in the data folder by which local clients find the node.

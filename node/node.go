@@ -18,9 +18,9 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/node/internal/console"
 	"github.com/kilnvm/kiln/node/internal/httpapi"
-	"github.com/kilnvm/kiln/node/internal/requestid"
+	"github.com/kilnvm/kiln/node/internal/httpapi/console"
+	"github.com/kilnvm/kiln/node/internal/observe/requestid"
 )
 
 // stopGrace is how long Close lets pauses and other changes finish.

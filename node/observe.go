@@ -9,8 +9,8 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/node/internal/audit"
-	"github.com/kilnvm/kiln/node/internal/metrics"
+	"github.com/kilnvm/kiln/node/internal/observe/audit"
+	"github.com/kilnvm/kiln/node/internal/observe/metrics"
 )
 
 // AuditConfig is about the trail of calls to the API.

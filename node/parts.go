@@ -13,29 +13,29 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/internal/archive"
 	"github.com/kilnvm/kiln/internal/cgroup"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/node/internal/activity"
 	"github.com/kilnvm/kiln/node/internal/admission"
-	"github.com/kilnvm/kiln/node/internal/audit"
-	"github.com/kilnvm/kiln/node/internal/auth"
-	"github.com/kilnvm/kiln/node/internal/catalog"
-	"github.com/kilnvm/kiln/node/internal/egress"
-	"github.com/kilnvm/kiln/node/internal/encryption"
+	"github.com/kilnvm/kiln/node/internal/appliance"
 	"github.com/kilnvm/kiln/node/internal/fleet"
-	"github.com/kilnvm/kiln/node/internal/host"
-	"github.com/kilnvm/kiln/node/internal/library"
-	"github.com/kilnvm/kiln/node/internal/metrics"
-	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
+	"github.com/kilnvm/kiln/node/internal/network/egress"
+	"github.com/kilnvm/kiln/node/internal/observe/activity"
+	"github.com/kilnvm/kiln/node/internal/observe/audit"
+	"github.com/kilnvm/kiln/node/internal/observe/metrics"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/secret"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
-	"github.com/kilnvm/kiln/node/internal/usage"
+	"github.com/kilnvm/kiln/node/internal/tenancy/auth"
+	"github.com/kilnvm/kiln/node/internal/tenancy/encryption"
+	"github.com/kilnvm/kiln/node/internal/tenancy/usage"
 )
 
 // parts is all of a node but its HTTP server.
@@ -46,17 +46,17 @@ type parts struct {
 	keys      *keyring.Keyring
 	fleetKey  *encryption.FleetKey // nil on a node with no secret
 	upkeep    *encryption.Upkeep
-	archive   *archive.Archive
-	library   *library.Library
+	archive   *chunkstore.Archive
+	library   *snapshots.Library
 	gate      *admission.Gate
 	tenants   *tenancy.Registry
 	usage     *usage.Ledger
 	egress    *egress.Service
 	secrets   *secret.Service
-	catalog   *catalog.Catalog
+	catalog   *templates.Catalog
 	sandboxes *sandbox.Manager
-	appliance *host.Appliance // nil on any other host
-	peers     *peer.Net
+	appliance *appliance.Appliance // nil on any other host
+	peers     *rpc.Net
 	metrics   *metrics.Registry
 	audit     *audit.Trail
 	recent    *activity.Recent
@@ -76,7 +76,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := os.MkdirAll(config.DataDir, 0o700); err != nil {
 		return nil, fmt.Errorf("%w; choose another folder with --data-dir", err)
 	}
-	p := &parts{peers: peer.New(), metrics: metrics.New()}
+	p := &parts{peers: rpc.New(), metrics: metrics.New()}
 	if p.appliance, err = openAppliance(config, log); err != nil {
 		return nil, err
 	}
@@ -114,8 +114,8 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := p.openKeys(ctx, config, log); err != nil {
 		return nil, err
 	}
-	p.archive = archive.New(p.objects, p.keys)
-	if p.library, err = library.New(in("snapshots"), p.db.NodeID, p.archive, log); err != nil {
+	p.archive = chunkstore.New(p.objects, p.keys)
+	if p.library, err = snapshots.New(in("snapshots"), p.db.NodeID, p.archive, log); err != nil {
 		return nil, err
 	}
 	if err := p.openShared(ctx, u, config, p.library, log); err != nil {

@@ -11,11 +11,11 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/node/internal/catalog"
-	"github.com/kilnvm/kiln/node/internal/clock"
-	"github.com/kilnvm/kiln/node/internal/machines"
-	"github.com/kilnvm/kiln/node/internal/pool"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/sandbox/clock"
+	"github.com/kilnvm/kiln/node/internal/sandbox/disks"
+	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 // SandboxConfig holds the size of templates that state none, and time limits.
@@ -44,14 +44,14 @@ func (s SandboxConfig) check() error {
 	if r := s.Retention.Duration; r != 0 && r < time.Second {
 		return errors.New("sandbox.retention is at least a second; leave it out to keep sandboxes until they are deleted")
 	}
-	if err := catalog.CheckSize(s.size()); err != nil {
+	if err := templates.CheckSize(s.size()); err != nil {
 		return fmt.Errorf("[sandbox]: %w", err)
 	}
 	return nil
 }
 
 func (p *parts) openSandboxes(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) error {
-	disks, err := machines.Open(filepath.Join(config.DataDir, "machines"), p.db.NodeID, log)
+	disks, err := disks.Open(filepath.Join(config.DataDir, "machines"), p.db.NodeID, log)
 	if err != nil {
 		return err
 	}

@@ -12,14 +12,14 @@ import (
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/node/internal/catalog"
-	"github.com/kilnvm/kiln/node/internal/claim"
-	"github.com/kilnvm/kiln/node/internal/encryption"
-	"github.com/kilnvm/kiln/node/internal/journal"
-	"github.com/kilnvm/kiln/node/internal/library"
-	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/fleet/kv"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
+	"github.com/kilnvm/kiln/node/internal/fleet/worklock"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
+	"github.com/kilnvm/kiln/node/internal/tenancy/encryption"
 )
 
 // docs/fleet.md makes promises of these.
@@ -45,12 +45,12 @@ type shared struct {
 	db      *state.DB
 	objects store.Store
 	cluster *cluster.Cluster
-	peers   *peer.Net
+	peers   *rpc.Net
 	log     *slog.Logger
 
 	key                 *keyring.FleetKey
-	accounts, templates *journal.Journal
-	claims              claim.Claims
+	accounts, templates *kv.Journal
+	claims              worklock.Claims
 	tally               tenancy.Tally
 	// settled means that the start found the store, and left nothing for later.
 	settled bool
@@ -60,7 +60,7 @@ type shared struct {
 	changed <-chan struct{}
 }
 
-func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, snapshots *library.Library, log *slog.Logger) error {
+func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, snapshots *snapshots.Library, log *slog.Logger) error {
 	kept, err := p.db.ReadCopy(membership)
 	if err != nil {
 		return err
@@ -70,7 +70,7 @@ func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, sn
 	}
 	s := &shared{
 		db: p.db, objects: p.objects, cluster: p.cluster, peers: p.peers, log: log,
-		claims: claim.Claims{Store: p.objects, Node: p.db.NodeID, Lapse: claimLapse}, tally: tenancy.Tally{Every: reportEvery},
+		claims: worklock.Claims{Store: p.objects, Node: p.db.NodeID, Lapse: claimLapse}, tally: tenancy.Tally{Every: reportEvery},
 	}
 	if err := s.openKey(ctx, p.fleetKey, config.Store+" "+config.S3.Endpoint, kept); err != nil {
 		return err
@@ -134,8 +134,8 @@ func (s *shared) openKey(ctx context.Context, fleetKey *encryption.FleetKey, sto
 	return err
 }
 
-func (s *shared) openJournal(u *undo.Stack, name string) (*journal.Journal, error) {
-	j, err := journal.Open(journal.Config{
+func (s *shared) openJournal(u *undo.Stack, name string) (*kv.Journal, error) {
+	j, err := kv.Open(kv.Config{
 		Name: name, Store: s.objects, Key: s.key.Own(), DB: s.db, Log: s.log, Every: lookEvery,
 		Tell: func(ctx context.Context, notice []byte) { s.tell(ctx, changedCall+name, notice) },
 	})
@@ -145,11 +145,11 @@ func (s *shared) openJournal(u *undo.Stack, name string) (*journal.Journal, erro
 	return j, err
 }
 
-func (s *shared) forCatalog() *catalog.Fleet {
+func (s *shared) forCatalog() *templates.Fleet {
 	if s == nil {
 		return nil
 	}
-	return &catalog.Fleet{Journal: s.templates, Claims: s.claims}
+	return &templates.Fleet{Journal: s.templates, Claims: s.claims}
 }
 
 // keepShared follows the fleet until u is run.

@@ -12,18 +12,18 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/node/internal/catalog"
-	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/secret"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 // joinFleet makes all that the node has the fleet's. Each step is safe to repeat, and what
 // can be refused comes first.
-func (p *parts) joinFleet(ctx context.Context, config Config, snapshots *library.Library, log *slog.Logger) error {
+func (p *parts) joinFleet(ctx context.Context, config Config, snapshots *snapshots.Library, log *slog.Logger) error {
 	s := p.shared
 	settings, err := secretSettings(config, p, log)
 	if err != nil {
@@ -36,7 +36,7 @@ func (p *parts) joinFleet(ctx context.Context, config Config, snapshots *library
 	for _, contribute := range []func() ([]string, error){
 		func() ([]string, error) { return p.tenants.Contribute(s.accounts) },
 		func() ([]string, error) { return secret.Contribute(ctx, settings) },
-		func() ([]string, error) { return catalog.Contribute(ctx, p.db, snapshots, s.templates) },
+		func() ([]string, error) { return templates.Contribute(ctx, p.db, snapshots, s.templates) },
 	} {
 		remarks, err := contribute()
 		if err != nil {
@@ -63,7 +63,7 @@ func (p *parts) joinFleet(ctx context.Context, config Config, snapshots *library
 
 // storedSandboxes lists those that count on a store, or on objects in the clear, that the
 // fleet does not read.
-func (p *parts) storedSandboxes(ctx context.Context, snapshots *library.Library) (list []*state.Sandbox, err error) {
+func (p *parts) storedSandboxes(ctx context.Context, snapshots *snapshots.Library) (list []*state.Sandbox, err error) {
 	records, err := p.db.Sandboxes()
 	if err != nil {
 		return nil, err
@@ -83,7 +83,7 @@ func (p *parts) storedSandboxes(ctx context.Context, snapshots *library.Library)
 			continue
 		}
 		if errors.Is(err, keyring.ErrKey) {
-			owner, err = archive.New(p.objects, nil).Owner(ctx, record.Tenant, record.ID)
+			owner, err = chunkstore.New(p.objects, nil).Owner(ctx, record.Tenant, record.ID)
 		}
 		if err != nil && !errors.Is(err, store.ErrNotFound) {
 			return nil, fmt.Errorf("the sandbox %s: %w", record.ID, err)

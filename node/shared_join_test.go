@@ -5,21 +5,21 @@ import (
 	"log/slog"
 	"testing"
 
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/node/internal/library"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 )
 
 func TestWhatAFormerFleetHasIsNotCalledDamaged(t *testing.T) {
 	log := slog.New(slog.DiscardHandler)
 	for want, kept := range map[error]map[string][]byte{snapshot.ErrDamaged: nil, store.ErrUnavailable: {keptStore: []byte("s3://fleet")}} {
 		objects, err := store.Open("file://"+t.TempDir(), store.S3Options{})
-		snapshots, openErr := library.New(t.TempDir(), "abcdef", archive.New(objects, nil), log)
-		if err := errors.Join(err, openErr, (&parts{library: snapshots}).leaveFleet(Config{}, kept, log)); err != nil {
+		cache, openErr := snapshots.New(t.TempDir(), "abcdef", chunkstore.New(objects, nil), log)
+		if err := errors.Join(err, openErr, (&parts{library: cache}).leaveFleet(Config{}, kept, log)); err != nil {
 			t.Fatal(err)
 		}
-		_, _, err = snapshots.Open(t.Context(), library.Want{Tenant: "acme", ID: "evicted", Uploaded: true})
+		_, _, err = cache.Open(t.Context(), snapshots.Want{Tenant: "acme", ID: "evicted", Uploaded: true})
 		if !errors.Is(err, want) || errors.Is(err, snapshot.ErrDamaged) == errors.Is(err, store.ErrUnavailable) {
 			t.Errorf("got %v, want only %v", err, want)
 		}

@@ -11,8 +11,8 @@ import (
 
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/keyring"
-	"github.com/kilnvm/kiln/node/internal/journal"
-	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/fleet/kv"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
@@ -29,17 +29,17 @@ const tellAtOnce, tellFor = 64, 2 * time.Second
 
 func (s *shared) answerPeers(secretsChanged func(ctx context.Context, tenant string) error) {
 	mux := s.peers.Mux
-	for _, j := range []*journal.Journal{s.accounts, s.templates} {
-		peer.Handle(mux, changedCall+j.Name, func(ctx context.Context, notice []byte) (struct{}, error) { return struct{}{}, j.Receive(ctx, notice) })
+	for _, j := range []*kv.Journal{s.accounts, s.templates} {
+		rpc.Handle(mux, changedCall+j.Name, func(ctx context.Context, notice []byte) (struct{}, error) { return struct{}{}, j.Receive(ctx, notice) })
 	}
-	peer.Handle(mux, secretsCall, func(ctx context.Context, tenant string) (struct{}, error) {
+	rpc.Handle(mux, secretsCall, func(ctx context.Context, tenant string) (struct{}, error) {
 		// The teller may stop waiting before the store has answered.
 		return struct{}{}, secretsChanged(context.WithoutCancel(ctx), tenant)
 	})
-	peer.Handle(mux, tallyCall, func(_ context.Context, report tenancy.Report) (tenancy.Totals, error) {
+	rpc.Handle(mux, tallyCall, func(_ context.Context, report tenancy.Report) (tenancy.Totals, error) {
 		return s.tally.Take(report), nil
 	})
-	peer.Handle(mux, storeCall, func(context.Context, struct{}) (string, error) { return s.key.Own().ID(), nil })
+	rpc.Handle(mux, storeCall, func(context.Context, struct{}) (string, error) { return s.key.Own().ID(), nil })
 }
 
 // servingNodes lists, in order, those that answer calls. The list must not be changed.
@@ -80,7 +80,7 @@ func (s *shared) tell(ctx context.Context, call string, message any) {
 			break
 		}
 		group.Go(func() error {
-			_, err := peer.Call[struct{}](ctx, s.peers, id, call, message)
+			_, err := rpc.Call[struct{}](ctx, s.peers, id, call, message)
 			return err
 		})
 	}
@@ -92,7 +92,7 @@ func (s *shared) tell(ctx context.Context, call string, message any) {
 // report goes to the node with the lowest id.
 func (s *shared) report(ctx context.Context, report tenancy.Report) (tenancy.Totals, error) {
 	if serving := s.servingNodes(); len(serving) > 0 && serving[0] != s.db.NodeID {
-		return peer.Call[tenancy.Totals](ctx, s.peers, serving[0], tallyCall, report)
+		return rpc.Call[tenancy.Totals](ctx, s.peers, serving[0], tallyCall, report)
 	}
 	return s.tally.Take(report), nil
 }
@@ -102,7 +102,7 @@ func (s *shared) checkSameStore(ctx context.Context, key *keyring.FleetKey) erro
 	others := s.others()
 	for _, id := range others[:min(len(others), 3)] {
 		brief, cancel := context.WithTimeout(ctx, outagePatience)
-		theirs, err := peer.Call[string](brief, s.peers, id, storeCall, struct{}{})
+		theirs, err := rpc.Call[string](brief, s.peers, id, storeCall, struct{}{})
 		cancel()
 		if err == nil && theirs != key.Own().ID() {
 			return fmt.Errorf("node %s of this fleet has another store than this node; give all of them the same bucket and prefix with --store", id)

@@ -14,7 +14,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -205,13 +205,13 @@ func hasMost(ctx context.Context, s store.Store, keys ...string) (bool, error) {
 }
 
 // inventories returns what s has of each tenant of the records.
-func inventories(ctx context.Context, s store.Store, records []*state.Sandbox) (map[string]archive.Inventory, error) {
-	stock := map[string]archive.Inventory{}
+func inventories(ctx context.Context, s store.Store, records []*state.Sandbox) (map[string]chunkstore.Inventory, error) {
+	stock := map[string]chunkstore.Inventory{}
 	for _, record := range records {
 		if _, listed := stock[record.Tenant]; listed {
 			continue
 		}
-		found, err := archive.New(s, nil).Inventory(ctx, record.Tenant)
+		found, err := chunkstore.New(s, nil).Inventory(ctx, record.Tenant)
 		if err != nil && !store.Missing(err) {
 			return nil, err
 		}

@@ -10,13 +10,13 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/node/internal/encryption"
-	"github.com/kilnvm/kiln/node/internal/library"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
+	"github.com/kilnvm/kiln/node/internal/tenancy/encryption"
 )
 
 // move makes the configured store the node's. What that lacks is no longer called stored,
@@ -128,17 +128,17 @@ func (h *storeHistory) fetchEvicted(ctx context.Context, tenants *tenancy.Regist
 	if err != nil {
 		return err
 	}
-	snapshots, err := library.New(h.snapshotsFolder(), h.db.NodeID, archive.New(private, keys), h.log)
+	cache, err := snapshots.New(h.snapshotsFolder(), h.db.NodeID, chunkstore.New(private, keys), h.log)
 	if err != nil {
 		return err
 	}
 	var failures []error
 	for _, record := range records {
 		for _, s := range record.Snapshots() {
-			if _, here := snapshots.LastUsed(s.ID); here || !s.Uploaded {
+			if _, here := cache.LastUsed(s.ID); here || !s.Uploaded {
 				continue
 			}
-			_, release, err := snapshots.Open(ctx, library.Want{Tenant: record.Tenant, ID: s.ID, Memory: true, Uploaded: true, Like: record.BakeID})
+			_, release, err := cache.Open(ctx, snapshots.Want{Tenant: record.Tenant, ID: s.ID, Memory: true, Uploaded: true, Like: record.BakeID})
 			if err != nil {
 				failures = append(failures, err)
 				continue

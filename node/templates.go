@@ -14,7 +14,7 @@ import (
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/kernel"
-	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/rootfs"
 )
 
@@ -66,7 +66,7 @@ func (c Config) checkTemplates() error {
 	if c.Templates.UnusedSize < 0 || c.Templates.MaxSizes < 0 {
 		return errors.New("templates.unused_size and templates.max_sizes cannot be negative")
 	}
-	if err := catalog.CheckSize(c.Builds.size()); err != nil {
+	if err := templates.CheckSize(c.Builds.size()); err != nil {
 		return fmt.Errorf("[builds]: %w", err)
 	}
 	return nil
@@ -81,7 +81,7 @@ func (p *parts) openCatalog(u *undo.Stack, config Config, log *slog.Logger) erro
 	if err != nil {
 		return err
 	}
-	p.catalog, err = catalog.New(catalog.Config{
+	p.catalog, err = templates.New(templates.Config{
 		DB: p.db, Host: p.host, Library: p.library, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
 		WorkDir: filepath.Join(config.DataDir, "builds"), DefaultSize: config.Sandbox.size(), Guest: guest, Kernel: guestKernel,
 		Images: imageOptions(config), StartTimeout: config.Sandbox.StartTimeout.Duration,

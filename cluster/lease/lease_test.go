@@ -13,7 +13,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/ownertest"
 	"github.com/kilnvm/kiln/internal/store"
 )
@@ -135,7 +135,7 @@ func (n *node) PutIf(_ context.Context, key string, data []byte, from store.Vers
 // contend treats one sandbox as a node's manager does, under the worst gossip: that which
 // suspects every node all the time.
 func (n *node) contend(id string) {
-	ctx, records := n.fleet.life, archive.New(n, nil)
+	ctx, records := n.fleet.life, chunkstore.New(n, nil)
 	var epoch, open atomic.Uint64 // of its copy, and the term in which that may act
 	n.fleet.work.Go(func() {
 		for ; ctx.Err() == nil; time.Sleep(3 * time.Second) {
@@ -152,7 +152,7 @@ func (n *node) contend(id string) {
 		}
 		owner, err := records.Owner(ctx, "tenant", id)
 		if errors.Is(err, store.ErrNotFound) {
-			owner = &archive.Ownership{Tenant: "tenant", Node: n.id, State: "running"}
+			owner = &chunkstore.Ownership{Tenant: "tenant", Node: n.id, State: "running"}
 		} else if err != nil {
 			continue
 		}

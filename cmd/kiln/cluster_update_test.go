@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/bootslot"
-	"github.com/kilnvm/kiln/internal/bootslot/bootslottest"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot/bootslottest"
 )
 
 func TestADryRunPrintsThePlanAndChangesNothing(t *testing.T) {

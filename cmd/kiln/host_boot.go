@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kilnvm/kiln/internal/bootslot"
-	"github.com/kilnvm/kiln/internal/hostsetup"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/hostsetup"
 	"github.com/kilnvm/kiln/node"
 )
 

@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
-	"github.com/kilnvm/kiln/internal/hostconfig"
-	"github.com/kilnvm/kiln/internal/hostdisk"
+	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
+	"github.com/kilnvm/kiln/internal/appliance/hostdisk"
 )
 
 func newHostInstall() *cobra.Command {

@@ -16,7 +16,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/kilnvm/kiln/internal/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
 	"github.com/kilnvm/kiln/internal/doctor"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 )

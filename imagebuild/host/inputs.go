@@ -12,9 +12,9 @@ import (
 	"path/filepath"
 
 	"github.com/kilnvm/kiln/imagebuild/template"
-	"github.com/kilnvm/kiln/internal/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
 	"github.com/kilnvm/kiln/internal/doctor"
-	"github.com/kilnvm/kiln/internal/hostconfig"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/kernel"
 )

@@ -7,7 +7,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/kilnvm/kiln/internal/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
 )
 
 // EnsureSigningKey makes a new key for Options.SigningKey at path, unless a file

@@ -14,9 +14,9 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 
-	"github.com/kilnvm/kiln/internal/bootslot"
-	"github.com/kilnvm/kiln/internal/hostconfig"
-	"github.com/kilnvm/kiln/internal/hostdisk"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
+	"github.com/kilnvm/kiln/internal/appliance/hostdisk"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/kilnvm/kiln/internal/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/rootfs"
 	"github.com/kilnvm/kiln/systemd"

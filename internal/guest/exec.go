@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/guest/command"
-	"github.com/kilnvm/kiln/internal/guest/journal"
+	"github.com/kilnvm/kiln/internal/guest/outputlog"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 )
 
@@ -80,14 +80,14 @@ func sendProcess(stream *connect.ServerStream[guestv1.Event], info *guestv1.Proc
 }
 
 // follow sends the journal until it reaches end or the process's exit.
-func follow(ctx context.Context, stream *connect.ServerStream[guestv1.Event], p *command.Process, reader *journal.Reader, end uint64) error {
+func follow(ctx context.Context, stream *connect.ServerStream[guestv1.Event], p *command.Process, reader *outputlog.Reader, end uint64) error {
 	for {
 		piece, state := reader.Next()
 		event := &guestv1.Event{}
 		switch {
-		case state == journal.Ended:
+		case state == outputlog.Ended:
 			return stream.Send(&guestv1.Event{Event: &guestv1.Event_Exit{Exit: describeExit(p)}})
-		case state == journal.Empty:
+		case state == outputlog.Empty:
 			select {
 			case <-reader.Ready():
 				continue
@@ -98,7 +98,7 @@ func follow(ctx context.Context, stream *connect.ServerStream[guestv1.Event], p 
 			event.Event = &guestv1.Event_Gap{Gap: &guestv1.Gap{Offset: piece.Offset, Length: piece.Lost}}
 		default:
 			output := &guestv1.Output{Stream: guestv1.Stream_STREAM_STDOUT, Offset: piece.Offset, Data: piece.Data}
-			if piece.Stream == journal.Stderr {
+			if piece.Stream == outputlog.Stderr {
 				output.Stream = guestv1.Stream_STREAM_STDERR
 			}
 			event.Event = &guestv1.Event_Output{Output: output}

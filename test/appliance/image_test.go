@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/imagebuild/host"
-	"github.com/kilnvm/kiln/internal/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 )
 

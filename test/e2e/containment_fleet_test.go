@@ -24,8 +24,8 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/internal/bootslot"
-	"github.com/kilnvm/kiln/internal/bootslot/bootslottest"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot/bootslottest"
 )
 
 // With the guards off, the stranger has the fleet's secret and the key that signs bundles.

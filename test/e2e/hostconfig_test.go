@@ -14,7 +14,7 @@ import (
 	"github.com/pelletier/go-toml/v2"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/hostconfig"
+	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/store/storetest"
 	"github.com/kilnvm/kiln/node"

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/testenv"
@@ -34,7 +34,7 @@ func TestWhatRelease1PausedIsKept(t *testing.T) {
 	c.dropLocalCopies(t)
 
 	objects := must(store.Open("file://"+n.storeDir(), store.S3Options{}))(t)
-	owners := archive.New(objects, must(keyring.New(map[string]keyring.Config{sampleTenant: {AgeIdentity: "tenant.key"}}))(t))
+	owners := chunkstore.New(objects, must(keyring.New(map[string]keyring.Config{sampleTenant: {AgeIdentity: "tenant.key"}}))(t))
 	list := must(c.ListSandboxes(ctx, api.ListOptions{}))(t).Sandboxes
 	equal(t, "the sandboxes", len(list), 2)
 	for _, s := range list {

@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/store"
@@ -136,7 +136,7 @@ func TestWhatAReleaseStoredStillOpens(t *testing.T) {
 // wantSnapshotsWhole compares each local snapshot with its copy in the store.
 func wantSnapshotsWhole(t *testing.T) {
 	objects := must(store.Open("file://"+must(filepath.Abs("store"))(t), store.S3Options{}))(t)
-	stored := archive.New(objects, must(keyring.New(map[string]keyring.Config{sampleTenant: {AgeIdentity: "tenant.key"}}))(t))
+	stored := chunkstore.New(objects, must(keyring.New(map[string]keyring.Config{sampleTenant: {AgeIdentity: "tenant.key"}}))(t))
 	local := must(filepath.Glob("data/snapshots/*"))(t)
 	if len(local) < 4 {
 		t.Fatalf("the sample has only the snapshots %v", local)

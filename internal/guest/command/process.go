@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/guest/cgroup"
-	"github.com/kilnvm/kiln/internal/guest/journal"
+	"github.com/kilnvm/kiln/internal/guest/outputlog"
 )
 
 // What a process in the wrong state answers.
@@ -28,7 +28,7 @@ type Process struct {
 	Terminal bool
 	Started  time.Time
 	// Output is closed only after Exit has an answer.
-	Output *journal.Journal
+	Output *outputlog.Journal
 
 	table  *Table
 	digest digest

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/guest/account"
-	"github.com/kilnvm/kiln/internal/guest/journal"
+	"github.com/kilnvm/kiln/internal/guest/outputlog"
 )
 
 // terminalBacklog is more than the kernel buffers for a terminal.
@@ -156,10 +156,10 @@ func (s *stdio) close() {
 }
 
 // record copies the process's output to its journal, until drain.
-func (s *stdio) record(j *journal.Journal) {
+func (s *stdio) record(j *outputlog.Journal) {
 	s.drained.Add(len(s.outputs))
 	for i, f := range s.outputs {
-		go s.pump(f, func(data []byte) { j.Write(journal.Stdout+journal.Stream(i), data) })
+		go s.pump(f, func(data []byte) { j.Write(outputlog.Stdout+outputlog.Stream(i), data) })
 	}
 }
 

@@ -17,7 +17,7 @@ import (
 
 	"github.com/kilnvm/kiln/internal/guest/account"
 	"github.com/kilnvm/kiln/internal/guest/cgroup"
-	"github.com/kilnvm/kiln/internal/guest/journal"
+	"github.com/kilnvm/kiln/internal/guest/outputlog"
 )
 
 // The table's limits.
@@ -49,7 +49,7 @@ type Config struct {
 // A Table is the set of running and remembered processes.
 type Table struct {
 	accounts *account.DB
-	journals *journal.Pool
+	journals *outputlog.Pool
 	groups   *groups // nil without a workload
 	sigchld  chan os.Signal
 
@@ -67,7 +67,7 @@ type Table struct {
 func NewTable(c Config) *Table {
 	t := &Table{
 		accounts: c.Accounts,
-		journals: journal.NewPool(JournalSize, c.JournalMemory),
+		journals: outputlog.NewPool(JournalSize, c.JournalMemory),
 		sigchld:  make(chan os.Signal, 1),
 		unreaped: map[int]*Process{},
 	}
@@ -97,7 +97,7 @@ func (t *Table) Close() {
 // Start runs a command, once the workload is not frozen. The reader is attached
 // before the first byte of output, and the caller closes it. If spec.ID is
 // known, Start returns that process instead. Ending ctx never ends a process.
-func (t *Table) Start(ctx context.Context, spec Spec) (*Process, *journal.Reader, error) {
+func (t *Table) Start(ctx context.Context, spec Spec) (*Process, *outputlog.Reader, error) {
 	digest := spec.digest()
 	var ready *launch
 	for {
@@ -140,7 +140,7 @@ func (t *Table) Start(ctx context.Context, spec Spec) (*Process, *journal.Reader
 }
 
 // start is called with t.mu held.
-func (t *Table) start(spec Spec, digest digest, l *launch) (*Process, *journal.Reader, error) {
+func (t *Table) start(spec Spec, digest digest, l *launch) (*Process, *outputlog.Reader, error) {
 	if len(t.unreaped) >= MaxRunning {
 		return nil, nil, failure(Exhausted, "%d commands are running already; wait for one to end", MaxRunning)
 	}

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/guest/command"
-	"github.com/kilnvm/kiln/internal/guest/journal"
+	"github.com/kilnvm/kiln/internal/guest/outputlog"
 	"github.com/kilnvm/kiln/internal/guest/protocol/process"
 )
 
@@ -69,16 +69,16 @@ func (s processService) Connect(ctx context.Context, req *connect.Request[proces
 	})
 }
 
-func follow(ctx context.Context, header http.Header, p *command.Process, reader *journal.Reader, send func(*process.ProcessEvent) error) error {
+func follow(ctx context.Context, header http.Header, p *command.Process, reader *outputlog.Reader, send func(*process.ProcessEvent) error) error {
 	idle := newKeepalives(header)
 	defer idle.Stop()
 	err := send(&process.ProcessEvent{Event: &process.ProcessEvent_Start{Start: &process.ProcessEvent_StartEvent{Pid: uint32(p.PID)}}})
 	for err == nil && ctx.Err() == nil {
 		switch piece, state := reader.Next(); {
-		case state == journal.Ended:
+		case state == outputlog.Ended:
 			exit, _ := p.Exit()
 			return send(&process.ProcessEvent{Event: &process.ProcessEvent_End{End: endEvent(exit)}})
-		case state == journal.Empty:
+		case state == outputlog.Empty:
 			select {
 			case <-reader.Ready():
 			case <-ctx.Done():
@@ -96,11 +96,11 @@ func follow(ctx context.Context, header http.Header, p *command.Process, reader 
 	return err
 }
 
-func dataEvent(p *command.Process, piece journal.Piece) *process.ProcessEvent_DataEvent {
+func dataEvent(p *command.Process, piece outputlog.Piece) *process.ProcessEvent_DataEvent {
 	switch {
 	case p.Terminal:
 		return &process.ProcessEvent_DataEvent{Output: &process.ProcessEvent_DataEvent_Pty{Pty: piece.Data}}
-	case piece.Stream == journal.Stderr:
+	case piece.Stream == outputlog.Stderr:
 		return &process.ProcessEvent_DataEvent{Output: &process.ProcessEvent_DataEvent_Stderr{Stderr: piece.Data}}
 	}
 	return &process.ProcessEvent_DataEvent{Output: &process.ProcessEvent_DataEvent_Stdout{Stdout: piece.Data}}

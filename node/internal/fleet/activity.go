@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/activity"
+	"github.com/kilnvm/kiln/node/internal/observe/activity"
 )
 
 var activityCall = call[activity.Tenant, api.Activity]{"activity", func(f *Fleet, _ context.Context, t activity.Tenant) (api.Activity, error) {

@@ -12,7 +12,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/node/internal/ids"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
 // A claim in the store ties an idempotency key to the id of one sandbox, and so to the

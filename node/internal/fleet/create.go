@@ -12,9 +12,9 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/phase"
-	"github.com/kilnvm/kiln/node/internal/ids"
-	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
 // An order asks one node to admit a sandbox.
@@ -116,7 +116,7 @@ func (f *Fleet) Create(ctx context.Context, tenant string, request api.CreateReq
 func (f *Fleet) offer(ctx context.Context, node string, o order) (s api.Sandbox, next bool, err error) {
 	for range maxTries {
 		s, err = unpack(createCall.on(ctx, f, node, o))
-		if lost, ok := errors.AsType[*peer.Unreachable](err); ok {
+		if lost, ok := errors.AsType[*rpc.Unreachable](err); ok {
 			return s, !lost.Sent || o.Claim, err
 		}
 		if !o.Claim || api.CodeOf(err) != api.CodeSandboxElsewhere {

@@ -20,14 +20,14 @@ import (
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/node/internal/catalog"
-	"github.com/kilnvm/kiln/node/internal/ids"
-	"github.com/kilnvm/kiln/node/internal/ingress"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/keylock"
-	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 const tenant = state.DefaultTenant
@@ -87,10 +87,10 @@ func (w *world) add() *node {
 		}
 	}
 	member := must(cluster.Open(t.Context(), config))(t)
-	n, peers := &node{world: w}, peer.New()
+	n, peers := &node{world: w}, rpc.New()
 	peers.Transport = member.Transport()
 	n.Fleet = must(New(Config{
-		Cluster: member, Peers: peers, DB: db, Store: w.store, Sandboxes: sandboxes{n}, Templates: templates{n}, Log: slog.New(slog.DiscardHandler),
+		Cluster: member, Peers: peers, DB: db, Store: w.store, Sandboxes: sandboxes{n}, Templates: prefetcher{n}, Log: slog.New(slog.DiscardHandler),
 		AwaitTenant: func(context.Context, string) {}, ForgetNode: func(context.Context, string) error { return nil },
 		Created: func(api.Sandbox, phase.List) {}, CordonFile: filepath.Join(dir, "cordoned"),
 	}))(t)
@@ -329,16 +329,16 @@ func (n sandboxes) Drain(ctx context.Context, move sandbox.Mover, report func(sa
 	return ctx.Err()
 }
 
-type templates struct{ *node }
+type prefetcher struct{ *node }
 
-func (templates) Find(_ context.Context, _, ref string) (*state.Template, error) {
+func (prefetcher) Find(_ context.Context, _, ref string) (*state.Template, error) {
 	if ref == "absent" {
 		return nil, api.Errorf(api.CodeTemplateNotFound, "no such template")
 	}
 	return &state.Template{Template: api.Template{BuildID: "build", Size: api.Size{CPUs: 1}}}, nil
 }
 
-func (n templates) Prefetch(ctx context.Context, want catalog.Want) (*state.Template, error) {
+func (n prefetcher) Prefetch(ctx context.Context, want templates.Want) (*state.Template, error) {
 	if err := n.start(); err != nil {
 		return nil, err
 	}

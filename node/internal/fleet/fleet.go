@@ -21,13 +21,13 @@ import (
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/node/internal/activity"
-	"github.com/kilnvm/kiln/node/internal/catalog"
-	"github.com/kilnvm/kiln/node/internal/ingress"
-	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
+	"github.com/kilnvm/kiln/node/internal/network/ingress"
+	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 // Sandboxes is what the fleet needs of a sandbox.Manager.
@@ -45,16 +45,16 @@ type Sandboxes interface {
 	Drain(ctx context.Context, move sandbox.Mover, report func(sandbox.Drained)) error
 }
 
-// Templates is what the fleet needs of a catalog.Catalog.
+// Templates is what the fleet needs of a templates.Catalog.
 type Templates interface {
 	Find(ctx context.Context, tenant, ref string) (*state.Template, error)
-	Prefetch(ctx context.Context, want catalog.Want) (*state.Template, error)
+	Prefetch(ctx context.Context, want templates.Want) (*state.Template, error)
 }
 
 // Config is what one node's part in a fleet works with.
 type Config struct {
 	Cluster   *cluster.Cluster
-	Peers     *peer.Net
+	Peers     *rpc.Net
 	DB        *state.DB
 	Store     store.Store
 	Sandboxes Sandboxes
@@ -161,7 +161,7 @@ func (f *Fleet) whileUp(ctx context.Context, node string) (context.Context, func
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if !f.up(node) {
-		return nil, nil, &peer.Unreachable{Node: node, Cause: errors.New("it is down")}
+		return nil, nil, &rpc.Unreachable{Node: node, Cause: errors.New("it is down")}
 	}
 	life, ok := f.living[node]
 	if !ok {
@@ -169,7 +169,7 @@ func (f *Fleet) whileUp(ctx context.Context, node string) (context.Context, func
 		f.living[node] = life
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
-	unbind := context.AfterFunc(life, func() { cancel(peer.ErrSilent) })
+	unbind := context.AfterFunc(life, func() { cancel(rpc.ErrSilent) })
 	return ctx, func() {
 		unbind()
 		cancel(nil)
@@ -194,7 +194,7 @@ type call[I, O any] struct {
 }
 
 func (c call[I, O]) serve(f *Fleet) {
-	peer.Handle(f.Peers.Mux, c.name, func(ctx context.Context, in I) (O, error) { return c.do(f, ctx, in) })
+	rpc.Handle(f.Peers.Mux, c.name, func(ctx context.Context, in I) (O, error) { return c.do(f, ctx, in) })
 }
 
 // on makes the call. As if it had crossed the network, a node's own error has a code.
@@ -210,14 +210,14 @@ func (c call[I, O]) on(ctx context.Context, f *Fleet, node string, in I) (out O,
 		return out, err
 	}
 	defer release()
-	return peer.Call[O](ctx, f.Peers, node, c.name, in)
+	return rpc.Call[O](ctx, f.Peers, node, c.name, in)
 }
 
 // patience is how long a node has to answer what it knows already.
 const patience = 10 * time.Second
 
 func promptly(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, patience, peer.ErrSilent)
+	return context.WithTimeoutCause(ctx, patience, rpc.ErrSilent)
 }
 
 // An answer is one node's part of a gather.

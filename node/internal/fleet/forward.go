@@ -13,8 +13,8 @@ import (
 	"slices"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol/duplex"
-	"github.com/kilnvm/kiln/node/internal/peer"
-	"github.com/kilnvm/kiln/node/internal/relay"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
+	"github.com/kilnvm/kiln/node/internal/network/relay"
 )
 
 // A client's request crosses to another node with its method, headers and body as they
@@ -34,7 +34,7 @@ type Door struct {
 // Door has handler serve what other nodes' doors of that name forward. It gets the request
 // as the client sent it, so it must check the client's key or token itself.
 func (f *Fleet) Door(name string, handler http.Handler) *Door {
-	d := &Door{f, peer.Prefix + "forward/" + name}
+	d := &Door{f, rpc.Prefix + "forward/" + name}
 	f.Peers.Mux.HandleFunc(d.path, func(w http.ResponseWriter, r *http.Request) {
 		envelope, err := url.ParseQuery(r.Header.Get(envelopeHeader))
 		target, uriErr := url.ParseRequestURI(envelope.Get("uri"))
@@ -82,7 +82,7 @@ func (d *Door) ToNode(w http.ResponseWriter, r *http.Request, node string, here 
 var errCarried = errors.New("carried")
 
 // forward tells served which node it was, if the request succeeds. It returns an error
-// only if it has not answered. The body is unread after a peer.Unreachable that was not Sent.
+// only if it has not answered. The body is unread after a rpc.Unreachable that was not Sent.
 func (d *Door) forward(w http.ResponseWriter, r *http.Request, node string, served func(by string)) error {
 	f := d.fleet
 	ctx, release, err := f.whileUp(r.Context(), node)

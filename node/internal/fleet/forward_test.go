@@ -15,7 +15,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/guest/protocol/duplex"
-	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 )
 
 // send makes a request as a client does. headers are names and values in turn.
@@ -48,7 +48,7 @@ func (n *node) serveWith(serve func(http.ResponseWriter, *http.Request) error) {
 func TestAForwardedRequestArrivesAsItWasSent(t *testing.T) {
 	w := newWorld(t, 2)
 	a, b := w.nodes[0], w.nodes[1]
-	peer.Handle(b.Peers.Mux, "private", func(context.Context, any) (any, error) {
+	rpc.Handle(b.Peers.Mux, "private", func(context.Context, any) (any, error) {
 		t.Error("a client reached a route between nodes")
 		return nil, nil
 	})

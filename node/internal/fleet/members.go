@@ -8,7 +8,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 // Describe gives what gossip has told this node. It asks nobody.
@@ -70,7 +70,7 @@ var prefetchCall = call[prefetch, string]{"prefetch", func(f *Fleet, ctx context
 	ctx, cancel := f.untilStopping(ctx)
 	defer cancel()
 	f.AwaitTenant(ctx, p.Tenant)
-	t, err := f.Templates.Prefetch(ctx, catalog.Want{Tenant: p.Tenant, Template: p.Template, Size: p.Size})
+	t, err := f.Templates.Prefetch(ctx, templates.Want{Tenant: p.Tenant, Template: p.Template, Size: p.Size})
 	if err != nil {
 		return "", err
 	}

@@ -6,7 +6,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 )
 
 func TestWhereAStoredSandboxResumes(t *testing.T) {
@@ -52,7 +52,7 @@ func TestACordonOutlastsARestart(t *testing.T) {
 	a, b := w.nodes[0], w.nodes[1]
 	restarted := func() cluster.State {
 		config := b.Config
-		config.Peers = peer.New()
+		config.Peers = rpc.New()
 		return must(New(config))(t).State()
 	}
 	check(t, b.Cordon())

@@ -9,9 +9,9 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/node/internal/ids"
-	"github.com/kilnvm/kiln/node/internal/peer"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
 const (
@@ -52,7 +52,7 @@ func (d *Door) toSandbox(w http.ResponseWriter, r *http.Request, t Target, here 
 	if !ids.Valid(t.ID) || len(via(ctx)) >= maxHops {
 		return here(t.Tenant)
 	}
-	var lost *peer.Unreachable
+	var lost *rpc.Unreachable
 	for try := range maxTries {
 		node, tenant := "", t.Tenant
 		if try == 0 {
@@ -70,7 +70,7 @@ func (d *Door) toSandbox(w http.ResponseWriter, r *http.Request, t Target, here 
 			continue
 		}
 		err = d.forward(w, r, node, func(by string) { f.hints.note(t.ID, by) })
-		if lost, _ = errors.AsType[*peer.Unreachable](err); lost == nil || lost.Sent {
+		if lost, _ = errors.AsType[*rpc.Unreachable](err); lost == nil || lost.Sent {
 			return err
 		}
 	}
@@ -90,7 +90,7 @@ func (f *Fleet) guess(ctx context.Context, id string) string {
 
 // find names the node that should serve a request, by the sandbox's record here or in the
 // store. lost, if not nil, is the failure to reach the last node that was tried.
-func (f *Fleet) find(ctx context.Context, t Target, lost *peer.Unreachable) (node, tenant string, err error) {
+func (f *Fleet) find(ctx context.Context, t Target, lost *rpc.Unreachable) (node, tenant string, err error) {
 	at, tenant, err := f.locate(ctx, t)
 	switch {
 	case err != nil && lost != nil:

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/node/internal/ingress"
+	"github.com/kilnvm/kiln/node/internal/network/ingress"
 )
 
 var signerCall = call[ingress.Signature, string]{"signer", func(f *Fleet, _ context.Context, s ingress.Signature) (string, error) {

@@ -11,7 +11,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/fleet"
-	"github.com/kilnvm/kiln/node/internal/requestid"
+	"github.com/kilnvm/kiln/node/internal/observe/requestid"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 

@@ -11,11 +11,11 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/audit"
-	"github.com/kilnvm/kiln/node/internal/auth"
-	"github.com/kilnvm/kiln/node/internal/metrics"
+	"github.com/kilnvm/kiln/node/internal/observe/audit"
+	"github.com/kilnvm/kiln/node/internal/observe/metrics"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
+	"github.com/kilnvm/kiln/node/internal/tenancy/auth"
 )
 
 func TestTheTableOfScopesMatchesTheRoutes(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/vmm"
-	"github.com/kilnvm/kiln/node/internal/activity"
+	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
 

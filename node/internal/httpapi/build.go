@@ -13,7 +13,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/jsonbound"
+	"github.com/kilnvm/kiln/node/internal/httpapi/jsonbound"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
 

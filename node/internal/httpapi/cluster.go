@@ -7,7 +7,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 func (s *Server) clusterRoutes() {
@@ -79,7 +79,7 @@ func (s *Server) prefetch(ctx context.Context, in *body[*api.PrefetchRequest]) (
 	}
 	ctx, cancel := s.untilStopping(ctx)
 	defer cancel()
-	t, _, release, err := s.Catalog.Open(ctx, catalog.Want{Tenant: tenant(ctx), Template: cmp.Or(request.Template, api.DefaultTemplate), Size: request.Size})
+	t, _, release, err := s.Catalog.Open(ctx, templates.Want{Tenant: tenant(ctx), Template: cmp.Or(request.Template, api.DefaultTemplate), Size: request.Size})
 	if err != nil {
 		return nil, err
 	}

@@ -11,7 +11,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/uptime"
-	"github.com/kilnvm/kiln/node/internal/host"
+	"github.com/kilnvm/kiln/node/internal/appliance"
 )
 
 const hostPath = "/v1/host"
@@ -37,7 +37,7 @@ func (s *Server) hostRoutes() {
 	register(s, route{pattern: "GET /v1/host/logs", id: "read-host-logs", summary: "Read the appliance's journal", response: linesOf[api.HostLogEntry](s)},
 		func(ctx context.Context, in *api.HostLogOptions) (*huma.StreamResponse, error) {
 			return stream(ctx, s, func(ctx context.Context, send func(api.HostLogEntry) bool) error {
-				return host.Logs(ctx, *in, send)
+				return appliance.Logs(ctx, *in, send)
 			}), nil
 		})
 	register(s, route{pattern: "PUT /v1/host/config", id: "apply-host-config", summary: "Try a config, which is taken back unless it is confirmed", status: http.StatusAccepted},

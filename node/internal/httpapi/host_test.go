@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/bootslot"
-	"github.com/kilnvm/kiln/internal/bootslot/bootslottest"
-	"github.com/kilnvm/kiln/node/internal/host"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot/bootslottest"
+	"github.com/kilnvm/kiln/node/internal/appliance"
 )
 
 func TestOnTrialOnlyTheHostsRoutesChangeAnything(t *testing.T) {
@@ -19,7 +19,7 @@ func TestOnTrialOnlyTheHostsRoutesChangeAnything(t *testing.T) {
 	if _, err := machine.Boot(t).Stage(t.Context(), bytes.NewReader(bundle), nil, nil); err != nil {
 		t.Fatal(err)
 	}
-	appliance, err := host.Open(nil, machine.Boot(t))
+	appliance, err := appliance.Open(nil, machine.Boot(t))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -9,7 +9,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/guest/protocol/duplex"
-	"github.com/kilnvm/kiln/node/internal/ingress"
+	"github.com/kilnvm/kiln/node/internal/network/ingress"
 )
 
 // Both routes are POSTs because either gives the run of a sandbox's ports, which a

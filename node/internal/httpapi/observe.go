@@ -14,8 +14,8 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/credential"
 	"github.com/kilnvm/kiln/node/internal/fleet"
-	"github.com/kilnvm/kiln/node/internal/ids"
-	"github.com/kilnvm/kiln/node/internal/requestid"
+	"github.com/kilnvm/kiln/node/internal/observe/requestid"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
 // An observer counts and audits a call as its answer begins. So a client that has an

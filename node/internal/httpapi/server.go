@@ -18,25 +18,25 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/phase"
-	"github.com/kilnvm/kiln/node/internal/activity"
-	"github.com/kilnvm/kiln/node/internal/audit"
-	"github.com/kilnvm/kiln/node/internal/catalog"
+	"github.com/kilnvm/kiln/node/internal/appliance"
 	"github.com/kilnvm/kiln/node/internal/fleet"
-	"github.com/kilnvm/kiln/node/internal/host"
-	"github.com/kilnvm/kiln/node/internal/jsonbound"
-	"github.com/kilnvm/kiln/node/internal/metrics"
+	"github.com/kilnvm/kiln/node/internal/httpapi/jsonbound"
+	"github.com/kilnvm/kiln/node/internal/observe/activity"
+	"github.com/kilnvm/kiln/node/internal/observe/audit"
+	"github.com/kilnvm/kiln/node/internal/observe/metrics"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
-	"github.com/kilnvm/kiln/node/internal/usage"
+	"github.com/kilnvm/kiln/node/internal/tenancy/usage"
 )
 
 // Config is what the routes lead to.
 type Config struct {
 	DB        *state.DB
 	Sandboxes *sandbox.Manager
-	Catalog   *catalog.Catalog
+	Catalog   *templates.Catalog
 	Tenants   *tenancy.Registry
 	Usage     *usage.Ledger
 	Describe  func() api.Node
@@ -50,7 +50,7 @@ type Config struct {
 	// Fleet is nil outside one.
 	Fleet *fleet.Fleet
 	// Appliance is nil on any other host.
-	Appliance *host.Appliance
+	Appliance *appliance.Appliance
 	// PortURL is where a sandbox's ports are served, with api.PortMark for the port.
 	PortURL func(id string) string
 	Ports   api.Ports

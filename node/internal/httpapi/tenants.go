@@ -8,7 +8,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
-	"github.com/kilnvm/kiln/node/internal/usage"
+	"github.com/kilnvm/kiln/node/internal/tenancy/usage"
 )
 
 // InTenant is the parameter of the routes of one tenant.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/template"
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
@@ -28,7 +28,7 @@ var kinds = []struct {
 	{keyring.ErrKey, api.CodeKeyUnavailable, ""},
 	{store.ErrUnavailable, api.CodeStoreUnavailable, "; try again when the store is back"},
 	{snapshot.ErrDamaged, api.CodeSnapshotDamaged, damageRemedy},
-	{archive.ErrDamaged, api.CodeSnapshotDamaged, damageRemedy},
+	{chunkstore.ErrDamaged, api.CodeSnapshotDamaged, damageRemedy},
 	{rootfs.ErrNotFound, api.CodeImageNotFound, ""},
 	{rootfs.ErrUnauthorized, api.CodeImageDenied, ""},
 	{rootfs.ErrInvalid, api.CodeImageInvalid, ""},

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -231,7 +231,7 @@ func (m *Manager) pauseIdle(ctx context.Context, sb *sandbox) error {
 const collectSoon = 5 * time.Second
 
 func (m *Manager) keepStore() {
-	sweeper := archive.NewSweeper(m.Archive)
+	sweeper := chunkstore.NewSweeper(m.Archive)
 	for wait := collectSoon; ; {
 		select {
 		case <-time.After(wait):

@@ -18,9 +18,9 @@ import (
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/node/internal/catalog"
-	"github.com/kilnvm/kiln/node/internal/ids"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 // Create returns once the new sandbox can run a command. If ctx ends first, nothing
@@ -68,14 +68,14 @@ func (m *Manager) origin(ctx context.Context, tenant string, request api.CreateR
 		from, releaseSource, err := m.openSource(ctx, parent, &checkpoint.Snapshot, request.Boot)
 		return offspring(parent), from, releaseSource, err
 	}
-	t, s, release, err := m.Catalog.Open(ctx, catalog.Want{
+	t, s, release, err := m.Catalog.Open(ctx, templates.Want{
 		Tenant: tenant, Template: cmp.Or(request.Template, api.DefaultTemplate), Size: request.Size, Boot: request.Boot, NoWait: request.NoWait,
 	})
 	if err != nil {
 		return nil, source{}, nil, err
 	}
 	from, err := sourceOf(s, request.Boot)
-	if err = cmp.Or(err, catalog.CheckEgress(t, request.Egress)); err != nil {
+	if err = cmp.Or(err, templates.CheckEgress(t, request.Egress)); err != nil {
 		release()
 	}
 	return &state.Sandbox{

@@ -5,8 +5,8 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/vmm"
-	"github.com/kilnvm/kiln/node/internal/egress"
-	"github.com/kilnvm/kiln/node/internal/egress/policy"
+	"github.com/kilnvm/kiln/node/internal/network/egress"
+	"github.com/kilnvm/kiln/node/internal/network/egress/policy"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/admission"
-	"github.com/kilnvm/kiln/node/internal/clock"
+	"github.com/kilnvm/kiln/node/internal/sandbox/clock"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )

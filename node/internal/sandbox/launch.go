@@ -16,8 +16,8 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/internal/vmm"
-	"github.com/kilnvm/kiln/node/internal/library"
 	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -42,7 +42,7 @@ func sourceOf(s *snapshot.Snapshot, boot bool) (source, error) {
 
 // open holds one of a sandbox's snapshots, fetching it from the store if need be.
 func (m *Manager) open(ctx context.Context, record *state.Sandbox, s *state.Snapshot, memory bool) (*snapshot.Snapshot, func(), error) {
-	return m.Library.Open(ctx, library.Want{Tenant: record.Tenant, ID: s.ID, Memory: memory, Uploaded: s.Uploaded, Like: record.BakeID})
+	return m.Library.Open(ctx, snapshots.Want{Tenant: record.Tenant, ID: s.ID, Memory: memory, Uploaded: s.Uploaded, Like: record.BakeID})
 }
 
 // openSource is open for a VM to start from. It spares the download of a snapshot

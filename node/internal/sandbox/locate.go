@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/node/internal/ids"
-	"github.com/kilnvm/kiln/node/internal/ingress"
+	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
 // A Place is a kind of Whereabouts.
@@ -85,12 +85,12 @@ func (m *Manager) inDoubt(record *state.Sandbox) bool {
 
 // isOrphan holds for a sandbox that is not on this node, and that no node answers for. The
 // store names this node itself if a take was cut short.
-func (m *Manager) isOrphan(owner *archive.Ownership) bool {
+func (m *Manager) isOrphan(owner *chunkstore.Ownership) bool {
 	return owner.State != ownedPaused && (m.isAbsent(owner.Node) || m.inFleet() && owner.Node == m.DB.NodeID)
 }
 
 // fromAfar makes a record from the store say what this node knows of its owner.
-func (m *Manager) fromAfar(record *state.Sandbox, owner *archive.Ownership) *state.Sandbox {
+func (m *Manager) fromAfar(record *state.Sandbox, owner *chunkstore.Ownership) *state.Sandbox {
 	if m.isOrphan(owner) {
 		record.State, record.ExpiresAt = api.StateUnavailable, time.Time{}
 	}

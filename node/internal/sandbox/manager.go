@@ -12,18 +12,18 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster/lease"
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/node/internal/admission"
-	"github.com/kilnvm/kiln/node/internal/catalog"
-	"github.com/kilnvm/kiln/node/internal/clock"
-	"github.com/kilnvm/kiln/node/internal/egress"
 	"github.com/kilnvm/kiln/node/internal/keylock"
-	"github.com/kilnvm/kiln/node/internal/library"
-	"github.com/kilnvm/kiln/node/internal/machines"
-	"github.com/kilnvm/kiln/node/internal/pool"
+	"github.com/kilnvm/kiln/node/internal/network/egress"
+	"github.com/kilnvm/kiln/node/internal/sandbox/clock"
+	"github.com/kilnvm/kiln/node/internal/sandbox/disks"
+	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
 	"github.com/kilnvm/kiln/node/internal/secret"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
@@ -31,9 +31,9 @@ import (
 type Config struct {
 	DB      *state.DB
 	Host    *microvm.Host
-	Library *library.Library
-	Catalog *catalog.Catalog
-	Archive *archive.Archive
+	Library *snapshots.Library
+	Catalog *templates.Catalog
+	Archive *chunkstore.Archive
 	Gate    *admission.Gate
 	Tenants *tenancy.Registry
 	Egress  *egress.Service
@@ -43,7 +43,7 @@ type Config struct {
 	// Lease is the node's, which the caller keeps running. It is nil outside a fleet.
 	Lease *lease.Lease
 	// Machines has the disks of each running or failed sandbox.
-	Machines *machines.Store
+	Machines *disks.Store
 	Pools    *pool.Set
 	// PrivateStore means that the store shares the data folder's fate. Nothing is then
 	// uploaded, evicted or called stored, though what the store holds can be fetched.

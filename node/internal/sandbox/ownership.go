@@ -9,10 +9,10 @@ import (
 	"slices"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/node/internal/ids"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
 // The states of an ownership record. Any node may take a paused sandbox, by a
@@ -34,7 +34,7 @@ type published struct {
 }
 
 // remote reads a sandbox's record from the store.
-func (m *Manager) remote(ctx context.Context, tenant, id string) (*state.Sandbox, *archive.Ownership, error) {
+func (m *Manager) remote(ctx context.Context, tenant, id string) (*state.Sandbox, *chunkstore.Ownership, error) {
 	content, owner, err := m.read(ctx, tenant, id)
 	if err != nil {
 		return nil, nil, err
@@ -42,7 +42,7 @@ func (m *Manager) remote(ctx context.Context, tenant, id string) (*state.Sandbox
 	return content.Sandbox, owner, nil
 }
 
-func (m *Manager) read(ctx context.Context, tenant, id string) (*published, *archive.Ownership, error) {
+func (m *Manager) read(ctx context.Context, tenant, id string) (*published, *chunkstore.Ownership, error) {
 	if !ids.Valid(id) {
 		return nil, nil, notFound(id)
 	}
@@ -55,7 +55,7 @@ func (m *Manager) read(ctx context.Context, tenant, id string) (*published, *arc
 	}
 	var content published
 	if err := json.Unmarshal(owner.Record, &content); err != nil || content.Sandbox == nil || content.Sandbox.ID != id || content.Sandbox.Tenant != tenant {
-		return nil, nil, fmt.Errorf("%w: the ownership record of %s", archive.ErrDamaged, id)
+		return nil, nil, fmt.Errorf("%w: the ownership record of %s", chunkstore.ErrDamaged, id)
 	}
 	if content.Format > state.Format {
 		return nil, nil, api.Errorf(api.CodeSandboxElsewhere, "node %s stored the sandbox in a newer format; upgrade this node", owner.Node)
@@ -69,11 +69,11 @@ var errMoved = errors.New("another node has taken the sandbox")
 
 // owner reads the ownership record of a sandbox that this node believes to be its
 // own, or starts one.
-func (m *Manager) owner(ctx context.Context, record *state.Sandbox) (*archive.Ownership, error) {
+func (m *Manager) owner(ctx context.Context, record *state.Sandbox) (*chunkstore.Ownership, error) {
 	epoch := record.Store.Moves + 1
 	owner, err := m.Archive.Owner(ctx, record.Tenant, record.ID)
 	if errors.Is(err, store.ErrNotFound) {
-		return &archive.Ownership{Tenant: record.Tenant, Node: m.DB.NodeID, Epoch: epoch}, nil
+		return &chunkstore.Ownership{Tenant: record.Tenant, Node: m.DB.NodeID, Epoch: epoch}, nil
 	}
 	if err == nil && (owner.Node != m.DB.NodeID || owner.Epoch != epoch) {
 		return nil, errMoved
@@ -117,7 +117,7 @@ func (m *Manager) writeOwner(ctx context.Context, record *state.Sandbox, as stri
 
 // setOwner writes an ownership record that names this node, and the latest term of its
 // lease. One that names no term yet is first entered in the fleet's indexes.
-func (m *Manager) setOwner(ctx context.Context, record *state.Sandbox, owner *archive.Ownership) error {
+func (m *Manager) setOwner(ctx context.Context, record *state.Sandbox, owner *chunkstore.Ownership) error {
 	if m.inFleet() {
 		if owner.Term == 0 && owner.State != ownedDeleted {
 			if err := m.Archive.AddHolding(ctx, holding(record, owner)); err != nil {

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -115,7 +115,7 @@ func (m *Manager) attend(node string, a *absence, alive map[string]bool) error {
 		return err
 	}
 	a.empty.Store(len(holdings) == 0)
-	holdings = slices.DeleteFunc(holdings, func(h archive.Holding) bool {
+	holdings = slices.DeleteFunc(holdings, func(h chunkstore.Holding) bool {
 		_, passed := a.passed.Load(h)
 		return passed || !h.Recover
 	})
@@ -164,7 +164,7 @@ func rank(id, node string, alive map[string]bool) (before int) {
 var errNotForRescue = errors.New("the sandbox is not for this node to recover")
 
 // rescue takes a sandbox from a dead node and runs it, if it is meant to run and fits here.
-func (m *Manager) rescue(h archive.Holding) error {
+func (m *Manager) rescue(h chunkstore.Holding) error {
 	var room undo.Stack
 	defer room.Run()
 	if sb, err := m.local(h.Tenant, h.Sandbox); err == nil {
@@ -172,7 +172,7 @@ func (m *Manager) rescue(h archive.Holding) error {
 			return err
 		}
 	}
-	sb, err := m.acquire(m.life, h.Tenant, h.Sandbox, func(ctx context.Context, record *state.Sandbox, owner *archive.Ownership) error {
+	sb, err := m.acquire(m.life, h.Tenant, h.Sandbox, func(ctx context.Context, record *state.Sandbox, owner *chunkstore.Ownership) error {
 		room.Run() // that of an attempt which lost its race
 		if owner.Epoch > h.Epoch+1 {
 			m.release(h)

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -15,7 +15,7 @@ import (
 
 // A vet says why a sandbox may not be taken from the owner that the store names. It may
 // change the record that this node will start from.
-type vet func(context.Context, *state.Sandbox, *archive.Ownership) error
+type vet func(context.Context, *state.Sandbox, *chunkstore.Ownership) error
 
 // find returns a sandbox of this node, taking it over if it is paused in the store.
 func (m *Manager) find(ctx context.Context, tenant, id string) (*sandbox, error) {
@@ -73,12 +73,12 @@ func (m *Manager) take(ctx context.Context, tenant, id string, allowed vet) (*sa
 	return m.add(record, nil), nil
 }
 
-func holding(record *state.Sandbox, owner *archive.Ownership) archive.Holding {
-	return archive.Holding{Node: owner.Node, Tenant: record.Tenant, Sandbox: record.ID, Epoch: owner.Epoch, Recover: record.Recover}
+func holding(record *state.Sandbox, owner *chunkstore.Ownership) chunkstore.Holding {
+	return chunkstore.Holding{Node: owner.Node, Tenant: record.Tenant, Sandbox: record.ID, Epoch: owner.Epoch, Recover: record.Recover}
 }
 
 // release clears up, in the background, after a holding that is void.
-func (m *Manager) release(h archive.Holding) {
+func (m *Manager) release(h chunkstore.Holding) {
 	if !m.inFleet() {
 		return
 	}
@@ -94,7 +94,7 @@ func (m *Manager) release(h archive.Holding) {
 }
 
 // ifOffered allows the taking of a sandbox that the store has whole.
-func (m *Manager) ifOffered(_ context.Context, record *state.Sandbox, owner *archive.Ownership) error {
+func (m *Manager) ifOffered(_ context.Context, record *state.Sandbox, owner *chunkstore.Ownership) error {
 	switch {
 	case owner.State == ownedPaused:
 		return nil
@@ -109,7 +109,7 @@ func (m *Manager) ifOffered(_ context.Context, record *state.Sandbox, owner *arc
 
 // ifAbandoned also allows the taking of a sandbox whose owner's lease is over. It arrives
 // as one that has failed.
-func (m *Manager) ifAbandoned(ctx context.Context, record *state.Sandbox, owner *archive.Ownership) error {
+func (m *Manager) ifAbandoned(ctx context.Context, record *state.Sandbox, owner *chunkstore.Ownership) error {
 	if !m.isOrphan(owner) {
 		return m.ifOffered(ctx, record, owner)
 	}
@@ -139,7 +139,7 @@ func (m *Manager) approach(ctx context.Context, u *undo.Stack, tenant, id string
 	if !m.inFleet() {
 		return nil
 	}
-	_, err := m.acquire(ctx, tenant, id, func(ctx context.Context, record *state.Sandbox, owner *archive.Ownership) error {
+	_, err := m.acquire(ctx, tenant, id, func(ctx context.Context, record *state.Sandbox, owner *chunkstore.Ownership) error {
 		if err := m.ifOffered(ctx, record, owner); err != nil {
 			return err
 		}

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/archive"
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -219,7 +219,7 @@ func (m *Manager) deleteDropped(ctx context.Context, record *state.Sandbox) erro
 		}
 	}
 	if record.State == state.Deleted && m.inFleet() {
-		h := holding(record, &archive.Ownership{Node: m.DB.NodeID, Epoch: record.Store.Moves + 1})
+		h := holding(record, &chunkstore.Ownership{Node: m.DB.NodeID, Epoch: record.Store.Moves + 1})
 		if err := m.Archive.RemoveHolding(ctx, h, true); err != nil {
 			return err
 		}

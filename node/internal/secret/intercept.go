@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/egress"
+	"github.com/kilnvm/kiln/node/internal/network/egress"
 )
 
 // What a guest may cost the node. Each request under way holds buffers.

@@ -27,7 +27,7 @@ import (
 	"github.com/coder/websocket"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/egress"
+	"github.com/kilnvm/kiln/node/internal/network/egress"
 )
 
 var (

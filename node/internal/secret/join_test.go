@@ -7,11 +7,11 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/keyring"
-	"github.com/kilnvm/kiln/node/internal/journal/journaltest"
+	"github.com/kilnvm/kiln/node/internal/fleet/kv/kvtest"
 )
 
 func TestNodesBringTheirSecretsToAFleet(t *testing.T) {
-	f := journaltest.New(t)
+	f := kvtest.New(t)
 	keys := must(keyring.New(nil))(t)
 	keys.JoinFleet(f.Key)
 	var nodes []*Service

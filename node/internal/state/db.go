@@ -15,7 +15,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/hostinfo"
-	"github.com/kilnvm/kiln/node/internal/ids"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
 // Format is the version of the buckets and of the JSON in them. Adding a field

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/journal"
+	"github.com/kilnvm/kiln/node/internal/fleet/kv"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -99,7 +99,7 @@ func (r *Registry) forget(name string) error {
 func (r *Registry) reapInFleet(ctx context.Context, name string) error {
 	f, doomed := r.fleet, r.Record(name)
 	gone := func() bool {
-		current, err := journal.Get[state.Tenant](f.Journal, tenantPrefix+name)
+		current, err := kv.Get[state.Tenant](f.Journal, tenantPrefix+name)
 		return err == nil && !isSame(doomed, current)
 	}
 	if !gone() {
@@ -113,7 +113,7 @@ func (r *Registry) reapInFleet(ctx context.Context, name string) error {
 			if err := f.Purge(ctx, name); err != nil {
 				return err
 			}
-			return f.Journal.Change(func() (journal.Changes, error) {
+			return f.Journal.Change(func() (kv.Changes, error) {
 				if gone() {
 					return nil, nil
 				}
@@ -152,8 +152,8 @@ func (r *Registry) othersHaveStopped(name string) error {
 var errOthers = errors.New("the other nodes are still deleting what they have of it")
 
 // erasure removes a tenant with its keys.
-func (r *Registry) erasure(name string) (journal.Changes, error) {
-	changes := journal.Changes{tenantPrefix + name: nil}
+func (r *Registry) erasure(name string) (kv.Changes, error) {
+	changes := kv.Changes{tenantPrefix + name: nil}
 	keys, err := r.allKeys()
 	for _, key := range keys {
 		if key.Tenant == name {

@@ -11,18 +11,18 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/kilnvm/kiln/node/internal/auth"
-	"github.com/kilnvm/kiln/node/internal/claim"
-	"github.com/kilnvm/kiln/node/internal/journal"
+	"github.com/kilnvm/kiln/node/internal/fleet/kv"
+	"github.com/kilnvm/kiln/node/internal/fleet/worklock"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy/auth"
 )
 
 // FleetConfig is what a registry needs to share its tenants and keys with other nodes.
 type FleetConfig struct {
 	// Journal has the records tenant/NAME, key/HASH and, for a node's own keys, key/HASH/NODE.
-	Journal *journal.Journal
-	Claims  claim.Claims
+	Journal *kv.Journal
+	Claims  worklock.Claims
 	Log     *slog.Logger
 	// Report takes a report to the Tally of the one node that all have chosen.
 	Report func(context.Context, Report) (Totals, error)
@@ -99,7 +99,7 @@ func (r *Registry) follow(changed []string) (err error) {
 }
 
 func (r *Registry) followTenant(name string) error {
-	next, err := journal.Get[state.Tenant](r.fleet.Journal, tenantPrefix+name)
+	next, err := kv.Get[state.Tenant](r.fleet.Journal, tenantPrefix+name)
 	if err != nil {
 		return err
 	}
@@ -131,7 +131,7 @@ func isSame(t state.Tenant, other *state.Tenant) bool {
 func (r *Registry) followKey(record string) error {
 	f := r.fleet
 	hash, node, _ := strings.Cut(strings.TrimPrefix(record, keyPrefix), "/")
-	key, err := journal.Get[state.Key](f.Journal, record)
+	key, err := kv.Get[state.Key](f.Journal, record)
 	if err != nil || node == r.db.NodeID {
 		return err
 	}
@@ -223,34 +223,34 @@ func (r *Registry) Await(ctx context.Context, tenant string) {
 }
 
 func (r *Registry) saveInFleet(plan func() (edit, error)) error {
-	return r.fleet.Journal.Change(func() (journal.Changes, error) {
+	return r.fleet.Journal.Change(func() (kv.Changes, error) {
 		e, err := plan()
 		switch {
 		case err != nil:
 			return nil, err
 		case e.revoked != nil:
-			return journal.Changes{recordName(e.revoked): nil}, nil
+			return kv.Changes{recordName(e.revoked): nil}, nil
 		case e.newKey != nil:
 			if t := r.Record(e.newKey.Tenant); t.Name == "" || t.Deleting {
 				return nil, deleting(e.newKey.Tenant)
 			}
 			e.newKey.Shared = true
-			return journal.Changes{recordName(e.newKey): e.newKey}, nil
+			return kv.Changes{recordName(e.newKey): e.newKey}, nil
 		}
 		name := tenantPrefix + e.tenant.Name
 		// The fleet may be done with a tenant that this node is still deleting.
-		if current, err := journal.Get[state.Tenant](r.fleet.Journal, name); err != nil || e.tenant.Deleting && !isSame(*e.tenant, current) {
+		if current, err := kv.Get[state.Tenant](r.fleet.Journal, name); err != nil || e.tenant.Deleting && !isSame(*e.tenant, current) {
 			return nil, err
 		}
 		e.tenant.Shared = true
-		return journal.Changes{name: e.tenant}, nil
+		return kv.Changes{name: e.tenant}, nil
 	})
 }
 
 // ShareOwnKeys makes the keys in this node's admin.key and configuration good on all nodes,
 // and revokes those that they have replaced.
 func (r *Registry) ShareOwnKeys() error {
-	own := journal.Changes{}
+	own := kv.Changes{}
 	r.fleet.mu.RLock()
 	for _, records := range r.fleet.keys {
 		if key, ok := records[r.db.NodeID]; ok {
@@ -262,10 +262,10 @@ func (r *Registry) ShareOwnKeys() error {
 }
 
 // RevokeKeysOf revokes the keys in the admin.key and configuration of a node that is gone.
-func (r *Registry) RevokeKeysOf(node string) error { return r.fleet.setKeysOf(node, journal.Changes{}) }
+func (r *Registry) RevokeKeysOf(node string) error { return r.fleet.setKeysOf(node, kv.Changes{}) }
 
-func (f *fleet) setKeysOf(node string, keys journal.Changes) error {
-	return f.Journal.Change(func() (journal.Changes, error) {
+func (f *fleet) setKeysOf(node string, keys kv.Changes) error {
+	return f.Journal.Change(func() (kv.Changes, error) {
 		changes := maps.Clone(keys)
 		for _, name := range f.Journal.Names(keyPrefix) {
 			if keys[name] != nil {

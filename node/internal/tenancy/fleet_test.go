@@ -13,15 +13,15 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/node/internal/auth"
-	"github.com/kilnvm/kiln/node/internal/claim"
-	"github.com/kilnvm/kiln/node/internal/journal/journaltest"
+	"github.com/kilnvm/kiln/node/internal/fleet/kv/kvtest"
+	"github.com/kilnvm/kiln/node/internal/fleet/worklock"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy/auth"
 )
 
 // A testFleet is registries on one store, with one tally.
 type testFleet struct {
-	*journaltest.Fleet
+	*kvtest.Fleet
 	t         *testing.T
 	lookEvery time.Duration
 	tally     Tally
@@ -39,14 +39,14 @@ type member struct {
 
 func newTestFleet(t *testing.T, lookEvery time.Duration) *testFleet {
 	// The tally is whole from the start, and forgets nothing.
-	return &testFleet{Fleet: journaltest.New(t), t: t, lookEvery: lookEvery, tally: Tally{
+	return &testFleet{Fleet: kvtest.New(t), t: t, lookEvery: lookEvery, tally: Tally{
 		Every: time.Hour, last: time.Now(), nodes: map[string]*reported{}, sums: map[string]api.Holdings{},
 	}}
 }
 
 // alone returns a node that has not joined yet.
 func (f *testFleet) alone() *member {
-	m := &member{fixture: &fixture{t: f.t, Registry: &Registry{db: journaltest.DB(f.t)}}, fleet: f, keyFile: f.t.TempDir() + "/key"}
+	m := &member{fixture: &fixture{t: f.t, Registry: &Registry{db: kvtest.DB(f.t)}}, fleet: f, keyFile: f.t.TempDir() + "/key"}
 	m.open()
 	return m
 }
@@ -77,7 +77,7 @@ func (m *member) start(joining bool) error {
 		}
 	}
 	check(m.t, r.Share(FleetConfig{
-		Journal: j, Claims: claim.Claims{Store: f, Lapse: 10 * time.Second}, Log: log, ReportEvery: 20 * time.Millisecond,
+		Journal: j, Claims: worklock.Claims{Store: f, Lapse: 10 * time.Second}, Log: log, ReportEvery: 20 * time.Millisecond,
 		Report: func(_ context.Context, report Report) (Totals, error) {
 			if f.noTally.Load() {
 				return Totals{}, errors.New("unreachable")
@@ -130,7 +130,7 @@ func (m *member) answer(key string) api.Code {
 
 func (m *member) await(key string, code api.Code) {
 	m.t.Helper()
-	journaltest.Eventually(m.t, "the answer to a key is "+string(code), func() bool { return m.answer(key) == code })
+	kvtest.Eventually(m.t, "the answer to a key is "+string(code), func() bool { return m.answer(key) == code })
 }
 
 func TestAChangeHoldsOnAllNodesWhenItReturns(t *testing.T) {
@@ -214,7 +214,7 @@ func TestConcurrentClaimsOnManyNodesFillAQuotaExactly(t *testing.T) {
 		t.Fatalf("%d claims were granted, want 7", sum)
 	}
 	for _, m := range nodes {
-		journaltest.Eventually(t, "each node knows the total", func() bool { return m.List()[0].Used.Running == 7 })
+		kvtest.Eventually(t, "each node knows the total", func() bool { return m.List()[0].Used.Running == 7 })
 	}
 
 	// Without the tally, each goes by what it last heard.
@@ -224,7 +224,7 @@ func TestConcurrentClaimsOnManyNodesFillAQuotaExactly(t *testing.T) {
 	for i, m := range nodes {
 		m.Release(Claim{Tenant: "acme", Sandboxes: int(granted[i].Load())})
 	}
-	journaltest.Eventually(t, "the quota is free", func() bool { return nodes[1].Admit(Claim{Tenant: "acme", Sandboxes: 7}) == nil })
+	kvtest.Eventually(t, "the quota is free", func() bool { return nodes[1].Admit(Claim{Tenant: "acme", Sandboxes: 7}) == nil })
 }
 
 func TestTemplatesCountOnceAndSandboxesAddUp(t *testing.T) {
@@ -237,7 +237,7 @@ func TestTemplatesCountOnceAndSandboxesAddUp(t *testing.T) {
 	a.CountStored(state.Subject{Tenant: "acme", Sandbox: "a"}, 10)
 	b.CountStored(state.Subject{Tenant: "acme", Sandbox: "b"}, 1)
 	for _, m := range []*member{a, b} {
-		journaltest.Eventually(t, "the bytes add up", func() bool { return m.List()[0].Used.StoredBytes == 111 })
+		kvtest.Eventually(t, "the bytes add up", func() bool { return m.List()[0].Used.StoredBytes == 111 })
 	}
 	want(t, b.AdmitStored(template, 110), api.CodeQuotaExceeded)
 }
@@ -247,7 +247,7 @@ func TestATallyForgetsASilentNode(t *testing.T) {
 	if tally.Take(Report{Node: "dead", Held: map[string]api.Holdings{"acme": {Running: 1}}}).Whole {
 		t.Error("a new tally calls itself whole")
 	}
-	journaltest.Eventually(t, "the tally is whole, without the node", func() bool {
+	kvtest.Eventually(t, "the tally is whole, without the node", func() bool {
 		totals := tally.Take(Report{Node: "alive"})
 		return totals.Whole && len(totals.Elsewhere) == 0
 	})
@@ -258,14 +258,14 @@ func TestADeletedTenantLeavesNothingToItsNamesake(t *testing.T) {
 	a, b, away := f.join(), f.join(), f.join()
 	old, busy := a.create("acme", api.Holdings{}), Claim{Tenant: "acme", Sandboxes: 1}
 	check(t, b.Admit(busy))
-	journaltest.Eventually(t, "the sandbox is known", func() bool { return a.List()[0].Used.Running == 1 })
+	kvtest.Eventually(t, "the sandbox is known", func() bool { return a.List()[0].Used.Running == 1 })
 	away.stop()
 
 	check(t, failure(a.Delete("acme")))
 	b.await(old, api.CodeUnauthorized)
-	journaltest.Eventually(t, "the deletion waits for the sandbox", func() bool { return a.reaped.Load() > 1 && a.List()[0].Delay != "" })
+	kvtest.Eventually(t, "the deletion waits for the sandbox", func() bool { return a.reaped.Load() > 1 && a.List()[0].Delay != "" })
 	b.Release(busy)
-	journaltest.Eventually(t, "the tenant is gone", func() bool { return len(a.List())+len(b.List()) == 2 })
+	kvtest.Eventually(t, "the tenant is gone", func() bool { return len(a.List())+len(b.List()) == 2 })
 	key := b.create("acme", api.Holdings{})
 
 	check(t, away.start(false))

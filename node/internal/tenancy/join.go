@@ -4,13 +4,13 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/kilnvm/kiln/node/internal/journal"
+	"github.com/kilnvm/kiln/node/internal/fleet/kv"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
 // Contribute adds to a fleet's journal the tenants and keys that were made on this node
 // alone. It returns a remark on each thing that does not stay as it was. It is safe to repeat.
-func (r *Registry) Contribute(j *journal.Journal) (remarks []string, err error) {
+func (r *Registry) Contribute(j *kv.Journal) (remarks []string, err error) {
 	tenants, err := r.db.Tenants()
 	if err != nil {
 		return nil, err
@@ -19,11 +19,11 @@ func (r *Registry) Contribute(j *journal.Journal) (remarks []string, err error) 
 	if err != nil {
 		return nil, err
 	}
-	err = j.Change(func() (journal.Changes, error) {
-		changes, taken := journal.Changes{}, []string{}
+	err = j.Change(func() (kv.Changes, error) {
+		changes, taken := kv.Changes{}, []string{}
 		remarks = nil
 		for _, t := range tenants {
-			theirs, err := journal.Get[state.Tenant](j, tenantPrefix+t.Name)
+			theirs, err := kv.Get[state.Tenant](j, tenantPrefix+t.Name)
 			if theirs != nil && !t.Shared && t.Name == state.DefaultTenant && t.RetentionSeconds != theirs.RetentionSeconds {
 				remarks = append(remarks, "the fleet's retention for the tenant default replaces this node's")
 			}

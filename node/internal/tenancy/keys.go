@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/auth"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy/auth"
 )
 
 // maxKeys bounds a tenant's keys, since it can make its own.

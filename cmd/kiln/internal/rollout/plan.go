@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
 )
 
 // An Update is one run of `kiln cluster update`.

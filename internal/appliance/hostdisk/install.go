@@ -1,0 +1,148 @@
+package hostdisk
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
+	"github.com/kilnvm/kiln/internal/size"
+)
+
+// payloadDir is where the initramfs of a network boot leaves what to install.
+const payloadDir = bootslot.RunDir + "/payload"
+
+// ErrHoldsData means that Install left a disk alone.
+var ErrHoldsData = errors.New("holds data")
+
+// Payload returns the system that came with this network boot.
+func Payload() (System, error) {
+	s := System{ESP: map[string][]byte{}, Root: filepath.Join(payloadDir, "root.img")}
+	if _, err := os.Stat(s.Root); err != nil {
+		return s, errors.New("there is nothing to install; boot this machine from the network, with the files that `kiln host build` wrote")
+	}
+	esp := os.DirFS(filepath.Join(payloadDir, "esp"))
+	return s, fs.WalkDir(esp, ".", func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			s.ESP[name], err = fs.ReadFile(esp, name)
+		}
+		return err
+	})
+}
+
+// An Installer puts a system on a disk of this machine.
+type Installer struct {
+	System System
+	// Disk is a Rule. If it is empty, the operator is asked.
+	Disk string
+	// Wipe allows a disk that holds data.
+	Wipe bool
+	// Answers is the operator's terminal, or nil if there is none.
+	Answers io.Reader
+	Say     func(line string)
+}
+
+// Run installs, and puts the disk at the head of the firmware's boot order.
+func (in Installer) Run(ctx context.Context) error {
+	if in.Disk == "" {
+		return in.converse(ctx)
+	}
+	rule, err := ParseRule(in.Disk)
+	if err != nil {
+		return err
+	}
+	var d Disk
+	err = await(ctx, func(disks []Disk) (err error) {
+		d, err = rule.choose(disks)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return in.onto(ctx, d, in.Wipe)
+}
+
+// converse asks until an installation has succeeded.
+func (in Installer) converse(ctx context.Context) error {
+	if in.Answers == nil {
+		return errors.New("name a disk, with --disk or with [install] disk in the config")
+	}
+	answers := bufio.NewScanner(in.Answers)
+	ask := func(question string) string {
+		in.Say(question)
+		answers.Scan()
+		return strings.TrimSpace(answers.Text())
+	}
+	for ctx.Err() == nil {
+		disks, err := List(ctx)
+		if err != nil {
+			return err
+		}
+		for _, d := range disks {
+			in.Say("  " + d.String())
+		}
+		in.Say("Install Kiln on which disk?")
+		if !answers.Scan() {
+			return errors.New("no disk was named")
+		}
+		i := slices.IndexFunc(disks, func(d Disk) bool { return d.Path == strings.TrimSpace(answers.Text()) })
+		if i < 0 {
+			in.Say("Type one of the names that begin with /dev/.")
+			continue
+		}
+		err = in.onto(ctx, disks[i], in.Wipe)
+		if errors.Is(err, ErrHoldsData) && ask(disks[i].Path+" holds data. Type wipe to erase it.") == "wipe" {
+			err = in.onto(ctx, disks[i], true)
+		}
+		if err == nil {
+			return nil
+		}
+		in.Say(err.Error())
+	}
+	return ctx.Err()
+}
+
+func (in Installer) onto(ctx context.Context, d Disk, wipe bool) error {
+	if err := in.System.Install(d, wipe); err != nil {
+		return err
+	}
+	// Otherwise the firmware may boot from the network, and install, for ever.
+	_, err := run(ctx, "efibootmgr", "--create", "--disk", d.Path, "--part", "1", "--label", "Kiln", "--loader", `\EFI\BOOT\BOOTX64.EFI`)
+	if err != nil {
+		return fmt.Errorf("the system is on %s, but the boot order is unchanged; put that disk first in the firmware: %w", d, err)
+	}
+	in.Say("installed on " + d.String())
+	return nil
+}
+
+// Install makes d a system disk. Unless wipe is set, d must be blank.
+func (s System) Install(d Disk, wipe bool) error {
+	if d.Size < ImageSize {
+		return fmt.Errorf("%s is too small; the system takes %s", d, size.Format(ImageSize))
+	}
+	// On a block device, O_EXCL fails if any of it is in use.
+	f, err := os.OpenFile(d.Path, os.O_RDWR|os.O_EXCL, 0)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if blank, err := isBlank(f, d.Size); err != nil {
+		return err
+	} else if !blank && !wipe {
+		return fmt.Errorf("%s %w, and is left as it is; to erase it, use --wipe or [install] wipe = true", d, ErrHoldsData)
+	}
+	// Without the third, the first boot would keep an earlier installation's data.
+	for _, offset := range []int64{0, espStart, min(dataStart, d.Size-mib), d.Size - mib} {
+		if _, err := f.WriteAt(make([]byte, mib), offset); err != nil {
+			return err
+		}
+	}
+	return errors.Join(s.write(f, d.Size, d.Sector), f.Sync())
+}

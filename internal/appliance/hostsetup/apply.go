@@ -1,0 +1,232 @@
+package hostsetup
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
+)
+
+// Apply sets the host up at boot, with the newer of the config that Find found and
+// the saved one. With no valid config the host gets DHCP and no node.
+func (h *Host) Apply(ctx context.Context) error {
+	var boot found
+	if err := h.load(foundFile, &boot); err != nil {
+		return err
+	}
+	current, err := h.saved()
+	text := h.read(hostconfig.BootFile)
+	switch isNew := text != "" && digest(text) != current.Boot && current.Format <= savedFormat; {
+	case isNew && current.Migrated && err == nil && h.releaseOnTrial():
+		// Whoever drives the update must find the host as it was.
+		boot.Fault = boot.Source + " has changed, and waits for the next boot, since this one is an update's trial"
+	case isNew:
+		if _, fault := h.parse(boot.Source, text); fault != nil {
+			boot.Fault = fault.Error()
+			break
+		}
+		current = saved{Source: boot.Source, Config: text, Boot: digest(text)}
+		// A full disk is no reason to leave the host without its network.
+		if err = h.save(current); err != nil {
+			boot.Fault, err = fmt.Sprintf("cannot save the config: %v", err), nil
+		}
+	}
+	if err == nil {
+		if err := h.saveMigration(current); err != nil {
+			boot.Fault = cmp.Or(boot.Fault, fmt.Sprintf("cannot save the config: %v", err))
+		}
+	}
+	var config *hostconfig.Config
+	status := api.HostConfig{Fault: boot.Fault}
+	switch {
+	case err != nil:
+	case current.Config == "" && boot.Fault == "":
+		err = errNoConfig
+	case current.Config != "":
+		config, err = h.parse("the saved config", current.Config)
+	}
+	if err != nil {
+		status.Fault = err.Error()
+	}
+	if config != nil {
+		status.Source, status.SHA256, status.Warnings = current.Source, digest(current.Config), h.warnings(current, config)
+	}
+	return h.enact(ctx, config, status, false)
+}
+
+// enact sets the host up for a config, which may be nil, and records status. With wait,
+// it fails if the node does not start.
+func (h *Host) enact(ctx context.Context, config *hostconfig.Config, status api.HostConfig, wait bool) error {
+	err := h.setUpNetwork(ctx, config)
+	leased := config != nil && len(config.Network.Addresses) == 0
+	if leased && (config.Hostname == "" || config.TLS == hostconfig.TLS{}) {
+		h.awaitAddress(ctx) // the name or the certificate depends on the lease
+	}
+	name := h.hostname(config)
+	err = errors.Join(err, h.SetHostname(name))
+	if config != nil {
+		names := []string{name}
+		if leased {
+			names = append(names, leasedAddresses()...)
+		}
+		// Without its certificate the node refuses to start, and the rest is still worth having.
+		var noCertificate error
+		config, noCertificate = h.secured(*config, names...)
+		status.Fingerprint = fingerprint(config.TLS)
+		err = errors.Join(err, noCertificate, h.setUpServices(ctx, config, wait))
+	}
+	if err != nil {
+		status.Fault = cmp.Or(status.Fault, err.Error())
+	}
+	return errors.Join(err, h.store(statusFile, Status{Config: status, Hostname: name, URL: localURL(config)}))
+}
+
+// setUpNetwork restarts networkd if its files change. With no config the host gets DHCP.
+func (h *Host) setUpNetwork(ctx context.Context, config *hostconfig.Config) error {
+	var network hostconfig.Network
+	if config != nil {
+		network = config.Network
+	}
+	files := map[string]string{}
+	for name, content := range network.Files() {
+		files[path.Join(hostconfig.NetworkDir, name)] = content
+	}
+	changed, err := h.sync(files, []string{path.Join(hostconfig.NetworkDir, hostconfig.NetworkFiles)})
+	if !changed {
+		return err
+	}
+	// networkd neither changes nor removes the links that it has made.
+	return errors.Join(err, h.RemoveLink(hostconfig.VLANLink), h.RemoveLink(hostconfig.BondLink), h.systemctl(ctx, "restart", "systemd-networkd.service"))
+}
+
+// setUpServices writes a config's other files, and restarts only what reads one that has changed.
+func (h *Host) setUpServices(ctx context.Context, config *hostconfig.Config, wait bool) error {
+	files, err := config.Render([]byte(h.read(DefaultsFile)))
+	if err != nil {
+		return err
+	}
+	var failures []error
+	do := func(err error) { failures = append(failures, err) }
+	changed := func(patterns ...string) bool {
+		changed, err := h.sync(files, patterns)
+		do(err)
+		return changed
+	}
+	if changed(hostconfig.TimeFile) {
+		do(h.systemctl(ctx, "--no-block", "try-restart", "systemd-timesyncd.service"))
+	}
+	if changed(hostconfig.SSHKeysFile) {
+		verb := "stop"
+		if files[hostconfig.SSHKeysFile] != "" {
+			verb = "start"
+		}
+		do(h.systemctl(ctx, "--no-block", verb, "ssh.service"))
+	}
+	restart := []string{"--no-block", "restart", "kiln.service"}
+	if wait {
+		restart = restart[1:]
+	}
+	socket := changed(hostconfig.SocketFile)
+	if socket {
+		do(h.systemctl(ctx, "daemon-reload"))
+		restart = append(restart, "kiln.socket")
+	}
+	// At boot there is no node yet, and systemd starts it next.
+	first := h.read(hostconfig.NodeFile) == ""
+	// The node reads its certificate at each handshake, so one for the same key needs no restart.
+	changed(hostconfig.CertificateFile)
+	if node := changed(hostconfig.NodeFile, hostconfig.FilesDir+"/*", hostconfig.KeyFile); first && socket {
+		do(h.systemctl(ctx, "--no-block", "restart", "kiln.socket"))
+	} else if !first && (node || socket) {
+		if err := h.systemctl(ctx, restart...); err != nil {
+			do(fmt.Errorf("the node did not start: %s", cmp.Or(h.nodeError(ctx), err.Error())))
+		}
+	}
+	return errors.Join(failures...)
+}
+
+// sync makes the host's files that match the patterns be those of files that do.
+func (h *Host) sync(files map[string]string, patterns []string) (changed bool, err error) {
+	for _, pattern := range patterns {
+		present := map[string]bool{}
+		existing, _ := filepath.Glob(h.path(pattern))
+		for _, file := range existing {
+			name := path.Join(path.Dir(pattern), filepath.Base(file))
+			present[name] = true
+			if _, wanted := files[name]; !wanted {
+				changed, err = true, errors.Join(err, os.Remove(file))
+			}
+		}
+		for name, content := range files {
+			if ours, _ := path.Match(pattern, name); ours && (!present[name] || h.read(name) != content) {
+				changed, err = true, errors.Join(err, h.write(name, content))
+			}
+		}
+	}
+	return changed, err
+}
+
+// awaitAddress returns when the uplink has an address, or has had its time to get one.
+func (h *Host) awaitAddress(ctx context.Context) {
+	_, _ = h.Run(ctx, "/usr/lib/systemd/systemd-networkd-wait-online", "--any", "--quiet", "--timeout=30")
+}
+
+func (h *Host) hostname(config *hostconfig.Config) string {
+	machine := hostconfig.Identify(h.Root)
+	if config != nil && config.Hostname != "" {
+		return machine.Expand(config.Hostname)
+	}
+	if config != nil && len(config.Network.Addresses) == 0 {
+		leases, _ := filepath.Glob(h.path("/run/systemd/netif/leases/*"))
+		for _, lease := range leases {
+			content, _ := os.ReadFile(lease)
+			if name := variable(string(content), "HOSTNAME"); hostconfig.IsHostname(name) {
+				return name
+			}
+		}
+	}
+	return machine.Expand("kiln-{serial}")
+}
+
+// variable finds a value in a file of NAME=VALUE lines.
+func variable(content, name string) string {
+	for line := range strings.Lines(content) {
+		if value, ok := strings.CutPrefix(strings.TrimSpace(line), name+"="); ok {
+			return strings.Trim(value, `"`)
+		}
+	}
+	return ""
+}
+
+func localURL(config *hostconfig.Config) string {
+	if config == nil {
+		return ""
+	}
+	sockets, _ := config.Sockets()
+	socket := sockets[0]
+	if socket.Addr().IsUnspecified() {
+		socket = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), socket.Port())
+	}
+	if config.TLS.Key != "" {
+		return "https://" + socket.String()
+	}
+	return "http://" + socket.String()
+}
+
+// nodeError returns the last words of a node that has failed in this boot, if any has.
+func (h *Host) nodeError(ctx context.Context) string {
+	// The node logs through the journal's socket, and prints only why it gives up.
+	output, err := h.Run(ctx, "journalctl", "--quiet", "--boot", "--lines=1", "--output=cat", "_SYSTEMD_UNIT=kiln.service", "_TRANSPORT=stdout")
+	if err != nil {
+		return ""
+	}
+	return strings.TrimPrefix(strings.TrimSpace(output), "kiln: ")
+}

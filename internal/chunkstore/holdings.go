@@ -1,0 +1,112 @@
+package chunkstore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+)
+
+// A fleet's two indexes of ownership records: by node, and by id alone. Both are hints,
+// which are written before the record that they lead to and removed after it.
+const (
+	holdingsPrefix  = "holdings/"
+	sandboxesPrefix = "sandboxes/"
+)
+
+// A Holding says that a node may own a sandbox. The epoch is part of its name, so the
+// removal of a stale one never meets a new one.
+type Holding struct {
+	Node, Tenant, Sandbox string
+	Epoch                 uint64
+	// Recover means that others are to take the sandbox if the node dies.
+	Recover bool
+}
+
+const recoverSuffix = ".recover"
+
+func (h Holding) key() string {
+	key := fmt.Sprintf("%s%s/%s/%s.%d", holdingsPrefix, h.Node, h.Tenant, h.Sandbox, h.Epoch)
+	if h.Recover {
+		key += recoverSuffix
+	}
+	return key
+}
+
+// AddHolding enters a sandbox in both indexes.
+func (a *Archive) AddHolding(ctx context.Context, h Holding) error {
+	if err := checkNames(h.Node, h.Tenant, h.Sandbox); err != nil {
+		return err
+	}
+	if err := a.store.Put(ctx, h.key(), nil); err != nil {
+		return err
+	}
+	return a.store.Put(ctx, sandboxesPrefix+h.Sandbox, wrap(sandboxesPrefix+h.Sandbox, tenancy{stamp{Format: format}, h.Tenant}, nil, nil))
+}
+
+type tenancy struct {
+	stamp
+	Tenant string `json:"tenant"`
+}
+
+// RemoveHolding takes a sandbox out of its node's index, and if it is gone for good out
+// of the other too.
+func (a *Archive) RemoveHolding(ctx context.Context, h Holding, gone bool) error {
+	if err := checkNames(h.Node, h.Tenant, h.Sandbox); err != nil {
+		return err
+	}
+	if gone {
+		if err := a.store.Delete(ctx, sandboxesPrefix+h.Sandbox); err != nil {
+			return err
+		}
+	}
+	return a.store.Delete(ctx, h.key())
+}
+
+// TenantOf returns the tenant under which to look for a sandbox, or store.ErrNotFound.
+func (a *Archive) TenantOf(ctx context.Context, sandbox string) (string, error) {
+	if err := checkNames(sandbox); err != nil {
+		return "", err
+	}
+	data, _, err := a.store.Get(ctx, sandboxesPrefix+sandbox)
+	if err != nil {
+		return "", err
+	}
+	var t tenancy
+	_, err = unwrap(sandboxesPrefix+sandbox, data, &t)
+	return t.Tenant, err
+}
+
+// Holdings lists what a node may own of one tenant's, or with no tenant of all.
+func (a *Archive) Holdings(ctx context.Context, node, tenant string) ([]Holding, error) {
+	if tenant == "" {
+		return a.listHoldings(ctx, holdingsPrefix+node+"/")
+	}
+	return a.listHoldings(ctx, holdingsPrefix+node+"/"+tenant+"/")
+}
+
+func (a *Archive) listHoldings(ctx context.Context, prefix string) (holdings []Holding, err error) {
+	objects, err := a.store.List(ctx, prefix)
+	for _, object := range objects {
+		key, recovers := strings.CutSuffix(object.Key, recoverSuffix)
+		if parts := strings.Split(key, "/"); len(parts) == 4 {
+			sandbox, number, _ := strings.Cut(parts[3], ".")
+			if epoch, err := strconv.ParseUint(number, 10, 64); err == nil {
+				holdings = append(holdings, Holding{parts[1], parts[2], sandbox, epoch, recovers})
+			}
+		}
+	}
+	return holdings, err
+}
+
+// purgeHoldings takes a tenant's sandboxes out of the indexes.
+func (a *Archive) purgeHoldings(ctx context.Context, tenant string) error {
+	holdings, err := a.listHoldings(ctx, holdingsPrefix)
+	for _, h := range holdings {
+		if h.Tenant == tenant {
+			err = errors.Join(err, a.RemoveHolding(ctx, h, true))
+		}
+	}
+	return err
+}

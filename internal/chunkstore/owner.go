@@ -1,0 +1,135 @@
+package chunkstore
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/kilnvm/kiln/internal/store"
+)
+
+// Ownership says which node may run a sandbox. With a key, every field is
+// authenticated, and Record is also encrypted.
+type Ownership struct {
+	Tenant, Node string
+	// Epoch and State ("running", "paused" or "deleted") are the node's to interpret.
+	Epoch uint64
+	State string
+	// Term is that of the node's lease at the time of writing, or 0 outside a fleet.
+	Term uint64
+	// Record is the node's own description of the sandbox.
+	Record []byte
+
+	// version and counter are those of the object that was last read or written.
+	version store.Version
+	counter uint64
+	// unanswered has the fingerprints of later writes that may have taken effect.
+	unanswered [][sha256.Size]byte
+}
+
+type ownerHeader struct {
+	stamp
+	Node    string `json:"node"`
+	Epoch   uint64 `json:"epoch"`
+	State   string `json:"state"`
+	Term    uint64 `json:"term,omitempty"`
+	Counter uint64 `json:"counter"`
+	// Nonce keeps versions apart even if the object is deleted and made again.
+	Nonce string `json:"nonce"`
+}
+
+func (o *Ownership) fingerprint() [sha256.Size]byte {
+	return sha256.Sum256(fmt.Appendf(nil, "%q %d %q %d %s", o.Node, o.Epoch, o.State, o.Term, o.Record))
+}
+
+// Owner reads a sandbox's ownership, or returns store.ErrNotFound.
+func (a *Archive) Owner(ctx context.Context, tenant, sandbox string) (*Ownership, error) {
+	if err := checkNames(tenant, sandbox); err != nil {
+		return nil, err
+	}
+	object := objectKey(tenant, ownersFolder, sandbox)
+	data, version, err := a.store.Get(ctx, object)
+	if err != nil {
+		return nil, err
+	}
+	var h ownerHeader
+	e, err := unwrap(object, data, &h)
+	if err != nil {
+		return nil, err
+	}
+	key, err := a.keys.Find(ctx, tenant, h.Key)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", object, err)
+	}
+	body, err := e.open(key)
+	if err != nil {
+		return nil, err
+	}
+	return &Ownership{Tenant: tenant, Node: h.Node, Epoch: h.Epoch, State: h.State, Term: h.Term, Record: body, version: version, counter: h.Counter}, nil
+}
+
+// SetOwner writes o if the stored ownership is still the one that o was read or
+// last written as, or absent for a fresh o, and otherwise returns
+// store.ErrConflict. On success o is ready for its next write.
+//
+// After store.ErrUnavailable the write may have taken effect. Calling again, with
+// the same o or an equal one, then succeeds: the same step from the same version
+// by the same node is the same write. With the same o, its fields may also have
+// been changed in between.
+func (a *Archive) SetOwner(ctx context.Context, sandbox string, o *Ownership) error {
+	if err := checkNames(o.Tenant, sandbox); err != nil {
+		return err
+	}
+	key, err := a.keys.Current(ctx, o.Tenant)
+	if err != nil {
+		return err
+	}
+	object := objectKey(o.Tenant, ownersFolder, sandbox)
+	for {
+		header := ownerHeader{stamp{format, key.ID()}, o.Node, o.Epoch, o.State, o.Term, o.counter + 1, randomName()}
+		version, err := a.store.PutIf(ctx, object, wrap(object, header, key, o.Record), o.version)
+		if err == nil {
+			o.advance(version)
+			return nil
+		}
+		if !errors.Is(err, store.ErrConflict) {
+			return o.unsure(err)
+		}
+		current, readErr := a.Owner(ctx, o.Tenant, sandbox)
+		switch {
+		case errors.Is(readErr, store.ErrNotFound):
+			return err
+		case readErr != nil:
+			return o.unsure(readErr)
+		case current.counter != o.counter+1:
+			return err
+		case current.fingerprint() == o.fingerprint():
+			o.advance(current.version)
+			return nil
+		case !slices.Contains(o.unanswered, current.fingerprint()):
+			return err
+		}
+		o.advance(current.version)
+	}
+}
+
+func (o *Ownership) advance(version store.Version) {
+	o.version, o.counter, o.unanswered = version, o.counter+1, nil
+}
+
+func (o *Ownership) unsure(err error) error {
+	if sum := o.fingerprint(); !slices.Contains(o.unanswered, sum) {
+		o.unanswered = append(slices.Clip(o.unanswered), sum)
+	}
+	return err
+}
+
+// DeleteOwner removes a sandbox's ownership, whoever holds it. It needs no key.
+func (a *Archive) DeleteOwner(ctx context.Context, tenant, sandbox string) error {
+	if err := checkNames(tenant, sandbox); err != nil {
+		return err
+	}
+	return a.store.Delete(ctx, objectKey(tenant, ownersFolder, sandbox))
+}

@@ -1,0 +1,321 @@
+package chunkstore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"time"
+	"unicode/utf8"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kilnvm/kiln/internal/crashpoint"
+	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/store"
+)
+
+// heartbeat is how often an upload rewrites its record to show that it is alive.
+const heartbeat = time.Minute
+
+var errTooLarge = fmt.Errorf("the snapshot is too large: with its bases it needs more than %d packs", maxPacks)
+
+// Stats count bytes. Both are zero if the snapshot was already stored.
+type Stats struct {
+	// Uploaded is what was sent: compressed data, manifest and record.
+	Uploaded int64
+	// Reused is the content, before compression, that the bases already had.
+	Reused int64
+}
+
+// Upload stores the files of dir, a flat folder that must not change meanwhile,
+// as snapshot id. It sends only chunks that no base has, and does not even read a
+// file that is a hard link to one of a base's. Bases that are missing, deleted,
+// damaged or under another key are ignored.
+//
+// If id is already stored, Upload does nothing. After a failure it may be called
+// again, and starts afresh. If Delete or Collect ends it, it returns
+// store.ErrConflict.
+func (a *Archive) Upload(ctx context.Context, tenant, id, dir string, bases ...Base) (Stats, error) {
+	earlier, err := a.listRecords(ctx, tenant, id)
+	if err != nil {
+		return Stats{}, err
+	}
+	key, err := a.keys.Current(ctx, tenant)
+	if err != nil {
+		return Stats{}, err
+	}
+	done, obsolete, err := a.review(ctx, tenant, key, earlier)
+	if done || err != nil {
+		return Stats{}, err
+	}
+	u := a.newUpload(tenant, id, key)
+	err = u.run(ctx, dir, bases)
+	if errors.Is(err, store.ErrConflict) {
+		// Another upload of the same snapshot may have won and ended this one.
+		if has, hasErr := a.Has(ctx, tenant, id); has || hasErr != nil {
+			return Stats{}, hasErr
+		}
+		return Stats{}, fmt.Errorf("the upload of %s was deleted, or taken for abandoned: %w", id, err)
+	}
+	if err != nil {
+		u.abandon(ctx, err)
+		return Stats{}, err
+	}
+	for object, version := range obsolete {
+		// The snapshot is stored, whatever becomes of this.
+		_, _ = a.store.PutIf(ctx, object, tombstone(object), version)
+	}
+	return Stats{u.uploaded.Load(), u.reused}, nil
+}
+
+// review looks at earlier attempts. Either one of them succeeded, or it returns
+// those that a success will make obsolete.
+func (a *Archive) review(ctx context.Context, tenant string, key *keyring.Key, objects []string) (done bool, obsolete map[string]store.Version, err error) {
+	obsolete = map[string]store.Version{}
+	for _, object := range objects {
+		r, err := a.readRecord(ctx, object)
+		if errors.Is(err, ErrDamaged) {
+			if _, obsolete[object], err = a.store.Get(ctx, object); err != nil && !errors.Is(err, store.ErrNotFound) {
+				return false, nil, err
+			}
+			continue
+		}
+		if err != nil {
+			return false, nil, err
+		}
+		if r.State == deleted {
+			continue
+		}
+		obsolete[object] = r.version
+		if r.State == uploading || (r.Key == keyring.ClearID && key.ID() != keyring.ClearID) {
+			continue
+		}
+		s, err := a.authenticate(ctx, tenant, r)
+		if err == nil {
+			err = a.readManifest(ctx, s)
+		}
+		if !errors.Is(err, ErrDamaged) {
+			return err == nil, nil, err
+		}
+	}
+	return false, obsolete, nil
+}
+
+// An upload is one attempt at storing a snapshot.
+type upload struct {
+	*Archive
+	tenant  string
+	key     *keyring.Key
+	attempt string
+	// stillWanted may stop the upload at its last step.
+	stillWanted func() error
+
+	// The record.
+	object  string
+	version store.Version
+	beat    int
+	written time.Time
+	pins    []string
+
+	// packs names the packs that places refer to: first those inherited from the
+	// bases, then the upload's own. The last is being filled if filling is set.
+	packs     []string
+	inherited int
+	catalog   *catalog
+	filling   bool
+	chunks    []byte   // of the frame being filled
+	frames    [][]byte // of the pack being filled, compressed
+	size      int      // of frames
+	sending   *errgroup.Group
+
+	uploaded atomic.Int64
+	reused   int64
+}
+
+func (a *Archive) newUpload(tenant, id string, key *keyring.Key) *upload {
+	u := &upload{Archive: a, tenant: tenant, key: key, attempt: randomName(), catalog: newCatalog(), stillWanted: func() error { return nil }}
+	u.object = objectKey(tenant, recordsFolder, id+"."+u.attempt)
+	return u
+}
+
+func (u *upload) run(ctx context.Context, dir string, wanted []Base) error {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	bases, err := u.pinBases(ctx, wanted)
+	if err != nil {
+		return err
+	}
+	if err := u.learn(ctx, bases); err != nil {
+		return err
+	}
+	files := make([]file, len(entries))
+	var sendCtx context.Context
+	u.sending, sendCtx = errgroup.WithContext(ctx)
+	u.sending.SetLimit(1 + parallel)
+	u.sending.Go(func() (err error) {
+		for i, entry := range entries {
+			if files[i], err = u.addFile(sendCtx, filepath.Join(dir, entry.Name()), bases); err != nil {
+				return err
+			}
+		}
+		u.closePack(sendCtx)
+		return nil
+	})
+	if err := u.sending.Wait(); err != nil {
+		return err
+	}
+	// An upload with no new chunks has not passed this point yet.
+	crashpoint.Reach(crashpoint.UploadChunks)
+
+	packs := u.renumber(files)
+	object := objectKey(u.tenant, dataFolder, manifestName(u.attempt))
+	manifest, err := encodeManifest(object, u.key, files)
+	if err != nil {
+		return err
+	}
+	crashpoint.Reach(crashpoint.UploadManifest)
+	if err := u.put(ctx, object, manifest); err != nil {
+		return err
+	}
+	if err := u.stillWanted(); err != nil {
+		return err
+	}
+	return u.write(ctx, stored, packs)
+}
+
+// write moves the record on. It fails if anyone else has touched the record.
+func (u *upload) write(ctx context.Context, state string, packs []string) error {
+	u.beat++
+	data := wrap(u.object, record{stamp: stamp{format, u.key.ID()}, State: state, Beat: u.beat, Packs: packs}, u.key, nil)
+	version, err := u.swap(ctx, u.object, data, u.version)
+	if err != nil {
+		return err
+	}
+	u.version, u.written = version, time.Now()
+	u.uploaded.Add(int64(len(data)))
+	return nil
+}
+
+// abandon lets the next Collect have a failed upload's data, instead of one an
+// hour later. The condition spares a commit whose reply was lost.
+func (u *upload) abandon(ctx context.Context, cause error) {
+	if u.version == store.Absent {
+		return
+	}
+	limit := 5 * time.Second
+	if errors.Is(cause, store.ErrUnavailable) {
+		limit = time.Second
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
+	defer cancel()
+	_, _ = u.store.PutIf(ctx, u.object, tombstone(u.object), u.version)
+}
+
+func (u *upload) put(ctx context.Context, object string, data []byte) error {
+	u.uploaded.Add(int64(len(data)))
+	return u.store.Put(ctx, object, data)
+}
+
+func (u *upload) addFile(ctx context.Context, path string, bases []base) (file, error) {
+	info, err := os.Lstat(path)
+	if err != nil {
+		return file{}, err
+	}
+	if !info.Mode().IsRegular() || !utf8.ValidString(info.Name()) {
+		return file{}, fmt.Errorf("cannot upload %q: a snapshot has only regular files with names in UTF-8", path)
+	}
+	if f, ok := u.linked(bases, info); ok {
+		for _, e := range f.extents {
+			u.reused += min(int64(e.count)*chunkSize, f.Size-e.start*chunkSize)
+		}
+		return f, nil
+	}
+	f := file{Name: info.Name(), Size: info.Size()}
+	f.Digest, err = scan(ctx, path, f.Size, u.key, func(position int64, name chunkName, chunk []byte) error {
+		if time.Since(u.written) > heartbeat {
+			if err := u.write(ctx, uploading, u.pins); err != nil {
+				return err
+			}
+		}
+		p, ok := u.catalog.find(name)
+		if !ok {
+			if len(u.packs) >= maxPacks {
+				return errTooLarge
+			}
+			p = u.addChunk(ctx, name, chunk)
+		} else if int(p.pack) < u.inherited {
+			u.reused += min(chunkSize, f.Size-position*chunkSize)
+		}
+		f.add(position, p)
+		return nil
+	})
+	return f, err
+}
+
+func (u *upload) addChunk(ctx context.Context, name chunkName, chunk []byte) place {
+	if !u.filling {
+		u.filling = true
+		u.packs = append(u.packs, "")
+		u.catalog.names = append(u.catalog.names, nil)
+	}
+	pack := len(u.packs) - 1
+	p := place{uint32(pack), uint32(len(u.catalog.names[pack]))}
+	u.catalog.names[pack] = append(u.catalog.names[pack], name)
+	u.catalog.offer(p)
+	if u.chunks = append(u.chunks, chunk...); len(u.chunks) == frameChunks*chunkSize {
+		u.closeFrame()
+	}
+	if u.size+len(u.chunks) >= u.packBytes || p.chunk+1 == packChunks {
+		u.closePack(ctx)
+	}
+	return p
+}
+
+func (u *upload) closeFrame() {
+	if len(u.chunks) > 0 {
+		frame := compressor().EncodeAll(u.chunks, nil)
+		u.frames, u.size, u.chunks = append(u.frames, frame), u.size+len(frame), u.chunks[:0]
+	}
+}
+
+// closePack starts sending the pack being filled, and waits if too many are on
+// their way. A failure to send ends ctx.
+func (u *upload) closePack(ctx context.Context) {
+	if !u.filling {
+		return
+	}
+	u.closeFrame()
+	pack := len(u.packs) - 1
+	names, frames := u.catalog.names[pack], u.frames
+	u.packs[pack] = packName(u.attempt, pack-u.inherited, len(names))
+	object := objectKey(u.tenant, dataFolder, u.packs[pack])
+	u.filling, u.frames, u.size = false, nil, 0
+	u.sending.Go(func() error {
+		if err := u.put(ctx, object, encodePack(object, u.key, names, frames)); err != nil {
+			return err
+		}
+		crashpoint.Reach(crashpoint.UploadChunks)
+		return nil
+	})
+}
+
+// renumber returns the packs that files use, and makes their extents refer to that list.
+func (u *upload) renumber(files []file) []string {
+	var packs []string
+	numbers := map[uint32]uint32{}
+	for _, f := range files {
+		for i, e := range f.extents {
+			if _, ok := numbers[e.pack]; !ok {
+				numbers[e.pack] = uint32(len(packs))
+				packs = append(packs, u.packs[e.pack])
+			}
+			f.extents[i].pack = numbers[e.pack]
+		}
+	}
+	return packs
+}

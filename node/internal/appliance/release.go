@@ -1,0 +1,102 @@
+package appliance
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// Update writes a bundle into the other slot, for the next boot.
+func (a *Appliance) Update(ctx context.Context, bundle io.Reader, force bool) (change api.HostChange, err error) {
+	_, err = a.Slots.Stage(ctx, bundle, func(next bootslot.Release) (err error) {
+		change.Warnings, err = a.accept(next, force)
+		return err
+	}, func(line string) { a.Log.Info(line) })
+	if err != nil {
+		return change, err
+	}
+	return a.prepared(change)
+}
+
+// Rollback has the next boot return to the other slot. If that holds an update which
+// has not been booted, it withdraws the update instead.
+func (a *Appliance) Rollback(force bool) (change api.HostChange, err error) {
+	_, other, err := a.Slots.Status()
+	if err == nil && other.State == bootslot.Good {
+		change.Warnings, err = a.accept(other.Release, force)
+	}
+	if err == nil {
+		err = a.Slots.Rollback()
+	}
+	if err != nil {
+		return change, err
+	}
+	return a.prepared(change)
+}
+
+func (a *Appliance) prepared(change api.HostChange) (api.HostChange, error) {
+	next, other, err := a.Slots.Status()
+	if other.State == bootslot.Next {
+		next = other
+	}
+	change.Next = view(next)
+	a.Log.Info("the next boot is prepared", "slot", next.Name, "version", next.Release.Version)
+	return change, err
+}
+
+// accept decides whether the host may go to a release.
+func (a *Appliance) accept(next bootslot.Release, force bool) (warnings []string, err error) {
+	if next.StateFormat < state.Format {
+		return nil, api.Errorf(api.CodeHostRefused, "the release %s reads the node's state up to format %d, and this host's has format %d, "+
+			"so it would find no sandbox or tenant; update to a later release instead", next.Version, next.StateFormat, state.Format)
+	}
+	records, err := a.Records()
+	if err != nil {
+		return nil, err
+	}
+	var stranded []string
+	for _, record := range records {
+		if slices.ContainsFunc(memories(record), func(p api.Platform) bool {
+			// A new snapshot format strands nothing: the node keeps the Firecracker that reads the old.
+			return p.HostKernel == a.Platform.HostKernel && p.HostKernel != next.HostKernel
+		}) {
+			stranded = append(stranded, record.ID)
+		}
+	}
+	if stranded == nil {
+		return nil, nil
+	}
+	warning := fmt.Sprintf("the release %s has the host kernel %s, and cannot resume memory that was saved under %s; "+
+		"these sandboxes and their checkpoints would keep only their disks: %s", next.Version, next.HostKernel, a.Platform.HostKernel, some(stranded))
+	if !force {
+		return nil, api.Errorf(api.CodePlatformMismatch, "%s; delete or move them, or go on with --force", warning)
+	}
+	return []string{warning}, nil
+}
+
+// memories lists the platforms of the memory that a sandbox has, live or saved.
+func memories(record *state.Sandbox) (platforms []api.Platform) {
+	if record.State == api.StateRunning {
+		platforms = append(platforms, record.Platform)
+	}
+	for _, snapshot := range record.Snapshots() {
+		if !snapshot.DiskOnly && record.State != state.Deleted {
+			platforms = append(platforms, snapshot.Platform)
+		}
+	}
+	return platforms
+}
+
+func some(ids []string) string {
+	const most = 10
+	if len(ids) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(ids[:most], ", "), len(ids)-most)
+	}
+	return strings.Join(ids, ", ")
+}

@@ -1,0 +1,188 @@
+package egress
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/network"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/network/egress/policy"
+)
+
+// What one guest can make the node hold and do, beside its api.Limits.
+const (
+	defaultConnections = 1024
+	maxUDPFlows        = 128
+	maxWideFlows       = 8  // those whose socket buffers may grow
+	maxQueries         = 64 // DNS queries under way
+
+	flowsPerSecond, flowBurst    = 200, 1000
+	queriesPerSecond, queryBurst = 200, 1000
+	// Refusals and queries cost a guest nothing, so they must not flush the log.
+	remarksPerSecond, remarkBurst = 10, 500
+)
+
+// A link serves one VM.
+type link struct {
+	*Service
+	guest     Guest // but for its policy and limits, which change
+	slot      *vmm.Slot
+	diversion *network.Diversion
+	names     *names
+
+	life context.Context
+	end  context.CancelFunc
+
+	sent, received              *rate.Limiter // bytes
+	newFlows, newQueries, notes *rate.Limiter
+	queries                     chan struct{}
+	omitted                     atomic.Int64
+
+	policy atomic.Pointer[policy.Policy] // replaced under mu
+
+	mu        sync.Mutex
+	maxFlows  int
+	flows     map[*flow]struct{}
+	datagrams map[network.Path]*udpFlow
+}
+
+func newLink(s *Service, slot *vmm.Slot, diversion *network.Diversion, guest Guest) *link {
+	l := &link{
+		Service: s, guest: guest, slot: slot, diversion: diversion,
+		sent: rate.NewLimiter(rate.Inf, chunk), received: rate.NewLimiter(rate.Inf, chunk),
+		newFlows: rate.NewLimiter(flowsPerSecond, flowBurst), newQueries: rate.NewLimiter(queriesPerSecond, queryBurst),
+		notes: rate.NewLimiter(remarksPerSecond, remarkBurst), queries: make(chan struct{}, maxQueries),
+		flows: map[*flow]struct{}{}, datagrams: map[network.Path]*udpFlow{},
+	}
+	l.life, l.end = context.WithCancel(context.Background())
+	l.names = newNames(l.life, guest.Names, guest.SaveNames)
+	return l
+}
+
+// Close ends every flow.
+func (l *link) Close() error {
+	l.links.Delete(l.slot)
+	l.end()
+	return l.diversion.Close()
+}
+
+func (l *link) update(rules *policy.Policy, limits api.Limits) {
+	bandwidth := cmp.Or(rate.Limit(limits.NetworkBytesPerSecond), rate.Inf)
+	l.sent.SetLimit(bandwidth)
+	l.received.SetLimit(bandwidth)
+	l.names.know(rules.Names())
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.maxFlows = cmp.Or(limits.Connections, defaultConnections)
+	old := l.policy.Swap(rules)
+	for f := range l.flows {
+		if to, refusal := f.outlawed(rules, rules.Strict && !old.Strict); refusal != "" {
+			l.refused(to, "ended by a change of policy: "+refusal)
+			f.end()
+		}
+	}
+}
+
+func (l *link) cut() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for f := range l.flows {
+		f.end()
+	}
+}
+
+// fenced returns why nothing of the guest's may pass now, if that is so.
+func (l *link) fenced() error {
+	if l.guest.Fence == nil {
+		return nil
+	}
+	return l.guest.Fence()
+}
+
+// hangUpOn closes a connection to a server, and behind a fence drops what is unsent.
+func (l *link) hangUpOn(server net.Conn) error {
+	if tcp, ok := server.(*net.TCPConn); ok && l.fenced() != nil {
+		_ = tcp.SetLinger(0)
+	}
+	return server.Close()
+}
+
+func (l *link) acceptStreams() {
+	for l.newFlows.Wait(l.life) == nil {
+		conn, err := l.diversion.TCP.AcceptTCP()
+		if err != nil {
+			l.stumble(err)
+			continue
+		}
+		to := l.destination(policy.TCP, conn.LocalAddr().(*net.TCPAddr).AddrPort())
+		f, err := l.openFlow()
+		if err != nil {
+			l.refused(to, err.Error())
+			reset(conn)
+			continue
+		}
+		if !f.wide {
+			network.Narrow(conn)
+		}
+		go (&stream{flow: f, conn: conn, to: to}).serve()
+	}
+}
+
+// stumble waits a moment after a fault of a socket, such as a want of descriptors.
+func (l *link) stumble(err error) {
+	if !errors.Is(err, net.ErrClosed) {
+		l.warn("cannot take a guest's traffic", err)
+		time.Sleep(100 * time.Millisecond)
+	}
+}
+
+func (l *link) warn(message string, err error) {
+	l.warnings.Do(func() { l.log.Warn(message, "sandbox", l.guest.ID, "error", err) })
+}
+
+// meter counts bytes that have left.
+func (l *link) meter(bytes int) {
+	if l.Meter != nil && bytes > 0 {
+		l.Meter(l.guest.Tenant, l.guest.ID, int64(bytes))
+	}
+}
+
+func decisionOn(to policy.Destination) api.EgressDecision {
+	d := api.EgressDecision{Protocol: to.Protocol, Name: cmp.Or(to.Name, to.Claim), Port: to.Port}
+	if to.Addr.IsValid() {
+		d.Address = to.Addr.String()
+	}
+	return d
+}
+
+// record logs a decision that sent something out, and so is never left out.
+func (l *link) record(d api.EgressDecision) {
+	d.Tenant, d.Sandbox, d.Omitted = l.guest.Tenant, l.guest.ID, l.omitted.Swap(0)
+	if err := l.Decisions.Add(d); err != nil {
+		l.warn("cannot write the egress log", err)
+	}
+}
+
+// remark logs a decision, or only counts it if they come too fast.
+func (l *link) remark(d api.EgressDecision) {
+	if l.notes.Allow() {
+		l.record(d)
+	} else {
+		l.omitted.Add(1)
+	}
+}
+
+func (l *link) refused(to policy.Destination, reason string) {
+	d := decisionOn(to)
+	d.Reason = reason[:min(len(reason), 1000)]
+	l.remark(d)
+}

@@ -1,0 +1,73 @@
+// Package disks keeps the disks that VMs run on, in a folder for each.
+package disks
+
+import (
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/kilnvm/kiln/internal/durable"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
+)
+
+// Store is safe for concurrent use.
+type Store struct {
+	dir, node string
+	log       *slog.Logger
+}
+
+// Open uses dir, making it if need be.
+func Open(dir, node string, log *slog.Logger) (*Store, error) {
+	return &Store{dir, node, log}, os.MkdirAll(dir, 0o700)
+}
+
+// Dir is where a machine's disks are.
+func (s *Store) Dir(name string) string { return filepath.Join(s.dir, name) }
+
+// Add copies the disks of a snapshot or machine. Until a record names the copy, the
+// next start of the node sweeps it away.
+//
+// The source may be deleted once that record is saved, so the copy must be on disk by
+// then. flushed waits for that, which lets the flush hide behind the VM's start.
+func (s *Store) Add(from string) (name string, flushed func() error, err error) {
+	name = ids.New(s.node)
+	dir := s.Dir(name)
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return "", nil, err
+	}
+	if err := snapshot.CopyDisks(dir, from); err != nil {
+		s.Remove(name)
+		return "", nil, err
+	}
+	flushed = sync.OnceValue(func() error {
+		return errors.Join(durable.Sync(filepath.Join(dir, vmm.DiskFile)), durable.Sync(dir), durable.Sync(s.dir))
+	})
+	go flushed() //nolint:errcheck // the caller gets the same result
+	return name, flushed, nil
+}
+
+// Remove deletes a machine's disks. An empty name is none.
+func (s *Store) Remove(name string) {
+	if name == "" {
+		return
+	}
+	if err := os.RemoveAll(s.Dir(name)); err != nil {
+		s.log.Error("cannot remove a machine's disks", "error", err)
+	}
+}
+
+// Sweep removes every machine that is not to be kept. Nothing else may be using the
+// store meanwhile.
+func (s *Store) Sweep(keep map[string]bool) error {
+	entries, err := os.ReadDir(s.dir)
+	for _, entry := range entries {
+		if !keep[entry.Name()] {
+			s.Remove(entry.Name())
+		}
+	}
+	return err
+}

@@ -1,0 +1,173 @@
+// Package pool holds restored guests ahead of the creates that will want them.
+//
+// A pooled guest is nobody's. It has no record, no egress, and no share of a quota or
+// of the node's promised capacity, so it can be dropped at any time, and the next start
+// of the node sweeps it away. Guests are found by their snapshot, so a create gets one
+// only if it could have restored the very same.
+package pool
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/node/internal/sandbox/disks"
+	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates"
+)
+
+// Config is what the pools work with.
+type Config struct {
+	DB       *state.DB
+	Host     *microvm.Host
+	Catalog  *templates.Catalog
+	Machines *disks.Store
+	Gate     *admission.Gate
+	Log      *slog.Logger
+	// Base is the pool of the default template, unless an operator sets another.
+	Base state.Pool
+}
+
+// A Set is all of a node's pools. It is safe for concurrent use.
+type Set struct {
+	Config
+
+	// changing keeps the records and the running pools alike.
+	changing sync.Mutex
+	held     func() error
+
+	mu    sync.Mutex
+	pools map[string]*pool // by key
+}
+
+// New returns a set that holds nothing until Start.
+func New(config Config) *Set { return &Set{Config: config, pools: map[string]*pool{}} }
+
+// Start begins to fill the pools, whenever held returns nil. What an earlier node left
+// must have been swept away first.
+func (s *Set) Start(held func() error) error {
+	records, err := s.DB.Pools()
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	s.held = held
+	if !slices.ContainsFunc(records, s.isBase) {
+		records = append(records, s.Base)
+	}
+	for _, record := range records {
+		s.apply(record)
+	}
+	return err
+}
+
+func (s *Set) isBase(record state.Pool) bool { return record.Key() == s.Base.Key() }
+
+// Close drops every guest.
+func (s *Set) Close() {
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	for _, p := range s.all() {
+		s.remove(p)
+	}
+}
+
+// Put makes, changes or removes a pool.
+func (s *Set) Put(tenant string, request api.PoolRequest) error {
+	if request.Min > request.Max {
+		return api.Errorf(api.CodeInvalidRequest, "the pool's min, %d, is above its max, %d", request.Min, request.Max)
+	}
+	const usual = 1 << 30 // stands in for the template's own
+	if err := templates.CheckSize(api.Size{CPUs: cmp.Or(request.CPUs, 1), MemoryBytes: cmp.Or(request.MemoryBytes, usual), DiskBytes: cmp.Or(request.DiskBytes, usual)}); err != nil {
+		return api.Errorf(api.CodeInvalidRequest, "%v", err)
+	}
+	record := state.Pool{PoolRequest: request, Tenant: tenant}
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	// With no record, the default pool would be back at the next start.
+	if err := s.DB.SetPool(record, record.Max > 0 || s.isBase(record)); err != nil {
+		return err
+	}
+	s.apply(record)
+	return nil
+}
+
+func (s *Set) apply(record state.Pool) {
+	s.mu.Lock()
+	p := s.pools[record.Key()]
+	if p == nil && record.Max > 0 {
+		s.pools[record.Key()] = s.open(record)
+	}
+	s.mu.Unlock()
+	if p != nil && record.Max > 0 {
+		p.resize(record.Min, record.Max)
+	} else if p != nil {
+		s.remove(p)
+	}
+}
+
+func (s *Set) remove(p *pool) {
+	s.mu.Lock()
+	delete(s.pools, p.key)
+	s.mu.Unlock()
+	p.close()
+}
+
+func (s *Set) all() (pools []*pool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, key := range slices.Sorted(maps.Keys(s.pools)) {
+		pools = append(pools, s.pools[key])
+	}
+	return pools
+}
+
+// List describes the pools, by tenant and template.
+func (s *Set) List() []api.Pool {
+	list := []api.Pool{}
+	for _, p := range s.all() {
+		list = append(list, p.view())
+	}
+	return list
+}
+
+// Take hands out a guest of a snapshot, for good, or returns nil.
+func (s *Set) Take(from *snapshot.Snapshot) *Guest {
+	for _, p := range s.all() {
+		if guest := p.take(from.Dir); guest != nil {
+			return guest
+		}
+	}
+	return nil
+}
+
+// Shed drops all guests if the host's reserves are near, and reports whether that
+// freed anything.
+func (s *Set) Shed() (freed bool) {
+	stocked := slices.DeleteFunc(s.all(), func(p *pool) bool { return p.view().Ready == 0 })
+	if len(stocked) == 0 || s.Gate.Slack() >= shedBelow {
+		return false
+	}
+	for _, p := range stocked {
+		p.trim(0)
+	}
+	s.Log.Warn("the pools were emptied, because the host is short of memory or disk")
+	return true
+}
+
+// Purge removes a tenant's pools.
+func (s *Set) Purge(_ context.Context, tenant string) error {
+	for _, p := range s.List() {
+		if p.Min, p.Max = 0, 0; p.Tenant == tenant {
+			if err := s.Put(tenant, p.PoolRequest); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,135 @@
+// Package templates holds the node's templates.
+//
+// A build is a base disk and a recipe, and never changes. Tags give builds names. A
+// bake is a snapshot of a build: for one size, on one platform, and, if commands ran in
+// it, for one tenant. A build comes with one bake, and gets others as creates need them.
+package templates
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/dockerfile"
+	"github.com/kilnvm/kiln/internal/chunkstore"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/kernel"
+	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/node/internal/keylock"
+	"github.com/kilnvm/kiln/node/internal/network/egress"
+	"github.com/kilnvm/kiln/node/internal/secret"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
+	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
+	"github.com/kilnvm/kiln/rootfs"
+)
+
+// Config is what a catalog works with.
+type Config struct {
+	DB      *state.DB
+	Host    *microvm.Host
+	Library *snapshots.Library
+	Archive *chunkstore.Archive
+	Gate    *admission.Gate
+	Tenants *tenancy.Registry
+	Egress  *egress.Service
+	Secrets *secret.Service
+	Log     *slog.Logger
+
+	// WorkDir gets a folder for each build under way.
+	WorkDir string
+	// DefaultSize fills in what a build leaves out.
+	DefaultSize api.Size
+	// Guest is the path of kiln-guest.
+	Guest string
+	// Kernel returns the guest kernel, fetching it if need be.
+	Kernel func(ctx context.Context, progress func(string)) (*kernel.Kernel, error)
+	// Images is how images are pulled and converted.
+	Images rootfs.Options
+	// StartTimeout bounds a boot.
+	StartTimeout time.Duration
+	// BuildTimeout bounds a build that a request has asked for.
+	BuildTimeout time.Duration
+	// BuilderSize is the least that a Dockerfile's steps get unasked.
+	BuilderSize api.Size
+	// Steps is the cache of Dockerfile builds.
+	Steps *dockerfile.Cache
+	// UnusedSize bounds the bytes of each tenant's unused builds.
+	UnusedSize int64
+	// MaxSizes is how many sizes of a build, beside its own, are kept for each tenant.
+	MaxSizes int
+	// Fleet is nil outside a fleet.
+	Fleet *Fleet
+}
+
+// Catalog is safe for concurrent use.
+type Catalog struct {
+	Config
+
+	// changing is held from reading the index to committing a change of it. Its holder
+	// may read the index without mu, so a create never waits for a flush.
+	changing sync.Mutex
+	mu       sync.RWMutex
+	index    index
+
+	baking  bakery
+	storing keylock.Set // by bake id
+	untidy  atomic.Bool // something has changed since Tidy last succeeded
+}
+
+// New returns a catalog of the builds in config.DB, and charges them to their tenants.
+func New(config Config) (*Catalog, error) {
+	c := &Catalog{Config: config, index: newIndex(), baking: bakery{jobs: map[jobKey]*job{}}}
+	builds, err := c.DB.Builds()
+	if err != nil {
+		return nil, err
+	}
+	for _, t := range builds {
+		c.index.add(t)
+	}
+	c.untidy.Store(true)
+	if err := c.recount(); err != nil || c.Fleet == nil {
+		return c, err
+	}
+	return c, c.share()
+}
+
+// Adopt makes a build of a copy of s, a checkpoint of the sandbox. name may have a tag.
+func (c *Catalog) Adopt(ctx context.Context, name string, sandbox *state.Sandbox, s *snapshot.Snapshot) (*api.Template, error) {
+	name, tags, err := parseNames(name)
+	if err != nil {
+		return nil, err
+	}
+	if !s.HasMemory() {
+		return nil, api.Errorf(api.CodeNoMemory, "a template needs a checkpoint with memory; resume the sandbox and take another")
+	}
+	id, err := c.Library.Copy(s)
+	if err != nil {
+		return nil, err
+	}
+	t := &state.Template{
+		Template: api.Template{
+			Name: name, Tags: tags, BuildID: id, Start: sandbox.Start, Size: sandbox.Size, Kernel: sandbox.Kernel, Secrets: sandbox.Secrets,
+			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(), FromCheckpoint: true, Sandbox: sandbox.ID,
+			SandboxEgress: cmp.Or(sandbox.Egress, &api.EgressPolicy{Mode: api.EgressOpen}),
+		},
+		Tenant: sandbox.Tenant,
+		Env:    sandbox.Identity.Env, User: sandbox.Identity.User, Workdir: sandbox.Identity.Workdir,
+	}
+	return &t.Template, c.deliver(ctx, t, "", c.publish)
+}
+
+// CheckEgress refuses a create that would leave t's secrets under another policy than
+// their sandbox had, without saying so. Release 1 did not record that policy.
+func CheckEgress(t *state.Template, asked *api.EgressPolicy) error {
+	if asked != nil || !t.FromCheckpoint || t.SandboxEgress != nil || len(t.Secrets) == 0 {
+		return nil
+	}
+	return api.Errorf(api.CodeInvalidRequest, "the template %s has the secrets of the sandbox that it was made from, but no record of that sandbox's egress policy; "+
+		"state one (--allow or --egress open, or in an E2B SDK allowOut), and make a template of the new sandbox to keep it", t.Name)
+}

@@ -1,0 +1,125 @@
+package templates
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/dockerfile"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/rootfs"
+)
+
+// checkDockerfile returns the size of the VM for the steps of a build whose template has
+// the size own.
+func (c *Catalog) checkDockerfile(request api.BuildRequest, own api.Size) (api.Size, error) {
+	if request.Image != "" || request.Credentials != nil {
+		return api.Size{}, api.Errorf(api.CodeInvalidRequest, "a Dockerfile names its own images; leave the image out, and give credentials as logins")
+	}
+	if _, err := dockerfile.Check(*request.Dockerfile); err != nil {
+		return api.Size{}, err
+	}
+	builder := withDefaults(request.Builder, larger(own, c.BuilderSize))
+	if err := CheckSize(builder); err != nil {
+		return api.Size{}, api.Errorf(api.CodeInvalidRequest, "the VM for RUN has the bounds of a sandbox: %v", err)
+	}
+	return roundSize(builder), nil
+}
+
+func withDefaults(s, defaults api.Size) api.Size {
+	return api.Size{CPUs: cmp.Or(s.CPUs, defaults.CPUs), MemoryBytes: cmp.Or(s.MemoryBytes, defaults.MemoryBytes), DiskBytes: cmp.Or(s.DiskBytes, defaults.DiskBytes)}
+}
+
+func larger(a, b api.Size) api.Size {
+	return api.Size{CPUs: max(a.CPUs, b.CPUs), MemoryBytes: max(a.MemoryBytes, b.MemoryBytes), DiskBytes: max(a.DiskBytes, b.DiskBytes)}
+}
+
+// follow takes the Dockerfile's steps and writes the base disk, unless an earlier build
+// turns out to be the same: it then returns that one, with this one's tags.
+func (b *Build) follow(ctx context.Context, log func(string)) (*api.Template, error) {
+	c, t := b.catalog, b.template
+	fetch, err := c.newFetcher(t, !b.anonymous)
+	if err != nil {
+		return nil, err
+	}
+	defer fetch.Close()
+	options := dockerfile.Options{
+		Dir: b.dir, Cache: c.Steps, Tenant: t.Tenant, Limits: c.Images.Limits, Machine: &stepMachine{build: b, log: log},
+		Template: b.parent, HTTP: fetch.Client, Log: log,
+		Registry: func(host string) rootfs.Options { return fetch.images(b.request.Logins[host], log) },
+	}
+	if b.upload != "" {
+		upload, err := os.Open(b.upload)
+		if err != nil {
+			return nil, err
+		}
+		defer upload.Close()
+		options.Context = upload
+	}
+	image, err := dockerfile.Build(ctx, *b.request.Dockerfile, options)
+	if err != nil {
+		return nil, err
+	}
+	defer image.Close()
+	if err := b.configure(image.Digest, image.Config); err != nil {
+		return nil, err
+	}
+	if t.Fingerprint, err = b.fingerprint(ctx, log); err != nil {
+		return nil, err
+	}
+	if !b.request.Dockerfile.NoCache {
+		if same, err := c.reuse(ctx, t); err != nil {
+			return nil, err
+		} else if same != nil {
+			log("Nothing has changed since the build " + same.BuildID)
+			return same, nil
+		}
+	}
+	log("Writing the disk")
+	if err := image.WriteDisk(ctx, filepath.Join(b.dir, vmm.BaseFile)); err != nil {
+		return nil, err
+	}
+	return nil, b.furnish(ctx, log)
+}
+
+// parent finds the template that a FROM names. What is being built is passed over, so that
+// a template called node can be FROM the image node, and stay so.
+func (b *Build) parent(ctx context.Context, ref string) (*dockerfile.Template, error) {
+	name, tag := splitRef(ref)
+	switch own := name == b.template.Name && slices.Contains(b.template.Tags, tag); {
+	case own && name == api.DefaultTemplate:
+		return nil, api.Errorf(api.CodeInvalidRequest, "a build cannot start from what it replaces; run `kiln template tag %s plain`, and write FROM %s:plain", ref, name)
+	case own || strings.Contains(ref, "/"):
+		return nil, nil
+	}
+	t, s, release, err := b.catalog.openBase(ctx, b.template.Tenant, ref)
+	if api.CodeOf(err) == api.CodeTemplateNotFound && name != api.DefaultTemplate {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	defer release()
+	if t.FromCheckpoint {
+		return nil, api.Errorf(api.CodeInvalidRequest, "the template %s was made from a checkpoint, and has no image to build on", t.Name)
+	}
+	disk, err := os.Open(filepath.Join(s.Dir, vmm.BaseFile))
+	if err != nil {
+		return nil, err
+	}
+	parent := &dockerfile.Template{Digest: cmp.Or(t.ImageDigest, t.BuildID), Disk: disk}
+	if t.Config != nil {
+		parent.Config = *t.Config
+		return parent, nil
+	}
+	parent.Config = api.ImageConfig{User: t.User, WorkingDir: t.Workdir}
+	for name, value := range t.Env {
+		parent.Config.Env = append(parent.Config.Env, fmt.Sprintf("%s=%s", name, value))
+	}
+	slices.Sort(parent.Config.Env)
+	return parent, nil
+}

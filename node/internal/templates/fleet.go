@@ -1,0 +1,268 @@
+package templates
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/chunkstore"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/node/internal/fleet/kv"
+	"github.com/kilnvm/kiln/node/internal/fleet/worklock"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// A Fleet is how a catalog shares its builds. Every node knows all builds and bakes, the
+// store has every bake, and a node fetches those that it needs.
+type Fleet struct {
+	// Journal has each build under its id.
+	Journal *kv.Journal
+	Claims  worklock.Claims
+}
+
+// sync does nothing outside a fleet.
+func (f *Fleet) sync(ctx context.Context) error {
+	if f == nil {
+		return nil
+	}
+	return f.Journal.Sync(ctx)
+}
+
+// once does work, unless done says that it has been done or another node gets there first.
+func (f *Fleet) once(ctx context.Context, name string, done func() bool, work func(context.Context) error) error {
+	unlessDone := func(ctx context.Context) error {
+		if err := f.sync(ctx); err != nil || done() {
+			return err
+		}
+		return work(ctx)
+	}
+	if f == nil {
+		return unlessDone(ctx)
+	}
+	return f.Claims.Do(ctx, name, done, unlessDone)
+}
+
+// share makes the index follow the journal.
+func (c *Catalog) share() error {
+	for _, t := range c.index.builds {
+		if t.Keeper == "" {
+			if shared, err := kv.Get[state.Template](c.Fleet.Journal, t.BuildID); shared == nil {
+				return errors.Join(fmt.Errorf("the template %s has not been added to the fleet's", t.Name), err)
+			}
+		}
+	}
+	if err := c.Fleet.Journal.Follow(c.follow, slices.Collect(maps.Keys(c.index.builds))...); err != nil {
+		c.Log.Error("cannot follow the fleet's templates; trying again", "error", err)
+	}
+	return nil
+}
+
+func (c *Catalog) follow(changed []string) (err error) {
+	c.changing.Lock()
+	defer c.changing.Unlock()
+	changes := map[state.Subject]change{}
+	for _, id := range changed {
+		had := c.index.builds[id]
+		switch t, err := kv.Get[state.Template](c.Fleet.Journal, id); {
+		case err != nil:
+			return err
+		case reflect.DeepEqual(t, had):
+		case t == nil:
+			ch := changes[subjectOf(had)]
+			changes[subjectOf(had)] = change{save: ch.save, drop: append(ch.drop, had)}
+		default:
+			ch := changes[subjectOf(t)]
+			changes[subjectOf(t)] = change{save: append(ch.save, t), drop: ch.drop}
+		}
+	}
+	for _, ch := range changes {
+		err = errors.Join(err, c.commit(ch))
+	}
+	return err
+}
+
+func (c *Catalog) editInFleet(plan func() (change, error)) error {
+	var last change
+	err := c.Fleet.Journal.Change(func() (_ kv.Changes, err error) {
+		c.changing.Lock()
+		defer c.changing.Unlock()
+		ch, err := plan()
+		if err != nil || ch.isEmpty() {
+			return nil, err
+		}
+		last = ch
+		if err := c.admitChange(ch); err != nil {
+			return nil, err
+		}
+		changes := kv.Changes{}
+		for _, t := range ch.save {
+			changes[t.BuildID] = t
+		}
+		for _, t := range ch.drop {
+			changes[t.BuildID] = nil
+		}
+		return changes, c.takeOnRemovals(ch)
+	})
+	if !last.isEmpty() {
+		c.changing.Lock()
+		defer c.changing.Unlock()
+		c.recharge(last.subject())
+	}
+	return err
+}
+
+// takeOnRemovals makes it this node's job to rid the store of the bakes that ch loses, since
+// the nodes that put them there may be gone.
+func (c *Catalog) takeOnRemovals(ch change) error {
+	for _, t := range c.index.replaced(ch) {
+		for _, b := range t.Bakes {
+			if !slices.ContainsFunc(ch.save, func(next *state.Template) bool { return slices.Contains(next.Bakes, b) }) {
+				if err := c.DB.PutStoredBuild(state.StoredBuild{Tenant: b.Tenant, ID: b.ID}); err != nil {
+					return err
+				}
+			}
+		}
+	}
+	return nil
+}
+
+// deliver calls add with a finished bake, whose id is baked.BuildID. In a fleet it first
+// stores the bake, less what the bake like has, and removes the snapshot if it cannot.
+func (c *Catalog) deliver(ctx context.Context, baked *state.Template, like string, add func(*state.Template) error) error {
+	if c.Fleet == nil {
+		return add(baked)
+	}
+	id := baked.BuildID
+	defer c.untidy.Store(true)
+	unlock, err := c.storing.Lock(ctx, id)
+	if err == nil {
+		defer unlock()
+		err = c.DB.PutStoredBuild(state.StoredBuild{Tenant: baked.Tenant, ID: id})
+	}
+	if err == nil {
+		err = c.Library.Upload(ctx, baked.Tenant, id, like)
+	}
+	if err == nil {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		c.Library.Remove(id)
+		return fmt.Errorf("store the template for the fleet: %w", err)
+	}
+	return add(baked)
+}
+
+// bakeOnce has one node of this platform bake t, which is a build's view with the tenant
+// and size that are wanted. The node takes room for that only if it is the one.
+func (c *Catalog) bakeOnce(ctx context.Context, t *state.Template) error {
+	want := Want{Tenant: t.Tenant, Template: t.BuildID, Size: t.Size}
+	return c.Fleet.once(ctx, c.claimOn(t.BuildID, t.Tenant, t.Size), func() bool {
+		_, baked := c.Peek(want)
+		return baked
+	}, func(ctx context.Context) error {
+		b, err := c.begin(t)
+		if err != nil {
+			return err
+		}
+		return c.bakeAgain(ctx, b)
+	})
+}
+
+func (c *Catalog) claimOn(buildID, tenant string, size api.Size) string {
+	p := c.Host.Driver.Platform()
+	p.Version = "" // snapshots go by the format
+	return fmt.Sprintf("bake-%s-%.8x", buildID, sha256.Sum256(fmt.Append(nil, tenant, size, p)))
+}
+
+// lacks reports that a bake is the fleet's, and has to be fetched.
+func (c *Catalog) lacks(bakeID string) bool {
+	if c.Fleet == nil {
+		return false
+	}
+	_, here := c.Library.LastUsed(bakeID)
+	return !here
+}
+
+func (c *Catalog) fetchBake(ctx context.Context, ch choice) error {
+	if err := c.Gate.AdmitWrite(); err != nil {
+		return err
+	}
+	_, release, err := c.Library.Open(ctx, c.wantOf(ch, true))
+	if err == nil {
+		release()
+		c.Log.Info("template fetched", "template", ch.build.Name, "build", ch.build.BuildID, "bake", ch.bake.ID)
+	} else {
+		c.Fleet.Journal.CatchUp(ctx)
+	}
+	switch lost := errors.Is(err, snapshot.ErrDamaged) || errors.Is(err, chunkstore.ErrDamaged); {
+	case !c.hasBake(ch.bake.Tenant, ch.bake.ID): // it was deleted meanwhile
+		c.Library.Remove(ch.bake.ID)
+		return nil
+	case lost && ch.bake != ch.build.Bake():
+		c.Log.Warn("dropping a damaged bake", "template", ch.build.Name, "error", err)
+		return c.dropBakes(ch.build.BuildID, func(b state.Bake) bool { return b == ch.bake })
+	case lost:
+		return damaged(ch.build, err)
+	}
+	return err
+}
+
+// Find is Get, but in a fleet it looks in the store before it gives up.
+func (c *Catalog) Find(ctx context.Context, tenant, ref string) (*state.Template, error) {
+	t, err := c.Get(tenant, ref)
+	if c.Fleet == nil || api.CodeOf(err) != api.CodeTemplateNotFound {
+		return t, err
+	}
+	c.Fleet.Journal.CatchUp(ctx)
+	return c.Get(tenant, ref)
+}
+
+// Prefetch brings here all that a create of want needs, so that one can do without the store.
+func (c *Catalog) Prefetch(ctx context.Context, want Want) (*state.Template, error) {
+	t, _, release, err := c.Open(ctx, want)
+	if err != nil {
+		return nil, err
+	}
+	release()
+	_, err = c.Secrets.Prepare(ctx, want.Tenant, t.Secrets)
+	return t, err
+}
+
+// evict removes the node's copies of a fleet's bakes, the least lately used first, until
+// the disk is no longer low.
+func (c *Catalog) evict() {
+	if c.Fleet == nil {
+		return
+	}
+	var here []state.Bake
+	for _, t := range c.all() {
+		here = append(here, slices.DeleteFunc(slices.Clone(t.Bakes), func(b state.Bake) bool { return c.lacks(b.ID) })...)
+	}
+	slices.SortFunc(here, func(a, b state.Bake) int { return c.usedHere(a).Compare(c.usedHere(b)) })
+	for _, b := range here {
+		if !c.Gate.DiskIsLow() {
+			return
+		}
+		c.Log.Info("evicting the local copy of a template", "bake", b.ID)
+		c.Library.Remove(b.ID)
+	}
+}
+
+// Inherit has this node meter the builds of one that is gone.
+func (c *Catalog) Inherit(node string) error {
+	return c.Fleet.Journal.Change(func() (kv.Changes, error) {
+		changes := kv.Changes{}
+		for _, t := range c.all() {
+			if t.Keeper == node {
+				t = edited(t)
+				t.Keeper, changes[t.BuildID] = c.DB.NodeID, t
+			}
+		}
+		return changes, nil
+	})
+}

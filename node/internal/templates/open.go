@@ -1,0 +1,183 @@
+package templates
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"syscall"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// Want says what a sandbox is to start from.
+type Want struct {
+	Tenant string
+	// Template is NAME, NAME:TAG or a build id.
+	Template string
+	// Size is the build's own, but for the fields that are set.
+	Size api.Size
+	// Boot says that only the disks will be used, so any platform's will do.
+	Boot bool
+	// NoWait has Open answer template_preparing instead of waiting for a bake.
+	NoWait bool
+}
+
+// roundSize rounds up, since memory comes in whole huge pages.
+func roundSize(s api.Size) api.Size {
+	const step = 2 << 20
+	s.MemoryBytes, s.DiskBytes = (s.MemoryBytes+step-1)/step*step, (s.DiskBytes+step-1)/step*step
+	return s
+}
+
+// outdated reports that a bake's memory was made for another platform or fleet, and that
+// the build's recipe can make it anew.
+func (c *Catalog) outdated(t *state.Template, b state.Bake) bool {
+	return !t.FromCheckpoint && (b.Foreign || vmm.Platform(b.Platform).Mismatch(c.Host.Driver.Platform()) != "")
+}
+
+// A choice is the build that a Want means, and the bake.
+type choice struct {
+	build *state.Template
+	bake  state.Bake // has only its tenant and size if it is yet to be made
+}
+
+// choose reads only the index. The caller holds c.mu.
+func (c *Catalog) choose(want Want) (choice, error) {
+	t, err := c.index.find(want.Tenant, want.Template)
+	if err != nil {
+		return choice{}, err
+	}
+	size := api.Size{
+		CPUs:        cmp.Or(want.Size.CPUs, t.CPUs),
+		MemoryBytes: cmp.Or(want.Size.MemoryBytes, t.MemoryBytes),
+		DiskBytes:   cmp.Or(want.Size.DiskBytes, t.DiskBytes),
+	}
+	if err := CheckSize(size); err != nil {
+		return choice{}, api.Errorf(api.CodeInvalidRequest, "%v", err)
+	}
+	size = roundSize(size)
+	for _, b := range t.Bakes {
+		if b.Size == size && mayUse(want.Tenant, t, b) && (want.Boot || !c.outdated(t, b)) {
+			return choice{t, b}, nil
+		}
+	}
+	switch first := t.Bake(); {
+	case t.FromCheckpoint:
+		return choice{}, api.Errorf(api.CodeInvalidRequest, "the template %s was made from a checkpoint, which fixes its size; leave the CPUs, memory and disk out", t.Name)
+	case size == first.Size && mayUse(want.Tenant, t, first):
+		return choice{t, state.Bake{Tenant: t.Tenant, Size: size}}, nil
+	case size != first.Size && c.MaxSizes == 0:
+		return choice{}, api.Errorf(api.CodeLimitReached, "this node bakes no other sizes (templates.max_sizes); build a template of the size that you need")
+	}
+	return choice{t, state.Bake{Tenant: want.Tenant, Size: size}}, nil
+}
+
+// view is the build as a tenant's sandbox gets it, with the chosen bake alone.
+func (ch choice) view(tenant string) *state.Template {
+	t := *ch.build
+	t.Bakes, t.Size, t.Kernel, t.Platform = []state.Bake{ch.bake}, ch.bake.Size, ch.bake.Kernel, ch.bake.Platform
+	if t.Tenant != tenant {
+		t.Secrets = nil
+	}
+	return &t
+}
+
+// Peek returns the template that Open would, if that needs no bake. It reads no disk.
+func (c *Catalog) Peek(want Want) (t *state.Template, ok bool) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	ch, err := c.choose(want)
+	if err != nil || ch.bake.ID == "" {
+		return nil, false
+	}
+	return ch.view(want.Tenant), true
+}
+
+// Open holds the snapshot that want asks for until release is called, and first has it
+// baked or fetched if need be. t has that snapshot's size, and t.Bake() describes it.
+func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Template, s *snapshot.Snapshot, release func(), err error) {
+	if c.Fleet != nil {
+		_, _ = c.Find(ctx, want.Tenant, want.Template)
+	}
+	for mended := false; ; {
+		ch, letGo, err := c.hold(want)
+		if err != nil {
+			return nil, nil, nil, err
+		}
+		if ch.bake.ID == "" || c.lacks(ch.bake.ID) {
+			letGo()
+			if err := c.prepare(ctx, ch, want.NoWait); err != nil {
+				return nil, nil, nil, err
+			}
+			continue
+		}
+		s, release, err = c.Library.Open(ctx, c.wantOf(ch, !want.Boot))
+		letGo()
+		switch {
+		case err == nil:
+			c.touch(ch.build, ch.bake)
+			return ch.view(want.Tenant), s, release, nil
+		case mended || ch.bake == ch.build.Bake() || !errors.Is(err, snapshot.ErrDamaged):
+			return nil, nil, nil, damaged(ch.build, err)
+		}
+		// The first bake has all that is needed to make any other again.
+		c.Log.Warn("dropping a damaged bake", "template", ch.build.Name, "error", err)
+		if err := c.dropBakes(ch.build.BuildID, func(b state.Bake) bool { return b == ch.bake }); err != nil {
+			return nil, nil, nil, err
+		}
+		mended = true
+	}
+}
+
+// hold chooses, and keeps the bake, if there is one, from being removed meanwhile.
+func (c *Catalog) hold(want Want) (ch choice, release func(), err error) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	if ch, err = c.choose(want); ch.bake.ID == "" {
+		return ch, func() {}, err
+	}
+	return ch, c.Library.Hold(ch.bake.ID), nil
+}
+
+// openBase holds a build's first bake, whatever its platform. Unless the tenant owns the
+// build, only the base disk of s may be used, which no guest can have written to.
+func (c *Catalog) openBase(ctx context.Context, tenant, ref string) (t *state.Template, s *snapshot.Snapshot, release func(), err error) {
+	c.mu.RLock()
+	t, err = c.index.find(tenant, ref)
+	if err == nil {
+		defer c.Library.Hold(t.Bake().ID)()
+	}
+	c.mu.RUnlock()
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	if s, release, err = c.Library.Open(ctx, c.wantOf(choice{t, t.Bake()}, false)); err != nil {
+		return nil, nil, nil, damaged(t, err)
+	}
+	return choice{t, t.Bake()}.view(tenant), s, release, nil
+}
+
+// wantOf names a bake to the library. A fleet has each in the store, under the tenant that
+// it was made for.
+func (c *Catalog) wantOf(ch choice, memory bool) snapshots.Want {
+	want := snapshots.Want{Tenant: ch.bake.Tenant, ID: ch.bake.ID, Memory: memory, Uploaded: c.Fleet != nil}
+	if i := slices.IndexFunc(ch.build.Bakes, func(b state.Bake) bool { return b != ch.bake && b.Tenant == want.Tenant && !c.lacks(b.ID) }); i >= 0 {
+		want.Like = ch.build.Bakes[i].ID
+	}
+	return want
+}
+
+func damaged(t *state.Template, err error) error {
+	if errors.Is(err, store.ErrUnavailable) || errors.Is(err, keyring.ErrKey) || errors.Is(err, context.Canceled) || errors.Is(err, syscall.ENOSPC) {
+		return fmt.Errorf("template %s: %w", t.Name, err)
+	}
+	return api.Errorf(api.CodeSnapshotDamaged, "template %s: %v; build it again", t.Name, err)
+}

@@ -1,0 +1,93 @@
+package templates
+
+import (
+	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
+)
+
+func claimOf(t *state.Template) tenancy.Claim {
+	return tenancy.Claim{Tenant: t.Tenant, Size: t.Size, Builds: 1}
+}
+
+// admit promises room for a build, in the tenant's quota and on the node.
+func (c *Catalog) admit(t *state.Template) error {
+	if err := c.Tenants.Admit(claimOf(t)); err != nil {
+		return err
+	}
+	err := c.Gate.Admit(t.Size, 1)
+	if err != nil {
+		c.Tenants.Release(claimOf(t))
+	}
+	return err
+}
+
+func (c *Catalog) release(t *state.Template) {
+	c.Gate.Release(t.Size, 1)
+	c.Tenants.Release(claimOf(t))
+}
+
+func subjectOf(t *state.Template) state.Subject {
+	return state.Subject{Tenant: t.Tenant, Template: t.Name}
+}
+
+// charged is what builds count for. A tenant pays for the first bake of those that
+// are never collected. All else is the node's to keep or to drop.
+func charged(builds ...*state.Template) (bytes int64) {
+	for _, t := range builds {
+		if !isUnused(t) {
+			bytes += t.Bake().Bytes
+		}
+	}
+	return bytes
+}
+
+// recharge has a name count against its tenant's quota as the index now has it.
+func (c *Catalog) recharge(subject state.Subject) {
+	c.Tenants.CountStored(subject, charged(c.index.names[subject]...))
+}
+
+// metered is the part of a name that this node puts in the usage. In a fleet all nodes
+// know a build, and just one does.
+func (c *Catalog) metered(subject state.Subject) (bytes int64) {
+	for _, t := range c.index.names[subject] {
+		if t.Keeper == "" || t.Keeper == c.DB.NodeID {
+			bytes += charged(t)
+		}
+	}
+	return bytes
+}
+
+// meter brings up to date a name's meter, which stands at was.
+func (c *Catalog) meter(subject state.Subject, was int64) {
+	bytes := c.metered(subject)
+	if bytes == was {
+		return
+	}
+	if err := c.DB.Meter(subject, state.Level{StoredBytes: bytes}); err != nil {
+		c.Log.Error("cannot meter a template until the next start", "tenant", subject.Tenant, "template", subject.Template, "error", err)
+	}
+}
+
+// recount charges the templates to their tenants. It also mends a meter that a crash
+// kept from following its template.
+func (c *Catalog) recount() error {
+	usage, err := c.DB.LocalUsage()
+	if err != nil {
+		return err
+	}
+	metered := map[state.Subject]int64{}
+	for _, span := range usage.Open {
+		if span.Template != "" {
+			metered[span.Subject] = span.StoredBytes
+		}
+	}
+	for subject := range c.index.names {
+		c.recharge(subject)
+		c.meter(subject, metered[subject])
+		delete(metered, subject)
+	}
+	for subject, was := range metered {
+		c.meter(subject, was)
+	}
+	return nil
+}

@@ -1,0 +1,56 @@
+package templates
+
+import (
+	"context"
+	"slices"
+)
+
+// agentRevision must grow when kiln-guest gets a fix that new sandboxes of old templates
+// should have. Revision 1 keeps a file until its upload is whole.
+const agentRevision = 1
+
+// renewAgents bakes again, one at a time, what this node has of the tagged builds with an
+// older guest agent. The old bake serves until the new one is there, and stays if that fails.
+func (c *Catalog) renewAgents(ctx context.Context) {
+	for _, t := range c.all() {
+		for _, b := range t.Bakes {
+			if ctx.Err() != nil || b.Agent >= agentRevision || t.FromCheckpoint || len(t.Tags) == 0 || c.outdated(t, b) || c.lacks(b.ID) {
+				continue
+			}
+			c.awaitRenewal(ctx, choice{t, b})
+		}
+	}
+}
+
+// awaitRenewal runs renew as a job, which logs its failure and ends with its build or tenant.
+func (c *Catalog) awaitRenewal(ctx context.Context, old choice) {
+	y, key := &c.baking, jobKey{build: old.build.BuildID, tenant: old.bake.Tenant, size: old.bake.Size}
+	y.mu.Lock()
+	if y.closed || y.jobs[key] != nil {
+		y.mu.Unlock()
+		return
+	}
+	j := c.startJob(key, "renew the guest agent of the template "+old.build.Name, func(ctx context.Context) error { return c.renew(ctx, old) })
+	y.mu.Unlock()
+	defer context.AfterFunc(ctx, j.cancel)()
+	<-j.done
+	y.forget(key, j)
+}
+
+func (c *Catalog) renew(ctx context.Context, old choice) error {
+	t := old.view(old.bake.Tenant)
+	t.Tenant = old.bake.Tenant
+	gone := func() bool {
+		c.mu.RLock()
+		defer c.mu.RUnlock()
+		now := c.index.builds[old.build.BuildID]
+		return now == nil || !slices.Contains(now.Bakes, old.bake)
+	}
+	return c.Fleet.once(ctx, c.claimOn(t.BuildID, t.Tenant, t.Size), gone, func(ctx context.Context) error {
+		b, err := c.begin(t)
+		if err != nil {
+			return err
+		}
+		return c.bakeAgain(ctx, b)
+	})
+}

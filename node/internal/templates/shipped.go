@@ -1,0 +1,125 @@
+package templates
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/clone"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/rootfs"
+)
+
+// shippedImage is the Image of a template that BakeShipped made.
+const shippedImage = "the host's own"
+
+// A Shipped image came with the host, already converted to a disk.
+type Shipped struct {
+	rootfs.Image
+	Disk string `json:"-"`
+}
+
+// OpenShipped reads base.ext4 and base.json in dir.
+func OpenShipped(dir string) (*Shipped, error) {
+	s := &Shipped{Disk: filepath.Join(dir, "base.ext4")}
+	content, err := os.ReadFile(filepath.Join(dir, "base.json"))
+	if err == nil {
+		err = json.Unmarshal(content, s)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read the host's own image: %w", err)
+	}
+	return s, nil
+}
+
+// BakeShipped makes the default template from s, unless it has been made from s
+// already, or the operator has baked another.
+func (c *Catalog) BakeShipped(ctx context.Context, s *Shipped) error {
+	return c.Fleet.once(ctx, "shipped", func() bool { return c.hasShipped(s) }, func(ctx context.Context) error { return c.bakeShipped(ctx, s) })
+}
+
+// hasShipped reports that there is no call to bake s. In a fleet that has ever had it, a
+// host of an older release must not take the tag back at each start.
+func (c *Catalog) hasShipped(s *Shipped) bool {
+	t, err := c.Get(state.DefaultTenant, api.DefaultTemplate)
+	if err != nil {
+		return false
+	}
+	ofS := func(t api.Template) bool { return t.ImageDigest == s.Digest }
+	return t.Image != shippedImage || ofS(t.Template) || c.Fleet != nil && slices.ContainsFunc(c.List(t.Tenant, t.Name, true), ofS)
+}
+
+func (c *Catalog) bakeShipped(ctx context.Context, s *Shipped) error {
+	b, err := c.Begin(state.DefaultTenant, true, api.BuildRequest{Name: api.DefaultTemplate, Image: shippedImage, Publish: true})
+	if err != nil {
+		return err
+	}
+	defer b.Close()
+	b.shipped = s
+	if _, err = b.Run(ctx, func(string) {}); err == nil {
+		c.Log.Info("template baked", "template", api.DefaultTemplate)
+	}
+	return err
+}
+
+func (b *Build) takeShipped() error {
+	base := filepath.Join(b.dir, vmm.BaseFile)
+	if err := clone.Path(base, b.shipped.Disk); err != nil {
+		return err
+	}
+	return b.describe(base, &b.shipped.Image)
+}
+
+// Scratch takes a guest of s through a sandbox's life: boot, a command, a capture, a
+// restore, another command. It records nothing, and leaves nothing.
+func (c *Catalog) Scratch(ctx context.Context, s *Shipped) (err error) {
+	dir, err := os.MkdirTemp(c.WorkDir, "scratch-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	booted, captured, restored := filepath.Join(dir, "booted"), filepath.Join(dir, "captured"), filepath.Join(dir, "restored")
+	b := &Build{catalog: c, dir: booted, shipped: s, template: &state.Template{}}
+	b.template.DiskBytes = minDisk
+	if err := errors.Join(os.Mkdir(booted, 0o700), os.Mkdir(captured, 0o700), os.Mkdir(restored, 0o700), b.takeShipped(), b.furnish(ctx, func(string) {})); err != nil {
+		return err
+	}
+
+	m := &machine{}
+	defer func() { err = errors.Join(err, m.stop()) }()
+	spec := microvm.Spec{Shape: vmm.Shape{CPUs: 1, Memory: minMemory}, Dir: booted, Timeout: c.StartTimeout, Identity: microvm.Identity{}.Renamed("scratch")}
+	run := func(script string) (err error) {
+		if m.vm, err = c.Host.Start(ctx, spec); err != nil {
+			return fmt.Errorf("start a scratch sandbox: %w", err)
+		}
+		var output strings.Builder
+		if status, err := m.Run(ctx, []string{"/bin/sh", "-c", script}, &output); err != nil || status != 0 {
+			return errors.Join(fmt.Errorf("%q failed in a scratch sandbox: %.500q", script, output.String()), err)
+		}
+		return nil
+	}
+	if err := run("echo kept >/scratch"); err != nil {
+		return err
+	}
+	seal, err := m.vm.Capture(ctx, captured, microvm.CaptureOptions{})
+	if err == nil {
+		spec.Snapshot, err = seal()
+	}
+	if err == nil {
+		err = errors.Join(m.stop(), snapshot.CopyDisks(restored, captured))
+	}
+	if err != nil {
+		return fmt.Errorf("pause a scratch sandbox: %w", err)
+	}
+	spec.Dir = restored
+	return run("test -s /scratch")
+}

@@ -1,0 +1,64 @@
+package templates
+
+import (
+	"context"
+	"slices"
+
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// Store puts a bake in the store, for the uploads of its sandboxes to build on. It does
+// nothing if the bake is not here: those uploads are then whole by themselves.
+func (c *Catalog) Store(ctx context.Context, tenant, bakeID string) error {
+	unlock, err := c.storing.Lock(ctx, bakeID)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	defer c.Library.Hold(bakeID)()
+	if !c.hasBake(tenant, bakeID) || c.lacks(bakeID) {
+		return nil
+	}
+	if has, err := c.Archive.Has(ctx, tenant, bakeID); err != nil || has {
+		return err
+	}
+	if err := c.DB.PutStoredBuild(state.StoredBuild{Tenant: tenant, ID: bakeID}); err != nil {
+		return err
+	}
+	c.untidy.Store(true) // the bake may have gone meanwhile
+	return c.Library.Upload(ctx, tenant, bakeID)
+}
+
+// hasBake reports that a bake exists, and that the tenant may use it.
+func (c *Catalog) hasBake(tenant, bakeID string) bool {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	t := c.index.bakes[bakeID]
+	return t != nil && slices.ContainsFunc(t.Bakes, func(b state.Bake) bool { return b.ID == bakeID && mayUse(tenant, t, b) })
+}
+
+func (c *Catalog) tidyStore(ctx context.Context) error {
+	stored, err := c.DB.StoredBuilds()
+	for _, bake := range stored {
+		if err == nil && !c.hasBake(bake.Tenant, bake.ID) {
+			err = c.unstore(ctx, *bake)
+		}
+	}
+	return err
+}
+
+func (c *Catalog) unstore(ctx context.Context, bake state.StoredBuild) error {
+	unlock, err := c.storing.Lock(ctx, bake.ID)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	// In a fleet a bake is stored before it is added, by a write whose answer may be lost.
+	if err := c.Fleet.sync(ctx); err != nil || c.hasBake(bake.Tenant, bake.ID) {
+		return err
+	}
+	if err := c.Archive.Delete(ctx, bake.Tenant, bake.ID); err != nil {
+		return err
+	}
+	return c.DB.DeleteStoredBuild(bake)
+}
