@@ -123,7 +123,7 @@ func isOutage(err error) bool {
 // keepKeys follows changes of secrets and keys, until u is run.
 func (p *parts) keepKeys(u *undo.Stack, config Config, log *slog.Logger) {
 	p.upkeep = &encryption.Upkeep{
-		Keys: p.keys, Archive: p.archive, Log: log, FleetKey: p.fleetKey, SecretKeys: p.secrets.KeysInUse, Held: p.sandboxes.Held,
+		Keys: p.keys, Chunks: p.archive, Log: log, FleetKey: p.fleetKey, SecretKeys: p.secrets.KeysInUse, Held: p.sandboxes.Held,
 		Scratch: filepath.Join(config.DataDir, "builds", "encrypting"),
 		Room: func() error {
 			if p.gate.DiskIsLow() {

@@ -46,8 +46,8 @@ type parts struct {
 	keys      *keyring.Keyring
 	fleetKey  *encryption.FleetKey // nil on a node with no secret
 	upkeep    *encryption.Upkeep
-	archive   *chunkstore.Archive
-	library   *snapshots.Library
+	archive   *chunkstore.Store
+	cache     *snapshots.Cache
 	gate      *admission.Gate
 	tenants   *tenancy.Registry
 	usage     *usage.Ledger
@@ -115,10 +115,10 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	p.archive = chunkstore.New(p.objects, p.keys)
-	if p.library, err = snapshots.New(in("snapshots"), p.db.NodeID, p.archive, log); err != nil {
+	if p.cache, err = snapshots.New(in("snapshots"), p.db.NodeID, p.archive, log); err != nil {
 		return nil, err
 	}
-	if err := p.openShared(ctx, u, config, p.library, log); err != nil {
+	if err := p.openShared(ctx, u, config, p.cache, log); err != nil {
 		return nil, err
 	}
 	if p.gate, err = openGate(config, p.host.Slots.Cgroup); err != nil {

@@ -55,11 +55,11 @@ func (p *parts) openSandboxes(ctx context.Context, u *undo.Stack, config Config,
 	if err != nil {
 		return err
 	}
-	pools := pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Machines: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
+	pools := pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Disks: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
-		DB: p.db, Host: p.host, Library: p.library, Catalog: p.catalog, Archive: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
+		DB: p.db, Host: p.host, Snapshots: p.cache, Catalog: p.catalog, Chunks: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
 		Happened: p.metrics.Happened, OnHold: p.appliance.Trial(), Lease: p.holdLease(u, config.Cluster, log),
-		Machines: disks, Pools: pools, StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
+		Disks: disks, Pools: pools, StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
 		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
 		Clock: clock.Open(filepath.Join(config.DataDir, "clock.json"), config.Now, clock.ThisHost, log), PrivateStore: config.hasPrivateStore(),
 	})

@@ -49,8 +49,8 @@ type shared struct {
 	log     *slog.Logger
 
 	key                 *keyring.FleetKey
-	accounts, templates *kv.Journal
-	claims              worklock.Claims
+	accounts, templates *kv.Map
+	claims              worklock.Locks
 	tally               tenancy.Tally
 	// settled means that the start found the store, and left nothing for later.
 	settled bool
@@ -60,7 +60,7 @@ type shared struct {
 	changed <-chan struct{}
 }
 
-func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, snapshots *snapshots.Library, log *slog.Logger) error {
+func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, snapshots *snapshots.Cache, log *slog.Logger) error {
 	kept, err := p.db.ReadCopy(membership)
 	if err != nil {
 		return err
@@ -70,7 +70,7 @@ func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, sn
 	}
 	s := &shared{
 		db: p.db, objects: p.objects, cluster: p.cluster, peers: p.peers, log: log,
-		claims: worklock.Claims{Store: p.objects, Node: p.db.NodeID, Lapse: claimLapse}, tally: tenancy.Tally{Every: reportEvery},
+		claims: worklock.Locks{Store: p.objects, Node: p.db.NodeID, Lapse: claimLapse}, tally: tenancy.Tally{Every: reportEvery},
 	}
 	if err := s.openKey(ctx, p.fleetKey, config.Store+" "+config.S3.Endpoint, kept); err != nil {
 		return err
@@ -134,7 +134,7 @@ func (s *shared) openKey(ctx context.Context, fleetKey *encryption.FleetKey, sto
 	return err
 }
 
-func (s *shared) openJournal(u *undo.Stack, name string) (*kv.Journal, error) {
+func (s *shared) openJournal(u *undo.Stack, name string) (*kv.Map, error) {
 	j, err := kv.Open(kv.Config{
 		Name: name, Store: s.objects, Key: s.key.Own(), DB: s.db, Log: s.log, Every: lookEvery,
 		Tell: func(ctx context.Context, notice []byte) { s.tell(ctx, changedCall+name, notice) },

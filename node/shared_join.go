@@ -23,7 +23,7 @@ import (
 
 // joinFleet makes all that the node has the fleet's. Each step is safe to repeat, and what
 // can be refused comes first.
-func (p *parts) joinFleet(ctx context.Context, config Config, snapshots *snapshots.Library, log *slog.Logger) error {
+func (p *parts) joinFleet(ctx context.Context, config Config, snapshots *snapshots.Cache, log *slog.Logger) error {
 	s := p.shared
 	settings, err := secretSettings(config, p, log)
 	if err != nil {
@@ -63,7 +63,7 @@ func (p *parts) joinFleet(ctx context.Context, config Config, snapshots *snapsho
 
 // storedSandboxes lists those that count on a store, or on objects in the clear, that the
 // fleet does not read.
-func (p *parts) storedSandboxes(ctx context.Context, snapshots *snapshots.Library) (list []*state.Sandbox, err error) {
+func (p *parts) storedSandboxes(ctx context.Context, snapshots *snapshots.Cache) (list []*state.Sandbox, err error) {
 	records, err := p.db.Sandboxes()
 	if err != nil {
 		return nil, err
@@ -142,7 +142,7 @@ func copyUsage(ctx context.Context, folder string, to store.Store) error {
 // leaveFleet deals with a node that has been in a fleet, and is started without one.
 func (p *parts) leaveFleet(config Config, kept map[string][]byte, log *slog.Logger) error {
 	if kept[keptStore] != nil && config.hasPrivateStore() {
-		p.library.Missing = fmt.Errorf("%w: the snapshot is in the store of the fleet that this node has left; start the node in that fleet again", store.ErrAbsent)
+		p.cache.Missing = fmt.Errorf("%w: the snapshot is in the store of the fleet that this node has left; start the node in that fleet again", store.ErrAbsent)
 	}
 	if kept[keptJoin] == nil {
 		return nil

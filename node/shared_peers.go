@@ -29,7 +29,7 @@ const tellAtOnce, tellFor = 64, 2 * time.Second
 
 func (s *shared) answerPeers(secretsChanged func(ctx context.Context, tenant string) error) {
 	mux := s.peers.Mux
-	for _, j := range []*kv.Journal{s.accounts, s.templates} {
+	for _, j := range []*kv.Map{s.accounts, s.templates} {
 		rpc.Handle(mux, changedCall+j.Name, func(ctx context.Context, notice []byte) (struct{}, error) { return struct{}{}, j.Receive(ctx, notice) })
 	}
 	rpc.Handle(mux, secretsCall, func(ctx context.Context, tenant string) (struct{}, error) {

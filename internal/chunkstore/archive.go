@@ -30,8 +30,8 @@ func damaged(object string, cause error) error {
 	return fmt.Errorf("%w: %s: %s", ErrDamaged, object, cause.Error())
 }
 
-// An Archive is safe for concurrent use, and any number may share a store.
-type Archive struct {
+// An Store is safe for concurrent use, and any number may share a store.
+type Store struct {
 	// AbandonAfter is how long an upload may be silent before Collect ends it.
 	// New sets it to an hour. Too short a time fails uploads, but loses nothing.
 	AbandonAfter time.Duration
@@ -45,8 +45,8 @@ type Archive struct {
 }
 
 // New returns the archive in s. With nil keys, every tenant stores in the clear.
-func New(s store.Store, keys *keyring.Keyring) *Archive {
-	return &Archive{AbandonAfter: time.Hour, store: s, keys: keys, packBytes: 8 << 20}
+func New(s store.Store, keys *keyring.Keyring) *Store {
+	return &Store{AbandonAfter: time.Hour, store: s, keys: keys, packBytes: 8 << 20}
 }
 
 // A Base is another snapshot of the same tenant that is likely to share content.
@@ -82,7 +82,7 @@ func checkNames(names ...string) error {
 
 // Has reports whether a snapshot was uploaded and not deleted. It authenticates
 // the snapshot's record, so it needs the tenant's key, but it reads no data.
-func (a *Archive) Has(ctx context.Context, tenant, id string) (bool, error) {
+func (a *Store) Has(ctx context.Context, tenant, id string) (bool, error) {
 	_, err := a.find(ctx, tenant, id)
 	if errors.Is(err, store.ErrNotFound) {
 		return false, nil
@@ -92,7 +92,7 @@ func (a *Archive) Has(ctx context.Context, tenant, id string) (bool, error) {
 
 // Delete ends a snapshot and any upload of it. It needs no key and works however
 // damaged the snapshot is. Collect frees the space.
-func (a *Archive) Delete(ctx context.Context, tenant, id string) error {
+func (a *Store) Delete(ctx context.Context, tenant, id string) error {
 	objects, err := a.listRecords(ctx, tenant, id)
 	if err != nil {
 		return err

@@ -26,13 +26,13 @@ const maxRelists = 10
 //
 // A damaged record hides what it pins, so its tenant is skipped, with ErrDamaged,
 // until that snapshot is deleted or uploaded again.
-func (a *Archive) Collect(ctx context.Context) (freed int64, err error) {
+func (a *Store) Collect(ctx context.Context) (freed int64, err error) {
 	return a.collect(ctx, tenantsPrefix)
 }
 
 // collect is Collect for the tenants under a prefix. Those that it leaves unfinished
 // are marked dirty.
-func (a *Archive) collect(ctx context.Context, prefix string) (freed int64, err error) {
+func (a *Store) collect(ctx context.Context, prefix string) (freed int64, err error) {
 	objects, err := a.store.List(ctx, prefix)
 	if err != nil {
 		return 0, err
@@ -49,7 +49,7 @@ func (a *Archive) collect(ctx context.Context, prefix string) (freed int64, err 
 	}
 	var failures []error
 	for _, tenant := range slices.Sorted(maps.Keys(tenants)) {
-		c := &collector{Archive: a, tenant: tenant, seen: map[string]bool{}, pinned: map[string]bool{}}
+		c := &collector{Store: a, tenant: tenant, seen: map[string]bool{}, pinned: map[string]bool{}}
 		err := c.run(ctx, tenants[tenant])
 		freed += c.freed.Load()
 		if err != nil || c.yielded {
@@ -75,7 +75,7 @@ func (a *Archive) collect(ctx context.Context, prefix string) (freed int64, err 
 // collector puts up a flag before it lists, and trusts the result only if the flag
 // is still there; and whoever removes records takes down all flags first.
 type collector struct {
-	*Archive
+	*Store
 	tenant string
 	freed  atomic.Int64
 	// yielded means that other collectors or deletions kept this one from its work.

@@ -134,7 +134,7 @@ func TestWrongAndMissingKeys(t *testing.T) {
 	right := New(s, ageKeys(t))
 	files.upload(t, right, "one")
 	expect(t, right.SetOwner(ctx, "box", &Ownership{Tenant: tenant}), nil)
-	for saying, a := range map[string]*Archive{"wrong": New(s, ageKeys(t)), "missing": New(s, nil)} {
+	for saying, a := range map[string]*Store{"wrong": New(s, ageKeys(t)), "missing": New(s, nil)} {
 		_, hasErr := a.Has(ctx, tenant, "one")
 		_, ownerErr := a.Owner(ctx, tenant, "box")
 		_, uploadErr := a.Upload(ctx, tenant, "one", files.write(t))

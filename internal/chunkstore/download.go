@@ -25,7 +25,7 @@ const maxGap = 1 << 20
 // file's mode; the others have mode 0644.
 //
 // It returns store.ErrNotFound if the snapshot is unknown or deleted.
-func (a *Archive) Download(ctx context.Context, tenant, id, dir string, bases ...Base) error {
+func (a *Store) Download(ctx context.Context, tenant, id, dir string, bases ...Base) error {
 	err := a.download(ctx, tenant, id, dir, bases)
 	if errors.Is(err, store.ErrNotFound) {
 		// Encrypt may have put another attempt in the place of the one that was being read.
@@ -34,7 +34,7 @@ func (a *Archive) Download(ctx context.Context, tenant, id, dir string, bases ..
 	return err
 }
 
-func (a *Archive) download(ctx context.Context, tenant, id, dir string, bases []Base) (err error) {
+func (a *Store) download(ctx context.Context, tenant, id, dir string, bases []Base) (err error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return err
@@ -66,7 +66,7 @@ func (a *Archive) download(ctx context.Context, tenant, id, dir string, bases []
 }
 
 // linkFrom links those of files that a base has locally, and returns the rest.
-func (a *Archive) linkFrom(ctx context.Context, b Base, s *snapshot, files []file, dir string) ([]file, error) {
+func (a *Store) linkFrom(ctx context.Context, b Base, s *snapshot, files []file, dir string) ([]file, error) {
 	if b.Dir == "" || len(files) == 0 {
 		return files, nil
 	}
@@ -108,7 +108,7 @@ type target struct {
 }
 
 // fetch creates files and fills them pack by pack, so that no pack is read twice.
-func (a *Archive) fetch(ctx context.Context, s *snapshot, files []file, dir string) error {
+func (a *Store) fetch(ctx context.Context, s *snapshot, files []file, dir string) error {
 	targets := make([][]target, len(s.packs))
 	for _, f := range files {
 		out, err := os.OpenFile(filepath.Join(dir, f.Name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
@@ -140,7 +140,7 @@ func (a *Archive) fetch(ctx context.Context, s *snapshot, files []file, dir stri
 	return group.Wait()
 }
 
-func (a *Archive) fetchPack(ctx context.Context, p *pack, targets []target) error {
+func (a *Store) fetchPack(ctx context.Context, p *pack, targets []target) error {
 	byFrame := map[int][]target{}
 	for _, t := range targets {
 		if !p.holds(t.extent) {

@@ -21,7 +21,7 @@ import (
 
 // byKey lists a tenant's records and ownership records by the ID of the key that each says
 // it is under. It needs no key, and passes over what is damaged.
-func (a *Archive) byKey(ctx context.Context, tenant string) (map[string][]string, error) {
+func (a *Store) byKey(ctx context.Context, tenant string) (map[string][]string, error) {
 	records, err := a.store.List(ctx, objectKey(tenant, recordsFolder, ""))
 	if err != nil {
 		return nil, err
@@ -56,13 +56,13 @@ func (a *Archive) byKey(ctx context.Context, tenant string) (map[string][]string
 }
 
 // KeysInUse lists the IDs of the keys that a tenant's objects are under.
-func (a *Archive) KeysInUse(ctx context.Context, tenant string) ([]string, error) {
+func (a *Store) KeysInUse(ctx context.Context, tenant string) ([]string, error) {
 	objects, err := a.byKey(ctx, tenant)
 	return slices.Collect(maps.Keys(objects)), err
 }
 
 // Tenants lists those that have anything in the store.
-func (a *Archive) Tenants(ctx context.Context) (tenants []string, err error) {
+func (a *Store) Tenants(ctx context.Context) (tenants []string, err error) {
 	objects, err := a.store.List(ctx, tenantsPrefix)
 	for _, object := range objects {
 		tenants = append(tenants, strings.Split(object.Key, "/")[1])
@@ -76,7 +76,7 @@ func (a *Archive) Tenants(ctx context.Context) (tenants []string, err error) {
 //
 // Up to two snapshots at a time pass through scratch, a folder that Encrypt makes and
 // removes. It fails if room does, before any of them.
-func (a *Archive) Encrypt(ctx context.Context, tenant, scratch string, room func() error) (found int, err error) {
+func (a *Store) Encrypt(ctx context.Context, tenant, scratch string, room func() error) (found int, err error) {
 	if _, err := a.keys.Find(ctx, tenant, keyring.ClearID); !a.keys.Has(tenant) || errors.Is(err, keyring.ErrKey) {
 		return 0, nil
 	}
@@ -85,7 +85,7 @@ func (a *Archive) Encrypt(ctx context.Context, tenant, scratch string, room func
 		return 0, err
 	}
 	defer os.RemoveAll(scratch)
-	e := encrypter{Archive: a, tenant: tenant, scratch: scratch, done: map[string]string{}}
+	e := encrypter{Store: a, tenant: tenant, scratch: scratch, done: map[string]string{}}
 	var records []*record
 	var failure error
 	note := func(object string, err error) {
@@ -133,7 +133,7 @@ func (r *record) sources() (attempts []string) {
 
 // An encrypter makes one pass over one tenant.
 type encrypter struct {
-	*Archive
+	*Store
 	tenant, scratch string
 	done            map[string]string // the ids of snapshots, by their attempts in the clear
 	last            Base

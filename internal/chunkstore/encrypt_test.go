@@ -34,7 +34,7 @@ func newClearStore(t *testing.T) clearStore {
 	return c
 }
 
-func encrypt(t *testing.T, a *Archive) (int, error) {
+func encrypt(t *testing.T, a *Store) (int, error) {
 	scratch := filepath.Join(t.TempDir(), "scratch")
 	found, err := a.Encrypt(t.Context(), tenant, scratch, func() error { return nil })
 	if _, err := os.Stat(scratch); err == nil {

@@ -78,7 +78,7 @@ func (e envelope) open(key *keyring.Key) ([]byte, error) {
 
 // swap is a conditional write that recognises its own content, which is what it
 // meets when a reply was lost and the request repeated.
-func (a *Archive) swap(ctx context.Context, object string, data []byte, from store.Version) (store.Version, error) {
+func (a *Store) swap(ctx context.Context, object string, data []byte, from store.Version) (store.Version, error) {
 	version, err := a.store.PutIf(ctx, object, data, from)
 	if !errors.Is(err, store.ErrConflict) {
 		return version, err

@@ -49,14 +49,14 @@ func ageKeys(t testing.TB) *keyring.Keyring {
 }
 
 // small returns an archive in which a few chunks already make several packs.
-func small(s store.Store, keys *keyring.Keyring) *Archive {
+func small(s store.Store, keys *keyring.Keyring) *Store {
 	a := New(s, keys)
 	a.packBytes = 3 * chunkSize
 	return a
 }
 
 // impatient returns a keyless archive that takes every upload for abandoned.
-func impatient(s store.Store) *Archive {
+func impatient(s store.Store) *Store {
 	a := New(s, nil)
 	a.AbandonAfter = -time.Hour
 	return a
@@ -91,7 +91,7 @@ func (c content) write(t testing.TB) string {
 	return dir
 }
 
-func (c content) upload(t testing.TB, a *Archive, id string, bases ...Base) Stats {
+func (c content) upload(t testing.TB, a *Store, id string, bases ...Base) Stats {
 	t.Helper()
 	stats, err := a.Upload(t.Context(), tenant, id, c.write(t), bases...)
 	expect(t, err, nil)
@@ -100,7 +100,7 @@ func (c content) upload(t testing.TB, a *Archive, id string, bases ...Base) Stat
 
 // check downloads a snapshot, and fails the test if that succeeds with other
 // content or fails and leaves files.
-func (c content) check(t testing.TB, a *Archive, id string, bases ...Base) error {
+func (c content) check(t testing.TB, a *Store, id string, bases ...Base) error {
 	t.Helper()
 	dir, got := t.TempDir(), content{}
 	err := a.Download(t.Context(), tenant, id, dir, bases...)

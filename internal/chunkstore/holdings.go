@@ -35,7 +35,7 @@ func (h Holding) key() string {
 }
 
 // AddHolding enters a sandbox in both indexes.
-func (a *Archive) AddHolding(ctx context.Context, h Holding) error {
+func (a *Store) AddHolding(ctx context.Context, h Holding) error {
 	if err := checkNames(h.Node, h.Tenant, h.Sandbox); err != nil {
 		return err
 	}
@@ -52,7 +52,7 @@ type tenancy struct {
 
 // RemoveHolding takes a sandbox out of its node's index, and if it is gone for good out
 // of the other too.
-func (a *Archive) RemoveHolding(ctx context.Context, h Holding, gone bool) error {
+func (a *Store) RemoveHolding(ctx context.Context, h Holding, gone bool) error {
 	if err := checkNames(h.Node, h.Tenant, h.Sandbox); err != nil {
 		return err
 	}
@@ -65,7 +65,7 @@ func (a *Archive) RemoveHolding(ctx context.Context, h Holding, gone bool) error
 }
 
 // TenantOf returns the tenant under which to look for a sandbox, or store.ErrNotFound.
-func (a *Archive) TenantOf(ctx context.Context, sandbox string) (string, error) {
+func (a *Store) TenantOf(ctx context.Context, sandbox string) (string, error) {
 	if err := checkNames(sandbox); err != nil {
 		return "", err
 	}
@@ -79,14 +79,14 @@ func (a *Archive) TenantOf(ctx context.Context, sandbox string) (string, error) 
 }
 
 // Holdings lists what a node may own of one tenant's, or with no tenant of all.
-func (a *Archive) Holdings(ctx context.Context, node, tenant string) ([]Holding, error) {
+func (a *Store) Holdings(ctx context.Context, node, tenant string) ([]Holding, error) {
 	if tenant == "" {
 		return a.listHoldings(ctx, holdingsPrefix+node+"/")
 	}
 	return a.listHoldings(ctx, holdingsPrefix+node+"/"+tenant+"/")
 }
 
-func (a *Archive) listHoldings(ctx context.Context, prefix string) (holdings []Holding, err error) {
+func (a *Store) listHoldings(ctx context.Context, prefix string) (holdings []Holding, err error) {
 	objects, err := a.store.List(ctx, prefix)
 	for _, object := range objects {
 		key, recovers := strings.CutSuffix(object.Key, recoverSuffix)
@@ -101,7 +101,7 @@ func (a *Archive) listHoldings(ctx context.Context, prefix string) (holdings []H
 }
 
 // purgeHoldings takes a tenant's sandboxes out of the indexes.
-func (a *Archive) purgeHoldings(ctx context.Context, tenant string) error {
+func (a *Store) purgeHoldings(ctx context.Context, tenant string) error {
 	holdings, err := a.listHoldings(ctx, holdingsPrefix)
 	for _, h := range holdings {
 		if h.Tenant == tenant {

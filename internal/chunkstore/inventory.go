@@ -12,7 +12,7 @@ type Inventory struct {
 }
 
 // Inventory goes by listings alone, and so needs no key.
-func (a *Archive) Inventory(ctx context.Context, tenant string) (Inventory, error) {
+func (a *Store) Inventory(ctx context.Context, tenant string) (Inventory, error) {
 	found := Inventory{map[string]bool{}, map[string]bool{}}
 	records, err := a.store.List(ctx, objectKey(tenant, recordsFolder, ""))
 	if err != nil {

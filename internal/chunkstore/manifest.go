@@ -90,7 +90,7 @@ func encodeManifest(object string, key *keyring.Key, files []file) ([]byte, erro
 }
 
 // readManifest fills in s.files.
-func (a *Archive) readManifest(ctx context.Context, s *snapshot) error {
+func (a *Store) readManifest(ctx context.Context, s *snapshot) error {
 	object := objectKey(s.tenant, dataFolder, manifestName(attemptOf(s.object)))
 	data, _, err := a.store.Get(ctx, object)
 	if err != nil {
@@ -126,7 +126,7 @@ func needed(object string, err error) error {
 }
 
 // open finds a snapshot and reads its manifest.
-func (a *Archive) open(ctx context.Context, tenant, id string) (*snapshot, error) {
+func (a *Store) open(ctx context.Context, tenant, id string) (*snapshot, error) {
 	s, err := a.find(ctx, tenant, id)
 	if err != nil {
 		return nil, err
@@ -135,7 +135,7 @@ func (a *Archive) open(ctx context.Context, tenant, id string) (*snapshot, error
 }
 
 // unlessDeleted returns err, unless the damage is that s was collected meanwhile.
-func (a *Archive) unlessDeleted(ctx context.Context, s *snapshot, err error) error {
+func (a *Store) unlessDeleted(ctx context.Context, s *snapshot, err error) error {
 	if !errors.Is(err, ErrDamaged) {
 		return err
 	}

@@ -45,7 +45,7 @@ func (o *Ownership) fingerprint() [sha256.Size]byte {
 }
 
 // Owner reads a sandbox's ownership, or returns store.ErrNotFound.
-func (a *Archive) Owner(ctx context.Context, tenant, sandbox string) (*Ownership, error) {
+func (a *Store) Owner(ctx context.Context, tenant, sandbox string) (*Ownership, error) {
 	if err := checkNames(tenant, sandbox); err != nil {
 		return nil, err
 	}
@@ -78,7 +78,7 @@ func (a *Archive) Owner(ctx context.Context, tenant, sandbox string) (*Ownership
 // the same o or an equal one, then succeeds: the same step from the same version
 // by the same node is the same write. With the same o, its fields may also have
 // been changed in between.
-func (a *Archive) SetOwner(ctx context.Context, sandbox string, o *Ownership) error {
+func (a *Store) SetOwner(ctx context.Context, sandbox string, o *Ownership) error {
 	if err := checkNames(o.Tenant, sandbox); err != nil {
 		return err
 	}
@@ -127,7 +127,7 @@ func (o *Ownership) unsure(err error) error {
 }
 
 // DeleteOwner removes a sandbox's ownership, whoever holds it. It needs no key.
-func (a *Archive) DeleteOwner(ctx context.Context, tenant, sandbox string) error {
+func (a *Store) DeleteOwner(ctx context.Context, tenant, sandbox string) error {
 	if err := checkNames(tenant, sandbox); err != nil {
 		return err
 	}

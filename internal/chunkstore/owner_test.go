@@ -7,7 +7,7 @@ import (
 	"github.com/kilnvm/kiln/internal/store"
 )
 
-func ownership(t *testing.T, a *Archive) {
+func ownership(t *testing.T, a *Store) {
 	ctx := t.Context()
 	_, err := a.Owner(ctx, tenant, "box")
 	expect(t, err, store.ErrNotFound)

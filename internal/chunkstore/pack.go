@@ -121,7 +121,7 @@ type pack struct {
 	offsets []int64
 }
 
-func (a *Archive) openPack(ctx context.Context, tenant, name string, key *keyring.Key) (*pack, error) {
+func (a *Store) openPack(ctx context.Context, tenant, name string, key *keyring.Key) (*pack, error) {
 	p := &pack{object: objectKey(tenant, dataFolder, name), key: key}
 	if !store.ValidName(name) {
 		return nil, damaged(strconv.Quote(p.object), errors.New("that is not a pack's name"))

@@ -9,11 +9,11 @@ import (
 // Purge removes every object under a tenant's prefix, whoever wrote it, and the old
 // versions that a bucket keeps of them. It needs no key. The caller must first
 // have stopped the tenant's uploads.
-func (a *Archive) Purge(ctx context.Context, tenant string) error {
+func (a *Store) Purge(ctx context.Context, tenant string) error {
 	if err := checkNames(tenant); err != nil {
 		return err
 	}
-	c := &collector{Archive: a, tenant: tenant}
+	c := &collector{Store: a, tenant: tenant}
 	// Whatever leads to data goes before the data, so that nobody finds half a snapshot.
 	for _, prefix := range []string{objectKey(tenant, ownersFolder, ""), objectKey(tenant, recordsFolder, ""), tenantsPrefix + tenant + "/"} {
 		objects, err := a.store.List(ctx, prefix)

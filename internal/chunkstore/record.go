@@ -46,7 +46,7 @@ func tombstone(object string) []byte {
 }
 
 // listRecords returns the objects of all attempts at one snapshot.
-func (a *Archive) listRecords(ctx context.Context, tenant, id string) ([]string, error) {
+func (a *Store) listRecords(ctx context.Context, tenant, id string) ([]string, error) {
 	if err := checkNames(tenant, id); err != nil {
 		return nil, err
 	}
@@ -63,7 +63,7 @@ func (a *Archive) listRecords(ctx context.Context, tenant, id string) ([]string,
 }
 
 // readRecord returns a record that has been removed as a deleted one.
-func (a *Archive) readRecord(ctx context.Context, object string) (*record, error) {
+func (a *Store) readRecord(ctx context.Context, object string) (*record, error) {
 	data, version, err := a.store.Get(ctx, object)
 	if errors.Is(err, store.ErrNotFound) {
 		return &record{State: deleted}, nil
@@ -90,7 +90,7 @@ type snapshot struct {
 	files  []file // nil until readManifest
 }
 
-func (a *Archive) authenticate(ctx context.Context, tenant string, r *record) (*snapshot, error) {
+func (a *Store) authenticate(ctx context.Context, tenant string, r *record) (*snapshot, error) {
 	key, err := a.keys.Find(ctx, tenant, r.Key)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", r.envelope.object, err)
@@ -103,7 +103,7 @@ func (a *Archive) authenticate(ctx context.Context, tenant string, r *record) (*
 
 // find returns a stored attempt at a snapshot. Uploads that raced may have left
 // several, and any will do.
-func (a *Archive) find(ctx context.Context, tenant, id string) (*snapshot, error) {
+func (a *Store) find(ctx context.Context, tenant, id string) (*snapshot, error) {
 	objects, err := a.listRecords(ctx, tenant, id)
 	if err != nil {
 		return nil, err

@@ -22,13 +22,13 @@ type Sweeper struct {
 	// uploads have left. NewSweeper sets it to an hour.
 	Every time.Duration
 
-	archive *Archive
+	archive *Store
 	looked  time.Time     // at sweepObject
 	seen    store.Version // then
 }
 
 // NewSweeper returns the sweeper of a's deletions.
-func NewSweeper(a *Archive) *Sweeper {
+func NewSweeper(a *Store) *Sweeper {
 	return &Sweeper{Every: time.Hour, archive: a, looked: time.Now()}
 }
 

@@ -38,7 +38,7 @@ type Stats struct {
 // If id is already stored, Upload does nothing. After a failure it may be called
 // again, and starts afresh. If Delete or Collect ends it, it returns
 // store.ErrConflict.
-func (a *Archive) Upload(ctx context.Context, tenant, id, dir string, bases ...Base) (Stats, error) {
+func (a *Store) Upload(ctx context.Context, tenant, id, dir string, bases ...Base) (Stats, error) {
 	earlier, err := a.listRecords(ctx, tenant, id)
 	if err != nil {
 		return Stats{}, err
@@ -73,7 +73,7 @@ func (a *Archive) Upload(ctx context.Context, tenant, id, dir string, bases ...B
 
 // review looks at earlier attempts. Either one of them succeeded, or it returns
 // those that a success will make obsolete.
-func (a *Archive) review(ctx context.Context, tenant string, key *keyring.Key, objects []string) (done bool, obsolete map[string]store.Version, err error) {
+func (a *Store) review(ctx context.Context, tenant string, key *keyring.Key, objects []string) (done bool, obsolete map[string]store.Version, err error) {
 	obsolete = map[string]store.Version{}
 	for _, object := range objects {
 		r, err := a.readRecord(ctx, object)
@@ -106,7 +106,7 @@ func (a *Archive) review(ctx context.Context, tenant string, key *keyring.Key, o
 
 // An upload is one attempt at storing a snapshot.
 type upload struct {
-	*Archive
+	*Store
 	tenant  string
 	key     *keyring.Key
 	attempt string
@@ -135,8 +135,8 @@ type upload struct {
 	reused   int64
 }
 
-func (a *Archive) newUpload(tenant, id string, key *keyring.Key) *upload {
-	u := &upload{Archive: a, tenant: tenant, key: key, attempt: randomName(), catalog: newCatalog(), stillWanted: func() error { return nil }}
+func (a *Store) newUpload(tenant, id string, key *keyring.Key) *upload {
+	u := &upload{Store: a, tenant: tenant, key: key, attempt: randomName(), catalog: newCatalog(), stillWanted: func() error { return nil }}
 	u.object = objectKey(tenant, recordsFolder, id+"."+u.attempt)
 	return u
 }

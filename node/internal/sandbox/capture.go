@@ -23,7 +23,7 @@ type capture struct {
 	captured crashpoint.Point
 }
 
-// capture takes a snapshot into the library. u removes it again, and thaws the guest.
+// capture takes a snapshot into the cache. u removes it again, and thaws the guest.
 func (m *Manager) capture(ctx context.Context, u *undo.Stack, sb *sandbox, c capture) (*snapshot.Snapshot, state.Snapshot, error) {
 	if m.Gate.DiskIsLow() {
 		m.evict()
@@ -31,7 +31,7 @@ func (m *Manager) capture(ctx context.Context, u *undo.Stack, sb *sandbox, c cap
 	if err := m.Gate.AdmitWrite(); err != nil {
 		return nil, state.Snapshot{}, err
 	}
-	id, err := m.Library.Add()
+	id, err := m.Snapshots.Add()
 	if err != nil {
 		return nil, state.Snapshot{}, err
 	}
@@ -42,7 +42,7 @@ func (m *Manager) capture(ctx context.Context, u *undo.Stack, sb *sandbox, c cap
 	if halted {
 		m.thaw(sb, vm)
 	}
-	seal, err := vm.Capture(ctx, m.Library.Dir(id), microvm.CaptureOptions{DiskOnly: c.diskOnly})
+	seal, err := vm.Capture(ctx, m.Snapshots.Dir(id), microvm.CaptureOptions{DiskOnly: c.diskOnly})
 	if err == nil {
 		crashpoint.Reach(c.captured)
 	}
@@ -51,7 +51,7 @@ func (m *Manager) capture(ctx context.Context, u *undo.Stack, sb *sandbox, c cap
 	} else {
 		m.thaw(sb, vm)
 	}
-	u.Push(func() { m.Library.Remove(id) })
+	u.Push(func() { m.Snapshots.Remove(id) })
 	var s *snapshot.Snapshot
 	if err == nil {
 		s, err = seal()
@@ -60,7 +60,7 @@ func (m *Manager) capture(ctx context.Context, u *undo.Stack, sb *sandbox, c cap
 		// A VMM reports a full disk only in words.
 		return nil, state.Snapshot{}, errors.Join(fmt.Errorf("capture the sandbox: %w", err), m.Gate.AdmitWrite())
 	}
-	bytes := m.Library.Size(id, vmm.BaseFile, vmm.KernelFile, vmm.InitramfsFile)
+	bytes := m.Snapshots.Size(id, vmm.BaseFile, vmm.KernelFile, vmm.InitramfsFile)
 	return s, state.Snapshot{ID: id, Taken: m.now(), DiskOnly: c.diskOnly, Platform: api.Platform(s.Platform), Bytes: bytes}, nil
 }
 

@@ -66,11 +66,11 @@ func (m *Manager) copyPause(ctx context.Context, u *undo.Stack, sb *sandbox) (st
 		return state.Snapshot{}, err
 	}
 	defer release()
-	id, err := m.Library.Copy(s)
+	id, err := m.Snapshots.Copy(s)
 	if err != nil {
 		return state.Snapshot{}, err
 	}
-	u.Push(func() { m.Library.Remove(id) })
+	u.Push(func() { m.Snapshots.Remove(id) })
 	return state.Snapshot{ID: id, Taken: m.now(), DiskOnly: record.Pause.DiskOnly, Platform: record.Pause.Platform, Bytes: record.Pause.Bytes}, nil
 }
 
@@ -107,9 +107,9 @@ func (m *Manager) holdCheckpoint(ctx context.Context, tenant string, ref api.Che
 	if err != nil {
 		return nil, c, nil, err
 	}
-	release = m.Library.Hold(c.ID)
+	release = m.Snapshots.Hold(c.ID)
 	if record.Node != m.DB.NodeID {
-		m.Library.Remove(c.ID) // no record here names it, so the download goes after use
+		m.Snapshots.Remove(c.ID) // no record here names it, so the download goes after use
 		return record, c, release, nil
 	}
 	// It may have been deleted just before the hold.

@@ -231,7 +231,7 @@ func (m *Manager) pauseIdle(ctx context.Context, sb *sandbox) error {
 const collectSoon = 5 * time.Second
 
 func (m *Manager) keepStore() {
-	sweeper := chunkstore.NewSweeper(m.Archive)
+	sweeper := chunkstore.NewSweeper(m.Chunks)
 	for wait := collectSoon; ; {
 		select {
 		case <-time.After(wait):
@@ -271,7 +271,7 @@ func (m *Manager) evict() {
 			if !snapshot.Stored {
 				continue
 			}
-			if used, local := m.Library.LastUsed(snapshot.ID); local {
+			if used, local := m.Snapshots.LastUsed(snapshot.ID); local {
 				copies = append(copies, cached{snapshot.ID, used})
 			}
 		}
@@ -282,6 +282,6 @@ func (m *Manager) evict() {
 			return
 		}
 		m.Log.Info("evicting the local copy of a stored snapshot", "snapshot", c.id)
-		m.Library.Remove(c.id)
+		m.Snapshots.Remove(c.id)
 	}
 }

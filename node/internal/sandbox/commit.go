@@ -63,11 +63,11 @@ func (m *Manager) commit(sb *sandbox, c change) error {
 			m.vacate(old)
 		}
 	}
-	if old.Machine != next.Machine {
-		m.Machines.Remove(old.Machine)
+	if old.Disks != next.Disks {
+		m.Disks.Remove(old.Disks)
 	}
 	for _, id := range dropped {
-		m.Library.Remove(id)
+		m.Snapshots.Remove(id)
 	}
 	if next.Gone() {
 		m.remove(sb)

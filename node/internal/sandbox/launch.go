@@ -42,7 +42,7 @@ func sourceOf(s *snapshot.Snapshot, boot bool) (source, error) {
 
 // open holds one of a sandbox's snapshots, fetching it from the store if need be.
 func (m *Manager) open(ctx context.Context, record *state.Sandbox, s *state.Snapshot, memory bool) (*snapshot.Snapshot, func(), error) {
-	return m.Library.Open(ctx, snapshots.Want{Tenant: record.Tenant, ID: s.ID, Memory: memory, Uploaded: s.Uploaded, Like: record.BakeID})
+	return m.Snapshots.Open(ctx, snapshots.Want{Tenant: record.Tenant, ID: s.ID, Memory: memory, Uploaded: s.Uploaded, Like: record.BakeID})
 }
 
 // openSource is open for a VM to start from. It spares the download of a snapshot
@@ -110,25 +110,25 @@ func (m *Manager) takeFromPool(ctx context.Context, u *undo.Stack, record *state
 		return nil
 	}
 	u.Push(func() { m.Pools.Discard(guest) })
-	record.Machine, record.StartedFrom = guest.Machine, api.StartedFromPool
+	record.Disks, record.StartedFrom = guest.Disks, api.StartedFromPool
 	return guest.VM
 }
 
 func (m *Manager) startVM(ctx context.Context, u *undo.Stack, record *state.Sandbox, from source) (*microvm.VM, error) {
-	name, flushed, err := m.Machines.Add(from.disks)
+	name, flushed, err := m.Disks.Add(from.disks)
 	if err != nil {
 		return nil, err
 	}
-	u.Push(func() { m.Machines.Remove(name) })
+	u.Push(func() { m.Disks.Remove(name) })
 	crashpoint.Reach(crashpoint.CreateDisks)
 	phase.End(ctx, "disks")
 
-	record.Machine, record.StartedFrom = name, api.StartedFromSnapshot
+	record.Disks, record.StartedFrom = name, api.StartedFromSnapshot
 	if from.memory == nil {
 		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, microvm.NewBootID()
 	}
 	vm, err := m.Host.Start(ctx, microvm.Spec{
-		Shape: shapeOf(record), Dir: m.Machines.Dir(name), Snapshot: from.memory, Identity: record.Identity, Timeout: m.StartTimeout,
+		Shape: shapeOf(record), Dir: m.Disks.Dir(name), Snapshot: from.memory, Identity: record.Identity, Timeout: m.StartTimeout,
 		Prepare: func(slot *vmm.Slot) error { return m.connect(record, slot) },
 	})
 	flushErr := flushed()

@@ -82,7 +82,7 @@ func (m *Manager) pause(ctx context.Context, sb *sandbox, diskOnly bool, reason 
 	crashpoint.Reach(crashpoint.PauseSealed)
 	next := sb.get().Clone()
 	snapshot.WithHost = reason == drained
-	next.Machine, next.Pause = "", &snapshot
+	next.Disks, next.Pause = "", &snapshot
 	m.enter(next, api.StatePaused)
 	if err := m.commit(sb, change{record: next, events: event(api.EventPaused, reason), committed: crashpoint.PauseCommitted}); err != nil {
 		return err
@@ -98,10 +98,10 @@ func (m *Manager) resume(ctx context.Context, sb *sandbox, boot bool, reason str
 	case api.StateRunning:
 		return m.followFence(ctx, sb)
 	case api.StateFailed:
-		if !boot || record.Machine == "" {
+		if !boot || record.Disks == "" {
 			return notRunning(record)
 		}
-		from.disks = m.Machines.Dir(record.Machine)
+		from.disks = m.Disks.Dir(record.Disks)
 	default:
 		opened, release, err := m.openSource(ctx, record, record.Pause, boot || record.Pause.DiskOnly)
 		if err != nil {
@@ -242,9 +242,9 @@ func (m *Manager) delete(sb *sandbox, reason string) error {
 		if vm != nil {
 			m.stop(vm)
 		}
-		m.Machines.Remove(record.Machine)
+		m.Disks.Remove(record.Disks)
 		for _, snapshot := range record.Snapshots() {
-			m.Library.Remove(snapshot.ID)
+			m.Snapshots.Remove(snapshot.ID)
 		}
 		err = m.commit(sb, deletion())
 	}

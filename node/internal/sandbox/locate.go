@@ -100,7 +100,7 @@ func (m *Manager) fromAfar(record *state.Sandbox, owner *chunkstore.Ownership) *
 // ListAbsent returns a page of a tenant's sandboxes on a node that cannot be asked, as
 // the store has them. Each page costs a read of them all.
 func (m *Manager) ListAbsent(ctx context.Context, tenant, node string, options api.ListOptions) (*api.SandboxList, error) {
-	holdings, err := m.Archive.Holdings(ctx, node, tenant)
+	holdings, err := m.Chunks.Holdings(ctx, node, tenant)
 	if err != nil {
 		return nil, err
 	}
@@ -135,7 +135,7 @@ func (m *Manager) TenantOf(ctx context.Context, id string) (string, error) {
 	if !m.fleet.strangers.Allow() {
 		return "", api.Errorf(api.CodeRateLimited, "this node is asked for too many sandboxes that it has not heard of; try again")
 	}
-	tenant, err := m.Archive.TenantOf(ctx, id)
+	tenant, err := m.Chunks.TenantOf(ctx, id)
 	if errors.Is(err, store.ErrNotFound) {
 		return "", notFound(id)
 	}

@@ -29,22 +29,22 @@ import (
 
 // Config is what a manager works with.
 type Config struct {
-	DB      *state.DB
-	Host    *microvm.Host
-	Library *snapshots.Library
-	Catalog *templates.Catalog
-	Archive *chunkstore.Archive
-	Gate    *admission.Gate
-	Tenants *tenancy.Registry
-	Egress  *egress.Service
-	Secrets *secret.Service
-	Log     *slog.Logger
+	DB        *state.DB
+	Host      *microvm.Host
+	Snapshots *snapshots.Cache
+	Catalog   *templates.Catalog
+	Chunks    *chunkstore.Store
+	Gate      *admission.Gate
+	Tenants   *tenancy.Registry
+	Egress    *egress.Service
+	Secrets   *secret.Service
+	Log       *slog.Logger
 
 	// Lease is the node's, which the caller keeps running. It is nil outside a fleet.
 	Lease *lease.Lease
-	// Machines has the disks of each running or failed sandbox.
-	Machines *disks.Store
-	Pools    *pool.Set
+	// Disks has the disks of each running or failed sandbox.
+	Disks *disks.Set
+	Pools *pool.Set
 	// PrivateStore means that the store shares the data folder's fate. Nothing is then
 	// uploaded, evicted or called stored, though what the store holds can be fetched.
 	PrivateStore bool

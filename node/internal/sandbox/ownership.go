@@ -46,7 +46,7 @@ func (m *Manager) read(ctx context.Context, tenant, id string) (*published, *chu
 	if !ids.Valid(id) {
 		return nil, nil, notFound(id)
 	}
-	owner, err := m.Archive.Owner(ctx, tenant, id)
+	owner, err := m.Chunks.Owner(ctx, tenant, id)
 	if errors.Is(err, store.ErrNotFound) || err == nil && owner.State == ownedDeleted {
 		return nil, nil, notFound(id)
 	}
@@ -71,7 +71,7 @@ var errMoved = errors.New("another node has taken the sandbox")
 // own, or starts one.
 func (m *Manager) owner(ctx context.Context, record *state.Sandbox) (*chunkstore.Ownership, error) {
 	epoch := record.Store.Moves + 1
-	owner, err := m.Archive.Owner(ctx, record.Tenant, record.ID)
+	owner, err := m.Chunks.Owner(ctx, record.Tenant, record.ID)
 	if errors.Is(err, store.ErrNotFound) {
 		return &chunkstore.Ownership{Tenant: record.Tenant, Node: m.DB.NodeID, Epoch: epoch}, nil
 	}
@@ -85,7 +85,7 @@ func (m *Manager) owner(ctx context.Context, record *state.Sandbox) (*chunkstore
 // holds sb.owning.
 func (m *Manager) writeOwner(ctx context.Context, record *state.Sandbox, as string) error {
 	shown := record.Clone()
-	shown.Machine = ""
+	shown.Disks = ""
 	starting := as != ownedPaused && shown.State == api.StatePaused
 	if starting {
 		if m.inFleet() {
@@ -120,14 +120,14 @@ func (m *Manager) writeOwner(ctx context.Context, record *state.Sandbox, as stri
 func (m *Manager) setOwner(ctx context.Context, record *state.Sandbox, owner *chunkstore.Ownership) error {
 	if m.inFleet() {
 		if owner.Term == 0 && owner.State != ownedDeleted {
-			if err := m.Archive.AddHolding(ctx, holding(record, owner)); err != nil {
+			if err := m.Chunks.AddHolding(ctx, holding(record, owner)); err != nil {
 				return err
 			}
 		}
 		term, _ := m.Lease.Held()
 		owner.Term = cmp.Or(term, owner.Term)
 	}
-	return m.Archive.SetOwner(ctx, record.ID, owner)
+	return m.Chunks.SetOwner(ctx, record.ID, owner)
 }
 
 // confirm makes sure that a sandbox on offer has not been taken. If it has, this

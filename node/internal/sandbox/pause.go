@@ -60,7 +60,7 @@ func notRunning(record *state.Sandbox) error {
 		if record.LostOn != "" {
 			return comingBack(record.LostOn)
 		}
-		if record.Machine == "" {
+		if record.Disks == "" {
 			return api.Errorf(api.CodeSandboxFailed, "the sandbox has failed: %s; roll it back to a checkpoint, or delete it", record.Failure.Reason)
 		}
 		return api.Errorf(api.CodeSandboxFailed, "the sandbox has failed: %s; boot it from its disk (`kiln resume --boot %s`), roll it back to a checkpoint, or delete it",

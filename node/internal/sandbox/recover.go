@@ -70,7 +70,7 @@ func (m *Manager) adopt(ctx context.Context, records []*state.Sandbox) (map[stri
 	running := map[string]*state.Sandbox{}
 	for _, record := range records {
 		if record.State == api.StateRunning {
-			running[record.Machine] = record
+			running[record.Disks] = record
 		}
 	}
 	slots, err := m.Host.Slots.Leftovers()
@@ -129,7 +129,7 @@ func (m *Manager) sweep(records []*state.Sandbox) error {
 		snapshots[b.ID], formats[b.Platform.Format] = true, true
 	}
 	for _, record := range records {
-		machines[record.Machine] = true
+		machines[record.Disks] = true
 		if record.State == api.StateRunning {
 			formats[record.Platform.Format] = true
 		}
@@ -137,7 +137,7 @@ func (m *Manager) sweep(records []*state.Sandbox) error {
 			snapshots[s.ID], formats[s.Platform.Format] = true, true
 		}
 	}
-	return errors.Join(m.Machines.Sweep(machines), m.Library.Sweep(snapshots), m.Host.Prune(formats))
+	return errors.Join(m.Disks.Sweep(machines), m.Snapshots.Sweep(snapshots), m.Host.Prune(formats))
 }
 
 // watch fails the sandbox if its VM dies.

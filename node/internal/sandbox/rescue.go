@@ -110,7 +110,7 @@ func (m *Manager) attend(node string, a *absence, alive map[string]bool) error {
 	if err != nil || ended == 0 {
 		return err
 	}
-	holdings, err := m.Archive.Holdings(m.life, node, "")
+	holdings, err := m.Chunks.Holdings(m.life, node, "")
 	if err != nil {
 		return err
 	}

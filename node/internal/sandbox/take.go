@@ -86,7 +86,7 @@ func (m *Manager) release(h chunkstore.Holding) {
 		ctx, cancel := context.WithTimeout(m.life, time.Minute)
 		defer cancel()
 		// One that is left is passed over by whoever finds it.
-		_ = m.Archive.RemoveHolding(ctx, h, false)
+		_ = m.Chunks.RemoveHolding(ctx, h, false)
 		if peers := m.fleet.peers.Load(); peers != nil && h.Node != m.DB.NodeID && !m.isAbsent(h.Node) {
 			peers.Taken(ctx, h.Node, h.Tenant, h.Sandbox)
 		}
@@ -159,7 +159,7 @@ func (m *Manager) approach(ctx context.Context, u *undo.Stack, tenant, id string
 		}
 		u.Push(func() {
 			if sb, err := m.local(tenant, id); err != nil || sb.get().Snapshot(pause) == nil {
-				m.Library.Remove(pause)
+				m.Snapshots.Remove(pause)
 			}
 			release()
 		})

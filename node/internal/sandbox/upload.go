@@ -151,7 +151,7 @@ func (m *Manager) uploadNext(ctx context.Context, sb *sandbox) error {
 	err := m.Catalog.Store(uploading, record.Tenant, record.BakeID)
 	if err == nil {
 		status := record.Store
-		err = m.Library.Upload(uploading, record.Tenant, snapshot.ID, status.Base, newestUploaded(record), status.ParentBase, record.BakeID)
+		err = m.Snapshots.Upload(uploading, record.Tenant, snapshot.ID, status.Base, newestUploaded(record), status.ParentBase, record.BakeID)
 	}
 	if sb.get().Snapshot(snapshot.ID) == nil {
 		return nil // it was dropped meanwhile, and is on the list to delete
@@ -214,20 +214,20 @@ func (m *Manager) publish(ctx context.Context, sb *sandbox) error {
 
 func (m *Manager) deleteDropped(ctx context.Context, record *state.Sandbox) error {
 	for _, id := range record.Store.Dropped {
-		if err := m.Archive.Delete(ctx, record.Tenant, id); err != nil {
+		if err := m.Chunks.Delete(ctx, record.Tenant, id); err != nil {
 			return err
 		}
 	}
 	if record.State == state.Deleted && m.inFleet() {
 		h := holding(record, &chunkstore.Ownership{Node: m.DB.NodeID, Epoch: record.Store.Moves + 1})
-		if err := m.Archive.RemoveHolding(ctx, h, true); err != nil {
+		if err := m.Chunks.RemoveHolding(ctx, h, true); err != nil {
 			return err
 		}
 	}
 	// If other nodes have had the sandbox, a record stays to tell them that their
 	// copies are stale.
 	if record.State == state.Deleted && record.Store.Moves == 0 {
-		return m.Archive.DeleteOwner(ctx, record.Tenant, record.ID)
+		return m.Chunks.DeleteOwner(ctx, record.Tenant, record.ID)
 	}
 	return nil
 }

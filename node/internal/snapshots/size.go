@@ -8,7 +8,7 @@ import (
 
 // Size is the room that a snapshot's files take, not counting holes or the files
 // named in except. What they share with other snapshots is counted in full.
-func (l *Library) Size(id string, except ...string) (bytes int64) {
+func (l *Cache) Size(id string, except ...string) (bytes int64) {
 	entries, _ := os.ReadDir(l.Dir(id))
 	for _, entry := range entries {
 		if info, err := entry.Info(); err == nil && !slices.Contains(except, entry.Name()) {

@@ -35,8 +35,8 @@ type Sandbox struct {
 	// Request is the keyed create or fork that made the sandbox.
 	Request Request `json:"request,omitzero"`
 
-	// Machine names the folder with the disks of a running or failed sandbox.
-	Machine string `json:"machine,omitempty"`
+	// Disks names the folder with the disks of a running or failed sandbox.
+	Disks string `json:"machine,omitempty"`
 	// Pause is the snapshot of a paused one.
 	Pause       *Snapshot    `json:"pause,omitempty"`
 	Checkpoints []Checkpoint `json:"checkpoints,omitempty"`

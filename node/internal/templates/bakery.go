@@ -180,7 +180,7 @@ func (c *Catalog) bakeAgain(ctx context.Context, b *Build) error {
 			return err
 		}
 		if err = c.deliver(ctx, t, first.Bake().ID, func(t *state.Template) error { return c.addBake(buildID, t) }); err != nil {
-			c.Library.Remove(t.BuildID)
+			c.Snapshots.Remove(t.BuildID)
 		}
 		return err
 	})
@@ -220,7 +220,7 @@ func (c *Catalog) bakeOf(baked *state.Template, first bool) state.Bake {
 	}
 	return state.Bake{
 		ID: baked.BuildID, Tenant: baked.Tenant, Size: baked.Size, Kernel: baked.Kernel, Platform: baked.Platform,
-		Bytes: c.Library.Size(baked.BuildID, shared...), Agent: agent,
+		Bytes: c.Snapshots.Size(baked.BuildID, shared...), Agent: agent,
 	}
 }
 

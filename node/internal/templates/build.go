@@ -193,7 +193,7 @@ func (b *Build) run(ctx context.Context, log func(string)) (_ *api.Template, err
 		return nil, err
 	}
 	if ctx.Err() != nil { // whoever has cancelled must find the tags where they were
-		b.catalog.Library.Remove(b.template.BuildID)
+		b.catalog.Snapshots.Remove(b.template.BuildID)
 		return nil, context.Cause(ctx)
 	}
 	return &b.template.Template, b.catalog.deliver(ctx, b.template, "", b.catalog.publish)
@@ -269,7 +269,7 @@ func (b *Build) bake(ctx context.Context, log func(string)) error {
 	err := template.Bake(ctx, m, recipe(b.template), log)
 	if err = errors.Join(err, m.stop()); err != nil {
 		if m.snapshot != "" {
-			b.catalog.Library.Remove(m.snapshot)
+			b.catalog.Snapshots.Remove(m.snapshot)
 		}
 		return err
 	}

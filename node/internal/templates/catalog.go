@@ -31,15 +31,15 @@ import (
 
 // Config is what a catalog works with.
 type Config struct {
-	DB      *state.DB
-	Host    *microvm.Host
-	Library *snapshots.Library
-	Archive *chunkstore.Archive
-	Gate    *admission.Gate
-	Tenants *tenancy.Registry
-	Egress  *egress.Service
-	Secrets *secret.Service
-	Log     *slog.Logger
+	DB        *state.DB
+	Host      *microvm.Host
+	Snapshots *snapshots.Cache
+	Chunks    *chunkstore.Store
+	Gate      *admission.Gate
+	Tenants   *tenancy.Registry
+	Egress    *egress.Service
+	Secrets   *secret.Service
+	Log       *slog.Logger
 
 	// WorkDir gets a folder for each build under way.
 	WorkDir string
@@ -108,7 +108,7 @@ func (c *Catalog) Adopt(ctx context.Context, name string, sandbox *state.Sandbox
 	if !s.HasMemory() {
 		return nil, api.Errorf(api.CodeNoMemory, "a template needs a checkpoint with memory; resume the sandbox and take another")
 	}
-	id, err := c.Library.Copy(s)
+	id, err := c.Snapshots.Copy(s)
 	if err != nil {
 		return nil, err
 	}

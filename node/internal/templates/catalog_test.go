@@ -48,7 +48,7 @@ func newShelf(t testing.TB) *shelf {
 	s.check(err)
 	meter := admission.Meter{DataDir: dir}
 	s.open(Config{
-		DB: db, Library: snapshots, Steps: steps, Log: log, Host: &microvm.Host{Driver: idleDriver{}},
+		DB: db, Snapshots: snapshots, Steps: steps, Log: log, Host: &microvm.Host{Driver: idleDriver{}},
 		Gate: admission.New(admission.Policy{DiskReserve: 1}, meter.Measure), UnusedSize: 1 << 30, MaxSizes: 2,
 	})
 	_, err = s.Tenants.Create(api.CreateTenantRequest{Name: "acme"})
@@ -81,9 +81,9 @@ func (s *shelf) want(what string, got, want any) {
 
 // baked is what Build.bake leaves.
 func (s *shelf) baked(tenant string, size api.Size) *state.Template {
-	id, err := s.Library.Add()
+	id, err := s.Snapshots.Add()
 	s.check(err)
-	s.check(os.WriteFile(filepath.Join(s.Library.Dir(id), vmm.DiskFile), []byte(strings.Repeat("x", bakeBytes)), 0o600))
+	s.check(os.WriteFile(filepath.Join(s.Snapshots.Dir(id), vmm.DiskFile), []byte(strings.Repeat("x", bakeBytes)), 0o600))
 	return &state.Template{Tenant: tenant, Template: api.Template{BuildID: id, Size: size, CreatedAt: time.Now()}}
 }
 
@@ -114,7 +114,7 @@ func (s *shelf) resolve(tenant, ref string) string {
 }
 
 func (s *shelf) folders() (ids []string) {
-	entries, err := os.ReadDir(s.Library.Dir(""))
+	entries, err := os.ReadDir(s.Snapshots.Dir(""))
 	s.check(err)
 	for _, entry := range entries {
 		ids = append(ids, entry.Name())
@@ -123,7 +123,7 @@ func (s *shelf) folders() (ids []string) {
 }
 
 func (s *shelf) lastUsedAgo(id string, ago time.Duration) {
-	s.check(os.Chtimes(s.Library.Dir(id), time.Time{}, time.Now().Add(-ago)))
+	s.check(os.Chtimes(s.Snapshots.Dir(id), time.Time{}, time.Now().Add(-ago)))
 }
 
 func published(t *state.Template) { t.Published = true }

@@ -60,8 +60,8 @@ func TestAFleetCollectsByTheUseOfAllItsNodes(t *testing.T) {
 	user.tidy()
 	kvtest.Eventually(t, "a use is later than the builds, by the file system's clock", func() bool {
 		user.memory("acme", ids[0])
-		used, _ := user.Library.LastUsed(ids[0])
-		untagged, _ := builder.Library.LastUsed(ids[2])
+		used, _ := user.Snapshots.LastUsed(ids[0])
+		untagged, _ := builder.Snapshots.LastUsed(ids[2])
 		return used.After(untagged.Add(100 * time.Millisecond))
 	})
 	user.tidy()

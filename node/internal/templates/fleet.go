@@ -21,8 +21,8 @@ import (
 // store has every bake, and a node fetches those that it needs.
 type Fleet struct {
 	// Journal has each build under its id.
-	Journal *kv.Journal
-	Claims  worklock.Claims
+	Journal *kv.Map
+	Claims  worklock.Locks
 }
 
 // sync does nothing outside a fleet.
@@ -145,13 +145,13 @@ func (c *Catalog) deliver(ctx context.Context, baked *state.Template, like strin
 		err = c.DB.PutStoredBuild(state.StoredBuild{Tenant: baked.Tenant, ID: id})
 	}
 	if err == nil {
-		err = c.Library.Upload(ctx, baked.Tenant, id, like)
+		err = c.Snapshots.Upload(ctx, baked.Tenant, id, like)
 	}
 	if err == nil {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
-		c.Library.Remove(id)
+		c.Snapshots.Remove(id)
 		return fmt.Errorf("store the template for the fleet: %w", err)
 	}
 	return add(baked)
@@ -184,7 +184,7 @@ func (c *Catalog) lacks(bakeID string) bool {
 	if c.Fleet == nil {
 		return false
 	}
-	_, here := c.Library.LastUsed(bakeID)
+	_, here := c.Snapshots.LastUsed(bakeID)
 	return !here
 }
 
@@ -192,7 +192,7 @@ func (c *Catalog) fetchBake(ctx context.Context, ch choice) error {
 	if err := c.Gate.AdmitWrite(); err != nil {
 		return err
 	}
-	_, release, err := c.Library.Open(ctx, c.wantOf(ch, true))
+	_, release, err := c.Snapshots.Open(ctx, c.wantOf(ch, true))
 	if err == nil {
 		release()
 		c.Log.Info("template fetched", "template", ch.build.Name, "build", ch.build.BuildID, "bake", ch.bake.ID)
@@ -201,7 +201,7 @@ func (c *Catalog) fetchBake(ctx context.Context, ch choice) error {
 	}
 	switch lost := errors.Is(err, snapshot.ErrDamaged) || errors.Is(err, chunkstore.ErrDamaged); {
 	case !c.hasBake(ch.bake.Tenant, ch.bake.ID): // it was deleted meanwhile
-		c.Library.Remove(ch.bake.ID)
+		c.Snapshots.Remove(ch.bake.ID)
 		return nil
 	case lost && ch.bake != ch.build.Bake():
 		c.Log.Warn("dropping a damaged bake", "template", ch.build.Name, "error", err)
@@ -249,7 +249,7 @@ func (c *Catalog) evict() {
 			return
 		}
 		c.Log.Info("evicting the local copy of a template", "bake", b.ID)
-		c.Library.Remove(b.ID)
+		c.Snapshots.Remove(b.ID)
 	}
 }
 

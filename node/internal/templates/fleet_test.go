@@ -36,13 +36,13 @@ func (s *shelf) join(f *kvtest.Fleet, platform string) (remarks []string) {
 	s.check(err)
 	keys.JoinFleet(f.Key)
 	config := s.Config
-	config.Archive, config.Host = chunkstore.New(f, keys), &microvm.Host{Driver: driverOf{vmm: platform}}
-	config.Library, err = snapshots.New(s.Library.Dir(""), s.DB.NodeID, config.Archive, s.Log)
+	config.Chunks, config.Host = chunkstore.New(f, keys), &microvm.Host{Driver: driverOf{vmm: platform}}
+	config.Snapshots, err = snapshots.New(s.Snapshots.Dir(""), s.DB.NodeID, config.Chunks, s.Log)
 	s.check(err)
 	j, _ := f.Open(s.t, s.DB, time.Hour)
-	remarks, err = Contribute(s.t.Context(), s.DB, config.Library, j)
+	remarks, err = Contribute(s.t.Context(), s.DB, config.Snapshots, j)
 	s.check(errors.Join(err, j.Sync(s.t.Context())))
-	config.Fleet = &Fleet{Journal: j, Claims: worklock.Claims{Store: f, Lapse: time.Minute}}
+	config.Fleet = &Fleet{Journal: j, Claims: worklock.Locks{Store: f, Lapse: time.Minute}}
 	s.open(config)
 	s.t.Cleanup(s.Close)
 	return remarks
@@ -59,9 +59,9 @@ func (s *shelf) whole(tenant string) *state.Template {
 	t := s.baked(tenant, ownSize)
 	t.Platform = api.Platform(s.Host.Driver.Platform())
 	for _, name := range append([]string{vmm.MemoryFile, vmm.StateFile}, vmm.SharedFiles...) {
-		s.check(os.WriteFile(filepath.Join(s.Library.Dir(t.BuildID), name), []byte(t.BuildID), 0o600))
+		s.check(os.WriteFile(filepath.Join(s.Snapshots.Dir(t.BuildID), name), []byte(t.BuildID), 0o600))
 	}
-	_, err := snapshot.Seal(s.Library.Dir(t.BuildID), snapshot.Manifest{})
+	_, err := snapshot.Seal(s.Snapshots.Dir(t.BuildID), snapshot.Manifest{})
 	s.check(err)
 	return t
 }
@@ -94,7 +94,7 @@ func (s *shelf) memory(tenant, ref string) string {
 }
 
 func (s *shelf) stores(tenant, id string) bool {
-	has, err := s.Archive.Has(s.t.Context(), tenant, id)
+	has, err := s.Chunks.Has(s.t.Context(), tenant, id)
 	s.check(err)
 	return has
 }

@@ -122,7 +122,7 @@ func (c *Catalog) commit(ch change) error {
 	for _, t := range old {
 		for _, b := range t.Bakes {
 			if c.index.bakes[b.ID] == nil {
-				c.Library.Remove(b.ID)
+				c.Snapshots.Remove(b.ID)
 			}
 		}
 	}

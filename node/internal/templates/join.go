@@ -13,7 +13,7 @@ import (
 // Contribute stores the builds that were made on this node alone, and adds them to a
 // fleet's journal. It must come before New. It returns a remark on each thing that does not
 // stay as it was, and is safe to repeat.
-func Contribute(ctx context.Context, db *state.DB, snapshots *snapshots.Library, j *kv.Journal) (remarks []string, err error) {
+func Contribute(ctx context.Context, db *state.DB, snapshots *snapshots.Cache, j *kv.Map) (remarks []string, err error) {
 	builds, err := db.Builds()
 	if err != nil {
 		return nil, err
@@ -53,7 +53,7 @@ func Contribute(ctx context.Context, db *state.DB, snapshots *snapshots.Library,
 }
 
 // tagsInFleet lists the tags of t's name, and reports whether the fleet has t itself.
-func tagsInFleet(j *kv.Journal, t *state.Template) (tags []string, known bool, err error) {
+func tagsInFleet(j *kv.Map, t *state.Template) (tags []string, known bool, err error) {
 	for _, id := range j.Names("") {
 		other, err := kv.Get[state.Template](j, id)
 		if err != nil || id == t.BuildID {

@@ -74,12 +74,12 @@ func execute(ctx context.Context, vm *microvm.VM, command *guestv1.Command, outp
 }
 
 func (m *machine) Capture(ctx context.Context) error {
-	id, err := m.catalog.Library.Add()
+	id, err := m.catalog.Snapshots.Add()
 	if err != nil {
 		return err
 	}
 	m.snapshot = id
-	seal, err := m.vm.Capture(ctx, m.catalog.Library.Dir(id), microvm.CaptureOptions{Template: true})
+	seal, err := m.vm.Capture(ctx, m.catalog.Snapshots.Dir(id), microvm.CaptureOptions{Template: true})
 	if err != nil {
 		return err
 	}

@@ -110,7 +110,7 @@ func (c *Catalog) publish(t *state.Template) error {
 		t.Keeper = c.DB.NodeID
 	}
 	if err := c.edit(func() (change, error) { return c.tagged(edited(t)), nil }); err != nil {
-		c.Library.Remove(t.BuildID)
+		c.Snapshots.Remove(t.BuildID)
 		return err
 	}
 	t.Sizes = []api.Size{t.Size}
@@ -132,7 +132,7 @@ func (c *Catalog) tagged(t *state.Template) change {
 
 // untagged returns t without some tags. Up to now it was in use, which the collector is told.
 func (c *Catalog) untagged(t *state.Template, lost func(string) bool) *state.Template {
-	c.Library.Touch(t.Bake().ID)
+	c.Snapshots.Touch(t.Bake().ID)
 	next := edited(t)
 	next.Tags = slices.DeleteFunc(next.Tags, lost)
 	if c.Fleet != nil {

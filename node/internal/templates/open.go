@@ -119,7 +119,7 @@ func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Template, s *sn
 			}
 			continue
 		}
-		s, release, err = c.Library.Open(ctx, c.wantOf(ch, !want.Boot))
+		s, release, err = c.Snapshots.Open(ctx, c.wantOf(ch, !want.Boot))
 		letGo()
 		switch {
 		case err == nil:
@@ -144,7 +144,7 @@ func (c *Catalog) hold(want Want) (ch choice, release func(), err error) {
 	if ch, err = c.choose(want); ch.bake.ID == "" {
 		return ch, func() {}, err
 	}
-	return ch, c.Library.Hold(ch.bake.ID), nil
+	return ch, c.Snapshots.Hold(ch.bake.ID), nil
 }
 
 // openBase holds a build's first bake, whatever its platform. Unless the tenant owns the
@@ -153,19 +153,19 @@ func (c *Catalog) openBase(ctx context.Context, tenant, ref string) (t *state.Te
 	c.mu.RLock()
 	t, err = c.index.find(tenant, ref)
 	if err == nil {
-		defer c.Library.Hold(t.Bake().ID)()
+		defer c.Snapshots.Hold(t.Bake().ID)()
 	}
 	c.mu.RUnlock()
 	if err != nil {
 		return nil, nil, nil, err
 	}
-	if s, release, err = c.Library.Open(ctx, c.wantOf(choice{t, t.Bake()}, false)); err != nil {
+	if s, release, err = c.Snapshots.Open(ctx, c.wantOf(choice{t, t.Bake()}, false)); err != nil {
 		return nil, nil, nil, damaged(t, err)
 	}
 	return choice{t, t.Bake()}.view(tenant), s, release, nil
 }
 
-// wantOf names a bake to the library. A fleet has each in the store, under the tenant that
+// wantOf names a bake to the cache. A fleet has each in the store, under the tenant that
 // it was made for.
 func (c *Catalog) wantOf(ch choice, memory bool) snapshots.Want {
 	want := snapshots.Want{Tenant: ch.bake.Tenant, ID: ch.bake.ID, Memory: memory, Uploaded: c.Fleet != nil}

@@ -75,7 +75,7 @@ func (c *Catalog) pull(ctx context.Context, t *state.Template, oci *rootfs.Artif
 		return err
 	}
 	if ctx.Err() != nil { // whoever has cancelled must find the tags where they were
-		c.Library.Remove(t.BuildID)
+		c.Snapshots.Remove(t.BuildID)
 		return context.Cause(ctx)
 	}
 	return c.deliver(ctx, t, "", c.publish)
@@ -147,7 +147,7 @@ func (c *Catalog) pulledBefore(t *state.Template) string {
 			continue // the snapshot may have the policy that this one lacks
 		}
 		if had.Pulled && had.Image == t.Image && had.Published == t.Published && sameBindings(had.Secrets, t.Secrets) && reflect.DeepEqual(had.Egress, t.Egress) {
-			if s, err := snapshot.Open(c.Library.Dir(had.Bake().ID)); err == nil && s.Check(true) == nil {
+			if s, err := snapshot.Open(c.Snapshots.Dir(had.Bake().ID)); err == nil && s.Check(true) == nil {
 				return had.BuildID
 			}
 		}
@@ -183,25 +183,25 @@ func needsSnapshot(unusable string) error {
 
 // unseal stands in for a bake: it gives the build the snapshot that came with it.
 func (b *Build) unseal(ctx context.Context, oci *rootfs.Artifact, p *artifact.Parcel, key artifact.Key) error {
-	t, library := b.template, b.catalog.Library
-	id, err := library.Add()
+	t, cache := b.template, b.catalog.Snapshots
+	id, err := cache.Add()
 	if err != nil {
 		return err
 	}
 	var sealed artifact.Sealed
-	if err = vmm.Link(library.Dir(id), b.dir, vmm.BaseFile); err == nil {
+	if err = vmm.Link(cache.Dir(id), b.dir, vmm.BaseFile); err == nil {
 		err = oci.Read(ctx, p.SnapshotLayer, func(r io.Reader) (err error) {
 			wanted := func(s artifact.Sealed) bool {
 				return sameBindings(s.Secrets, t.Secrets) && (t.FromCheckpoint || s.Agent >= agentRevision)
 			}
-			if sealed, err = artifact.ReadSnapshot(r, key, oci.Config, library.Dir(id), wanted, b.room(ctx)); errors.Is(err, artifact.ErrUnwanted) {
+			if sealed, err = artifact.ReadSnapshot(r, key, oci.Config, cache.Dir(id), wanted, b.room(ctx)); errors.Is(err, artifact.ErrUnwanted) {
 				return err
 			}
 			return unpacking("snapshot", err)
 		})
 	}
 	if err != nil {
-		library.Remove(id)
+		cache.Remove(id)
 		return err
 	}
 	t.BuildID, t.Env, t.Kernel, t.Platform, t.CreatedAt = id, sealed.Env, sealed.Kernel, api.Platform(sealed.Manifest.Platform), time.Now().UTC()

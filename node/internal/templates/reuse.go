@@ -64,7 +64,7 @@ func (c *Catalog) soundTwin(ctx context.Context, t *state.Template) (same *state
 	if same == nil {
 		return nil
 	}
-	_, release, err := c.Library.Open(ctx, snapshots.Want{Tenant: t.Tenant, ID: same.Bake().ID, Memory: true})
+	_, release, err := c.Snapshots.Open(ctx, snapshots.Want{Tenant: t.Tenant, ID: same.Bake().ID, Memory: true})
 	if err != nil {
 		return nil
 	}

@@ -15,18 +15,18 @@ func (c *Catalog) Store(ctx context.Context, tenant, bakeID string) error {
 		return err
 	}
 	defer unlock()
-	defer c.Library.Hold(bakeID)()
+	defer c.Snapshots.Hold(bakeID)()
 	if !c.hasBake(tenant, bakeID) || c.lacks(bakeID) {
 		return nil
 	}
-	if has, err := c.Archive.Has(ctx, tenant, bakeID); err != nil || has {
+	if has, err := c.Chunks.Has(ctx, tenant, bakeID); err != nil || has {
 		return err
 	}
 	if err := c.DB.PutStoredBuild(state.StoredBuild{Tenant: tenant, ID: bakeID}); err != nil {
 		return err
 	}
 	c.untidy.Store(true) // the bake may have gone meanwhile
-	return c.Library.Upload(ctx, tenant, bakeID)
+	return c.Snapshots.Upload(ctx, tenant, bakeID)
 }
 
 // hasBake reports that a bake exists, and that the tenant may use it.
@@ -57,7 +57,7 @@ func (c *Catalog) unstore(ctx context.Context, bake state.StoredBuild) error {
 	if err := c.Fleet.sync(ctx); err != nil || c.hasBake(bake.Tenant, bake.ID) {
 		return err
 	}
-	if err := c.Archive.Delete(ctx, bake.Tenant, bake.ID); err != nil {
+	if err := c.Chunks.Delete(ctx, bake.Tenant, bake.ID); err != nil {
 		return err
 	}
 	return c.DB.DeleteStoredBuild(bake)

@@ -16,7 +16,7 @@ import (
 const sizeUseStep = time.Minute
 
 func (c *Catalog) usedHere(b state.Bake) time.Time {
-	used, _ := c.Library.LastUsed(b.ID)
+	used, _ := c.Snapshots.LastUsed(b.ID)
 	return used
 }
 
@@ -43,7 +43,7 @@ func (c *Catalog) isCrowded(t *state.Template) bool { return len(t.Bakes) > max(
 
 // touch notes that a bake is in use.
 func (c *Catalog) touch(t *state.Template, b state.Bake) {
-	c.Library.Touch(b.ID)
+	c.Snapshots.Touch(b.ID)
 	if c.Fleet != nil && (isUnused(t) || c.isCrowded(t)) {
 		c.untidy.Store(true)
 	}

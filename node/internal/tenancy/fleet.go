@@ -21,8 +21,8 @@ import (
 // FleetConfig is what a registry needs to share its tenants and keys with other nodes.
 type FleetConfig struct {
 	// Journal has the records tenant/NAME, key/HASH and, for a node's own keys, key/HASH/NODE.
-	Journal *kv.Journal
-	Claims  worklock.Claims
+	Journal *kv.Map
+	Claims  worklock.Locks
 	Log     *slog.Logger
 	// Report takes a report to the Tally of the one node that all have chosen.
 	Report func(context.Context, Report) (Totals, error)

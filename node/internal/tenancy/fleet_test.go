@@ -77,7 +77,7 @@ func (m *member) start(joining bool) error {
 		}
 	}
 	check(m.t, r.Share(FleetConfig{
-		Journal: j, Claims: worklock.Claims{Store: f, Lapse: 10 * time.Second}, Log: log, ReportEvery: 20 * time.Millisecond,
+		Journal: j, Claims: worklock.Locks{Store: f, Lapse: 10 * time.Second}, Log: log, ReportEvery: 20 * time.Millisecond,
 		Report: func(_ context.Context, report Report) (Totals, error) {
 			if f.noTally.Load() {
 				return Totals{}, errors.New("unreachable")

@@ -10,7 +10,7 @@ import (
 
 // Contribute adds to a fleet's journal the tenants and keys that were made on this node
 // alone. It returns a remark on each thing that does not stay as it was. It is safe to repeat.
-func (r *Registry) Contribute(j *kv.Journal) (remarks []string, err error) {
+func (r *Registry) Contribute(j *kv.Map) (remarks []string, err error) {
 	tenants, err := r.db.Tenants()
 	if err != nil {
 		return nil, err

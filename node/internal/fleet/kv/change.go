@@ -24,7 +24,7 @@ const (
 // has heard of every earlier change, and runs again if another node gets in between. When
 // Change returns, the follower has heard of this one, as have the nodes that Tell reached.
 // After store.ErrUnavailable it may have been made all the same.
-func (j *Journal) Change(plan func() (Changes, error)) error {
+func (j *Map) Change(plan func() (Changes, error)) error {
 	ctx, cancel := context.WithTimeout(j.life, changeTimeout)
 	defer cancel()
 	made, err := j.commit(ctx, plan)
@@ -47,7 +47,7 @@ func (j *Journal) Change(plan func() (Changes, error)) error {
 }
 
 // commit returns the entry that it has written, if any.
-func (j *Journal) commit(ctx context.Context, plan func() (Changes, error)) (*entry, error) {
+func (j *Map) commit(ctx context.Context, plan func() (Changes, error)) (*entry, error) {
 	unlock, err := j.writing.Lock(ctx, "")
 	if err != nil {
 		return nil, err
@@ -86,7 +86,7 @@ func (j *Journal) commit(ctx context.Context, plan func() (Changes, error)) (*en
 	}
 }
 
-func (j *Journal) append(ctx context.Context, h head, e entry) error {
+func (j *Map) append(ctx context.Context, h head, e entry) error {
 	before, full := h.position, len(h.Entries) >= maxEntries || h.size > maxHeadSize
 	if full {
 		name, at, err := j.writeBase(ctx)

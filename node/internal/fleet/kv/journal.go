@@ -58,8 +58,8 @@ type position struct {
 // positionEntry holds it in the database, under a name that no record has.
 const positionEntry = "/"
 
-// A Journal is safe for concurrent use.
-type Journal struct {
+// A Map is safe for concurrent use.
+type Map struct {
 	Config
 
 	life    context.Context // of changes
@@ -83,8 +83,8 @@ type Journal struct {
 }
 
 // Open reads the node's copy. It makes no network call.
-func Open(config Config) (*Journal, error) {
-	j := &Journal{
+func Open(config Config) (*Map, error) {
+	j := &Map{
 		Config: config, records: records{}, unfollowed: map[string]bool{}, unkept: map[string]bool{},
 		wake: make(chan struct{}, 1), nextLook: make(chan struct{}),
 	}
@@ -104,13 +104,13 @@ func Open(config Config) (*Journal, error) {
 }
 
 // Close ends the changes that are under way.
-func (j *Journal) Close() { j.end() }
+func (j *Map) Close() { j.end() }
 
 // Saved reports that the next start will find the records as the follower last heard of them.
-func (j *Journal) Saved() bool { return !j.unsaved.Load() }
+func (j *Map) Saved() bool { return !j.unsaved.Load() }
 
 // Get returns nil if the node knows of no such record.
-func Get[T any](j *Journal, name string) (record *T, err error) {
+func Get[T any](j *Map, name string) (record *T, err error) {
 	j.mu.Lock()
 	content := j.records[name]
 	j.mu.Unlock()
@@ -123,7 +123,7 @@ func Get[T any](j *Journal, name string) (record *T, err error) {
 }
 
 // Names lists those that start with prefix, in order.
-func (j *Journal) Names(prefix string) (names []string) {
+func (j *Map) Names(prefix string) (names []string) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	for name := range j.records {
@@ -138,7 +138,7 @@ func (j *Journal) Names(prefix string) (names []string) {
 // Follow has follower told of the records that change: now of all, and of those in also.
 // No record changes while it runs, and it must not itself change or sync the journal. If
 // it fails, it is told of the same ones again later.
-func (j *Journal) Follow(follower func(changed []string) error, also ...string) error {
+func (j *Map) Follow(follower func(changed []string) error, also ...string) error {
 	j.applying.Lock()
 	j.follower = follower
 	j.applying.Unlock()
@@ -146,7 +146,7 @@ func (j *Journal) Follow(follower func(changed []string) error, also ...string) 
 }
 
 // Repeat tells the follower of some records again.
-func (j *Journal) Repeat(names ...string) error {
+func (j *Map) Repeat(names ...string) error {
 	j.applying.Lock()
 	defer j.applying.Unlock()
 	for _, name := range names {
@@ -156,7 +156,7 @@ func (j *Journal) Repeat(names ...string) error {
 }
 
 // move makes changes in memory. The caller holds j.applying, and then calls settle.
-func (j *Journal) move(to position, changes records) {
+func (j *Map) move(to position, changes records) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.at, j.unkept[positionEntry] = to, true
@@ -170,7 +170,7 @@ func (j *Journal) move(to position, changes records) {
 
 // settle brings the follower and the database up to date. Only the follower's failure is
 // returned: what the database lacks, the next start reads from the store.
-func (j *Journal) settle() (err error) {
+func (j *Map) settle() (err error) {
 	// The copy goes first, so that a crash never takes the follower back.
 	if len(j.unkept) > 0 {
 		entries := map[string][]byte{}
@@ -193,7 +193,7 @@ func (j *Journal) settle() (err error) {
 	return err
 }
 
-func (j *Journal) position() position {
+func (j *Map) position() position {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.at

@@ -24,16 +24,16 @@ func check(t *testing.T, err error) {
 	}
 }
 
-func join(t *testing.T, f *kvtest.Fleet) *kv.Journal {
+func join(t *testing.T, f *kvtest.Fleet) *kv.Map {
 	j, _ := f.Open(t, kvtest.DB(t), never)
 	return j
 }
 
-func set(j *kv.Journal, name string, value any) error {
+func set(j *kv.Map, name string, value any) error {
 	return j.Change(func() (kv.Changes, error) { return kv.Changes{name: value}, nil })
 }
 
-func increment(j *kv.Journal) error {
+func increment(j *kv.Map) error {
 	return j.Change(func() (kv.Changes, error) {
 		count, err := kv.Get[int](j, "count")
 		if count == nil {
@@ -43,7 +43,7 @@ func increment(j *kv.Journal) error {
 	})
 }
 
-func want(t *testing.T, j *kv.Journal, records string) {
+func want(t *testing.T, j *kv.Map, records string) {
 	t.Helper()
 	var got []string
 	for _, name := range j.Names("") {
@@ -61,7 +61,7 @@ func TestConcurrentChangesAreAllKeptOnce(t *testing.T) {
 		f := kvtest.New(t)
 		f.Mute.Store(faulty)
 		f.Stutter.Store(faulty)
-		nodes := []*kv.Journal{join(t, f), join(t, f), join(t, f)}
+		nodes := []*kv.Map{join(t, f), join(t, f), join(t, f)}
 		var writers sync.WaitGroup
 		for _, j := range nodes {
 			writers.Go(func() {

@@ -52,15 +52,15 @@ const maxEntries, maxHeadSize = 64, 256 << 10
 
 const maxRecent = 256
 
-func (j *Journal) object(name string) string { return "fleet/" + j.Name + "/" + name }
+func (j *Map) object(name string) string { return "fleet/" + j.Name + "/" + name }
 
-func (j *Journal) seal(name string, value any) ([]byte, error) {
+func (j *Map) seal(name string, value any) ([]byte, error) {
 	content, err := json.Marshal(value)
 	line := fmt.Appendf(nil, firstLine, format)
 	return j.Key.Seal(slices.Clone(line), j.object(name), line, content), err
 }
 
-func (j *Journal) unseal(name string, sealed []byte, value any) error {
+func (j *Map) unseal(name string, sealed []byte, value any) error {
 	end, has := bytes.IndexByte(sealed, '\n')+1, 0
 	_, _ = fmt.Sscanf(string(sealed[:end]), firstLine, &has)
 	if has > format {
@@ -74,7 +74,7 @@ func (j *Journal) unseal(name string, sealed []byte, value any) error {
 }
 
 // readHead returns an empty head if the store has none.
-func (j *Journal) readHead(ctx context.Context) (h head, start string, err error) {
+func (j *Map) readHead(ctx context.Context) (h head, start string, err error) {
 	content, version, err := j.Store.Get(ctx, j.object("head"))
 	if errors.Is(err, store.ErrNotFound) {
 		return h, "", nil
@@ -86,7 +86,7 @@ func (j *Journal) readHead(ctx context.Context) (h head, start string, err error
 	return h, string(content[:min(len(content), headPrefix)]), err
 }
 
-func (j *Journal) writeHead(ctx context.Context, h head) error {
+func (j *Map) writeHead(ctx context.Context, h head) error {
 	content, err := j.seal("head", h)
 	if err == nil {
 		_, err = j.Store.PutIf(ctx, j.object("head"), content, h.version)
@@ -95,7 +95,7 @@ func (j *Journal) writeHead(ctx context.Context, h head) error {
 }
 
 // readAll returns the records as they are at h.
-func (j *Journal) readAll(ctx context.Context, h head) (records, error) {
+func (j *Map) readAll(ctx context.Context, h head) (records, error) {
 	b := base{Records: records{}}
 	if h.Base != "" {
 		content, _, err := j.Store.Get(ctx, j.object(h.Base))
@@ -118,7 +118,7 @@ func (j *Journal) readAll(ctx context.Context, h head) (records, error) {
 func baseName(number uint64) string { return fmt.Sprintf("base-%020d", number) }
 
 // writeBase stores the node's records.
-func (j *Journal) writeBase(ctx context.Context) (name string, at position, err error) {
+func (j *Map) writeBase(ctx context.Context) (name string, at position, err error) {
 	j.mu.Lock()
 	b := base{j.at, maps.Clone(j.records)}
 	j.mu.Unlock()
@@ -132,7 +132,7 @@ func (j *Journal) writeBase(ctx context.Context) (name string, at position, err 
 
 // dropBases removes those from before a position that the head has reached. One that it
 // misses goes the next time.
-func (j *Journal) dropBases(ctx context.Context, before position) {
+func (j *Map) dropBases(ctx context.Context, before position) {
 	objects, _ := j.Store.List(ctx, j.object("base-"))
 	for _, object := range objects {
 		if object.Key < j.object(baseName(before.Number)) {

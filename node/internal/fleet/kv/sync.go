@@ -19,7 +19,7 @@ const (
 )
 
 // Sync takes in every change that was made before the call.
-func (j *Journal) Sync(ctx context.Context) error {
+func (j *Map) Sync(ctx context.Context) error {
 	j.mu.Lock()
 	last := j.lastHead
 	j.mu.Unlock()
@@ -37,7 +37,7 @@ func (j *Journal) Sync(ctx context.Context) error {
 }
 
 // sync returns a head that the node's records are at, or past.
-func (j *Journal) sync(ctx context.Context) (head, error) {
+func (j *Map) sync(ctx context.Context) (head, error) {
 	for lost := ""; ; {
 		before := j.position()
 		h, start, err := j.readHead(ctx)
@@ -70,7 +70,7 @@ func (j *Journal) sync(ctx context.Context) (head, error) {
 }
 
 // takeIn moves to h, which was read when the node was at before.
-func (j *Journal) takeIn(ctx context.Context, h head, before position) error {
+func (j *Map) takeIn(ctx context.Context, h head, before position) error {
 	if h.position == before || slices.ContainsFunc(h.Entries, func(e entry) bool { return e.follows(before) }) {
 		j.advance(h.Entries...)
 		return nil
@@ -96,7 +96,7 @@ func (j *Journal) takeIn(ctx context.Context, h head, before position) error {
 }
 
 // advance makes those of the changes that come next.
-func (j *Journal) advance(entries ...entry) {
+func (j *Map) advance(entries ...entry) {
 	j.applying.Lock()
 	defer j.applying.Unlock()
 	for _, e := range entries {
@@ -108,7 +108,7 @@ func (j *Journal) advance(entries ...entry) {
 
 // restore replaces a head that is older than one which the node has seen, so that putting
 // back an old object does not bring a revoked key back to life.
-func (j *Journal) restore(ctx context.Context, old head) error {
+func (j *Map) restore(ctx context.Context, old head) error {
 	name, at, err := j.writeBase(ctx)
 	if err != nil {
 		return err
@@ -118,7 +118,7 @@ func (j *Journal) restore(ctx context.Context, old head) error {
 }
 
 // Run follows the store until ctx ends.
-func (j *Journal) Run(ctx context.Context) {
+func (j *Map) Run(ctx context.Context) {
 	for ctx.Err() == nil {
 		j.mu.Lock()
 		looked, failed := j.nextLook, j.failure != nil
@@ -149,7 +149,7 @@ func (j *Journal) Run(ctx context.Context) {
 
 // CatchUp is Sync for a caller that has not found a record, and that anyone can cause.
 // Callers share Run's looks, and wait only briefly, or not at all while those fail.
-func (j *Journal) CatchUp(ctx context.Context) {
+func (j *Map) CatchUp(ctx context.Context) {
 	j.mu.Lock()
 	looked, failing := j.nextLook, j.failure != nil
 	j.mu.Unlock()
@@ -169,7 +169,7 @@ func (j *Journal) CatchUp(ctx context.Context) {
 
 // Receive takes in the change that another node has just made. It needs the store only if
 // this node has missed an earlier one.
-func (j *Journal) Receive(ctx context.Context, notice []byte) error {
+func (j *Map) Receive(ctx context.Context, notice []byte) error {
 	var e entry
 	if notice != nil {
 		if err := j.unseal("notice", notice, &e); err != nil {

@@ -18,8 +18,8 @@ import (
 
 var errLost = fmt.Errorf("%w: this node could not keep its claim on the work", store.ErrUnavailable)
 
-// Claims is one node's way to claim.
-type Claims struct {
+// Locks is one node's way to claim.
+type Locks struct {
 	Store store.Store
 	Node  string
 	// Lapse is how long a claim outlives a holder that has died.
@@ -28,8 +28,8 @@ type Claims struct {
 
 // Do runs work once no other node is doing that of the same name, unless done reports
 // first that there is no more need. work's context ends if the claim is lost.
-func (c Claims) Do(ctx context.Context, name string, done func() bool, work func(context.Context) error) error {
-	h := &holder{Claims: c, object: "fleet/claims/" + name, signature: fmt.Appendf(nil, `{"format":1,"node":%q,"nonce":%q,`, c.Node, rand.Text())}
+func (c Locks) Do(ctx context.Context, name string, done func() bool, work func(context.Context) error) error {
+	h := &holder{Locks: c, object: "fleet/claims/" + name, signature: fmt.Appendf(nil, `{"format":1,"node":%q,"nonce":%q,`, c.Node, rand.Text())}
 	if taken, err := h.take(ctx, done); !taken {
 		return err
 	}
@@ -55,7 +55,7 @@ func (c Claims) Do(ctx context.Context, name string, done func() bool, work func
 }
 
 type holder struct {
-	Claims
+	Locks
 	object    string
 	signature []byte // starts all that this holder writes
 	version   store.Version

@@ -23,7 +23,7 @@ func TestConcurrentNodesDoTheWorkOnce(t *testing.T) {
 	var nodes sync.WaitGroup
 	for range 5 {
 		nodes.Go(func() {
-			err := worklock.Claims{Store: f, Lapse: 30 * time.Second}.Do(t.Context(), "work", done.Load, func(context.Context) error {
+			err := worklock.Locks{Store: f, Lapse: 30 * time.Second}.Do(t.Context(), "work", done.Load, func(context.Context) error {
 				if !done.Load() {
 					begun.Add(1)
 					time.Sleep(100 * time.Millisecond)
@@ -44,7 +44,7 @@ func TestConcurrentNodesDoTheWorkOnce(t *testing.T) {
 
 func TestADeadNodesClaimLapses(t *testing.T) {
 	f := kvtest.New(t)
-	claims := worklock.Claims{Store: f, Lapse: 300 * time.Millisecond}
+	claims := worklock.Locks{Store: f, Lapse: 300 * time.Millisecond}
 	if err := f.Put(t.Context(), "fleet/claims/work", []byte(`{"node":"dead"}`)); err != nil {
 		t.Fatal(err)
 	}
@@ -67,7 +67,7 @@ func TestWorkEndsWithItsClaim(t *testing.T) {
 		},
 	} {
 		f := kvtest.New(t)
-		err := worklock.Claims{Store: f, Lapse: 200 * time.Millisecond}.Do(t.Context(), "work", never, func(ctx context.Context) error {
+		err := worklock.Locks{Store: f, Lapse: 200 * time.Millisecond}.Do(t.Context(), "work", never, func(ctx context.Context) error {
 			if err := lose(f); err != nil {
 				return err
 			}

@@ -29,8 +29,8 @@ const (
 
 // A Guest is parked, on disks of its own that are flushed.
 type Guest struct {
-	VM      *microvm.VM
-	Machine string
+	VM    *microvm.VM
+	Disks string
 }
 
 // Discard ends a guest that is of no use.
@@ -40,7 +40,7 @@ func (s *Set) Discard(guest *Guest) {
 			s.Log.Error("cannot free a pooled guest's slot", "error", err)
 		}
 	}
-	s.Machines.Remove(guest.Machine)
+	s.Disks.Remove(guest.Disks)
 }
 
 // A pool has one goroutine, which alone adds guests.
@@ -201,13 +201,13 @@ func (p *pool) tend(ctx context.Context, record state.Pool) (added bool, err err
 
 // restore returns what it has made, even with an error.
 func (p *pool) restore(ctx context.Context, t *state.Template, s *snapshot.Snapshot) (*Guest, error) {
-	machine, flushed, err := p.Machines.Add(s.Dir)
-	guest := &Guest{Machine: machine}
+	machine, flushed, err := p.Disks.Add(s.Dir)
+	guest := &Guest{Disks: machine}
 	if err != nil {
 		return guest, err
 	}
 	guest.VM, err = p.Host.Start(ctx, microvm.Spec{
-		Shape: s.Shape, Dir: p.Machines.Dir(machine), Snapshot: s, Background: true,
+		Shape: s.Shape, Dir: p.Disks.Dir(machine), Snapshot: s, Background: true,
 		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir}.Renamed("pooled"),
 	})
 	if err == nil {

@@ -25,12 +25,12 @@ import (
 
 // Config is what the pools work with.
 type Config struct {
-	DB       *state.DB
-	Host     *microvm.Host
-	Catalog  *templates.Catalog
-	Machines *disks.Store
-	Gate     *admission.Gate
-	Log      *slog.Logger
+	DB      *state.DB
+	Host    *microvm.Host
+	Catalog *templates.Catalog
+	Disks   *disks.Set
+	Gate    *admission.Gate
+	Log     *slog.Logger
 	// Base is the pool of the default template, unless an operator sets another.
 	Base state.Pool
 }

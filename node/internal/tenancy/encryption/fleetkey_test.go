@@ -109,11 +109,11 @@ func TestClearObjectsAreTakenInOnlyWhenAStoreGetsItsKey(t *testing.T) {
 	}
 	read := func(host FleetKeyConfig, sandbox string) error {
 		f, keys := start(host, "secret")
-		u := Upkeep{Keys: keys, Archive: chunkstore.New(objects, keys), Log: host.Log, FleetKey: f, Scratch: t.TempDir()}
+		u := Upkeep{Keys: keys, Chunks: chunkstore.New(objects, keys), Log: host.Log, FleetKey: f, Scratch: t.TempDir()}
 		for found := 1; found > 0; {
 			found = must(u.encryptOnce(t.Context(), func() {}))
 		}
-		_, err := u.Archive.Owner(t.Context(), "acme", sandbox)
+		_, err := u.Chunks.Owner(t.Context(), "acme", sandbox)
 		return err
 	}
 	plant("before")

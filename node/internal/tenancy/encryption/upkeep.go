@@ -18,9 +18,9 @@ import (
 
 // Upkeep does in the background what a change of keys leaves to do.
 type Upkeep struct {
-	Keys    *keyring.Keyring
-	Archive *chunkstore.Archive
-	Log     *slog.Logger
+	Keys   *keyring.Keyring
+	Chunks *chunkstore.Store
+	Log    *slog.Logger
 	// FleetKey is nil on a node with no secret.
 	FleetKey *FleetKey
 	// Unencrypted lists the tenants that are set to read objects in the clear.
@@ -103,12 +103,12 @@ func (u *Upkeep) encryptOnce(ctx context.Context, begin func()) (found int, err 
 		whole = u.FleetKey.Encrypting()
 	}
 	if whole {
-		if tenants, err = u.Archive.Tenants(ctx); err != nil {
+		if tenants, err = u.Chunks.Tenants(ctx); err != nil {
 			return 0, err
 		}
 	}
 	for _, tenant := range tenants {
-		n, failure := u.Archive.Encrypt(ctx, tenant, u.Scratch, func() error {
+		n, failure := u.Chunks.Encrypt(ctx, tenant, u.Scratch, func() error {
 			begin()
 			return u.Room()
 		})
@@ -153,7 +153,7 @@ func (u *Upkeep) rewrap(ctx context.Context, tenant string, thorough bool) (r ap
 		if !thorough {
 			return nil, nil
 		}
-		snapshots, err := u.Archive.KeysInUse(ctx, tenant)
+		snapshots, err := u.Chunks.KeysInUse(ctx, tenant)
 		if err != nil {
 			return nil, err
 		}

@@ -28,7 +28,7 @@ type Fleet struct {
 	Reads atomic.Int64
 
 	mu       sync.Mutex
-	journals []*kv.Journal
+	journals []*kv.Map
 }
 
 func check(t testing.TB, err error) {
@@ -84,7 +84,7 @@ func DB(t testing.TB) *state.DB {
 
 // Open starts a node's journal. It looks at the store unasked as often as every says,
 // until stop is called or the test ends.
-func (f *Fleet) Open(t testing.TB, db *state.DB, every time.Duration) (j *kv.Journal, stop func()) {
+func (f *Fleet) Open(t testing.TB, db *state.DB, every time.Duration) (j *kv.Map, stop func()) {
 	j, err := kv.Open(kv.Config{
 		Name: "test", Store: f, Key: f.Key.Own(), DB: db, Log: slog.New(slog.DiscardHandler), Every: every, Tell: f.tell,
 	})
@@ -97,7 +97,7 @@ func (f *Fleet) Open(t testing.TB, db *state.DB, every time.Duration) (j *kv.Jou
 	running.Go(func() { j.Run(ctx) })
 	stop = func() {
 		f.mu.Lock()
-		f.journals = slices.DeleteFunc(f.journals, func(other *kv.Journal) bool { return other == j })
+		f.journals = slices.DeleteFunc(f.journals, func(other *kv.Map) bool { return other == j })
 		f.mu.Unlock()
 		cancel()
 		j.Close()

@@ -19,15 +19,15 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
-// Library is safe for concurrent use.
-type Library struct {
+// Cache is safe for concurrent use.
+type Cache struct {
 	// Missing is the error for a snapshot that was uploaded, and that the store lacks. New
 	// takes that for damage. Change it before any other use.
 	Missing error
 
 	dir     string
 	node    string
-	archive *chunkstore.Archive
+	archive *chunkstore.Store
 	log     *slog.Logger
 
 	mu   sync.Mutex
@@ -42,23 +42,23 @@ type hold struct {
 }
 
 // New uses dir, making it if need be.
-func New(dir, node string, a *chunkstore.Archive, log *slog.Logger) (*Library, error) {
+func New(dir, node string, a *chunkstore.Store, log *slog.Logger) (*Cache, error) {
 	missing := fmt.Errorf("%w: the store has lost it", snapshot.ErrDamaged)
-	return &Library{Missing: missing, dir: dir, node: node, archive: a, log: log, held: map[string]*hold{}}, os.MkdirAll(dir, 0o700)
+	return &Cache{Missing: missing, dir: dir, node: node, archive: a, log: log, held: map[string]*hold{}}, os.MkdirAll(dir, 0o700)
 }
 
 // Dir is where a snapshot's local copy is or would be.
-func (l *Library) Dir(id string) string { return filepath.Join(l.dir, id) }
+func (l *Cache) Dir(id string) string { return filepath.Join(l.dir, id) }
 
 // Add makes an empty folder for a new snapshot. Until a record names the id, the
 // next start of the node sweeps it away.
-func (l *Library) Add() (id string, err error) {
+func (l *Cache) Add() (id string, err error) {
 	id = ids.New(l.node)
 	return id, os.Mkdir(l.Dir(id), 0o700)
 }
 
 // Copy makes a new snapshot that shares all its files with s.
-func (l *Library) Copy(s *snapshot.Snapshot) (id string, err error) {
+func (l *Cache) Copy(s *snapshot.Snapshot) (id string, err error) {
 	if id, err = l.Add(); err != nil {
 		return "", err
 	}
@@ -70,12 +70,12 @@ func (l *Library) Copy(s *snapshot.Snapshot) (id string, err error) {
 }
 
 // Hold keeps a snapshot's folder from being removed until release is called.
-func (l *Library) Hold(id string) (release func()) {
+func (l *Cache) Hold(id string) (release func()) {
 	_, release = l.hold(id)
 	return release
 }
 
-func (l *Library) hold(id string) (*hold, func()) {
+func (l *Cache) hold(id string) (*hold, func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	h := l.held[id]
@@ -100,7 +100,7 @@ func (l *Library) hold(id string) (*hold, func()) {
 
 // setAside takes a folder out of sight in one quick step, so that nobody opens
 // it half deleted, and returns where it is now.
-func (l *Library) setAside(id string) string {
+func (l *Cache) setAside(id string) string {
 	aside := l.Dir(ids.New(l.node) + ".removed")
 	if os.Rename(l.Dir(id), aside) != nil {
 		return l.Dir(id) // it is absent, or the disk is too full to rename on
@@ -108,14 +108,14 @@ func (l *Library) setAside(id string) string {
 	return aside
 }
 
-func (l *Library) destroy(dir string) {
+func (l *Cache) destroy(dir string) {
 	if err := os.RemoveAll(dir); err != nil {
 		l.log.Error("cannot remove a snapshot", "error", err)
 	}
 }
 
 // Remove deletes the local copy, as soon as nobody holds it.
-func (l *Library) Remove(id string) {
+func (l *Cache) Remove(id string) {
 	h, release := l.hold(id)
 	defer release()
 	l.mu.Lock()
@@ -124,10 +124,10 @@ func (l *Library) Remove(id string) {
 }
 
 // Touch notes that a snapshot is in use.
-func (l *Library) Touch(id string) { _ = os.Chtimes(l.Dir(id), time.Time{}, time.Now()) }
+func (l *Cache) Touch(id string) { _ = os.Chtimes(l.Dir(id), time.Time{}, time.Now()) }
 
 // LastUsed is when the local copy was made or last touched. It reports false if there is none.
-func (l *Library) LastUsed(id string) (time.Time, bool) {
+func (l *Cache) LastUsed(id string) (time.Time, bool) {
 	info, err := os.Stat(l.Dir(id))
 	if err != nil {
 		return time.Time{}, false
@@ -147,7 +147,7 @@ type Want struct {
 }
 
 // Open checks a snapshot and holds it until release is called.
-func (l *Library) Open(ctx context.Context, want Want) (s *snapshot.Snapshot, release func(), err error) {
+func (l *Cache) Open(ctx context.Context, want Want) (s *snapshot.Snapshot, release func(), err error) {
 	h, release := l.hold(want.ID)
 	s, err = l.open(want)
 	if errors.Is(err, snapshot.ErrDamaged) && want.Uploaded {
@@ -163,7 +163,7 @@ func (l *Library) Open(ctx context.Context, want Want) (s *snapshot.Snapshot, re
 	return s, release, nil
 }
 
-func (l *Library) open(want Want) (*snapshot.Snapshot, error) {
+func (l *Cache) open(want Want) (*snapshot.Snapshot, error) {
 	s, err := snapshot.Open(l.Dir(want.ID))
 	if err != nil {
 		return nil, err
@@ -171,7 +171,7 @@ func (l *Library) open(want Want) (*snapshot.Snapshot, error) {
 	return s, s.Check(want.Memory && s.HasMemory())
 }
 
-func (l *Library) fetch(ctx context.Context, h *hold, want Want) (*snapshot.Snapshot, error) {
+func (l *Cache) fetch(ctx context.Context, h *hold, want Want) (*snapshot.Snapshot, error) {
 	h.fetching.Lock()
 	defer h.fetching.Unlock()
 	if s, err := l.open(want); err == nil {
@@ -198,7 +198,7 @@ func (l *Library) fetch(ctx context.Context, h *hold, want Want) (*snapshot.Snap
 }
 
 // Base describes a snapshot that an upload or a download may build on.
-func (l *Library) Base(id string) chunkstore.Base {
+func (l *Cache) Base(id string) chunkstore.Base {
 	if _, local := l.LastUsed(id); local && id != "" {
 		return chunkstore.Base{ID: id, Dir: l.Dir(id)}
 	}
@@ -206,7 +206,7 @@ func (l *Library) Base(id string) chunkstore.Base {
 }
 
 // Upload copies a snapshot to the store, less what the bases there already hold.
-func (l *Library) Upload(ctx context.Context, tenant, id string, baseIDs ...string) error {
+func (l *Cache) Upload(ctx context.Context, tenant, id string, baseIDs ...string) error {
 	s, release, err := l.Open(ctx, Want{Tenant: tenant, ID: id, Memory: true})
 	if err != nil {
 		return err
@@ -227,8 +227,8 @@ func (l *Library) Upload(ctx context.Context, tenant, id string, baseIDs ...stri
 }
 
 // Sweep removes every folder that is not to be kept. Nothing else may be using the
-// library meanwhile.
-func (l *Library) Sweep(keep map[string]bool) error {
+// cache meanwhile.
+func (l *Cache) Sweep(keep map[string]bool) error {
 	entries, err := os.ReadDir(l.dir)
 	for _, entry := range entries {
 		if !keep[entry.Name()] {

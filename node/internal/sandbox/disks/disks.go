@@ -14,26 +14,26 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
-// Store is safe for concurrent use.
-type Store struct {
+// Set is safe for concurrent use.
+type Set struct {
 	dir, node string
 	log       *slog.Logger
 }
 
 // Open uses dir, making it if need be.
-func Open(dir, node string, log *slog.Logger) (*Store, error) {
-	return &Store{dir, node, log}, os.MkdirAll(dir, 0o700)
+func Open(dir, node string, log *slog.Logger) (*Set, error) {
+	return &Set{dir, node, log}, os.MkdirAll(dir, 0o700)
 }
 
 // Dir is where a machine's disks are.
-func (s *Store) Dir(name string) string { return filepath.Join(s.dir, name) }
+func (s *Set) Dir(name string) string { return filepath.Join(s.dir, name) }
 
 // Add copies the disks of a snapshot or machine. Until a record names the copy, the
 // next start of the node sweeps it away.
 //
 // The source may be deleted once that record is saved, so the copy must be on disk by
 // then. flushed waits for that, which lets the flush hide behind the VM's start.
-func (s *Store) Add(from string) (name string, flushed func() error, err error) {
+func (s *Set) Add(from string) (name string, flushed func() error, err error) {
 	name = ids.New(s.node)
 	dir := s.Dir(name)
 	if err := os.Mkdir(dir, 0o700); err != nil {
@@ -51,7 +51,7 @@ func (s *Store) Add(from string) (name string, flushed func() error, err error) 
 }
 
 // Remove deletes a machine's disks. An empty name is none.
-func (s *Store) Remove(name string) {
+func (s *Set) Remove(name string) {
 	if name == "" {
 		return
 	}
@@ -62,7 +62,7 @@ func (s *Store) Remove(name string) {
 
 // Sweep removes every machine that is not to be kept. Nothing else may be using the
 // store meanwhile.
-func (s *Store) Sweep(keep map[string]bool) error {
+func (s *Set) Sweep(keep map[string]bool) error {
 	entries, err := os.ReadDir(s.dir)
 	for _, entry := range entries {
 		if !keep[entry.Name()] {
