@@ -22,6 +22,7 @@ import (
 	"github.com/hashicorp/memberlist"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/seam"
 )
 
 // Config describes this node, and says how to find the others.
@@ -75,6 +76,7 @@ type Cluster struct {
 	log      *slog.Logger
 	timing   timing
 	resolver *net.Resolver
+	dial     func(ctx context.Context, network, address string) (net.Conn, error)
 	list     *memberlist.Memberlist
 	view     *view
 	removals *memberlist.TransmitLimitedQueue
@@ -118,6 +120,7 @@ func open(ctx context.Context, config Config, adjust func(*Cluster, *memberlist.
 	if err != nil {
 		return nil, err
 	}
+	settings.Transport, c.dial = seam.Or(ctx, settings.Transport), seam.Or(ctx, c.dial)
 	adjust(c, settings)
 	if config.RosterFile != "" {
 		c.recall()
@@ -151,7 +154,7 @@ func newCluster(config Config) (*Cluster, error) {
 		return nil, err
 	}
 	c := &Cluster{
-		config: config, log: cmp.Or(config.Log, slog.New(slog.DiscardHandler)), resolver: net.DefaultResolver, view: newView(time.Now),
+		config: config, log: cmp.Or(config.Log, slog.New(slog.DiscardHandler)), resolver: net.DefaultResolver, dial: new(net.Dialer).DialContext, view: newView(time.Now),
 		timing: timing{measure: time.Second, renew: 10 * time.Second, rejoin: 2 * time.Second, patience: patience},
 		status: func() Status { return Status{State: Starting} }, refresh: make(chan struct{}, 1), asked: make(chan note, 1024),
 		own: card{run: int64(rand.Uint32()), peerPort: int64(config.PeerPort), formats: int64(config.Formats), version: config.Version, labels: maps.Clone(config.Labels), platform: config.Platform},

@@ -106,14 +106,19 @@ func (c *Cluster) Dial(ctx context.Context, id string) (net.Conn, error) {
 		return nil, fmt.Errorf("the node %.40q %w: %w", id, ErrUnreachable, ErrUnknown)
 	}
 	keys := c.keys.Load()
-	dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: dialTimeout}, Config: &tls.Config{
-		MinVersion: tls.VersionTLS13, ServerName: hostOf(id), RootCAs: keys.roots, Certificates: []tls.Certificate{keys.certificate},
-	}}
-	conn, err := dialer.DialContext(ctx, "tcp", m.PeerAddress)
-	if err != nil {
-		return nil, fmt.Errorf("the node %s %w: %w", id, ErrUnreachable, err)
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	plain, err := c.dial(ctx, "tcp", m.PeerAddress)
+	if err == nil {
+		conn := tls.Client(plain, &tls.Config{
+			MinVersion: tls.VersionTLS13, ServerName: hostOf(id), RootCAs: keys.roots, Certificates: []tls.Certificate{keys.certificate},
+		})
+		if err = conn.HandshakeContext(ctx); err == nil {
+			return conn, nil
+		}
+		_ = plain.Close()
 	}
-	return conn, nil
+	return nil, fmt.Errorf("the node %s %w: %w", id, ErrUnreachable, err)
 }
 
 // Transport carries requests for https://ID/PATH to the member with that id. It speaks

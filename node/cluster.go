@@ -15,6 +15,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/internal/seam"
 	"github.com/kilnvm/kiln/internal/undo"
 )
 
@@ -88,7 +89,7 @@ func (p *parts) openCluster(ctx context.Context, u *undo.Stack, config Config, l
 	if member.Secrets, err = c.secrets(); err != nil {
 		return err
 	}
-	if p.peerListener, err = net.Listen("tcp", c.peerAddress()); err != nil {
+	if p.peerListener, err = seam.Or(ctx, net.Listen)("tcp", c.peerAddress()); err != nil {
 		return fmt.Errorf("%w; choose another address for calls between nodes with cluster.peer_listen", err)
 	}
 	u.Push(func() { _ = p.peerListener.Close() })

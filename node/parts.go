@@ -17,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/seam"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/admission"
@@ -102,7 +103,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if p.tenants, err = tenancy.Open(p.db); err != nil {
 		return nil, err
 	}
-	if err := p.openHost(u, config); err != nil {
+	if err := p.openHost(ctx, u, config); err != nil {
 		return nil, err
 	}
 	if err := p.openCluster(ctx, u, config, log); err != nil {
@@ -121,7 +122,7 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := p.openShared(ctx, u, config, p.cache, log); err != nil {
 		return nil, err
 	}
-	if p.gate, err = openGate(config, p.host.Slots.Cgroup); err != nil {
+	if p.gate, err = openGate(ctx, config, p.host.Slots.Cgroup); err != nil {
 		return nil, err
 	}
 	if p.egress, err = openEgress(u, config, log); err != nil {
@@ -155,13 +156,13 @@ func (p *parts) warnings() []string {
 	return slices.Concat(p.host.Warnings, p.appliance.Warnings(), p.storeWarnings(), p.upkeep.Warnings(), p.sandboxes.Warnings())
 }
 
-func openGate(config Config, vms cgroup.Group) (*admission.Gate, error) {
+func openGate(ctx context.Context, config Config, vms cgroup.Group) (*admission.Gate, error) {
 	a := config.Admission
 	meter := admission.Meter{CPUs: a.CPUs, Memory: int64(a.Memory), DataDir: config.DataDir, Cgroups: cgroup.MemoryLimited(), VMs: vms}
 	gate := admission.New(admission.Policy{
 		CPURatio: a.CPUOvercommit, MemoryRatio: a.MemoryOvercommit, DiskRatio: a.DiskOvercommit,
 		MemoryReserve: int64(a.MemoryReserve), DiskReserve: int64(a.DiskReserve),
-	}, meter.Measure)
+	}, seam.Or(ctx, meter.Measure))
 	if vms == "" {
 		return gate, nil
 	}

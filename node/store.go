@@ -48,7 +48,7 @@ func (p *parts) openStore(ctx context.Context, config Config, log *slog.Logger) 
 	if err != nil {
 		return err
 	}
-	guard, err := store.OpenGuard(history.url, store.S3Options(config.S3), history)
+	guard, err := store.OpenGuard(ctx, history.url, store.S3Options(config.S3), history)
 	if err != nil {
 		return err
 	}

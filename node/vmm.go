@@ -1,21 +1,23 @@
 package node
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/seam"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/internal/vmm/firecracker"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 )
 
-func (p *parts) openHost(u *undo.Stack, config Config) (err error) {
+func (p *parts) openHost(ctx context.Context, u *undo.Stack, config Config) (err error) {
 	vmm, why := config.VMM, `vmm is "firecracker"`
 	if exposed := config.whyNoFallback(); vmm == microvm.Auto && exposed != "" {
 		vmm, why = firecracker.Name, exposed
 	}
-	p.host, err = microvm.OpenHost(microvm.HostConfig{
+	p.host, err = seam.Or(ctx, microvm.OpenHost)(microvm.HostConfig{
 		VMM: vmm, Firecracker: config.Firecracker, CPUTemplate: config.CPUTemplate, Dir: config.DataDir, FirstUID: config.FirstUID,
 	})
 	if errors.Is(err, microvm.ErrFirecracker) && !config.Appliance {

@@ -57,8 +57,9 @@ func point(name string) Point {
 
 var armed = Point(os.Getenv(Variable))
 
-// Reach kills the process, as kill -9 would, if p is the armed point.
-func Reach(p Point) {
+// Reach kills the process, as kill -9 would, if p is the armed point. Only a
+// simulation replaces it.
+var Reach = func(p Point) {
 	if p == armed && p != "" {
 		_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
 		select {}

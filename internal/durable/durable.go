@@ -7,6 +7,9 @@ import (
 	"path/filepath"
 )
 
+// Flush is fsync. Only a simulation replaces it, to learn what a power cut would leave.
+var Flush = (*os.File).Sync
+
 // WriteFile replaces path in one step: after a crash it holds the old content or
 // the new.
 func WriteFile(path string, content []byte, mode os.FileMode) error {
@@ -16,7 +19,7 @@ func WriteFile(path string, content []byte, mode os.FileMode) error {
 	}
 	defer os.Remove(f.Name())
 	_, err = f.Write(content)
-	if err := errors.Join(err, f.Chmod(mode), f.Sync(), f.Close()); err != nil {
+	if err := errors.Join(err, f.Chmod(mode), Flush(f), f.Close()); err != nil {
 		return err
 	}
 	return Rename(f.Name(), path)
@@ -36,7 +39,7 @@ func Sync(path string) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(f.Sync(), f.Close())
+	return errors.Join(Flush(f), f.Close())
 }
 
 // SyncDir flushes a folder and the files directly in it.

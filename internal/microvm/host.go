@@ -57,9 +57,14 @@ type Host struct {
 	earlier []*firecracker.Driver
 }
 
+// NewHost returns a host that lacks its Driver and Slots.
+func NewHost(cpus int) *Host {
+	return &Host{Traffic: newTraffic(cpus), spares: spares{taken: make(chan struct{}, 1)}}
+}
+
 // OpenHost finds out what the machine can do.
 func OpenHost(config HostConfig) (*Host, error) {
-	h := &Host{Traffic: newTraffic(runtime.NumCPU()), spares: spares{taken: make(chan struct{}, 1)}}
+	h := NewHost(runtime.NumCPU())
 	noNamespaces := network.Probe()
 	slots := vmm.SlotsConfig{Dir: filepath.Join(config.Dir, "slots"), Namespaces: noNamespaces == nil}
 

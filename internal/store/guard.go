@@ -9,6 +9,8 @@ import (
 
 	"github.com/minio/minio-go/v7"
 	"golang.org/x/sync/singleflight"
+
+	"github.com/kilnvm/kiln/internal/seam"
 )
 
 const (
@@ -56,8 +58,8 @@ type Guard struct {
 }
 
 // OpenGuard takes what Open takes. It does not touch the store.
-func OpenGuard(url string, s3 S3Options, history History) (*Guard, error) {
-	s, err := open(url, s3)
+func OpenGuard(ctx context.Context, url string, s3 S3Options, history History) (*Guard, error) {
+	s, err := seam.Or(ctx, open)(url, s3)
 	if err != nil {
 		return nil, err
 	}

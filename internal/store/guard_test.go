@@ -40,7 +40,7 @@ func (h *firstSeen) Remember(id string) {
 
 func guarded(t *testing.T, url string, options store.S3Options) *store.Guard {
 	t.Helper()
-	g, err := store.OpenGuard(url, options, &firstSeen{})
+	g, err := store.OpenGuard(t.Context(), url, options, &firstSeen{})
 	expect(t, err, nil)
 	return g
 }

@@ -8,8 +8,9 @@ import (
 )
 
 // Now is the same for all processes, cannot be set, and goes on while a process is
-// stopped or the host suspended. Go's own monotonic clock leaves out the latter.
-func Now() time.Duration {
+// stopped or the host suspended. Go's own monotonic clock leaves out the latter. Only a
+// simulation replaces it.
+var Now = func() time.Duration {
 	var now unix.Timespec
 	if err := unix.ClockGettime(unix.CLOCK_BOOTTIME, &now); err != nil {
 		panic(err) // every Linux has this clock

@@ -21,18 +21,40 @@ import (
 // to drain it, output is dropped and the VM goes on.
 const outputFile = "output"
 
-// A Process is a VMM. It is held by a pidfd, whether or not it is our child.
+// A Handle is the node's hold on a VMM.
+type Handle interface {
+	// Alive may know of an end before Process.Done does.
+	Alive() bool
+	// Terminate has the VMM end soon. It fails after Forget.
+	Terminate() error
+	// Forget lets go of the VMM, which runs on.
+	Forget()
+}
+
+// A Process is a VMM.
 type Process struct {
+	Handle
 	PID int
 	// Console holds the end of what the VMM and its guest have printed.
 	Console Console
 
-	pidfd  *os.File
-	output *os.File
 	done   chan struct{}
 	reason string                 // set before done is closed
 	motive atomic.Pointer[string] // of KillBecause
 }
+
+// NewProcess returns the process behind h, and the function that reports its end.
+func NewProcess(h Handle) (p *Process, ended func(reason string)) {
+	p = &Process{Handle: h, done: make(chan struct{})}
+	return p, func(reason string) {
+		p.Console.drain(time.Second)
+		p.reason = *cmp.Or(p.motive.Load(), &reason)
+		close(p.done)
+	}
+}
+
+// A pidHandle holds a VMM by a pidfd, whether or not it is our child.
+type pidHandle struct{ pidfd, output *os.File }
 
 // Spawn starts a VMM in the slot's namespace and cgroup, in a session of its
 // own, so that it outlives the node.
@@ -138,31 +160,27 @@ func candidates(s *Slot) []int {
 // watch follows a VMM until it ends. child is nil for one that we did not start.
 func watch(s *Slot, pid, pidfd int, output *os.File, child *exec.Cmd) *Process {
 	_ = unix.SetNonblock(pidfd, true) // so that waiting takes no thread
-	p := &Process{PID: pid, pidfd: os.NewFile(uintptr(pidfd), "pidfd"), output: output, done: make(chan struct{})}
+	h := pidHandle{os.NewFile(uintptr(pidfd), "pidfd"), output}
+	p, ended := NewProcess(h)
+	p.PID = pid
 	p.Console.Follow(output)
 	go func() {
-		exited := p.awaitExit()
+		exited := h.awaitExit()
 		var status *os.ProcessState
 		if child != nil {
 			_ = child.Wait() // even for an abandoned slot, to leave no zombie
 			status = child.ProcessState
 		}
-		if !exited {
-			return
+		if exited {
+			ended(exitReason(status, s.Cgroup != "" && s.Cgroup.OutOfMemory()))
 		}
-		p.Console.drain(time.Second)
-		p.reason = exitReason(status, s.Cgroup != "" && s.Cgroup.OutOfMemory())
-		if motive := p.motive.Load(); motive != nil {
-			p.reason = *motive
-		}
-		close(p.done)
 	}()
 	return p
 }
 
 // awaitExit reports false if the process was forgotten first.
-func (p *Process) awaitExit() bool {
-	raw, err := p.pidfd.SyscallConn()
+func (h pidHandle) awaitExit() bool {
+	raw, err := h.pidfd.SyscallConn()
 	return err == nil && raw.Read(hasExited) == nil
 }
 
@@ -175,13 +193,22 @@ func hasExited(pidfd uintptr) bool {
 	}
 }
 
-// Alive asks the kernel, and so may know of an end before Done does.
-func (p *Process) Alive() (alive bool) {
-	if raw, err := p.pidfd.SyscallConn(); err == nil {
+func (h pidHandle) Alive() (alive bool) {
+	if raw, err := h.pidfd.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { alive = !hasExited(fd) })
 	}
 	return alive
 }
+
+func (h pidHandle) Terminate() error {
+	raw, err := h.pidfd.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return raw.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) })
+}
+
+func (h pidHandle) Forget() { _, _ = h.pidfd.Close(), h.output.Close() }
 
 func exitReason(status *os.ProcessState, outOfMemory bool) string {
 	switch {
@@ -243,11 +270,7 @@ func (p *Process) Bind(ctx context.Context) (context.Context, context.CancelFunc
 
 // Kill ends the process and waits for that.
 func (p *Process) Kill() {
-	raw, err := p.pidfd.SyscallConn()
-	if err == nil {
-		err = raw.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) })
-	}
-	if err == nil {
+	if p.Terminate() == nil {
 		<-p.done
 	}
 }
@@ -264,11 +287,6 @@ func (p *Process) PrivateMemory() int64 {
 	var virtual, resident, shared int64
 	_, _ = fmt.Sscan(string(content), &virtual, &resident, &shared)
 	return (resident - shared) * int64(os.Getpagesize())
-}
-
-func (p *Process) forget() {
-	_ = p.pidfd.Close()
-	_ = p.output.Close()
 }
 
 // ExitError is the end of a VMM.

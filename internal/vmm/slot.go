@@ -101,7 +101,7 @@ func (s *Slot) Abandon() {
 	}
 	s.closers = nil
 	if s.Process != nil {
-		s.Process.forget()
+		s.Process.Forget()
 	}
 	if s.Net != nil {
 		s.Net.Close()

@@ -22,6 +22,9 @@ type SlotsConfig struct {
 	// FirstUID is the user and group id of slot 0. Zero leaves VMMs with the
 	// node's own.
 	FirstUID int
+	// Find is set only for VMMs that are no processes of the host, and so need no cgroup.
+	// It returns the one that runs in a slot, or nil.
+	Find func(*Slot) *Process
 }
 
 // Slots hands out the places for VMs. All that a slot holds is named by its
@@ -44,7 +47,10 @@ func OpenSlots(config SlotsConfig) (*Slots, error) {
 		return nil, err
 	}
 	s := &Slots{config: config, taken: map[int]bool{}}
-	s.Cgroup, s.NoCgroup = cgroup.NewRoot(fmt.Sprintf("kiln-%.4x", sha256.Sum256([]byte(config.Dir))))
+	if config.Find == nil {
+		s.config.Find = findProcess
+		s.Cgroup, s.NoCgroup = cgroup.NewRoot(fmt.Sprintf("kiln-%.4x", sha256.Sum256([]byte(config.Dir))))
+	}
 	return s, nil
 }
 
@@ -106,7 +112,7 @@ func (s *Slots) Leftovers() ([]*Slot, error) {
 		}
 		s.taken[index] = true
 		slot := s.slot(index)
-		if slot.Process = findProcess(slot); slot.Process != nil && s.config.Namespaces {
+		if slot.Process = s.config.Find(slot); slot.Process != nil && s.config.Namespaces {
 			// If the VMM has just died, adopting it fails, which is right.
 			slot.Net, _ = network.Of(slot.Process.PID)
 		}

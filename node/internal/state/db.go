@@ -104,6 +104,9 @@ func (db *DB) initialise(tx *bbolt.Tx) error {
 // Close closes the file.
 func (db *DB) Close() error { return db.bolt.Close() }
 
+// BeforeFlush is the last step of each commit. Only a simulation replaces it, to be a slow or full disk.
+var BeforeFlush = func(string) error { return nil }
+
 type batch struct {
 	changes []func(*bbolt.Tx) error
 	done    bool // guarded by committing, as is err
@@ -136,7 +139,7 @@ func (db *DB) update(change func(*bbolt.Tx) error) error {
 				return err
 			}
 		}
-		return nil
+		return BeforeFlush(db.bolt.Path())
 	})
 	db.mu.Lock()
 	defer db.mu.Unlock()
