@@ -15,60 +15,26 @@ import (
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
-// leastScope has the narrowest scope that may use each route, by its id. A route
-// that is not here is for operators alone. Nothing that reaches into a guest is
-// read-only: it could wake the sandbox, and read the tokens in its files.
-var leastScope = map[api.Scope][]string{
-	api.ScopeReadOnly: {
-		"get-node", "read-events", "get-activity", "get-usage", "list-tenants", "get-tenant",
-		"list-sandboxes", "get-sandbox", "read-console", "list-checkpoints", "list-templates", "get-template",
-		"list-secrets", "get-secret", "check-egress", "read-egress-log",
-	},
-	api.ScopeTenant: {
-		"create-sandbox", "update-sandbox", "delete-sandbox", "pause-sandbox", "resume-sandbox", "fork-sandbox",
-		"create-checkpoint", "delete-checkpoint", "roll-back-sandbox", "build-template", "delete-template", "tag-template",
-		"push-template", "pull-template", "read-build-log",
-		"exec", "exec-stream", "start-process", "list-processes", "get-process", "read-output", "write-input", "signal-process", "resize-terminal",
-		"read-file", "write-file", "read-archive", "write-archive", "stat-file", "list-files", "remove-file",
-		"create-key", "list-keys", "revoke-key", "set-secret", "delete-secret",
-		"grant-ingress", "open-tunnel", "get-load",
-	},
-	api.ScopeOperator: {
-		"create-tenant", "update-tenant", "delete-tenant", "rewrap-tenant", "list-pools", "set-pool", "drop-cache", "read-audit",
-		"get-host", "read-host-logs", "apply-host-config", "confirm-host-config", "update-host", "roll-back-host", "reboot-host",
-		"get-cluster", "prefetch-template", "remove-node", "cordon-node", "uncordon-node", "drain-node",
-	},
-}
-
 // widening has each scope include those before it.
 var widening = []api.Scope{api.ScopeReadOnly, api.ScopeTenant, api.ScopeOperator}
-
-func scopeOf(routeID string) api.Scope {
-	for _, scope := range widening {
-		if slices.Contains(leastScope[scope], routeID) {
-			return scope
-		}
-	}
-	return api.ScopeOperator
-}
 
 // ForTenants is the API for a listener that operators do not use: it refuses their keys.
 func (s *Server) ForTenants() http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { s.serve(w, r, false) })
 }
 
-// ServeHTTP asks for a key on every path but a few.
+// ServeHTTP asks for a key on every route but the open ones.
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.serve(w, r, true) }
 
 func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
-	switch r.URL.Path {
-	case "/healthz", "/readyz", "/openapi.json":
+	_, pattern := s.mux.Handler(r)
+	route := s.routes[pattern]
+	if route.open {
 		s.mux.ServeHTTP(w, r)
 		return
 	}
-	_, pattern := s.mux.Handler(r)
-	observer, r := s.observe(w, requestid.Assign(w, r), pattern)
+	observer, r := s.observe(w, requestid.Assign(w, r), route)
 	w = observer
 	defer observer.answered(http.StatusInternalServerError) // unless there was an answer
 	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
@@ -83,7 +49,7 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 	if err == nil {
 		defer call.Close()
 		observer.entry.Tenant, observer.entry.Key = call.Key.Tenant, call.Key.ID()
-		err = s.permit(r, pattern, call.Key.Scope(), operators)
+		err = s.permit(r, route, call.Key.Scope(), operators)
 	}
 	if err != nil {
 		writeProblem(w, s.problem(r.Context(), err))
@@ -94,17 +60,17 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 		r.Header.Set("Content-Type", "application/json")
 	}
 	defer cutIfShutOut(call.Context, w)()
-	if err := s.dispatch(w, r.WithContext(context.WithValue(call.Context, callerKey{}, call.Key))); err != nil {
+	if err := s.dispatch(w, r.WithContext(context.WithValue(call.Context, callerKey{}, call.Key)), route); err != nil {
 		writeProblem(w, s.problem(call.Context, err))
 	}
 }
 
 // permit decides before anything of the request is parsed or looked up.
-func (s *Server) permit(r *http.Request, pattern string, has api.Scope, operators bool) error {
+func (s *Server) permit(r *http.Request, route route, has api.Scope, operators bool) error {
 	if has == api.ScopeOperator && !operators {
 		return api.Errorf(api.CodeForbidden, "this address takes no operator's key; use the node's operator_listen address")
 	}
-	needs := cmp.Or(s.scopes[pattern], api.ScopeOperator)
+	needs := cmp.Or(route.scope, api.ScopeOperator) // for a handler that was put in the mux by hand
 	if slices.Index(widening, has) < slices.Index(widening, needs) {
 		return api.Errorf(api.CodeForbidden, "this needs a key with the scope %s, and this key's is %s", needs, has)
 	}

@@ -5,10 +5,8 @@ import (
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
-	"slices"
+	"strings"
 	"testing"
-
-	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/observe/audit"
@@ -18,22 +16,31 @@ import (
 	"github.com/kilnvm/kiln/node/internal/tenancy/auth"
 )
 
-func TestTheTableOfScopesMatchesTheRoutes(t *testing.T) {
-	unseen := slices.Concat(leastScope[api.ScopeReadOnly], leastScope[api.ScopeTenant], leastScope[api.ScopeOperator], []string{"health", "readiness"})
-	for _, item := range New(Config{}).OpenAPI().Paths {
-		for _, op := range []*huma.Operation{item.Get, item.Post, item.Put, item.Patch, item.Delete} {
-			if op == nil {
-				continue
-			}
-			if i := slices.Index(unseen, op.OperationID); i >= 0 {
-				unseen = slices.Delete(unseen, i, i+1)
-			} else {
-				t.Errorf("%s is for operators by default; put it in leastScope", op.OperationID)
-			}
-		}
+func TestARouteMustSayWhoMayUseIt(t *testing.T) {
+	s := New(Config{})
+	for _, r := range []route{
+		{pattern: "GET /v1/no-scope"},
+		{pattern: "GET /v1/unknown-scope", scope: "admin"},
+		{pattern: "GET /v1/open-and-scoped", open: true, scope: api.ScopeTenant},
+		{pattern: "GET /v1/open-and-waking", open: true, wakes: true},
+		{pattern: "GET /v1/read-only-and-waking", scope: api.ScopeReadOnly, wakes: true},
+	} {
+		t.Run(r.pattern, func(t *testing.T) {
+			defer func() {
+				if recover() == nil {
+					t.Error("it was registered")
+				}
+			}()
+			register(s, r, func(context.Context, *nothing) (*nothing, error) { return nil, nil })
+		})
 	}
-	if len(unseen) > 0 {
-		t.Errorf("leastScope lists %v twice, or there are no such routes", unseen)
+}
+
+func TestNoRouteOfTheAPIIsOpenAndNoReadOnlyOneWrites(t *testing.T) {
+	for pattern, r := range New(Config{}).routes {
+		if r.open && strings.Contains(pattern, "/v1/") || r.scope == api.ScopeReadOnly && pattern != "/" && !strings.HasPrefix(pattern, "GET ") {
+			t.Errorf("%s asks too little of its caller", pattern)
+		}
 	}
 }
 
@@ -62,7 +69,7 @@ func TestWhoGetsIn(t *testing.T) {
 	}
 	defer trail.Close()
 	s := New(Config{DB: db, Tenants: tenants, Log: log, Audit: trail, Metrics: metrics.New()})
-	register(s, route{pattern: "GET /v1/later", id: "later"}, func(context.Context, *nothing) (*nothing, error) { return nil, nil })
+	register(s, route{pattern: "GET /v1/later", id: "later", scope: api.ScopeOperator}, func(context.Context, *nothing) (*nothing, error) { return nil, nil })
 	s.mux.HandleFunc("/by-hand", func(http.ResponseWriter, *http.Request) {})
 
 	for _, test := range []struct {
@@ -71,6 +78,9 @@ func TestWhoGetsIn(t *testing.T) {
 		want    [3]int // from the narrowest scope
 	}{
 		{s, "/v1/later", [3]int{403, 403, 204}},
+		{s, "/metrics", [3]int{403, 403, 200}},
+		{s.ForTenants(), "/openapi.json", [3]int{200, 200, 200}},
+		{s.ForTenants(), "/healthz", [3]int{204, 204, 204}},
 		{s, "/by-hand", [3]int{403, 403, 200}},
 		{s, "/v1/nonsense", [3]int{404, 404, 404}},
 		{s, "/v1/keys", [3]int{403, 200, 200}},

@@ -20,7 +20,7 @@ import (
 func (s *Server) buildRoutes() {
 	request := schemaOf[api.BuildRequest](s)
 	register(s, route{
-		pattern: "POST /v1/templates", id: "build-template", summary: "Bake a template; closing the connection cancels the build",
+		pattern: "POST /v1/templates", id: "build-template", scope: api.ScopeTenant, summary: "Bake a template; closing the connection cancels the build",
 		response: linesOf[api.BuildEvent](s),
 		request: map[string]*huma.MediaType{
 			"application/json": {Schema: request},

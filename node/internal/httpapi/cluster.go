@@ -11,7 +11,7 @@ import (
 )
 
 func (s *Server) clusterRoutes() {
-	register(s, route{pattern: "GET /v1/cluster", id: "get-cluster", summary: "List the fleet's nodes, their capacity and its age"},
+	register(s, route{pattern: "GET /v1/cluster", id: "get-cluster", scope: api.ScopeOperator, summary: "List the fleet's nodes, their capacity and its age"},
 		func(context.Context, *nothing) (*body[api.Cluster], error) {
 			if s.Fleet != nil {
 				return answer(s.Fleet.Describe(), nil)
@@ -21,16 +21,16 @@ func (s *Server) clusterRoutes() {
 				ID: n.ID, State: api.NodeReady, Version: n.Version, Platform: n.Platform, Capacity: n.Capacity, Sandboxes: n.Sandboxes[api.StateRunning],
 			}}}, nil)
 		})
-	register(s, route{pattern: "POST /v1/cluster/prefetch", id: "prefetch-template", summary: "Ready a template on nodes"}, s.prefetch)
-	inFleet(s, route{pattern: "POST /v1/cluster/remove", id: "remove-node", summary: "Take a node that is down out of the fleet"},
+	register(s, route{pattern: "POST /v1/cluster/prefetch", id: "prefetch-template", scope: api.ScopeOperator, summary: "Ready a template on nodes"}, s.prefetch)
+	inFleet(s, route{pattern: "POST /v1/cluster/remove", id: "remove-node", scope: api.ScopeOperator, summary: "Take a node that is down out of the fleet"},
 		func(ctx context.Context, in *body[api.RemoveNodeRequest]) (*nothing, error) {
 			return nil, s.Fleet.Remove(ctx, in.Body.Node)
 		})
-	inFleet(s, route{pattern: "POST /v1/node/cordon", id: "cordon-node", summary: "Take no new sandboxes"},
+	inFleet(s, route{pattern: "POST /v1/node/cordon", id: "cordon-node", scope: api.ScopeOperator, summary: "Take no new sandboxes"},
 		func(context.Context, *nothing) (*nothing, error) { return nil, s.Fleet.Cordon() })
-	inFleet(s, route{pattern: "POST /v1/node/uncordon", id: "uncordon-node", summary: "Take sandboxes again"},
+	inFleet(s, route{pattern: "POST /v1/node/uncordon", id: "uncordon-node", scope: api.ScopeOperator, summary: "Take sandboxes again"},
 		func(context.Context, *nothing) (*nothing, error) { return nil, s.Fleet.Uncordon() })
-	inFleet(s, route{pattern: "POST /v1/node/drain", id: "drain-node", summary: "Cordon the node and move its sandboxes off", response: linesOf[api.DrainEvent](s)}, s.drain)
+	inFleet(s, route{pattern: "POST /v1/node/drain", id: "drain-node", scope: api.ScopeOperator, summary: "Cordon the node and move its sandboxes off", response: linesOf[api.DrainEvent](s)}, s.drain)
 }
 
 // inFleet registers a route that only a fleet has.

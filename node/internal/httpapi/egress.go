@@ -10,12 +10,12 @@ import (
 )
 
 func (s *Server) egressRoutes() {
-	register(s, route{pattern: "GET /v1/egress/check", id: "check-egress", summary: "Ask a policy about a destination, without dialling it"},
+	register(s, route{pattern: "GET /v1/egress/check", id: "check-egress", scope: api.ScopeReadOnly, summary: "Ask a policy about a destination, without dialling it"},
 		func(ctx context.Context, in *checkEgress) (*body[api.EgressVerdict], error) {
 			return answer(s.Sandboxes.CheckEgress(ctx, tenant(ctx), in.Sandbox, in.Destination))
 		})
 	register(s, route{
-		pattern: "GET /v1/egress/log", id: "read-egress-log", summary: "Read this node's egress decisions, oldest first",
+		pattern: "GET /v1/egress/log", id: "read-egress-log", scope: api.ScopeReadOnly, summary: "Read this node's egress decisions, oldest first",
 		response: linesOf[api.EgressDecision](s),
 	}, s.egressLog)
 }

@@ -41,17 +41,17 @@ type upload struct {
 
 func (s *Server) fileRoutes() {
 	const path, octets, tar = sandboxPath + "/files", "application/octet-stream", "application/x-tar"
-	register(s, route{pattern: "GET " + path, id: "read-file", summary: "Download a file", response: bytesOf(octets)},
+	register(s, route{pattern: "GET " + path, id: "read-file", scope: api.ScopeTenant, wakes: true, summary: "Download a file", response: bytesOf(octets)},
 		s.download(protocol.FilesRoute, octets))
-	register(s, route{pattern: "PUT " + path, id: "write-file", summary: "Upload a file, making its folders", request: bytesOf(octets)},
+	register(s, route{pattern: "PUT " + path, id: "write-file", scope: api.ScopeTenant, wakes: true, summary: "Upload a file, making its folders", request: bytesOf(octets)},
 		s.upload(http.MethodPost, protocol.FilesRoute))
-	register(s, route{pattern: "GET " + path + "/archive", id: "read-archive", summary: "Download a file or folder as a tar archive", response: bytesOf(tar)},
+	register(s, route{pattern: "GET " + path + "/archive", id: "read-archive", scope: api.ScopeTenant, wakes: true, summary: "Download a file or folder as a tar archive", response: bytesOf(tar)},
 		s.download(protocol.ArchiveRoute, tar))
-	register(s, route{pattern: "PUT " + path + "/archive", id: "write-archive", summary: "Unpack a tar archive into a folder", request: bytesOf(tar)},
+	register(s, route{pattern: "PUT " + path + "/archive", id: "write-archive", scope: api.ScopeTenant, wakes: true, summary: "Unpack a tar archive into a folder", request: bytesOf(tar)},
 		s.upload(http.MethodPut, protocol.ArchiveRoute))
-	register(s, route{pattern: "GET " + path + "/stat", id: "stat-file", summary: "Describe a file"}, s.statFile)
-	register(s, route{pattern: "GET " + path + "/list", id: "list-files", summary: "List a folder"}, s.listFiles)
-	register(s, route{pattern: "DELETE " + path, id: "remove-file", summary: "Remove a file, or a folder with all in it"},
+	register(s, route{pattern: "GET " + path + "/stat", id: "stat-file", scope: api.ScopeTenant, wakes: true, summary: "Describe a file"}, s.statFile)
+	register(s, route{pattern: "GET " + path + "/list", id: "list-files", scope: api.ScopeTenant, wakes: true, summary: "List a folder"}, s.listFiles)
+	register(s, route{pattern: "DELETE " + path, id: "remove-file", scope: api.ScopeTenant, wakes: true, summary: "Remove a file, or a folder with all in it"},
 		func(ctx context.Context, in *AtPath) (*nothing, error) {
 			return withGuest(ctx, s, in.ID, api.CodeFileNotFound, func(call *guestCall) (*nothing, error) {
 				_, err := call.Filesystem.Remove(call.ctx, asUser(in, &filesystem.RemoveRequest{Path: in.Path}))

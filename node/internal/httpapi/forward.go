@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"io"
 	"net/http"
-	"slices"
 	"strings"
 
 	"github.com/kilnvm/kiln/api"
@@ -26,7 +25,7 @@ func (s *Server) fleetFor(ctx context.Context) *fleet.Fleet {
 
 // dispatch has the right node serve a request that has been let in. It returns an error
 // only if nobody has answered.
-func (s *Server) dispatch(w http.ResponseWriter, r *http.Request) error {
+func (s *Server) dispatch(w http.ResponseWriter, r *http.Request, route route) error {
 	node := r.Header.Get(api.NodeHeader)
 	if s.Fleet == nil {
 		err := s.checkAlone(api.Placement{Node: node})
@@ -49,7 +48,8 @@ func (s *Server) dispatch(w http.ResponseWriter, r *http.Request) error {
 		r = r.WithContext(context.WithValue(r.Context(), addressedKey{}, true))
 		return s.door.ToNode(w, r, node, func() error { return here(w) })
 	}
-	if target, ok := targetOf(r); ok {
+	if id := sandboxOf(r); id != "" {
+		target := fleet.Target{ID: id, Tenant: tenant(r.Context()), Wakes: route.wakes}
 		err := s.door.ToSandbox(w, r, target, func(string) error { return unlessElsewhere(w, r, here) })
 		if r.URL.Path != egressLogPath || api.CodeOf(err) != api.CodeSandboxNotFound { // the log outlives a sandbox
 			return err
@@ -60,26 +60,14 @@ func (s *Server) dispatch(w http.ResponseWriter, r *http.Request) error {
 
 const egressLogPath = "/v1/egress/log"
 
-// targetOf finds the sandbox that a request is about.
-func targetOf(r *http.Request) (t fleet.Target, ok bool) {
-	id, below := sandboxOf(r)
-	// A key that only reads gets this far with a path that is no route.
-	return fleet.Target{ID: id, Tenant: tenant(r.Context()), Wakes: reachesGuest(below) && !caller(r.Context()).ReadOnly}, id != ""
-}
-
-// sandboxOf returns the id that a request names, and the segment of its path after that.
-func sandboxOf(r *http.Request) (id, below string) {
+// sandboxOf returns the id that a request names, if any.
+func sandboxOf(r *http.Request) (id string) {
 	if rest, ok := strings.CutPrefix(r.URL.Path, "/v1/sandboxes/"); ok {
-		id, rest, _ = strings.Cut(rest, "/")
-		below, _, _ = strings.Cut(rest, "/")
+		id, _, _ = strings.Cut(rest, "/")
 	} else if strings.HasPrefix(r.URL.Path, "/v1/egress/") {
 		id = r.URL.Query().Get("sandbox")
 	}
-	return id, below
-}
-
-func reachesGuest(below string) bool {
-	return slices.Contains([]string{"exec", "processes", "files", "tunnel", "load"}, below)
+	return id
 }
 
 // unlessElsewhere lets serve answer, unless the answer is that the sandbox has just left

@@ -30,38 +30,38 @@ func NoteConnection(ctx context.Context, _ net.Conn) context.Context {
 }
 
 func (s *Server) hostRoutes() {
-	register(s, route{pattern: "GET /v1/host", id: "get-host", summary: "Describe the appliance"},
+	register(s, route{pattern: "GET /v1/host", id: "get-host", scope: api.ScopeOperator, summary: "Describe the appliance"},
 		func(ctx context.Context, _ *nothing) (*body[api.Host], error) {
 			return answer(s.Appliance.Describe(ctx))
 		})
-	register(s, route{pattern: "GET /v1/host/logs", id: "read-host-logs", summary: "Read the appliance's journal", response: linesOf[api.HostLogEntry](s)},
+	register(s, route{pattern: "GET /v1/host/logs", id: "read-host-logs", scope: api.ScopeOperator, summary: "Read the appliance's journal", response: linesOf[api.HostLogEntry](s)},
 		func(ctx context.Context, in *api.HostLogOptions) (*huma.StreamResponse, error) {
 			return stream(ctx, s, func(ctx context.Context, send func(api.HostLogEntry) bool) error {
 				return appliance.Logs(ctx, *in, send)
 			}), nil
 		})
-	register(s, route{pattern: "PUT /v1/host/config", id: "apply-host-config", summary: "Try a config, which is taken back unless it is confirmed", status: http.StatusAccepted},
+	register(s, route{pattern: "PUT /v1/host/config", id: "apply-host-config", scope: api.ScopeOperator, summary: "Try a config, which is taken back unless it is confirmed", status: http.StatusAccepted},
 		func(ctx context.Context, in *body[api.ApplyConfigRequest]) (*body[api.HostConfig], error) {
 			return answer(s.Appliance.ApplyConfig(context.WithoutCancel(ctx), in.Body))
 		})
-	register(s, route{pattern: "POST /v1/host/config/confirm", id: "confirm-host-config", summary: "Keep the config that is on trial"},
+	register(s, route{pattern: "POST /v1/host/config/confirm", id: "confirm-host-config", scope: api.ScopeOperator, summary: "Keep the config that is on trial"},
 		func(ctx context.Context, in *body[*api.ConfirmConfigRequest]) (*nothing, error) {
 			connected, _ := ctx.Value(connectedKey{}).(time.Duration)
 			return nil, s.Appliance.Setup.Confirm(ctx, orZero(in.Body).SHA256, connected)
 		})
 	register(s, route{
-		pattern: "POST /v1/host/update", id: "update-host", summary: "Write a signed bundle into the other slot, for the next boot",
+		pattern: "POST /v1/host/update", id: "update-host", scope: api.ScopeOperator, summary: "Write a signed bundle into the other slot, for the next boot",
 		request: bytesOf("application/octet-stream"),
 	}, func(ctx context.Context, in *updateHost) (*body[api.HostChange], error) {
 		ctx, cancel := s.untilStopping(ctx)
 		defer cancel()
 		return answer(s.Appliance.Update(ctx, in.reader, in.Force))
 	})
-	register(s, route{pattern: "POST /v1/host/rollback", id: "roll-back-host", summary: "Have the next boot return to the other slot"},
+	register(s, route{pattern: "POST /v1/host/rollback", id: "roll-back-host", scope: api.ScopeOperator, summary: "Have the next boot return to the other slot"},
 		func(_ context.Context, in *body[*api.ForceRequest]) (*body[api.HostChange], error) {
 			return answer(s.Appliance.Rollback(orZero(in.Body).Force))
 		})
-	register(s, route{pattern: "POST /v1/host/reboot", id: "reboot-host", summary: "Pause every sandbox and reboot", status: http.StatusAccepted},
+	register(s, route{pattern: "POST /v1/host/reboot", id: "reboot-host", scope: api.ScopeOperator, summary: "Pause every sandbox and reboot", status: http.StatusAccepted},
 		func(ctx context.Context, in *body[*api.ForceRequest]) (*body[api.Host], error) {
 			before, err := s.Appliance.Describe(ctx)
 			if err == nil {

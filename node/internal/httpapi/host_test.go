@@ -24,7 +24,7 @@ func TestOnTrialOnlyTheHostsRoutesChangeAnything(t *testing.T) {
 		t.Fatal(err)
 	}
 	s := New(Config{Appliance: appliance})
-	for pattern := range s.scopes {
+	for pattern, route := range s.routes {
 		method, path, found := strings.Cut(pattern, " ")
 		if !found {
 			continue
@@ -33,7 +33,7 @@ func TestOnTrialOnlyTheHostsRoutesChangeAnything(t *testing.T) {
 		if method != http.MethodGet && !strings.HasPrefix(path, hostPath) {
 			want = api.CodeHostBusy
 		}
-		if err := s.permit(httptest.NewRequest(method, path, nil), pattern, api.ScopeOperator, true); api.CodeOf(err) != want {
+		if err := s.permit(httptest.NewRequest(method, path, nil), route, api.ScopeOperator, true); api.CodeOf(err) != want {
 			t.Errorf("%s: %v, want the code %q", pattern, err, want)
 		}
 	}

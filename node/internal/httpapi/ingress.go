@@ -15,13 +15,13 @@ import (
 // Both routes are POSTs because either gives the run of a sandbox's ports, which a
 // key that may only read must not have.
 func (s *Server) ingressRoutes() {
-	register(s, route{pattern: "POST " + sandboxPath + "/ingress", id: "grant-ingress", summary: "Get the token and the address of a sandbox's ports"},
+	register(s, route{pattern: "POST " + sandboxPath + "/ingress", id: "grant-ingress", scope: api.ScopeTenant, summary: "Get the token and the address of a sandbox's ports"},
 		func(ctx context.Context, in *toSandbox[api.IngressRequest]) (*body[api.IngressGrant], error) {
 			grant, err := s.Sandboxes.Grant(ctx, tenant(ctx), in.ID, orZero(in.Body).Rotate)
 			grant.URL = s.PortURL(in.ID)
 			return answer(grant, err)
 		})
-	register(s, route{pattern: "POST " + sandboxPath + "/tunnel", id: "open-tunnel", summary: "Connect to a TCP port", status: http.StatusSwitchingProtocols}, s.tunnel)
+	register(s, route{pattern: "POST " + sandboxPath + "/tunnel", id: "open-tunnel", scope: api.ScopeTenant, wakes: true, summary: "Connect to a TCP port", status: http.StatusSwitchingProtocols}, s.tunnel)
 }
 
 type openTunnel struct {

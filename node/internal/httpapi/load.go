@@ -13,7 +13,7 @@ import (
 )
 
 func (s *Server) loadRoutes() {
-	register(s, route{pattern: "GET " + sandboxPath + "/load", id: "get-load", summary: "Ask the guest for its use of CPU, memory and disk"},
+	register(s, route{pattern: "GET " + sandboxPath + "/load", id: "get-load", scope: api.ScopeTenant, wakes: true, summary: "Ask the guest for its use of CPU, memory and disk"},
 		func(ctx context.Context, in *InSandbox) (*body[api.Load], error) {
 			return withGuest(ctx, s, in.ID, api.CodeGuestError, readLoad)
 		})

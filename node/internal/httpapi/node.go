@@ -9,14 +9,13 @@ import (
 )
 
 func (s *Server) nodeRoutes() {
-	register(s, route{pattern: "GET /v1/node", id: "get-node", summary: "Describe the node and its capacity"},
+	register(s, route{pattern: "GET /v1/node", id: "get-node", scope: api.ScopeReadOnly, summary: "Describe the node and its capacity"},
 		func(ctx context.Context, _ *nothing) (*body[api.Node], error) { return answer(s.describe(ctx), nil) })
-	register(s, route{pattern: "GET /v1/events", id: "read-events", summary: "Read life-cycle events from a cursor", response: linesOf[api.Event](s)}, s.events)
-	s.mux.Handle("GET /metrics", s.Metrics)
-	s.operations["GET /metrics"] = "metrics"
-	register(s, route{pattern: "GET /healthz", id: "health", summary: "Whether the node runs"},
+	register(s, route{pattern: "GET /v1/events", id: "read-events", scope: api.ScopeReadOnly, summary: "Read life-cycle events from a cursor", response: linesOf[api.Event](s)}, s.events)
+	s.mux.Handle(s.add(route{pattern: "GET /metrics", id: "metrics", scope: api.ScopeOperator}), s.Metrics)
+	register(s, route{pattern: "GET /healthz", id: "health", open: true, summary: "Whether the node runs"},
 		func(context.Context, *nothing) (*nothing, error) { return nil, nil })
-	register(s, route{pattern: "GET /readyz", id: "readiness", summary: "Whether the node takes requests"},
+	register(s, route{pattern: "GET /readyz", id: "readiness", open: true, summary: "Whether the node takes requests"},
 		func(context.Context, *nothing) (*nothing, error) {
 			if s.Stopping.Err() != nil {
 				return nil, api.Errorf(api.CodeNoCapacity, "the node is stopping")

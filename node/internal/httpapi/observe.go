@@ -30,18 +30,17 @@ type observer struct {
 
 type observerKey struct{}
 
-func (s *Server) observe(w http.ResponseWriter, r *http.Request, pattern string) (*observer, *http.Request) {
+func (s *Server) observe(w http.ResponseWriter, r *http.Request, route route) (*observer, *http.Request) {
 	path := credential.Any.ReplaceAllString(r.URL.Path, "KEY") // given by mistake for its id
 	o := &observer{ResponseWriter: w, server: s, ctx: r.Context(), entry: api.AuditEntry{
 		Time: time.Now(), Request: requestid.Of(r.Context()), Client: r.RemoteAddr, Forwarded: fleet.Forwarded(r.Context()),
-		Operation: cmp.Or(s.operations[pattern], "other"), Method: fmt.Sprintf("%.16s", r.Method),
+		Operation: cmp.Or(route.id, "other"), Method: fmt.Sprintf("%.16s", r.Method),
 		Path: fmt.Sprintf("%.256s", path), File: fmt.Sprintf("%.256s", r.URL.Query().Get("path")),
 	}}
-	id, below := sandboxOf(r)
-	if ids.Valid(id) {
+	if id := sandboxOf(r); ids.Valid(id) {
 		o.entry.Sandbox = id
 	}
-	o.looks = (r.Method == http.MethodGet || r.Method == http.MethodHead) && !reachesGuest(below)
+	o.looks = (r.Method == http.MethodGet || r.Method == http.MethodHead) && !route.wakes
 	return o, r.WithContext(context.WithValue(r.Context(), observerKey{}, o))
 }
 
@@ -77,7 +76,7 @@ func (o *observer) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 }
 
 func (s *Server) auditRoutes() {
-	register(s, route{pattern: "GET /v1/audit", id: "read-audit", summary: "Read this node's trail of calls, oldest first", response: linesOf[api.AuditEntry](s)},
+	register(s, route{pattern: "GET /v1/audit", id: "read-audit", scope: api.ScopeOperator, summary: "Read this node's trail of calls, oldest first", response: linesOf[api.AuditEntry](s)},
 		func(ctx context.Context, in *api.AuditOptions) (*huma.StreamResponse, error) {
 			return stream(ctx, s, func(ctx context.Context, send func(api.AuditEntry) bool) error {
 				return s.Audit.Read(ctx, *in, send)

@@ -31,13 +31,13 @@ func (s *Server) processRoutes() {
 	const all, one = sandboxPath + "/processes", sandboxPath + "/processes/{process}"
 	events := linesOf[api.ProcessEvent](s)
 
-	register(s, route{pattern: "POST " + sandboxPath + "/exec", id: "exec", summary: "Run a command and collect its output"}, s.exec)
-	register(s, route{pattern: "POST " + sandboxPath + "/exec/stream", id: "exec-stream", summary: "Run a command and stream its output", response: events},
+	register(s, route{pattern: "POST " + sandboxPath + "/exec", id: "exec", scope: api.ScopeTenant, wakes: true, summary: "Run a command and collect its output"}, s.exec)
+	register(s, route{pattern: "POST " + sandboxPath + "/exec/stream", id: "exec-stream", scope: api.ScopeTenant, wakes: true, summary: "Run a command and stream its output", response: events},
 		func(ctx context.Context, in *execInput) (*huma.StreamResponse, error) {
 			o, err := s.start(ctx, in, true)
 			return s.relay(ctx, o, true), err
 		})
-	register(s, route{pattern: "POST " + all, id: "start-process", summary: "Start a command and leave it running", status: http.StatusCreated},
+	register(s, route{pattern: "POST " + all, id: "start-process", scope: api.ScopeTenant, wakes: true, summary: "Start a command and leave it running", status: http.StatusCreated},
 		func(ctx context.Context, in *execInput) (*body[api.Process], error) {
 			o, err := s.start(ctx, in, false)
 			if err != nil {
@@ -46,12 +46,12 @@ func (s *Server) processRoutes() {
 			defer o.Close()
 			return answer(o.process, o.each(false, func(api.ProcessEvent) bool { return false }))
 		})
-	register(s, route{pattern: "GET " + all, id: "list-processes", summary: "List running and lately ended commands"}, s.listProcesses)
-	register(s, route{pattern: "GET " + one, id: "get-process", summary: "Describe a process"}, s.getProcess)
-	register(s, route{pattern: "GET " + one + "/output", id: "read-output", summary: "Read output from an offset", response: events}, s.readOutput)
-	register(s, route{pattern: "POST " + one + "/input", id: "write-input", summary: "Write to standard input", request: bytesOf("application/octet-stream")}, s.writeInput)
-	register(s, route{pattern: "POST " + one + "/signal", id: "signal-process", summary: "Send a signal"}, s.signal)
-	register(s, route{pattern: "POST " + one + "/resize", id: "resize-terminal", summary: "Resize the terminal"},
+	register(s, route{pattern: "GET " + all, id: "list-processes", scope: api.ScopeTenant, wakes: true, summary: "List running and lately ended commands"}, s.listProcesses)
+	register(s, route{pattern: "GET " + one, id: "get-process", scope: api.ScopeTenant, wakes: true, summary: "Describe a process"}, s.getProcess)
+	register(s, route{pattern: "GET " + one + "/output", id: "read-output", scope: api.ScopeTenant, wakes: true, summary: "Read output from an offset", response: events}, s.readOutput)
+	register(s, route{pattern: "POST " + one + "/input", id: "write-input", scope: api.ScopeTenant, wakes: true, summary: "Write to standard input", request: bytesOf("application/octet-stream")}, s.writeInput)
+	register(s, route{pattern: "POST " + one + "/signal", id: "signal-process", scope: api.ScopeTenant, wakes: true, summary: "Send a signal"}, s.signal)
+	register(s, route{pattern: "POST " + one + "/resize", id: "resize-terminal", scope: api.ScopeTenant, wakes: true, summary: "Resize the terminal"},
 		func(ctx context.Context, in *toProcess[api.TerminalSize]) (*nothing, error) {
 			return withGuest(ctx, s, in.ID, api.CodeProcessNotFound, func(call *guestCall) (*nothing, error) {
 				_, err := call.Exec.Resize(call.ctx, connect.NewRequest(&guestv1.ResizeRequest{Id: in.Process, Size: terminalSize(in.Body)}))

@@ -39,17 +39,17 @@ func transition[T any](s *Server, r route, do func(context.Context, string, stri
 }
 
 func (s *Server) sandboxRoutes() {
-	register(s, route{pattern: "POST /v1/sandboxes", id: "create-sandbox", summary: "Create a sandbox", status: http.StatusCreated}, s.createSandbox)
-	register(s, route{pattern: "GET /v1/sandboxes", id: "list-sandboxes", summary: "List sandboxes"}, s.listSandboxes)
-	register(s, route{pattern: "GET " + sandboxPath, id: "get-sandbox", summary: "Describe a sandbox"},
+	register(s, route{pattern: "POST /v1/sandboxes", id: "create-sandbox", scope: api.ScopeTenant, summary: "Create a sandbox", status: http.StatusCreated}, s.createSandbox)
+	register(s, route{pattern: "GET /v1/sandboxes", id: "list-sandboxes", scope: api.ScopeReadOnly, summary: "List sandboxes"}, s.listSandboxes)
+	register(s, route{pattern: "GET " + sandboxPath, id: "get-sandbox", scope: api.ScopeReadOnly, summary: "Describe a sandbox"},
 		func(ctx context.Context, in *InSandbox) (*body[api.Sandbox], error) {
 			return answer(s.Sandboxes.Get(ctx, tenant(ctx), in.ID))
 		})
-	register(s, route{pattern: "DELETE " + sandboxPath, id: "delete-sandbox", summary: "Delete a sandbox and its checkpoints"},
+	register(s, route{pattern: "DELETE " + sandboxPath, id: "delete-sandbox", scope: api.ScopeTenant, summary: "Delete a sandbox and its checkpoints"},
 		func(ctx context.Context, in *InSandbox) (*nothing, error) {
 			return nil, s.Sandboxes.Delete(ctx, tenant(ctx), in.ID)
 		})
-	register(s, route{pattern: "GET " + sandboxPath + "/console", id: "read-console", summary: "Read the end of the console", response: bytesOf("text/plain")},
+	register(s, route{pattern: "GET " + sandboxPath + "/console", id: "read-console", scope: api.ScopeReadOnly, summary: "Read the end of the console", response: bytesOf("text/plain")},
 		func(ctx context.Context, in *InSandbox) (*huma.StreamResponse, error) {
 			text, err := s.Sandboxes.Console(ctx, tenant(ctx), in.ID)
 			return raw(func(w http.ResponseWriter) {
@@ -57,14 +57,14 @@ func (s *Server) sandboxRoutes() {
 				_, _ = io.WriteString(w, text)
 			}), err
 		})
-	register(s, route{pattern: "DELETE " + sandboxPath + "/cache", id: "drop-cache", summary: "Take a paused sandbox's files out of the host's memory"},
+	register(s, route{pattern: "DELETE " + sandboxPath + "/cache", id: "drop-cache", scope: api.ScopeOperator, summary: "Take a paused sandbox's files out of the host's memory"},
 		func(ctx context.Context, in *InSandbox) (*nothing, error) {
 			return nil, s.Sandboxes.DropCache(ctx, tenant(ctx), in.ID)
 		})
 
-	transition(s, route{pattern: "PATCH " + sandboxPath, id: "update-sandbox", summary: "Change labels and life cycle"}, s.Sandboxes.Update)
-	transition(s, route{pattern: "POST " + sandboxPath + "/pause", id: "pause-sandbox", summary: "Pause a sandbox"}, s.Sandboxes.Pause)
-	register(s, route{pattern: "POST " + sandboxPath + "/resume", id: "resume-sandbox", summary: "Resume a sandbox"},
+	transition(s, route{pattern: "PATCH " + sandboxPath, id: "update-sandbox", scope: api.ScopeTenant, summary: "Change labels and life cycle"}, s.Sandboxes.Update)
+	transition(s, route{pattern: "POST " + sandboxPath + "/pause", id: "pause-sandbox", scope: api.ScopeTenant, summary: "Pause a sandbox"}, s.Sandboxes.Pause)
+	register(s, route{pattern: "POST " + sandboxPath + "/resume", id: "resume-sandbox", scope: api.ScopeTenant, summary: "Resume a sandbox"},
 		func(ctx context.Context, in *toSandbox[api.ResumeRequest]) (*startedSandbox, error) {
 			if f := s.fleetFor(ctx); f != nil {
 				resumed, err := f.Resume(ctx, tenant(ctx), in.ID, orZero(in.Body))
@@ -74,9 +74,9 @@ func (s *Server) sandboxRoutes() {
 			resumed, err := s.Sandboxes.Resume(ctx, tenant(ctx), in.ID, orZero(in.Body))
 			return &startedSandbox{timer.Phases.String(), resumed}, err
 		})
-	transition(s, route{pattern: "POST " + sandboxPath + "/rollback", id: "roll-back-sandbox", summary: "Go back to a checkpoint"}, s.Sandboxes.Rollback)
+	transition(s, route{pattern: "POST " + sandboxPath + "/rollback", id: "roll-back-sandbox", scope: api.ScopeTenant, summary: "Go back to a checkpoint"}, s.Sandboxes.Rollback)
 
-	register(s, route{pattern: "POST " + sandboxPath + "/fork", id: "fork-sandbox", summary: "Make copies of a sandbox", status: http.StatusCreated},
+	register(s, route{pattern: "POST " + sandboxPath + "/fork", id: "fork-sandbox", scope: api.ScopeTenant, summary: "Make copies of a sandbox", status: http.StatusCreated},
 		func(ctx context.Context, in *struct {
 			InSandbox
 			Keyed
@@ -147,16 +147,16 @@ func (s *Server) listSandboxes(ctx context.Context, in *listSandboxes) (*body[*a
 
 func (s *Server) checkpointRoutes() {
 	const path = sandboxPath + "/checkpoints"
-	register(s, route{pattern: "POST " + path, id: "create-checkpoint", summary: "Take a checkpoint", status: http.StatusCreated},
+	register(s, route{pattern: "POST " + path, id: "create-checkpoint", scope: api.ScopeTenant, summary: "Take a checkpoint", status: http.StatusCreated},
 		func(ctx context.Context, in *toSandbox[api.CheckpointRequest]) (*body[api.Checkpoint], error) {
 			return answer(s.Sandboxes.Checkpoint(ctx, tenant(ctx), in.ID, orZero(in.Body)))
 		})
-	register(s, route{pattern: "GET " + path, id: "list-checkpoints", summary: "List checkpoints"},
+	register(s, route{pattern: "GET " + path, id: "list-checkpoints", scope: api.ScopeReadOnly, summary: "List checkpoints"},
 		func(ctx context.Context, in *InSandbox) (*body[api.CheckpointList], error) {
 			list, err := s.Sandboxes.Checkpoints(ctx, tenant(ctx), in.ID)
 			return answer(api.CheckpointList{Checkpoints: list}, err)
 		})
-	register(s, route{pattern: "DELETE " + path + "/{checkpoint}", id: "delete-checkpoint", summary: "Delete a checkpoint"},
+	register(s, route{pattern: "DELETE " + path + "/{checkpoint}", id: "delete-checkpoint", scope: api.ScopeTenant, summary: "Delete a checkpoint"},
 		func(ctx context.Context, in *struct {
 			InSandbox
 			Checkpoint string `path:"checkpoint"`

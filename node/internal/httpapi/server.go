@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -65,19 +66,17 @@ type Server struct {
 	mux  *http.ServeMux
 	huma huma.API
 	door *fleet.Door
-	// scopes has the narrowest scope for each of mux's patterns.
-	scopes map[string]api.Scope
-	// operations has the id of each.
-	operations map[string]string
-	held       heldOutput
+	// routes has the route of each of mux's patterns.
+	routes map[string]route
+	held   heldOutput
 }
 
 const maxBody = jsonbound.MaxBytes
 
 // New registers every route.
 func New(config Config) *Server {
-	s := &Server{Config: config, mux: http.NewServeMux(), scopes: map[string]api.Scope{"/": api.ScopeReadOnly}}
-	s.operations, s.held.byTenant = map[string]string{}, map[string]int{}
+	s := &Server{Config: config, mux: http.NewServeMux(), routes: map[string]route{}}
+	s.held.byTenant = map[string]int{}
 	if s.Fleet != nil {
 		s.door = s.Fleet.Door("v1", s)
 	}
@@ -94,6 +93,7 @@ func New(config Config) *Server {
 	}}
 	settings.Formats = map[string]huma.Format{"application/json": format, "json": format}
 	s.huma = humago.New(s.mux, settings)
+	s.add(route{pattern: "GET /openapi.json", open: true}) // huma serves it
 
 	s.sandboxRoutes()
 	s.checkpointRoutes()
@@ -111,7 +111,7 @@ func New(config Config) *Server {
 	s.tenantRoutes()
 	s.activityRoutes()
 	s.auditRoutes()
-	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+	s.mux.HandleFunc(s.add(route{pattern: "/", scope: api.ScopeReadOnly}), func(w http.ResponseWriter, r *http.Request) {
 		writeProblem(w, api.Errorf(api.CodeNotFound, "there is no route %s %.200q; /openapi.json lists them", r.Method, r.URL.Path))
 	})
 
@@ -139,14 +139,32 @@ func tenant(ctx context.Context) string { return caller(ctx).Tenant }
 type route struct {
 	pattern string // "METHOD /path"
 	id      string
+	// scope is the narrowest that may use the route. Only an open route, which needs no
+	// key, has none.
+	scope api.Scope
+	open  bool
+	// wakes means that the route reaches into the guest, and so resumes a sandbox that
+	// has api.Lifecycle.AutoResume. Such a route is never read-only: it could read the
+	// tokens in the guest's files.
+	wakes   bool
 	summary string
 	status  int // of success, if it is not the usual one
 	// request and response describe bodies that are not one JSON value.
 	request, response map[string]*huma.MediaType
 }
 
+// add notes who may use a route, and returns its pattern. It panics if the route does
+// not say.
+func (s *Server) add(r route) string {
+	if r.open == slices.Contains(widening, r.scope) || r.wakes && (r.open || r.scope == api.ScopeReadOnly) {
+		panic("httpapi: " + r.pattern + " must be open or have a scope, and one that may write if it wakes a guest")
+	}
+	s.routes[r.pattern] = r
+	return r.pattern
+}
+
 func register[I, O any](s *Server, r route, handle func(context.Context, *I) (*O, error)) {
-	method, path, _ := strings.Cut(r.pattern, " ")
+	method, path, _ := strings.Cut(s.add(r), " ")
 	op := huma.Operation{
 		Method: method, Path: path, OperationID: r.id, Summary: r.summary, DefaultStatus: r.status,
 		MaxBodyBytes: maxBody, BodyReadTimeout: time.Minute,
@@ -154,11 +172,10 @@ func register[I, O any](s *Server, r route, handle func(context.Context, *I) (*O
 	if r.response != nil {
 		op.Responses = map[string]*huma.Response{"200": {Description: "OK", Content: r.response}}
 	}
-	if !strings.HasPrefix(path, "/v1/") {
+	if r.open {
 		op.Security = []map[string][]string{{}}
 	} else {
-		s.scopes[r.pattern], s.operations[r.pattern] = scopeOf(r.id), r.id
-		op.Extensions = map[string]any{"x-kiln-scope": scopeOf(r.id)}
+		op.Extensions = map[string]any{"x-kiln-scope": r.scope}
 	}
 	huma.Register(s.huma, op, func(ctx context.Context, input *I) (*O, error) {
 		output, err := handle(ctx, input)

@@ -18,17 +18,17 @@ type InTenant struct {
 
 func (s *Server) tenantRoutes() {
 	const all, one = "/v1/tenants", "/v1/tenants/{tenant}"
-	register(s, route{pattern: "POST " + all, id: "create-tenant", summary: "Create a tenant", status: http.StatusCreated},
+	register(s, route{pattern: "POST " + all, id: "create-tenant", scope: api.ScopeOperator, summary: "Create a tenant", status: http.StatusCreated},
 		func(ctx context.Context, in *body[api.CreateTenantRequest]) (*body[api.Tenant], error) {
 			t, err := s.Tenants.Create(in.Body)
 			return answer(t, s.logChange(ctx, err, "tenant created", "tenant", t.Name))
 		})
-	register(s, route{pattern: "GET " + all, id: "list-tenants", summary: "List tenants; only an operator sees more than one"},
+	register(s, route{pattern: "GET " + all, id: "list-tenants", scope: api.ScopeReadOnly, summary: "List tenants; only an operator sees more than one"},
 		func(ctx context.Context, _ *nothing) (*body[api.TenantList], error) {
 			list := slices.DeleteFunc(s.Tenants.List(), func(t api.Tenant) bool { return !seesTenant(ctx, t.Name) })
 			return answer(api.TenantList{Tenants: list}, nil)
 		})
-	register(s, route{pattern: "GET " + one, id: "get-tenant", summary: "Describe a tenant, its quota and what it holds"},
+	register(s, route{pattern: "GET " + one, id: "get-tenant", scope: api.ScopeReadOnly, summary: "Describe a tenant, its quota and what it holds"},
 		func(ctx context.Context, in *InTenant) (*body[api.Tenant], error) {
 			if !seesTenant(ctx, in.Name) {
 				return nil, tenancy.NotFound(in.Name)
@@ -36,7 +36,7 @@ func (s *Server) tenantRoutes() {
 			s.Tenants.Await(ctx, in.Name)
 			return answer(s.Tenants.Get(in.Name))
 		})
-	register(s, route{pattern: "PATCH " + one, id: "update-tenant", summary: "Suspend or reinstate a tenant, or replace its quota or retention"},
+	register(s, route{pattern: "PATCH " + one, id: "update-tenant", scope: api.ScopeOperator, summary: "Suspend or reinstate a tenant, or replace its quota or retention"},
 		func(ctx context.Context, in *struct {
 			InTenant
 			Body api.UpdateTenantRequest
@@ -44,12 +44,12 @@ func (s *Server) tenantRoutes() {
 			t, err := s.Tenants.Update(in.Name, in.Body)
 			return answer(t, s.logChange(ctx, err, "tenant updated", "tenant", t.Name, "state", t.State, "quota", t.Quota, "retention_seconds", t.RetentionSeconds))
 		})
-	register(s, route{pattern: "DELETE " + one, id: "delete-tenant", summary: "Begin to delete a tenant and all that it has", status: http.StatusAccepted},
+	register(s, route{pattern: "DELETE " + one, id: "delete-tenant", scope: api.ScopeOperator, summary: "Begin to delete a tenant and all that it has", status: http.StatusAccepted},
 		func(ctx context.Context, in *InTenant) (*body[api.Tenant], error) {
 			t, err := s.Tenants.Delete(in.Name)
 			return answer(t, s.logChange(ctx, err, "deleting a tenant", "tenant", t.Name))
 		})
-	register(s, route{pattern: "POST " + one + "/rewrap", id: "rewrap-tenant", summary: "Wrap a tenant's data keys by the latest version of its key in Vault"},
+	register(s, route{pattern: "POST " + one + "/rewrap", id: "rewrap-tenant", scope: api.ScopeOperator, summary: "Wrap a tenant's data keys by the latest version of its key in Vault"},
 		func(ctx context.Context, in *InTenant) (*body[api.Rewrapped], error) {
 			if _, err := s.Tenants.Get(in.Name); err != nil {
 				return nil, err
@@ -57,7 +57,7 @@ func (s *Server) tenantRoutes() {
 			return answer(s.Rewrap(ctx, in.Name))
 		})
 	s.keyRoutes()
-	register(s, route{pattern: "GET /v1/usage", id: "get-usage", summary: "Sum usage over a range of time"}, s.usage)
+	register(s, route{pattern: "GET /v1/usage", id: "get-usage", scope: api.ScopeReadOnly, summary: "Sum usage over a range of time"}, s.usage)
 }
 
 func seesTenant(ctx context.Context, name string) bool {
@@ -73,17 +73,17 @@ func (s *Server) logChange(ctx context.Context, err error, change string, attrib
 }
 
 func (s *Server) keyRoutes() {
-	register(s, route{pattern: "POST /v1/keys", id: "create-key", summary: "Make a key, which is shown only this once", status: http.StatusCreated},
+	register(s, route{pattern: "POST /v1/keys", id: "create-key", scope: api.ScopeTenant, summary: "Make a key, which is shown only this once", status: http.StatusCreated},
 		func(ctx context.Context, in *struct{ Body *api.CreateKeyRequest }) (*body[api.Key], error) {
 			key, err := s.Tenants.CreateKey(caller(ctx), orZero(in.Body))
 			return answer(key, s.logChange(ctx, err, "key created", "key", key.ID, "tenant", key.Tenant, "scope", key.Scope))
 		})
-	register(s, route{pattern: "GET /v1/keys", id: "list-keys", summary: "List keys"},
+	register(s, route{pattern: "GET /v1/keys", id: "list-keys", scope: api.ScopeTenant, summary: "List keys"},
 		func(ctx context.Context, _ *nothing) (*body[api.KeyList], error) {
 			list, err := s.Tenants.Keys(caller(ctx))
 			return answer(api.KeyList{Keys: list}, err)
 		})
-	register(s, route{pattern: "DELETE /v1/keys/{key}", id: "revoke-key", summary: "Revoke a key and end its open requests"},
+	register(s, route{pattern: "DELETE /v1/keys/{key}", id: "revoke-key", scope: api.ScopeTenant, summary: "Revoke a key and end its open requests"},
 		func(ctx context.Context, in *struct {
 			ID string `path:"key" doc:"Its id."`
 		}) (*nothing, error) {

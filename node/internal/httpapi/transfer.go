@@ -18,11 +18,11 @@ type inPush struct {
 
 func (s *Server) transferRoutes() {
 	register(s, route{
-		pattern: "POST /v1/templates/{name}/push", id: "push-template", summary: "Send a build to a registry; closing the connection cancels that",
+		pattern: "POST /v1/templates/{name}/push", id: "push-template", scope: api.ScopeTenant, summary: "Send a build to a registry; closing the connection cancels that",
 		response: linesOf[api.PushEvent](s),
 	}, s.pushTemplate)
 	register(s, route{
-		pattern: "POST /v1/templates/pull", id: "pull-template", summary: "Fetch a pushed build; closing the connection cancels that",
+		pattern: "POST /v1/templates/pull", id: "pull-template", scope: api.ScopeTenant, summary: "Fetch a pushed build; closing the connection cancels that",
 		response: linesOf[api.BuildEvent](s),
 	}, s.pullTemplate)
 }
