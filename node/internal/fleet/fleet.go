@@ -24,6 +24,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
+	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -198,9 +199,10 @@ func (c call[I, O]) serve(f *Fleet) {
 }
 
 // on makes the call. As if it had crossed the network, a node's own error has a code.
+// A move is an owner.MovedError, whichever node reports it.
 func (c call[I, O]) on(ctx context.Context, f *Fleet, node string, in I) (out O, err error) {
 	if node == f.self {
-		if out, err = c.do(f, ctx, in); err != nil {
+		if out, err = c.do(f, ctx, in); err != nil && !isMove(err) {
 			err = problem.From(err, api.CodeInternal)
 		}
 		return out, err
@@ -210,7 +212,15 @@ func (c call[I, O]) on(ctx context.Context, f *Fleet, node string, in I) (out O,
 		return out, err
 	}
 	defer release()
-	return rpc.Call[O](ctx, f.Peers, node, c.name, in)
+	if out, err = rpc.Call[O](ctx, f.Peers, node, c.name, in); api.CodeOf(err) == api.CodeSandboxElsewhere {
+		err = &owner.MovedError{Detail: err.Error()}
+	}
+	return out, err
+}
+
+func isMove(err error) bool {
+	_, moved := errors.AsType[*owner.MovedError](err)
+	return moved
 }
 
 // patience is how long a node has to answer what it knows already.

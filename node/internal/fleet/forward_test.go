@@ -16,6 +16,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/guest/protocol/duplex"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
+	"github.com/kilnvm/kiln/node/internal/owner"
 )
 
 // send makes a request as a client does. headers are names and values in turn.
@@ -199,7 +200,7 @@ func TestARequestFollowsASandboxThatMovesUnderIt(t *testing.T) {
 	flee := func(to *node) func(http.ResponseWriter, *http.Request) error {
 		return func(http.ResponseWriter, *http.Request) error {
 			w.move(id, to)
-			return api.Errorf(api.CodeSandboxElsewhere, "it has left")
+			return &owner.MovedError{Node: to.self, Detail: "it has left"}
 		}
 	}
 	a.serveWith(flee(b))

@@ -35,7 +35,7 @@ type Target struct {
 
 // ToSandbox has a sandbox's node serve a request. If that is this node, or there is none,
 // it calls here, with the tenant as which the request is let in, if any. here returns an
-// error only if it has not answered, and so does ToSandbox. After api.CodeSandboxElsewhere,
+// error only if it has not answered, and so does ToSandbox. After an owner.MovedError,
 // here must leave r as it was, for the next node.
 func (d *Door) ToSandbox(w http.ResponseWriter, r *http.Request, t Target, here func(tenant string) error) error {
 	err := d.toSandbox(w, r, t, here)
@@ -64,7 +64,7 @@ func (d *Door) toSandbox(w http.ResponseWriter, r *http.Request, t Target, here 
 			}
 		}
 		if node == f.self {
-			if err = here(tenant); api.CodeOf(err) != api.CodeSandboxElsewhere {
+			if err = here(tenant); !isMove(err) {
 				return err
 			}
 			continue
@@ -116,7 +116,7 @@ func (f *Fleet) find(ctx context.Context, t Target, lost *rpc.Unreachable) (node
 	}
 	if s := at.Sandbox; t.Wakes && s.AutoResume && isStored(s) {
 		s, err = f.resumeStored(ctx, s, resumption{sandboxRef: sandboxRef{tenant, t.ID}, Wake: true})
-		if api.CodeOf(err) == api.CodeSandboxElsewhere {
+		if isMove(err) {
 			return f.self, tenant, nil // it lost a race, and here will say so too
 		}
 		return s.Node, tenant, err

@@ -3,13 +3,14 @@ package httpapi
 import (
 	"bytes"
 	"context"
-	"encoding/json"
+	"errors"
 	"io"
 	"net/http"
 	"strings"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/fleet"
+	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
@@ -34,7 +35,7 @@ func (s *Server) dispatch(w http.ResponseWriter, r *http.Request, route route) e
 		}
 		return err
 	}
-	here := func(w http.ResponseWriter) error {
+	here := func(w http.ResponseWriter, r *http.Request) error {
 		err := s.hostPermits(r)
 		if err == nil {
 			s.mux.ServeHTTP(w, r)
@@ -46,16 +47,16 @@ func (s *Server) dispatch(w http.ResponseWriter, r *http.Request, route route) e
 	}
 	if node != "" {
 		r = r.WithContext(context.WithValue(r.Context(), addressedKey{}, true))
-		return s.door.ToNode(w, r, node, func() error { return here(w) })
+		return s.door.ToNode(w, r, node, func() error { return here(w, r) })
 	}
 	if id := sandboxOf(r); id != "" {
 		target := fleet.Target{ID: id, Tenant: tenant(r.Context()), Wakes: route.wakes}
-		err := s.door.ToSandbox(w, r, target, func(string) error { return unlessElsewhere(w, r, here) })
+		err := s.door.ToSandbox(w, r, target, func(string) error { return unlessMoved(w, r, here) })
 		if r.URL.Path != egressLogPath || api.CodeOf(err) != api.CodeSandboxNotFound { // the log outlives a sandbox
 			return err
 		}
 	}
-	return here(w)
+	return here(w, r)
 }
 
 const egressLogPath = "/v1/egress/log"
@@ -70,58 +71,65 @@ func sandboxOf(r *http.Request) (id string) {
 	return id
 }
 
-// unlessElsewhere lets serve answer, unless the answer is that the sandbox has just left
-// for another node. Then it returns that, and r is as it was.
-func unlessElsewhere(w http.ResponseWriter, r *http.Request, serve func(http.ResponseWriter) error) error {
-	whole, held := r.Body, &conflictHolder{ResponseWriter: w}
-	read := &recorder{Reader: whole}
-	r.Body = io.NopCloser(read)
-	if err := serve(held); err != nil || held.conflict == nil {
+// unlessMoved lets serve answer, unless its handler finds that the sandbox has just left
+// for another node. Then it returns that error, and w and r are as they were.
+func unlessMoved(w http.ResponseWriter, r *http.Request, serve func(http.ResponseWriter, *http.Request) error) error {
+	a := &attempt{ResponseWriter: w, body: r.Body}
+	local := r.WithContext(context.WithValue(r.Context(), attemptKey{}, a))
+	local.Body = io.NopCloser(a)
+	if err := serve(a, local); err != nil || a.moved == nil {
 		return err
 	}
-	var problem api.Error
-	if json.Unmarshal(held.conflict.Bytes(), &problem) == nil && problem.Code == api.CodeSandboxElsewhere && len(read.kept) <= maxBody {
-		r.Body = io.NopCloser(io.MultiReader(bytes.NewReader(read.kept), whole))
-		return &problem
+	r.Body = io.NopCloser(io.MultiReader(bytes.NewReader(a.read), a.body))
+	return a.moved
+}
+
+// An attempt is this node's try at a request that may yet have to go to another node.
+type attempt struct {
+	http.ResponseWriter
+	body io.Reader
+	// read is what has been read of body, until that is more than any JSON request.
+	read []byte
+	// moved, once set, makes the attempt drop its answer.
+	moved *owner.MovedError
+}
+
+type attemptKey struct{}
+
+// followMove gives up a request's attempt if err is a move, and the request can be sent
+// again. The answer must not have begun.
+func followMove(ctx context.Context, err error) {
+	if a, ok := ctx.Value(attemptKey{}).(*attempt); ok && len(a.read) <= maxBody {
+		a.moved, _ = errors.AsType[*owner.MovedError](err)
 	}
-	w.WriteHeader(http.StatusConflict)
-	_, _ = held.conflict.WriteTo(w)
-	return nil
 }
 
-// A recorder keeps what is read, until that is more than any JSON request.
-type recorder struct {
-	io.Reader
-	kept []byte
-}
-
-func (r *recorder) Read(p []byte) (int, error) {
-	n, err := r.Reader.Read(p)
-	if len(r.kept) <= maxBody {
-		r.kept = append(r.kept, p[:n]...)
+func (a *attempt) Read(p []byte) (int, error) {
+	n, err := a.body.Read(p)
+	if len(a.read) <= maxBody {
+		a.read = append(a.read, p[:n]...)
 	}
 	return n, err
 }
 
-// A conflictHolder holds back an answer with the status 409.
-type conflictHolder struct {
-	http.ResponseWriter
-	conflict *bytes.Buffer
+func (a *attempt) Unwrap() http.ResponseWriter { return a.ResponseWriter }
+
+func (a *attempt) Header() http.Header {
+	if a.moved != nil {
+		return http.Header{}
+	}
+	return a.ResponseWriter.Header()
 }
 
-func (w *conflictHolder) Unwrap() http.ResponseWriter { return w.ResponseWriter }
-
-func (w *conflictHolder) WriteHeader(status int) {
-	if status == http.StatusConflict {
-		w.conflict = &bytes.Buffer{}
-	} else {
-		w.ResponseWriter.WriteHeader(status)
+func (a *attempt) WriteHeader(status int) {
+	if a.moved == nil {
+		a.ResponseWriter.WriteHeader(status)
 	}
 }
 
-func (w *conflictHolder) Write(p []byte) (int, error) {
-	if w.conflict != nil {
-		return w.conflict.Write(p)
+func (a *attempt) Write(p []byte) (int, error) {
+	if a.moved != nil {
+		return len(p), nil
 	}
-	return w.ResponseWriter.Write(p)
+	return a.ResponseWriter.Write(p)
 }

@@ -43,6 +43,7 @@ func (s *Server) tunnel(ctx context.Context, in *openTunnel) (*huma.StreamRespon
 	}
 	return raw(func(w http.ResponseWriter) {
 		if err := s.carry(ctx, w, in.ID, number); err != nil {
+			followMove(ctx, err)
 			writeProblem(w, s.problem(ctx, err))
 		}
 	}), nil

@@ -180,6 +180,7 @@ func register[I, O any](s *Server, r route, handle func(context.Context, *I) (*O
 	huma.Register(s.huma, op, func(ctx context.Context, input *I) (*O, error) {
 		output, err := handle(ctx, input)
 		if err != nil {
+			followMove(ctx, err)
 			return nil, (*Problem)(s.problem(ctx, err))
 		}
 		return output, nil

@@ -58,7 +58,7 @@ func (m *Manager) read(ctx context.Context, tenant, id string) (*published, *chu
 		return nil, nil, fmt.Errorf("%w: the ownership record of %s", chunkstore.ErrDamaged, id)
 	}
 	if content.Format > state.Format {
-		return nil, nil, api.Errorf(api.CodeSandboxElsewhere, "node %s stored the sandbox in a newer format; upgrade this node", owner.Node)
+		return nil, nil, movedTo(owner.Node, "node %s stored the sandbox in a newer format; upgrade this node", owner.Node)
 	}
 	content.Sandbox.Node = owner.Node
 	return &content, owner, nil

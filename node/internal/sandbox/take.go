@@ -99,7 +99,7 @@ func (m *Manager) ifOffered(_ context.Context, record *state.Sandbox, owner *chu
 	case owner.State == ownedPaused:
 		return nil
 	case !m.isOrphan(owner):
-		return api.Errorf(api.CodeSandboxElsewhere, "the sandbox is on node %s, which may have more of it than the store has; ask that node, or if it is lost, create a sandbox from a stored checkpoint", owner.Node)
+		return movedTo(owner.Node, "the sandbox is on node %s, which may have more of it than the store has; ask that node, or if it is lost, create a sandbox from a stored checkpoint", owner.Node)
 	case mayRecover(record):
 		return comingBack(owner.Node)
 	default:
@@ -116,7 +116,7 @@ func (m *Manager) ifAbandoned(ctx context.Context, record *state.Sandbox, owner 
 	if owner.Node != m.DB.NodeID {
 		ended, left, err := m.Lease.Outwait(ctx, owner.Node)
 		if errors.Is(err, store.ErrNotFound) {
-			return api.Errorf(api.CodeSandboxElsewhere, "the sandbox is on node %s, which shares the store but holds no lease in this fleet; ask that node", owner.Node)
+			return movedTo(owner.Node, "the sandbox is on node %s, which shares the store but holds no lease in this fleet; ask that node", owner.Node)
 		} else if err != nil {
 			return err
 		}

@@ -61,7 +61,7 @@ func (m *Manager) awaitStored(ctx context.Context, sb *sandbox, id string, wasPa
 		record := sb.get()
 		switch snapshot := record.Snapshot(id); {
 		case sb.moved.Load():
-			return nil, api.Errorf(api.CodeSandboxElsewhere, "another node took the sandbox before this one knew the snapshot to be stored; ask again")
+			return nil, movedTo("", "another node took the sandbox before this one knew the snapshot to be stored; ask again")
 		case record.State == state.Deleted:
 			return nil, notFound(sb.id)
 		case snapshot == nil || wasPause && snapshot != record.Pause:
