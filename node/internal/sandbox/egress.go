@@ -38,28 +38,20 @@ func (m *Manager) hasEgress() bool { return m.Host.Driver.Platform().Network != 
 
 // connect opens a slot's way out, before its VM starts or when it is adopted.
 func (m *Manager) connect(record *state.Sandbox, slot *vmm.Slot) error {
-	tenant, id := record.Tenant, record.ID
 	return m.Egress.Attach(slot, egress.Guest{
-		Tenant: tenant, ID: id, Policy: record.Egress, Limits: m.limitsOf(record), Interceptor: m.interceptor(record), Fence: m.fence(record),
-		Names: record.Names, SaveNames: func(names []string) error { return m.saveNames(tenant, id, names) },
+		Tenant: record.Tenant, ID: record.ID, Policy: record.Egress, Limits: m.limitsOf(record), Interceptor: m.interceptor(record), Fence: m.fence(record),
+		Names: record.Names,
 	})
 }
 
-// saveNames puts names in a sandbox's record, which takes them to its forks and to
-// other nodes.
-func (m *Manager) saveNames(tenant, id string, names []string) error {
-	sb, err := m.local(tenant, id)
-	if err != nil {
-		return err
+// names returns what the record of a capture needs as Names, which takes them to the
+// sandbox's next VM, to its forks and to other nodes.
+func (m *Manager) names(sb *sandbox) []string {
+	record, vm := sb.current()
+	if vm == nil {
+		return record.Names
 	}
-	return m.exclusively(m.life, sb, func(ctx context.Context, sb *sandbox) error {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		next := sb.get().Clone()
-		next.Names = names
-		return m.commit(sb, change{record: next})
-	})
+	return m.Egress.Names(vm.Slot)
 }
 
 // applyEgress makes a changed record hold for a running sandbox.

@@ -82,7 +82,7 @@ func (m *Manager) pause(ctx context.Context, sb *sandbox, diskOnly bool, reason 
 	crashpoint.Reach(crashpoint.PauseSealed)
 	next := sb.get().Clone()
 	snapshot.WithHost = reason == drained
-	next.Disks, next.Pause = "", &snapshot
+	next.Disks, next.Pause, next.Names = "", &snapshot, m.names(sb)
 	m.enter(next, api.StatePaused)
 	if err := m.commit(sb, change{record: next, events: event(api.EventPaused, reason), committed: crashpoint.PauseCommitted}); err != nil {
 		return err
@@ -135,6 +135,7 @@ func (m *Manager) Fork(ctx context.Context, tenant, id string, request api.ForkR
 				return err
 			}
 			from, err = m.forkSource(ctx, &scratch, sb, request.Boot)
+			model.Names = m.names(sb)
 			return err
 		})
 		if err != nil {
@@ -163,7 +164,7 @@ func (m *Manager) checkpoint(ctx context.Context, sb *sandbox, c *state.Checkpoi
 		return err
 	}
 	next := sb.get().Clone()
-	next.Checkpoints = append(next.Checkpoints, *c)
+	next.Checkpoints, next.Names = append(next.Checkpoints, *c), m.names(sb)
 	events := []api.Event{{Type: api.EventCheckpointCreated, Checkpoint: c.ID}}
 	if err := m.commit(sb, change{record: next, events: events, committed: crashpoint.CheckpointCommitted}); err != nil {
 		return err

@@ -134,8 +134,11 @@ func (l *link) answerStandIn(ctx context.Context, reply *dns.Msg, name string) e
 }
 
 func (l *link) addStandIn(reply *dns.Msg, name string) {
+	if err := l.names.remember(name); err != nil {
+		l.warn("cannot note a name that a guest looked up", err)
+	}
 	header := dns.RR_Header{Name: reply.Question[0].Name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: standInTTL}
-	reply.Answer, reply.Ns = []dns.RR{&dns.A{Hdr: header, A: l.names.give(name).AsSlice()}}, nil
+	reply.Answer, reply.Ns = []dns.RR{&dns.A{Hdr: header, A: standIn(name).AsSlice()}}, nil
 }
 
 func (l *link) forward(ctx context.Context, reply *dns.Msg, name string) error {

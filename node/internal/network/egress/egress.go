@@ -13,6 +13,7 @@ package egress
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
@@ -94,8 +95,6 @@ type Guest struct {
 
 	// Names are those whose stand-in addresses the guest may have from an earlier life.
 	Names []string
-	// SaveNames, if set, keeps Names for a later Attach. It is called again if it fails.
-	SaveNames func([]string) error
 }
 
 // An Interceptor ends a guest's TLS at the node.
@@ -132,6 +131,9 @@ func (s *Service) Attach(slot *vmm.Slot, guest Guest) error {
 		return err
 	}
 	l := newLink(s, slot, diversion, guest)
+	if err := l.names.load(guest.Names, slot.Dir); err != nil {
+		return errors.Join(err, l.Close())
+	}
 	l.update(rules, guest.Limits)
 	s.links.Store(slot, l)
 	slot.Own(l)

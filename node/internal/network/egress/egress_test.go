@@ -13,7 +13,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"strings"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -215,21 +214,44 @@ func TestOnlyAdmittedNamesAreLookedUp(t *testing.T) {
 }
 
 func TestCachedAddressesWorkInALaterLife(t *testing.T) {
-	var saved atomic.Pointer[[]string]
 	policy, port := allow("a.test", "*.b.test"), serve(t, echo)
-	first := newRig(t, Config{}, Guest{Policy: policy, SaveNames: func(names []string) error {
-		saved.Store(&names)
-		return nil
-	}})
+	first := newRig(t, Config{}, Guest{Policy: policy})
 	first.at("0.b.test", port)
-	eventually(t, "the name to be saved", func() bool { return saved.Load() != nil })
-	later := newRig(t, Config{}, Guest{Policy: policy, Names: *saved.Load()})
+	later := newRig(t, Config{}, Guest{Policy: policy, Names: first.Names(first.slot)})
 	// These addresses are in snapshots, so they must never change.
 	want(t, "a rule's own name", later.say("242.220.245.238", port, "hi"), "hi")
 	want(t, "a saved name", later.say(standIn("0.b.test").String(), port, "hi"), "hi")
 	request := "GET / HTTP/1.1\r\nHost: lost.b.test\r\n\r\n"
 	want(t, "a lost name that the guest presents", later.say(standIn("lost.b.test").String(), port, request), request)
 	want(t, "one that it does not", later.say(standIn("lost.b.test").String(), port, "hi\n"), "")
+}
+
+func TestCachedAddressesOutlastTheNode(t *testing.T) {
+	guest, port := Guest{Policy: allow("*.b.test"), Names: []string{"old.b.test"}}, serve(t, echo)
+	r := newRig(t, Config{}, guest)
+	r.at("new.b.test", port)
+	value, _ := r.links.Load(r.slot)
+	check(t, errors.Join(value.(*link).Close(), r.Attach(r.slot, guest)))
+	for _, name := range []string{"old.b.test", "new.b.test"} {
+		want(t, name, r.say(standIn(name).String(), port, "hi"), "hi")
+	}
+}
+
+func TestTheFileOfNamesIsBoundedAndHasTheLatest(t *testing.T) {
+	dir, earlier := t.TempDir(), []string{"earlier.test"}
+	live := &names{}
+	check(t, live.load(earlier, dir))
+	for i := range 5 * maxNames {
+		check(t, live.remember(fmt.Sprint(i, ".test")))
+		if i%50 == 0 {
+			restarted := &names{}
+			check(t, restarted.load(earlier, dir))
+			want(t, "the names after a restart", fmt.Sprint(restarted.list()), fmt.Sprint(live.list()))
+			want(t, "the file is short", restarted.lines <= 2*maxNames, true)
+			live = restarted
+		}
+	}
+	want(t, "how many are kept", len(live.list()), maxNames)
 }
 
 func TestUDP(t *testing.T) {

@@ -89,7 +89,7 @@ type rig struct {
 
 func newRig(t testing.TB, config Config, guest Guest) *rig {
 	t.Helper()
-	r := &rig{t: t, slot: &vmm.Slot{Net: newNamespace(t)}, guest: newNamespace(t)}
+	r := &rig{t: t, slot: &vmm.Slot{Dir: t.TempDir(), Net: newNamespace(t)}, guest: newNamespace(t)}
 	r.wire()
 	conn, err := net.ListenPacket("udp", "127.0.0.1:0")
 	check(t, err)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -56,14 +57,13 @@ type link struct {
 
 func newLink(s *Service, slot *vmm.Slot, diversion *network.Diversion, guest Guest) *link {
 	l := &link{
-		Service: s, guest: guest, slot: slot, diversion: diversion,
+		Service: s, guest: guest, slot: slot, diversion: diversion, names: &names{claims: map[netip.Addr]string{}},
 		sent: rate.NewLimiter(rate.Inf, chunk), received: rate.NewLimiter(rate.Inf, chunk),
 		newFlows: rate.NewLimiter(flowsPerSecond, flowBurst), newQueries: rate.NewLimiter(queriesPerSecond, queryBurst),
 		notes: rate.NewLimiter(remarksPerSecond, remarkBurst), queries: make(chan struct{}, maxQueries),
 		flows: map[*flow]struct{}{}, datagrams: map[network.Path]*udpFlow{},
 	}
 	l.life, l.end = context.WithCancel(context.Background())
-	l.names = newNames(l.life, guest.Names, guest.SaveNames)
 	return l
 }
 

@@ -1,13 +1,17 @@
 package egress
 
 import (
-	"context"
 	"crypto/sha256"
+	"errors"
+	"io/fs"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
-	"time"
 
+	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/network/egress/policy"
 )
 
@@ -24,25 +28,21 @@ func standIn(name string) netip.Addr {
 const (
 	maxNames  = 256
 	maxClaims = 1024
-	savePause = 100 * time.Millisecond
-	// saveWait is how long an answer waits for its name to be saved, which a long
-	// operation on the sandbox can hold up.
-	saveWait = time.Second
+	// namesFile, in a slot's folder, has a line for each name that the guest was given a
+	// stand-in for. It is never flushed: it has to outlast the node, but not the VM.
+	namesFile = "names"
 )
 
 // names leads from the addresses that a guest was given back to names. A stand-in of
 // a name that a rule spells out needs no memory. One that came through a wildcard does,
-// so the latest are saved with the sandbox.
+// so the latest are remembered.
 type names struct {
-	life context.Context
-	save func([]string) error // may be nil
-
 	mu      sync.Mutex
 	spelled map[netip.Addr]string
 	given   []givenName           // oldest first
 	claims  map[netip.Addr]string // real addresses
-	unsaved chan struct{}         // closed once the present names are saved; nil if they are
-	saving  bool
+	file    string
+	lines   int // in file
 }
 
 type givenName struct {
@@ -50,12 +50,20 @@ type givenName struct {
 	addr netip.Addr
 }
 
-func newNames(life context.Context, given []string, save func([]string) error) *names {
-	n := &names{life: life, save: save, claims: map[netip.Addr]string{}}
-	for _, name := range given {
-		n.given = append(n.given, givenName{name, standIn(name)})
+// load takes the names of a guest's earlier life, and then those that an earlier node has
+// noted in dir.
+func (n *names) load(earlier []string, dir string) error {
+	n.file = filepath.Join(dir, namesFile)
+	content, err := os.ReadFile(n.file)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
-	return n
+	noted := strings.Fields(string(content))
+	n.lines = len(noted)
+	for _, name := range slices.Concat(earlier, noted) {
+		n.add(name)
+	}
+	return nil
 }
 
 // know takes the names that the policy spells out.
@@ -68,55 +76,58 @@ func (n *names) know(spelled []string) {
 	}
 }
 
-// give returns a name's stand-in, once that would survive a crash or a fork.
-func (n *names) give(name string) netip.Addr {
-	entry := givenName{name, standIn(name)}
-	n.mu.Lock()
-	before := len(n.given)
+// add makes name the latest, and reports whether it is new.
+func (n *names) add(name string) bool {
+	entry, before := givenName{name, standIn(name)}, len(n.given)
 	n.given = append(slices.DeleteFunc(n.given, func(g givenName) bool { return g == entry }), entry)
-	var saved chan struct{}
-	if len(n.given) > before && n.save != nil {
-		if n.unsaved == nil {
-			n.unsaved = make(chan struct{})
-		}
-		if n.spelled[entry.addr] != name {
-			saved = n.unsaved
-		}
-		if !n.saving {
-			n.saving = true
-			go n.keepSaving()
-		}
-	}
+	isNew := len(n.given) > before
 	n.given = n.given[max(len(n.given)-maxNames, 0):]
-	n.mu.Unlock()
-	if saved != nil {
-		select {
-		case <-saved:
-		case <-time.After(saveWait):
-		}
-	}
-	return entry.addr
+	return isNew
 }
 
-func (n *names) keepSaving() {
-	for {
-		n.mu.Lock()
-		done := n.unsaved
-		n.unsaved, n.saving = nil, done != nil
-		all := make([]string, len(n.given))
-		for i, g := range n.given {
-			all[i] = g.name
-		}
-		n.mu.Unlock()
-		if done == nil {
-			return
-		}
-		for n.save(all) != nil && n.life.Err() == nil {
-			time.Sleep(saveWait)
-		}
-		close(done)
-		time.Sleep(savePause)
+func (n *names) list() (all []string) {
+	for _, g := range n.given {
+		all = append(all, g.name)
 	}
+	return all
+}
+
+// remember notes that the guest is given a name's stand-in. After an error, only this
+// run of the node knows.
+func (n *names) remember(name string) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if !n.add(name) {
+		return nil
+	}
+	// Each name begins a line, so that it is whole even after a write that was cut short.
+	if n.lines++; n.lines <= 2*maxNames {
+		file, err := os.OpenFile(n.file, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+		if err != nil {
+			return err
+		}
+		_, err = file.WriteString("\n" + name)
+		return errors.Join(err, file.Close())
+	}
+	if err := os.WriteFile(n.file+".new", []byte(strings.Join(n.list(), "\n")), 0o600); err != nil {
+		return err
+	}
+	n.lines = len(n.given)
+	return os.Rename(n.file+".new", n.file)
+}
+
+// Names returns the names whose stand-ins a slot's guest may have cached, oldest first, or
+// nil if the slot is not attached. A VM that starts from a snapshot of that guest needs
+// them as Guest.Names.
+func (s *Service) Names(slot *vmm.Slot) []string {
+	l, ok := s.links.Load(slot)
+	if !ok {
+		return nil
+	}
+	n := l.(*link).names
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.list()
 }
 
 // claim notes the name by which the guest came to a real address.
