@@ -1,0 +1,215 @@
+package standintest
+
+import (
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"connectrpc.com/connect"
+
+	"github.com/kilnvm/kiln/internal/durable"
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// A VM is one guest. It flushes each write to its disk.
+type VM struct {
+	host *Host
+	dir  string // its slot's
+	life context.Context
+	end  context.CancelCauseFunc
+
+	mu      sync.Mutex // guards the rest
+	changed chan struct{}
+	stopped bool // its CPUs
+	woken   bool // since it was started
+	memory  memory
+	disk    files
+}
+
+type files map[string][]byte
+
+type memory struct {
+	Token, Hostname, BootID string
+	Frozen                  bool
+	Files                   files
+}
+
+// Hostname is the id of the guest's sandbox, once it has been woken as one.
+func (vm *VM) Hostname() string {
+	vm.mu.Lock()
+	defer vm.mu.Unlock()
+	return vm.memory.Hostname
+}
+
+// Working reports that the guest's workload has the use of its CPUs.
+func (vm *VM) Working() bool {
+	vm.mu.Lock()
+	defer vm.mu.Unlock()
+	return !vm.stopped && !vm.memory.Frozen
+}
+
+// Kill ends the VM, as a signal to its VMM would.
+func (vm *VM) Kill() { vm.exit("the VMM was killed") }
+
+func (vm *VM) exit(reason string) {
+	vm.host.mu.Lock()
+	defer vm.host.mu.Unlock()
+	if vm.host.vms[vm.dir] == vm {
+		delete(vm.host.vms, vm.dir)
+	}
+	vm.end(errors.New(reason))
+}
+
+// seal puts a checksum before a value's JSON.
+func seal(value any) []byte {
+	content, _ := json.Marshal(value) // nothing in a guest can fail
+	return append(binary.BigEndian.AppendUint32([]byte{'k'}, crc32.ChecksumIEEE(content)), content...)
+}
+
+func (vm *VM) unseal(name string, into any) (sealed []byte, err error) {
+	if sealed, err = os.ReadFile(filepath.Join(vm.dir, name)); err != nil {
+		return nil, err
+	}
+	if len(sealed) < 5 || binary.BigEndian.Uint32(sealed[1:]) != crc32.ChecksumIEEE(sealed[5:]) {
+		return nil, fmt.Errorf("%s: its %s fails its checksum", Corrupt, name)
+	}
+	return sealed, json.Unmarshal(sealed[5:], into)
+}
+
+// Corrupt is in the error of a start from files that no guest left so.
+const Corrupt = "the guest is corrupt"
+
+// sums is the device state. It ties a memory to the disk of the same instant.
+func sums(memory, disk []byte) [2]uint32 {
+	return [2]uint32{crc32.ChecksumIEEE(memory), crc32.ChecksumIEEE(disk)}
+}
+
+func (vm *VM) load(restore bool) error {
+	vm.disk, vm.memory.Files = files{}, files{}
+	if !restore && vm.diskIsBlank() {
+		return vm.saveDisk()
+	}
+	disk, err := vm.unseal(vmm.DiskFile, &vm.disk)
+	if err != nil || !restore {
+		return err
+	}
+	var saved [2]uint32
+	memory, err := vm.unseal(vmm.MemoryFile, &vm.memory)
+	if err == nil {
+		_, err = vm.unseal(vmm.StateFile, &saved)
+	}
+	if err == nil && saved != sums(memory, disk) {
+		return errors.New(Corrupt + ": its memory and its disk are of different instants")
+	}
+	return err
+}
+
+func (vm *VM) diskIsBlank() bool {
+	f, err := os.Open(filepath.Join(vm.dir, vmm.DiskFile))
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	var first [1]byte
+	_, err = io.ReadFull(f, first[:])
+	return err == nil && first[0] == 0
+}
+
+func (vm *VM) saveDisk() error {
+	path := filepath.Join(vm.dir, vmm.DiskFile)
+	return errors.Join(os.WriteFile(path, seal(vm.disk), 0o644), durable.Sync(path))
+}
+
+// agent answers the calls of the guest protocol that a life cycle and a command need.
+type agent struct {
+	guestv1connect.UnimplementedExecHandler
+	*machine
+}
+
+// serve runs f under the VM's lock once its CPUs run, and for a workload once it is thawed.
+func (a agent) serve(ctx context.Context, header http.Header, workload bool, f func() error) error {
+	if err := a.driver.delay(ctx); err != nil {
+		return err
+	}
+	vm := a.vm
+	for {
+		vm.mu.Lock()
+		if !vm.stopped && (!workload || !vm.memory.Frozen) {
+			break
+		}
+		changed := vm.changed
+		vm.mu.Unlock()
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	defer vm.mu.Unlock()
+	if err := errors.Join(context.Cause(a.driver.life), context.Cause(vm.life)); err != nil {
+		return err
+	}
+	if header.Get(protocol.TokenHeader) != vm.memory.Token {
+		return connect.NewError(connect.CodeUnauthenticated, errors.New("wrong token"))
+	}
+	close(vm.changed)
+	vm.changed = make(chan struct{})
+	return f()
+}
+
+func (a agent) Wake(ctx context.Context, r *connect.Request[guestv1.WakeRequest]) (*connect.Response[guestv1.WakeResponse], error) {
+	m, renamed := &a.vm.memory, false
+	err := a.serve(ctx, r.Header(), false, func() error {
+		renamed = !a.vm.woken || m.Hostname != r.Msg.Hostname
+		a.vm.woken, m.Token, m.Hostname, m.BootID, m.Frozen = true, r.Msg.Token, r.Msg.Hostname, r.Msg.BootId, false
+		return nil
+	})
+	if woken := a.vm.host.Woken; renamed && woken != nil {
+		woken(a.vm)
+	}
+	return connect.NewResponse(&guestv1.WakeResponse{}), err
+}
+
+func (a agent) Quiesce(ctx context.Context, r *connect.Request[guestv1.QuiesceRequest]) (*connect.Response[guestv1.QuiesceResponse], error) {
+	return connect.NewResponse(&guestv1.QuiesceResponse{}), a.serve(ctx, r.Header(), false, func() error {
+		a.vm.memory.Frozen = true
+		return nil
+	})
+}
+
+func (a agent) Start(ctx context.Context, r *connect.Request[guestv1.StartRequest], stream *connect.ServerStream[guestv1.Event]) error {
+	argv := r.Msg.GetCommand().GetArgv()
+	if len(argv) != 3 || argv[1] != "-c" {
+		return connect.NewError(connect.CodeNotFound, errors.New("the only program is /bin/sh -c"))
+	}
+	var output []byte
+	exit := &guestv1.Exit{}
+	err := a.serve(ctx, r.Header(), true, func() (err error) {
+		if output, err = a.shell(argv[2]); err != nil {
+			output, exit.Code = fmt.Appendln(output, err), 1
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	if ran := a.vm.host.Ran; ran != nil {
+		ran(a.vm)
+	}
+	return errors.Join(
+		stream.Send(&guestv1.Event{Event: &guestv1.Event_Process{Process: &guestv1.Process{Id: r.Msg.Id, Argv: argv}}}),
+		stream.Send(&guestv1.Event{Event: &guestv1.Event_Output{Output: &guestv1.Output{Stream: guestv1.Stream_STREAM_STDOUT, Data: output}}}),
+		stream.Send(&guestv1.Event{Event: &guestv1.Event_Exit{Exit: exit}}),
+	)
+}

@@ -1,0 +1,80 @@
+package standintest
+
+import (
+	"crypto/md5"
+	"crypto/rand"
+	"fmt"
+	"strconv"
+	"strings"
+)
+
+// shell runs commands that are parted by semicolons, and each of which may end in >FILE.
+// What is under /dev/shm is memory, and all other files are on the disk. The caller holds
+// the VM's lock.
+func (a agent) shell(script string) (output []byte, err error) {
+	for line := range strings.SplitSeq(script, ";") {
+		command, target, redirected := strings.Cut(line, ">")
+		printed, err := a.run(strings.Fields(command))
+		if err == nil && redirected {
+			printed, err = nil, a.write(strings.TrimSpace(target), printed)
+		}
+		if output = append(output, printed...); err != nil {
+			return output, err
+		}
+	}
+	return output, nil
+}
+
+func (a agent) run(words []string) (printed []byte, err error) {
+	if len(words) == 0 {
+		return nil, nil
+	}
+	switch program, arguments := words[0], words[1:]; program {
+	case ":", "sync":
+	case "echo":
+		printed = []byte(strings.Join(arguments, " ") + "\n")
+	case "hostname":
+		printed = []byte(a.vm.memory.Hostname + "\n")
+	case "head": // -cBYTES /dev/urandom
+		count, err := strconv.ParseUint(strings.TrimPrefix(strings.TrimSuffix(strings.Join(arguments, " "), " /dev/urandom"), "-c"), 10, 28)
+		printed = make([]byte, count)
+		rand.Read(printed)
+		return printed, err
+	case "cat", "md5sum":
+		for _, path := range arguments {
+			content, found := a.holder(path)[path]
+			if !found {
+				return printed, fmt.Errorf("%s: no such file", path)
+			}
+			if program == "md5sum" {
+				content = fmt.Appendf(nil, "%x  %s\n", md5.Sum(content), path)
+			}
+			printed = append(printed, content...)
+		}
+	case "reboot":
+		a.vm.exit("the guest stopped: its kernel rebooted")
+	default:
+		err = fmt.Errorf("%s: not found", program)
+	}
+	return printed, err
+}
+
+func (a agent) holder(path string) files {
+	switch {
+	case path == "/proc/sys/kernel/random/boot_id":
+		return files{path: []byte(a.vm.memory.BootID + "\n")}
+	case strings.HasPrefix(path, "/dev/"), strings.HasPrefix(path, "/proc/"):
+		return a.vm.memory.Files
+	default:
+		return a.vm.disk
+	}
+}
+
+func (a agent) write(path string, content []byte) error {
+	if path == "/dev/console" {
+		a.process.Console.Follow(strings.NewReader(string(content)))
+		return nil
+	}
+	a.holder(path)[path] = content
+	return a.vm.saveDisk()
+}

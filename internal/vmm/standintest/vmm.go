@@ -1,0 +1,222 @@
+// Package standintest is a VMM for tests, whose guests are a few checksummed bytes in the
+// test's own process. It opens no socket and starts no process, so it can run on the clock
+// of testing/synctest.
+package standintest
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// Name is this VMM's name in platforms.
+const Name = "stand-in"
+
+// A Host holds the VMs of one machine, which outlive its nodes. The zero value is ready.
+type Host struct {
+	// Delay, if set, says how long each call to a VMM or a guest takes.
+	Delay func() time.Duration
+	// Woken, if set, hears that a guest has been woken for the first time, or under a new name.
+	Woken func(*VM)
+	// Ran, if set, hears of each command.
+	Ran func(*VM)
+
+	mu  sync.Mutex
+	vms map[string]*VM // by their slots' folders
+}
+
+// VMs lists the living VMs, in the order of their slots.
+func (h *Host) VMs() (vms []*VM) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, dir := range slices.Sorted(maps.Keys(h.vms)) {
+		vms = append(vms, h.vms[dir])
+	}
+	return vms
+}
+
+// A Driver is one node's access to the VMs of its host.
+type Driver struct {
+	host *Host
+	life context.Context
+}
+
+// Driver returns a driver that dies with life, as with its node's process: its calls then
+// fail, its connections break, and it can harm no VM.
+func (h *Host) Driver(life context.Context) *Driver { return &Driver{h, life} }
+
+// Open stands in for microvm.OpenHost.
+func (d *Driver) Open(config microvm.HostConfig) (host *microvm.Host, err error) {
+	host = microvm.NewHost(4)
+	host.Driver, host.Acceleration = d, "emulator"
+	host.Slots, err = vmm.OpenSlots(vmm.SlotsConfig{Dir: filepath.Join(config.Dir, "slots"), Find: d.find})
+	return host, err
+}
+
+// Platform implements vmm.Driver.
+func (*Driver) Platform() vmm.Platform {
+	return vmm.Platform{VMM: Name, Version: "1", Format: "1", Network: "user"}
+}
+
+// Prepare implements vmm.Driver.
+func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
+	return func(ctx context.Context, spec vmm.Spec) (vmm.Machine, error) {
+		if err := d.delay(ctx); err != nil {
+			return nil, err
+		}
+		if err := slot.Stage(slot.Dir, spec); err != nil {
+			return nil, err
+		}
+		vm := &VM{host: d.host, dir: slot.Dir, changed: make(chan struct{})}
+		if err := vm.load(spec.Snapshot != ""); err != nil {
+			return nil, err
+		}
+		vm.life, vm.end = context.WithCancelCause(context.Background())
+		d.host.mu.Lock()
+		if d.host.vms == nil {
+			d.host.vms = map[string]*VM{}
+		}
+		d.host.vms[slot.Dir] = vm
+		d.host.mu.Unlock()
+		if slot.Process = d.find(slot); spec.Snapshot == "" {
+			slot.Process.Console.Follow(strings.NewReader(protocol.ReadyLine + "\n"))
+		}
+		return d.Adopt(ctx, slot)
+	}, nil
+}
+
+// Adopt implements vmm.Driver.
+func (d *Driver) Adopt(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error) {
+	m := slot.Process.Handle.(*machine)
+	return m, m.call(ctx, func() error { return nil })
+}
+
+func (d *Driver) find(slot *vmm.Slot) *vmm.Process {
+	d.host.mu.Lock()
+	defer d.host.mu.Unlock()
+	vm := d.host.vms[slot.Dir]
+	if vm == nil {
+		return nil
+	}
+	m := &machine{driver: d, vm: vm}
+	m.held, m.forget = context.WithCancel(context.Background())
+	m.process, m.ended = vmm.NewProcess(m)
+	m.unwatch = context.AfterFunc(vm.life, func() { m.ended(context.Cause(vm.life).Error()) })
+	mux := http.NewServeMux()
+	mux.Handle(guestv1connect.NewControlHandler(agent{machine: m}))
+	mux.Handle(guestv1connect.NewExecHandler(agent{machine: m}))
+	m.server = &http.Server{Handler: mux}
+	return m.process
+}
+
+func (d *Driver) delay(ctx context.Context) error {
+	if d.host.Delay != nil {
+		time.Sleep(d.host.Delay())
+	}
+	return errors.Join(ctx.Err(), context.Cause(d.life))
+}
+
+// A machine is a VM as one node holds it.
+type machine struct {
+	driver *Driver
+	vm     *VM
+	server *http.Server
+
+	process *vmm.Process
+	ended   func(reason string)
+	unwatch func() bool
+	held    context.Context
+	forget  context.CancelFunc
+}
+
+func (m *machine) Alive() bool { return m.vm.life.Err() == nil }
+
+func (m *machine) Terminate() error {
+	if err := errors.Join(m.held.Err(), m.driver.life.Err()); err != nil {
+		return err
+	}
+	m.vm.Kill()
+	return nil
+}
+
+func (m *machine) Forget() {
+	m.forget()
+	if m.Alive() {
+		m.unwatch()
+	}
+}
+
+// call runs f under the VM's lock.
+func (m *machine) call(ctx context.Context, f func() error) error {
+	if err := errors.Join(m.driver.delay(ctx), context.Cause(m.vm.life)); err != nil {
+		return err
+	}
+	m.vm.mu.Lock()
+	defer m.vm.mu.Unlock()
+	close(m.vm.changed)
+	m.vm.changed = make(chan struct{})
+	return f()
+}
+
+func (m *machine) Pause(ctx context.Context) error {
+	return m.call(ctx, func() error { m.vm.stopped = true; return nil })
+}
+
+func (m *machine) Resume(ctx context.Context) error {
+	return m.call(ctx, func() error { m.vm.stopped = false; return nil })
+}
+
+func (m *machine) LimitDisks(ctx context.Context, _ vmm.DiskLimit) error {
+	return m.call(ctx, func() error { return nil })
+}
+
+func (m *machine) Save(ctx context.Context, dir string) error {
+	return m.call(ctx, func() error {
+		m.vm.stopped = true
+		memory := seal(m.vm.memory)
+		return errors.Join(
+			os.WriteFile(filepath.Join(dir, vmm.MemoryFile), memory, 0o644),
+			os.WriteFile(filepath.Join(dir, vmm.StateFile), seal(sums(memory, seal(m.vm.disk))), 0o644),
+		)
+	})
+}
+
+func (m *machine) Dial(context.Context) (net.Conn, error) {
+	if err := errors.Join(context.Cause(m.driver.life), context.Cause(m.vm.life)); err != nil {
+		return nil, err
+	}
+	near, far := net.Pipe()
+	unplug := context.AfterFunc(m.driver.life, func() { _ = far.Close() })
+	context.AfterFunc(m.vm.life, func() {
+		unplug()
+		_ = far.Close()
+	})
+	_ = m.server.Serve(&oneConn{far}) // which returns at once, and serves on
+	return near, nil
+}
+
+// oneConn is a listener that accepts one connection.
+type oneConn struct{ conn net.Conn }
+
+func (l *oneConn) Accept() (conn net.Conn, err error) {
+	if conn, l.conn = l.conn, nil; conn == nil {
+		return nil, net.ErrClosed
+	}
+	return conn, nil
+}
+
+func (*oneConn) Close() error   { return nil }
+func (*oneConn) Addr() net.Addr { return &net.TCPAddr{} }
