@@ -31,8 +31,8 @@ func collect[T any](all iter.Seq2[T, error]) (values []T, err error) {
 	return values, nil
 }
 
-// journal is the whole stream of a finished process.
-var journal = []api.ProcessEvent{
+// wholeOutput is the whole stream of a finished process.
+var wholeOutput = []api.ProcessEvent{
 	{Type: api.EventProcess, Process: &api.Process{ID: "p", NextOffset: 13, Exit: &api.Exit{Code: 3}}},
 	{Type: api.EventStdout, Length: 2, Data: []byte("ab")},
 	{Type: api.EventGap, Offset: 2, Length: 10},
@@ -40,9 +40,9 @@ var journal = []api.ProcessEvent{
 	{Type: api.EventExit, Exit: &api.Exit{Code: 3}},
 }
 
-func journalFrom(offset int64) []byte {
+func outputFrom(offset int64) []byte {
 	var lines bytes.Buffer
-	for _, e := range journal {
+	for _, e := range wholeOutput {
 		if e.Length == 0 || e.Offset >= offset {
 			_ = json.NewEncoder(&lines).Encode(e)
 		}
@@ -52,7 +52,7 @@ func journalFrom(offset int64) []byte {
 
 func TestExecStreamSurvivesACutAtEveryByte(t *testing.T) {
 	var all sync.WaitGroup
-	for cut := range len(journalFrom(0)) {
+	for cut := range len(outputFrom(0)) {
 		var (
 			requests atomic.Int32
 			key      atomic.Value
@@ -65,17 +65,17 @@ func TestExecStreamSurvivesACutAtEveryByte(t *testing.T) {
 			}
 			offset, _ := strconv.ParseInt(r.FormValue("offset"), 10, 64)
 			if requests.Add(1) > 1 {
-				_, _ = w.Write(journalFrom(offset))
+				_, _ = w.Write(outputFrom(offset))
 				return
 			}
-			_, _ = w.Write(journalFrom(0)[:cut])
+			_, _ = w.Write(outputFrom(0)[:cut])
 			if write(w); cut%2 == 0 {
 				panic(http.ErrAbortHandler)
 			}
 		})
 		all.Go(func() {
 			got, err := collect(c.ExecStream(t.Context(), "s", api.ExecRequest{Shell: "x"}))
-			if err != nil || !reflect.DeepEqual(got, journal) {
+			if err != nil || !reflect.DeepEqual(got, wholeOutput) {
 				t.Errorf("cut at %d: %+v, %v", cut, got, err)
 			}
 		})
@@ -87,14 +87,14 @@ func TestExecStreamSurvivesACutAtEveryByte(t *testing.T) {
 }
 
 func TestOutputThatStopsShortIsAnError(t *testing.T) {
-	for lines := range len(journal) + 1 {
+	for lines := range len(wholeOutput) + 1 {
 		c := serve(t, func(w http.ResponseWriter, _ *http.Request) {
-			for _, e := range journal[:lines] {
+			for _, e := range wholeOutput[:lines] {
 				write(w, e)
 			}
 		})
 		got, err := collect(c.Output(t.Context(), "s", "p", 0, false))
-		if len(got) != lines || (err == nil) != (lines == len(journal)) {
+		if len(got) != lines || (err == nil) != (lines == len(wholeOutput)) {
 			t.Errorf("%d lines: got %d, %v", lines, len(got), err)
 		}
 	}
@@ -103,7 +103,7 @@ func TestOutputThatStopsShortIsAnError(t *testing.T) {
 func TestOutputOfARunningProcessEndsWithoutExit(t *testing.T) {
 	for written, whole := range map[int64]bool{2: true, 3: false} {
 		c := serve(t, func(w http.ResponseWriter, _ *http.Request) {
-			write(w, api.ProcessEvent{Type: api.EventProcess, Process: &api.Process{ID: "p", NextOffset: written}}, journal[1])
+			write(w, api.ProcessEvent{Type: api.EventProcess, Process: &api.Process{ID: "p", NextOffset: written}}, wholeOutput[1])
 		})
 		if _, err := collect(c.Output(t.Context(), "s", "p", 0, false)); (err == nil) != whole {
 			t.Errorf("2 of %d bytes: %v", written, err)
@@ -116,12 +116,12 @@ func TestStreamOutlivesARestart(t *testing.T) {
 	handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch requests.Add(1) {
 		case 1:
-			write(w, journal[0], journal[1], api.ProcessEvent{Type: api.EventError, Error: api.Errorf(api.CodeInterrupted, "stopping")})
+			write(w, wholeOutput[0], wholeOutput[1], api.ProcessEvent{Type: api.EventError, Error: api.Errorf(api.CodeInterrupted, "stopping")})
 		case 2:
 			http.Error(w, "no upstream", http.StatusBadGateway)
 		default:
 			offset, _ := strconv.ParseInt(r.FormValue("offset"), 10, 64)
-			_, _ = w.Write(journalFrom(offset))
+			_, _ = w.Write(outputFrom(offset))
 		}
 	})
 	server := httptest.NewServer(handler)
@@ -134,13 +134,13 @@ func TestStreamOutlivesARestart(t *testing.T) {
 		return new(net.Dialer).DialContext(ctx, network, address)
 	}}
 	c, _ := api.NewClient(server.URL, "key", api.WithHTTPClient(&http.Client{Transport: transport}))
-	if got, err := collect(c.Output(t.Context(), "s", "p", 0, true)); err != nil || !reflect.DeepEqual(got, journal) {
+	if got, err := collect(c.Output(t.Context(), "s", "p", 0, true)); err != nil || !reflect.DeepEqual(got, wholeOutput) {
 		t.Fatalf("%+v, %v", got, err)
 	}
 }
 
 func TestReattachingIsBounded(t *testing.T) {
-	c := serve(t, func(w http.ResponseWriter, _ *http.Request) { write(w, journal[0]) }, api.WithReattachTimeout(50*time.Millisecond))
+	c := serve(t, func(w http.ResponseWriter, _ *http.Request) { write(w, wholeOutput[0]) }, api.WithReattachTimeout(50*time.Millisecond))
 	if got, err := collect(c.ExecStream(t.Context(), "s", api.ExecRequest{})); len(got) != 1 || !errors.Is(err, io.ErrUnexpectedEOF) {
 		t.Fatal(got, err)
 	}
@@ -150,7 +150,7 @@ func TestOtherErrorEventsEndTheStream(t *testing.T) {
 	var requests atomic.Int32
 	c := serve(t, func(w http.ResponseWriter, _ *http.Request) {
 		requests.Add(1)
-		write(w, journal[0], api.ProcessEvent{Type: api.EventError, Error: api.Errorf(api.CodeSandboxPaused, "paused")})
+		write(w, wholeOutput[0], api.ProcessEvent{Type: api.EventError, Error: api.Errorf(api.CodeSandboxPaused, "paused")})
 	})
 	_, err := collect(c.ExecStream(t.Context(), "s", api.ExecRequest{}))
 	if api.CodeOf(err) != api.CodeSandboxPaused || requests.Load() != 1 {
@@ -161,7 +161,7 @@ func TestOtherErrorEventsEndTheStream(t *testing.T) {
 func TestLeavingTheLoopHangsUp(t *testing.T) {
 	gone := make(chan struct{})
 	c := serve(t, func(w http.ResponseWriter, r *http.Request) {
-		write(w, journal[0])
+		write(w, wholeOutput[0])
 		<-r.Context().Done()
 		close(gone)
 	})

@@ -44,7 +44,7 @@ type ExecResult struct {
 	Stderr      string `json:"stderr"`
 	StdoutBytes []byte `json:"stdout_base64,omitempty" doc:"The exact bytes, present only if they are not UTF-8."`
 	StderrBytes []byte `json:"stderr_base64,omitempty"`
-	Truncated   bool   `json:"truncated,omitempty" doc:"Output is missing: a stream passed 4 MiB, all of the tenant's answers under way passed 128 MiB, or output had left the journal."`
+	Truncated   bool   `json:"truncated,omitempty" doc:"Output is missing: a stream passed 4 MiB, all of the tenant's answers under way passed 128 MiB, or output had left the output log."`
 }
 
 // Process is a command that runs, or has ended and is still remembered.
@@ -55,7 +55,7 @@ type Process struct {
 	User        string    `json:"user,omitempty"`
 	Terminal    bool      `json:"terminal,omitempty"`
 	StartedAt   time.Time `json:"started_at"`
-	FirstOffset int64     `json:"first_offset" doc:"Where its journal of output starts."`
+	FirstOffset int64     `json:"first_offset" doc:"Where its output log starts."`
 	NextOffset  int64     `json:"next_offset" doc:"How many bytes it has written, on both streams together."`
 	Exit        *Exit     `json:"exit,omitempty"`
 }
@@ -70,7 +70,7 @@ const (
 	EventProcess = "process" // always first
 	EventStdout  = "stdout"
 	EventStderr  = "stderr"
-	EventGap     = "gap"   // Length bytes left the journal before they were read
+	EventGap     = "gap"   // Length bytes left the output log before they were read
 	EventExit    = "exit"  // last, once the process has ended
 	EventError   = "error" // last, if the stream breaks
 )

@@ -88,7 +88,7 @@ func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, sn
 		}
 	}
 	err = p.tenants.Share(tenancy.FleetConfig{
-		Journal: s.accounts, Claims: s.claims, Log: log, Report: s.report, ReportEvery: reportEvery, Purge: p.purgeStore,
+		Records: s.accounts, Locks: s.claims, Log: log, Report: s.report, ReportEvery: reportEvery, Purge: p.purgeStore,
 	})
 	if err != nil {
 		return err
@@ -149,7 +149,7 @@ func (s *shared) forCatalog() *templates.Fleet {
 	if s == nil {
 		return nil
 	}
-	return &templates.Fleet{Journal: s.templates, Claims: s.claims}
+	return &templates.Fleet{Records: s.templates, Locks: s.claims}
 }
 
 // keepShared follows the fleet until u is run.

@@ -8,7 +8,7 @@
 // only run at nearly the same rate.
 //
 // A term is one unbroken stretch of a lease, and its number only grows. Whatever a node
-// holds under its lease must name the term, and be claimed afresh in the next.
+// holds under its lease must name the term, and be taken afresh in the next.
 package lease
 
 import (

@@ -65,7 +65,7 @@ func (u *upload) pinBases(ctx context.Context, wanted []Base) ([]base, error) {
 }
 
 // learn puts the bases' packs at the start of u.packs and their chunks in the
-// catalog, and renumbers the bases' extents to match. A pack whose index is
+// chunk index, and renumbers the bases' extents to match. A pack whose index is
 // missing or damaged counts as empty, so its chunks are sent again.
 func (u *upload) learn(ctx context.Context, bases []base) error {
 	numbers := map[string]uint32{}
@@ -81,14 +81,14 @@ func (u *upload) learn(ctx context.Context, bases []base) error {
 		return errTooLarge
 	}
 	u.inherited = len(u.packs)
-	u.catalog.names = make([][]chunkName, len(u.packs))
+	u.chunkIndex.names = make([][]chunkName, len(u.packs))
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(lookups)
 	for i, name := range u.packs {
 		group.Go(func() error {
 			p, err := u.openPack(groupCtx, u.tenant, name, u.key)
 			if err == nil {
-				u.catalog.names[i] = p.names
+				u.chunkIndex.names[i] = p.names
 			} else if !unusable(err) {
 				return err
 			}
@@ -111,15 +111,15 @@ func (u *upload) learn(ctx context.Context, bases []base) error {
 		}
 	}
 	dropped := u.thinnest(inUse)
-	for pack, names := range u.catalog.names {
+	for pack, names := range u.chunkIndex.names {
 		for chunk := 0; chunk < len(names) && !dropped[pack]; chunk++ {
-			u.catalog.offer(place{uint32(pack), uint32(chunk)})
+			u.chunkIndex.add(place{uint32(pack), uint32(chunk)})
 		}
 	}
 	return nil
 }
 
-func (u *upload) knows(e extent) bool { return int(e.chunk+e.count) <= len(u.catalog.names[e.pack]) }
+func (u *upload) knows(e extent) bool { return int(e.chunk+e.count) <= len(u.chunkIndex.names[e.pack]) }
 
 // thinnest chooses the packs to let go of, given a bitmap of each one's used chunks.
 func (u *upload) thinnest(inUse [][packChunks / 64]uint64) map[int]bool {
@@ -130,7 +130,7 @@ func (u *upload) thinnest(inUse [][packChunks / 64]uint64) map[int]bool {
 			used[pack] += bits.OnesCount64(word)
 		}
 		// Tiny packs cost requests rather than space, and go the same way.
-		if used[pack]*thinShare < max(len(u.catalog.names[pack]), frameChunks*thinShare) {
+		if used[pack]*thinShare < max(len(u.chunkIndex.names[pack]), frameChunks*thinShare) {
 			thin = append(thin, pack)
 		}
 	}

@@ -48,14 +48,14 @@ func ageKeys(t testing.TB) *keyring.Keyring {
 	return keysFor(keyring.Config{AgeIdentity: storetest.AgeIdentity(t)})
 }
 
-// small returns an archive in which a few chunks already make several packs.
+// small returns a Store in which a few chunks already make several packs.
 func small(s store.Store, keys *keyring.Keyring) *Store {
 	a := New(s, keys)
 	a.packBytes = 3 * chunkSize
 	return a
 }
 
-// impatient returns a keyless archive that takes every upload for abandoned.
+// impatient returns a keyless Store that takes every upload for abandoned.
 func impatient(s store.Store) *Store {
 	a := New(s, nil)
 	a.AbandonAfter = -time.Hour

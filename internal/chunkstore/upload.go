@@ -122,21 +122,21 @@ type upload struct {
 
 	// packs names the packs that places refer to: first those inherited from the
 	// bases, then the upload's own. The last is being filled if filling is set.
-	packs     []string
-	inherited int
-	catalog   *catalog
-	filling   bool
-	chunks    []byte   // of the frame being filled
-	frames    [][]byte // of the pack being filled, compressed
-	size      int      // of frames
-	sending   *errgroup.Group
+	packs      []string
+	inherited  int
+	chunkIndex *chunkIndex
+	filling    bool
+	chunks     []byte   // of the frame being filled
+	frames     [][]byte // of the pack being filled, compressed
+	size       int      // of frames
+	sending    *errgroup.Group
 
 	uploaded atomic.Int64
 	reused   int64
 }
 
 func (a *Store) newUpload(tenant, id string, key *keyring.Key) *upload {
-	u := &upload{Store: a, tenant: tenant, key: key, attempt: randomName(), catalog: newCatalog(), stillWanted: func() error { return nil }}
+	u := &upload{Store: a, tenant: tenant, key: key, attempt: randomName(), chunkIndex: newChunkIndex(), stillWanted: func() error { return nil }}
 	u.object = objectKey(tenant, recordsFolder, id+"."+u.attempt)
 	return u
 }
@@ -242,7 +242,7 @@ func (u *upload) addFile(ctx context.Context, path string, bases []base) (file, 
 				return err
 			}
 		}
-		p, ok := u.catalog.find(name)
+		p, ok := u.chunkIndex.find(name)
 		if !ok {
 			if len(u.packs) >= maxPacks {
 				return errTooLarge
@@ -261,12 +261,12 @@ func (u *upload) addChunk(ctx context.Context, name chunkName, chunk []byte) pla
 	if !u.filling {
 		u.filling = true
 		u.packs = append(u.packs, "")
-		u.catalog.names = append(u.catalog.names, nil)
+		u.chunkIndex.names = append(u.chunkIndex.names, nil)
 	}
 	pack := len(u.packs) - 1
-	p := place{uint32(pack), uint32(len(u.catalog.names[pack]))}
-	u.catalog.names[pack] = append(u.catalog.names[pack], name)
-	u.catalog.offer(p)
+	p := place{uint32(pack), uint32(len(u.chunkIndex.names[pack]))}
+	u.chunkIndex.names[pack] = append(u.chunkIndex.names[pack], name)
+	u.chunkIndex.add(p)
 	if u.chunks = append(u.chunks, chunk...); len(u.chunks) == frameChunks*chunkSize {
 		u.closeFrame()
 	}
@@ -291,7 +291,7 @@ func (u *upload) closePack(ctx context.Context) {
 	}
 	u.closeFrame()
 	pack := len(u.packs) - 1
-	names, frames := u.catalog.names[pack], u.frames
+	names, frames := u.chunkIndex.names[pack], u.frames
 	u.packs[pack] = packName(u.attempt, pack-u.inherited, len(names))
 	object := objectKey(u.tenant, dataFolder, u.packs[pack])
 	u.filling, u.frames, u.size = false, nil, 0

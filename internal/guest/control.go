@@ -24,7 +24,7 @@ const freezePatience = 2 * time.Second
 // old file's place. That is a copy within the guest, unless a mount hangs.
 const spoolPatience = 10 * time.Second
 
-// system is what the agent needs of machine.Machine, which no test may run on its
+// system is what the agent needs of sysinit.System, which no test may run on its
 // own host.
 type system interface {
 	SetClock(time.Time) error

@@ -79,7 +79,7 @@ func sendProcess(stream *connect.ServerStream[guestv1.Event], info *guestv1.Proc
 	return stream.Send(&guestv1.Event{Event: &guestv1.Event_Process{Process: info}})
 }
 
-// follow sends the journal until it reaches end or the process's exit.
+// follow sends the output log until it reaches end or the process's exit.
 func follow(ctx context.Context, stream *connect.ServerStream[guestv1.Event], p *command.Process, reader *outputlog.Reader, end uint64) error {
 	for {
 		piece, state := reader.Next()

@@ -68,7 +68,7 @@ func TestTerminal(t *testing.T) {
 
 func TestOutputAndExitOutliveTheClient(t *testing.T) {
 	l := newLocal(t)
-	const size = command.JournalSize + 1<<20
+	const size = command.OutputLogSize + 1<<20
 	c := shell(fmt.Sprintf("read x; head -c %d /dev/zero; echo end; exit 7", size-4))
 	c.Stdin = true
 	ctx, cancel := context.WithCancel(t.Context())
@@ -83,7 +83,7 @@ func TestOutputAndExitOutliveTheClient(t *testing.T) {
 	again := attempt(t, l.exec, "one", c)
 	equal(t, "pid of a repeated start", again.process.GetPid(), pid)
 	equal(t, "exit", again.exit.GetCode(), 7)
-	if again.lost == 0 || len(again.stdout) < command.JournalSize || again.lost+uint64(len(again.stdout)) != size {
+	if again.lost == 0 || len(again.stdout) < command.OutputLogSize || again.lost+uint64(len(again.stdout)) != size {
 		t.Errorf("lost %d and got %d of %d", again.lost, len(again.stdout), size)
 	}
 	equal(t, "from an offset", output(t, l.exec, "one", size-4, false).stdout, "end\n")

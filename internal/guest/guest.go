@@ -23,9 +23,9 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/builder"
 	"github.com/kilnvm/kiln/internal/guest/command"
 	"github.com/kilnvm/kiln/internal/guest/envd"
-	"github.com/kilnvm/kiln/internal/guest/machine"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
+	"github.com/kilnvm/kiln/internal/guest/sysinit"
 )
 
 // maxMessageSize bounds one RPC request. File contents do not travel in these.
@@ -42,18 +42,18 @@ func Run() {
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGILL, unix.SIGTRAP,
 		unix.SIGABRT, unix.SIGBUS, unix.SIGFPE, unix.SIGSEGV, unix.SIGPIPE, unix.SIGTERM, unix.SIGSTKFLT, unix.SIGSYS)
 
-	m, err := machine.Boot()
+	m, err := sysinit.Boot()
 	if err != nil {
-		machine.Fatal(err)
+		sysinit.Fatal(err)
 	}
 	accounts := account.Open("/etc")
-	commands := command.NewTable(command.Config{Accounts: accounts, JournalMemory: m.JournalMemory, Workload: m.Workload})
+	commands := command.NewTable(command.Config{Accounts: accounts, OutputMemory: m.OutputMemory, Workload: m.Workload})
 	a := newAgent(m, accounts, commands)
 	a.addresses = append(a.addresses, netip.MustParseAddr(protocol.WorkloadLink.GuestIP))
 	go a.serveEnv(protocol.EnvSocket)
 	fmt.Println(protocol.ReadyLine)
 	err = a.server().Serve(m.Listener)
-	machine.Fatal(fmt.Errorf("serve the control link: %w", err))
+	sysinit.Fatal(fmt.Errorf("serve the control link: %w", err))
 }
 
 type agent struct {

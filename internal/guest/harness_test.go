@@ -77,7 +77,7 @@ func newLocal(t *testing.T) *local {
 	save(t, etc+"/passwd", fmt.Sprintf("tester:x:%d:%d::%s:/bin/sh\n", os.Getuid(), os.Getgid(), l.home), 0o644)
 	accounts := account.Open(etc)
 	accounts.SetDefaults(account.Defaults{User: "tester"})
-	commands := command.NewTable(command.Config{Accounts: accounts, JournalMemory: 16 << 20})
+	commands := command.NewTable(command.Config{Accounts: accounts, OutputMemory: 16 << 20})
 	l.agent = newAgent(l.noted, accounts, commands)
 	server := httptest.NewUnstartedServer(nil)
 	server.Config = l.server()

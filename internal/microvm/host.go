@@ -62,7 +62,7 @@ func NewHost(cpus int) *Host {
 	return &Host{Traffic: newTraffic(cpus), spares: spares{taken: make(chan struct{}, 1)}}
 }
 
-// OpenHost finds out what the machine can do.
+// OpenHost finds out what the host can do.
 func OpenHost(config HostConfig) (*Host, error) {
 	h := NewHost(runtime.NumCPU())
 	noNamespaces := network.Probe()

@@ -19,7 +19,7 @@ const DefaultStartTimeout = 2 * time.Minute
 // Spec says which guest to start.
 type Spec struct {
 	vmm.Shape
-	// Dir holds the machine's disks, kernel and initramfs.
+	// Dir holds the VM's disks, kernel and initramfs.
 	Dir string
 	// Snapshot has the memory to restore. Nil means a cold boot.
 	Snapshot *snapshot.Snapshot

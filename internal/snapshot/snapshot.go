@@ -1,4 +1,4 @@
-// Package snapshot is the on-disk form of a machine at one instant. Templates,
+// Package snapshot is the on-disk form of a VM at one instant. Templates,
 // pauses, checkpoints and forks all use it.
 //
 // A snapshot is a folder that never changes and needs no other: a manifest, the
@@ -66,7 +66,7 @@ type Snapshot struct {
 	Manifest
 }
 
-// Seal completes a folder that holds a machine's files: it writes the manifest,
+// Seal completes a folder that holds a VM's files: it writes the manifest,
 // with its sizes and checksum filled in, and flushes everything to disk.
 func Seal(dir string, m Manifest) (*Snapshot, error) {
 	entries, err := os.ReadDir(dir)
@@ -134,7 +134,7 @@ func (s *Snapshot) Check(memory bool) error {
 	return err
 }
 
-// CopyDisks gives dst, a new folder, what a machine or a snapshot in src boots
+// CopyDisks gives dst, a new folder, what a VM or a snapshot in src boots
 // from: links to the shared files, and a private disk of its own.
 func CopyDisks(dst, src string) error {
 	if err := vmm.Link(dst, src, vmm.SharedFiles...); err != nil {

@@ -166,7 +166,7 @@ func TestCommands(t *testing.T) {
 		}
 	})
 
-	t.Run("the journal is bounded and says what it lost", func(t *testing.T) {
+	t.Run("the output log is bounded and says what it lost", func(t *testing.T) {
 		b := sandbox.in(t)
 		const size = 5 << 20
 		request := api.ExecRequest{Shell: "dd if=/dev/zero bs=64k count=80 2>/dev/null"}

@@ -152,9 +152,9 @@ func (f *testFleet) add(t testing.TB, config string) *member {
 	config = strings.NewReplacer("[egress]\n", fleetEgress, "[cluster]\n", fmt.Sprintf("[cluster]\nlabels.name = %q\n", m.name)).Replace(config)
 	// Jailed VMMs of different nodes must not share a user.
 	m.testNode = nodeIn(t, t.TempDir(), fmt.Sprintf("first_uid = %d\n", 1_910_000_000+i<<16)+f.storeConfig+config)
-	door := namespace{}.listen(t, "127.0.0.1:0")
-	go forwardTo(door, m.ns, door.Addr().String())
-	m.url, m.env = "http://"+door.Addr().String(), []string{"KILN_CLUSTER_SECRET=" + f.secret}
+	listener := namespace{}.listen(t, "127.0.0.1:0")
+	go forwardTo(listener, m.ns, listener.Addr().String())
+	m.url, m.env = "http://"+listener.Addr().String(), []string{"KILN_CLUSTER_SECRET=" + f.secret}
 	m.wrapper = []string{"nsenter", fmt.Sprintf("--net=/proc/%d/fd/%d", os.Getpid(), m.ns.file.Fd())}
 	t.Cleanup(func() {
 		m.destroy()

@@ -57,7 +57,7 @@ func TestADeadReaderSilencesNobody(t *testing.T) {
 		defer attachAndNeverRead().Close()
 		size := int64(64 << 10)
 		if cycle == cycles-1 {
-			size = 12 << 20 // more than the journal and all socket buffers hold
+			size = 12 << 20 // more than the output log and all socket buffers hold
 		}
 		ctx, cancel := context.WithTimeout(t.Context(), patience)
 		defer cancel()

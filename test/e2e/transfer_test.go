@@ -65,7 +65,7 @@ func TestPushAndPull(t *testing.T) {
 	t.Run("a like node restores the snapshot", s.aLikeNodeRestoresIt)
 	t.Run("the registry learns nothing private", s.nothingPrivateLeaves)
 	t.Run("another tenant bakes its own, under its policy", s.anotherTenantBakes)
-	t.Run("what is pulled is not trusted", s.alteredParcelsAreRefused)
+	t.Run("what is pulled is not trusted", s.alteredArtifactsAreRefused)
 	t.Run("another platform bakes its own", s.anotherPlatformBakes)
 }
 
@@ -156,7 +156,7 @@ func (s *shipment) anotherTenantBakes(t *testing.T) {
 	wantText(t, c.cli(t, "egress", "log", "--json"), "template:web", `"allowed":true`, "does not allow")
 }
 
-func (s *shipment) alteredParcelsAreRefused(t *testing.T) {
+func (s *shipment) alteredArtifactsAreRefused(t *testing.T) {
 	original := s.download(t)
 	pull := func(field string, value any) error {
 		altered, recipe := *original, map[string]any{}

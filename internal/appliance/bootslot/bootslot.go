@@ -56,18 +56,18 @@ type Slot struct {
 	entry entry
 }
 
-// A Host is a running appliance. It is safe for concurrent use, even by
+// Slots is the two boot slots of a running appliance. It is safe for concurrent use, even by
 // several processes.
-type Host struct {
+type Slots struct {
 	root    string
 	running string
 }
 
 // Open returns this host, or ErrNotAppliance.
-func Open() (*Host, error) { return OpenAt("/") }
+func Open() (*Slots, error) { return OpenAt("/") }
 
 // OpenAt is Open for a host whose files lie below root.
-func OpenAt(root string) (*Host, error) {
+func OpenAt(root string) (*Slots, error) {
 	name, err := os.ReadFile(filepath.Join(root, RunDir, "slot"))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, ErrNotAppliance
@@ -75,59 +75,59 @@ func OpenAt(root string) (*Host, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Host{root: root, running: strings.TrimSpace(string(name))}, nil
+	return &Slots{root: root, running: strings.TrimSpace(string(name))}, nil
 }
 
-func (h *Host) esp(name string) string { return filepath.Join(h.root, espDir, name) }
+func (s *Slots) esp(name string) string { return filepath.Join(s.root, espDir, name) }
 
-func (h *Host) run(name string) string { return filepath.Join(h.root, RunDir, name) }
+func (s *Slots) run(name string) string { return filepath.Join(s.root, RunDir, name) }
 
 // Status describes both slots.
-func (h *Host) Status() (running, idle Slot, err error) {
-	entries, err := readEntries(h.esp(entryDir))
+func (s *Slots) Status() (running, idle Slot, err error) {
+	entries, err := readEntries(s.esp(entryDir))
 	if err != nil {
 		return running, idle, err
 	}
-	other := map[string]string{"a": "b", "b": "a"}[h.running]
-	if running, err = h.describe(h.running, entries); err != nil {
+	other := map[string]string{"a": "b", "b": "a"}[s.running]
+	if running, err = s.describe(s.running, entries); err != nil {
 		return running, idle, err
 	}
 	if running.State == Empty {
-		return running, idle, fmt.Errorf("the running slot %s has no entry in %s", h.running, h.esp(entryDir))
+		return running, idle, fmt.Errorf("the running slot %s has no entry in %s", s.running, s.esp(entryDir))
 	}
-	idle, err = h.describe(other, entries)
+	idle, err = s.describe(other, entries)
 	return running, idle, err
 }
 
-func (h *Host) describe(name string, entries map[string]entry) (Slot, error) {
+func (s *Slots) describe(name string, entries map[string]entry) (Slot, error) {
 	e, found := entries[name]
-	s := Slot{Name: name, entry: e}
+	slot := Slot{Name: name, entry: e}
 	switch {
 	case !found:
-		s.State = Empty
-		return s, nil
+		slot.State = Empty
+		return slot, nil
 	case e.counter == "":
-		s.State = Good
-	case name == h.running:
-		s.State = Trial
+		slot.State = Good
+	case name == s.running:
+		slot.State = Trial
 	case e.spent():
-		s.State = Failed
+		slot.State = Failed
 	default:
-		s.State = Next
+		slot.State = Next
 	}
-	content, err := os.ReadFile(h.esp(releaseFile(name)))
+	content, err := os.ReadFile(s.esp(releaseFile(name)))
 	if err == nil {
-		err = json.Unmarshal(content, &s.Release)
+		err = json.Unmarshal(content, &slot.Release)
 	}
 	if err != nil {
-		return s, fmt.Errorf("read the release of slot %s: %w", name, err)
+		return slot, fmt.Errorf("read the release of slot %s: %w", name, err)
 	}
-	return s, nil
+	return slot, nil
 }
 
 // Bless makes the running slot good, so that later boots keep to it.
-func (h *Host) Bless() error {
-	running, _, err := h.Status()
+func (s *Slots) Bless() error {
+	running, _, err := s.Status()
 	if err != nil {
 		return err
 	}
@@ -135,35 +135,35 @@ func (h *Host) Bless() error {
 		blessed := running.entry
 		blessed.counter = ""
 		// Of two callers at once, the second finds the entry gone.
-		if err := h.rename(running.entry, blessed); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if err := s.rename(running.entry, blessed); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("bless slot %s: %w", running.Name, err)
 		}
 	}
-	return os.RemoveAll(h.run("trial"))
+	return os.RemoveAll(s.run("trial"))
 }
 
 // Rollback has the next boot try the idle slot, which must be Good. If that slot
 // is Next, Rollback withdraws it instead, and leaves it Empty.
-func (h *Host) Rollback() error {
-	running, idle, unlock, err := h.begin()
+func (s *Slots) Rollback() error {
+	running, idle, unlock, err := s.begin()
 	if err != nil {
 		return err
 	}
 	defer unlock()
 	switch idle.State {
 	case Good:
-		return h.rename(idle.entry, trialEntry(running, idle))
+		return s.rename(idle.entry, trialEntry(running, idle))
 	case Next:
-		return h.withdraw(idle)
+		return s.withdraw(idle)
 	case Failed:
 		return api.Errorf(api.CodeInvalidRequest, "the other slot holds %s, which failed its trial; update to a release that works", idle.Release.Version)
 	}
 	return api.Errorf(api.CodeInvalidRequest, "the other slot is empty, so there is no release to return to; update to the one that you want")
 }
 
-// begin claims the idle slot for a change.
-func (h *Host) begin() (running, idle Slot, unlock func(), err error) {
-	lock, err := os.Open(h.run("slot"))
+// begin locks the idle slot for a change.
+func (s *Slots) begin() (running, idle Slot, unlock func(), err error) {
+	lock, err := os.Open(s.run("slot"))
 	if err != nil {
 		return running, idle, nil, err
 	}
@@ -171,7 +171,7 @@ func (h *Host) begin() (running, idle Slot, unlock func(), err error) {
 		err = api.Errorf(api.CodeAlreadyExists, "an update is being written; wait for it to end")
 	}
 	if err == nil {
-		running, idle, err = h.Status()
+		running, idle, err = s.Status()
 	}
 	if err == nil && running.State == Trial {
 		// The idle slot is then the only one known to work.
@@ -183,23 +183,23 @@ func (h *Host) begin() (running, idle Slot, unlock func(), err error) {
 	return running, idle, func() { _ = lock.Close() }, nil
 }
 
-func (h *Host) rename(from, to entry) error {
-	return durable.Rename(h.esp(from.path()), h.esp(to.path()))
+func (s *Slots) rename(from, to entry) error {
+	return durable.Rename(s.esp(from.path()), s.esp(to.path()))
 }
 
 // withdraw makes a slot Empty. A power cut in a rename on FAT can leave both
 // names, so it removes every entry of the slot.
-func (h *Host) withdraw(s Slot) error {
+func (s *Slots) withdraw(slot Slot) error {
 	for {
-		entries, err := readEntries(h.esp(entryDir))
+		entries, err := readEntries(s.esp(entryDir))
 		if err != nil {
 			return err
 		}
-		e, found := entries[s.Name]
+		e, found := entries[slot.Name]
 		if !found {
-			return durable.Sync(h.esp(entryDir))
+			return durable.Sync(s.esp(entryDir))
 		}
-		if err := os.Remove(h.esp(e.path())); err != nil {
+		if err := os.Remove(s.esp(e.path())); err != nil {
 			return err
 		}
 	}

@@ -31,26 +31,26 @@ func refused(t *testing.T, err error, text string) {
 	}
 }
 
-func status(t *testing.T, h *bootslot.Host) string {
+func status(t *testing.T, s *bootslot.Slots) string {
 	t.Helper()
-	running, idle, err := h.Status()
+	running, idle, err := s.Status()
 	must(t, err)
 	return fmt.Sprintf("%s=%s %s, %s=%s %s", running.Name, running.Release.Version, running.State, idle.Name, idle.Release.Version, idle.State)
 }
 
-func expect(t *testing.T, h *bootslot.Host, want string) {
+func expect(t *testing.T, s *bootslot.Slots, want string) {
 	t.Helper()
-	if got := status(t, h); got != want {
+	if got := status(t, s); got != want {
 		t.Fatalf("slots are %q, want %q", got, want)
 	}
 }
 
-func stage(t *testing.T, h *bootslot.Host, bundle []byte) error {
-	_, err := h.Stage(t.Context(), bytes.NewReader(bundle), nil, nil)
+func stage(t *testing.T, s *bootslot.Slots, bundle []byte) error {
+	_, err := s.Stage(t.Context(), bytes.NewReader(bundle), nil, nil)
 	return err
 }
 
-func update(t *testing.T, m *bootslottest.Machine, version string) *bootslot.Host {
+func update(t *testing.T, m *bootslottest.Machine, version string) *bootslot.Slots {
 	t.Helper()
 	must(t, stage(t, m.Boot(t), m.Bundle(t, release(version), []byte("root "+version))))
 	return m.Boot(t)
@@ -60,9 +60,9 @@ func TestUpdatesAlternateWhateverTheVersionsAreCalled(t *testing.T) {
 	m := bootslottest.New(t, release("99"))
 	for i := 1; i <= 12; i++ {
 		version, slot, other := fmt.Sprint(99-i), "ab"[i%2:][:1], "ba"[i%2:][:1]
-		h := update(t, m, version)
-		expect(t, h, fmt.Sprintf("%s=%s trial, %s=%d good", slot, version, other, 100-i))
-		must(t, errors.Join(h.Bless(), h.Bless()))
+		s := update(t, m, version)
+		expect(t, s, fmt.Sprintf("%s=%s trial, %s=%d good", slot, version, other, 100-i))
+		must(t, errors.Join(s.Bless(), s.Bless()))
 		expect(t, m.Boot(t), fmt.Sprintf("%s=%s good, %s=%d good", slot, version, other, 100-i))
 		root, _ := os.ReadFile(filepath.Join(m.Root, bootslot.RunDir, slot))
 		kernel, _ := os.ReadFile(filepath.Join(m.Root, "efi/EFI/kiln", slot+".efi"))
@@ -74,47 +74,47 @@ func TestUpdatesAlternateWhateverTheVersionsAreCalled(t *testing.T) {
 
 func TestAnUnblessedBootReturns(t *testing.T) {
 	m := bootslottest.New(t, release("A"))
-	h := update(t, m, "B")
-	refused(t, stage(t, h, m.Bundle(t, release("C"), nil)), "on trial")
-	refused(t, h.Rollback(), "on trial")
-	h = m.Boot(t)
-	expect(t, h, "a=A good, b=B failed")
-	refused(t, h.Rollback(), "failed its trial")
+	s := update(t, m, "B")
+	refused(t, stage(t, s, m.Bundle(t, release("C"), nil)), "on trial")
+	refused(t, s.Rollback(), "on trial")
+	s = m.Boot(t)
+	expect(t, s, "a=A good, b=B failed")
+	refused(t, s.Rollback(), "failed its trial")
 	expect(t, update(t, m, "C"), "b=C trial, a=A good")
 }
 
 func TestRollback(t *testing.T) {
 	m := bootslottest.New(t, release("A"))
-	h := m.Boot(t)
-	refused(t, h.Rollback(), "empty")
-	must(t, stage(t, h, m.Bundle(t, release("B"), nil)))
-	expect(t, h, "a=A good, b=B next")
-	must(t, h.Rollback())
+	s := m.Boot(t)
+	refused(t, s.Rollback(), "empty")
+	must(t, stage(t, s, m.Bundle(t, release("B"), nil)))
+	expect(t, s, "a=A good, b=B next")
+	must(t, s.Rollback())
 	expect(t, m.Boot(t), "a=A good, b= empty")
 
-	h = update(t, m, "B")
-	must(t, errors.Join(h.Bless(), h.Rollback()))
+	s = update(t, m, "B")
+	must(t, errors.Join(s.Bless(), s.Rollback()))
 	expect(t, m.Boot(t), "a=A trial, b=B good")
 	expect(t, m.Boot(t), "b=B good, a=A failed")
 }
 
 func TestRefusalsBeforeTheWriteKeepBothSlots(t *testing.T) {
 	m := bootslottest.New(t, release("A"))
-	h := update(t, m, "B")
-	must(t, h.Bless())
+	s := update(t, m, "B")
+	must(t, s.Bless())
 	sound := m.Bundle(t, release("C"), []byte("root"))
 
-	refused(t, stage(t, h, nil), "not an update bundle")
-	refused(t, stage(t, h, bytes.Repeat([]byte("disk image"), 1000)), "not an update bundle")
-	refused(t, stage(t, h, m.Bundle(t, release("C"), make([]byte, bootslottest.SlotSize+1))), "a slot holds")
-	refused(t, stage(t, h, m.Bundle(t, release("C\nefi /other"), nil)), "not a version")
-	_, err := h.Stage(t.Context(), bytes.NewReader(sound), func(r bootslot.Release) error {
-		refused(t, stage(t, h, sound), "being written")
+	refused(t, stage(t, s, nil), "not an update bundle")
+	refused(t, stage(t, s, bytes.Repeat([]byte("disk image"), 1000)), "not an update bundle")
+	refused(t, stage(t, s, m.Bundle(t, release("C"), make([]byte, bootslottest.SlotSize+1))), "a slot holds")
+	refused(t, stage(t, s, m.Bundle(t, release("C\nefi /other"), nil)), "not a version")
+	_, err := s.Stage(t.Context(), bytes.NewReader(sound), func(r bootslot.Release) error {
+		refused(t, stage(t, s, sound), "being written")
 		return api.Errorf(api.CodePlatformMismatch, "not %s", r.Version)
 	}, nil)
 	refused(t, err, "not C")
 	_, m.Key, _ = ed25519.GenerateKey(nil)
-	refused(t, stage(t, h, m.Bundle(t, release("C"), nil)), "signature")
+	refused(t, stage(t, s, m.Bundle(t, release("C"), nil)), "signature")
 
 	expect(t, m.Boot(t), "b=B good, a=A good")
 }
@@ -122,25 +122,25 @@ func TestRefusalsBeforeTheWriteKeepBothSlots(t *testing.T) {
 // Padding is not signed, so some damage is harmless. None may reach a slot that boots.
 func TestNoDamagedBundleBoots(t *testing.T) {
 	m := bootslottest.New(t, release("A"))
-	h := m.Boot(t)
+	s := m.Boot(t)
 	root := bytes.Repeat([]byte("root"), 200)
 	sound := m.Bundle(t, release("B"), root)
 	for at := 0; at < len(sound); at += 131 {
 		flipped := bytes.Clone(sound)
 		flipped[at] ^= 4
 		for _, damaged := range [][]byte{flipped, sound[:at]} {
-			if err := stage(t, h, damaged); err != nil {
+			if err := stage(t, s, damaged); err != nil {
 				refused(t, err, "bundle")
-				expect(t, h, "a=A good, b= empty")
+				expect(t, s, "a=A good, b= empty")
 				continue
 			}
-			expect(t, h, "a=A good, b=B next")
+			expect(t, s, "a=A good, b=B next")
 			written, _ := os.ReadFile(filepath.Join(m.Root, bootslot.RunDir, "b"))
 			kernel, _ := os.ReadFile(filepath.Join(m.Root, "efi/EFI/kiln/b.efi"))
 			if !bytes.HasPrefix(written, root) || string(kernel) != "kernel B" {
 				t.Fatalf("damage at byte %d was staged", at)
 			}
-			must(t, h.Rollback())
+			must(t, s.Rollback())
 		}
 	}
 }

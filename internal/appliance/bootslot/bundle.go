@@ -149,7 +149,7 @@ func openBundle(r io.Reader, keys []ed25519.PublicKey) (*bundle, error) {
 	return b, nil
 }
 
-// Describe returns the release that a bundle claims to hold. Only a host can tell
+// Describe returns the release that a bundle says it holds. Only a host can tell
 // whether it is signed.
 func Describe(r io.Reader) (Release, error) {
 	b := &bundle{archive: tar.NewReader(r)}
@@ -171,7 +171,7 @@ func (b *bundle) parse(text []byte) error {
 }
 
 func (b *bundle) readSmall(name string) ([]byte, error) {
-	if h, err := b.archive.Next(); err == nil && h.Name == name && h.Size <= maxManifest {
+	if s, err := b.archive.Next(); err == nil && s.Name == name && s.Size <= maxManifest {
 		if content, err := io.ReadAll(b.archive); err == nil {
 			return content, nil
 		}
@@ -182,8 +182,8 @@ func (b *bundle) readSmall(name string) ([]byte, error) {
 // extract copies the next member to w, and then says whether it was the signed one.
 func (b *bundle) extract(w io.Writer, name string, want part) error {
 	var got part
-	h, err := b.archive.Next()
-	if err == nil && h.Name == name && h.Size == want.Size {
+	s, err := b.archive.Next()
+	if err == nil && s.Name == name && s.Size == want.Size {
 		got, err = copyHashing(w, b.archive)
 	}
 	switch {

@@ -46,8 +46,8 @@ func EncodePublicKey(key ed25519.PublicKey) []byte {
 	return pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: der})
 }
 
-func (h *Host) trustedKeys() ([]ed25519.PublicKey, error) {
-	dir := filepath.Join(h.root, KeyDir)
+func (s *Slots) trustedKeys() ([]ed25519.PublicKey, error) {
+	dir := filepath.Join(s.root, KeyDir)
 	files, err := os.ReadDir(dir)
 	if err != nil {
 		return nil, err

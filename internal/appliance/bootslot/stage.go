@@ -19,13 +19,13 @@ import (
 // accept is asked once the signature has been checked. Up to then nothing is
 // changed; a failure or a power cut after it leaves the idle slot Empty. accept
 // and progress may be nil.
-func (h *Host) Stage(ctx context.Context, stream io.Reader, accept func(Release) error, progress func(line string)) (Release, error) {
-	running, idle, unlock, err := h.begin()
+func (s *Slots) Stage(ctx context.Context, stream io.Reader, accept func(Release) error, progress func(line string)) (Release, error) {
+	running, idle, unlock, err := s.begin()
 	if err != nil {
 		return Release{}, err
 	}
 	defer unlock()
-	keys, err := h.trustedKeys()
+	keys, err := s.trustedKeys()
 	if err != nil {
 		return Release{}, err
 	}
@@ -33,7 +33,7 @@ func (h *Host) Stage(ctx context.Context, stream io.Reader, accept func(Release)
 	if err != nil {
 		return Release{}, err
 	}
-	device, err := os.OpenFile(h.run(idle.Name), os.O_WRONLY, 0)
+	device, err := os.OpenFile(s.run(idle.Name), os.O_WRONLY, 0)
 	if err != nil {
 		return Release{}, fmt.Errorf("open slot %s: %w", idle.Name, err)
 	}
@@ -49,10 +49,10 @@ func (h *Host) Stage(ctx context.Context, stream io.Reader, accept func(Release)
 	if progress != nil {
 		progress(fmt.Sprintf("writing %s (%s) to slot %s", b.Release.Version, size.Format(b.Root.Size), idle.Name))
 	}
-	if err := h.withdraw(idle); err != nil {
+	if err := s.withdraw(idle); err != nil {
 		return Release{}, err
 	}
-	return b.Release, h.fill(b, device, trialEntry(running, idle))
+	return b.Release, s.fill(b, device, trialEntry(running, idle))
 }
 
 func checkRoom(device *os.File, need int64) error {
@@ -64,8 +64,8 @@ func checkRoom(device *os.File, need int64) error {
 }
 
 // fill writes an Empty slot. The entry goes last, when all else is on disk.
-func (h *Host) fill(b *bundle, device *os.File, e entry) error {
-	kernel, err := os.Create(h.esp(kernelFile(e.slot)))
+func (s *Slots) fill(b *bundle, device *os.File, e entry) error {
+	kernel, err := os.Create(s.esp(kernelFile(e.slot)))
 	if err != nil {
 		return err
 	}
@@ -80,10 +80,10 @@ func (h *Host) fill(b *bundle, device *os.File, e entry) error {
 	if err := errors.Join(err, kernel.Sync(), device.Sync()); err != nil {
 		return err
 	}
-	if err := durable.WriteFile(h.esp(releaseFile(e.slot)), described, 0o600); err != nil {
+	if err := durable.WriteFile(s.esp(releaseFile(e.slot)), described, 0o600); err != nil {
 		return err
 	}
-	return durable.WriteFile(h.esp(e.path()), e.content(b.Release), 0o600)
+	return durable.WriteFile(s.esp(e.path()), e.content(b.Release), 0o600)
 }
 
 type cancellable struct {

@@ -114,11 +114,11 @@ func parse(name string, text []byte, check func(*Config) error) (*Rack, error) {
 		if err != nil {
 			return nil, fmt.Errorf("%s: machines.%q: %w", name, id, err)
 		}
-		for _, claim := range append(config.Network.claims(), "the serial number or MAC address "+canonical(id)) {
-			if other, ok := taken[claim]; ok {
-				return nil, fmt.Errorf("%s: the machines %q and %q both have %s", name, other, id, claim)
+		for _, value := range append(config.Network.uniqueValues(), "the serial number or MAC address "+canonical(id)) {
+			if other, ok := taken[value]; ok {
+				return nil, fmt.Errorf("%s: the machines %q and %q both have %s", name, other, id, value)
 			}
-			taken[claim] = id
+			taken[value] = id
 		}
 		rack.machines[canonical(id)] = config
 	}

@@ -82,12 +82,12 @@ func (n Network) checkAddresses() error {
 	return nil
 }
 
-// claims lists what no two machines may share.
-func (n Network) claims() (claims []string) {
+// uniqueValues lists what no two machines may share.
+func (n Network) uniqueValues() (uniqueValues []string) {
 	for _, address := range n.Addresses {
-		claims = append(claims, "the address "+netip.MustParsePrefix(address).Addr().String())
+		uniqueValues = append(uniqueValues, "the address "+netip.MustParsePrefix(address).Addr().String())
 	}
-	return claims
+	return uniqueValues
 }
 
 // NetworkDir is where networkd reads what Files renders.

@@ -100,7 +100,7 @@ func (want Data) make(ctx context.Context, d Disk, isSystem bool, progress func(
 	if err != nil {
 		return err
 	}
-	kept, err := claim(f, d, isSystem)
+	kept, err := checkUsable(f, d, isSystem)
 	if err := errors.Join(err, f.Close()); err != nil {
 		return err
 	}
@@ -116,9 +116,9 @@ func (want Data) make(ctx context.Context, d Disk, isSystem bool, progress func(
 	return want.repart(ctx, d.Path, isSystem)
 }
 
-// claim checks that a disk may get a data partition. On a system disk it may
+// checkUsable checks that a disk may get a data partition. On a system disk it may
 // instead find an earlier one, and keep that.
-func claim(f *os.File, d Disk, isSystem bool) (kept bool, err error) {
+func checkUsable(f *os.File, d Disk, isSystem bool) (kept bool, err error) {
 	need := int64(minDataSize + 2*mib)
 	if isSystem {
 		need += dataStart

@@ -99,8 +99,8 @@ func TestDisksWithDataAreLeftAlone(t *testing.T) {
 			if err := newSystem(t).Install(d, false); !errors.Is(err, ErrHoldsData) {
 				t.Errorf("Install: %v", err)
 			}
-			if _, err := claim(f, d, false); err == nil || !strings.Contains(err.Error(), "holds data") {
-				t.Errorf("claim: %v", err)
+			if _, err := checkUsable(f, d, false); err == nil || !strings.Contains(err.Error(), "holds data") {
+				t.Errorf("checkUsable: %v", err)
 			}
 			if !has(f, offset, "magic") || has(f, slotStart, "the root") {
 				t.Error("the disk was written")
@@ -117,7 +117,7 @@ func TestANewImageKeepsTheDataAndAWipeDoesNot(t *testing.T) {
 	must(t, s.write(f, ImageSize, 512))
 	before, err := gpt.Read(f, 512, 512)
 	must(t, err)
-	if kept, err := claim(f, d, true); !kept || err != nil {
+	if kept, err := checkUsable(f, d, true); !kept || err != nil {
 		t.Fatalf("kept = %v, %v", kept, err)
 	}
 	after, err := gpt.Read(f, 512, 512)
@@ -125,12 +125,12 @@ func TestANewImageKeepsTheDataAndAWipeDoesNot(t *testing.T) {
 	if data := after.Partitions[3]; data.Start*512 != dataStart || data.End != after.LastDataSector() || after.Partitions[0].GUID != before.Partitions[0].GUID {
 		t.Errorf("the table is now %+v, with %+v", after, data)
 	}
-	if _, err := claim(f, d, true); err == nil {
+	if _, err := checkUsable(f, d, true); err == nil {
 		t.Error("the data partition was listed twice")
 	}
 
 	must(t, s.Install(d, true))
-	if kept, err := claim(f, d, true); kept || err != nil {
+	if kept, err := checkUsable(f, d, true); kept || err != nil {
 		t.Fatalf("after a wipe, kept = %v, %v", kept, err)
 	}
 }

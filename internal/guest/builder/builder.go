@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/kilnvm/kiln/internal/guest/machine"
+	"github.com/kilnvm/kiln/internal/guest/sysinit"
 )
 
 const (
@@ -25,7 +25,7 @@ const (
 )
 
 func mountDisks() error {
-	if err := machine.MountDisks(imageDir, privateDir); err != nil {
+	if err := sysinit.MountDisks(imageDir, privateDir); err != nil {
 		return err
 	}
 	return os.MkdirAll(foldersDir, 0o700)

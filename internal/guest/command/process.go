@@ -28,7 +28,7 @@ type Process struct {
 	Terminal bool
 	Started  time.Time
 	// Output is closed only after Exit has an answer.
-	Output *outputlog.Journal
+	Output *outputlog.Log
 
 	table  *Table
 	digest digest

@@ -155,16 +155,16 @@ func (s *stdio) close() {
 	}
 }
 
-// record copies the process's output to its journal, until drain.
-func (s *stdio) record(j *outputlog.Journal) {
+// record copies the process's output to its output log, until drain.
+func (s *stdio) record(output *outputlog.Log) {
 	s.drained.Add(len(s.outputs))
 	for i, f := range s.outputs {
-		go s.pump(f, func(data []byte) { j.Write(outputlog.Stdout+outputlog.Stream(i), data) })
+		go s.pump(f, func(data []byte) { output.Write(outputlog.Stdout+outputlog.Stream(i), data) })
 	}
 }
 
 // drain follows the process's exit, and returns once all that was written
-// before it is in the journal.
+// before it is in the output log.
 func (s *stdio) drain() {
 	for _, f := range s.outputs {
 		_ = f.SetReadDeadline(longAgo) // fails if the pump has already finished

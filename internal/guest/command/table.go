@@ -22,8 +22,8 @@ import (
 
 // The table's limits.
 const (
-	// JournalSize is how much of one process's output is kept.
-	JournalSize = 4 << 20
+	// OutputLogSize is how much of one process's output is kept.
+	OutputLogSize = 4 << 20
 	// MaxRunning bounds the commands that run at once, not their children.
 	MaxRunning = 1024
 	// MaxFinished is how many finished processes are remembered.
@@ -38,8 +38,8 @@ var ErrConflict = errors.New("the id belongs to a different command")
 // Config is what a Table needs.
 type Config struct {
 	Accounts *account.DB
-	// JournalMemory is shared by all journals.
-	JournalMemory int
+	// OutputMemory is shared by all output logs.
+	OutputMemory int
 	// Workload makes the table PID 1's: it confines commands and reaps every
 	// orphan. With nil, it waits for its own children only, a command's group is
 	// its process group, and Freeze merely holds back new commands.
@@ -48,10 +48,10 @@ type Config struct {
 
 // A Table is the set of running and remembered processes.
 type Table struct {
-	accounts *account.DB
-	journals *outputlog.Pool
-	groups   *groups // nil without a workload
-	sigchld  chan os.Signal
+	accounts   *account.DB
+	outputLogs *outputlog.Pool
+	groups     *groups // nil without a workload
+	sigchld    chan os.Signal
 
 	// mu is held from a fork until the child is in the table, and from a wait
 	// until it is out. A pid in unreaped is therefore safe to signal.
@@ -66,10 +66,10 @@ type Table struct {
 // NewTable returns an empty table.
 func NewTable(c Config) *Table {
 	t := &Table{
-		accounts: c.Accounts,
-		journals: outputlog.NewPool(JournalSize, c.JournalMemory),
-		sigchld:  make(chan os.Signal, 1),
-		unreaped: map[int]*Process{},
+		accounts:   c.Accounts,
+		outputLogs: outputlog.NewPool(OutputLogSize, c.OutputMemory),
+		sigchld:    make(chan os.Signal, 1),
+		unreaped:   map[int]*Process{},
 	}
 	if c.Workload != nil {
 		t.groups = newGroups(c.Workload)
@@ -160,7 +160,7 @@ func (t *Table) start(spec Spec, digest digest, l *launch) (*Process, *outputlog
 	}
 	p := &Process{
 		ID: spec.ID, PID: pid, Argv: spec.Argv, User: l.user.Name, Tag: spec.Tag,
-		Terminal: spec.Terminal != nil, Started: time.Now(), Output: t.journals.New(),
+		Terminal: spec.Terminal != nil, Started: time.Now(), Output: t.outputLogs.New(),
 		table: t, digest: digest, group: group, io: io, spec: &spec,
 		done: make(chan struct{}),
 	}

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/kilnvm/kiln/internal/guest/machine"
+	"github.com/kilnvm/kiln/internal/guest/sysinit"
 )
 
 // A meter samples only when asked, so that an idle guest stays idle. CPU use is
@@ -51,7 +51,7 @@ func (m *meter) serve(w http.ResponseWriter, _ *http.Request) error {
 	if err != nil {
 		return err
 	}
-	memory, err := machine.Memory()
+	memory, err := sysinit.Memory()
 	if err != nil {
 		return err
 	}

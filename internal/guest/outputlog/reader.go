@@ -15,21 +15,21 @@ type Piece struct {
 	Lost uint64
 }
 
-// A Reader follows a journal, and holds its writer back until closed.
+// A Reader follows a log, and holds its writer back until closed.
 type Reader struct {
-	journal *Journal
-	offset  uint64
-	ready   chan struct{}
+	log    *Log
+	offset uint64
+	ready  chan struct{}
 }
 
-// Attach returns a reader that starts at offset, or at the journal's end if
+// Attach returns a reader that starts at offset, or at the log's end if
 // that comes first.
-func (j *Journal) Attach(offset uint64) *Reader {
-	j.pool.mu.Lock()
-	defer j.pool.mu.Unlock()
-	r := &Reader{journal: j, offset: min(offset, j.next), ready: make(chan struct{}, 1)}
-	j.readers = append(j.readers, r)
-	j.room.Broadcast()
+func (l *Log) Attach(offset uint64) *Reader {
+	l.pool.mu.Lock()
+	defer l.pool.mu.Unlock()
+	r := &Reader{log: l, offset: min(offset, l.next), ready: make(chan struct{}, 1)}
+	l.readers = append(l.readers, r)
+	l.room.Broadcast()
 	return r
 }
 
@@ -40,25 +40,25 @@ type State int
 const (
 	Got   State = iota // the piece is valid
 	Empty              // wait on Ready, then ask again
-	Ended              // the journal is closed and read to its end
+	Ended              // the log is closed and read to its end
 )
 
 // Next takes the next piece without waiting.
 func (r *Reader) Next() (Piece, State) {
-	j := r.journal
-	j.pool.mu.Lock()
-	defer j.pool.mu.Unlock()
+	l := r.log
+	l.pool.mu.Lock()
+	defer l.pool.mu.Unlock()
 	piece := Piece{Offset: r.offset}
 	switch {
-	case r.offset < j.first:
-		piece.Lost = j.first - r.offset
-		r.offset = j.first
-	case r.offset < j.next:
-		c := &j.chunks[sort.Search(len(j.chunks), func(i int) bool { return j.chunks[i].end() > r.offset })]
+	case r.offset < l.first:
+		piece.Lost = l.first - r.offset
+		r.offset = l.first
+	case r.offset < l.next:
+		c := &l.chunks[sort.Search(len(l.chunks), func(i int) bool { return l.chunks[i].end() > r.offset })]
 		piece.Stream, piece.Data = c.stream, slices.Clip(c.data[r.offset-c.offset:])
 		r.offset = c.end()
-		j.room.Broadcast()
-	case j.closed:
+		l.room.Broadcast()
+	case l.closed:
 		return piece, Ended
 	default:
 		return piece, Empty
@@ -71,10 +71,10 @@ func (r *Reader) Ready() <-chan struct{} { return r.ready }
 
 // Close detaches the reader.
 func (r *Reader) Close() {
-	j := r.journal
-	j.pool.mu.Lock()
-	defer j.pool.mu.Unlock()
-	j.readers = slices.DeleteFunc(j.readers, func(other *Reader) bool { return other == r })
-	j.trim()
-	j.room.Broadcast()
+	l := r.log
+	l.pool.mu.Lock()
+	defer l.pool.mu.Unlock()
+	l.readers = slices.DeleteFunc(l.readers, func(other *Reader) bool { return other == r })
+	l.trim()
+	l.room.Broadcast()
 }

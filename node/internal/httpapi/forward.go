@@ -47,11 +47,11 @@ func (s *Server) dispatch(w http.ResponseWriter, r *http.Request, route route) e
 	}
 	if node != "" {
 		r = r.WithContext(context.WithValue(r.Context(), addressedKey{}, true))
-		return s.door.ToNode(w, r, node, func() error { return here(w, r) })
+		return s.forwarder.ToNode(w, r, node, func() error { return here(w, r) })
 	}
 	if id := sandboxOf(r); id != "" {
 		target := fleet.Target{ID: id, Tenant: tenant(r.Context()), Wakes: route.wakes}
-		err := s.door.ToSandbox(w, r, target, func(string) error { return unlessMoved(w, r, here) })
+		err := s.forwarder.ToSandbox(w, r, target, func(string) error { return unlessMoved(w, r, here) })
 		if r.URL.Path != egressLogPath || api.CodeOf(err) != api.CodeSandboxNotFound { // the log outlives a sandbox
 			return err
 		}

@@ -63,9 +63,9 @@ type Config struct {
 // Server is an http.Handler.
 type Server struct {
 	Config
-	mux  *http.ServeMux
-	huma huma.API
-	door *fleet.Door
+	mux       *http.ServeMux
+	huma      huma.API
+	forwarder *fleet.Door
 	// routes has the route of each of mux's patterns.
 	routes map[string]route
 	held   heldOutput
@@ -78,7 +78,7 @@ func New(config Config) *Server {
 	s := &Server{Config: config, mux: http.NewServeMux(), routes: map[string]route{}}
 	s.held.byTenant = map[string]int{}
 	if s.Fleet != nil {
-		s.door = s.Fleet.Door("v1", s)
+		s.forwarder = s.Fleet.Door("v1", s)
 	}
 	settings := huma.DefaultConfig("Kiln", "1")
 	settings.Info.Description = "Sandboxes for AI agents, as microVMs."

@@ -7,8 +7,8 @@ import (
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
-func claimOf(record *state.Sandbox, count int) tenancy.Claim {
-	return tenancy.Claim{Tenant: record.Tenant, Size: record.Size, Sandboxes: count}
+func claimOf(record *state.Sandbox, count int) tenancy.Reservation {
+	return tenancy.Reservation{Tenant: record.Tenant, Size: record.Size, Sandboxes: count}
 }
 
 // admit promises room, in the tenant's quota and on the node, for count VMs like

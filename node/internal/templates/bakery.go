@@ -39,9 +39,9 @@ type job struct {
 	err    error // nil means to look at the index again
 }
 
-func (j *job) ended() bool {
+func (records *job) ended() bool {
 	select {
-	case <-j.done:
+	case <-records.done:
 		return true
 	default:
 		return false
@@ -51,17 +51,17 @@ func (j *job) ended() bool {
 func (y *bakery) cancel(which func(jobKey) bool) {
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	for key, j := range y.jobs {
+	for key, records := range y.jobs {
 		if which(key) {
-			j.cancel()
+			records.cancel()
 		}
 	}
 }
 
-func (y *bakery) forget(key jobKey, j *job) {
+func (y *bakery) forget(key jobKey, records *job) {
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	if y.jobs[key] == j {
+	if y.jobs[key] == records {
 		delete(y.jobs, key)
 	}
 }
@@ -78,19 +78,19 @@ func (c *Catalog) Close() {
 // prepare has a missing bake made or fetched, once for all who ask. Nil means to choose again.
 func (c *Catalog) prepare(ctx context.Context, ch choice, noWait bool) error {
 	key := jobKey{ch.build.BuildID, ch.bake.Tenant, ch.bake.Size, ch.bake.ID}
-	j, err := c.jobFor(key, ch)
-	if j == nil {
+	records, err := c.jobFor(key, ch)
+	if records == nil {
 		return err
 	}
-	if noWait && !j.ended() {
+	if noWait && !records.ended() {
 		preparing := api.Errorf(api.CodeTemplatePreparing, "the template %s is being baked for this size, platform or tenant, or fetched; ask again shortly, or let the create wait", ch.build.Name)
 		preparing.RetryAfterSeconds = 1
 		return preparing
 	}
 	select {
-	case <-j.done:
-		c.baking.forget(key, j)
-		return j.err
+	case <-records.done:
+		c.baking.forget(key, records)
+		return records.err
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -104,8 +104,8 @@ func (c *Catalog) jobFor(key jobKey, wanted choice) (*job, error) {
 	if y.closed {
 		return nil, api.Errorf(api.CodeInterrupted, "the node is stopping")
 	}
-	if j := y.jobs[key]; j != nil {
-		return j, nil
+	if records := y.jobs[key]; records != nil {
+		return records, nil
 	}
 	if key.fetch != "" {
 		return c.startJob(key, "fetch the template "+wanted.build.Name, func(ctx context.Context) error { return c.fetchBake(ctx, wanted) }), nil
@@ -137,27 +137,27 @@ func (c *Catalog) jobFor(key jobKey, wanted choice) (*job, error) {
 func (c *Catalog) startJob(key jobKey, what string, work func(context.Context) error) *job {
 	y := &c.baking
 	ctx, cancel := context.WithCancel(context.Background())
-	j := &job{cancel: cancel, done: make(chan struct{})}
-	y.jobs[key] = j
+	records := &job{cancel: cancel, done: make(chan struct{})}
+	y.jobs[key] = records
 	y.work.Go(func() {
-		defer close(j.done)
+		defer close(records.done)
 		defer cancel()
 		err := work(ctx)
 		if err == nil || ctx.Err() != nil {
-			y.forget(key, j)
+			y.forget(key, records)
 			return
 		}
 		c.Log.Warn("cannot "+what, "tenant", key.tenant, "error", err)
-		j.err = problem.From(fmt.Errorf("%s: %w", what, err), api.CodeBuildFailed)
-		time.AfterFunc(failureKept, func() { y.forget(key, j) })
+		records.err = problem.From(fmt.Errorf("%s: %w", what, err), api.CodeBuildFailed)
+		time.AfterFunc(failureKept, func() { y.forget(key, records) })
 	})
-	return j
+	return records
 }
 
 // otherSizes counts the running jobs of key's build and tenant, but for the size own.
 func (y *bakery) otherSizes(key jobKey, own api.Size) (count int) {
-	for other, j := range y.jobs {
-		if other.build == key.build && other.tenant == key.tenant && other.size != own && other.fetch == "" && !j.ended() {
+	for other, records := range y.jobs {
+		if other.build == key.build && other.tenant == key.tenant && other.size != own && other.fetch == "" && !records.ended() {
 			count++
 		}
 	}

@@ -234,7 +234,7 @@ func (b *Build) describe(base string, image *rootfs.Image) error {
 	return os.Chmod(base, 0o644) // a jailed VMM must be able to read it, whatever the umask
 }
 
-// furnish writes all of the machine's files but the base disk.
+// furnish writes all of the VM's files but the base disk.
 func (b *Build) furnish(ctx context.Context, log func(string)) error {
 	k, err := b.catalog.furnish(ctx, b.dir, b.template.DiskBytes, log)
 	if err != nil {

@@ -20,9 +20,9 @@ import (
 // A Fleet is how a catalog shares its builds. Every node knows all builds and bakes, the
 // store has every bake, and a node fetches those that it needs.
 type Fleet struct {
-	// Journal has each build under its id.
-	Journal *kv.Map
-	Claims  worklock.Locks
+	// Records has each build under its id.
+	Records *kv.Map
+	Locks   worklock.Locks
 }
 
 // sync does nothing outside a fleet.
@@ -30,7 +30,7 @@ func (f *Fleet) sync(ctx context.Context) error {
 	if f == nil {
 		return nil
 	}
-	return f.Journal.Sync(ctx)
+	return f.Records.Sync(ctx)
 }
 
 // once does work, unless done says that it has been done or another node gets there first.
@@ -44,19 +44,19 @@ func (f *Fleet) once(ctx context.Context, name string, done func() bool, work fu
 	if f == nil {
 		return unlessDone(ctx)
 	}
-	return f.Claims.Do(ctx, name, done, unlessDone)
+	return f.Locks.Do(ctx, name, done, unlessDone)
 }
 
-// share makes the index follow the journal.
+// share makes the index follow the shared map.
 func (c *Catalog) share() error {
 	for _, t := range c.index.builds {
 		if t.Keeper == "" {
-			if shared, err := kv.Get[state.Template](c.Fleet.Journal, t.BuildID); shared == nil {
+			if shared, err := kv.Get[state.Template](c.Fleet.Records, t.BuildID); shared == nil {
 				return errors.Join(fmt.Errorf("the template %s has not been added to the fleet's", t.Name), err)
 			}
 		}
 	}
-	if err := c.Fleet.Journal.Follow(c.follow, slices.Collect(maps.Keys(c.index.builds))...); err != nil {
+	if err := c.Fleet.Records.Follow(c.follow, slices.Collect(maps.Keys(c.index.builds))...); err != nil {
 		c.Log.Error("cannot follow the fleet's templates; trying again", "error", err)
 	}
 	return nil
@@ -68,7 +68,7 @@ func (c *Catalog) follow(changed []string) (err error) {
 	changes := map[state.Subject]change{}
 	for _, id := range changed {
 		had := c.index.builds[id]
-		switch t, err := kv.Get[state.Template](c.Fleet.Journal, id); {
+		switch t, err := kv.Get[state.Template](c.Fleet.Records, id); {
 		case err != nil:
 			return err
 		case reflect.DeepEqual(t, had):
@@ -88,7 +88,7 @@ func (c *Catalog) follow(changed []string) (err error) {
 
 func (c *Catalog) editInFleet(plan func() (change, error)) error {
 	var last change
-	err := c.Fleet.Journal.Change(func() (_ kv.Changes, err error) {
+	err := c.Fleet.Records.Change(func() (_ kv.Changes, err error) {
 		c.changing.Lock()
 		defer c.changing.Unlock()
 		ch, err := plan()
@@ -161,7 +161,7 @@ func (c *Catalog) deliver(ctx context.Context, baked *state.Template, like strin
 // and size that are wanted. The node takes room for that only if it is the one.
 func (c *Catalog) bakeOnce(ctx context.Context, t *state.Template) error {
 	want := Want{Tenant: t.Tenant, Template: t.BuildID, Size: t.Size}
-	return c.Fleet.once(ctx, c.claimOn(t.BuildID, t.Tenant, t.Size), func() bool {
+	return c.Fleet.once(ctx, c.bakeLockName(t.BuildID, t.Tenant, t.Size), func() bool {
 		_, baked := c.Peek(want)
 		return baked
 	}, func(ctx context.Context) error {
@@ -173,7 +173,7 @@ func (c *Catalog) bakeOnce(ctx context.Context, t *state.Template) error {
 	})
 }
 
-func (c *Catalog) claimOn(buildID, tenant string, size api.Size) string {
+func (c *Catalog) bakeLockName(buildID, tenant string, size api.Size) string {
 	p := c.Host.Driver.Platform()
 	p.Version = "" // snapshots go by the format
 	return fmt.Sprintf("bake-%s-%.8x", buildID, sha256.Sum256(fmt.Append(nil, tenant, size, p)))
@@ -197,7 +197,7 @@ func (c *Catalog) fetchBake(ctx context.Context, ch choice) error {
 		release()
 		c.Log.Info("template fetched", "template", ch.build.Name, "build", ch.build.BuildID, "bake", ch.bake.ID)
 	} else {
-		c.Fleet.Journal.CatchUp(ctx)
+		c.Fleet.Records.CatchUp(ctx)
 	}
 	switch lost := errors.Is(err, snapshot.ErrDamaged) || errors.Is(err, chunkstore.ErrDamaged); {
 	case !c.hasBake(ch.bake.Tenant, ch.bake.ID): // it was deleted meanwhile
@@ -218,7 +218,7 @@ func (c *Catalog) Find(ctx context.Context, tenant, ref string) (*state.Template
 	if c.Fleet == nil || api.CodeOf(err) != api.CodeTemplateNotFound {
 		return t, err
 	}
-	c.Fleet.Journal.CatchUp(ctx)
+	c.Fleet.Records.CatchUp(ctx)
 	return c.Get(tenant, ref)
 }
 
@@ -255,7 +255,7 @@ func (c *Catalog) evict() {
 
 // Inherit has this node meter the builds of one that is gone.
 func (c *Catalog) Inherit(node string) error {
-	return c.Fleet.Journal.Change(func() (kv.Changes, error) {
+	return c.Fleet.Records.Change(func() (kv.Changes, error) {
 		changes := kv.Changes{}
 		for _, t := range c.all() {
 			if t.Keeper == node {

@@ -39,10 +39,10 @@ func (s *shelf) join(f *kvtest.Fleet, platform string) (remarks []string) {
 	config.Chunks, config.Host = chunkstore.New(f, keys), &microvm.Host{Driver: driverOf{vmm: platform}}
 	config.Snapshots, err = snapshots.New(s.Snapshots.Dir(""), s.DB.NodeID, config.Chunks, s.Log)
 	s.check(err)
-	j, _ := f.Open(s.t, s.DB, time.Hour)
-	remarks, err = Contribute(s.t.Context(), s.DB, config.Snapshots, j)
-	s.check(errors.Join(err, j.Sync(s.t.Context())))
-	config.Fleet = &Fleet{Journal: j, Claims: worklock.Locks{Store: f, Lapse: time.Minute}}
+	records, _ := f.Open(s.t, s.DB, time.Hour)
+	remarks, err = Contribute(s.t.Context(), s.DB, config.Snapshots, records)
+	s.check(errors.Join(err, records.Sync(s.t.Context())))
+	config.Fleet = &Fleet{Records: records, Locks: worklock.Locks{Store: f, Lapse: time.Minute}}
 	s.open(config)
 	s.t.Cleanup(s.Close)
 	return remarks
@@ -177,8 +177,8 @@ func TestEachPlatformHasItsOwnBake(t *testing.T) {
 	id := old.mustDeliver("acme", "app")
 	baked := baker.whole("acme")
 
-	// While one node has the claim, another neither bakes nor takes room to.
-	baker.check(baker.Fleet.Claims.Do(t.Context(), baker.claimOn(id, "acme", ownSize), func() bool { return false }, func(ctx context.Context) error {
+	// While one node has the lock, another neither bakes nor takes room to.
+	baker.check(baker.Fleet.Locks.Do(t.Context(), baker.bakeLockName(id, "acme", ownSize), func() bool { return false }, func(ctx context.Context) error {
 		_, _, _, err := waiter.Open(ctx, Want{Tenant: "acme", Template: "app", NoWait: true})
 		waiter.want("a create that does not wait", api.CodeOf(err), api.CodeTemplatePreparing)
 		return baker.deliver(ctx, baked, id, func(t *state.Template) error { return baker.addBake(id, t) })

@@ -11,9 +11,9 @@ import (
 )
 
 // Contribute stores the builds that were made on this node alone, and adds them to a
-// fleet's journal. It must come before New. It returns a remark on each thing that does not
+// fleet's shared map. It must come before New. It returns a remark on each thing that does not
 // stay as it was, and is safe to repeat.
-func Contribute(ctx context.Context, db *state.DB, snapshots *snapshots.Cache, j *kv.Map) (remarks []string, err error) {
+func Contribute(ctx context.Context, db *state.DB, snapshots *snapshots.Cache, records *kv.Map) (remarks []string, err error) {
 	builds, err := db.Builds()
 	if err != nil {
 		return nil, err
@@ -29,8 +29,8 @@ func Contribute(ctx context.Context, db *state.DB, snapshots *snapshots.Cache, j
 			return nil, fmt.Errorf("store the template %s of the tenant %s: %w", t.Name, t.Tenant, err)
 		}
 		var renamed []string
-		err := j.Change(func() (kv.Changes, error) {
-			taken, known, err := tagsInFleet(j, t)
+		err := records.Change(func() (kv.Changes, error) {
+			taken, known, err := tagsInFleet(records, t)
 			if renamed = nil; err != nil || known {
 				return nil, err
 			}
@@ -53,9 +53,9 @@ func Contribute(ctx context.Context, db *state.DB, snapshots *snapshots.Cache, j
 }
 
 // tagsInFleet lists the tags of t's name, and reports whether the fleet has t itself.
-func tagsInFleet(j *kv.Map, t *state.Template) (tags []string, known bool, err error) {
-	for _, id := range j.Names("") {
-		other, err := kv.Get[state.Template](j, id)
+func tagsInFleet(records *kv.Map, t *state.Template) (tags []string, known bool, err error) {
+	for _, id := range records.Names("") {
+		other, err := kv.Get[state.Template](records, id)
 		if err != nil || id == t.BuildID {
 			return nil, true, err
 		}

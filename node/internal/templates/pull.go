@@ -81,8 +81,8 @@ func (c *Catalog) pull(ctx context.Context, t *state.Template, oci *rootfs.Artif
 	return c.deliver(ctx, t, "", c.publish)
 }
 
-// unpack gives the build the parcel's disk, and its snapshot or else a new one.
-func (b *Build) unpack(ctx context.Context, oci *rootfs.Artifact, p *artifact.Parcel, log func(string)) error {
+// unpack gives the build the artifact's disk, and its snapshot or else a new one.
+func (b *Build) unpack(ctx context.Context, oci *rootfs.Artifact, p *artifact.Artifact, log func(string)) error {
 	t := b.template
 	key, unusable := b.catalog.judgeSnapshot(ctx, t, p)
 	if unusable != "" && t.FromCheckpoint {
@@ -115,7 +115,7 @@ func (b *Build) unpack(ctx context.Context, oci *rootfs.Artifact, p *artifact.Pa
 }
 
 // accept fills in t from a recipe, and holds that to the bounds of any other build.
-func (c *Catalog) accept(t *state.Template, p *artifact.Parcel) error {
+func (c *Catalog) accept(t *state.Template, p *artifact.Artifact) error {
 	t.Size, t.Start, t.Ready, t.ReadyTimeoutSeconds = roundSize(p.Size), p.Start, p.Ready, p.ReadyTimeoutSeconds
 	t.Env, t.User, t.Workdir, t.Config, t.FromCheckpoint = p.Env, p.User, p.Workdir, p.Config, p.FromCheckpoint
 	// Caches are keyed by this, so it is a digest that the node checks itself.
@@ -159,15 +159,15 @@ func sameBindings(a, b []api.SecretBinding) bool {
 	return len(a) == len(b) && !slices.ContainsFunc(a, func(binding api.SecretBinding) bool { return !slices.Contains(b, binding) })
 }
 
-// judgeSnapshot returns the key to a parcel's snapshot, or why this node has no use for it.
-func (c *Catalog) judgeSnapshot(ctx context.Context, t *state.Template, p *artifact.Parcel) (key artifact.Key, unusable string) {
+// judgeSnapshot returns the key to an artifact's snapshot, or why this node has no use for it.
+func (c *Catalog) judgeSnapshot(ctx context.Context, t *state.Template, p *artifact.Artifact) (key artifact.Key, unusable string) {
 	if p.Snapshot == nil {
 		return key, "it was pushed without a snapshot"
 	}
 	if mismatch := vmm.Platform(p.Snapshot.Platform).Mismatch(c.Host.Driver.Platform()); mismatch != "" {
 		return key, fmt.Sprintf("its snapshot needs %.500s", mismatch)
 	}
-	key, err := c.parcelKey(ctx, t.Tenant)
+	key, err := c.artifactKey(ctx, t.Tenant)
 	switch {
 	case err != nil:
 		return key, fmt.Sprintf("there is no key to its snapshot: %v", err)
@@ -182,7 +182,7 @@ func needsSnapshot(unusable string) error {
 }
 
 // unseal stands in for a bake: it gives the build the snapshot that came with it.
-func (b *Build) unseal(ctx context.Context, oci *rootfs.Artifact, p *artifact.Parcel, key artifact.Key) error {
+func (b *Build) unseal(ctx context.Context, oci *rootfs.Artifact, p *artifact.Artifact, key artifact.Key) error {
 	t, cache := b.template, b.catalog.Snapshots
 	id, err := cache.Add()
 	if err != nil {

@@ -17,9 +17,9 @@ import (
 	"github.com/kilnvm/kiln/rootfs"
 )
 
-// parcelKey is the same on all nodes that share the tenant's CA. Those are also the only
+// artifactKey is the same on all nodes that share the tenant's CA. Those are also the only
 // ones where a snapshot that has read that CA is right.
-func (c *Catalog) parcelKey(ctx context.Context, tenant string) (artifact.Key, error) {
+func (c *Catalog) artifactKey(ctx context.Context, tenant string) (artifact.Key, error) {
 	return c.Secrets.DeriveKey(ctx, tenant, "kiln template snapshot 1")
 }
 
@@ -81,7 +81,7 @@ func (b *Build) pack(ctx context.Context, t *state.Template, s *snapshot.Snapsho
 	if err := s.Check(true); err != nil {
 		return nil, damaged(t, err)
 	}
-	key, err := b.catalog.parcelKey(ctx, t.Tenant)
+	key, err := b.catalog.artifactKey(ctx, t.Tenant)
 	if err != nil {
 		return nil, fmt.Errorf("get the key that seals the snapshot, which --disk-only leaves out: %w", err)
 	}

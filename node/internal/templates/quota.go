@@ -5,25 +5,25 @@ import (
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
-func claimOf(t *state.Template) tenancy.Claim {
-	return tenancy.Claim{Tenant: t.Tenant, Size: t.Size, Builds: 1}
+func reservationOf(t *state.Template) tenancy.Reservation {
+	return tenancy.Reservation{Tenant: t.Tenant, Size: t.Size, Builds: 1}
 }
 
 // admit promises room for a build, in the tenant's quota and on the node.
 func (c *Catalog) admit(t *state.Template) error {
-	if err := c.Tenants.Admit(claimOf(t)); err != nil {
+	if err := c.Tenants.Admit(reservationOf(t)); err != nil {
 		return err
 	}
 	err := c.Gate.Admit(t.Size, 1)
 	if err != nil {
-		c.Tenants.Release(claimOf(t))
+		c.Tenants.Release(reservationOf(t))
 	}
 	return err
 }
 
 func (c *Catalog) release(t *state.Template) {
 	c.Gate.Release(t.Size, 1)
-	c.Tenants.Release(claimOf(t))
+	c.Tenants.Release(reservationOf(t))
 }
 
 func subjectOf(t *state.Template) state.Subject {

@@ -62,7 +62,7 @@ func noteUse(t *state.Template, b state.Bake, at time.Time) {
 	})
 }
 
-// reportUse writes to the fleet's journal only where that could change what goes first.
+// reportUse writes to the fleet's shared map only where that could change what goes first.
 func (c *Catalog) reportUse() error {
 	if c.Fleet == nil {
 		return nil

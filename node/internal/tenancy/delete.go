@@ -99,21 +99,21 @@ func (r *Registry) forget(name string) error {
 func (r *Registry) reapInFleet(ctx context.Context, name string) error {
 	f, doomed := r.fleet, r.Record(name)
 	gone := func() bool {
-		current, err := kv.Get[state.Tenant](f.Journal, tenantPrefix+name)
+		current, err := kv.Get[state.Tenant](f.Records, tenantPrefix+name)
 		return err == nil && !isSame(doomed, current)
 	}
 	if !gone() {
 		if err := r.othersHaveStopped(name); err != nil {
 			return err
 		}
-		err := f.Claims.Do(ctx, "purge-"+name, gone, func(ctx context.Context) error {
-			if err := f.Journal.Sync(ctx); err != nil || gone() {
+		err := f.Locks.Do(ctx, "purge-"+name, gone, func(ctx context.Context) error {
+			if err := f.Records.Sync(ctx); err != nil || gone() {
 				return err
 			}
 			if err := f.Purge(ctx, name); err != nil {
 				return err
 			}
-			return f.Journal.Change(func() (kv.Changes, error) {
+			return f.Records.Change(func() (kv.Changes, error) {
 				if gone() {
 					return nil, nil
 				}
@@ -130,7 +130,7 @@ func (r *Registry) reapInFleet(ctx context.Context, name string) error {
 	r.mu.Lock()
 	delete(f.doomedAt, name)
 	r.mu.Unlock()
-	f.logCopy(f.Journal.Repeat(tenantPrefix + name))
+	f.logCopy(f.Records.Repeat(tenantPrefix + name))
 	return nil
 }
 
@@ -143,7 +143,7 @@ func (r *Registry) othersHaveStopped(name string) error {
 	if f.doomedAt[name].IsZero() {
 		f.doomedAt[name] = time.Now()
 	}
-	if time.Since(f.doomedAt[name]) < 2*f.Journal.Every || r.accounts[name].elsewhere != (api.Holdings{}) {
+	if time.Since(f.doomedAt[name]) < 2*f.Records.Every || r.accounts[name].elsewhere != (api.Holdings{}) {
 		return errOthers
 	}
 	return nil

@@ -20,9 +20,9 @@ import (
 
 // FleetConfig is what a registry needs to share its tenants and keys with other nodes.
 type FleetConfig struct {
-	// Journal has the records tenant/NAME, key/HASH and, for a node's own keys, key/HASH/NODE.
-	Journal *kv.Map
-	Claims  worklock.Locks
+	// Records has the records tenant/NAME, key/HASH and, for a node's own keys, key/HASH/NODE.
+	Records *kv.Map
+	Locks   worklock.Locks
 	Log     *slog.Logger
 	// Report takes a report to the Tally of the one node that all have chosen.
 	Report func(context.Context, Report) (Totals, error)
@@ -80,7 +80,7 @@ func (r *Registry) Share(config FleetConfig) error {
 		known = append(known, tenantPrefix+name)
 	}
 	r.fleet = f
-	return f.Journal.Follow(r.follow, known...)
+	return f.Records.Follow(r.follow, known...)
 }
 
 // isNodes reports that a key comes from a node's admin.key or configuration.
@@ -99,7 +99,7 @@ func (r *Registry) follow(changed []string) (err error) {
 }
 
 func (r *Registry) followTenant(name string) error {
-	next, err := kv.Get[state.Tenant](r.fleet.Journal, tenantPrefix+name)
+	next, err := kv.Get[state.Tenant](r.fleet.Records, tenantPrefix+name)
 	if err != nil {
 		return err
 	}
@@ -117,7 +117,7 @@ func (r *Registry) followTenant(name string) error {
 	}
 	r.apply(*next)
 	// A tenant that the next start finds in the database alone is taken for deleted.
-	if saved, _ := r.db.Tenant(name); r.fleet.Journal.Saved() && (saved == nil || *saved != *next) {
+	if saved, _ := r.db.Tenant(name); r.fleet.Records.Saved() && (saved == nil || *saved != *next) {
 		r.fleet.logCopy(r.db.PutTenant(*next))
 	}
 	return nil
@@ -131,7 +131,7 @@ func isSame(t state.Tenant, other *state.Tenant) bool {
 func (r *Registry) followKey(record string) error {
 	f := r.fleet
 	hash, node, _ := strings.Cut(strings.TrimPrefix(record, keyPrefix), "/")
-	key, err := kv.Get[state.Key](f.Journal, record)
+	key, err := kv.Get[state.Key](f.Records, record)
 	if err != nil || node == r.db.NodeID {
 		return err
 	}
@@ -209,7 +209,7 @@ func (r *Registry) expect(ctx context.Context, secret, as string) {
 		return
 	}
 	if key, _ := auth.Check(r.key, secret); key == nil {
-		r.fleet.Journal.CatchUp(ctx)
+		r.fleet.Records.CatchUp(ctx)
 	} else if key.Operator && as != "" {
 		r.Await(ctx, as)
 	}
@@ -218,12 +218,12 @@ func (r *Registry) expect(ctx context.Context, secret, as string) {
 // Await looks in the store for a tenant that this node has not heard of.
 func (r *Registry) Await(ctx context.Context, tenant string) {
 	if r.fleet != nil && r.Record(tenant).Name == "" {
-		r.fleet.Journal.CatchUp(ctx)
+		r.fleet.Records.CatchUp(ctx)
 	}
 }
 
 func (r *Registry) saveInFleet(plan func() (edit, error)) error {
-	return r.fleet.Journal.Change(func() (kv.Changes, error) {
+	return r.fleet.Records.Change(func() (kv.Changes, error) {
 		e, err := plan()
 		switch {
 		case err != nil:
@@ -239,7 +239,7 @@ func (r *Registry) saveInFleet(plan func() (edit, error)) error {
 		}
 		name := tenantPrefix + e.tenant.Name
 		// The fleet may be done with a tenant that this node is still deleting.
-		if current, err := kv.Get[state.Tenant](r.fleet.Journal, name); err != nil || e.tenant.Deleting && !isSame(*e.tenant, current) {
+		if current, err := kv.Get[state.Tenant](r.fleet.Records, name); err != nil || e.tenant.Deleting && !isSame(*e.tenant, current) {
 			return nil, err
 		}
 		e.tenant.Shared = true
@@ -265,9 +265,9 @@ func (r *Registry) ShareOwnKeys() error {
 func (r *Registry) RevokeKeysOf(node string) error { return r.fleet.setKeysOf(node, kv.Changes{}) }
 
 func (f *fleet) setKeysOf(node string, keys kv.Changes) error {
-	return f.Journal.Change(func() (kv.Changes, error) {
+	return f.Records.Change(func() (kv.Changes, error) {
 		changes := maps.Clone(keys)
-		for _, name := range f.Journal.Names(keyPrefix) {
+		for _, name := range f.Records.Names(keyPrefix) {
 			if keys[name] != nil {
 				delete(changes, name)
 			} else if strings.HasSuffix(name, "/"+node) {

@@ -69,15 +69,15 @@ func (m *member) open() {
 func (m *member) start(joining bool) error {
 	m.open()
 	f, r, log := m.fleet, m.Registry, slog.New(slog.DiscardHandler)
-	j, stopJournal := f.Open(m.t, m.db, f.lookEvery)
+	records, stopMap := f.Open(m.t, m.db, f.lookEvery)
 	if joining {
-		if _, err := r.Contribute(j); err != nil {
-			stopJournal()
+		if _, err := r.Contribute(records); err != nil {
+			stopMap()
 			return err
 		}
 	}
 	check(m.t, r.Share(FleetConfig{
-		Journal: j, Claims: worklock.Locks{Store: f, Lapse: 10 * time.Second}, Log: log, ReportEvery: 20 * time.Millisecond,
+		Records: records, Locks: worklock.Locks{Store: f, Lapse: 10 * time.Second}, Log: log, ReportEvery: 20 * time.Millisecond,
 		Report: func(_ context.Context, report Report) (Totals, error) {
 			if f.noTally.Load() {
 				return Totals{}, errors.New("unreachable")
@@ -106,7 +106,7 @@ func (m *member) start(joining bool) error {
 	})
 	m.stop = func() {
 		cancel()
-		stopJournal()
+		stopMap()
 		work.Wait()
 	}
 	m.t.Cleanup(m.stop)
@@ -195,23 +195,23 @@ func TestKeysWorkThroughAnOutageAndARestart(t *testing.T) {
 	a.await(b.admin, api.CodeUnauthorized)
 }
 
-func TestConcurrentClaimsOnManyNodesFillAQuotaExactly(t *testing.T) {
+func TestConcurrentReservationsOnManyNodesFillAQuotaExactly(t *testing.T) {
 	f := newTestFleet(t, time.Hour)
 	nodes := []*member{f.join(), f.join(), f.join()}
 	nodes[0].create("acme", api.Holdings{Running: 7})
-	one := Claim{Tenant: "acme", Sandboxes: 1}
+	one := Reservation{Tenant: "acme", Sandboxes: 1}
 	var granted [3]atomic.Int64
-	var claiming sync.WaitGroup
+	var reserving sync.WaitGroup
 	for i := range 60 {
-		claiming.Go(func() {
+		reserving.Go(func() {
 			if nodes[i%3].Admit(one) == nil {
 				granted[i%3].Add(1)
 			}
 		})
 	}
-	claiming.Wait()
+	reserving.Wait()
 	if sum := granted[0].Load() + granted[1].Load() + granted[2].Load(); sum != 7 {
-		t.Fatalf("%d claims were granted, want 7", sum)
+		t.Fatalf("%d reservations were granted, want 7", sum)
 	}
 	for _, m := range nodes {
 		kvtest.Eventually(t, "each node knows the total", func() bool { return m.List()[0].Used.Running == 7 })
@@ -222,9 +222,9 @@ func TestConcurrentClaimsOnManyNodesFillAQuotaExactly(t *testing.T) {
 	want(t, nodes[0].Admit(one), api.CodeQuotaExceeded)
 	f.noTally.Store(false)
 	for i, m := range nodes {
-		m.Release(Claim{Tenant: "acme", Sandboxes: int(granted[i].Load())})
+		m.Release(Reservation{Tenant: "acme", Sandboxes: int(granted[i].Load())})
 	}
-	kvtest.Eventually(t, "the quota is free", func() bool { return nodes[1].Admit(Claim{Tenant: "acme", Sandboxes: 7}) == nil })
+	kvtest.Eventually(t, "the quota is free", func() bool { return nodes[1].Admit(Reservation{Tenant: "acme", Sandboxes: 7}) == nil })
 }
 
 func TestTemplatesCountOnceAndSandboxesAddUp(t *testing.T) {
@@ -256,7 +256,7 @@ func TestATallyForgetsASilentNode(t *testing.T) {
 func TestADeletedTenantLeavesNothingToItsNamesake(t *testing.T) {
 	f := newTestFleet(t, 20*time.Millisecond)
 	a, b, away := f.join(), f.join(), f.join()
-	old, busy := a.create("acme", api.Holdings{}), Claim{Tenant: "acme", Sandboxes: 1}
+	old, busy := a.create("acme", api.Holdings{}), Reservation{Tenant: "acme", Sandboxes: 1}
 	check(t, b.Admit(busy))
 	kvtest.Eventually(t, "the sandbox is known", func() bool { return a.List()[0].Used.Running == 1 })
 	away.stop()

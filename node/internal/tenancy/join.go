@@ -8,9 +8,9 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
-// Contribute adds to a fleet's journal the tenants and keys that were made on this node
+// Contribute adds to a fleet's shared map the tenants and keys that were made on this node
 // alone. It returns a remark on each thing that does not stay as it was. It is safe to repeat.
-func (r *Registry) Contribute(j *kv.Map) (remarks []string, err error) {
+func (r *Registry) Contribute(records *kv.Map) (remarks []string, err error) {
 	tenants, err := r.db.Tenants()
 	if err != nil {
 		return nil, err
@@ -19,11 +19,11 @@ func (r *Registry) Contribute(j *kv.Map) (remarks []string, err error) {
 	if err != nil {
 		return nil, err
 	}
-	err = j.Change(func() (kv.Changes, error) {
+	err = records.Change(func() (kv.Changes, error) {
 		changes, taken := kv.Changes{}, []string{}
 		remarks = nil
 		for _, t := range tenants {
-			theirs, err := kv.Get[state.Tenant](j, tenantPrefix+t.Name)
+			theirs, err := kv.Get[state.Tenant](records, tenantPrefix+t.Name)
 			if theirs != nil && !t.Shared && t.Name == state.DefaultTenant && t.RetentionSeconds != theirs.RetentionSeconds {
 				remarks = append(remarks, "the fleet's retention for the tenant default replaces this node's")
 			}

@@ -9,34 +9,34 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
-// A Claim is a share of a tenant's quota.
-type Claim struct {
+// A Reservation is a share of a tenant's quota.
+type Reservation struct {
 	Tenant string
 	// Size is that of each VM.
 	Size              api.Size
 	Sandboxes, Builds int
 }
 
-func (c Claim) addTo(h api.Holdings, sign int64) api.Holdings {
-	vms := sign * int64(c.Sandboxes+c.Builds)
-	h.Running += sign * int64(c.Sandboxes)
-	h.Builds += sign * int64(c.Builds)
-	h.CPUs += vms * int64(c.Size.CPUs)
-	h.MemoryBytes += vms * c.Size.MemoryBytes
+func (r Reservation) addTo(h api.Holdings, sign int64) api.Holdings {
+	vms := sign * int64(r.Sandboxes+r.Builds)
+	h.Running += sign * int64(r.Sandboxes)
+	h.Builds += sign * int64(r.Builds)
+	h.CPUs += vms * int64(r.Size.CPUs)
+	h.MemoryBytes += vms * r.Size.MemoryBytes
 	return h
 }
 
-// Admit grants all of a claim or none of it, and none to a tenant that is not
+// Admit grants all of a reservation or none of it, and none to a tenant that is not
 // active. Release gives it back, in whole or in parts.
-func (r *Registry) Admit(c Claim) error {
-	defer r.consult(c)()
+func (r *Registry) Admit(want Reservation) error {
+	defer r.consult(want)()
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	a, err := r.active(c.Tenant)
+	a, err := r.active(want.Tenant)
 	if err != nil {
 		return err
 	}
-	next := c.addTo(a.used, 1)
+	next := want.addTo(a.used, 1)
 	if err = a.mayGrow(next); err == nil {
 		a.used = next
 	}
@@ -65,16 +65,16 @@ func (r *Registry) active(tenant string) (*account, error) {
 }
 
 // Count adds VMs that already run, whatever the quota.
-func (r *Registry) Count(c Claim) { r.add(c, 1) }
+func (r *Registry) Count(want Reservation) { r.add(want, 1) }
 
-// Release gives back a claim.
-func (r *Registry) Release(c Claim) { r.add(c, -1) }
+// Release gives back a reservation.
+func (r *Registry) Release(want Reservation) { r.add(want, -1) }
 
-func (r *Registry) add(c Claim, sign int64) {
+func (r *Registry) add(want Reservation, sign int64) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if a := r.accounts[c.Tenant]; a != nil {
-		a.used = c.addTo(a.used, sign)
+	if a := r.accounts[want.Tenant]; a != nil {
+		a.used = want.addTo(a.used, sign)
 		r.fleet.reportSoon(a)
 	}
 }

@@ -14,12 +14,12 @@ import (
 type Report struct {
 	Node string                  `json:"node"`
 	Held map[string]api.Holdings `json:"held"`
-	// Claim, if set, makes the report one of its tenant alone.
-	Claim *ReportedClaim `json:"claim,omitempty"`
+	// Reservation, if set, makes the report one of its tenant alone.
+	Reservation *ReportedReservation `json:"claim,omitempty"`
 }
 
-// A ReportedClaim is what a node will hold if the quota has room for it.
-type ReportedClaim struct {
+// A ReportedReservation is what a node will hold if the quota has room for it.
+type ReportedReservation struct {
 	Tenant string       `json:"tenant"`
 	Next   api.Holdings `json:"next"`
 	Quota  api.Holdings `json:"quota"`
@@ -54,7 +54,7 @@ type reported struct {
 	held map[string]api.Holdings
 }
 
-// Take records a report. It counts a claim only if that fits, so of two that race for the
+// Take records a report. It counts a reservation only if that fits, so of two that race for the
 // last of a quota, one gets it.
 func (t *Tally) Take(r Report) Totals {
 	t.mu.Lock()
@@ -68,13 +68,13 @@ func (t *Tally) Take(r Report) Totals {
 	}
 	node.at = now
 	totals := Totals{Elsewhere: map[string]api.Holdings{}, Whole: now.Sub(t.since) >= warmUp*t.Every}
-	if c := r.Claim; c != nil {
-		others, held := minus(t.sums[c.Tenant], node.held[c.Tenant]), r.Held[c.Tenant]
-		if within(c.Quota, plus(held, others), plus(c.Next, others)) == nil {
-			held = c.Next
+	if want := r.Reservation; want != nil {
+		others, held := minus(t.sums[want.Tenant], node.held[want.Tenant]), r.Held[want.Tenant]
+		if within(want.Quota, plus(held, others), plus(want.Next, others)) == nil {
+			held = want.Next
 		}
-		t.set(node, c.Tenant, held)
-		totals.Elsewhere[c.Tenant] = others
+		t.set(node, want.Tenant, held)
+		totals.Elsewhere[want.Tenant] = others
 		return totals
 	}
 	t.clear(node)
@@ -155,21 +155,22 @@ func (r *Registry) reportAll(ctx context.Context) {
 	r.report(ctx, report)
 }
 
-// consult gets the latest figures for a claim that a quota bounds, and has the claim counted
-// if it fits. The caller decides by those figures, and then calls done.
-func (r *Registry) consult(c Claim) (done func()) {
+// consult gets the latest figures for a reservation that a quota bounds, and has the
+// reservation counted if it fits. The caller decides by those figures, and then calls
+// done.
+func (r *Registry) consult(want Reservation) (done func()) {
 	f := r.fleet
-	if f == nil || f.unheard.Load() || r.Record(c.Tenant).Quota.Holdings == (api.Holdings{}) {
+	if f == nil || f.unheard.Load() || r.Record(want.Tenant).Quota.Holdings == (api.Holdings{}) {
 		return func() {}
 	}
 	unlock, _ := f.reporting.Lock(context.Background(), "")
 	r.mu.Lock()
-	a, err := r.active(c.Tenant)
+	a, err := r.active(want.Tenant)
 	if err != nil || f.unheard.Load() {
 		r.mu.Unlock()
 		return unlock
 	}
-	report := Report{Held: map[string]api.Holdings{c.Tenant: a.own()}, Claim: &ReportedClaim{c.Tenant, c.addTo(a.own(), 1), a.record.Quota.Holdings}}
+	report := Report{Held: map[string]api.Holdings{want.Tenant: a.own()}, Reservation: &ReportedReservation{want.Tenant, want.addTo(a.own(), 1), a.record.Quota.Holdings}}
 	r.mu.Unlock()
 	r.report(context.Background(), report)
 	return unlock
@@ -197,11 +198,11 @@ func (r *Registry) report(ctx context.Context, report Report) {
 			a.elsewhere = combine(a.elsewhere, others, func(a, b int64) int64 { return max(a, b) })
 		}
 	}
-	if report.Claim == nil {
+	if report.Reservation == nil {
 		for _, a := range r.accounts {
 			take(a)
 		}
-	} else if a := r.accounts[report.Claim.Tenant]; a != nil {
+	} else if a := r.accounts[report.Reservation.Tenant]; a != nil {
 		take(a)
 	}
 }

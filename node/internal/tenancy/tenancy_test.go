@@ -87,19 +87,19 @@ func TestRequestsRefillAtTheRate(t *testing.T) {
 	}
 }
 
-func TestConcurrentClaimsNeverPassAQuota(t *testing.T) {
+func TestConcurrentReservationsNeverPassAQuota(t *testing.T) {
 	for _, quota := range []api.Holdings{{Running: 7}, {CPUs: 13}, {MemoryBytes: 700}} {
 		f := newFixture(t, api.Quota{Holdings: quota})
 		var granted atomic.Int32
-		var claiming sync.WaitGroup
+		var reserving sync.WaitGroup
 		for range 50 {
-			claiming.Go(func() {
-				if f.Admit(Claim{Tenant: "acme", Size: api.Size{CPUs: 2, MemoryBytes: 100}, Sandboxes: 2}) == nil {
+			reserving.Go(func() {
+				if f.Admit(Reservation{Tenant: "acme", Size: api.Size{CPUs: 2, MemoryBytes: 100}, Sandboxes: 2}) == nil {
 					granted.Add(1)
 				}
 			})
 		}
-		if claiming.Wait(); granted.Load() != 3 {
+		if reserving.Wait(); granted.Load() != 3 {
 			t.Errorf("%+v granted %d pairs, want 3", quota, granted.Load())
 		}
 	}
@@ -112,7 +112,7 @@ func TestATenantPastItsQuotaCanShrink(t *testing.T) {
 	want(t, f.AdmitStored(subject, 31), api.CodeQuotaExceeded)
 	check(t, f.AdmitStored(subject, 20))
 	want(t, f.CheckStorage("acme"), api.CodeQuotaExceeded)
-	check(t, f.Admit(Claim{Tenant: "acme", Sandboxes: 1}))
+	check(t, f.Admit(Reservation{Tenant: "acme", Sandboxes: 1}))
 	f.CountStored(subject, 0)
 	check(t, f.CheckStorage("acme"))
 }
@@ -161,7 +161,7 @@ func TestADeletionOutlastsCallsFailuresAndTheProcess(t *testing.T) {
 
 	next, err := Open(f.db)
 	check(t, err)
-	want(t, next.Admit(Claim{Tenant: "acme", Sandboxes: 1}), api.CodeTenantNotFound)
+	want(t, next.Admit(Reservation{Tenant: "acme", Sandboxes: 1}), api.CodeTenantNotFound)
 	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 	defer stop()
 	next.Reap(ctx, slog.New(slog.DiscardHandler), func(context.Context, string) error {

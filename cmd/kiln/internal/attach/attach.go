@@ -213,7 +213,7 @@ func show(event api.ProcessEvent, s Streams) (err error) {
 		if display.IsTerminal(s.Err) {
 			end = "\r\n" // it may be raw
 		}
-		_, err = fmt.Fprintf(s.Err, "kiln: %d bytes of output left the sandbox's journal unread%s", event.Length, end)
+		_, err = fmt.Fprintf(s.Err, "kiln: %d bytes of output left the sandbox's output log unread%s", event.Length, end)
 	}
 	return err
 }

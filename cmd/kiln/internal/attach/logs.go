@@ -8,7 +8,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 )
 
-// Logs writes out what a process's journal holds, and with follow what it gains.
+// Logs writes out what a process's output log holds, and with follow what it gains.
 func Logs(ctx context.Context, c *api.Client, sandbox, process string, follow bool, s Streams) error {
 	for event, err := range c.Output(ctx, sandbox, process, 0, follow) {
 		if err == nil {

@@ -56,7 +56,7 @@ func (m *Machine) Bundle(t testing.TB, r bootslot.Release, root []byte) []byte {
 var entryName = regexp.MustCompile(`kiln-(\d+)-(.)[^/]*$`)
 
 // Boot chooses an entry and counts the try, as systemd-boot does.
-func (m *Machine) Boot(t testing.TB) *bootslot.Host {
+func (m *Machine) Boot(t testing.TB) *bootslot.Slots {
 	entries, err := filepath.Glob(filepath.Join(m.Root, "efi/loader/entries/*.conf"))
 	check(t, err)
 	rank := func(path string) int {

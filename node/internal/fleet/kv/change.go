@@ -24,38 +24,38 @@ const (
 // has heard of every earlier change, and runs again if another node gets in between. When
 // Change returns, the follower has heard of this one, as have the nodes that Tell reached.
 // After store.ErrUnavailable it may have been made all the same.
-func (j *Map) Change(plan func() (Changes, error)) error {
-	ctx, cancel := context.WithTimeout(j.life, changeTimeout)
+func (m *Map) Change(plan func() (Changes, error)) error {
+	ctx, cancel := context.WithTimeout(m.life, changeTimeout)
 	defer cancel()
-	made, err := j.commit(ctx, plan)
+	made, err := m.commit(ctx, plan)
 	if errors.Is(err, context.DeadlineExceeded) {
-		return fmt.Errorf("%w: a change of the fleet's %s has taken %v", store.ErrUnavailable, j.Name, changeTimeout)
+		return fmt.Errorf("%w: a change of the fleet's %s has taken %v", store.ErrUnavailable, m.Name, changeTimeout)
 	}
 	if made == nil {
 		return err
 	}
-	j.advance(*made)
-	if err := j.Repeat(); err != nil {
-		j.Log.Error("this node cannot yet follow a change that it made to the fleet's "+j.Name, "error", err)
+	m.advance(*made)
+	if err := m.Repeat(); err != nil {
+		m.Log.Error("this node cannot yet follow a change that it made to the fleet's "+m.Name, "error", err)
 	}
-	notice, err := j.seal("notice", made)
+	notice, err := m.seal("notice", made)
 	if err != nil || len(notice) > maxNotice {
 		notice = nil
 	}
-	j.Tell(j.life, notice)
+	m.Tell(m.life, notice)
 	return nil
 }
 
 // commit returns the entry that it has written, if any.
-func (j *Map) commit(ctx context.Context, plan func() (Changes, error)) (*entry, error) {
-	unlock, err := j.writing.Lock(ctx, "")
+func (m *Map) commit(ctx context.Context, plan func() (Changes, error)) (*entry, error) {
+	unlock, err := m.writing.Lock(ctx, "")
 	if err != nil {
 		return nil, err
 	}
 	defer unlock()
 	var tried *entry
 	for wait := 10 * time.Millisecond; ; wait = min(2*wait, time.Second) {
-		h, err := j.sync(ctx)
+		h, err := m.sync(ctx)
 		// A write whose reply was lost is repeated, and conflicts with itself.
 		if tried != nil && slices.Contains(h.Recent, tried.ID) {
 			return tried, nil
@@ -73,7 +73,7 @@ func (j *Map) commit(ctx context.Context, plan func() (Changes, error)) (*entry,
 				return nil, err
 			}
 		}
-		if err := j.append(ctx, h, *tried); err == nil {
+		if err := m.append(ctx, h, *tried); err == nil {
 			return tried, nil
 		} else if !errors.Is(err, store.ErrConflict) {
 			return nil, err
@@ -86,10 +86,10 @@ func (j *Map) commit(ctx context.Context, plan func() (Changes, error)) (*entry,
 	}
 }
 
-func (j *Map) append(ctx context.Context, h head, e entry) error {
+func (m *Map) append(ctx context.Context, h head, e entry) error {
 	before, full := h.position, len(h.Entries) >= maxEntries || h.size > maxHeadSize
 	if full {
-		name, at, err := j.writeBase(ctx)
+		name, at, err := m.writeBase(ctx)
 		if err != nil {
 			return err
 		}
@@ -100,9 +100,9 @@ func (j *Map) append(ctx context.Context, h head, e entry) error {
 	}
 	h.position, h.Entries = e.position, append(h.Entries, e)
 	h.Recent = append(h.Recent[max(len(h.Recent)+1-maxRecent, 0):], e.ID)
-	err := j.writeHead(ctx, h)
+	err := m.writeHead(ctx, h)
 	if err == nil && full {
-		j.dropBases(ctx, before)
+		m.dropBases(ctx, before)
 	}
 	return err
 }

@@ -52,55 +52,55 @@ const maxEntries, maxHeadSize = 64, 256 << 10
 
 const maxRecent = 256
 
-func (j *Map) object(name string) string { return "fleet/" + j.Name + "/" + name }
+func (m *Map) object(name string) string { return "fleet/" + m.Name + "/" + name }
 
-func (j *Map) seal(name string, value any) ([]byte, error) {
+func (m *Map) seal(name string, value any) ([]byte, error) {
 	content, err := json.Marshal(value)
 	line := fmt.Appendf(nil, firstLine, format)
-	return j.Key.Seal(slices.Clone(line), j.object(name), line, content), err
+	return m.Key.Seal(slices.Clone(line), m.object(name), line, content), err
 }
 
-func (j *Map) unseal(name string, sealed []byte, value any) error {
+func (m *Map) unseal(name string, sealed []byte, value any) error {
 	end, has := bytes.IndexByte(sealed, '\n')+1, 0
 	_, _ = fmt.Sscanf(string(sealed[:end]), firstLine, &has)
 	if has > format {
-		return fmt.Errorf("%s has format %d and this Kiln reads up to %d; upgrade Kiln", j.object(name), has, format)
+		return fmt.Errorf("%s has format %d and this Kiln reads up to %d; upgrade Kiln", m.object(name), has, format)
 	}
-	content, err := j.Key.Open(j.object(name), sealed[:end], sealed[end:])
+	content, err := m.Key.Open(m.object(name), sealed[:end], sealed[end:])
 	if err != nil {
-		return fmt.Errorf("%s is damaged, or no node of this fleet wrote it; delete %s, and the nodes write it anew from their copies", j.object(name), j.object("head"))
+		return fmt.Errorf("%s is damaged, or no node of this fleet wrote it; delete %s, and the nodes write it anew from their copies", m.object(name), m.object("head"))
 	}
 	return json.Unmarshal(content, value)
 }
 
 // readHead returns an empty head if the store has none.
-func (j *Map) readHead(ctx context.Context) (h head, start string, err error) {
-	content, version, err := j.Store.Get(ctx, j.object("head"))
+func (m *Map) readHead(ctx context.Context) (h head, start string, err error) {
+	content, version, err := m.Store.Get(ctx, m.object("head"))
 	if errors.Is(err, store.ErrNotFound) {
 		return h, "", nil
 	}
 	if err == nil {
-		err = j.unseal("head", content, &h)
+		err = m.unseal("head", content, &h)
 	}
 	h.version, h.size = version, len(content)
 	return h, string(content[:min(len(content), headPrefix)]), err
 }
 
-func (j *Map) writeHead(ctx context.Context, h head) error {
-	content, err := j.seal("head", h)
+func (m *Map) writeHead(ctx context.Context, h head) error {
+	content, err := m.seal("head", h)
 	if err == nil {
-		_, err = j.Store.PutIf(ctx, j.object("head"), content, h.version)
+		_, err = m.Store.PutIf(ctx, m.object("head"), content, h.version)
 	}
 	return err
 }
 
 // readAll returns the records as they are at h.
-func (j *Map) readAll(ctx context.Context, h head) (records, error) {
+func (m *Map) readAll(ctx context.Context, h head) (records, error) {
 	b := base{Records: records{}}
 	if h.Base != "" {
-		content, _, err := j.Store.Get(ctx, j.object(h.Base))
+		content, _, err := m.Store.Get(ctx, m.object(h.Base))
 		if err == nil {
-			err = j.unseal(h.Base, content, &b)
+			err = m.unseal(h.Base, content, &b)
 		}
 		if err != nil {
 			return nil, err
@@ -118,25 +118,25 @@ func (j *Map) readAll(ctx context.Context, h head) (records, error) {
 func baseName(number uint64) string { return fmt.Sprintf("base-%020d", number) }
 
 // writeBase stores the node's records.
-func (j *Map) writeBase(ctx context.Context) (name string, at position, err error) {
-	j.mu.Lock()
-	b := base{j.at, maps.Clone(j.records)}
-	j.mu.Unlock()
+func (m *Map) writeBase(ctx context.Context) (name string, at position, err error) {
+	m.mu.Lock()
+	b := base{m.at, maps.Clone(m.records)}
+	m.mu.Unlock()
 	name = baseName(b.Number) + "-" + rand.Text()
-	content, err := j.seal(name, b)
+	content, err := m.seal(name, b)
 	if err == nil {
-		err = j.Store.Put(ctx, j.object(name), content)
+		err = m.Store.Put(ctx, m.object(name), content)
 	}
 	return name, b.position, err
 }
 
 // dropBases removes those from before a position that the head has reached. One that it
 // misses goes the next time.
-func (j *Map) dropBases(ctx context.Context, before position) {
-	objects, _ := j.Store.List(ctx, j.object("base-"))
+func (m *Map) dropBases(ctx context.Context, before position) {
+	objects, _ := m.Store.List(ctx, m.object("base-"))
 	for _, object := range objects {
-		if object.Key < j.object(baseName(before.Number)) {
-			_ = j.Store.Delete(ctx, object.Key)
+		if object.Key < m.object(baseName(before.Number)) {
+			_ = m.Store.Delete(ctx, object.Key)
 		}
 	}
 }

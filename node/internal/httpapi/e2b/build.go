@@ -32,7 +32,7 @@ func (s *Server) atHome(c *call, template string, here func() (any, error)) (val
 	}
 	status := c.status
 	c.status = 0
-	failure := s.door.ToNode(c.w, c.Request, s.fleet.Home(template), func() error {
+	failure := s.forwarder.ToNode(c.w, c.Request, s.fleet.Home(template), func() error {
 		c.status = status
 		value, err = here()
 		return nil

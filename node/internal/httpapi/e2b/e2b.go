@@ -44,8 +44,8 @@ type Server struct {
 	builds  builds
 	uploads uploads
 
-	fleet *fleet.Fleet // nil outside one
-	door  *fleet.Door
+	fleet     *fleet.Fleet // nil outside one
+	forwarder *fleet.Door
 }
 
 // New registers every route. Run must follow.
@@ -68,7 +68,7 @@ func New(config Config) *Server {
 
 // Join has each template's builds run on one node of a fleet. v1 is this node's API.
 func (s *Server) Join(f *fleet.Fleet, v1 http.Handler) {
-	s.fleet, s.door = f, f.Door("e2b", s.Beside(v1))
+	s.fleet, s.forwarder = f, f.Door("e2b", s.Beside(v1))
 }
 
 // Run drops old builds and uploads, and returns when the node stops and its builds have ended.

@@ -36,7 +36,7 @@ type upload struct {
 	used         time.Time
 	size         int64
 	file         *os.File // nil until it is whole
-	claimed      bool
+	receiving    bool
 }
 
 type uploads struct {
@@ -67,7 +67,7 @@ func (all *uploads) offer(tenant, hash string) (ticket string, present bool, _ e
 			continue
 		}
 		if count++; u.hash == hash {
-			if u.used, present = time.Now(), present || u.file != nil; !u.claimed {
+			if u.used, present = time.Now(), present || u.file != nil; !u.receiving {
 				ticket = other
 			}
 		}
@@ -89,18 +89,18 @@ func (s *Server) receive(c *call) (err error) {
 	all, ticket := &s.uploads, c.URL.Query().Get("ticket")
 	all.mu.Lock()
 	u := all.byTicket[ticket]
-	if u == nil || u.claimed || u.hash != c.PathValue("hash") {
+	if u == nil || u.receiving || u.hash != c.PathValue("hash") {
 		all.mu.Unlock()
 		return api.Errorf(api.CodeForbidden, "the link has been used, or has expired; build again")
 	}
-	u.claimed = true
+	u.receiving = true
 	all.mu.Unlock()
 
 	file, err := s.spool(c, u)
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	if err != nil {
-		u.size, u.claimed = 0, false // the SDK may try again
+		u.size, u.receiving = 0, false // the SDK may try again
 		return err
 	}
 	u.file, u.used, all.byTicket[ticket] = file, time.Now(), u

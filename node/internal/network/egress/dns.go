@@ -154,7 +154,7 @@ func (l *link) forward(ctx context.Context, reply *dns.Msg, name string) error {
 			record.Header().Name = question.Name
 		}
 		if addr, ok := upstream.AddrOf(record); ok {
-			l.names.claim(addr, name)
+			l.names.noteLookup(addr, name)
 			found = true
 		}
 	}

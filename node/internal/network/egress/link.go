@@ -57,7 +57,7 @@ type link struct {
 
 func newLink(s *Service, slot *vmm.Slot, diversion *network.Diversion, guest Guest) *link {
 	l := &link{
-		Service: s, guest: guest, slot: slot, diversion: diversion, names: &names{claims: map[netip.Addr]string{}},
+		Service: s, guest: guest, slot: slot, diversion: diversion, names: &names{lookedUp: map[netip.Addr]string{}},
 		sent: rate.NewLimiter(rate.Inf, chunk), received: rate.NewLimiter(rate.Inf, chunk),
 		newFlows: rate.NewLimiter(flowsPerSecond, flowBurst), newQueries: rate.NewLimiter(queriesPerSecond, queryBurst),
 		notes: rate.NewLimiter(remarksPerSecond, remarkBurst), queries: make(chan struct{}, maxQueries),
@@ -78,7 +78,7 @@ func (l *link) update(rules *policy.Policy, limits api.Limits) {
 	bandwidth := cmp.Or(rate.Limit(limits.NetworkBytesPerSecond), rate.Inf)
 	l.sent.SetLimit(bandwidth)
 	l.received.SetLimit(bandwidth)
-	l.names.know(rules.Names())
+	l.names.setExact(rules.Names())
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -157,7 +157,7 @@ func (l *link) meter(bytes int) {
 }
 
 func decisionOn(to policy.Destination) api.EgressDecision {
-	d := api.EgressDecision{Protocol: to.Protocol, Name: cmp.Or(to.Name, to.Claim), Port: to.Port}
+	d := api.EgressDecision{Protocol: to.Protocol, Name: cmp.Or(to.Name, to.GuestName), Port: to.Port}
 	if to.Addr.IsValid() {
 		d.Address = to.Addr.String()
 	}

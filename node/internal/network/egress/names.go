@@ -26,23 +26,23 @@ func standIn(name string) netip.Addr {
 }
 
 const (
-	maxNames  = 256
-	maxClaims = 1024
+	maxNames    = 256
+	maxLookedUp = 1024
 	// namesFile, in a slot's folder, has a line for each name that the guest was given a
 	// stand-in for. It is never flushed: it has to outlast the node, but not the VM.
 	namesFile = "names"
 )
 
 // names leads from the addresses that a guest was given back to names. A stand-in of
-// a name that a rule spells out needs no memory. One that came through a wildcard does,
+// a name that a rule has in full needs no memory. One that came through a wildcard does,
 // so the latest are remembered.
 type names struct {
-	mu      sync.Mutex
-	spelled map[netip.Addr]string
-	given   []givenName           // oldest first
-	claims  map[netip.Addr]string // real addresses
-	file    string
-	lines   int // in file
+	mu       sync.Mutex
+	exact    map[netip.Addr]string
+	given    []givenName           // oldest first
+	lookedUp map[netip.Addr]string // real addresses
+	file     string
+	lines    int // in file
 }
 
 type givenName struct {
@@ -66,13 +66,13 @@ func (n *names) load(earlier []string, dir string) error {
 	return nil
 }
 
-// know takes the names that the policy spells out.
-func (n *names) know(spelled []string) {
+// setExact takes the names that rules have without a wildcard.
+func (n *names) setExact(exact []string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.spelled = map[netip.Addr]string{}
-	for _, name := range spelled {
-		n.spelled[standIn(name)] = name
+	n.exact = map[netip.Addr]string{}
+	for _, name := range exact {
+		n.exact[standIn(name)] = name
 	}
 }
 
@@ -130,14 +130,14 @@ func (s *Service) Names(slot *vmm.Slot) []string {
 	return n.list()
 }
 
-// claim notes the name by which the guest came to a real address.
-func (n *names) claim(addr netip.Addr, name string) {
+// noteLookup notes the name by which the guest came to a real address.
+func (n *names) noteLookup(addr netip.Addr, name string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if len(n.claims) >= maxClaims {
-		clear(n.claims)
+	if len(n.lookedUp) >= maxLookedUp {
+		clear(n.lookedUp)
 	}
-	n.claims[addr] = name
+	n.lookedUp[addr] = name
 }
 
 // destination says what a guest means by an address. A stand-in that is not known
@@ -146,14 +146,14 @@ func (l *link) destination(protocol string, to netip.AddrPort) policy.Destinatio
 	n, addr := l.names, to.Addr().Unmap()
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	d := policy.Destination{Protocol: protocol, Port: to.Port(), Name: n.spelled[addr]}
+	d := policy.Destination{Protocol: protocol, Port: to.Port(), Name: n.exact[addr]}
 	for _, g := range n.given {
 		if g.addr == addr {
 			d.Name = g.name
 		}
 	}
 	if d.Name == "" {
-		d.Addr, d.Claim = addr, n.claims[addr]
+		d.Addr, d.GuestName = addr, n.lookedUp[addr]
 	}
 	return d
 }

@@ -79,7 +79,7 @@ func (s *stream) run() error {
 	}
 
 	for {
-		s.to.Claim = cmp.Or(policy.CleanName(s.opening.Name), s.to.Claim)
+		s.to.GuestName = cmp.Or(policy.CleanName(s.opening.Name), s.to.GuestName)
 		if to, ok := s.intercepted(); ok {
 			return s.intercept(to)
 		}

@@ -25,10 +25,10 @@ func Open(dir, node string, log *slog.Logger) (*Set, error) {
 	return &Set{dir, node, log}, os.MkdirAll(dir, 0o700)
 }
 
-// Dir is where a machine's disks are.
+// Dir is where a VM's disks are.
 func (s *Set) Dir(name string) string { return filepath.Join(s.dir, name) }
 
-// Add copies the disks of a snapshot or machine. Until a record names the copy, the
+// Add copies the disks of a snapshot or a VM. Until a record names the copy, the
 // next start of the node sweeps it away.
 //
 // The source may be deleted once that record is saved, so the copy must be on disk by
@@ -50,13 +50,13 @@ func (s *Set) Add(from string) (name string, flushed func() error, err error) {
 	return name, flushed, nil
 }
 
-// Remove deletes a machine's disks. An empty name is none.
+// Remove deletes a VM's disks. An empty name is none.
 func (s *Set) Remove(name string) {
 	if name == "" {
 		return
 	}
 	if err := os.RemoveAll(s.Dir(name)); err != nil {
-		s.log.Error("cannot remove a machine's disks", "error", err)
+		s.log.Error("cannot remove a VM's disks", "error", err)
 	}
 }
 

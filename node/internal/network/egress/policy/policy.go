@@ -180,7 +180,7 @@ func newLayer(whose string, listed bool, allow, deny []string) (l layer, err err
 
 func (l *layer) check(d Destination) Verdict {
 	for _, r := range l.deny {
-		if r.hasService(d) && (r.anyHost() || r.hasAddr(d.Addr) || r.hasName(d.Name) || r.hasName(d.Claim)) {
+		if r.hasService(d) && (r.anyHost() || r.hasAddr(d.Addr) || r.hasName(d.Name) || r.hasName(d.GuestName)) {
 			return Verdict{Refusal: l.whose + " denies " + r.text}
 		}
 	}

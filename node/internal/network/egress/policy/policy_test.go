@@ -98,7 +98,7 @@ func TestRules(t *testing.T) {
 			t.Errorf("%s resolves: %v", name, got)
 		}
 	}
-	if p.Check(Destination{Protocol: TCP, Addr: netip.MustParseAddr("4.4.4.4"), Port: 443, Claim: "a.test"}).Refusal == "" {
+	if p.Check(Destination{Protocol: TCP, Addr: netip.MustParseAddr("4.4.4.4"), Port: 443, GuestName: "a.test"}).Refusal == "" {
 		t.Error("a guest's word admits an address")
 	}
 	for _, empty := range []api.EgressPolicy{{Mode: api.EgressClosed}, {Allow: []string{}}} {

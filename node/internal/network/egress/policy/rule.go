@@ -23,9 +23,9 @@ type Destination struct {
 	Name string
 	Addr netip.Addr
 	Port uint16
-	// Claim is what the guest calls Addr. It can get a destination refused, and
+	// GuestName is what the guest calls Addr. It can get a destination refused, and
 	// never admitted.
-	Claim string
+	GuestName string
 }
 
 func (d Destination) String() string {

@@ -1,4 +1,4 @@
-package machine
+package sysinit
 
 import (
 	"os"
@@ -29,8 +29,8 @@ func Memory() (MemoryInfo, error) {
 // agent does. The kernel never kills PID 1, and without swap it cannot evict
 // the agent's code, which lies in the initramfs.
 type plan struct {
-	journals int64
-	workload cgroup.Limits
+	outputLogs int64
+	workload   cgroup.Limits
 	// No kill frees a tmpfs, so when all are full some memory must be left.
 	shm, run int64
 }
@@ -41,13 +41,13 @@ func divide(memory MemoryInfo) plan {
 		agentHeap   = 12 * mib
 		bytesPerPID = 256 << 10
 	)
-	journals := min(max(memory.Total/32, 5*mib), 64*mib)
+	outputLogs := min(max(memory.Total/32, 5*mib), 64*mib)
 	// The collector needs half as much again as is live.
-	workload := max(memory.Available-journals*3/2-agentHeap, memory.Available/2)
+	workload := max(memory.Available-outputLogs*3/2-agentHeap, memory.Available/2)
 	return plan{
-		journals: journals,
-		workload: cgroup.Limits{Memory: workload, Tasks: int(min(max(workload/bytesPerPID, 128), 1<<15))},
-		shm:      workload / 2,
-		run:      workload / 8,
+		outputLogs: outputLogs,
+		workload:   cgroup.Limits{Memory: workload, Tasks: int(min(max(workload/bytesPerPID, 128), 1<<15))},
+		shm:        workload / 2,
+		run:        workload / 8,
 	}
 }

@@ -42,23 +42,23 @@ func TestConcurrentNodesDoTheWorkOnce(t *testing.T) {
 	}
 }
 
-func TestADeadNodesClaimLapses(t *testing.T) {
+func TestADeadNodesLockLapses(t *testing.T) {
 	f := kvtest.New(t)
-	claims := worklock.Locks{Store: f, Lapse: 300 * time.Millisecond}
+	locks := worklock.Locks{Store: f, Lapse: 300 * time.Millisecond}
 	if err := f.Put(t.Context(), "fleet/claims/work", []byte(`{"node":"dead"}`)); err != nil {
 		t.Fatal(err)
 	}
 	began, waited := time.Now(), time.Duration(0)
-	err := claims.Do(t.Context(), "work", never, func(context.Context) error {
+	err := locks.Do(t.Context(), "work", never, func(context.Context) error {
 		waited = time.Since(began)
 		return nil
 	})
-	if err != nil || waited < claims.Lapse {
+	if err != nil || waited < locks.Lapse {
 		t.Errorf("the work began after %v, and gave %v", waited, err)
 	}
 }
 
-func TestWorkEndsWithItsClaim(t *testing.T) {
+func TestWorkEndsWithItsLock(t *testing.T) {
 	for name, lose := range map[string]func(*kvtest.Fleet) error{
 		"taken over": func(f *kvtest.Fleet) error { return f.Put(t.Context(), "fleet/claims/work", []byte("another's")) },
 		"cut off": func(f *kvtest.Fleet) error {
@@ -75,7 +75,7 @@ func TestWorkEndsWithItsClaim(t *testing.T) {
 			return ctx.Err()
 		})
 		if left, _ := f.List(t.Context(), "fleet/claims/"); !errors.Is(err, store.ErrUnavailable) || len(left) != 1 {
-			t.Errorf("%s: got %v, and the claims %v", name, err, left)
+			t.Errorf("%s: got %v, and the locks %v", name, err, left)
 		}
 	}
 }

@@ -25,17 +25,17 @@ func check(t *testing.T, err error) {
 }
 
 func join(t *testing.T, f *kvtest.Fleet) *kv.Map {
-	j, _ := f.Open(t, kvtest.DB(t), never)
-	return j
+	m, _ := f.Open(t, kvtest.DB(t), never)
+	return m
 }
 
-func set(j *kv.Map, name string, value any) error {
-	return j.Change(func() (kv.Changes, error) { return kv.Changes{name: value}, nil })
+func set(m *kv.Map, name string, value any) error {
+	return m.Change(func() (kv.Changes, error) { return kv.Changes{name: value}, nil })
 }
 
-func increment(j *kv.Map) error {
-	return j.Change(func() (kv.Changes, error) {
-		count, err := kv.Get[int](j, "count")
+func increment(m *kv.Map) error {
+	return m.Change(func() (kv.Changes, error) {
+		count, err := kv.Get[int](m, "count")
 		if count == nil {
 			count = new(0)
 		}
@@ -43,11 +43,11 @@ func increment(j *kv.Map) error {
 	})
 }
 
-func want(t *testing.T, j *kv.Map, records string) {
+func want(t *testing.T, m *kv.Map, records string) {
 	t.Helper()
 	var got []string
-	for _, name := range j.Names("") {
-		value, err := kv.Get[any](j, name)
+	for _, name := range m.Names("") {
+		value, err := kv.Get[any](m, name)
 		check(t, err)
 		got = append(got, fmt.Sprintf("%s=%v", name, *value))
 	}
@@ -63,19 +63,19 @@ func TestConcurrentChangesAreAllKeptOnce(t *testing.T) {
 		f.Stutter.Store(faulty)
 		nodes := []*kv.Map{join(t, f), join(t, f), join(t, f)}
 		var writers sync.WaitGroup
-		for _, j := range nodes {
+		for _, m := range nodes {
 			writers.Go(func() {
 				for range 50 {
-					if err := increment(j); err != nil {
+					if err := increment(m); err != nil {
 						t.Error(err)
 					}
 				}
 			})
 		}
 		writers.Wait()
-		for _, j := range append(nodes, join(t, f)) {
-			check(t, j.Sync(t.Context()))
-			want(t, j, "count=150")
+		for _, m := range append(nodes, join(t, f)) {
+			check(t, m.Sync(t.Context()))
+			want(t, m, "count=150")
 		}
 	}
 }
@@ -136,14 +136,14 @@ func TestAFollowerThatFailedIsToldAgain(t *testing.T) {
 
 func TestAWriterWithoutTheKeyChangesNothing(t *testing.T) {
 	f, other := kvtest.New(t), kvtest.New(t)
-	j := join(t, f)
-	check(t, set(j, "key", "a revoked one"))
+	m := join(t, f)
+	check(t, set(m, "key", "a revoked one"))
 	old, _, err := f.Get(t.Context(), head)
 	check(t, err)
 	if bytes.Contains(old, []byte("revoked")) {
 		t.Error("the head is in the clear")
 	}
-	check(t, errors.Join(set(j, "key", nil), set(j, "tenant", 1)))
+	check(t, errors.Join(set(m, "key", nil), set(m, "tenant", 1)))
 	stranger := join(t, other)
 	for range 5 {
 		check(t, set(stranger, "key", "a forged one"))
@@ -155,16 +155,16 @@ func TestAWriterWithoutTheKeyChangesNothing(t *testing.T) {
 		string(forged): "no node of this fleet", string(old[:len(old)/2]) + "x": "damaged", "junk": "damaged", "kiln journal 2\n": "upgrade Kiln",
 	} {
 		check(t, f.Put(t.Context(), head, []byte(content)))
-		if err := j.Sync(t.Context()); err == nil || !strings.Contains(err.Error(), saying) {
+		if err := m.Sync(t.Context()); err == nil || !strings.Contains(err.Error(), saying) {
 			t.Errorf("got %v, want an error that says %q", err, saying)
 		}
-		if j.Receive(t.Context(), []byte(content)) == nil {
+		if m.Receive(t.Context(), []byte(content)) == nil {
 			t.Error("a forged notice was taken")
 		}
-		want(t, j, "tenant=1")
+		want(t, m, "tenant=1")
 	}
 	for _, goBack := range []func() error{func() error { return f.Put(t.Context(), head, old) }, func() error { return f.Delete(t.Context(), head) }} {
-		check(t, errors.Join(goBack(), j.Sync(t.Context())))
+		check(t, errors.Join(goBack(), m.Sync(t.Context())))
 		newcomer, stop := f.Open(t, kvtest.DB(t), never)
 		check(t, newcomer.Sync(t.Context()))
 		want(t, newcomer, "tenant=1")
@@ -212,8 +212,8 @@ func TestALostReplyIsNoticedAfterANewBase(t *testing.T) {
 		check(t, set(other, "large", strings.Repeat("x", 300<<10)))
 		check(t, set(other, "large", nil))
 	})}
-	j, err := kv.Open(config)
+	m, err := kv.Open(config)
 	check(t, err)
-	check(t, increment(j))
-	want(t, j, "count=1")
+	check(t, increment(m))
+	want(t, m, "count=1")
 }

@@ -59,8 +59,8 @@ type Label struct {
 	Platform api.Platform `json:"platform"`
 }
 
-// A Parcel is the checked description of what a registry holds.
-type Parcel struct {
+// An Artifact is the checked description of what a registry holds.
+type Artifact struct {
 	Recipe
 	DiskLayer, SnapshotLayer rootfs.Blob
 }
@@ -76,14 +76,14 @@ func invalid(format string, args ...any) error {
 }
 
 // Read checks an artifact's recipe, and finds its layers.
-func Read(a *rootfs.Artifact) (*Parcel, error) {
+func Read(a *rootfs.Artifact) (*Artifact, error) {
 	if a.ConfigType != RecipeType {
 		return nil, invalid("it is not a template that `kiln template push` made; for a container image, use `kiln template build --image`")
 	}
 	if len(a.Config) > maxRecipeBytes {
 		return nil, invalid("its recipe is larger than the limit of %d KiB", maxRecipeBytes>>10)
 	}
-	p := &Parcel{}
+	p := &Artifact{}
 	err := json.Unmarshal(a.Config, &p.Recipe)
 	layers := 1
 	if p.Snapshot != nil {

@@ -198,7 +198,7 @@ func TestBadArguments(t *testing.T) {
 	}
 }
 
-func BenchmarkArchive(b *testing.B) {
+func BenchmarkStore(b *testing.B) {
 	const size = 64 << 20
 	ctx, dir := b.Context(), content{"memory": noise(1, size)}.write(b)
 	for name, keys := range map[string]*keyring.Keyring{"clear": nil, "encrypted": ageKeys(b)} {

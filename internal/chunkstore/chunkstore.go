@@ -30,7 +30,7 @@ func damaged(object string, cause error) error {
 	return fmt.Errorf("%w: %s: %s", ErrDamaged, object, cause.Error())
 }
 
-// An Store is safe for concurrent use, and any number may share a store.
+// A Store is safe for concurrent use, and any number may share an object store.
 type Store struct {
 	// AbandonAfter is how long an upload may be silent before Collect ends it.
 	// New sets it to an hour. Too short a time fails uploads, but loses nothing.
@@ -44,7 +44,7 @@ type Store struct {
 	dirty sync.Map
 }
 
-// New returns the archive in s. With nil keys, every tenant stores in the clear.
+// New returns the chunk store in s. With nil keys, every tenant stores in the clear.
 func New(s store.Store, keys *keyring.Keyring) *Store {
 	return &Store{AbandonAfter: time.Hour, store: s, keys: keys, packBytes: 8 << 20}
 }

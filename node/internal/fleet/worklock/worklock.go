@@ -1,6 +1,6 @@
 // Package worklock lets one node of a fleet do a piece of work while the others wait.
 //
-// A claim is an object in the store that its holder keeps rewriting. Whoever sees it
+// A lock is an object in the store that its holder keeps rewriting. Whoever sees it
 // unchanged for long enough takes it over, so no two clocks need agree. It spares work,
 // and fences nothing: the work must be safe if two nodes ever do it.
 package worklock
@@ -16,20 +16,20 @@ import (
 	"github.com/kilnvm/kiln/internal/store"
 )
 
-var errLost = fmt.Errorf("%w: this node could not keep its claim on the work", store.ErrUnavailable)
+var errLost = fmt.Errorf("%w: this node could not keep its lock on the work", store.ErrUnavailable)
 
-// Locks is one node's way to claim.
+// Locks is one node's access to the fleet's locks.
 type Locks struct {
 	Store store.Store
 	Node  string
-	// Lapse is how long a claim outlives a holder that has died.
+	// Lapse is how long a lock outlives a holder that has died.
 	Lapse time.Duration
 }
 
 // Do runs work once no other node is doing that of the same name, unless done reports
-// first that there is no more need. work's context ends if the claim is lost.
-func (c Locks) Do(ctx context.Context, name string, done func() bool, work func(context.Context) error) error {
-	h := &holder{Locks: c, object: "fleet/claims/" + name, signature: fmt.Appendf(nil, `{"format":1,"node":%q,"nonce":%q,`, c.Node, rand.Text())}
+// first that there is no more need. work's context ends if the lock is lost.
+func (l Locks) Do(ctx context.Context, name string, done func() bool, work func(context.Context) error) error {
+	h := &holder{Locks: l, object: "fleet/claims/" + name, signature: fmt.Appendf(nil, `{"format":1,"node":%q,"nonce":%q,`, l.Node, rand.Text())}
 	if taken, err := h.take(ctx, done); !taken {
 		return err
 	}
@@ -37,7 +37,7 @@ func (c Locks) Do(ctx context.Context, name string, done func() bool, work func(
 	stopped := make(chan struct{})
 	go func() {
 		defer close(stopped)
-		lose(h.keep(held))
+		lose(h.keepRenewing(held))
 	}()
 	err := work(held)
 	lose(nil)
@@ -48,9 +48,9 @@ func (c Locks) Do(ctx context.Context, name string, done func() bool, work func(
 		}
 		return nil
 	}
-	brief, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.Lapse/10)
+	brief, cancel := context.WithTimeout(context.WithoutCancel(ctx), l.Lapse/10)
 	defer cancel()
-	_ = c.Store.Delete(brief, h.object) // or else it lapses
+	_ = l.Store.Delete(brief, h.object) // or else it lapses
 	return err
 }
 
@@ -104,8 +104,8 @@ func (h *holder) take(ctx context.Context, done func() bool) (bool, error) {
 	return false, nil
 }
 
-// keep renews the claim until ctx ends, or it is lost.
-func (h *holder) keep(ctx context.Context) error {
+// keepRenewing renews the lock until ctx ends, or it is lost.
+func (h *holder) keepRenewing(ctx context.Context) error {
 	for renewed := time.Now(); ; {
 		select {
 		case <-time.After(h.Lapse / 4):

@@ -1,4 +1,4 @@
-package machine
+package sysinit
 
 import (
 	"context"

@@ -1,4 +1,4 @@
-package machine
+package sysinit
 
 import (
 	"errors"
@@ -26,8 +26,8 @@ func MountDisks(imageDir, privateDir string) error {
 
 // Scratch returns an empty file on the private disk. It has no name, so the workload
 // cannot see it, and it is gone once it is closed or the guest has stopped.
-func (m *Machine) Scratch() (*os.File, error) {
-	fd, err := unix.Openat(m.disk, ".", unix.O_TMPFILE|unix.O_RDWR|unix.O_CLOEXEC, 0o600)
+func (s *System) Scratch() (*os.File, error) {
+	fd, err := unix.Openat(s.disk, ".", unix.O_TMPFILE|unix.O_RDWR|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return nil, fmt.Errorf("make a scratch file: %w", err)
 	}

@@ -1,4 +1,4 @@
-package machine
+package sysinit
 
 import (
 	"errors"
@@ -139,11 +139,11 @@ func makeUpper(upper, lower string) error {
 
 // furnish gives the new root what programs expect of a system. From here on a
 // link in the image can lead only to somewhere else in the image.
-func (m *Machine) furnish(p plan) error {
+func (s *System) furnish(p plan) error {
 	// The image's own files come first, while no link can lead into a mount.
 	warn(forceDir("/tmp", os.ModeSticky|0o777))
 	warn(writeResolver("/etc"))
-	warn(m.SetHostname(defaultHostname))
+	warn(s.SetHostname(defaultHostname))
 	stores := map[string]string{}
 	for _, name := range []string{"docker", "containerd"} {
 		target := "/var/lib/" + name
@@ -176,17 +176,17 @@ func (m *Machine) furnish(p plan) error {
 
 	// An overlay cannot be the upper layer of another, as containers' would be.
 	for name, target := range stores {
-		_ = unix.Mkdirat(m.disk, name, 0o711) // the bind reports what matters
-		warn(bind(fmt.Sprintf("/proc/self/fd/%d/%s", m.disk, name), target))
+		_ = unix.Mkdirat(s.disk, name, 0o711) // the bind reports what matters
+		warn(bind(fmt.Sprintf("/proc/self/fd/%d/%s", s.disk, name), target))
 	}
-	layBallast(m.disk)
+	layBallast(s.disk)
 
 	const bootID = "/proc/sys/kernel/random/boot_id"
 	id, err := os.ReadFile(bootID)
 	if err != nil {
 		return err
 	}
-	return errors.Join(m.SetBootID(strings.TrimSpace(string(id))), bind(fmt.Sprintf("/proc/self/fd/%d", m.bootIDFile), bootID))
+	return errors.Join(s.SetBootID(strings.TrimSpace(string(id))), bind(fmt.Sprintf("/proc/self/fd/%d", s.bootIDFile), bootID))
 }
 
 // tmpfsOptions bounds inodes too, which take about 1 KiB each.

@@ -25,9 +25,9 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
-// Config is what a journal works with.
+// Config is what a Map works with.
 type Config struct {
-	// Name tells a fleet's journals apart.
+	// Name tells a fleet's maps apart.
 	Name  string
 	Store store.Store
 	// Key seals all that leaves the node.
@@ -84,49 +84,49 @@ type Map struct {
 
 // Open reads the node's copy. It makes no network call.
 func Open(config Config) (*Map, error) {
-	j := &Map{
+	m := &Map{
 		Config: config, records: records{}, unfollowed: map[string]bool{}, unkept: map[string]bool{},
 		wake: make(chan struct{}, 1), nextLook: make(chan struct{}),
 	}
-	kept, err := j.DB.ReadCopy(state.Copy(j.Name))
+	kept, err := m.DB.ReadCopy(state.Copy(m.Name))
 	if err != nil {
 		return nil, err
 	}
 	for name, content := range kept {
 		if name != positionEntry {
-			j.records[name] = content
-		} else if err := json.Unmarshal(content, &j.at); err != nil {
-			return nil, fmt.Errorf("the node's copy of the fleet's %s is damaged: %w", j.Name, err)
+			m.records[name] = content
+		} else if err := json.Unmarshal(content, &m.at); err != nil {
+			return nil, fmt.Errorf("the node's copy of the fleet's %s is damaged: %w", m.Name, err)
 		}
 	}
-	j.life, j.end = context.WithCancel(context.Background())
-	return j, nil
+	m.life, m.end = context.WithCancel(context.Background())
+	return m, nil
 }
 
 // Close ends the changes that are under way.
-func (j *Map) Close() { j.end() }
+func (m *Map) Close() { m.end() }
 
 // Saved reports that the next start will find the records as the follower last heard of them.
-func (j *Map) Saved() bool { return !j.unsaved.Load() }
+func (m *Map) Saved() bool { return !m.unsaved.Load() }
 
 // Get returns nil if the node knows of no such record.
-func Get[T any](j *Map, name string) (record *T, err error) {
-	j.mu.Lock()
-	content := j.records[name]
-	j.mu.Unlock()
+func Get[T any](m *Map, name string) (record *T, err error) {
+	m.mu.Lock()
+	content := m.records[name]
+	m.mu.Unlock()
 	if content != nil {
 		if err := json.Unmarshal(content, &record); err != nil {
-			return nil, fmt.Errorf("cannot read %s of the fleet's %s: %w; upgrade Kiln", name, j.Name, err)
+			return nil, fmt.Errorf("cannot read %s of the fleet's %s: %w; upgrade Kiln", name, m.Name, err)
 		}
 	}
 	return record, nil
 }
 
 // Names lists those that start with prefix, in order.
-func (j *Map) Names(prefix string) (names []string) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	for name := range j.records {
+func (m *Map) Names(prefix string) (names []string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for name := range m.records {
 		if strings.HasPrefix(name, prefix) {
 			names = append(names, name)
 		}
@@ -136,65 +136,65 @@ func (j *Map) Names(prefix string) (names []string) {
 }
 
 // Follow has follower told of the records that change: now of all, and of those in also.
-// No record changes while it runs, and it must not itself change or sync the journal. If
+// No record changes while it runs, and it must not itself change or sync the map. If
 // it fails, it is told of the same ones again later.
-func (j *Map) Follow(follower func(changed []string) error, also ...string) error {
-	j.applying.Lock()
-	j.follower = follower
-	j.applying.Unlock()
-	return j.Repeat(append(j.Names(""), also...)...)
+func (m *Map) Follow(follower func(changed []string) error, also ...string) error {
+	m.applying.Lock()
+	m.follower = follower
+	m.applying.Unlock()
+	return m.Repeat(append(m.Names(""), also...)...)
 }
 
 // Repeat tells the follower of some records again.
-func (j *Map) Repeat(names ...string) error {
-	j.applying.Lock()
-	defer j.applying.Unlock()
+func (m *Map) Repeat(names ...string) error {
+	m.applying.Lock()
+	defer m.applying.Unlock()
 	for _, name := range names {
-		j.unfollowed[name] = true
+		m.unfollowed[name] = true
 	}
-	return j.settle()
+	return m.propagate()
 }
 
-// move makes changes in memory. The caller holds j.applying, and then calls settle.
-func (j *Map) move(to position, changes records) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.at, j.unkept[positionEntry] = to, true
+// applyInMemory makes changes in memory. The caller holds m.applying, and then calls propagate.
+func (m *Map) applyInMemory(to position, changes records) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.at, m.unkept[positionEntry] = to, true
 	for name, content := range changes {
-		if j.records[name] = content; absent(content) {
-			delete(j.records, name)
+		if m.records[name] = content; absent(content) {
+			delete(m.records, name)
 		}
-		j.unfollowed[name], j.unkept[name] = true, true
+		m.unfollowed[name], m.unkept[name] = true, true
 	}
 }
 
-// settle brings the follower and the database up to date. Only the follower's failure is
+// propagate brings the follower and the database up to date. Only the follower's failure is
 // returned: what the database lacks, the next start reads from the store.
-func (j *Map) settle() (err error) {
+func (m *Map) propagate() (err error) {
 	// The copy goes first, so that a crash never takes the follower back.
-	if len(j.unkept) > 0 {
+	if len(m.unkept) > 0 {
 		entries := map[string][]byte{}
-		for name := range j.unkept {
-			entries[name] = j.records[name]
+		for name := range m.unkept {
+			entries[name] = m.records[name]
 		}
-		entries[positionEntry], _ = json.Marshal(j.at) // a number and a string always can be
-		if err := j.DB.WriteCopy(state.Copy(j.Name), entries); err != nil {
-			j.Log.Error("cannot save the node's copy of the fleet's "+j.Name, "error", err)
+		entries[positionEntry], _ = json.Marshal(m.at) // a number and a string always can be
+		if err := m.DB.WriteCopy(state.Copy(m.Name), entries); err != nil {
+			m.Log.Error("cannot save the node's copy of the fleet's "+m.Name, "error", err)
 		} else {
-			clear(j.unkept)
+			clear(m.unkept)
 		}
-		j.unsaved.Store(len(j.unkept) > 0)
+		m.unsaved.Store(len(m.unkept) > 0)
 	}
-	if j.follower != nil && len(j.unfollowed) > 0 {
-		if err = j.follower(slices.Sorted(maps.Keys(j.unfollowed))); err == nil {
-			clear(j.unfollowed)
+	if m.follower != nil && len(m.unfollowed) > 0 {
+		if err = m.follower(slices.Sorted(maps.Keys(m.unfollowed))); err == nil {
+			clear(m.unfollowed)
 		}
 	}
 	return err
 }
 
-func (j *Map) position() position {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.at
+func (m *Map) position() position {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.at
 }

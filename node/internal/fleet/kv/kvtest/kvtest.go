@@ -1,4 +1,4 @@
-// Package kvtest gives several nodes in one process a journal on a folder store.
+// Package kvtest gives several nodes in one process a shared map on a folder store.
 package kvtest
 
 import (
@@ -27,8 +27,8 @@ type Fleet struct {
 	// Reads counts them.
 	Reads atomic.Int64
 
-	mu       sync.Mutex
-	journals []*kv.Map
+	mu   sync.Mutex
+	maps []*kv.Map
 }
 
 func check(t testing.TB, err error) {
@@ -82,38 +82,38 @@ func DB(t testing.TB) *state.DB {
 	return db
 }
 
-// Open starts a node's journal. It looks at the store unasked as often as every says,
+// Open starts a node's map. It looks at the store unasked as often as every says,
 // until stop is called or the test ends.
-func (f *Fleet) Open(t testing.TB, db *state.DB, every time.Duration) (j *kv.Map, stop func()) {
-	j, err := kv.Open(kv.Config{
+func (f *Fleet) Open(t testing.TB, db *state.DB, every time.Duration) (m *kv.Map, stop func()) {
+	m, err := kv.Open(kv.Config{
 		Name: "test", Store: f, Key: f.Key.Own(), DB: db, Log: slog.New(slog.DiscardHandler), Every: every, Tell: f.tell,
 	})
 	check(t, err)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.journals = append(f.journals, j)
+	f.maps = append(f.maps, m)
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	running.Go(func() { j.Run(ctx) })
+	running.Go(func() { m.Run(ctx) })
 	stop = func() {
 		f.mu.Lock()
-		f.journals = slices.DeleteFunc(f.journals, func(other *kv.Map) bool { return other == j })
+		f.maps = slices.DeleteFunc(f.maps, func(other *kv.Map) bool { return other == m })
 		f.mu.Unlock()
 		cancel()
-		j.Close()
+		m.Close()
 		running.Wait()
 	}
 	t.Cleanup(stop)
-	return j, stop
+	return m, stop
 }
 
 func (f *Fleet) tell(ctx context.Context, notice []byte) {
 	f.mu.Lock()
-	journals := slices.Clone(f.journals)
+	maps := slices.Clone(f.maps)
 	f.mu.Unlock()
-	for _, j := range journals {
+	for _, m := range maps {
 		if !f.Mute.Load() {
-			_ = j.Receive(ctx, notice)
+			_ = m.Receive(ctx, notice)
 		}
 	}
 }

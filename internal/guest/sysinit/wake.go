@@ -1,4 +1,4 @@
-package machine
+package sysinit
 
 import (
 	"encoding/binary"
@@ -15,7 +15,7 @@ import (
 const defaultHostname = "sandbox"
 
 // SetClock sets the wall clock.
-func (m *Machine) SetClock(now time.Time) error {
+func (s *System) SetClock(now time.Time) error {
 	spec := unix.NsecToTimespec(now.UnixNano())
 	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &spec); err != nil {
 		return fmt.Errorf("set the clock: %w", err)
@@ -25,61 +25,61 @@ func (m *Machine) SetClock(now time.Time) error {
 
 // Reseed credits entropy to the kernel's pool and rekeys its generator at once,
 // which the kernel alone would do only within a minute.
-func (m *Machine) Reseed(entropy []byte) error {
+func (s *System) Reseed(entropy []byte) error {
 	// This is struct rand_pool_info: bits, bytes, data.
 	info := binary.NativeEndian.AppendUint32(nil, uint32(8*len(entropy)))
 	info = append(binary.NativeEndian.AppendUint32(info, uint32(len(entropy))), entropy...)
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(m.random), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info[0]))); errno != 0 {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(s.random), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info[0]))); errno != 0 {
 		return fmt.Errorf("add entropy: %w", errno)
 	}
-	if err := unix.IoctlSetInt(m.random, unix.RNDRESEEDCRNG, 0); err != nil {
+	if err := unix.IoctlSetInt(s.random, unix.RNDRESEEDCRNG, 0); err != nil {
 		return fmt.Errorf("reseed the random generator: %w", err)
 	}
 	return nil
 }
 
 // SetBootID changes what /proc/sys/kernel/random/boot_id shows.
-func (m *Machine) SetBootID(id string) error {
-	if id == m.bootID {
+func (s *System) SetBootID(id string) error {
+	if id == s.bootID {
 		return nil
 	}
-	if err := overwrite(m.bootIDFile, []byte(m.bootID+"\n"), []byte(id+"\n")); err != nil {
+	if err := overwrite(s.bootIDFile, []byte(s.bootID+"\n"), []byte(id+"\n")); err != nil {
 		return fmt.Errorf("set the boot id: %w", err)
 	}
-	m.bootID = id
+	s.bootID = id
 	return nil
 }
 
 // SetHostname names the guest, unless it was given this name last time. The
 // files in /etc follow if they can: the disk may be full or read-only.
-func (m *Machine) SetHostname(name string) error {
-	if name == m.hostname {
+func (s *System) SetHostname(name string) error {
+	if name == s.hostname {
 		return nil
 	}
 	if err := unix.Sethostname([]byte(name)); err != nil {
 		return fmt.Errorf("set the host name: %w", err)
 	}
-	m.hostname = name
+	s.hostname = name
 	warn(writeHostname("/etc", name))
 	return nil
 }
 
 // Trust installs a CA, unless that was done last time. What a full or read-only
 // disk prevents is tried again by the next call.
-func (m *Machine) Trust(certificate string) {
-	if certificate == m.trusted {
+func (s *System) Trust(certificate string) {
+	if certificate == s.trusted {
 		return
 	}
-	m.trusted = ""
+	s.trusted = ""
 	err := trust.Install("/", certificate)
 	if warn(err); err == nil {
-		m.trusted = certificate
+		s.trusted = certificate
 	}
 }
 
 // Sync writes the private disk's dirty data out.
-func (m *Machine) Sync() error {
-	if err := unix.Syncfs(m.disk); err != nil {
+func (s *System) Sync() error {
+	if err := unix.Syncfs(s.disk); err != nil {
 		return fmt.Errorf("sync the private disk: %w", err)
 	}
 	return nil
@@ -87,16 +87,16 @@ func (m *Machine) Sync() error {
 
 // Frozen says that the workload has stopped. If it has no socket now, it can
 // have none in a snapshot, and the Wake that follows need not look.
-func (m *Machine) Frozen() {
+func (s *System) Frozen() {
 	sockets, err := tcpSockets()
-	m.noSockets = err == nil && len(sockets) == 0
+	s.noSockets = err == nil && len(sockets) == 0
 }
 
 // Thawing precedes the workload's running again. After a restore it resets the
 // connections that led out of the guest, so that their owners find out at once.
-func (m *Machine) Thawing(restored bool) {
-	if restored && !m.noSockets {
+func (s *System) Thawing(restored bool) {
+	if restored && !s.noSockets {
 		warn(destroyOutsideConnections())
 	}
-	m.noSockets = false
+	s.noSockets = false
 }

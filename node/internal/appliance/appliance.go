@@ -33,7 +33,7 @@ type Sandboxes interface {
 // An Appliance is safe for concurrent use, once its fields are set.
 type Appliance struct {
 	Setup     *hostsetup.Host
-	Slots     *bootslot.Host
+	Slots     *bootslot.Slots
 	Sandboxes Sandboxes
 	// Records lists every sandbox, and Platform is the node's.
 	Records  func() ([]*state.Sandbox, error)
@@ -47,7 +47,7 @@ type Appliance struct {
 }
 
 // Open finds out whether this boot is on trial.
-func Open(setup *hostsetup.Host, slots *bootslot.Host) (*Appliance, error) {
+func Open(setup *hostsetup.Host, slots *bootslot.Slots) (*Appliance, error) {
 	a := &Appliance{Setup: setup, Slots: slots}
 	running, _, err := slots.Status()
 	if running.State == bootslot.Trial {

@@ -1,7 +1,7 @@
-// Package machine is the part of the agent that only PID 1 of a guest may run:
+// Package sysinit is the part of the agent that only PID 1 of a guest may run:
 // it turns a bare kernel into a system, and renews that system's clock,
 // randomness and identity after a restore.
-package machine
+package sysinit
 
 import (
 	"errors"
@@ -24,13 +24,13 @@ import (
 // devicePatience is how long a disk or a network interface may take to appear.
 const devicePatience = 10 * time.Second
 
-// A Machine is a booted guest. Only Sync and Scratch may be called concurrently.
-type Machine struct {
+// A System is a booted guest. Only Sync and Scratch may be called concurrently.
+type System struct {
 	// Listener is on the control link, in a network namespace of its own.
 	Listener net.Listener
 	Workload *cgroup.Workload
-	// JournalMemory is the part of the agent's reserve that output may fill.
-	JournalMemory int
+	// OutputMemory is the part of the agent's reserve that output may fill.
+	OutputMemory int
 
 	// Descriptors that stay open, out of the workload's reach and off Wake's bill.
 	disk, random, bootIDFile int
@@ -43,7 +43,7 @@ type Machine struct {
 }
 
 // Boot assembles the root file system, enters it, and sets up the rest.
-func Boot() (*Machine, error) {
+func Boot() (*System, error) {
 	// Two steps change the namespaces of the thread that they run on.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -62,29 +62,29 @@ func Boot() (*Machine, error) {
 		return nil, err
 	}
 	plan := divide(memory)
-	m := &Machine{JournalMemory: int(plan.journals)}
-	if m.bootIDFile, err = unix.Open("/boot_id", unix.O_RDWR|unix.O_CREAT|unix.O_CLOEXEC, 0o444); err != nil {
+	s := &System{OutputMemory: int(plan.outputLogs)}
+	if s.bootIDFile, err = unix.Open("/boot_id", unix.O_RDWR|unix.O_CREAT|unix.O_CLOEXEC, 0o444); err != nil {
 		return nil, fmt.Errorf("create the boot id: %w", err)
 	}
-	if m.disk, err = enterRoot(); err != nil {
+	if s.disk, err = enterRoot(); err != nil {
 		return nil, err
 	}
-	if err := m.furnish(plan); err != nil {
+	if err := s.furnish(plan); err != nil {
 		return nil, err
 	}
-	if m.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0); err != nil {
+	if s.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0); err != nil {
 		return nil, fmt.Errorf("open /dev/urandom: %w", err)
 	}
 	if err := setLimits(plan); err != nil {
 		return nil, err
 	}
-	if m.Workload, err = cgroup.Mount("/sys/fs/cgroup", plan.workload); err != nil {
+	if s.Workload, err = cgroup.Mount("/sys/fs/cgroup", plan.workload); err != nil {
 		return nil, fmt.Errorf("confine the workload: %w", err)
 	}
-	if m.Listener, err = setUpNetwork(); err != nil {
+	if s.Listener, err = setUpNetwork(); err != nil {
 		return nil, fmt.Errorf("set up the network: %w", err)
 	}
-	return m, nil
+	return s, nil
 }
 
 // Fatal says on the console why the guest cannot go on, and reboots it, which

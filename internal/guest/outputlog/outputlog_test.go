@@ -17,15 +17,15 @@ func pattern(offset uint64, n int) []byte {
 	return data
 }
 
-// fill writes total bytes in random pieces and streams, then closes the journal.
-func fill(j *Journal, seed uint64, total int) {
+// fill writes total bytes in random pieces and streams, then closes the log.
+func fill(l *Log, seed uint64, total int) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	for written := 0; written < total; {
 		n := min(1+random.IntN(1<<random.IntN(17)), total-written)
-		j.Write(Stdout+Stream(random.IntN(2)), pattern(uint64(written), n))
+		l.Write(Stdout+Stream(random.IntN(2)), pattern(uint64(written), n))
 		written += n
 	}
-	j.Close()
+	l.Close()
 }
 
 // readAll checks that pieces adjoin and are right, and counts what they held.
@@ -52,11 +52,11 @@ const each, total = 128 << 10, 2 << 20
 func TestTheFastestReaderLosesNothing(t *testing.T) {
 	for seed := range uint64(20) {
 		synctest.Test(t, func(t *testing.T) {
-			j := NewPool(each, 8*each).New()
-			stuck, live := j.Attach(0), j.Attach(0)
-			go fill(j, seed, total)
+			l := NewPool(each, 8*each).New()
+			stuck, live := l.Attach(0), l.Attach(0)
+			go fill(l, seed, total)
 			synctest.Wait()
-			if _, next := j.Bounds(); next > each {
+			if _, next := l.Bounds(); next > each {
 				t.Fatalf("seed %d: the writer got to %d with nothing read", seed, next)
 			}
 			if got, lost := readAll(t, live); got != total || lost != 0 {
@@ -70,18 +70,18 @@ func TestTheFastestReaderLosesNothing(t *testing.T) {
 }
 
 func TestAWaitingWriterGoesOn(t *testing.T) {
-	for name, release := range map[string]func(*Journal, *Reader){
-		"when its reader leaves": func(_ *Journal, r *Reader) { r.Close() },
-		"when hurried":           func(j *Journal, _ *Reader) { j.Hurry() },
+	for name, release := range map[string]func(*Log, *Reader){
+		"when its reader leaves": func(_ *Log, r *Reader) { r.Close() },
+		"when hurried":           func(l *Log, _ *Reader) { l.Hurry() },
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			j := NewPool(each, each).New()
-			r := j.Attach(0)
-			go fill(j, 1, total)
+			l := NewPool(each, each).New()
+			r := l.Attach(0)
+			go fill(l, 1, total)
 			synctest.Wait()
-			release(j, r)
+			release(l, r)
 			synctest.Wait()
-			if _, next := j.Bounds(); next != total {
+			if _, next := l.Bounds(); next != total {
 				t.Errorf("%s: it stopped at %d", name, next)
 			}
 		})
@@ -90,37 +90,37 @@ func TestAWaitingWriterGoesOn(t *testing.T) {
 
 func TestThePoolIsBoundedAndTakesFromTheOldest(t *testing.T) {
 	pool := NewPool(each, 3*each)
-	var journals []*Journal
+	var logs []*Log
 	for seed := range uint64(10) {
-		journals = append(journals, pool.New())
-		fill(journals[seed], seed, 2*each)
+		logs = append(logs, pool.New())
+		fill(logs[seed], seed, 2*each)
 		if pool.used > pool.total {
 			t.Fatalf("the pool holds %d of %d", pool.used, pool.total)
 		}
 	}
-	if oldest, newest := journals[0].size(), journals[9].size(); oldest != 0 || newest < each {
+	if oldest, newest := logs[0].size(), logs[9].size(); oldest != 0 || newest < each {
 		t.Errorf("the oldest journal holds %d and the newest %d", oldest, newest)
 	}
-	for _, j := range journals {
-		j.Release()
+	for _, l := range logs {
+		l.Release()
 	}
-	if pool.used != 0 || len(pool.journals) != 0 {
-		t.Errorf("%d bytes and %d journals are left", pool.used, len(pool.journals))
+	if pool.used != 0 || len(pool.logs) != 0 {
+		t.Errorf("%d bytes and %d journals are left", pool.used, len(pool.logs))
 	}
 }
 
-func TestStuckReadersDoNotSilenceOtherJournals(t *testing.T) {
+func TestStuckReadersDoNotSilenceOtherLogs(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		pool := NewPool(each, each)
 		for seed := range uint64(4) {
-			j := pool.New()
-			defer j.Attach(0).Close()
-			go fill(j, seed, total)
+			l := pool.New()
+			defer l.Attach(0).Close()
+			go fill(l, seed, total)
 		}
 		synctest.Wait()
-		j := pool.New()
-		r := j.Attach(0)
-		go fill(j, 9, total)
+		l := pool.New()
+		r := l.Attach(0)
+		go fill(l, 9, total)
 		if got, lost := readAll(t, r); got != total || lost != 0 {
 			t.Errorf("got %d and lost %d", got, lost)
 		}
@@ -128,11 +128,11 @@ func TestStuckReadersDoNotSilenceOtherJournals(t *testing.T) {
 }
 
 func TestTinyAlternatingWritesAreBounded(t *testing.T) {
-	j := NewPool(total, 100*total).New()
+	l := NewPool(total, 100*total).New()
 	for i := range 2 * maxChunks {
-		j.Write(Stdout+Stream(i%2), []byte{0})
+		l.Write(Stdout+Stream(i%2), []byte{0})
 	}
-	if len(j.chunks) > maxChunks {
-		t.Errorf("%d chunks", len(j.chunks))
+	if len(l.chunks) > maxChunks {
+		t.Errorf("%d chunks", len(l.chunks))
 	}
 }
