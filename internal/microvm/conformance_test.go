@@ -13,7 +13,6 @@ import (
 
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/internal/vmm/firecracker"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
@@ -112,7 +111,6 @@ func (c conformance) failedCapture(t *testing.T) {
 }
 
 func (c conformance) diskOnly(t *testing.T) {
-	testenv.Slow(t)
 	vm := c.host.Restore(t, c.template)
 	vmmtest.Shell(t, vm, "echo unsynced >/late")
 	seal, err := vm.Capture(t.Context(), c.host.NewDir(t), microvm.CaptureOptions{DiskOnly: true})

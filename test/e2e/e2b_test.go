@@ -25,6 +25,7 @@ var sdkScripts embed.FS
 func sdkFolder(t testing.TB) string {
 	t.Helper()
 	testenv.Guests(t)
+	testenv.Slow(t)
 	folder := os.Getenv("KILN_TEST_SDK")
 	if folder == "" {
 		t.Skip("needs E2B's SDKs: run `make test-sdk`")

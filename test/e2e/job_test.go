@@ -85,7 +85,6 @@ func TestStartAndReady(t *testing.T) {
 	a.expect(fetch, page)
 
 	t.Run("a boot runs the start command again", func(t *testing.T) {
-		testenv.Slow(t)
 		b := b.in(t)
 		b.pause(api.PauseRequest{DiskOnly: true})
 		b.resume()

@@ -15,6 +15,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node"
 	"github.com/kilnvm/kiln/test/probe"
+	"github.com/kilnvm/kiln/test/suite"
 )
 
 // scratch outlives single tests: it holds the programs and the shared node.
@@ -76,10 +77,11 @@ func run(m *testing.M) (err error) {
 		}
 	}
 	defer stopShared()
-	if code := m.Run(); code != 0 {
+	code, err := suite.Run(m)
+	if err == nil && code != 0 {
 		return fmt.Errorf("the tests ended with status %d", code)
 	}
-	return nil
+	return err
 }
 
 // notInLab skips a test that needs something which the lab lacks.

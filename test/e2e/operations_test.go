@@ -93,7 +93,6 @@ func requestsAddNoSeries(t *testing.T, n *testNode) {
 }
 
 func alertsNameRealMetrics(t *testing.T, n *testNode) {
-	testenv.Slow(t)
 	notInLab(t, "promtool")
 	promtool := testenv.Program(t, "promtool")
 	n.create(t, api.CreateRequest{})

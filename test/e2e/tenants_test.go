@@ -25,15 +25,15 @@ import (
 func TestTenants(t *testing.T) {
 	n := startPublishing(t, "")
 	for name, test := range map[string]func(*testing.T, *testNode){
-		"every route":          everyRouteKeepsTenantsApart,
-		"revocation":           revocationEndsOpenRequests,
-		"suspension":           suspensionKeepsSandboxesPaused,
-		"quotas":               quotasHold,
-		"request rate":         theRequestRateIsBounded,
-		"published templates":  publishedTemplatesStayTheOperators,
-		"private registries":   aTenantCannotPullFromThisHost,
-		"command line":         tenantsFromTheCommandLine,
-		"private bakes (slow)": eachTenantGetsItsOwnBake,
+		"every route":         everyRouteKeepsTenantsApart,
+		"revocation":          revocationEndsOpenRequests,
+		"suspension":          suspensionKeepsSandboxesPaused,
+		"quotas":              quotasHold,
+		"request rate":        theRequestRateIsBounded,
+		"published templates": publishedTemplatesStayTheOperators,
+		"private registries":  aTenantCannotPullFromThisHost,
+		"command line":        tenantsFromTheCommandLine,
+		"private bakes":       eachTenantGetsItsOwnBake,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, n) })
 	}
@@ -156,7 +156,6 @@ func publishedTemplatesStayTheOperators(t *testing.T, n *testNode) {
 }
 
 func eachTenantGetsItsOwnBake(t *testing.T, n *testNode) {
-	testenv.Slow(t)
 	ctx := t.Context()
 	c := n.customer(t, "baker", api.Quota{})
 	// The tenant has a secret of the same name, which must not be bound either.

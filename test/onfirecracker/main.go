@@ -13,11 +13,10 @@ import (
 	"os/exec"
 	"os/signal"
 	"path/filepath"
-	"regexp"
 	"runtime"
 	"slices"
-	"strings"
 	"syscall"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -27,12 +26,13 @@ import (
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/test/releases"
+	"github.com/kilnvm/kiln/test/suite"
 )
 
 var (
-	probe = flag.Bool("probe", false, "only find or download Firecracker; fail if there is none to be had")
+	probe = flag.Bool("probe", false, "only find or download Firecracker, and print its path unless there is none to be had")
 	tests = flag.String("run", ".", "run the tests that match")
-	skip  = flag.String("skip", "^$", "leave out the tests that match")
+	skip  = flag.String("skip", "", "leave out the tests that match")
 	bench = flag.String("bench", "", "run the benchmarks that match, and no tests")
 	labs  = flag.Int("labs", min(runtime.NumCPU(), 4), "share the tests among this many labs, of one processor each")
 )
@@ -50,8 +50,8 @@ func main() {
 
 func say(line string) { fmt.Fprintln(os.Stderr, line) }
 
-// A suite is the test programs and all that they need.
-type suite struct {
+// A kit is the test programs and all that they need.
+type kit struct {
 	firecracker hostinfo.Firecracker
 	cache, bin  string
 	release1    string // the folder of its programs
@@ -59,9 +59,20 @@ type suite struct {
 }
 
 func run(ctx context.Context) (err error) {
-	s := suite{direct: hostinfo.UsableKVM() == nil && os.Geteuid() == 0}
-	if s.firecracker, err = findFirecracker(ctx); err != nil || *probe {
+	chosen, err := choose()
+	if err != nil {
 		return err
+	}
+	s := kit{direct: hostinfo.UsableKVM() == nil && os.Geteuid() == 0}
+	s.firecracker, err = findFirecracker(ctx)
+	if *probe && errors.Is(err, errNoneToBeHad) {
+		say(err.Error())
+		return nil
+	} else if err != nil {
+		return err
+	} else if *probe {
+		fmt.Println(s.firecracker.Path)
+		return nil
 	}
 	if s.cache, err = cache.Dir(); err != nil {
 		return err
@@ -75,38 +86,64 @@ func run(ctx context.Context) (err error) {
 		return err
 	}
 	if *bench != "" {
-		return s.start(ctx, "", "e2e.test", "-test.run=^$", "-test.benchtime=5x", "-test.bench="+*bench)
+		return s.start(ctx, "", nil, "e2e.test", "-test.run=^$", "-test.benchtime=5x", "-test.bench="+*bench)
 	}
-	shares := *labs
-	if s.direct {
-		shares = 1
-	}
-	skipped, err := regexp.Compile(*skip)
+	return s.share(ctx, chosen)
+}
+
+// choose returns the names of the tests to run, by their program.
+func choose() (map[string][]string, error) {
+	all, err := suite.List(os.DirFS("."))
 	if err != nil {
-		return err
+		return nil, err
 	}
+	all = slices.DeleteFunc(all, func(t suite.Test) bool { return t.Dir != "test/e2e" && t.Dir != "internal/microvm" })
+	picked, err := suite.Pick(all, *tests, *skip)
+	chosen := map[string][]string{}
+	for _, t := range picked {
+		program := filepath.Base(t.Dir) + ".test"
+		chosen[program] = append(chosen[program], t.Name)
+	}
+	return chosen, err
+}
+
+// share runs the tests in labs side by side. Those of the end-to-end suite come last, and
+// from a queue, so that the labs end together.
+func (s kit) share(ctx context.Context, chosen map[string][]string) error {
 	var group errgroup.Group
-	group.SetLimit(shares)
-	for _, program := range []string{"e2e.test", "microvm.test"} {
-		listing, err := exec.CommandContext(ctx, filepath.Join(s.bin, program), "-test.list="+*tests).Output()
-		if err != nil {
-			return errors.Join(err, group.Wait())
-		}
-		chosen := slices.DeleteFunc(strings.Fields(string(listing)), func(name string) bool {
-			if skipped.MatchString(name) {
-				say("Leaving out " + name + ", which `make test-lab` runs")
-				return true
-			}
-			return !strings.HasPrefix(name, "Test")
-		})
-		for i, names := range deal(chosen, shares) {
+	group.SetLimit(1)
+	if !s.direct {
+		group.SetLimit(max(*labs, 1))
+	}
+	whole := func(program string) {
+		if names := chosen[program]; names != nil {
 			group.Go(func() error {
-				return s.start(ctx, fmt.Sprintf("%s %d", program, i+1), program, "-test.v", "-test.run=^("+strings.Join(names, "|")+")$")
+				return s.start(ctx, program, nil, program, "-test.v", "-test.run="+suite.Pattern(names...))
 			})
 		}
 	}
-	return group.Wait()
+	whole("microvm.test")
+	workers := min(*labs, len(chosen["e2e.test"]))
+	if s.direct || workers < 2 {
+		whole("e2e.test")
+		return group.Wait()
+	}
+	queue, err := suite.Serve(chosen["e2e.test"])
+	if err != nil {
+		return errors.Join(err, group.Wait())
+	}
+	for i := range workers {
+		group.Go(func() error {
+			if queue.Empty() {
+				return nil
+			}
+			return s.start(ctx, fmt.Sprint("e2e.test ", i+1), queue, "e2e.test", "-test.v", "-test.run=^$")
+		})
+	}
+	return errors.Join(group.Wait(), queue.Close())
 }
+
+var errNoneToBeHad = errors.New("there is no Firecracker to test")
 
 func findFirecracker(ctx context.Context) (hostinfo.Firecracker, error) {
 	found, err := hostinfo.FindFirecracker("")
@@ -114,13 +151,13 @@ func findFirecracker(ctx context.Context) (hostinfo.Firecracker, error) {
 		return found, err
 	}
 	if err := doctor.Fix(ctx, doctor.Options{Progress: say}, doctor.NeedFirecracker); err != nil {
-		return found, fmt.Errorf("there is no Firecracker to test (%w); set KILN_FIRECRACKER to one with its jailer beside it", err)
+		return found, fmt.Errorf("%w (%w); set KILN_FIRECRACKER to one with its jailer beside it", errNoneToBeHad, err)
 	}
 	return hostinfo.FindFirecracker("")
 }
 
 // prepare builds what the lab, which has no network, could not get by itself.
-func (s *suite) prepare(ctx context.Context) error {
+func (s *kit) prepare(ctx context.Context) error {
 	if options := (kernel.Options{Progress: say}); kernel.Tuned(options) == nil {
 		if err := doctor.Fix(ctx, doctor.Options{Progress: say}, doctor.NeedKernel); err != nil {
 			return err
@@ -147,7 +184,7 @@ func (s *suite) prepare(ctx context.Context) error {
 	s.release1 = filepath.Join(release, "bin")
 	for _, args := range [][]string{
 		{"build", "-ldflags=-s -w", "-o", s.bin, "./cmd/...", "./test/lab"},
-		{"test", "-c", "-o", s.bin, "./test/e2e", "./internal/microvm"},
+		{"test", "-c", "-vet=off", "-o", s.bin, "./test/e2e", "./internal/microvm"},
 	} {
 		build := exec.CommandContext(ctx, "go", args...)
 		build.Env = append(os.Environ(), "CGO_ENABLED=0") // a guest has no C library for its agent
@@ -158,20 +195,9 @@ func (s *suite) prepare(ctx context.Context) error {
 	return nil
 }
 
-// deal shares out the tests among up to count hands.
-func deal(names []string, count int) (hands [][]string) {
-	for i, name := range names {
-		if i < count {
-			hands = append(hands, nil)
-		}
-		hands[i%count] = append(hands[i%count], name)
-	}
-	return hands
-}
-
 // start runs a test program. Given a title, it prints the output in one piece at the
 // end, so that labs side by side do not mix their lines.
-func (s suite) start(ctx context.Context, title, program string, args ...string) error {
+func (s kit) start(ctx context.Context, title string, queue *suite.Queue, program string, args ...string) error {
 	env := []string{
 		"KILN_TEST_GUESTS=1", "KILN_TEST_SLOW=1", "KILN_TEST_VMM=firecracker",
 	}
@@ -192,6 +218,9 @@ func (s suite) start(ctx context.Context, title, program string, args ...string)
 		if sdk := os.Getenv("KILN_TEST_SDK"); sdk != "" {
 			flags = append(flags, "--put", sdk+"="+sdk, "--put", filepath.Join(s.cache, "interpreter")+"=/cache/interpreter")
 		}
+		if queue != nil {
+			flags = append(flags, "--loopback", fmt.Sprint(queue.Port()), "--env", queue.Env())
+		}
 		// Without it, a fleet in the lab shares a folder.
 		if weed, err := exec.LookPath("weed"); err == nil && os.Getenv("KILN_TEST_FLEET") != "" {
 			flags = append(flags, "--put", weed+"=/usr/local/bin/weed")
@@ -206,7 +235,10 @@ func (s suite) start(ctx context.Context, title, program string, args ...string)
 		say("Started " + title + " in a lab")
 		var output bytes.Buffer
 		cmd.Stdout, cmd.Stderr = &output, &output
-		defer func() { fmt.Printf("=== %s, on Firecracker %s in the lab\n%s", title, s.firecracker.Version, &output) }()
+		began := time.Now()
+		defer func() {
+			fmt.Printf("=== %s, on Firecracker %s in the lab, took %.0f s\n%s", title, s.firecracker.Version, time.Since(began).Seconds(), &output)
+		}()
 	}
 	if err := cmd.Run(); err != nil {
 		return fmt.Errorf("%s failed on Firecracker: %w", program, err)
