@@ -6,15 +6,16 @@ export KILN_TEST_VMM ?= qemu
 cache := $(or $(KILN_CACHE_DIR),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kiln)
 export PATH := $(PATH):$(cache)/tools/bin
 
-# The linter's cache knows a file by its content, but remembers its path. Shared among
-# checkouts, it would report findings in one that has gone, with its exceptions unread.
-export GOLANGCI_LINT_CACHE := $(cache)/lint/$(firstword $(shell pwd -P | cksum))
-
 need := go run ./internal/doctor/needs
 with_sdks := KILN_TEST_SDK=$(cache)/sdk
 with_guests := KILN_TEST_GUESTS=1 KILN_TEST_BIN=$(CURDIR)/bin
+with_all := $(with_guests) $(with_sdks) KILN_TEST_SLOW=1
 
-.PHONY: help go-version build demo test test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
+# Go's cache does not see every use of bin/kiln, and would repeat an older build's pass.
+go_test := test/matched.sh go test -count 1
+slow_tests := $(with_all) $(go_test) -v -timeout 60m
+
+.PHONY: help go-version build demo test test-slow test-long test-all test-lab test-lab-short test-soak test-soak-lab test-huge bench bench-lab lint generate
 .PHONY: appliance test-appliance test-buildah deb test-install test-examples test-fleet sdks test-sdk test-sdk-lab fuzz soak soak-lab test-api
 .PHONY: samples test-console references containment containment-lab containment-binary
 
@@ -46,59 +47,58 @@ demo: go-version ## Bake the default template and try sandboxes out
 deb: build ## Make the Debian package and the tarball in dist/; VERSION=1.2.3 names them
 	go run ./packaging -version '$(VERSION)'
 
-# The end-to-end suite takes longest, so it starts first.
-test: go-version ## The quick tests, with real guests
-	@$(need) test
+# The race detector needs a C compiler, as the kernel does.
+test: go-version ## The quick tests, with real guests; RACE=1 adds the race detector
+	@$(need) test $(if $(RACE),kernel)
 	@$(MAKE) --no-print-directory build
-	$(with_guests) go test -count 1 -timeout 30m ./test/e2e ./...
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going quick-e2e quick-packages
+
+.PHONY: quick-e2e quick-packages
+quick-e2e:
+	$(with_guests) go test -count 1 -vet=off -timeout 30m ./test/e2e
+quick-packages:
+	$(with_guests) $(if $(RACE),test/race.sh,go test) -count 1 -timeout 30m $$(go list ./... | grep -v '/test/e2e$$')
 
 sdks:
 	@test/sdk/install.sh $(cache)/sdk
 
-test-all: build sdks ## Also the slow suites, and those with a real registry, S3, Vault and E2B's SDKs
+# Slow tests for which CI has no time. Each has a quicker counterpart there.
+long := ^Test(CrashesAtRandomMoments)\b
+
+test-slow: build sdks ## The slow tests, and those with a real registry, S3, Vault and E2B's SDKs; RUN=regexp
 	@$(need) test-all
 	@test/tools.sh $(cache)/tools weed vault promtool
-	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going $(shares)
+	$(with_all) go run ./test/slow $(if $(RUN),-run '$(RUN)',-skip '$(long)')
+	$(if $(RUN),,$(cache)/sdk/bin/node --test node/internal/httpapi/console/screen.test.mjs)
 
-# The end-to-end suite runs one guest at a time, so two shares of it fit side by side.
-shares := share-e2e-rest share-e2e-sdk share-e2e-a share-packages share-race
-slow_tests := $(with_guests) $(with_sdks) KILN_TEST_SLOW=1 go test -count 1 -timeout 60m
-.PHONY: $(shares)
-share-e2e-a:
-	$(slow_tests) -run '^TestA' ./test/e2e
-share-e2e-sdk:
-	$(slow_tests) -run '^Test(E2B|WebConsole)' ./test/e2e
-	$(cache)/sdk/bin/node --test node/internal/httpapi/console/screen.test.mjs
-share-e2e-rest:
-	$(slow_tests) -skip '^Test(A|E2B|WebConsole)' ./test/e2e
-share-packages:
-	$(slow_tests) $$(go list ./... | grep -v '/test/e2e$$')
-share-race:
-	CGO_ENABLED=1 $(slow_tests) -race -run 'Concurrent' ./test/e2e ./node/...
+test-long: ## The slow tests that CI leaves out
+	$(MAKE) --no-print-directory test-slow RUN='$(long)'
+
+test-all: ## All three tiers: test with RACE=1, test-slow and test-long
+	$(MAKE) --no-print-directory --jobs=1 --keep-going test test-slow test-long RACE=1 RUN=
 
 test-fleet: build sdks ## Fleets of real nodes under partitions, deaths and outages, as root; RUN=regexp
 	@$(need) test-all
 	@test/tools.sh $(cache)/tools weed
-	KILN_TEST_FLEET=1 $(slow_tests) -v -run '^TestFleet.*$(RUN)' ./test/e2e
+	KILN_TEST_FLEET=1 $(slow_tests) -run '^TestFleet.*$(RUN)' ./test/e2e
 
 test-sdk: build sdks ## Only those with E2B's SDKs
 	@$(need) test-all
-	$(slow_tests) -v -run '^TestE2B' ./test/e2e
+	$(slow_tests) -run '^TestE2B' ./test/e2e
 
 test-console: build sdks ## The web console in Chromium, as root; SCREENSHOTS=folder keeps pictures
 	@$(need) test-all
-	KILN_TEST_SCREENSHOTS='$(abspath $(SCREENSHOTS))' $(slow_tests) -v -run WebConsole ./test/e2e
+	KILN_TEST_SCREENSHOTS='$(abspath $(SCREENSHOTS))' $(slow_tests) -run WebConsole ./test/e2e
 
 test-sdk-lab: sdks ## The same on Firecracker
 	$(with_sdks) $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),E2B)'
 
 test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp picks tests
 	@$(need) test-all
-	go run ./test/onfirecracker -run '$(or $(RUN),.)' -skip '$(or $(SKIP),^$$)'
+	go run ./test/onfirecracker -run '$(or $(RUN),.)' -skip '$(SKIP)'
 
-# What depends most on the VMM, and is quick in the lab.
-short_in_lab := Conformance|RunsPython|TestCommands|TestFork|TestCheckpoints|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM
-short_in_lab := $(short_in_lab)|TestEgress$$$$|Placeholders|PooledGuest|WorkingSet|ADockerfileKeeps|PushAndPull|ReleaseStored
+# What depends most on the VMM. CI runs these, and the rest, on QEMU too.
+short_in_lab := Conformance|RunsPython|TestFork|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM|TestEgress\b|PooledGuest|WorkingSet
 
 test-lab-short: ## The part of that which fits in CI
 	$(MAKE) --no-print-directory test-lab RUN='$(short_in_lab)'
@@ -109,11 +109,11 @@ test-appliance: go-version ## Build, boot, update and install the appliance, as 
 	@$(need) test-appliance
 	@test/tools.sh $(cache)/tools weed
 	@$(MAKE) --no-print-directory build
-	$(with_guests) KILN_TEST_APPLIANCE=1 go test -count 1 -v -timeout 3h -run '$(or $(RUN),.)' ./test/appliance
+	$(with_guests) KILN_TEST_APPLIANCE=1 $(go_test) -v -timeout 3h -run '$(or $(RUN),.)' ./test/appliance
 
 test-soak: build ## The tests that repeat, at their full counts, on QEMU
 	@$(need) test-all
-	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_SOAK=1 CGO_ENABLED=1 go test -count 1 -race -v -timeout 3h -run '$(soaked)|RandomMoments' ./test/e2e
+	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_SOAK=1 test/race.sh -count 1 -v -timeout 3h -run '$(soaked)|RandomMoments' ./test/e2e
 
 test-soak-lab: ## The same on Firecracker
 	KILN_TEST_SOAK=1 $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),$(soaked))'
@@ -127,7 +127,7 @@ soak-lab: ## The same on Firecracker, for 30 minutes
 
 containment: build containment-binary ## Try the node's guards from inside guests and as other tenants, as root; RUN=regexp picks families
 	@$(need) test
-	PATH="$(CURDIR)/bin:$$PATH" dist/kiln-containment -test.run 'TestContainment/($(RUN))'
+	PATH="$(CURDIR)/bin:$$PATH" test/matched.sh dist/kiln-containment -test.run 'TestContainment/($(RUN))'
 
 containment-lab: ## The same on Firecracker, with its jail
 	KILN_TEST_CONTAINMENT=1 $(MAKE) --no-print-directory test-lab RUN=TestContainment
@@ -139,20 +139,20 @@ test-api: build sdks ## Have Schemathesis try every route of the OpenAPI documen
 	@$(need) test-all
 	@$(cache)/sdk/bin/python -m venv $(cache)/schemathesis
 	@$(cache)/schemathesis/bin/pip install --quiet schemathesis==4.32.5
-	KILN_TEST_SCHEMATHESIS=$(cache)/schemathesis/bin/st $(slow_tests) -v -run Schemathesis ./test/e2e
+	KILN_TEST_SCHEMATHESIS=$(cache)/schemathesis/bin/st $(slow_tests) -run Schemathesis ./test/e2e
 
 test-buildah: build ## Compare what some 30 Dockerfiles give with what buildah makes of them
 	@$(need) test-all
-	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_BUILDAH=1 go test -count 1 -v -timeout 60m -run 'WhatBuildahGives/$(RUN)' ./test/e2e
+	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_BUILDAH=1 $(go_test) -v -timeout 60m -run 'WhatBuildahGives/$(RUN)' ./test/e2e
 
 test-install: build ## The package and the guides in the lab, the tarball, go install and Packer's image; RUN=regexp
 	@$(need) test-install
-	$(with_guests) KILN_TEST_INSTALL=1 go test -count 1 -v -timeout 2h -run '$(or $(RUN),.)' ./test/install
+	$(with_guests) KILN_TEST_INSTALL=1 $(go_test) -v -timeout 2h -run '$(or $(RUN),.)' ./test/install
 
 test-examples: build ## Build and try docs/examples; compiles the tuned kernel if need be
 	@$(need) test kernel
 	bin/kiln kernel build
-	$(with_guests) KILN_TEST_EXAMPLES=1 go test -count 1 -v -timeout 2h -run 'Examples/$(RUN)' ./test/e2e
+	$(with_guests) KILN_TEST_EXAMPLES=1 $(go_test) -v -timeout 2h -run 'Examples/$(RUN)' ./test/e2e
 
 test-huge: go-version ## Convert a 20 GiB image; needs 41 GiB of disk
 	@$(need) run
@@ -163,19 +163,21 @@ fuzz: go-version ## Fuzz each parser for a minute, or for TIME=10m; RUN=regexp p
 
 bench: build ## kiln bench beside its baselines, and the other benchmarks, on QEMU; RUN=regexp picks
 	@$(need) test-all
-	$(with_guests) go test -run '^$$' -bench '$(or $(RUN),.)' -benchtime 5x -timeout 2h -p 1 ./test/bench ./test/e2e
+	$(with_guests) $(go_test) -run '^$$' -bench '$(or $(RUN),.)' -benchtime 5x -timeout 2h -p 1 ./test/bench ./test/e2e
 
 bench-lab: go-version ## The end-to-end benchmarks on Firecracker
 	@$(need) test-all
-	go run ./test/onfirecracker -bench '$(or $(RUN),.)'
+	test/matched.sh go run ./test/onfirecracker -bench '$(or $(RUN),.)'
 
 lint: go-version ## The linters, on all code
 	@$(need) lint
 	@test/tools.sh $(cache)/tools golangci-lint ruff mypy biome
-	go mod tidy -diff
-	go vet ./...
-	GOARCH=arm64 go build ./...
-	golangci-lint run ./...
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going lint-go lint-scripts
+
+.PHONY: lint-go lint-scripts
+lint-go:
+	test/lint-go.sh $(cache)/lint
+lint-scripts:
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
 	git ls-files '*.py' | xargs ruff check --no-cache
 	biome lint --error-on-warnings

@@ -12,36 +12,25 @@ import (
 	"github.com/kilnvm/kiln/internal/testenv"
 )
 
-func TestCheckoutsShareNoCacheOfFindings(t *testing.T) {
-	testenv.Program(t, "make")
-	makefile, err := filepath.Abs("../Makefile")
+// plan returns the commands that make would run.
+func plan(t *testing.T, args ...string) string {
+	t.Helper()
+	cmd := exec.Command(testenv.Program(t, "make"), append([]string{"--dry-run", "-C", ".."}, args...)...)
+	cmd.Env = append(os.Environ(), "MAKEFLAGS=", "RUN=")
+	commands, err := cmd.CombinedOutput()
 	if err != nil {
-		t.Fatal(err)
+		t.Fatalf("make %s: %v\n%s", args, err, commands)
 	}
-	cacheOf := func(checkout string) string {
-		said, err := exec.Command("make", "--no-print-directory", "-C", checkout, "-f", makefile, "--eval", "show: ; @printenv GOLANGCI_LINT_CACHE", "show").Output()
-		if err != nil {
-			t.Fatal(err)
-		}
-		return string(said)
-	}
-	one, other := t.TempDir(), t.TempDir()
-	if first := cacheOf(one); first != cacheOf(one) || first == cacheOf(other) {
-		t.Errorf("a checkout has %q and then %q, and another has %q", first, cacheOf(one), cacheOf(other))
-	}
+	return string(commands)
 }
 
 // One target's tools stay in the cache for the next, so a target that leaves one out
 // fails only on a new machine.
 func TestATargetFetchesTheToolsOfItsSuite(t *testing.T) {
-	testenv.Program(t, "make")
-	suites := map[string]string{"test-all": "..", "test-appliance": "appliance", "test-install": "install", "bench": "bench"}
+	suites := map[string]string{"test-slow": "..", "test-appliance": "appliance", "test-install": "install", "bench": "bench"}
 	uses := map[string]string{"weed": `storetest\.S3\(`, "vault": `storetest\.Vault\(`, "promtool": `Program\(t, "promtool"\)`}
 	for target, folder := range suites {
-		plan, err := exec.Command("make", "--dry-run", "-C", "..", target).Output()
-		if err != nil {
-			t.Fatalf("make %s: %v", target, err)
-		}
+		commands := plan(t, target)
 		for tool, use := range uses {
 			users, err := exec.Command("grep", "-rlE", "--include=*_test.go", use, folder).Output()
 			if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == 1 && folder != ".." {
@@ -49,26 +38,59 @@ func TestATargetFetchesTheToolsOfItsSuite(t *testing.T) {
 			} else if err != nil {
 				t.Fatalf("looking for %s in %s: %v", use, folder, err)
 			}
-			if !regexp.MustCompile(`(?m)^test/tools\.sh .* ` + tool + `\b`).Match(plan) {
+			if !regexp.MustCompile(`(?m)^test/tools\.sh .* ` + tool + `\b`).MatchString(commands) {
 				t.Errorf("make %s does not fetch %s, which these need:\n%s", target, tool, users)
 			}
 		}
 	}
 }
 
-// Go's cache does not see every use of bin/kiln, and would repeat an older build's pass.
-func TestNoSuiteWithGuestsIsAnsweredFromTheCache(t *testing.T) {
+func TestEveryTargetGivesRunToARunnerThatChecksIt(t *testing.T) {
 	makefile, err := os.ReadFile("../Makefile")
 	if err != nil {
 		t.Fatal(err)
 	}
-	suites := regexp.MustCompile(`\$\(with_guests\).* go test .*`).FindAllString(string(makefile), -1)
-	if len(suites) == 0 {
-		t.Fatal("found no suite with guests")
+	checks := regexp.MustCompile(`test/(matched\.sh|fuzz\.sh|(slow|onfirecracker) -run) `)
+	targets := regexp.MustCompile(`(?m)^([a-z-]+):.*\n(\t.*\n)*\t.*\$\(RUN\)`).FindAllStringSubmatch(string(makefile), -1)
+	if len(targets) == 0 {
+		t.Fatal("found no target that takes RUN")
 	}
-	for _, suite := range suites {
-		if !strings.Contains(suite, " -count 1 ") && !strings.Contains(suite, " -bench ") {
-			t.Errorf("add -count 1 to %s", suite)
+	for _, target := range targets {
+		for line := range strings.Lines(plan(t, target[1], "RUN=NoSuchName")) {
+			if strings.Contains(line, "NoSuchName") && !checks.MatchString(line) && !strings.Contains(line, " test-lab RUN=") {
+				t.Errorf("make %s would pass with a RUN that matches nothing; use test/matched.sh in %s", target[1], line)
+			}
+		}
+	}
+}
+
+func TestAPatternThatMatchesNothingFails(t *testing.T) {
+	dir := t.TempDir()
+	if err := os.WriteFile(filepath.Join(dir, "a_test.go"), []byte(`package a
+		import "testing"
+		func TestA(t *testing.T) { t.Run("part", func(*testing.T) {}) }
+		func TestFails(t *testing.T) { t.Fail() }
+		func BenchmarkA(b *testing.B) { b.Run("part", func(*testing.B) {}) }`), 0o644); err != nil {
+		t.Fatal(err)
+	}
+	const nothing = "picks no"
+	goTest := "test/matched.sh go test -vet=off " + dir + "/a_test.go "
+	for command, want := range map[string]string{
+		goTest + "-v -run A/part":                      "",
+		goTest + "-v -run Fails":                       "FAIL",
+		goTest + "-v -run NoSuchName":                  nothing,
+		goTest + "-run A/NoSuchName":                   nothing,
+		goTest + "-run ^$ -benchtime 1x -bench A/part": "",
+		goTest + "-run ^$ -bench NoSuchName":           nothing,
+		goTest + "-run ^$ -bench A/NoSuchName":         nothing,
+		"test/fuzz.sh NoSuchName 1x":                   nothing,
+		"go run ./test/slow -run NoSuchName":           nothing,
+		"go run ./test/onfirecracker -run NoSuchName":  nothing,
+	} {
+		cmd := exec.Command("env", strings.Fields(command)...)
+		cmd.Dir = ".."
+		if output, err := cmd.CombinedOutput(); (err == nil) != (want == "") || !strings.Contains(string(output), want) {
+			t.Errorf("%s: got %v, want %q, in:\n%s", command, err, want, output)
 		}
 	}
 }

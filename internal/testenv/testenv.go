@@ -16,11 +16,12 @@ func Guests(t testing.TB) {
 	}
 }
 
-// Slow skips the test unless the slow suites were asked for.
+// Slow skips the test unless the slow suites were asked for. It is for whole tests, not
+// subtests: `make test-slow` finds its tests by this call.
 func Slow(t testing.TB) {
 	t.Helper()
 	if os.Getenv("KILN_TEST_SLOW") == "" {
-		t.Skip("is slow or needs outside programs: run `make test-all`, or set KILN_TEST_SLOW=1")
+		t.Skip("is slow or needs outside programs: run `make test-slow`, or set KILN_TEST_SLOW=1")
 	}
 }
 

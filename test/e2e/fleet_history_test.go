@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"fmt"
 	"net"
+	"os"
 	"slices"
 	"sync"
 	"testing"
@@ -154,7 +155,9 @@ func (b box) awaitStill() {
 }
 
 func TestFleetRunsNoSandboxTwice(t *testing.T) {
-	longFleetTest(t)
+	if os.Getenv("KILN_TEST_LAB") != "" {
+		longFleetTest(t) // which brings the S3 server
+	}
 	f := startFleet(t, shortLeases)
 	w := newChronicle(t, f)
 	plain, opted := f.a.createOn(t, f.a, api.Lifecycle{}), f.a.createOn(t, f.a, recovering)

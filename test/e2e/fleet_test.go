@@ -63,7 +63,7 @@ const (
 	fleetEgress     = "[egress]\ndns = [\"192.0.2.53\"]\nopen = [\"203.0.113.0/24\"]\n"
 )
 
-// longFleetTest skips a test that is too long for `make test-all`.
+// longFleetTest skips a test that is too long for `make test-slow`.
 func longFleetTest(t testing.TB) {
 	t.Helper()
 	if os.Getenv("KILN_TEST_FLEET") == "" {

@@ -56,7 +56,7 @@ func TestAStoreThatIsUnmountedAndThenReplaced(t *testing.T) {
 
 func TestALoneNodeOnAnAwkwardServer(t *testing.T) {
 	testenv.Guests(t)
-	notInLab(t, "SeaweedFS; `make test-all` runs this")
+	notInLab(t, "SeaweedFS; `make test-slow` runs this")
 	_, options := storetest.S3(t)
 	url, versions := storetest.Versioned(t, options, "versioned")
 	proxy, bare := storetest.NewProxy(t, options), storetest.BareETags()

@@ -109,7 +109,7 @@ func TestASandboxMovesThroughAFolder(t *testing.T) {
 
 func TestWithS3(t *testing.T) {
 	testenv.Guests(t)
-	notInLab(t, "SeaweedFS and Vault; `make test-all` runs this")
+	notInLab(t, "SeaweedFS and Vault; `make test-slow` runs this")
 	url, options := storetest.S3(t)
 
 	t.Run("a sandbox moves under a key in Vault", func(t *testing.T) {
