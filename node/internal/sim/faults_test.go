@@ -220,7 +220,7 @@ func TestADeletionIsCollectedByOneNodeInOneTenant(t *testing.T) {
 			})
 		}
 		w.must(a.api().DeleteSandbox(w.ctx(), id))
-		w.eventually("the store to be as it was", time.Minute, w.storeIsClean)
+		w.eventually("the store to be as it was", time.Minute, func() error { return w.storeIsClean() })
 		time.Sleep(time.Minute)
 	})
 }
@@ -241,19 +241,21 @@ func TestAMovedSandboxLeavesNoTombstone(t *testing.T) {
 				a.start()
 				w.awaitReady()
 				w.expectGone(a, id)
-				w.eventually("the store to be as it was", 3*time.Hour, w.storeIsClean)
+				w.eventually("the store to be as it was", 3*time.Hour, func() error { return w.storeIsClean() })
 				w.expectGone(a, id)
 			})
 		})
 	}
 }
 
-// storeIsClean fails if the store has anything that only a sandbox would put there.
-func (w *world) storeIsClean() error {
+// storeIsClean fails if the store has anything that only a sandbox would put there, but for
+// keys that contain one of spared.
+func (w *world) storeIsClean(spared ...string) error {
 	left := slices.DeleteFunc(w.keys(""), func(key string) bool {
 		folder, _, _ := strings.Cut(key, "/")
 		// docs/store.md says that these stay.
-		return w.first[key] || slices.Contains([]string{"usage", "usage-sums", "probes", "sweep"}, folder)
+		return w.first[key] || slices.Contains([]string{"usage", "usage-sums", "probes", "sweep"}, folder) ||
+			slices.ContainsFunc(spared, func(part string) bool { return strings.Contains(key, part) })
 	})
 	if len(left) > 0 {
 		return fmt.Errorf("it still has %v", left)

@@ -245,11 +245,12 @@ func (h *host) crash() { h.kill(false) }
 func (h *host) cutPower() { h.kill(true) }
 
 // kill cannot end goroutines. So at an instant when all of them wait, it cuts the node off
-// from its files, VMs, network and store, and then stops what is left.
-func (h *host) kill(powerCut bool) {
+// from its files, VMs, network and store, and then stops what is left. It returns the
+// names of the guests that have ended.
+func (h *host) kill(powerCut bool) (ended []string) {
 	w, p := h.world, h.leave()
 	if p == nil {
-		return
+		return nil
 	}
 	synctest.Wait()
 	bringBack, err := h.disk.hide(powerCut)
@@ -266,7 +267,7 @@ func (h *host) kill(powerCut bool) {
 		w.logf("%s crashes", h)
 	}
 	if p.nic.unplug(); powerCut {
-		h.killVMs()
+		ended = h.killVMs()
 	}
 	go func() {
 		defer close(p.gone)
@@ -275,12 +276,15 @@ func (h *host) kill(powerCut bool) {
 			w.failf("bring back the disk of %s: %v", h, err)
 		}
 	}()
+	return ended
 }
 
-func (h *host) killVMs() {
+func (h *host) killVMs() (names []string) {
 	for _, vm := range h.vms.VMs() {
+		names = append(names, vm.Hostname())
 		vm.Kill()
 	}
+	return names
 }
 
 // api calls the fleet through this host's node.

@@ -57,6 +57,7 @@ type world struct {
 	mu      sync.Mutex // guards the rest
 	dice    *rand.Rand
 	history []string
+	aliases []string // ids, each followed by its name
 	atPoint func(crashpoint.Point)
 }
 
@@ -271,11 +272,17 @@ func (w *world) logf(format string, args ...any) {
 	w.history = append(w.history, line)
 }
 
-// story is the history, with the hosts' names in the place of their nodes' ids.
+func (w *world) alias(id, name string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.aliases = append(w.aliases, id, name)
+}
+
+// story is the history, with short names in the place of ids.
 func (w *world) story() string {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	story := strings.Join(w.history, "\n")
+	story := strings.NewReplacer(w.aliases...).Replace(strings.Join(w.history, "\n"))
 	for _, h := range w.hosts {
 		if h.id != "" {
 			story = strings.NewReplacer(" "+h.id, " "+h.name, "="+h.id, "="+h.name).Replace(story)
