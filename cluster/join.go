@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/durable"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 const (
@@ -108,10 +109,8 @@ func (c *Cluster) rejoin(ctx context.Context, tried chan<- struct{}) {
 		if round == 0 {
 			close(tried)
 		}
-		select {
-		case <-ctx.Done():
+		if retry.Sleep(ctx, c.timing.rejoin/2+rand.N(c.timing.rejoin)) != nil {
 			return
-		case <-time.After(c.timing.rejoin/2 + rand.N(c.timing.rejoin)):
 		}
 	}
 }
@@ -148,9 +147,6 @@ func (c *Cluster) remember(ctx context.Context) {
 		if last {
 			return
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(time.Second):
-		}
+		_ = retry.Sleep(ctx, time.Second)
 	}
 }

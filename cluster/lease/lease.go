@@ -23,6 +23,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/uptime"
 )
@@ -126,9 +127,7 @@ func (l *Lease) Run(ctx context.Context) {
 			}
 		}
 		failing = err != nil
-		select {
-		case <-time.After(wait - (l.now() - began)):
-		case <-ctx.Done():
+		if retry.Sleep(ctx, wait-(l.now()-began)) != nil {
 			return
 		}
 	}

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // DefaultReadyTimeout is how long a workload may take to get ready.
@@ -118,7 +120,7 @@ func (b *bake) getReady(ctx context.Context) error {
 		}
 		return err
 	case b.recipe.Start != "":
-		sleep(ctx, startGrace)
+		_ = retry.Sleep(ctx, startGrace)
 	}
 	return context.Cause(ctx)
 }
@@ -139,16 +141,9 @@ func (b *bake) poll(ctx context.Context) error {
 		case limited.Err() == nil:
 			return fmt.Errorf("%w: the ready command: %w", ErrNotReady, err)
 		}
-		sleep(limited, readyPause)
+		_ = retry.Sleep(limited, readyPause)
 	}
 	return cmp.Or(context.Cause(ctx), fmt.Errorf("%w: the ready command did not succeed within %v; %s", ErrNotReady, limit, last))
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
 }
 
 // transcript keeps the end of a command's output, and logs its first lines.

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // Command is the first command of every sample. It must print Output.
@@ -202,10 +203,10 @@ const (
 // sample runs beside that work or goes without its result.
 func (s *session) settle(ctx context.Context) error {
 	if !s.operator {
-		return sleep(ctx, blindPause)
+		return retry.Sleep(ctx, blindPause)
 	}
 	for deadline := time.Now().Add(settleLimit); time.Now().Before(deadline); {
-		if err := sleep(ctx, settlePause); err != nil {
+		if err := retry.Sleep(ctx, settlePause); err != nil {
 			return err
 		}
 		node, err := s.client.Node(ctx)
@@ -221,13 +222,4 @@ func (s *session) settle(ctx context.Context) error {
 		}
 	}
 	return nil // a node with other work is measured as it is
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

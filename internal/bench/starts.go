@@ -10,6 +10,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/phase"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 const (
@@ -27,7 +28,7 @@ func (s *session) takeTurns(ctx context.Context, rounds int, steps ...func() err
 	for range rounds {
 		for _, turn := range order.Perm(len(steps)) {
 			// The kernel takes a VM and its namespace apart after their delete has returned.
-			if err := cmp.Or(sleep(ctx, min(last/2, 5*time.Second)), s.settle(ctx)); err != nil {
+			if err := cmp.Or(retry.Sleep(ctx, min(last/2, 5*time.Second)), s.settle(ctx)); err != nil {
 				return err
 			}
 			start := time.Now()

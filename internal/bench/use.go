@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 func (s *session) commands(ctx context.Context) error {
@@ -128,7 +129,7 @@ func (s *session) idleMemory(ctx context.Context) error {
 		return nil
 	}
 	used := func() (int64, error) {
-		if err := cmp.Or(sleep(ctx, idleTime), s.settle(ctx)); err != nil {
+		if err := cmp.Or(retry.Sleep(ctx, idleTime), s.settle(ctx)); err != nil {
 			return 0, err
 		}
 		node, err := s.client.Node(ctx)

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // systemDir is the cache of the node's systemd service.
@@ -49,11 +51,8 @@ func Lock(ctx context.Context, path string) (unlock func(), err error) {
 			return func() { _ = f.Close() }, nil
 		}
 		if errors.Is(err, unix.EWOULDBLOCK) {
-			select {
-			case <-time.After(50 * time.Millisecond):
+			if err = retry.Sleep(ctx, 50*time.Millisecond); err == nil {
 				continue
-			case <-ctx.Done():
-				err = ctx.Err()
 			}
 		}
 		_ = f.Close()

@@ -15,6 +15,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // A VaultClient sends requests to one Vault, with one token.
@@ -82,10 +84,7 @@ func (c *VaultClient) Do(ctx context.Context, method, path string, body []byte) 
 		if err == nil {
 			_ = response.Body.Close()
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-		}
+		_ = retry.Sleep(ctx, pause)
 	}
 	return c.try(ctx, method, path, body)
 }

@@ -4,8 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"time"
+
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // conflictTries are spread over about 2.5 s.
@@ -15,6 +16,7 @@ const conflictTries = 8
 // it fails with ErrConflict. It is for objects with few writers, and takes conflicts
 // that do not end for a fault of the store.
 func RetryConflicts(ctx context.Context, change func() error) error {
+	backoff := retry.Backoff{Next: 40 * time.Millisecond, Max: 3 * time.Second, Jitter: true}
 	for try := 1; ; try++ {
 		err := change()
 		if !errors.Is(err, ErrConflict) {
@@ -23,10 +25,8 @@ func RetryConflicts(ctx context.Context, change func() error) error {
 		if try == conflictTries {
 			return fmt.Errorf("%w: it has refused %d writes in a row (%s)", ErrUnavailable, try, err.Error())
 		}
-		select {
-		case <-time.After(rand.N(20 * time.Millisecond << try)):
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := backoff.Wait(ctx); err != nil {
+			return err
 		}
 	}
 }

@@ -22,6 +22,8 @@ import (
 	"github.com/minio/minio-go/v7"
 	"github.com/minio/minio-go/v7/pkg/credentials"
 	"github.com/minio/minio-go/v7/pkg/s3utils"
+
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // S3Options say how to reach a bucket. The URL's endpoint and region parameters
@@ -189,12 +191,7 @@ func isThrottling(err error) bool {
 func waitOutThrottling(ctx context.Context, do func(context.Context) error) error {
 	for start := time.Now(); ; {
 		err := do(ctx)
-		if !isThrottling(err) || time.Since(start) > patience {
-			return err
-		}
-		select {
-		case <-time.After(rand.N(time.Second)):
-		case <-ctx.Done():
+		if !isThrottling(err) || time.Since(start) > patience || retry.Sleep(ctx, rand.N(time.Second)) != nil {
 			return err
 		}
 	}

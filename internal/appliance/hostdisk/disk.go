@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/size"
 )
 
@@ -78,10 +79,8 @@ func await(ctx context.Context, pick func([]Disk) error) error {
 		if !errors.Is(err, errNoMatch) || time.Now().After(deadline) {
 			return err
 		}
-		select {
-		case <-time.After(2 * time.Second):
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := retry.Sleep(ctx, 2*time.Second); err != nil {
+			return err
 		}
 	}
 }

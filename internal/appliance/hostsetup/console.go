@@ -17,6 +17,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // Addresses lists the host's own, with their prefix lengths.
@@ -49,9 +50,7 @@ func (h *Host) Console(ctx context.Context) error {
 				}
 			}
 		}
-		select {
-		case <-time.After(3 * time.Second):
-		case <-ctx.Done():
+		if retry.Sleep(ctx, 3*time.Second) != nil {
 			return nil
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 const (
@@ -89,14 +90,9 @@ func (h *Host) download(ctx context.Context, address string) (source, text strin
 		if err == nil {
 			return source, text, nil
 		}
-		if !final {
-			select {
-			case <-time.After(time.Second):
-				continue
-			case <-ctx.Done():
-			}
+		if final || retry.Sleep(ctx, time.Second) != nil {
+			return source, "", fmt.Errorf("fetch %s: %w", source, err)
 		}
-		return source, "", fmt.Errorf("fetch %s: %w", source, err)
 	}
 }
 

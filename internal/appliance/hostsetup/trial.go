@@ -9,6 +9,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/uptime"
 )
 
@@ -89,10 +90,7 @@ func (h *Host) Try(ctx context.Context) error {
 	if err := h.store(statusFile, status); err != nil {
 		return err
 	}
-	select {
-	case <-time.After(p.Within):
-	case <-ctx.Done():
-	}
+	_ = retry.Sleep(ctx, p.Within)
 	return nil
 }
 

@@ -13,6 +13,8 @@ import (
 	"path"
 	"strings"
 	"time"
+
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // ErrNotFound means that the server answered, and has no such file.
@@ -20,7 +22,6 @@ var ErrNotFound = errors.New("the server has no such file")
 
 const (
 	attempts         = 4
-	firstBackoff     = 250 * time.Millisecond
 	stallTimeout     = 30 * time.Second
 	progressInterval = 3 * time.Second
 )
@@ -53,7 +54,7 @@ func File(ctx context.Context, dir string, r Request) (*os.File, error) {
 		return nil, err
 	}
 	if err = os.Remove(f.Name()); err == nil {
-		err = r.retry(ctx, f)
+		err = r.fetch(ctx, f)
 	}
 	if err != nil {
 		f.Close()
@@ -72,7 +73,7 @@ func Bytes(ctx context.Context, dir string, r Request) ([]byte, error) {
 	return io.ReadAll(f)
 }
 
-func (r Request) retry(ctx context.Context, f *os.File) error {
+func (r Request) fetch(ctx context.Context, f *os.File) error {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, r.URL, nil)
 	if err != nil {
 		return err
@@ -80,6 +81,7 @@ func (r Request) retry(ctx context.Context, f *os.File) error {
 	if req.URL.Scheme != "http" && req.URL.Scheme != "https" {
 		return fmt.Errorf("download %s: not an http or https URL", req.URL.Redacted())
 	}
+	backoff := retry.Backoff{Next: 250 * time.Millisecond, Max: time.Second}
 	for attempt := 1; ; attempt++ {
 		err := r.attempt(req, f)
 		if err == nil {
@@ -93,10 +95,8 @@ func (r Request) retry(ctx context.Context, f *os.File) error {
 			return fmt.Errorf("download %s: %w", req.URL.Redacted(), err)
 		}
 		r.Progress(fmt.Sprintf("retrying %s: %v", path.Base(req.URL.Path), err))
-		select {
-		case <-time.After(firstBackoff << (attempt - 1)):
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := backoff.Wait(ctx); err != nil {
+			return err
 		}
 	}
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
 	"github.com/kilnvm/kiln/rootfs/internal/source"
 )
@@ -97,12 +98,7 @@ func (s *session) again(ctx context.Context, failures int, err error) bool {
 		return false
 	}
 	s.Note(fmt.Sprintf("retrying %s: %v", s.endpoint.host, s.explain(err)))
-	select {
-	case <-time.After(max(s.Backoff<<(2*(failures-1)), busy.wait)):
-		return true
-	case <-ctx.Done():
-		return false
-	}
+	return retry.Sleep(ctx, max(s.Backoff<<(2*(failures-1)), busy.wait)) == nil
 }
 
 func (s *session) retry(ctx context.Context, try func() error) error {

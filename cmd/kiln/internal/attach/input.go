@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // Input goes in requests of what has been read so far, not in one long request,
@@ -71,10 +72,8 @@ func (p process) send(ctx context.Context, data []byte, last bool) error {
 		if op, ok := errors.AsType[*net.OpError](err); !ok || op.Op != "dial" {
 			return err
 		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(100 * time.Millisecond):
+		if err := retry.Sleep(ctx, 100*time.Millisecond); err != nil {
+			return err
 		}
 	}
 }

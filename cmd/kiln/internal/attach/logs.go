@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // Logs writes out what a process's output log holds, and with follow what it gains.
@@ -40,10 +41,8 @@ func Console(ctx context.Context, c *api.Client, sandbox string, follow bool, wr
 			return err
 		}
 		seen = tail
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(500 * time.Millisecond):
+		if err := retry.Sleep(ctx, 500*time.Millisecond); err != nil {
+			return err
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 const (
@@ -86,10 +87,8 @@ func poll(ctx context.Context, limit time.Duration, ask func(context.Context) (d
 		if time.Now().After(deadline) {
 			return fmt.Errorf("gave up on the host after %v; look at its console: %w", limit, err)
 		}
-		select {
-		case <-time.After(interval):
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := retry.Sleep(ctx, interval); err != nil {
+			return err
 		}
 	}
 }

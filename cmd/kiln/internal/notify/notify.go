@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
+
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // Systemd is the service manager, if there is one.
@@ -70,10 +72,8 @@ func (s *Systemd) feed(ctx context.Context, url string) {
 		} else if ctx.Err() == nil {
 			s.log.Warn("the node does not answer its own health check", "error", err)
 		}
-		select {
-		case <-ctx.Done():
+		if retry.Sleep(ctx, s.watchdog/4) != nil {
 			return
-		case <-time.After(s.watchdog / 4):
 		}
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 const (
@@ -54,14 +55,9 @@ func With(ctx context.Context, c *api.Client, r api.CreateRequest, use func(*api
 }
 
 func renew(ctx context.Context, c *api.Client, id string) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(lease / 6):
-			// After a failure there are several more chances.
-			_, _ = c.UpdateSandbox(ctx, id, api.UpdateRequest{TimeoutSeconds: new(int64(lease.Seconds()))})
-		}
+	for retry.Sleep(ctx, lease/6) == nil {
+		// After a failure there are several more chances.
+		_, _ = c.UpdateSandbox(ctx, id, api.UpdateRequest{TimeoutSeconds: new(int64(lease.Seconds()))})
 	}
 }
 
@@ -78,10 +74,8 @@ func remove(ctx context.Context, c *api.Client, id string) error {
 		if code != "" && code != api.CodeInterrupted {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if retry.Sleep(ctx, 250*time.Millisecond) != nil {
 			return err
-		case <-time.After(250 * time.Millisecond):
 		}
 	}
 }

@@ -6,10 +6,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	random "math/rand/v2"
 	"slices"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/store"
 )
 
@@ -54,7 +54,8 @@ func (m *Map) commit(ctx context.Context, plan func() (Changes, error)) (*entry,
 	}
 	defer unlock()
 	var tried *entry
-	for wait := 10 * time.Millisecond; ; wait = min(2*wait, time.Second) {
+	backoff := retry.Backoff{Next: 10 * time.Millisecond, Max: time.Second, Jitter: true}
+	for {
 		h, err := m.sync(ctx)
 		// A write whose reply was lost is repeated, and conflicts with itself.
 		if tried != nil && slices.Contains(h.Recent, tried.ID) {
@@ -78,10 +79,8 @@ func (m *Map) commit(ctx context.Context, plan func() (Changes, error)) (*entry,
 		} else if !errors.Is(err, store.ErrConflict) {
 			return nil, err
 		}
-		select {
-		case <-time.After(random.N(wait)):
-		case <-ctx.Done():
-			return nil, ctx.Err()
+		if err := backoff.Wait(ctx); err != nil {
+			return nil, err
 		}
 	}
 }

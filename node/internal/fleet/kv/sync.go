@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/store"
 )
 
@@ -135,10 +136,7 @@ func (m *Map) Run(ctx context.Context) {
 		} else if err == nil && failed {
 			m.Log.Info("following the fleet's " + m.Name + " again")
 		}
-		select {
-		case <-time.After(min(rest, m.Every)):
-		case <-ctx.Done():
-		}
+		_ = retry.Sleep(ctx, min(rest, m.Every))
 		select {
 		case <-m.wake:
 		case <-due:

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/store"
 )
 
@@ -95,10 +96,8 @@ func (h *holder) take(ctx context.Context, done func() bool) (bool, error) {
 				return err == nil, err
 			}
 		}
-		select {
-		case <-time.After(h.Lapse / 60):
-		case <-ctx.Done():
-			return false, ctx.Err()
+		if err := retry.Sleep(ctx, h.Lapse/60); err != nil {
+			return false, err
 		}
 	}
 	return false, nil
@@ -107,9 +106,7 @@ func (h *holder) take(ctx context.Context, done func() bool) (bool, error) {
 // keepRenewing renews the lock until ctx ends, or it is lost.
 func (h *holder) keepRenewing(ctx context.Context) error {
 	for renewed := time.Now(); ; {
-		select {
-		case <-time.After(h.Lapse / 4):
-		case <-ctx.Done():
+		if retry.Sleep(ctx, h.Lapse/4) != nil {
 			return nil
 		}
 		switch err := h.write(ctx); {

@@ -13,6 +13,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -72,10 +73,8 @@ func (u *Upkeep) report(ctx context.Context, problem string, cause error) {
 // after waits for so long, and then until the node is not held. It reports whether ctx lasts.
 func (u *Upkeep) after(ctx context.Context, wait time.Duration) bool {
 	for ; ; wait = time.Second {
-		select {
-		case <-ctx.Done():
+		if retry.Sleep(ctx, wait) != nil {
 			return false
-		case <-time.After(wait):
 		}
 		if u.Held() == nil {
 			return true
