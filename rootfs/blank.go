@@ -5,15 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/kilnvm/kiln/rootfs/internal/sparse"
+	"github.com/kilnvm/kiln/internal/sparse"
 )
 
 const (
@@ -43,13 +40,14 @@ func Blank(ctx context.Context, path string, size int64) error {
 			return err
 		}
 		defer made.Close()
-		if err := errors.Join(made.Truncate(size), out.Truncate(size)); err != nil {
+		if err := made.Truncate(size); err != nil {
 			return err
 		}
 		if err := mke2fs(ctx, made, size); err != nil {
 			return err
 		}
-		return copyNonZero(ctx, out, made)
+		// What mke2fs leaves allocated depends on its version and on the host's file system.
+		return sparse.Copy(out, made, blockSize)
 	})
 }
 
@@ -76,28 +74,4 @@ func mke2fs(ctx context.Context, f *os.File, size int64) error {
 		return fmt.Errorf("mke2fs: %w: %s", err, bytes.TrimSpace(output))
 	}
 	return nil
-}
-
-// copyNonZero leaves a hole for each block of zeros. What mke2fs itself leaves
-// allocated depends on its version and on the host's file system.
-func copyNonZero(ctx context.Context, dst, src *os.File) error {
-	block, zero := make([]byte, blockSize), make([]byte, blockSize)
-	for at := int64(0); ctx.Err() == nil; at += blockSize {
-		var err error
-		if at, err = src.Seek(at, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		n, err := src.ReadAt(block, at)
-		if err != nil && !errors.Is(err, io.EOF) {
-			return err
-		}
-		if !bytes.Equal(block[:n], zero[:n]) {
-			if _, err := dst.WriteAt(block[:n], at); err != nil {
-				return err
-			}
-		}
-	}
-	return ctx.Err()
 }

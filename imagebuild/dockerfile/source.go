@@ -10,13 +10,13 @@ import (
 	"io/fs"
 	"net/http"
 	"net/url"
-	"os"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile/internal/files"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile/internal/plan"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile/internal/stepcache"
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/rootfs"
 )
@@ -144,11 +144,11 @@ func (b *build) download(ctx context.Context, source plan.Source, temporary *und
 	if response.StatusCode != http.StatusOK {
 		return item, "", fmt.Errorf("%s answered %d %s", host, response.StatusCode, http.StatusText(response.StatusCode))
 	}
-	f, err := os.CreateTemp(b.Dir, "download-")
+	f, err := sparse.Scratch(b.Dir)
 	if err != nil {
 		return item, "", err
 	}
-	temporary.Push(func() { _, _ = f.Close(), os.Remove(f.Name()) })
+	temporary.Push(func() { _ = f.Close() })
 	sum := sha256.New()
 	size, err := io.Copy(&boundedWriter{w: io.MultiWriter(f, sum), limit: b.maxSize()}, response.Body)
 	switch digest = fmt.Sprintf("sha256:%x", sum.Sum(nil)); {

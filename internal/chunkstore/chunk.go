@@ -4,14 +4,12 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"hash"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/sparse"
 )
 
 // A chunk is one page of a guest's memory or one block of its disk, since those
@@ -56,9 +54,12 @@ func scan(ctx context.Context, path string, size int64, key *keyring.Key, visit 
 			return nil, err
 		}
 		if offset >= end {
-			if offset, end, err = nextData(f, offset, size); err != nil {
+			if offset, end, err = sparse.NextData(f, offset); err != nil {
 				return nil, err
+			} else if offset == end {
+				break
 			}
+			offset, end = offset/chunkSize*chunkSize, roundUp(min(end, size))
 			continue
 		}
 		batch := buffer[:min(int64(len(buffer)), end-offset)]
@@ -83,17 +84,3 @@ func scan(ctx context.Context, path string, size int64, key *keyring.Key, visit 
 }
 
 func roundUp(n int64) int64 { return (n + chunkSize - 1) / chunkSize * chunkSize }
-
-// nextData returns the first run of data at or after offset, widened to whole
-// chunks. If there is none, it starts at size.
-func nextData(f *os.File, offset, size int64) (start, end int64, err error) {
-	start, err = f.Seek(offset, unix.SEEK_DATA)
-	if errors.Is(err, unix.ENXIO) {
-		return size, size, nil
-	}
-	if err != nil {
-		return 0, 0, err
-	}
-	end, err = f.Seek(start, unix.SEEK_HOLE)
-	return start / chunkSize * chunkSize, roundUp(min(end, size)), err
-}

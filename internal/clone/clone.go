@@ -3,14 +3,13 @@
 package clone
 
 import (
-	"bytes"
 	"errors"
-	"fmt"
-	"io"
 	"os"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/sparse"
 )
 
 // Path makes dst, which must not exist, a copy of src that all can read,
@@ -46,50 +45,7 @@ func File(dst, src *os.File) error {
 }
 
 // Rewrite is File without the reflink, so dst gets blocks of its own, in order.
-func Rewrite(dst, src *os.File) error {
-	info, err := src.Stat()
-	if err != nil {
-		return err
-	}
-	if err := dst.Truncate(info.Size()); err != nil {
-		return err
-	}
-	buffer := make([]byte, 256<<10)
-	for offset := int64(0); ; {
-		start, end, err := NextData(src, offset)
-		if err != nil || start == end {
-			return err
-		}
-		for offset = start; offset < end; {
-			piece := buffer[:min(int64(len(buffer)), end-offset)]
-			if _, err := src.ReadAt(piece, offset); err != nil {
-				return fmt.Errorf("read %s: %w", src.Name(), err)
-			}
-			if !bytes.Equal(piece, zeros[:len(piece)]) {
-				if _, err := dst.WriteAt(piece, offset); err != nil {
-					return err
-				}
-			}
-			offset += int64(len(piece))
-		}
-	}
-}
-
-var zeros [256 << 10]byte
-
-// NextData finds the first range at or after offset that is not a hole. The
-// range is empty when there is none.
-func NextData(f *os.File, offset int64) (start, end int64, err error) {
-	start, err = f.Seek(offset, unix.SEEK_DATA)
-	if errors.Is(err, unix.ENXIO) || errors.Is(err, io.EOF) {
-		return offset, offset, nil
-	}
-	if err != nil {
-		return 0, 0, err
-	}
-	end, err = f.Seek(start, unix.SEEK_HOLE)
-	return start, end, err
-}
+func Rewrite(dst, src *os.File) error { return sparse.Copy(dst, src, 256<<10) }
 
 // Extents counts the pieces that f is stored in, which is what a reflink of it
 // costs. It is zero where the file system does not say.

@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/sparse"
 )
 
 const (
@@ -31,12 +33,11 @@ func checkReflink(dataDir string) Finding {
 	dir := nearestExisting(dataDir)
 	var files [2]*os.File
 	for i := range files {
-		f, err := os.CreateTemp(dir, ".doctor-")
+		f, err := sparse.Scratch(dir)
 		if err != nil {
 			return fail(fmt.Sprintf("cannot write in %s: %v", dir, errors.Unwrap(err)),
 				"the node cannot keep its state", "choose a writable folder with --data-dir")
 		}
-		_ = os.Remove(f.Name())
 		defer f.Close()
 		files[i] = f
 	}

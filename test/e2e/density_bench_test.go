@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/clone"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 	"github.com/kilnvm/kiln/kernel"
@@ -124,7 +124,7 @@ func dataIn(t testing.TB, path string) (total int64) {
 	f := must(os.Open(path))(t)
 	defer f.Close()
 	for offset := int64(0); ; {
-		start, end, err := clone.NextData(f, offset)
+		start, end, err := sparse.NextData(f, offset)
 		if check(t, err); start == end {
 			return total
 		}

@@ -15,20 +15,6 @@ import (
 
 const dataSize = 64 << 30
 
-// scratchFile returns a file with no name, which not even SIGKILL can leave
-// behind.
-func scratchFile(dir string) (*os.File, error) {
-	f, err := os.CreateTemp(dir, "scratch-")
-	if err != nil {
-		return nil, err
-	}
-	if err := os.Remove(f.Name()); err != nil {
-		f.Close()
-		return nil, err
-	}
-	return f, nil
-}
-
 // writeDataDisk formats the disk for /data. That is quicker here than under
 // emulation.
 func writeDataDisk(ctx context.Context, disk *os.File) error {

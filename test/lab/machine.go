@@ -13,6 +13,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/sparse"
 )
 
 // cpuModel is the lab's processor. The emulator has AMD's SVM and nested
@@ -117,7 +119,7 @@ func (m *machine) inherit(f *os.File) int {
 }
 
 func (m *machine) addDisk(dir string, write func(*os.File) error) error {
-	f, err := scratchFile(dir)
+	f, err := sparse.Scratch(dir)
 	if err != nil {
 		return err
 	}

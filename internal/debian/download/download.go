@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/retry"
+	"github.com/kilnvm/kiln/internal/sparse"
 )
 
 // ErrNotFound means that the server answered, and has no such file.
@@ -49,14 +50,11 @@ func File(ctx context.Context, dir string, r Request) (*os.File, error) {
 	if r.Progress == nil {
 		r.Progress = func(string) {}
 	}
-	f, err := os.CreateTemp(dir, ".download-")
+	f, err := sparse.Scratch(dir)
 	if err != nil {
 		return nil, err
 	}
-	if err = os.Remove(f.Name()); err == nil {
-		err = r.fetch(ctx, f)
-	}
-	if err != nil {
+	if err := r.fetch(ctx, f); err != nil {
 		f.Close()
 		return nil, err
 	}

@@ -16,9 +16,9 @@ import (
 
 	"github.com/Microsoft/hcsshim/ext4/tar2ext4"
 
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
 	"github.com/kilnvm/kiln/rootfs/internal/flatten"
-	"github.com/kilnvm/kiln/rootfs/internal/sparse"
 )
 
 const (

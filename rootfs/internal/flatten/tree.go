@@ -15,8 +15,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
-	"github.com/kilnvm/kiln/rootfs/internal/sparse"
 )
 
 // Linux's own limits.

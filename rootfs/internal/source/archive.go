@@ -12,8 +12,8 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
-	"github.com/kilnvm/kiln/rootfs/internal/sparse"
 )
 
 const (

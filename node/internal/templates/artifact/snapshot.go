@@ -13,8 +13,8 @@ import (
 	"filippo.io/age"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/clone"
 	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
@@ -73,7 +73,7 @@ func writeFile(w io.Writer, path string) error {
 	}
 	defer f.Close()
 	for e := (extent{}); ; {
-		if e.Start, e.End, err = clone.NextData(f, e.End); err != nil {
+		if e.Start, e.End, err = sparse.NextData(f, e.End); err != nil {
 			return err
 		}
 		if err := binary.Write(w, binary.BigEndian, e); err != nil || e.Start == e.End {

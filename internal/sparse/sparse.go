@@ -1,0 +1,104 @@
+// Package sparse reads and writes files that spend no disk on long runs of zeros.
+package sparse
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+var zeros [64 << 10]byte
+
+// NextData finds the first range at or after offset that is not a hole. The
+// range is empty when there is none.
+func NextData(f *os.File, offset int64) (start, end int64, err error) {
+	start, err = f.Seek(offset, unix.SEEK_DATA)
+	if errors.Is(err, unix.ENXIO) {
+		return offset, offset, nil
+	}
+	if err != nil {
+		return 0, 0, err
+	}
+	end, err = f.Seek(start, unix.SEEK_HOLE)
+	return start, end, err
+}
+
+// Copy fills the empty file dst with the content of src, in pieces of the given size. It
+// leaves a hole for each hole of src, and for each piece that is all zeros.
+func Copy(dst, src *os.File, pieceSize int64) error {
+	info, err := src.Stat()
+	if err != nil {
+		return err
+	}
+	if err := dst.Truncate(info.Size()); err != nil {
+		return err
+	}
+	buffer := make([]byte, pieceSize)
+	for offset := int64(0); ; {
+		start, end, err := NextData(src, offset)
+		if err != nil || start == end {
+			return err
+		}
+		for offset = start; offset < end; {
+			piece := buffer[:min(pieceSize, end-offset)]
+			if _, err := src.ReadAt(piece, offset); err != nil {
+				return fmt.Errorf("read %s: %w", src.Name(), err)
+			}
+			if !allZero(piece) {
+				if _, err := dst.WriteAt(piece, offset); err != nil {
+					return err
+				}
+			}
+			offset += int64(len(piece))
+		}
+	}
+}
+
+// File turns large writes of zeros into holes. It suits only files in which
+// no byte is written twice.
+type File struct {
+	io.ReadWriteSeeker
+}
+
+func (f File) Write(p []byte) (int, error) {
+	if len(p) < len(zeros) || !allZero(p) {
+		return f.ReadWriteSeeker.Write(p)
+	}
+	// The last byte is written so that the file gets its full length.
+	if _, err := f.Seek(int64(len(p)-1), io.SeekCurrent); err != nil {
+		return 0, err
+	}
+	if _, err := f.ReadWriteSeeker.Write(zeros[:1]); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+func allZero(p []byte) bool {
+	for len(p) > 0 {
+		n := min(len(p), len(zeros))
+		if !bytes.Equal(p[:n], zeros[:n]) {
+			return false
+		}
+		p = p[n:]
+	}
+	return true
+}
+
+// Scratch returns a nameless file in dir, whose space comes back when it is
+// closed or the process dies.
+func Scratch(dir string) (*os.File, error) {
+	f, err := os.CreateTemp(dir, ".kiln-scratch-*")
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Remove(f.Name()); err != nil {
+		_ = f.Close()
+		return nil, err
+	}
+	return f, nil
+}
