@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/kilnvm/kiln/internal/debian"
+	"github.com/kilnvm/kiln/internal/decompress"
 )
 
 // stockPackage depends on the current cloud kernel.
@@ -71,11 +72,11 @@ func fetchStock(ctx context.Context, o Options, dir string) (manifest, error) {
 		switch {
 		case strings.HasPrefix(base, "vmlinuz"):
 			hasImage = true
-			return unpackBzImage(ctx, filepath.Join(dir, imageFile), content)
+			return unpackBzImage(filepath.Join(dir, imageFile), content)
 		case base == "modules.builtin":
 			builtin, err = io.ReadAll(content)
 		case isModule && slices.Contains(stockModules, module):
-			return unpack(ctx, filepath.Join(dir, module+".ko"), content)
+			return unpack(filepath.Join(dir, module+".ko"), content)
 		}
 		return err
 	})
@@ -155,7 +156,7 @@ func isBzImage(head []byte) bool {
 
 // unpackBzImage writes out the ELF image inside a bzImage. Firecracker loads
 // nothing else, and an emulated guest is spared the unpacking.
-func unpackBzImage(ctx context.Context, path string, r io.Reader) error {
+func unpackBzImage(path string, r io.Reader) error {
 	image, err := io.ReadAll(r)
 	if err != nil {
 		return err
@@ -173,11 +174,11 @@ func unpackBzImage(ctx context.Context, path string, r io.Reader) error {
 	if !bytes.HasPrefix(image[start:], []byte("\x1f\x8b")) {
 		end -= 4
 	}
-	return unpack(ctx, path, bytes.NewReader(image[start:end]))
+	return unpack(path, bytes.NewReader(image[start:end]))
 }
 
-func unpack(ctx context.Context, path string, compressed io.Reader) error {
-	r, err := debian.Decompress(ctx, compressed)
+func unpack(path string, compressed io.Reader) error {
+	r, err := decompress.NewReader(compressed)
 	if err != nil {
 		return err
 	}

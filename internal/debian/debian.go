@@ -14,12 +14,17 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/textproto"
 	"os"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 
+	"pault.ag/go/debian/version"
+
 	"github.com/kilnvm/kiln/internal/debian/download"
+	"github.com/kilnvm/kiln/internal/decompress"
 )
 
 const (
@@ -82,7 +87,7 @@ func (a *Archive) loadIndex(ctx context.Context, arch string) error {
 		return err
 	}
 	defer f.Close()
-	r, err := Decompress(ctx, f)
+	r, err := decompress.NewReader(f)
 	if err != nil {
 		return err
 	}
@@ -100,8 +105,8 @@ func (a *Archive) loadIndex(ctx context.Context, arch string) error {
 func findIndex(release stanza, arch string) (string, download.Request, error) {
 	for _, ext := range []string{".gz", ".xz"} {
 		name := "main/binary-" + arch + "/Packages" + ext
-		for line := range strings.Lines(release["SHA256"]) {
-			if f := strings.Fields(line); len(f) == 3 && f[2] == name {
+		for f := range slices.Chunk(strings.Fields(release.Get("SHA256")), 3) {
+			if len(f) == 3 && f[2] == name {
 				size, err := strconv.ParseInt(f[1], 10, 64)
 				return name, download.Request{SHA256: f[0], MaxSize: size}, err
 			}
@@ -124,27 +129,28 @@ type Package struct {
 // Package returns the newest version of the named package.
 func (a *Archive) Package(name string) (Package, error) {
 	var newest stanza
+	var highest version.Version
 	key := []byte("\nPackage: " + name + "\n")
 	for rest := a.index; ; {
 		i := bytes.Index(rest, key)
 		if i < 0 {
 			break
 		}
-		text, _, _ := bytes.Cut(rest[i+1:], []byte("\n\n"))
+		s := parseStanza(rest[i+1:])
 		rest = rest[i+len(key):]
-		if s := parseStanza(text); newest == nil || compareVersions(s["Version"], newest["Version"]) > 0 {
-			newest = s
+		if v, err := version.Parse(s.Get("Version")); err == nil && (newest == nil || version.Compare(v, highest) > 0) {
+			newest, highest = s, v
 		}
 	}
 	if newest == nil {
 		return Package{}, fmt.Errorf("the mirror has no package %s in Debian %s", name, Suite)
 	}
-	p := Package{Name: name, Version: newest["Version"], Filename: newest["Filename"], SHA256: newest["SHA256"]}
-	p.Size, _ = strconv.ParseInt(newest["Size"], 10, 64)
+	p := Package{Name: name, Version: newest.Get("Version"), Filename: newest.Get("Filename"), SHA256: newest.Get("SHA256")}
+	p.Size, _ = strconv.ParseInt(newest.Get("Size"), 10, 64)
 	if p.Filename == "" || p.Size <= 0 || len(p.SHA256) != 64 {
 		return Package{}, fmt.Errorf("the mirror's index lacks the file name, size or SHA-256 of %s", name)
 	}
-	for dep := range strings.SplitSeq(newest["Depends"], ",") {
+	for dep := range strings.SplitSeq(newest.Get("Depends"), ",") {
 		if words := strings.Fields(dep); len(words) > 0 {
 			p.Depends = append(p.Depends, words[0])
 		}
@@ -152,25 +158,13 @@ func (a *Archive) Package(name string) (Package, error) {
 	return p, nil
 }
 
-// A stanza is one paragraph of a control file. Continuation lines are joined
-// by newlines.
-type stanza map[string]string
+// A stanza is one paragraph of a control file, which has the syntax of a mail header.
+// Continuation lines are joined by spaces.
+type stanza = textproto.MIMEHeader
 
+// parseStanza returns the fields up to the first blank or malformed line. Callers check
+// that those which they need are there.
 func parseStanza(text []byte) stanza {
-	fields := map[string][]string{}
-	var key string
-	lines := bufio.NewScanner(bytes.NewReader(text))
-	lines.Buffer(nil, len(text)+1)
-	for lines.Scan() {
-		value := lines.Text()
-		if !strings.HasPrefix(value, " ") && !strings.HasPrefix(value, "\t") {
-			key, value, _ = strings.Cut(value, ":")
-		}
-		fields[key] = append(fields[key], strings.TrimSpace(value))
-	}
-	s := stanza{}
-	for key, values := range fields {
-		s[key] = strings.Join(values, "\n")
-	}
-	return s
+	fields, _ := textproto.NewReader(bufio.NewReader(bytes.NewReader(text))).ReadMIMEHeader()
+	return fields
 }

@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -55,42 +54,13 @@ func wantError(t *testing.T, err error, text string) {
 	}
 }
 
-func withAndWithoutXZ(t *testing.T, test func(*testing.T)) {
-	t.Run("program", func(t *testing.T) {
-		if _, err := exec.LookPath("xz"); err != nil {
-			t.Skip("xz is not installed")
-		}
-		test(t)
-	})
-	t.Run("library", func(t *testing.T) {
-		t.Setenv("PATH", "")
-		test(t)
-	})
-}
-
 func TestFetchesTheNewestVersion(t *testing.T) {
-	withAndWithoutXZ(t, func(t *testing.T) {
-		debiantest.Serve(t, debiantest.Package{Name: "hello", Version: "1.9-1"}, hello,
-			debiantest.Package{Name: "hello", Version: "1.10~rc1-1"}, debiantest.Package{Name: "hello-doc", Version: "2"})
-		files, err := fetch(t)
-		if err != nil || !maps.EqualFunc(files, hello.Files, bytes.Equal) {
-			t.Fatalf("got %q, %v", files, err)
-		}
-	})
-}
-
-func TestTruncatedXZIsAnError(t *testing.T) {
-	withAndWithoutXZ(t, func(t *testing.T) {
-		packed := debiantest.XZ(t, bytes.Repeat([]byte("some text "), 1000))
-		r, err := Decompress(t.Context(), bytes.NewReader(packed[:len(packed)/2]))
-		if err == nil {
-			defer r.Close()
-			_, err = io.ReadAll(r)
-		}
-		if err == nil {
-			t.Fatal("half a stream was read without an error")
-		}
-	})
+	debiantest.Serve(t, debiantest.Package{Name: "hello", Version: "1.9-1"}, hello,
+		debiantest.Package{Name: "hello", Version: "1.10~rc1-1"}, debiantest.Package{Name: "hello-doc", Version: "2"})
+	files, err := fetch(t)
+	if err != nil || !maps.EqualFunc(files, hello.Files, bytes.Equal) {
+		t.Fatalf("got %q, %v", files, err)
+	}
 }
 
 func TestEveryLinkOfTheChainIsChecked(t *testing.T) {
@@ -185,16 +155,5 @@ func TestKeyringComesFromTheMirrorOnlyIfTheHostHasNone(t *testing.T) {
 	useSystemKeyring(t, filepath.Join(t.TempDir(), "absent"))
 	if got, err := Keyring(t.Context(), t.TempDir(), nil); err != nil || string(got) != "keys" {
 		t.Fatalf("without: %q, %v", got, err)
-	}
-}
-
-func TestVersionOrder(t *testing.T) {
-	ascending := []string{"1.0~~", "1.0~rc1", "1.0", "1.0-1", "1.0-1+deb13u1", "1.0-2", "1.0a", "1.0+b", "1.9", "1.010", "6.12.99-1", "6.12.107-1", "1:0.1"}
-	for i, a := range ascending {
-		for j, b := range ascending {
-			if got, want := compareVersions(a, b), max(-1, min(1, i-j)); got != want {
-				t.Errorf("compareVersions(%q, %q) = %d, want %d", a, b, got, want)
-			}
-		}
 	}
 }

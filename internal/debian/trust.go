@@ -43,10 +43,10 @@ func (a *Archive) verifyRelease(signed []byte) (stanza, error) {
 	}
 
 	release := parseStanza(block.Plaintext)
-	if got := release["Codename"]; got != Suite {
+	if got := release.Get("Codename"); got != Suite {
 		return nil, fmt.Errorf("InRelease is for %q, not %s", got, Suite)
 	}
-	if until, err := time.Parse(time.RFC1123, release["Valid-Until"]); err == nil && time.Now().After(until) {
+	if until, err := time.Parse(time.RFC1123, release.Get("Valid-Until")); err == nil && time.Now().After(until) {
 		return nil, fmt.Errorf("InRelease expired on %s", until.Format(time.DateOnly))
 	}
 	return release, nil

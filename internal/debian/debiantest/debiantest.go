@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -20,7 +21,8 @@ import (
 	"github.com/ProtonMail/go-crypto/openpgp"
 	"github.com/ProtonMail/go-crypto/openpgp/clearsign"
 	"github.com/ProtonMail/go-crypto/openpgp/packet"
-	"github.com/ulikunitz/xz"
+
+	"github.com/kilnvm/kiln/internal/testenv"
 )
 
 // Paths on the mirror.
@@ -154,11 +156,11 @@ func Tar(t *testing.T, files map[string][]byte) []byte {
 // XZ compresses content.
 func XZ(t *testing.T, content []byte) []byte {
 	t.Helper()
-	var out bytes.Buffer
-	w, err := xz.WriterConfig{DictCap: 1 << 16}.NewWriter(&out)
+	cmd := exec.Command(testenv.Program(t, "xz"), "-0")
+	cmd.Stdin = bytes.NewReader(content)
+	packed, err := cmd.Output()
 	check(t, err)
-	fill(t, w, content)
-	return out.Bytes()
+	return packed
 }
 
 func fill(t *testing.T, w io.WriteCloser, content []byte) {

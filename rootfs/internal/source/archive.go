@@ -10,8 +10,7 @@ import (
 	"os"
 	"path"
 
-	"github.com/google/go-containerregistry/pkg/v1/types"
-
+	"github.com/kilnvm/kiln/internal/decompress"
 	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
 )
@@ -58,10 +57,10 @@ func (l Local) openArchive(ctx context.Context, file string) (*archive, error) {
 // expand swaps a compressed archive, as from `docker save | gzip`, for a plain one.
 func (l Local) expand(ctx context.Context, a *archive) error {
 	br := bufio.NewReader(a.f)
-	if sniff(br) == types.OCIUncompressedLayer {
+	if decompress.Sniff(br) == decompress.None {
 		return nil
 	}
-	r, err := decompress(br)
+	r, err := decompress.NewReader(br)
 	if err != nil {
 		return err
 	}

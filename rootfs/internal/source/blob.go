@@ -2,7 +2,6 @@ package source
 
 import (
 	"bufio"
-	"bytes"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -13,9 +12,8 @@ import (
 	"github.com/docker/go-units"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
-	"github.com/klauspost/compress/gzip"
-	"github.com/klauspost/compress/zstd"
 
+	"github.com/kilnvm/kiln/internal/decompress"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
 )
 
@@ -98,34 +96,6 @@ func openBlob(ctx context.Context, store Store, d v1.Descriptor) (io.ReadCloser,
 	return readCloser{r, rc.Close}, nil
 }
 
-// sniff tells a layer's compression from its first bytes.
-func sniff(r *bufio.Reader) types.MediaType {
-	magic, _ := r.Peek(4)
-	switch {
-	case bytes.HasPrefix(magic, []byte{0x1f, 0x8b, 0x08}):
-		return types.OCILayer
-	case bytes.Equal(magic, []byte{0x28, 0xb5, 0x2f, 0xfd}),
-		len(magic) == 4 && magic[0]&0xf0 == 0x50 && string(magic[1:]) == "\x2a\x4d\x18": // a skippable frame
-		return types.OCILayerZStd
-	}
-	return types.OCIUncompressedLayer
-}
-
-func decompress(r *bufio.Reader) (io.ReadCloser, error) {
-	switch sniff(r) {
-	case types.OCILayer:
-		return gzip.NewReader(r)
-	case types.OCILayerZStd:
-		// The window is memory that the image chooses; zstd's own tool has this bound.
-		z, err := zstd.NewReader(r, zstd.WithDecoderMaxWindow(128<<20), zstd.WithDecoderConcurrency(1))
-		if err != nil {
-			return nil, err
-		}
-		return z.IOReadCloser(), nil
-	}
-	return io.NopCloser(r), nil
-}
-
 // ReadLayer gives use the uncompressed stream of layer i. The stream ends
 // cleanly only if both the stored and the uncompressed digest are right.
 // Progress hears of stored bytes, from another goroutine.
@@ -166,7 +136,7 @@ func (im *Image) ReadLayer(ctx context.Context, i int, progress func(bytes int),
 }
 
 func inflate(w io.Writer, stored *bufio.Reader) error {
-	r, err := decompress(stored)
+	r, err := decompress.NewReader(stored)
 	if err != nil {
 		return err
 	}

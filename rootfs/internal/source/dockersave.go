@@ -2,6 +2,7 @@ package source
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,6 +14,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
+	"github.com/kilnvm/kiln/internal/decompress"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
 )
 
@@ -52,6 +54,8 @@ type saved struct {
 func (s saved) Open(_ context.Context, d v1.Descriptor) (io.ReadCloser, error) {
 	return s.open(s.names[d.Digest])
 }
+
+var layerTypes = map[decompress.Format]types.MediaType{decompress.Gzip: types.OCILayer, decompress.Zstd: types.OCILayerZStd}
 
 // openDockerSave makes up the OCI manifest that a saved image lacks.
 func (l Local) openDockerSave(ctx context.Context, a *archive, ref string) (*Image, error) {
@@ -97,7 +101,7 @@ func (l Local) openDockerSave(ctx context.Context, a *archive, ref string) (*Ima
 			return nil, tooLarge("the layers are", l.MaxSize)
 		}
 		br := bufio.NewReader(r)
-		d := v1.Descriptor{MediaType: sniff(br), Size: r.Size(), Digest: config.RootFS.DiffIDs[i]}
+		d := v1.Descriptor{MediaType: cmp.Or(layerTypes[decompress.Sniff(br)], types.OCIUncompressedLayer), Size: r.Size(), Digest: config.RootFS.DiffIDs[i]}
 		if d.MediaType != types.OCIUncompressedLayer {
 			if d.Digest, _, err = v1.SHA256(br); err != nil {
 				return nil, err

@@ -2,48 +2,18 @@ package files
 
 import (
 	"archive/tar"
-	"bufio"
-	"bytes"
-	"compress/bzip2"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 
-	"github.com/klauspost/compress/gzip"
-	"github.com/klauspost/compress/zstd"
-	"github.com/mikelolasagasti/xz" // which, unlike other readers of the format, bounds its dictionary
-
+	"github.com/kilnvm/kiln/internal/decompress"
 	"github.com/kilnvm/kiln/rootfs"
 )
 
-// maxWindow bounds the memory that an archive can make its decoder take.
-const maxWindow = 128 << 20
-
-func decompress(r io.Reader) (io.ReadCloser, error) {
-	buffered := bufio.NewReaderSize(r, 256<<10)
-	magic, _ := buffered.Peek(10)
-	switch {
-	case bytes.HasPrefix(magic, []byte("\x1f\x8b\x08")):
-		return gzip.NewReader(buffered)
-	case bytes.HasPrefix(magic, []byte("BZh")) && bytes.HasSuffix(magic, []byte("1AY&SY")):
-		return io.NopCloser(bzip2.NewReader(buffered)), nil
-	case bytes.HasPrefix(magic, []byte("\xfd7zXZ\x00")):
-		z, err := xz.NewReader(buffered, maxWindow)
-		return io.NopCloser(z), err
-	case bytes.HasPrefix(magic, []byte("\x28\xb5\x2f\xfd")):
-		z, err := zstd.NewReader(buffered, zstd.WithDecoderMaxWindow(maxWindow), zstd.WithDecoderConcurrency(1))
-		if err != nil {
-			return nil, err
-		}
-		return z.IOReadCloser(), nil
-	}
-	return io.NopCloser(buffered), nil
-}
-
 // Unpack adds a tar archive, compressed or not, to a tree.
 func Unpack(ctx context.Context, tree *rootfs.Tree, archive io.Reader) error {
-	r, err := decompress(archive)
+	r, err := decompress.NewReader(archive)
 	if err != nil {
 		return err
 	}
@@ -56,13 +26,13 @@ func (it Item) IsArchive() bool {
 	if it.File.Type != tar.TypeReg {
 		return false
 	}
-	r, err := decompress(it.Open(it.File))
+	r, err := decompress.NewReader(it.Open(it.File))
 	if err != nil {
-		return errors.Is(err, xz.ErrMemlimit) // for Unpack to report
+		return decompress.OverLimit(err) // for Unpack to report
 	}
 	defer r.Close()
 	_, err = tar.NewReader(r).Next()
-	return err == nil || errors.Is(err, tar.ErrInsecurePath) || errors.Is(err, xz.ErrMemlimit) || errors.Is(err, zstd.ErrWindowSizeExceeded)
+	return err == nil || errors.Is(err, tar.ErrInsecurePath) || decompress.OverLimit(err)
 }
 
 // Extract puts an archive's contents into dest, with the modes that it gives them.
