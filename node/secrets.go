@@ -11,6 +11,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/textfile"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/secret"
 )
@@ -77,7 +78,7 @@ func secretSettings(config Config, p *parts, log *slog.Logger) (settings secret.
 		settings.Doomed = func(tenant string) bool { return p.tenants.Record(tenant).Deleting }
 		settings.Changed = func(ctx context.Context, tenant string) { p.shared.tell(ctx, secretsCall, tenant) }
 	}
-	if settings.Roots, err = keyring.Roots(c.CAFile); err != nil {
+	if settings.Roots, err = textfile.Roots(c.CAFile); err != nil {
 		return settings, fmt.Errorf("secrets.ca_file: %w", err)
 	}
 	if v := c.Vault; v != nil {

@@ -6,8 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"sync"
+
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // TLSConfig names PEM files, which are read again whenever they change.
@@ -33,8 +34,8 @@ func reloadingTLS(files TLSConfig, log *slog.Logger) (*tls.Config, error) {
 	var current *tls.Certificate
 	var seen []byte
 	reload := func() error {
-		certificate, err := os.ReadFile(files.Certificate)
-		key, keyErr := os.ReadFile(files.Key)
+		certificate, err := textfile.Read(files.Certificate)
+		key, keyErr := textfile.Read(files.Key)
 		both := bytes.Join([][]byte{certificate, key}, []byte{0})
 		if bytes.Equal(both, seen) {
 			return nil
@@ -43,8 +44,7 @@ func reloadingTLS(files TLSConfig, log *slog.Logger) (*tls.Config, error) {
 		if err := errors.Join(err, keyErr); err != nil {
 			return err
 		}
-		bom := []byte("\ufeff")
-		pair, err := tls.X509KeyPair(bytes.TrimPrefix(certificate, bom), bytes.TrimPrefix(key, bom))
+		pair, err := tls.X509KeyPair(certificate, key)
 		if err == nil {
 			current = &pair
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/endpoint"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/hostwait"
+	"github.com/kilnvm/kiln/internal/textfile"
 	"github.com/kilnvm/kiln/node"
 )
 
@@ -34,7 +35,7 @@ set KILN_NEW_API_KEY.`,
 		Example: "  kiln host apply-config rack1.toml\n  kiln host apply-config rack1.toml --new-url https://192.0.2.11:7070",
 		Args:    arity(1, 1),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			text, err := os.ReadFile(args[0])
+			text, err := textfile.Read(args[0])
 			if err != nil {
 				return err
 			}

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 func addSecretFlag(flags *pflag.FlagSet, to *[]api.SecretBinding) {
@@ -136,7 +137,7 @@ func readSecret(cmd *cobra.Command, file string) (string, error) {
 	case <-cmd.Context().Done():
 		return "", cmd.Context().Err()
 	case err := <-done:
-		switch {
+		switch value = textfile.Decode(value); {
 		case err != nil:
 			return "", fmt.Errorf("read the value: %w", err)
 		case len(value) == 0:

@@ -1,7 +1,6 @@
 package host
 
 import (
-	"bytes"
 	"context"
 	"crypto/ed25519"
 	"crypto/rsa"
@@ -16,6 +15,7 @@ import (
 	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
 	"github.com/kilnvm/kiln/internal/doctor"
 	"github.com/kilnvm/kiln/internal/hostinfo"
+	"github.com/kilnvm/kiln/internal/textfile"
 	"github.com/kilnvm/kiln/kernel"
 )
 
@@ -50,12 +50,11 @@ func readSecureBoot(keyFile, certificateFile string) (map[string][]byte, error) 
 	if keyFile == "" || certificateFile == "" {
 		return nil, errors.New("the key and the certificate for Secure Boot go together")
 	}
-	key, keyErr := os.ReadFile(keyFile)
-	certificate, err := os.ReadFile(certificateFile)
+	key, keyErr := textfile.Read(keyFile)
+	certificate, err := textfile.Read(certificateFile)
 	if err := errors.Join(keyErr, err); err != nil {
 		return nil, err
 	}
-	key, certificate = bytes.TrimPrefix(key, []byte("\ufeff")), bytes.TrimPrefix(certificate, []byte("\ufeff"))
 	pair, err := tls.X509KeyPair(certificate, key)
 	if err != nil {
 		return nil, fmt.Errorf("read %s and %s: %w", keyFile, certificateFile, err)

@@ -16,6 +16,8 @@ import (
 	"github.com/ProtonMail/go-crypto/openpgp/armor"
 	"github.com/ProtonMail/go-crypto/openpgp/clearsign"
 	pgperrors "github.com/ProtonMail/go-crypto/openpgp/errors"
+
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // systemKeyring belongs to the package debian-archive-keyring.
@@ -66,7 +68,7 @@ func loadKeyring() (keyring, error) {
 	chosen := os.Getenv("KILN_DEBIAN_KEYRING")
 	k := keyring{path: cmp.Or(chosen, systemKeyring), required: chosen != ""}
 	var err error
-	if k.data, err = os.ReadFile(k.path); errors.Is(err, fs.ErrNotExist) && !k.required {
+	if k.data, err = textfile.Read(k.path); errors.Is(err, fs.ErrNotExist) && !k.required {
 		return k, nil
 	}
 	if err == nil && bytes.Contains(k.data, []byte("-----BEGIN PGP")) {
@@ -87,7 +89,7 @@ func loadKeyring() (keyring, error) {
 }
 
 func dearmor(text []byte) ([]byte, error) {
-	block, err := armor.Decode(bytes.NewReader(bytes.TrimPrefix(text, []byte("\ufeff"))))
+	block, err := armor.Decode(bytes.NewReader(text))
 	if err != nil {
 		return nil, err
 	}

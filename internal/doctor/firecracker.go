@@ -18,6 +18,7 @@ import (
 	"github.com/kilnvm/kiln/internal/cache"
 	"github.com/kilnvm/kiln/internal/debian/download"
 	"github.com/kilnvm/kiln/internal/hostinfo"
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // officialReleases has a folder of assets for each version.
@@ -101,7 +102,7 @@ func releaseDigest(ctx context.Context, o Options, scratch, url string) (string,
 		if err != nil {
 			return "", err
 		}
-		origin, text = "the release's checksum file", strings.TrimPrefix(string(data), "\ufeff")
+		origin, text = "the release's checksum file", string(textfile.Decode(data))
 	}
 	// sha256sum follows the digest with the file's name.
 	if words := strings.Fields(text); len(words) > 0 {

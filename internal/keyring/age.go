@@ -3,10 +3,11 @@ package keyring
 import (
 	"context"
 	"fmt"
-	"os"
 	"strings"
 
 	"filippo.io/age"
+
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // identities are the keys of an age identity file, in its order.
@@ -17,12 +18,12 @@ type identities []*Key
 func FromFile(path, tenant string) ([]*Key, error) { return readIdentities(tenant, path) }
 
 func readIdentities(tenant, path string) (identities, error) {
-	text, err := readText(path)
+	text, err := textfile.Read(path)
 	if err != nil {
 		return nil, fmt.Errorf("the key is missing: %w; restore the file, or make a new one with age-keygen", err)
 	}
 	var keys identities
-	for i, line := range strings.Split(text, "\n") {
+	for i, line := range strings.Split(string(text), "\n") {
 		line = strings.TrimSpace(line)
 		if line == "" || line[0] == '#' {
 			continue
@@ -46,10 +47,4 @@ func (keys identities) key(_ context.Context, id string) (*Key, error) {
 		}
 	}
 	return nil, wrongKey(id)
-}
-
-// readText returns a file without any byte order mark.
-func readText(path string) (string, error) {
-	content, err := os.ReadFile(path)
-	return strings.TrimPrefix(string(content), "\ufeff"), err
 }

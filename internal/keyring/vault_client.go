@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -17,6 +16,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/retry"
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // A VaultClient sends requests to one Vault, with one token.
@@ -37,32 +37,12 @@ func NewVaultClient(config VaultConfig) (*VaultClient, error) {
 	if config.TokenFile == "" && os.Getenv("VAULT_TOKEN") == "" {
 		return nil, errors.New("set vault.token_file, or VAULT_TOKEN")
 	}
-	roots, err := Roots(config.CAFile)
+	roots, err := textfile.Roots(config.CAFile)
 	if err != nil {
 		return nil, fmt.Errorf("vault.ca_file: %w", err)
 	}
 	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: roots}}
 	return &VaultClient{config, address, &http.Client{Transport: transport, Timeout: vaultTimeout, CheckRedirect: checkRedirect}}, nil
-}
-
-// Roots returns the system's roots and those of a PEM file. With no file it returns
-// nil, which to crypto/tls means the system's.
-func Roots(file string) (*x509.CertPool, error) {
-	if file == "" {
-		return nil, nil
-	}
-	pem, err := readText(file)
-	if err != nil {
-		return nil, err
-	}
-	roots, err := x509.SystemCertPool()
-	if err != nil {
-		roots = x509.NewCertPool()
-	}
-	if !roots.AppendCertsFromPEM([]byte(pem)) {
-		return nil, fmt.Errorf("%s has no PEM certificate", file)
-	}
-	return roots, nil
 }
 
 // checkRedirect lets a standby server point to the active one, but never takes
@@ -99,10 +79,10 @@ func mayPass(response *http.Response, err error) bool {
 }
 
 func (c *VaultClient) try(ctx context.Context, method, path string, body []byte) (*http.Response, error) {
-	token := os.Getenv("VAULT_TOKEN")
+	token := []byte(os.Getenv("VAULT_TOKEN"))
 	if c.config.TokenFile != "" {
 		var err error
-		if token, err = readText(c.config.TokenFile); err != nil {
+		if token, err = textfile.Read(c.config.TokenFile); err != nil {
 			return nil, fmt.Errorf("%w; put a Vault token in that file", err)
 		}
 	}
@@ -112,7 +92,7 @@ func (c *VaultClient) try(ctx context.Context, method, path string, body []byte)
 	}
 	request.Header.Set("Content-Type", "application/json")
 	request.Header.Set("X-Vault-Request", "true")
-	request.Header.Set("X-Vault-Token", strings.TrimSpace(token))
+	request.Header.Set("X-Vault-Token", strings.TrimSpace(string(token)))
 	if c.config.Namespace != "" {
 		request.Header.Set("X-Vault-Namespace", c.config.Namespace)
 	}

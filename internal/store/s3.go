@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/md5"
-	"crypto/x509"
 	"encoding/base64"
 	"errors"
 	"fmt"
@@ -24,6 +23,7 @@ import (
 	"github.com/minio/minio-go/v7/pkg/s3utils"
 
 	"github.com/kilnvm/kiln/internal/retry"
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // S3Options say how to reach a bucket. The URL's endpoint and region parameters
@@ -150,16 +150,9 @@ func newTransport(secure bool, caFile string) (*http.Transport, error) {
 	if err != nil || caFile == "" {
 		return transport, err
 	}
-	pem, err := os.ReadFile(caFile)
+	roots, err := textfile.Roots(caFile)
 	if err != nil {
 		return nil, fmt.Errorf("the S3 ca_file: %w", err)
-	}
-	roots, err := x509.SystemCertPool()
-	if err != nil {
-		roots = x509.NewCertPool()
-	}
-	if !roots.AppendCertsFromPEM(bytes.TrimPrefix(pem, []byte("\ufeff"))) {
-		return nil, fmt.Errorf("the S3 ca_file %s has no PEM certificate", caFile)
 	}
 	if secure {
 		transport.TLSClientConfig.RootCAs = roots

@@ -11,24 +11,14 @@ import (
 
 	"github.com/agext/levenshtein"
 	"github.com/pelletier/go-toml/v2"
-)
 
-// Text returns a file's content without its byte order mark.
-func Text(name string, content []byte) ([]byte, error) {
-	if bytes.HasPrefix(content, []byte{0xff, 0xfe}) || bytes.HasPrefix(content, []byte{0xfe, 0xff}) {
-		return nil, fmt.Errorf("%s is saved as UTF-16; save it as UTF-8", name)
-	}
-	return bytes.TrimPrefix(content, []byte("\ufeff")), nil
-}
+	"github.com/kilnvm/kiln/internal/textfile"
+)
 
 // Decode fills in the struct that into points to. Its errors begin with name. One about an
 // unknown key gives the nearest that is known, and ends with advice.
 func Decode(name string, content []byte, into any, advice string) error {
-	text, err := Text(name, content)
-	if err != nil {
-		return err
-	}
-	err = toml.NewDecoder(bytes.NewReader(text)).DisallowUnknownFields().Decode(into)
+	err := toml.NewDecoder(bytes.NewReader(textfile.Decode(content))).DisallowUnknownFields().Decode(into)
 	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
 		line, _ := unknown.Errors[0].Position()
 		key := unknown.Errors[0].Key()

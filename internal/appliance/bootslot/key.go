@@ -1,13 +1,14 @@
 package bootslot
 
 import (
-	"bytes"
 	"crypto/ed25519"
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
 	"os"
 	"path/filepath"
+
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // ReadPrivateKey reads a signing key in OpenSSL's form.
@@ -21,11 +22,11 @@ func ReadPublicKey(path string) (ed25519.PublicKey, error) {
 }
 
 func readKey[Key any](path string, parse func([]byte) (any, error), wanted string) (key Key, err error) {
-	text, err := os.ReadFile(path)
+	text, err := textfile.Read(path)
 	if err != nil {
 		return key, fmt.Errorf("read a key: %w", err)
 	}
-	if block, _ := pem.Decode(bytes.TrimPrefix(text, []byte("\ufeff"))); block != nil {
+	if block, _ := pem.Decode(text); block != nil {
 		parsed, _ := parse(block.Bytes)
 		if key, ok := parsed.(Key); ok {
 			return key, nil

@@ -12,6 +12,7 @@ import (
 
 	"github.com/pelletier/go-toml/v2"
 
+	"github.com/kilnvm/kiln/internal/textfile"
 	"github.com/kilnvm/kiln/internal/tomlfile"
 )
 
@@ -89,10 +90,7 @@ func parse(name string, text []byte, check func(*Config) error) (*Rack, error) {
 	if len(text) > MaxSize {
 		return nil, fmt.Errorf("%s is larger than 1 MiB, so it is no host config", name)
 	}
-	text, err := tomlfile.Text(name, text)
-	if err != nil {
-		return nil, err
-	}
+	text = textfile.Decode(text)
 	if err := checkShape(name, text); err != nil {
 		return nil, err
 	}
@@ -104,6 +102,7 @@ func parse(name string, text []byte, check func(*Config) error) (*Rack, error) {
 	delete(common, "machines")
 
 	rack := &Rack{machines: map[string]*Config{}}
+	var err error
 	if rack.common, err = decode(common, check); err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}

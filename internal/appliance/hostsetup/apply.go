@@ -13,6 +13,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // Apply sets the host up at boot, with the newer of the config that Find found and
@@ -33,7 +34,7 @@ func (h *Host) Apply(ctx context.Context) error {
 			boot.Fault = fault.Error()
 			break
 		}
-		current = saved{Source: boot.Source, Config: text, Boot: digest(text)}
+		current = saved{Source: boot.Source, Config: string(textfile.Decode([]byte(text))), Boot: digest(text)}
 		// A full disk is no reason to leave the host without its network.
 		if err = h.save(current); err != nil {
 			boot.Fault, err = fmt.Sprintf("cannot save the config: %v", err), nil

@@ -11,6 +11,7 @@ import (
 
 	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/hostinfo"
+	"github.com/kilnvm/kiln/internal/textfile"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
@@ -97,12 +98,12 @@ func readCPUTemplate(setting string) (cpuTemplate, error) {
 	if !strings.ContainsAny(setting, "/.") {
 		return cpuTemplate{name: setting, static: setting}, nil
 	}
-	content, err := os.ReadFile(setting)
+	content, err := textfile.Read(setting)
 	if err != nil {
 		return cpuTemplate{}, fmt.Errorf("read the CPU template: %w", err)
 	}
 	var custom any
-	if err := json.Unmarshal(bytes.TrimPrefix(content, []byte("\ufeff")), &custom); err != nil {
+	if err := json.Unmarshal(content, &custom); err != nil {
 		return cpuTemplate{}, fmt.Errorf("the CPU template %s is not JSON: %w", setting, err)
 	}
 	// The name must not depend on how the file is laid out.

@@ -18,6 +18,8 @@ import (
 	"strings"
 
 	"github.com/google/go-containerregistry/pkg/name"
+
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // Host is the configuration of one registry.
@@ -41,11 +43,11 @@ func absent(err error) bool {
 func readDaemonConfig(dir string) (daemonConfig, error) {
 	var config daemonConfig
 	path := filepath.Join(dir, "daemon.json")
-	raw, err := os.ReadFile(path)
+	raw, err := textfile.Read(path)
 	if err != nil && !absent(err) {
 		return config, err
 	}
-	if raw = bytes.TrimSpace(bytes.TrimPrefix(raw, []byte("\ufeff"))); len(raw) > 0 {
+	if raw = bytes.TrimSpace(raw); len(raw) > 0 {
 		if err := json.Unmarshal(raw, &config); err != nil {
 			return config, fmt.Errorf("read %s: %w", path, err)
 		}
@@ -140,15 +142,8 @@ func (c *Client) tlsConfig(host string) (*tls.Config, error) {
 		roots = x509.NewCertPool()
 	}
 	config := &tls.Config{RootCAs: roots}
-	trust := func(path string) error {
-		pem, err := os.ReadFile(path)
-		if err == nil && !roots.AppendCertsFromPEM(bytes.TrimPrefix(pem, []byte("\ufeff"))) {
-			err = fmt.Errorf("%s holds no PEM certificate", path)
-		}
-		return err
-	}
 	if path := c.host(host).CAFile; path != "" {
-		if err := trust(path); err != nil {
+		if err := textfile.AddRoots(roots, path); err != nil {
 			return nil, fmt.Errorf("read the CA file for %s: %w", host, err)
 		}
 	}
@@ -158,7 +153,7 @@ func (c *Client) tlsConfig(host string) (*tls.Config, error) {
 		path := filepath.Join(dir, file.Name())
 		var err error
 		if strings.HasSuffix(path, ".crt") {
-			err = trust(path)
+			err = textfile.AddRoots(roots, path)
 		} else if base, ok := strings.CutSuffix(path, ".cert"); ok && !c.Anonymous {
 			var pair tls.Certificate
 			if pair, err = tls.LoadX509KeyPair(path, base+".key"); err == nil {

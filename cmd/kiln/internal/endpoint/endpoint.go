@@ -4,15 +4,14 @@ package endpoint
 import (
 	"cmp"
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/http"
-	"os"
 	"strings"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // defaultURL is where a node listens unless told otherwise.
@@ -67,21 +66,12 @@ func Find(getenv func(string) string, dataDirs []string, locate func(dataDir str
 // Client returns a client that trusts the fingerprints, or else the CA file beside the
 // system's authorities.
 func (e Endpoint) Client() (*api.Client, error) {
-	transport := http.DefaultTransport.(*http.Transport).Clone()
-	if e.CAFile != "" {
-		pem, err := os.ReadFile(e.CAFile)
-		if err != nil {
-			return nil, fmt.Errorf("read the node's certificate authority (KILN_CA_FILE): %w", err)
-		}
-		roots, err := x509.SystemCertPool()
-		if err != nil {
-			roots = x509.NewCertPool()
-		}
-		if !roots.AppendCertsFromPEM(pem) {
-			return nil, fmt.Errorf("%s holds no PEM certificate; check KILN_CA_FILE", e.CAFile)
-		}
-		transport.TLSClientConfig = &tls.Config{RootCAs: roots}
+	roots, err := textfile.Roots(e.CAFile)
+	if err != nil {
+		return nil, fmt.Errorf("read the node's certificate authority (KILN_CA_FILE): %w", err)
 	}
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.TLSClientConfig = &tls.Config{RootCAs: roots}
 	options, variables := []api.Option{api.WithHTTPClient(&http.Client{Transport: transport})}, "KILN_URL and KILN_API_KEY"
 	for fingerprint := range strings.FieldsSeq(strings.ReplaceAll(e.Fingerprints, ",", " ")) {
 		options, variables = append(options, api.WithFingerprint(fingerprint)), "KILN_URL, KILN_API_KEY and KILN_FINGERPRINT"

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // Merge returns the variables of files and then of assignments; the last of a name
@@ -17,11 +19,11 @@ import (
 func Merge(files, assignments []string) (map[string]string, error) {
 	env := map[string]string{}
 	for _, file := range files {
-		content, err := os.ReadFile(file)
+		content, err := textfile.Read(file)
 		if err != nil {
 			return nil, fmt.Errorf("read variables: %w", err)
 		}
-		for i, line := range strings.Split(strings.TrimPrefix(string(content), "\ufeff"), "\n") {
+		for i, line := range strings.Split(string(content), "\n") {
 			line = strings.TrimLeftFunc(strings.TrimSuffix(line, "\r"), unicode.IsSpace)
 			if line == "" || line[0] == '#' {
 				continue

@@ -15,6 +15,8 @@ import (
 	"github.com/moby/patternmatcher"
 	"github.com/moby/patternmatcher/ignorefile"
 	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/textfile"
 )
 
 // A Context is a folder to build from.
@@ -40,7 +42,7 @@ func (c Context) dockerfile(stdin io.Reader) (file, text string, err error) {
 		return "", "", fmt.Errorf("there is no Dockerfile in %s; name one with -f", c.Dir)
 	}
 	content, err := ReadSmall(c.File, stdin, 1<<20)
-	return c.File, string(content), err
+	return c.File, string(textfile.Decode(content)), err
 }
 
 // ReadSmall reads a file, or for "-" stdin, of up to limit bytes.
@@ -63,7 +65,7 @@ func ReadSmall(file string, stdin io.Reader, limit int64) ([]byte, error) {
 // ignored reads the Dockerfile's own list of what to leave out, or else the folder's.
 func (c Context) ignored(dockerfile string) (*patternmatcher.PatternMatcher, error) {
 	for _, file := range []string{dockerfile + ".dockerignore", filepath.Join(c.Dir, ".dockerignore")} {
-		content, err := os.ReadFile(file)
+		content, err := textfile.Read(file)
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
 		} else if err != nil {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"regexp"
 	"strings"
 	"time"
@@ -14,6 +13,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/credential"
 	"github.com/kilnvm/kiln/internal/durable"
+	"github.com/kilnvm/kiln/internal/textfile"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -58,11 +58,11 @@ func Check(find func(hash string) (*state.Key, error), key string) (*state.Key, 
 
 // ReadKeyFile returns the key in a file, however an editor has saved it.
 func ReadKeyFile(path string) (string, error) {
-	content, err := os.ReadFile(path)
+	content, err := textfile.Read(path)
 	if err != nil {
 		return "", err
 	}
-	key := strings.TrimSpace(strings.TrimPrefix(string(content), "\ufeff"))
+	key := strings.TrimSpace(string(content))
 	if !credential.APIKey.Is(key) {
 		return "", fmt.Errorf("%s does not hold a key (e2b_ and 40 hexadecimal digits); delete it and the node makes a new one", path)
 	}
