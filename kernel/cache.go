@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/kilnvm/kiln/internal/cache"
+	"github.com/kilnvm/kiln/internal/durable"
 )
 
 // Each cached kernel is a folder with these files and its modules.
@@ -33,16 +34,7 @@ type manifest struct {
 }
 
 // root returns the folder that holds the cached kernels.
-func (o Options) root() (string, error) {
-	dir := o.CacheDir
-	if dir == "" {
-		var err error
-		if dir, err = cache.Dir(); err != nil {
-			return "", err
-		}
-	}
-	return filepath.Abs(filepath.Join(dir, "kernel"))
-}
+func (o Options) root() (string, error) { return cache.Path(o.CacheDir, "kernel") }
 
 // key shortens the inputs of a cache entry to a part of its name.
 func key(inputs ...string) string {
@@ -72,64 +64,22 @@ func load(dir string) *Kernel {
 // ensure returns the kernel in dir. If there is none, fill writes its files to
 // an empty folder, which then becomes dir whole or not at all.
 func ensure(ctx context.Context, dir string, fill func(dir string) (manifest, error)) (*Kernel, error) {
-	if k := load(dir); k != nil {
-		return k, nil
-	}
-	unlock, err := cache.Lock(ctx, dir)
-	if err != nil {
-		return nil, err
-	}
-	defer unlock()
-	if k := load(dir); k != nil {
-		return k, nil
-	}
-
-	// The name is fixed, so that what a killed process left goes now.
-	partial := dir + ".partial"
-	if err := os.RemoveAll(partial); err != nil {
-		return nil, err
-	}
-	if err := os.Mkdir(partial, 0o755); err != nil {
-		return nil, err
-	}
-	defer os.RemoveAll(partial)
-
-	m, err := fill(partial)
-	if err != nil {
-		return nil, err
-	}
-	m.Version = manifestVersion
-	if m.Release, err = readRelease(filepath.Join(partial, imageFile)); err != nil {
-		return nil, err
-	}
-	data, err := json.MarshalIndent(m, "", "  ")
-	if err != nil {
-		return nil, err
-	}
-	if err := os.WriteFile(filepath.Join(partial, manifestFile), append(data, '\n'), 0o644); err != nil {
-		return nil, err
-	}
-	for _, name := range append([]string{imageFile, manifestFile}, m.Modules...) {
-		if err := syncFile(filepath.Join(partial, name)); err != nil {
-			return nil, err
+	err := cache.Ensure(ctx, dir, func() bool { return load(dir) != nil }, func(partial string) error {
+		m, err := fill(partial)
+		if err != nil {
+			return err
 		}
-	}
-	if err := os.RemoveAll(dir); err != nil {
-		return nil, err
-	}
-	if err := os.Rename(partial, dir); err != nil {
-		return nil, err
-	}
-	return load(dir), nil
-}
-
-func syncFile(path string) error {
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	return f.Sync()
+		m.Version = manifestVersion
+		if m.Release, err = readRelease(filepath.Join(partial, imageFile)); err != nil {
+			return err
+		}
+		data, err := json.MarshalIndent(m, "", "  ")
+		if err != nil {
+			return err
+		}
+		return errors.Join(os.WriteFile(filepath.Join(partial, manifestFile), append(data, '\n'), 0o644), durable.SyncDir(partial))
+	})
+	return load(dir), err
 }
 
 func writeFile(path string, content io.Reader) error {

@@ -130,12 +130,10 @@ func (o Options) pull(ctx context.Context, image string, platform v1.Platform, l
 const maxManifestCache = 64 << 20
 
 // puller is a client with the caches.
-func (o Options) puller(platform v1.Platform, limits Limits, p *progress) (_ *registry.Client, err error) {
-	dir := o.CacheDir
-	if dir == "" {
-		if dir, err = cache.Dir(); err != nil {
-			return nil, err
-		}
+func (o Options) puller(platform v1.Platform, limits Limits, p *progress) (*registry.Client, error) {
+	dir, err := cache.Path(o.CacheDir)
+	if err != nil {
+		return nil, err
 	}
 	client := o.client(p)
 	client.Platform, client.MaxSize = platform, limits.Size

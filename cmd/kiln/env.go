@@ -86,11 +86,8 @@ func savePinnedCertificate(ctx context.Context, c *api.Client, nodeURL string) (
 	if err := certificate.VerifyHostname(address.Hostname()); err != nil {
 		return "", fmt.Errorf("the SDKs cannot pin a fingerprint, and would refuse the node: %w; put one of those in KILN_URL, or give the host a certificate of your own", err)
 	}
-	dir, err := cache.Dir()
+	dir, err := cache.Path("", "certificates")
 	if err != nil {
-		return "", err
-	}
-	if dir, err = filepath.Abs(filepath.Join(dir, "certificates")); err != nil {
 		return "", err
 	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {

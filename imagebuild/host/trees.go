@@ -46,14 +46,9 @@ type trees struct {
 // openTrees makes the trees unless the cache has them for these packages and for
 // Debian's archive as it is now, so an image never misses a security update.
 func openTrees(ctx context.Context, cacheDir string, packages []string, progress func(string)) (_ *trees, err error) {
-	if cacheDir == "" {
-		if cacheDir, err = cache.Dir(); err != nil {
-			return nil, err
-		}
-	}
 	packages = slices.Compact(slices.Sorted(slices.Values(packages)))
 	sum := sha256.Sum256(fmt.Append(nil, script("bootstrap"), environment, debian.Suite, packages))
-	home, err := filepath.Abs(filepath.Join(cacheDir, "appliance", fmt.Sprintf("%x", sum[:8])))
+	home, err := cache.Path(cacheDir, "appliance", fmt.Sprintf("%x", sum[:8]))
 	if err != nil {
 		return nil, err
 	}

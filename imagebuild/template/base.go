@@ -5,8 +5,6 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
 	"runtime"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
@@ -101,51 +99,20 @@ func (d debianImage) reference(ctx context.Context, o BaseOptions) (ref string, 
 	if o.Progress == nil {
 		o.Progress = func(string) {}
 	}
-	if o.CacheDir == "" {
-		if o.CacheDir, err = cache.Dir(); err != nil {
-			return "", err
-		}
-	}
 	recipe := sha256.Sum256(fmt.Append(nil, baseRevision, debian.Suite, d.packages, baseSetup, d.files,
 		d.config.User, d.config.WorkingDir, d.config.Env, d.config.Cmd, d.config.Healthcheck))
-	dir, err := filepath.Abs(filepath.Join(o.CacheDir, d.name, fmt.Sprintf("%x", recipe[:8])))
+	dir, err := cache.Path(o.CacheDir, d.name, fmt.Sprintf("%x", recipe[:8]))
 	if err != nil {
 		return "", err
 	}
-	if err := d.ensure(ctx, dir, o.Progress); err != nil {
+	err = cache.Ensure(ctx, dir, func() bool { return baseIsWhole(dir) }, func(partial string) error {
+		if runtime.GOARCH != "amd64" {
+			return fmt.Errorf("it is for x86-64, and this host is %s", runtime.GOARCH)
+		}
+		return bootstrapBase(ctx, d.packages, o.Progress, func(tree io.Reader) error { return d.writeLayout(partial, tree) })
+	})
+	if err != nil {
 		return "", fmt.Errorf("build the %s image: %w", d.name, err)
 	}
 	return "oci:" + dir, nil
-}
-
-func (d debianImage) ensure(ctx context.Context, dir string, progress func(string)) error {
-	if baseIsWhole(dir) {
-		return nil
-	}
-	if runtime.GOARCH != "amd64" {
-		return fmt.Errorf("it is for x86-64, and this host is %s", runtime.GOARCH)
-	}
-	unlock, err := cache.Lock(ctx, dir)
-	if err != nil {
-		return err
-	}
-	defer unlock()
-	if baseIsWhole(dir) {
-		return nil
-	}
-
-	// The name is fixed, so that what a killed process left goes now.
-	partial := dir + ".partial"
-	if err := os.RemoveAll(partial); err != nil {
-		return err
-	}
-	defer os.RemoveAll(partial)
-	err = bootstrapBase(ctx, d.packages, progress, func(tree io.Reader) error { return d.writeLayout(partial, tree) })
-	if err != nil {
-		return err
-	}
-	if err := os.RemoveAll(dir); err != nil {
-		return err
-	}
-	return os.Rename(partial, dir)
 }

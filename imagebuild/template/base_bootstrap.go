@@ -2,7 +2,6 @@ package template
 
 import (
 	"bufio"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -186,12 +185,9 @@ func (m baseMode) command(ctx context.Context, args []string) *exec.Cmd {
 // baseEnvironment passes on only what it takes to reach the mirror, since the
 // packages' scripts see it too.
 func baseEnvironment() []string {
-	env := []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin:" + os.Getenv("PATH")}
-	for _, name := range []string{"TMPDIR", "http_proxy", "https_proxy", "no_proxy"} {
-		// apt reads proxies from the lower-case names alone.
-		if value := cmp.Or(os.Getenv(name), os.Getenv(strings.ToUpper(name))); value != "" {
-			env = append(env, name+"="+value)
-		}
+	env := append(debian.ProxyEnvironment(), "PATH=/usr/sbin:/usr/bin:/sbin:/bin:"+os.Getenv("PATH"))
+	if dir := os.Getenv("TMPDIR"); dir != "" {
+		env = append(env, "TMPDIR="+dir)
 	}
 	return env
 }

@@ -34,6 +34,16 @@ func Dir() (string, error) {
 	return filepath.Join(dir, "kiln"), nil
 }
 
+// Path returns the absolute path of an entry of the cache at dir. An empty dir means [Dir].
+func Path(dir string, names ...string) (_ string, err error) {
+	if dir == "" {
+		if dir, err = Dir(); err != nil {
+			return "", err
+		}
+	}
+	return filepath.Abs(filepath.Join(dir, filepath.Join(names...)))
+}
+
 // Lock waits until no other process or goroutine is making the entry at path,
 // and keeps them out until unlock is called.
 func Lock(ctx context.Context, path string) (unlock func(), err error) {
@@ -58,4 +68,33 @@ func Lock(ctx context.Context, path string) (unlock func(), err error) {
 		_ = f.Close()
 		return nil, fmt.Errorf("lock %s: %w", path, err)
 	}
+}
+
+// Ensure has fill make the entry at dir, unless whole says that it is there. fill writes
+// to an empty folder, which then becomes dir whole or not at all.
+func Ensure(ctx context.Context, dir string, whole func() bool, fill func(partial string) error) error {
+	if whole() {
+		return nil
+	}
+	unlock, err := Lock(ctx, dir)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if whole() {
+		return nil
+	}
+	// The name is fixed, so that what a killed process left goes now.
+	partial := dir + ".partial"
+	if err := errors.Join(os.RemoveAll(partial), os.Mkdir(partial, 0o755)); err != nil {
+		return err
+	}
+	defer os.RemoveAll(partial)
+	if err := fill(partial); err != nil {
+		return err
+	}
+	if err := os.RemoveAll(dir); err != nil {
+		return err
+	}
+	return os.Rename(partial, dir)
 }

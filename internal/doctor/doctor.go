@@ -8,7 +8,6 @@ import (
 	"os"
 	"runtime"
 
-	"github.com/kilnvm/kiln/internal/cache"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 )
 
@@ -34,13 +33,6 @@ func (o Options) report(format string, args ...any) {
 	if o.Progress != nil {
 		o.Progress(fmt.Sprintf(format, args...))
 	}
-}
-
-func (o Options) cacheDir() (string, error) {
-	if o.CacheDir != "" {
-		return o.CacheDir, nil
-	}
-	return cache.Dir()
 }
 
 // A Status grades a finding.

@@ -34,35 +34,17 @@ func ensureFirecracker(ctx context.Context, o Options) error {
 		_, err := hostinfo.FindFirecracker(named)
 		return err
 	}
-	cacheDir, err := o.cacheDir()
+	cacheDir, err := cache.Path(o.CacheDir)
 	if err != nil {
 		return err
 	}
 	dir := hostinfo.FirecrackerDir(cacheDir)
-	if checkRelease(dir) == nil {
+	return cache.Ensure(ctx, dir, func() bool { return checkRelease(dir) == nil }, func(partial string) error {
+		if err := fetchRelease(ctx, o, partial); err != nil {
+			return fmt.Errorf("get Firecracker %s: %w; KILN_FIRECRACKER_RELEASE_URL selects a mirror, and KILN_FIRECRACKER a local copy", hostinfo.FirecrackerVersion, err)
+		}
 		return nil
-	}
-	unlock, err := cache.Lock(ctx, dir)
-	if err != nil {
-		return err
-	}
-	defer unlock()
-	if checkRelease(dir) == nil {
-		return nil
-	}
-
-	partial := dir + ".partial"
-	if err := errors.Join(os.RemoveAll(partial), os.Mkdir(partial, 0o755)); err != nil {
-		return err
-	}
-	defer os.RemoveAll(partial)
-	if err := fetchRelease(ctx, o, partial); err != nil {
-		return fmt.Errorf("get Firecracker %s: %w; KILN_FIRECRACKER_RELEASE_URL selects a mirror, and KILN_FIRECRACKER a local copy", hostinfo.FirecrackerVersion, err)
-	}
-	if err := os.RemoveAll(dir); err != nil {
-		return err
-	}
-	return os.Rename(partial, dir)
+	})
 }
 
 // checkRelease returns nil if dir holds both programs of the pinned release.

@@ -89,11 +89,9 @@ func FindFirecrackerIn(cacheDir, path string) (Firecracker, error) {
 }
 
 func cachedFirecracker(cacheDir string) string {
-	if cacheDir == "" {
-		var err error
-		if cacheDir, err = cache.Dir(); err != nil {
-			return ""
-		}
+	cacheDir, err := cache.Path(cacheDir)
+	if err != nil {
+		return ""
 	}
 	path := filepath.Join(FirecrackerDir(cacheDir), "firecracker")
 	if _, err := os.Stat(path); err != nil {
