@@ -6,6 +6,8 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+
+	"github.com/kilnvm/kiln/internal/testenv"
 )
 
 func load(t *testing.T, text string) (Config, error) {
@@ -38,6 +40,7 @@ insecure = true
 	for name, saved := range map[string]string{
 		"plain":            text,
 		"Windows":          "\ufeff" + strings.ReplaceAll(text, "\n", "\r\n"),
+		"UTF-16":           testenv.UTF16(text),
 		"spaced":           "\n\n" + strings.ReplaceAll(text, "\n", " \t\n\n  "),
 		"no final newline": strings.TrimSpace(text),
 	} {
@@ -66,7 +69,6 @@ func TestConfigErrorsNameTheFault(t *testing.T) {
 		"[admission]\nmemory = 64":               "with a unit",
 		"[tls]\nkey = 'k'":                       "go together",
 		"listen = 127.0.0.1:7070":                "node.toml:1: ",
-		"\xff\xfel\x00i\x00s\x00t\x00e\x00n\x00": "UTF-16",
 	} {
 		if _, err := load(t, text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want an error with %q", text, err, want)

@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/pelletier/go-toml/v2"
+
+	"github.com/kilnvm/kiln/internal/testenv"
 )
 
 var key = `operator_key_sha256 = "` + strings.Repeat("aB", 32) + "\"\n"
@@ -125,6 +127,7 @@ func TestAsPeopleSaveIt(t *testing.T) {
 	want := mustParse(t, rack)
 	for name, saved := range map[string]string{
 		"Windows":          "\ufeff" + strings.ReplaceAll(rack, "\n", "\r\n"),
+		"UTF-16":           testenv.UTF16(rack),
 		"spaced":           "\n\n" + strings.ReplaceAll(rack, "\n", " \t\n\n  "),
 		"no final newline": strings.TrimSpace(rack),
 		"with its version": "version = 1\n" + rack,
@@ -142,7 +145,6 @@ func TestFaultsAreNamedAndSecretsAreNot(t *testing.T) {
 		"operator_key_sha256 = 'e2b_hunter2'": "holds a key, not its hash",
 		"operator_key_sha256 = 'hunter2'":     "64 hexadecimal",
 		"operator_key_sha256 = 'e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855'": "empty key",
-		"\xff\xfeh\x00":                                                         "UTF-16",
 		strings.Repeat("#", MaxSize+1):                                          "larger than",
 		"version = 2\nnovelty = 1":                                              "has version 2",
 		key + "store = 's3://b'":                                                `host.toml:2: there is no key "store"`,

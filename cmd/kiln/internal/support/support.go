@@ -18,7 +18,6 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/textfile"
 	"github.com/kilnvm/kiln/node"
 )
 
@@ -84,7 +83,7 @@ func (s Sources) localParts(r *redactor) []part {
 			if err != nil {
 				return nil, err
 			}
-			secrets, _ := textfile.Read(config.Cluster.SecretFile)
+			secrets, _ := os.ReadFile(config.Cluster.SecretFile)
 			r.learn(string(secrets))
 			content, err := os.ReadFile(s.ConfigFile)
 			if err != nil {

@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/testenv"
 )
 
 func TestWhatAContextHolds(t *testing.T) {
@@ -20,6 +22,7 @@ func TestWhatAContextHolds(t *testing.T) {
 		{".dockerignore", "*\n!doc/keep\n", "doc/ doc/keep/ doc/keep/b.md"},
 		{".dockerignore", "*\n!**/c.md\n", "src/ src/c.md"},
 		{".dockerignore", "doc\nsrc\n!d*/k*/absent\n", "a.md"},
+		{".dockerignore", testenv.UTF16("/doc/\n*.md\n"), "src/ src/c.md"},
 		{".dockerignore", "d\x00o\x00c\x00", "UTF-16"},
 		{".dockerignore", "[", "syntax error"},
 		{"Dockerfile.dockerignore", "doc\nsrc\n", "a.md"},
