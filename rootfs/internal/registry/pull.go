@@ -1,6 +1,9 @@
 // Package registry pulls images. go-containerregistry supplies references,
 // Docker's credentials and the authentication handshake; this package adds
-// mirrors, private authorities, deadlines and downloads that resume.
+// mirrors, private authorities and deadlines. It makes a pull's requests itself,
+// because the library's remote neither resumes a download, obeys Retry-After,
+// follows a redirect to a private address nor takes a limit for a manifest;
+// rootfs/library_test.go shows each case.
 package registry
 
 import (

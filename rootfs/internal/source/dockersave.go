@@ -12,18 +12,12 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
 	"github.com/kilnvm/kiln/internal/decompress"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
 )
-
-// savedImage is an element of the manifest.json that `docker save` writes.
-type savedImage struct {
-	Config   string
-	RepoTags []string
-	Layers   []string
-}
 
 func sameRef(a, b string) bool {
 	x, errX := name.NewTag(a)
@@ -31,7 +25,7 @@ func sameRef(a, b string) bool {
 	return errX == nil && errY == nil && x.Name() == y.Name()
 }
 
-func pickSaved(all []savedImage, ref string) (savedImage, error) {
+func pickSaved(all tarball.Manifest, ref string) (tarball.Descriptor, error) {
 	var tags []string
 	for _, im := range all {
 		if ref == "" && len(all) == 1 || slices.ContainsFunc(im.RepoTags, func(tag string) bool { return sameRef(tag, ref) }) {
@@ -40,9 +34,9 @@ func pickSaved(all []savedImage, ref string) (savedImage, error) {
 		tags = append(tags, im.RepoTags...)
 	}
 	if len(all) == 0 {
-		return savedImage{}, fault.Invalid("manifest.json lists no image")
+		return tarball.Descriptor{}, fault.Invalid("manifest.json lists no image")
 	}
-	return savedImage{}, noSuchTag(ref, tags)
+	return tarball.Descriptor{}, noSuchTag(ref, tags)
 }
 
 // saved is a Store that knows which member holds each blob.
@@ -65,7 +59,7 @@ func (l Local) openDockerSave(ctx context.Context, a *archive, ref string) (*Ima
 	} else if err != nil {
 		return nil, err
 	}
-	var all []savedImage
+	var all tarball.Manifest
 	if err := decode("manifest.json", raw, &all); err != nil {
 		return nil, err
 	}

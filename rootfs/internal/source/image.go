@@ -1,6 +1,9 @@
 // Package source reads image manifests, configurations and layers, and checks
 // each against its digest. It opens local images itself, and resolves remote
 // ones through a Store.
+//
+// go-containerregistry's own readers bound no document, and refuse some sound
+// archives and layouts; rootfs/library_test.go shows each case.
 package source
 
 import (
