@@ -77,6 +77,16 @@ test-long: ## The slow tests that CI leaves out
 test-all: ## All three tiers: test with RACE=1, test-slow and test-long
 	$(MAKE) --no-print-directory --jobs=1 --keep-going test test-slow test-long RACE=1 RUN=
 
+# A process simulates one world at a time, so each processor gets its own share of the seeds.
+.PHONY: test-sim test-sim-mutants
+test-sim: go-version ## Simulate fleets under faults for SEEDS=10000 seeds from SEED_FROM=1; SEED=N replays one
+	go test -c -o bin/sim.test ./node/internal/sim
+	seq 0 $$(($$(nproc) - 1)) | xargs -P 0 -I SHARE bin/sim.test -test.run '^TestSeeds$$' -shares $$(nproc) -share SHARE \
+		$(if $(SEED),-seed $(SEED) -seeds 1,-seed $(or $(SEED_FROM),1) -seeds $(or $(SEEDS),10000))
+
+test-sim-mutants: go-version ## Take out one safeguard at a time, and have the simulation catch each
+	go test -count 1 -v -timeout 30m -run '^TestMutants$$' ./node/internal/sim -mutants
+
 test-fleet: build sdks ## Fleets of real nodes under partitions, deaths and outages, as root; RUN=regexp
 	@$(need) test-all
 	@test/tools.sh $(cache)/tools weed

@@ -22,16 +22,26 @@ import (
 // machine offers: QEMU, or Firecracker with KVM or in the lab.
 func TestConformance(t *testing.T) {
 	host := vmmtest.NewHost(t)
+	conform(t, conformance{host: host, newHost: vmmtest.NewHost, linux: true}, host.Boot(t, vmmtest.Shape, vmmtest.Busybox(t)))
+}
+
+// TestTheStandIn holds the simulation's VMM to all of that which needs no kernel.
+func TestTheStandIn(t *testing.T) {
+	host := vmmtest.NewStandIn(t)
+	conform(t, conformance{host: host, newHost: vmmtest.NewStandIn}, host.Run(t, microvm.Spec{Shape: vmmtest.Shape, Dir: host.StandInDisks(t)}))
+}
+
+func conform(t *testing.T, suite conformance, booted *microvm.VM) {
+	host := suite.host
 	t.Logf("platform: %+v", host.Driver.Platform())
-	booted := host.Boot(t, vmmtest.Shape, vmmtest.Busybox(t))
 	// /dev/shm is memory and /disk is the private disk.
-	vmmtest.Shell(t, booted, "echo memory >/dev/shm/f; echo disk >/disk; sleep 9999 & echo $! >/pid")
+	vmmtest.Shell(t, booted, "echo memory >/dev/shm/f; echo disk >/disk;"+suite.onLinux("sleep 9999 & echo $! >/pid"))
 	template := host.Capture(t, booted)
 
-	suite := conformance{host, template}
+	suite.template = template
 	t.Run("the source goes on without changing its snapshot", func(t *testing.T) {
 		vmmtest.Shell(t, booted, "echo later >/dev/shm/f; echo later >/disk; sync")
-		expect(t, host.Restore(t, template), "cat /dev/shm/f /disk; kill -0 $(cat /pid)", "memory\ndisk")
+		expect(t, host.Restore(t, template), "cat /dev/shm/f /disk;"+suite.onLinux("kill -0 $(cat /pid)"), "memory\ndisk")
 	})
 	t.Run("clones are apart", suite.clonesAreApart)
 	t.Run("captures of clones", suite.generations)
@@ -40,12 +50,23 @@ func TestConformance(t *testing.T) {
 	t.Run("a new host adopts a running guest", suite.adoption)
 	t.Run("death is noticed", suite.death)
 	t.Run("bad starts leave nothing", suite.badStarts)
+	t.Run("another platform is refused", suite.otherPlatform)
 	t.Run("confinement", suite.confinement)
 }
 
 type conformance struct {
 	host     *vmmtest.Host
+	newHost  func(testing.TB) *vmmtest.Host
 	template *snapshot.Snapshot
+	linux    bool // the guest is no stand-in
+}
+
+// onLinux returns the part of a script, or of its output, that only a real guest has.
+func (c conformance) onLinux(text string) string {
+	if !c.linux {
+		return ""
+	}
+	return text
 }
 
 func expect(t *testing.T, vm *microvm.VM, script, want string) {
@@ -64,7 +85,7 @@ func check(t *testing.T, err error) {
 
 func (c conformance) clonesAreApart(t *testing.T) {
 	a, b := c.host.Restore(t, c.template), c.host.Restore(t, c.template)
-	const unique = "head -c16 /dev/urandom | md5sum; hostname; cat /proc/sys/kernel/random/boot_id"
+	const unique = "head -c16 /dev/urandom >/dev/shm/r; md5sum /dev/shm/r; hostname; cat /proc/sys/kernel/random/boot_id"
 	other := strings.Split(vmmtest.Shell(t, b, unique), "\n")
 	for i, line := range strings.Split(vmmtest.Shell(t, a, unique), "\n") {
 		if line == other[i] {
@@ -73,18 +94,19 @@ func (c conformance) clonesAreApart(t *testing.T) {
 	}
 	vmmtest.Shell(t, a, "echo a >/dev/shm/f; echo a >/disk; sync")
 	expect(t, b, "echo 3 >/proc/sys/vm/drop_caches; cat /dev/shm/f /disk", "memory\ndisk")
-	expect(t, a, "cat /dev/shm/f /disk; ls /sys/class/net", "a\na\neth0\nlo")
+	expect(t, a, "cat /dev/shm/f /disk;"+c.onLinux("ls /sys/class/net"), "a\na"+c.onLinux("\neth0\nlo"))
 }
 
 // generations changes memory before each capture, of a guest that was restored
 // and of one that has been captured before.
 func (c conformance) generations(t *testing.T) {
-	const sums = "md5sum /dev/shm/g* /g*"
-	s := c.template
+	s, sums := c.template, "md5sum"
 	for generation := range 2 {
 		vm := c.host.Restore(t, s)
 		for round := range 2 {
-			vmmtest.Shell(t, vm, fmt.Sprintf("head -c1000000 /dev/urandom | tee /g%d%d >/dev/shm/g%[1]d%[2]d", generation, round))
+			file := fmt.Sprintf("/g%d%d", generation, round)
+			vmmtest.Shell(t, vm, fmt.Sprintf("head -c1000000 /dev/urandom >%s; cat %[1]s >/dev/shm%[1]s", file))
+			sums += " " + file + " /dev/shm" + file
 			s = c.host.Capture(t, vm)
 		}
 		want := vmmtest.Shell(t, vm, sums)
@@ -127,18 +149,18 @@ func (c conformance) diskOnly(t *testing.T) {
 
 func (c conformance) adoption(t *testing.T) {
 	// A host of its own, so that the other guests are not leftovers too.
-	first := vmmtest.NewHost(t)
+	first := c.newHost(t)
 	dir, identity := first.NewDir(t), microvm.Identity{}.Renamed("adopted")
 	check(t, snapshot.CopyDisks(dir, c.template.Dir))
 	vm, err := first.Start(t.Context(), microvm.Spec{Shape: c.template.Shape, Dir: dir, Snapshot: c.template, Identity: identity})
 	check(t, err)
 	// With nobody reading it, a flood on the console must not stall the guest.
-	vmmtest.Shell(t, vm, "(until [ -e /go ]; do sleep 0.1; done; seq 16000 >/dev/console; touch /flooded) >/dev/null 2>&1 &")
-	vmmtest.Shell(t, vm, "touch /go")
+	vmmtest.Shell(t, vm, c.onLinux("(until [ -e /go ]; do sleep 0.1; done; seq 16000 >/dev/console; touch /flooded) >/dev/null 2>&1 &"))
+	vmmtest.Shell(t, vm, "echo >/go")
 	_, captureErr := vm.Capture(t.Context(), first.NewDir(t), microvm.CaptureOptions{})
 	vm.Slot.Abandon() // frozen, as by a node that died in mid-capture
 
-	second, err := microvm.OpenHost(first.Config)
+	second, err := first.Open(first.Config)
 	check(t, err)
 	slots, err := second.Slots.Leftovers()
 	check(t, err)
@@ -150,16 +172,20 @@ func (c conformance) adoption(t *testing.T) {
 	adopted, err := second.Adopt(t.Context(), slots[0], vm.Platform, c.template.Shape, identity)
 	check(t, err)
 	check(t, adopted.Resume(t.Context()))
-	expect(t, adopted, "until [ -e /flooded ]; do sleep 0.1; done; hostname", "adopted")
-	if size := len(adopted.Slot.Process.Console.String()); size == 0 || size > 64<<10 {
+	expect(t, adopted, c.onLinux("until [ -e /flooded ]; do sleep 0.1; done;")+"hostname; echo adopted >/since", "adopted")
+	if size := len(adopted.Slot.Process.Console.String()); size == 0 && c.linux || size > 64<<10 {
 		t.Errorf("the console holds %d bytes, want some and at most 64 KiB", size)
 	}
-	expect(t, c.host.Restore(t, first.Capture(t, adopted)), "ls /flooded", "/flooded")
+	expect(t, c.host.Restore(t, first.Capture(t, adopted)), "cat /since"+c.onLinux(" /flooded"), "adopted")
 }
 
 func (c conformance) death(t *testing.T) {
 	vm := c.host.Restore(t, c.template)
-	vmmtest.Shell(t, vm, "(sleep 1; echo last words >/dev/console; sleep 1; reboot -f) >/dev/null 2>&1 &")
+	if c.linux {
+		vmmtest.Shell(t, vm, "(sleep 1; echo last words >/dev/console; sleep 1; reboot -f) >/dev/null 2>&1 &")
+	} else {
+		vmmtest.Shell(t, vm, "echo last words >/dev/console; reboot")
+	}
 	select {
 	case <-vm.Slot.Process.Done():
 	case <-time.After(2 * time.Minute):
@@ -171,6 +197,9 @@ func (c conformance) death(t *testing.T) {
 }
 
 func (c conformance) badStarts(t *testing.T) {
+	if !c.linux {
+		t.Skip("the stand-in reads no kernel and no image")
+	}
 	host := vmmtest.NewHost(t)
 	elf, err := os.ReadFile(filepath.Join(c.template.Dir, vmm.KernelFile))
 	check(t, err)
@@ -206,9 +235,12 @@ func (c conformance) badStarts(t *testing.T) {
 			}
 		})
 	}
-	foreign := *c.template
+}
+
+func (c conformance) otherPlatform(t *testing.T) {
+	host, foreign := c.host, *c.template
 	foreign.Platform.CPU = "another"
-	_, err = host.Start(t.Context(), microvm.Spec{Shape: foreign.Shape, Dir: host.NewDir(t), Snapshot: &foreign})
+	_, err := host.Start(t.Context(), microvm.Spec{Shape: foreign.Shape, Dir: host.NewDir(t), Snapshot: &foreign})
 	if mismatch, ok := errors.AsType[microvm.MismatchError](err); !ok || !strings.Contains(string(mismatch), `CPU "another"`) {
 		t.Errorf("a snapshot of another CPU gave %v", err)
 	}

@@ -22,7 +22,7 @@ import (
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
-// A VM is one guest. It flushes each write to its disk.
+// A VM is one guest. It flushes each write to its disk, and runs the scripts that shell describes.
 type VM struct {
 	host *Host
 	dir  string // its slot's

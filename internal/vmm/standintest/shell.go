@@ -4,8 +4,11 @@ import (
 	"crypto/md5"
 	"crypto/rand"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // shell runs commands that are parted by semicolons, and each of which may end in >FILE.
@@ -51,8 +54,12 @@ func (a agent) run(words []string) (printed []byte, err error) {
 			}
 			printed = append(printed, content...)
 		}
+	case "ls": // of /dev/shm, or of the disk
+		for _, path := range slices.Sorted(maps.Keys(a.holder(strings.Join(arguments, "") + "/"))) {
+			printed = fmt.Appendln(printed, path)
+		}
 	case "reboot":
-		a.vm.exit("the guest stopped: its kernel rebooted")
+		time.AfterFunc(100*time.Millisecond, func() { a.vm.exit("the guest stopped: its kernel rebooted") })
 	default:
 		err = fmt.Errorf("%s: not found", program)
 	}

@@ -31,6 +31,7 @@ import (
 	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/internal/vmm/qemu"
+	"github.com/kilnvm/kiln/internal/vmm/standintest"
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/rootfs"
 )
@@ -54,16 +55,39 @@ type Host struct {
 	*microvm.Host
 	Config microvm.HostConfig
 	Dir    string
+	// Open opens the same VMM again, as a later node would.
+	Open func(microvm.HostConfig) (*microvm.Host, error)
 }
 
 // NewHost skips the test unless guests were asked for.
 func NewHost(t testing.TB) *Host {
 	t.Helper()
 	testenv.Guests(t)
-	h := &Host{Dir: t.TempDir()}
+	return newHost(t, microvm.OpenHost)
+}
+
+// NewStandIn returns a host whose guests are those of standintest.
+func NewStandIn(t testing.TB) *Host {
+	t.Helper()
+	return newHost(t, new(standintest.Host).Driver(context.Background()).Open)
+}
+
+// StandInDisks makes the folder of a stand-in that has yet to boot.
+func (h *Host) StandInDisks(t testing.TB) string {
+	t.Helper()
+	dir := h.NewDir(t)
+	for _, name := range append([]string{vmm.DiskFile}, vmm.SharedFiles...) {
+		must(t, os.WriteFile(filepath.Join(dir, name), []byte{0}, 0o644))
+	}
+	return dir
+}
+
+func newHost(t testing.TB, open func(microvm.HostConfig) (*microvm.Host, error)) *Host {
+	t.Helper()
+	h := &Host{Dir: t.TempDir(), Open: open}
 	h.Config = microvm.HostConfig{VMM: VMM(), Dir: h.Dir, FirstUID: 1_900_000}
 	var err error
-	h.Host, err = microvm.OpenHost(h.Config)
+	h.Host, err = open(h.Config)
 	must(t, err)
 	t.Cleanup(h.Slots.Close)
 	return h

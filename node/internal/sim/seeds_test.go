@@ -23,13 +23,14 @@ import (
 var (
 	firstSeed = flag.Uint64("seed", 1, "the first seed")
 	seedCount = flag.Uint64("seeds", usualSeeds, "how many seeds there are")
-	seedStep  = flag.Uint64("every", 1, "run only every Nth, for N processes to share the seeds")
+	shares    = flag.Uint64("shares", 1, "how many processes share the seeds")
+	share     = flag.Uint64("share", 0, "which of those this is, from 0")
 )
 
 // TestSeeds mixes every operation with faults, and checks that nothing acknowledged is lost,
 // that no sandbox runs twice, and that nothing leaks.
 func TestSeeds(t *testing.T) {
-	for seed := *firstSeed; seed < *firstSeed+*seedCount; seed += *seedStep {
+	for seed := *firstSeed + *share; seed < *firstSeed+*seedCount; seed += *shares {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			defer func() {
 				if t.Failed() {

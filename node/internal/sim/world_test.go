@@ -342,8 +342,11 @@ func (l nodeLog) Enabled(_ context.Context, level slog.Level) bool {
 
 func (l nodeLog) Handle(_ context.Context, r slog.Record) error {
 	line := r.Message
+	if line == "call" || line == "gossiping" {
+		return nil // the history has each call already
+	}
 	for a := range r.Attrs {
-		if a.Key != "tenant" {
+		if a.Key != "tenant" && a.Key != "request_id" {
 			line += " " + a.String()
 		}
 	}

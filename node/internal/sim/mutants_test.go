@@ -1,0 +1,75 @@
+package sim
+
+import (
+	"encoding/json"
+	"flag"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+var withMutants = flag.Bool("mutants", false, "run TestMutants")
+
+// A mutant is Kiln with one safeguard taken out.
+type mutant struct {
+	name, file string
+	// old must stand in the file once.
+	old, new string
+	// symptom is what the seeds must then say.
+	symptom string
+}
+
+var mutants = []mutant{
+	{
+		"no fencing", "cluster/lease/lease.go",
+		"return g.term, l.now() < g.until", "return g.term, g.term > 0",
+		"runs twice",
+	},
+	{
+		"no flush of a snapshot", "internal/snapshot/snapshot.go",
+		"errors.Join(durable.SyncDir(dir), durable.Sync(filepath.Dir(dir)))", "errors.Join(durable.Sync(dir), durable.Sync(filepath.Dir(dir)))",
+		"damage",
+	},
+}
+
+// TestMutants shows that the seeds notice when a safeguard is missing.
+func TestMutants(t *testing.T) {
+	if !*withMutants {
+		t.Skip("compiles the node once for each mutant: run `make test-sim-mutants`")
+	}
+	for _, m := range mutants {
+		t.Run(m.name, func(t *testing.T) {
+			output, _ := exec.Command("go", "test", "-vet=off", "-overlay", m.overlay(t), "-failfast", "-run", "TestSeeds", ".", "-seeds", "1000").CombinedOutput()
+			caught := regexp.MustCompile(`--- FAIL: TestSeeds/(\d+) .*\n\s*(.*(?:` + m.symptom + `).*)`).FindSubmatch(output)
+			if caught == nil {
+				t.Fatalf("no seed has failed with %q:\n%s", m.symptom, output)
+			}
+			t.Logf("seed %s: %s", caught[1], caught[2])
+		})
+	}
+}
+
+// overlay returns the file that has the go command compile the mutant.
+func (m mutant) overlay(t *testing.T) string {
+	check := func(err error) {
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	original, err := filepath.Abs(filepath.Join("../../..", m.file))
+	check(err)
+	source, err := os.ReadFile(original)
+	check(err)
+	if count := strings.Count(string(source), m.old); count != 1 {
+		t.Fatalf("%s has %q %d times; point the mutant at where that safeguard is now", m.file, m.old, count)
+	}
+	changed, overlay := filepath.Join(t.TempDir(), "mutant.go"), filepath.Join(t.TempDir(), "overlay.json")
+	check(os.WriteFile(changed, []byte(strings.Replace(string(source), m.old, m.new, 1)), 0o644))
+	content, err := json.Marshal(map[string]any{"Replace": map[string]string{original: changed}})
+	check(err)
+	check(os.WriteFile(overlay, content, 0o644))
+	return overlay
+}
