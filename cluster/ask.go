@@ -20,30 +20,30 @@ const (
 	kindRoster              // JSON
 )
 
-// A note is a question for a node's card, or the answer.
-type note struct {
+// A cardMessage is a question for a node's card, or the answer.
+type cardMessage struct {
 	serial uint64
 	from   string
 	card   []byte
 }
 
-func (n note) encode(kind byte) []byte {
+func (n cardMessage) encode(kind byte) []byte {
 	return slices.Concat(binary.BigEndian.AppendUint64([]byte{kind}, n.serial), []byte{byte(len(n.from))}, []byte(n.from), n.card)
 }
 
-// decodeNote takes what follows the kind.
-func decodeNote(wire []byte) (n note, ok bool) {
+// decodeCardMessage takes what follows the kind.
+func decodeCardMessage(wire []byte) (n cardMessage, ok bool) {
 	if len(wire) < 9 || len(wire) < 9+int(wire[8]) {
 		return n, false
 	}
 	end := 9 + int(wire[8])
-	return note{binary.BigEndian.Uint64(wire), string(wire[9:end]), wire[end:]}, true
+	return cardMessage{binary.BigEndian.Uint64(wire), string(wire[9:end]), wire[end:]}, true
 }
 
 // ask refreshes the figures of some members, as far as they answer in time.
 func (c *Cluster) ask(ctx context.Context, ids []string) {
 	var silent []string
-	question, answers := note{serial: rand.Uint64(), from: c.config.ID}, make(chan string, len(ids))
+	question, answers := cardMessage{serial: rand.Uint64(), from: c.config.ID}, make(chan string, len(ids))
 	c.questions.Store(question.serial, answers)
 	defer c.questions.Delete(question.serial)
 	for _, id := range ids {
@@ -75,31 +75,31 @@ func (c *Cluster) answer(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case first := <-c.asked:
-			questions := []note{first}
+			questions := []cardMessage{first}
 			for range len(c.asked) {
 				questions = append(questions, <-c.asked)
 			}
 			card := c.measure()
 			for _, question := range questions {
-				c.send(question.from, note{question.serial, c.config.ID, card}.encode(kindAnswer))
+				c.send(question.from, cardMessage{question.serial, c.config.ID, card}.encode(kindAnswer))
 			}
 		}
 	}
 }
 
-func (c *Cluster) receive(kind byte, n note) {
+func (c *Cluster) receive(kind byte, n cardMessage) {
 	if kind == kindQuestion {
-		offer(c.asked, n)
+		trySend(c.asked, n)
 		return
 	}
 	c.view.answered(n.from, n.card)
 	if answers, ok := c.questions.Load(n.serial); ok {
-		offer(answers.(chan string), n.from)
+		trySend(answers.(chan string), n.from)
 	}
 }
 
-// offer drops what there is no room for.
-func offer[T any](to chan<- T, value T) {
+// trySend drops what there is no room for.
+func trySend[T any](to chan<- T, value T) {
 	select {
 	case to <- value:
 	default:

@@ -64,7 +64,7 @@ func (c *card) texts() []*string {
 
 // encode gives the room that is left to a digest of warm.
 func (c card) encode(warm []string) []byte {
-	c.state, c.version, c.platform = State(clip(string(c.state), 12)), clip(c.version, 40), shorten(c.platform)
+	c.state, c.version, c.platform = State(truncateWithHash(string(c.state), 12)), truncateWithHash(c.version, 40), shorten(c.platform)
 	wire := []byte{format}
 	add := func(field int, value []byte) {
 		if len(value) > 0 {
@@ -139,13 +139,13 @@ func unpack(packed []byte, into []*int64) bool {
 // shorten bounds each field, and keeps different platforms different.
 func shorten(p api.Platform) api.Platform {
 	return api.Platform{
-		VMM: clip(p.VMM, 12), Version: clip(p.Version, 12), Format: clip(p.Format, 16), CPU: clip(p.CPU, 40),
-		CPUTemplate: clip(p.CPUTemplate, 16), HostKernel: clip(p.HostKernel, 28), Network: clip(p.Network, 9),
+		VMM: truncateWithHash(p.VMM, 12), Version: truncateWithHash(p.Version, 12), Format: truncateWithHash(p.Format, 16), CPU: truncateWithHash(p.CPU, 40),
+		CPUTemplate: truncateWithHash(p.CPUTemplate, 16), HostKernel: truncateWithHash(p.HostKernel, 28), Network: truncateWithHash(p.Network, 9),
 	}
 }
 
-// clip ends a text that is too long with a hash of the whole.
-func clip(text string, most int) string {
+// truncateWithHash ends a text that is too long with a hash of the whole.
+func truncateWithHash(text string, most int) string {
 	if len(text) <= most {
 		return text
 	}

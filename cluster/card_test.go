@@ -133,7 +133,7 @@ func messages() [][]byte {
 	list, _ := json.Marshal(roster{
 		Format: format, Members: []record{{"b", netip.MustParseAddrPort("192.0.2.1:1"), card}}, Removed: map[string]removal{"c": {1, time.Now()}},
 	})
-	return [][]byte{card, list, append([]byte{kindRoster}, list...), note{1, "b", nil}.encode(kindQuestion), note{1, "b", card}.encode(kindAnswer)}
+	return [][]byte{card, list, append([]byte{kindRoster}, list...), cardMessage{1, "b", nil}.encode(kindQuestion), cardMessage{1, "b", card}.encode(kindAnswer)}
 }
 
 // hear hands bytes to every reader, and checks that the node can still use all it knows.

@@ -91,7 +91,7 @@ type Cluster struct {
 	published atomic.Pointer[[]byte]
 	refresh   chan struct{}
 
-	asked     chan note
+	asked     chan cardMessage
 	questions sync.Map // by serial, a chan string for the ids of those that answer
 
 	stop    context.CancelFunc
@@ -123,7 +123,7 @@ func open(ctx context.Context, config Config, adjust func(*Cluster, *memberlist.
 	settings.Transport, c.dial = seam.Or(ctx, settings.Transport), seam.Or(ctx, c.dial)
 	adjust(c, settings)
 	if config.RosterFile != "" {
-		c.recall()
+		c.loadRoster()
 	}
 	if c.list, err = memberlist.Create(settings); err != nil {
 		return nil, fmt.Errorf("gossip on %s: %w; give a free port at one of this host's addresses", config.Gossip, err)
@@ -135,7 +135,7 @@ func open(ctx context.Context, config Config, adjust func(*Cluster, *memberlist.
 	c.workers.Go(func() { c.answer(running) })
 	c.workers.Go(func() { c.rejoin(running, tried) })
 	if config.RosterFile != "" {
-		c.workers.Go(func() { c.remember(running) })
+		c.workers.Go(func() { c.keepRosterSaved(running) })
 	}
 	select {
 	case <-tried:
@@ -156,7 +156,7 @@ func newCluster(config Config) (*Cluster, error) {
 	c := &Cluster{
 		config: config, log: cmp.Or(config.Log, slog.New(slog.DiscardHandler)), resolver: net.DefaultResolver, dial: new(net.Dialer).DialContext, view: newView(time.Now),
 		timing: timing{measure: time.Second, renew: 10 * time.Second, rejoin: 2 * time.Second, patience: patience},
-		status: func() Status { return Status{State: Starting} }, refresh: make(chan struct{}, 1), asked: make(chan note, 1024),
+		status: func() Status { return Status{State: Starting} }, refresh: make(chan struct{}, 1), asked: make(chan cardMessage, 1024),
 		own: card{run: int64(rand.Uint32()), peerPort: int64(config.PeerPort), formats: int64(config.Formats), version: config.Version, labels: maps.Clone(config.Labels), platform: config.Platform},
 	}
 	c.removals = &memberlist.TransmitLimitedQueue{RetransmitMult: retransmits, NumNodes: c.view.size}
@@ -196,7 +196,7 @@ func (c *Cluster) Changes() <-chan struct{} {
 func (c *Cluster) Remove(id string) error {
 	r, err := c.view.remove(id)
 	if err == nil {
-		c.spread(id, r)
+		c.broadcastRemoval(id, r)
 	}
 	return err
 }
@@ -220,7 +220,7 @@ func (c *Cluster) Close() (err error) {
 		c.status, c.own.leaving = func() Status { return last }, 1
 		c.measuring.Unlock()
 		// memberlist does not tell its users whether a member left or died, so the card does.
-		c.tell(c.measure())
+		c.broadcastCard(c.measure())
 		_ = c.list.Leave(time.Second) // those that miss it find out by probing
 		err = c.list.Shutdown()
 		c.keys.Load().transport.CloseIdleConnections()

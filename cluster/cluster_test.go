@@ -39,11 +39,11 @@ func (w *wire) WriteToAddress(packet []byte, to memberlist.Address) (time.Time, 
 		return time.Now(), nil
 	}
 	w.packets.Add(1)
-	w.note(packet)
+	w.cardMessage(packet)
 	return w.NodeAwareTransport.WriteToAddress(packet, to)
 }
 
-func (w *wire) note(data []byte) {
+func (w *wire) cardMessage(data []byte) {
 	if w.sent.Add(int64(len(data))); w.tap != nil {
 		w.tap(data)
 	}
@@ -67,13 +67,13 @@ type countedConn struct {
 }
 
 func (c countedConn) Write(data []byte) (int, error) {
-	c.w.note(data)
+	c.w.cardMessage(data)
 	return c.Conn.Write(data)
 }
 
 func (c countedConn) Read(data []byte) (int, error) {
 	n, err := c.Conn.Read(data)
-	c.w.note(data[:n])
+	c.w.cardMessage(data[:n])
 	return n, err
 }
 

@@ -91,12 +91,12 @@ func (d delegate) NotifyMsg(message []byte) {
 	}
 	switch kind := message[0]; kind {
 	case kindQuestion, kindAnswer:
-		if n, ok := decodeNote(message[1:]); ok {
+		if n, ok := decodeCardMessage(message[1:]); ok {
 			d.c.receive(kind, n)
 		}
 	case kindRoster:
 		for id, r := range d.merge(message[1:]) {
-			d.c.spread(id, r)
+			d.c.broadcastRemoval(id, r)
 		}
 	}
 }
@@ -127,7 +127,7 @@ func (d delegate) Write(line []byte) (int, error) {
 	return len(line), nil
 }
 
-func (c *Cluster) spread(id string, r removal) {
+func (c *Cluster) broadcastRemoval(id string, r removal) {
 	content, _ := json.Marshal(roster{Format: format, Removed: map[string]removal{id: r}})
 	c.removals.QueueBroadcast(broadcast(append([]byte{kindRoster}, content...)))
 }

@@ -54,9 +54,9 @@ func (c *Cluster) seeds(ctx context.Context) (seeds []string, err error) {
 	return seeds, err
 }
 
-// knock tries some of the seeds and lost members at once, and returns when one lets this
+// joinAny tries some of the seeds and lost members at once, and returns when one lets this
 // node in or all have failed. memberlist never looks for those that it has given up.
-func (c *Cluster) knock(ctx context.Context) error {
+func (c *Cluster) joinAny(ctx context.Context) error {
 	addresses, err := c.seeds(ctx)
 	members := c.view.members()
 	for _, m := range members {
@@ -99,7 +99,7 @@ func (c *Cluster) rejoin(ctx context.Context, tried chan<- struct{}) {
 	var warned time.Time
 	for round := 0; ; round++ {
 		if rand.IntN(max(c.list.NumMembers(), 1)) < knocks {
-			err := c.knock(ctx)
+			err := c.joinAny(ctx)
 			if err != nil && ctx.Err() == nil && c.list.NumMembers() == 1 && time.Since(warned) > 5*time.Minute {
 				warned = time.Now()
 				c.log.Warn("no other node of the fleet answers; this one serves alone and keeps trying. Check the addresses, and that all have the same secret",
@@ -115,8 +115,8 @@ func (c *Cluster) rejoin(ctx context.Context, tried chan<- struct{}) {
 	}
 }
 
-// recall reads the members that an earlier run knew. They are Dead until heard from.
-func (c *Cluster) recall() {
+// loadRoster reads the members that an earlier run knew. They are Dead until heard from.
+func (c *Cluster) loadRoster() {
 	content, err := os.ReadFile(c.config.RosterFile)
 	if errors.Is(err, fs.ErrNotExist) {
 		return
@@ -132,8 +132,8 @@ func (c *Cluster) recall() {
 	c.view.merge(r)
 }
 
-// remember saves the roster after each change, at most once a second, and when ctx ends.
-func (c *Cluster) remember(ctx context.Context) {
+// keepRosterSaved saves the roster after each change, at most once a second, and when ctx ends.
+func (c *Cluster) keepRosterSaved(ctx context.Context) {
 	for saved := -1; ; {
 		last := ctx.Err() != nil
 		if c.view.currentEdition() != saved {

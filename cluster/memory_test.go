@@ -61,7 +61,7 @@ func (p *memoryPort) FinalAdvertiseAddr(string, int) (net.IP, int, error) {
 func (p *memoryPort) WriteToAddress(data []byte, to memberlist.Address) (time.Time, error) {
 	if other, ok := p.net.ports.Load(to.Addr); ok {
 		packet := &memberlist.Packet{Buf: slices.Clone(data), From: net.UDPAddrFromAddrPort(p.address), Timestamp: time.Now().Add(latency)}
-		time.AfterFunc(latency, func() { offer(other.(*memoryPort).packets, packet) })
+		time.AfterFunc(latency, func() { trySend(other.(*memoryPort).packets, packet) })
 	}
 	return time.Now(), nil
 }
@@ -72,7 +72,7 @@ func (p *memoryPort) DialAddressTimeout(to memberlist.Address, _ time.Duration) 
 		return nil, errors.New("refused")
 	}
 	near, far := net.Pipe()
-	offer(other.(*memoryPort).streams, far)
+	trySend(other.(*memoryPort).streams, far)
 	return near, nil
 }
 

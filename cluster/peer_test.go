@@ -82,7 +82,7 @@ func TestTheSecretChangesWithNoOutage(t *testing.T) {
 			if err := n.SetSecrets(round); err != nil {
 				t.Fatal(err)
 			}
-			awaitMember(t, n.ID(), func(m Member) bool { return slices.Equal(m.Secrets, spell(n.keys.Load().fingerprints)) }, nodes...)
+			awaitMember(t, n.ID(), func(m Member) bool { return slices.Equal(m.Secrets, splitFingerprints(n.keys.Load().fingerprints)) }, nodes...)
 			// At each step, gossip from every node still reaches every other.
 			changes++
 			for _, speaker := range nodes {

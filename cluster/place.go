@@ -74,9 +74,9 @@ func (v *view) place(want Want, random func(int) int, ask func([]string), yield 
 	}
 	var waiting []*entry
 	for attempts := 0; attempts < maxAttempts; {
-		fresh := v.draw(s, random)
+		fresh := v.sample(s, random)
 		if waiting = append(waiting, fresh...); len(fresh) > 0 && len(waiting) > 1 {
-			ask(v.asking(fresh))
+			ask(v.markAsked(fresh))
 		}
 		// A sample with no room in it costs no attempt, as long as others can be drawn.
 		insist := len(fresh) == 0 || len(s.drawn) >= sample*maxAttempts
@@ -94,9 +94,9 @@ func (v *view) place(want Want, random func(int) int, ask func([]string), yield 
 	}
 }
 
-// draw picks members at random that this search has not seen. Those that seem to have
+// sample picks members at random that this search has not seen. Those that seem to have
 // room come before the others.
-func (v *view) draw(s *search, random func(int) int) []*entry {
+func (v *view) sample(s *search, random func(int) int) []*entry {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	before := len(s.drawn)
@@ -121,8 +121,8 @@ func (v *view) draw(s *search, random func(int) int) []*entry {
 	return s.drawn[before:]
 }
 
-// asking notes that answers are due from some members, and returns their ids.
-func (v *view) asking(members []*entry) (ids []string) {
+// markAsked notes that answers are due from some members, and returns their ids.
+func (v *view) markAsked(members []*entry) (ids []string) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	for _, e := range members {

@@ -26,7 +26,7 @@ func (c *Cluster) Report(status func() Status) {
 }
 
 // Refresh has the status read now instead of within a second. It does not wait.
-func (c *Cluster) Refresh() { offer(c.refresh, struct{}{}) }
+func (c *Cluster) Refresh() { trySend(c.refresh, struct{}{}) }
 
 // measure returns a new card, which this node's own view gets at once.
 func (c *Cluster) measure() []byte {
@@ -69,7 +69,7 @@ func (c *Cluster) publish(ctx context.Context) {
 		default:
 			continue
 		}
-		c.tell(wire)
+		c.broadcastCard(wire)
 		told, last = now, time.Now()
 	}
 }
@@ -83,8 +83,8 @@ func differ(a, b card) bool {
 	return promised(a.capacity) != promised(b.capacity) || a.sandboxes != b.sandboxes || !bytes.Equal(a.warm, b.warm)
 }
 
-// tell waits for the card to go out, which coalesces the changes that come meanwhile.
-func (c *Cluster) tell(wire []byte) {
+// broadcastCard waits for the card to go out, which coalesces the changes that come meanwhile.
+func (c *Cluster) broadcastCard(wire []byte) {
 	c.published.Store(&wire)
 	_ = c.list.UpdateNode(time.Second) // after a timeout it is still queued
 }

@@ -94,14 +94,14 @@ func (c *Cluster) SetSecrets(secrets []string) error {
 	}
 	c.keys.Store(next)
 	old.transport.CloseIdleConnections()
-	c.log.Info("the fleet's secrets have changed", "fingerprints", spell(next.fingerprints))
+	c.log.Info("the fleet's secrets have changed", "fingerprints", splitFingerprints(next.fingerprints))
 	c.view.announce()
 	c.Refresh()
 	return nil
 }
 
-// spell splits fingerprints that stand end to end.
-func spell(fingerprints string) (each []string) {
+// splitFingerprints splits fingerprints that stand end to end.
+func splitFingerprints(fingerprints string) (each []string) {
 	for one := range slices.Chunk([]byte(fingerprints), fingerprintSize) {
 		each = append(each, fmt.Sprintf("%x", one))
 	}

@@ -59,7 +59,7 @@ func (n *Node) takeUpWork(ctx context.Context, log *slog.Logger) {
 		}
 		return use(ctx, shipped)
 	}
-	if !n.appliance.Judge(ctx, func(ctx context.Context) error { return withShipped(ctx, n.catalog.Scratch) }) {
+	if !n.appliance.EndTrial(ctx, func(ctx context.Context) error { return withShipped(ctx, n.catalog.SelfTest) }) {
 		return
 	}
 	n.background.Go(func() { n.sandboxes.ResumeMarked(ctx) })

@@ -110,8 +110,8 @@ func (p *parts) openKeys(ctx context.Context, config Config, log *slog.Logger) (
 	}
 	brief, cancel := context.WithTimeout(ctx, outagePatience)
 	defer cancel()
-	if err = p.fleetKey.Agree(brief, nil); isOutage(err) || errors.Is(err, errHeld) {
-		return p.fleetKey.Recall()
+	if err = p.fleetKey.AgreeWithStore(brief, nil); isOutage(err) || errors.Is(err, errHeld) {
+		return p.fleetKey.LoadCopy()
 	}
 	return err
 }

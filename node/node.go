@@ -115,12 +115,12 @@ func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.L
 
 	main := console.Beside(dialect.Beside(routes))
 	if l.operator != nil {
-		n.serveOn(l.operator, ports.Elsewhere(main), secure, log)
+		n.serveOn(l.operator, ports.RefusePorts(main), secure, log)
 		main = console.Beside(dialect.Beside(routes.ForTenants()))
 	}
 	if l.ingress != nil {
 		n.serveOn(l.ingress, ports.Before(nil), secure, log)
-		n.serveOn(l.main, ports.Elsewhere(main), secure, log)
+		n.serveOn(l.main, ports.RefusePorts(main), secure, log)
 	} else {
 		n.serveOn(l.main, ports.Before(main), secure, log)
 	}

@@ -109,7 +109,7 @@ func (s *shared) openKey(ctx context.Context, fleetKey *encryption.FleetKey, sto
 		asking, cancel = context.WithTimeout(ctx, outagePatience)
 		defer cancel()
 	}
-	err := fleetKey.Agree(asking, func(key *keyring.FleetKey) error {
+	err := fleetKey.AgreeWithStore(asking, func(key *keyring.FleetKey) error {
 		if known {
 			return nil
 		}
@@ -118,7 +118,7 @@ func (s *shared) openKey(ctx context.Context, fleetKey *encryption.FleetKey, sto
 	switch s.settled = err == nil; {
 	case isOutage(err) && known:
 		s.log.Warn("starting from this node's copy of the fleet's tenants, keys and templates", "error", err)
-		err = fleetKey.Recall()
+		err = fleetKey.LoadCopy()
 	case isOutage(err):
 		err = fmt.Errorf("a node needs the store to join a fleet: %w", err)
 	case err == nil && !known:
@@ -193,5 +193,5 @@ func (p *parts) forgetNode(_ context.Context, id string) error {
 	if p.shared == nil {
 		return nil
 	}
-	return errors.Join(p.tenants.RevokeKeysOf(id), p.catalog.Inherit(id))
+	return errors.Join(p.tenants.RevokeKeysOf(id), p.catalog.MeterBuildsOf(id))
 }

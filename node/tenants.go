@@ -20,7 +20,7 @@ func (p *parts) keepAccounts(u *undo.Stack, log *slog.Logger) {
 		// The registry has one node of the fleet run purgeStore.
 		purges = []tenancy.Purge{p.sandboxes.Pools.Purge, p.sandboxes.Purge, p.catalog.Forget, p.secrets.Forget, p.keys.Forget}
 	}
-	work.Go(func() { p.tenants.Reap(ctx, log, purges...) })
+	work.Go(func() { p.tenants.FinishDeletions(ctx, log, purges...) })
 	u.Push(func() {
 		stop()
 		work.Wait()

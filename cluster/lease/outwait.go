@@ -29,7 +29,7 @@ func (l *Lease) Outwait(ctx context.Context, node string) (ended uint64, left ti
 		return found.Term, 0, err
 	}
 	whole := time.Duration(found.Milliseconds)*time.Millisecond + l.config.Margin
-	if left = whole - l.silence(node, version); left > 0 {
+	if left = whole - l.unchangedFor(node, version); left > 0 {
 		return 0, left, nil
 	}
 	found.EndedBy = l.config.Node
@@ -44,8 +44,8 @@ func (l *Lease) Outwait(ctx context.Context, node string) (ended uint64, left ti
 	return found.Term, 0, nil
 }
 
-// silence is for how long this node can vouch that a lease has been at a version.
-func (l *Lease) silence(node string, version store.Version) time.Duration {
+// unchangedFor is for how long this node can vouch that a lease has been at a version.
+func (l *Lease) unchangedFor(node string, version store.Version) time.Duration {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	own, now := l.grant.Load(), l.now()

@@ -25,5 +25,5 @@ path. It boots faster than the stock kernel that stands in for it.`,
 		},
 	}
 	build.Flags().StringVar(&options.Source, "source", "", "compile `TARBALL` instead of Debian's source package")
-	return newGroup("kernel", "Build the guest kernel", slow(build))
+	return newGroup("kernel", "Build the guest kernel", withStatus(build))
 }

@@ -53,16 +53,16 @@ that one node of a fleet.`,
 			root.AddCommand(verb)
 		}
 	}
-	section("Sandboxes", newRun(), slow(newCreate()), newLs(), newInspect(), newUpdate(), slow(newRm()), newEvents())
-	section("Inside a sandbox", newExec(), newShell(), slow(newCp()), newPs(), newKill(), newLogs())
-	section("Snapshots", slow(newPause()), slow(newResume()), slow(newFork()), slow(newCheckpoint()), slow(newRollback()))
+	section("Sandboxes", newRun(), withStatus(newCreate()), newLs(), newInspect(), newUpdate(), withStatus(newRm()), newEvents())
+	section("Inside a sandbox", newExec(), newShell(), withStatus(newCp()), newPs(), newKill(), newLogs())
+	section("Snapshots", withStatus(newPause()), withStatus(newResume()), withStatus(newFork()), withStatus(newCheckpoint()), withStatus(newRollback()))
 	section("Network and secrets", newEgress(), newPortForward(), newURL(), newSecret())
 	section("Agents", newEnv(), newMCP())
 	section("Tenants", newTenant(), newKey(), newUsage(), newAudit())
 	section("Images", newTemplate(), newRootfs(), newKernel())
-	section("The host", newNode(), newHost(), newCluster(), newStatus(), newPool(), slow(newBench()), newDoctor(), newVersion())
+	section("The host", newNode(), newHost(), newCluster(), newStatus(), newPool(), withStatus(newBench()), newDoctor(), newVersion())
 	for _, verb := range root.Commands() {
-		furnish(verb)
+		addCommonBehavior(verb)
 	}
 	return root
 }
@@ -72,8 +72,8 @@ var synonyms = map[string][]string{
 	"ls": {"list"}, "rm": {"remove", "delete"}, "remove": {"rm"}, "revoke": {"rm"}, "log": {"logs"}, "logs": {"log"},
 }
 
-// furnish gives a verb, and those below it, what all verbs have.
-func furnish(cmd *cobra.Command) {
+// addCommonBehavior gives a verb, and those below it, what all verbs have.
+func addCommonBehavior(cmd *cobra.Command) {
 	cmd.Aliases, cmd.ValidArgsFunction = synonyms[cmd.Name()], complete
 	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
 		if words := strings.Split(flag.Value.Type(), "|"); len(words) > 1 {
@@ -81,7 +81,7 @@ func furnish(cmd *cobra.Command) {
 		}
 	})
 	for _, below := range cmd.Commands() {
-		furnish(below)
+		addCommonBehavior(below)
 	}
 }
 

@@ -56,8 +56,8 @@ func showStatus(cmd *cobra.Command) (stop func()) {
 	}
 }
 
-// slow has a verb show its status for as long as it runs.
-func slow(cmd *cobra.Command) *cobra.Command {
+// withStatus has a verb show its status for as long as it runs.
+func withStatus(cmd *cobra.Command) *cobra.Command {
 	run := cmd.RunE
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		defer showStatus(cmd)()

@@ -38,5 +38,5 @@ func newRootfs() *cobra.Command {
 	}
 	build.Flags().StringVarP(&out, "output", "o", "", "write the disk to `FILE`")
 	build.Flags().StringVar(&options.Platform, "platform", "", "choose the image for `OS/ARCH` instead of this machine's")
-	return newGroup("rootfs", "Convert container images to disks", slow(build))
+	return newGroup("rootfs", "Convert container images to disks", withStatus(build))
 }

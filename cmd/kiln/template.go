@@ -14,8 +14,8 @@ import (
 
 func newTemplate() *cobra.Command {
 	return newGroup("template", "Bake and manage templates",
-		slow(newTemplateBuild()), slow(newTemplateBase()), slow(newTemplateInterpreter()), newTemplateLs(), newTemplateBuilds(), newTemplateLogs(), newTemplateInspect(),
-		newTemplateTag(), newTemplateUntag(), slow(newTemplatePush()), slow(newTemplatePull()), newTemplateRm())
+		withStatus(newTemplateBuild()), withStatus(newTemplateBase()), withStatus(newTemplateInterpreter()), newTemplateLs(), newTemplateBuilds(), newTemplateLogs(), newTemplateInspect(),
+		newTemplateTag(), newTemplateUntag(), withStatus(newTemplatePush()), withStatus(newTemplatePull()), newTemplateRm())
 }
 
 func newTemplateLs() *cobra.Command {

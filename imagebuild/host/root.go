@@ -146,7 +146,7 @@ func (t tree) overlay(dir string, source fs.FS, mode func(fs.FileMode) fs.FileMo
 			return t.mkdir(to)
 		case info.Mode().Type() == fs.ModeSymlink:
 			target, err := fs.ReadLink(source, name)
-			if err := errors.Join(err, t.vacate(to)); err != nil {
+			if err := errors.Join(err, t.removeIfExists(to)); err != nil {
 				return err
 			}
 			return t.Symlink(target, to)
@@ -174,7 +174,7 @@ func (t tree) mkdir(name string) error {
 	return errors.Join(t.Mkdir(name, 0o755), t.Chmod(name, 0o755))
 }
 
-func (t tree) vacate(name string) error {
+func (t tree) removeIfExists(name string) error {
 	if err := t.Remove(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -182,7 +182,7 @@ func (t tree) vacate(name string) error {
 }
 
 func (t tree) put(name string, mode fs.FileMode, content io.Reader) error {
-	if err := t.vacate(name); err != nil {
+	if err := t.removeIfExists(name); err != nil {
 		return err
 	}
 	f, err := t.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)

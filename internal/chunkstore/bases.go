@@ -64,10 +64,10 @@ func (u *upload) pinBases(ctx context.Context, wanted []Base) ([]base, error) {
 	return bases, nil
 }
 
-// learn puts the bases' packs at the start of u.packs and their chunks in the
+// indexBases puts the bases' packs at the start of u.packs and their chunks in the
 // chunk index, and renumbers the bases' extents to match. A pack whose index is
 // missing or damaged counts as empty, so its chunks are sent again.
-func (u *upload) learn(ctx context.Context, bases []base) error {
+func (u *upload) indexBases(ctx context.Context, bases []base) error {
 	numbers := map[string]uint32{}
 	for _, b := range bases {
 		for _, name := range b.packs {
@@ -104,7 +104,7 @@ func (u *upload) learn(ctx context.Context, bases []base) error {
 			for i := range f.extents {
 				e := &f.extents[i]
 				e.pack = numbers[b.packs[e.pack]]
-				for chunk := e.chunk; chunk < e.chunk+e.count && u.knows(*e); chunk++ {
+				for chunk := e.chunk; chunk < e.chunk+e.count && u.isIndexed(*e); chunk++ {
 					inUse[e.pack][chunk/64] |= 1 << (chunk % 64)
 				}
 			}
@@ -119,7 +119,9 @@ func (u *upload) learn(ctx context.Context, bases []base) error {
 	return nil
 }
 
-func (u *upload) knows(e extent) bool { return int(e.chunk+e.count) <= len(u.chunkIndex.names[e.pack]) }
+func (u *upload) isIndexed(e extent) bool {
+	return int(e.chunk+e.count) <= len(u.chunkIndex.names[e.pack])
+}
 
 // thinnest chooses the packs to let go of, given a bitmap of each one's used chunks.
 func (u *upload) thinnest(inUse [][packChunks / 64]uint64) map[int]bool {
@@ -157,7 +159,7 @@ func (u *upload) linked(bases []base, info os.FileInfo) (file, bool) {
 				continue
 			}
 			other, err := os.Stat(filepath.Join(b.dir, f.Name))
-			if err == nil && os.SameFile(info, other) && !slices.ContainsFunc(f.extents, func(e extent) bool { return !u.knows(e) }) {
+			if err == nil && os.SameFile(info, other) && !slices.ContainsFunc(f.extents, func(e extent) bool { return !u.isIndexed(e) }) {
 				f.Name, f.extents = info.Name(), slices.Clone(f.extents)
 				return f, true
 			}

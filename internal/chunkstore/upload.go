@@ -47,7 +47,7 @@ func (a *Store) Upload(ctx context.Context, tenant, id, dir string, bases ...Bas
 	if err != nil {
 		return Stats{}, err
 	}
-	done, obsolete, err := a.review(ctx, tenant, key, earlier)
+	done, obsolete, err := a.checkEarlierAttempts(ctx, tenant, key, earlier)
 	if done || err != nil {
 		return Stats{}, err
 	}
@@ -71,9 +71,9 @@ func (a *Store) Upload(ctx context.Context, tenant, id, dir string, bases ...Bas
 	return Stats{u.uploaded.Load(), u.reused}, nil
 }
 
-// review looks at earlier attempts. Either one of them succeeded, or it returns
+// checkEarlierAttempts looks at earlier attempts. Either one of them succeeded, or it returns
 // those that a success will make obsolete.
-func (a *Store) review(ctx context.Context, tenant string, key *keyring.Key, objects []string) (done bool, obsolete map[string]store.Version, err error) {
+func (a *Store) checkEarlierAttempts(ctx context.Context, tenant string, key *keyring.Key, objects []string) (done bool, obsolete map[string]store.Version, err error) {
 	obsolete = map[string]store.Version{}
 	for _, object := range objects {
 		r, err := a.readRecord(ctx, object)
@@ -150,7 +150,7 @@ func (u *upload) run(ctx context.Context, dir string, wanted []Base) error {
 	if err != nil {
 		return err
 	}
-	if err := u.learn(ctx, bases); err != nil {
+	if err := u.indexBases(ctx, bases); err != nil {
 		return err
 	}
 	files := make([]file, len(entries))

@@ -80,9 +80,9 @@ func (a *Agent) open(ctx context.Context) (*ownedConn, error) {
 	return &ownedConn{conn, context.AfterFunc(a.life, func() { duplex.Reset(conn) })}, nil
 }
 
-// reach opens the connection that the first call will use. A restored guest takes long
+// preconnect opens the connection that the first call will use. A restored guest takes long
 // to answer its first packet, and the time that Wake carries must not age meanwhile.
-func (a *Agent) reach(ctx context.Context) error {
+func (a *Agent) preconnect(ctx context.Context) error {
 	conn, err := a.open(ctx)
 	a.dialled.Store(conn)
 	return err

@@ -14,7 +14,7 @@ func (vm *VM) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
 	if limit == vm.shape.DiskLimit {
 		return nil
 	}
-	ctx, cancel := vm.bound(ctx)
+	ctx, cancel := vm.callContext(ctx)
 	defer cancel()
 	vm.shape.DiskLimit = vmm.DiskLimit{} // a failure may leave either, or one on each disk
 	if err := vm.machine.LimitDisks(ctx, limit); err != nil {

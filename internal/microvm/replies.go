@@ -47,15 +47,15 @@ func (weighingCodec) Marshal(message any) ([]byte, error) {
 
 func (weighingCodec) Unmarshal(data []byte, into any) error {
 	message := into.(proto.Message)
-	if weigh(data, message.ProtoReflect().Descriptor()) > maxWeight {
+	if decodedSize(data, message.ProtoReflect().Descriptor()) > maxWeight {
 		return errHeavy
 	}
 	return proto.Unmarshal(data, message)
 }
 
-// weigh stops at what is malformed, as decoding will. No message of the agent's holds
+// decodedSize stops at what is malformed, as decoding will. No message of the agent's holds
 // itself, so the schema bounds the depth.
-func weigh(data []byte, schema protoreflect.MessageDescriptor) (weight int) {
+func decodedSize(data []byte, schema protoreflect.MessageDescriptor) (weight int) {
 	for len(data) > 0 {
 		number, kind, tag := protowire.ConsumeTag(data)
 		if tag < 0 {
@@ -72,7 +72,7 @@ func weigh(data []byte, schema protoreflect.MessageDescriptor) (weight int) {
 			weight += entryWeight
 		default:
 			inner, _ := protowire.ConsumeBytes(data[tag:])
-			weight += messageWeight + weigh(inner, field.Message())
+			weight += messageWeight + decodedSize(inner, field.Message())
 		}
 		data = data[tag+size:]
 	}

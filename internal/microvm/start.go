@@ -109,7 +109,7 @@ func (h *Host) start(ctx context.Context, place *prepared, platform vmm.Platform
 		}
 		phase.End(ctx, "boot")
 	}
-	if err := vm.reach(ctx); err != nil {
+	if err := vm.preconnect(ctx); err != nil {
 		return nil, slot.Process.Explain(fmt.Errorf("reach the guest: %w", err))
 	}
 	phase.End(ctx, "connect")
@@ -117,7 +117,7 @@ func (h *Host) start(ctx context.Context, place *prepared, platform vmm.Platform
 		return nil, slot.Process.Explain(err)
 	}
 	if spec.Snapshot != nil {
-		h.Traffic.learn(time.Since(began))
+		h.Traffic.scaleLinger(time.Since(began))
 	}
 	return vm, nil
 }

@@ -67,8 +67,8 @@ func (t *Traffic) add(n int) {
 	}
 }
 
-// learn scales the linger to the host: a first command takes about as long as a restore.
-func (t *Traffic) learn(restore time.Duration) {
+// scaleLinger scales the linger to the host: a first command takes about as long as a restore.
+func (t *Traffic) scaleLinger(restore time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.linger = min(2*restore, maxLinger)

@@ -10,7 +10,7 @@ import (
 func TestAStuckRestoreLosesItsTurn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		traffic, start := newTraffic(1), time.Now()
-		traffic.learn(10 * time.Millisecond)
+		traffic.scaleLinger(10 * time.Millisecond)
 		for i, want := range []time.Duration{0, 0, 0, 40 * time.Millisecond} {
 			done, err := traffic.awaitTurn(t.Context())
 			if err != nil || time.Since(start) != want {
@@ -36,7 +36,7 @@ func TestALullComesWhenACPUIsFree(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			traffic := newTraffic(c.cpus)
-			traffic.learn(c.restore)
+			traffic.scaleLinger(c.restore)
 			var ends []func()
 			for range c.starts {
 				ends = append(ends, traffic.Begin())

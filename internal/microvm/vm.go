@@ -138,7 +138,7 @@ func (vm *VM) quiesce(ctx context.Context, forget bool) error {
 
 // Halt stops the guest's CPUs until Resume, which must also come before a Capture.
 func (vm *VM) Halt(ctx context.Context) error {
-	ctx, cancel := vm.bound(ctx)
+	ctx, cancel := vm.callContext(ctx)
 	defer cancel()
 	return vm.Slot.Process.Explain(vm.machine.Pause(ctx))
 }
@@ -147,7 +147,7 @@ func (vm *VM) Halt(ctx context.Context) error {
 func (vm *VM) Resume(ctx context.Context) error { return vm.resume(ctx, vm.identity.Token) }
 
 func (vm *VM) resume(ctx context.Context, token string) error {
-	ctx, cancel := vm.bound(ctx)
+	ctx, cancel := vm.callContext(ctx)
 	defer cancel()
 	err := vm.machine.Resume(ctx)
 	if phase.End(ctx, "vmm"); err == nil {
@@ -156,9 +156,9 @@ func (vm *VM) resume(ctx context.Context, token string) error {
 	return vm.Slot.Process.Explain(err)
 }
 
-// bound returns a context for a short call, which ends with the VMM or after a time
+// callContext returns a context for a short call, which ends with the VMM or after a time
 // that no healthy guest needs.
-func (vm *VM) bound(ctx context.Context) (context.Context, context.CancelFunc) {
+func (vm *VM) callContext(ctx context.Context) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
 	ctx, _ = vm.Slot.Process.Bind(ctx) // which ends with its parent
 	return ctx, cancel

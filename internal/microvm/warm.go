@@ -19,9 +19,9 @@ import (
 // be anything.
 const rehearsalTimeout = 30 * time.Second
 
-// rehearse runs a first command, which brings in the pages and code that any other
+// warmUp runs a first command, which brings in the pages and code that any other
 // will need. How it ends does not matter: an image may have no shell.
-func (vm *VM) rehearse(ctx context.Context) {
+func (vm *VM) warmUp(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, 2*rehearsalTimeout)
 	defer cancel()
 	stream, err := vm.Exec.Start(ctx, connect.NewRequest(&guestv1.StartRequest{
@@ -38,9 +38,9 @@ func (vm *VM) rehearse(ctx context.Context) {
 
 // Park has a new guest run a command, forget it, and stop its CPUs until Assume.
 func (vm *VM) Park(ctx context.Context) error {
-	ctx, cancel := vm.bound(ctx)
+	ctx, cancel := vm.callContext(ctx)
 	defer cancel()
-	vm.rehearse(ctx)
+	vm.warmUp(ctx)
 	if err := vm.quiesce(ctx, true); err != nil {
 		return err
 	}
@@ -70,7 +70,7 @@ func (h *Host) RecordWorkingSet(ctx context.Context, s *snapshot.Snapshot, ident
 		return fmt.Errorf("restore the new snapshot: %w", err)
 	}
 	defer func() { err = errors.Join(err, vm.Stop()) }()
-	vm.rehearse(ctx)
+	vm.warmUp(ctx)
 	touched, err := vm.Slot.Process.Touched(filepath.Join(s.Dir, vmm.MemoryFile))
 	if err != nil {
 		return nil //nolint:nilerr // a host that hides page tables only starts more slowly

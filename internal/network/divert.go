@@ -104,7 +104,7 @@ func routeLocally() error {
 		return err
 	}
 	defer h.Close()
-	if err := h.RouteReplace(everywhere(table)); err != nil {
+	if err := h.RouteReplace(allLocalRoute(table)); err != nil {
 		return fmt.Errorf("add the workload's route: %w", err)
 	}
 	rule := netlink.NewRule()

@@ -59,7 +59,7 @@ func Bare(owner int) (*Namespace, error) {
 		if ns.file, err = os.Open(threadNamespace); err != nil {
 			return err
 		}
-		return furnish(owner)
+		return setUpNamespace(owner)
 	})
 	if err != nil {
 		ns.Close()

@@ -11,8 +11,8 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 )
 
-// furnish sets up the calling thread's namespace, which must be new.
-func furnish(owner int) error {
+// setUpNamespace sets up the calling thread's namespace, which must be new.
+func setUpNamespace(owner int) error {
 	// Router solicitations would only wake the guest. A kernel without IPv6, or
 	// a container with a read-only /proc/sys, is no reason to stop.
 	_ = os.WriteFile("/proc/sys/net/ipv6/conf/default/disable_ipv6", []byte("1"), 0)
@@ -34,7 +34,7 @@ func furnish(owner int) error {
 	}
 	// Every other address is the namespace's own, so what the guest sends is
 	// refused at once instead of being dropped until it times out.
-	if err := h.RouteAdd(everywhere(unix.RT_TABLE_MAIN)); err != nil {
+	if err := h.RouteAdd(allLocalRoute(unix.RT_TABLE_MAIN)); err != nil {
 		return fmt.Errorf("add the local route: %w", err)
 	}
 	return nil
@@ -42,8 +42,8 @@ func furnish(owner int) error {
 
 const loopbackIndex = 1
 
-// everywhere is a route that makes every address local.
-func everywhere(table int) *netlink.Route {
+// allLocalRoute is a route that makes every address local.
+func allLocalRoute(table int) *netlink.Route {
 	return &netlink.Route{
 		Dst:       &net.IPNet{IP: net.IPv4zero, Mask: net.CIDRMask(0, 32)},
 		LinkIndex: loopbackIndex,

@@ -94,7 +94,7 @@ const (
 )
 
 func (g *Guard) do(ctx context.Context, a access, call func() error) error {
-	err := g.look(ctx, a, a == creating)
+	err := g.checkIdentity(ctx, a, a == creating)
 	if err == nil && a != reading {
 		err = g.probe(ctx)
 	}
@@ -102,7 +102,7 @@ func (g *Guard) do(ctx context.Context, a access, call func() error) error {
 		err = call()
 		// The store may have gone during the call.
 		if negative := errors.Is(err, ErrNotFound) || errors.Is(err, ErrConflict); negative || err == nil {
-			if gone := g.look(ctx, a, negative); gone != nil {
+			if gone := g.checkIdentity(ctx, a, negative); gone != nil {
 				err = gone
 			}
 		}
@@ -115,8 +115,8 @@ func (g *Guard) do(ctx context.Context, a access, call func() error) error {
 	return err
 }
 
-// look makes sure of the store's identity, unless a recent look will do.
-func (g *Guard) look(ctx context.Context, a access, afresh bool) error {
+// checkIdentity makes sure of the store's identity, unless a recent look will do.
+func (g *Guard) checkIdentity(ctx context.Context, a access, afresh bool) error {
 	g.mu.Lock()
 	known, trusted := g.id, time.Since(g.seen) < g.trust
 	g.mu.Unlock()
@@ -125,7 +125,7 @@ func (g *Guard) look(ctx context.Context, a access, afresh bool) error {
 	}
 	id, _, err := readIdentity(ctx, g.store)
 	if err == nil && (id == "" || id != known) {
-		err = g.together(ctx, "recognize", g.recognize)
+		err = g.runShared(ctx, "recognize", g.recognize)
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -140,9 +140,9 @@ func (g *Guard) look(ctx context.Context, a access, afresh bool) error {
 	return err
 }
 
-// together runs work once for all who need it at the same time. It goes on if they give
+// runShared runs work once for all who need it at the same time. It goes on if they give
 // up, so that a slow server is not asked from the start again for ever.
-func (g *Guard) together(ctx context.Context, name string, work func(context.Context) error) error {
+func (g *Guard) runShared(ctx context.Context, name string, work func(context.Context) error) error {
 	select {
 	case result := <-g.flights.DoChan(name, func() (any, error) { return nil, work(context.WithoutCancel(ctx)) }):
 		return result.Err
@@ -196,7 +196,7 @@ func (g *Guard) probe(ctx context.Context) error {
 	if settled {
 		return verdict
 	}
-	return g.together(ctx, "probe", func(ctx context.Context) error {
+	return g.runShared(ctx, "probe", func(ctx context.Context) error {
 		err := Probe(ctx, g.store)
 		g.mu.Lock()
 		defer g.mu.Unlock()
@@ -279,7 +279,7 @@ func (g *Guard) removeVersions(ctx context.Context, prefix string, doomed func(m
 	if !ok {
 		return nil
 	}
-	if err := g.look(ctx, reading, true); err != nil {
+	if err := g.checkIdentity(ctx, reading, true); err != nil {
 		return err
 	}
 	return v.removeVersions(ctx, prefix, doomed)

@@ -12,7 +12,7 @@ import (
 // ErrUnfit marks a store that answers, but does not keep the promises of Store.
 var ErrUnfit = errors.New("the store is unfit for Kiln")
 
-var errWrongRefusal = unfit("it refuses a write whose condition holds")
+var errWrongRefusal = unsuitable("it refuses a write whose condition holds")
 
 // Probe tries on an object of its own what ownership rests on: that a conditional write
 // succeeds only at the version that it names, and that readers then see it. If a bucket's
@@ -45,12 +45,12 @@ func probeOnce(ctx context.Context, s Store) error {
 	}
 	listed, err := s.List(ctx, p.key)
 	if err == nil && !slices.ContainsFunc(listed, func(o Object) bool { return o.Key == p.key }) {
-		return unfit("a listing lacks an object that was just written")
+		return unsuitable("a listing lacks an object that was just written")
 	}
 	return err
 }
 
-func unfit(fault string) error {
+func unsuitable(fault string) error {
 	return fmt.Errorf("%w: %s, so snapshots could be lost, or two nodes own one sandbox; use a server with conditional writes and consistent reads", ErrUnfit, fault)
 }
 
@@ -69,16 +69,16 @@ func (p probe) write(ctx context.Context, content string, at Version) (Version, 
 	case err != nil:
 		return Absent, err
 	}
-	return p.read(ctx, content, unfit("a read does not show the write before it"))
+	return p.read(ctx, content, unsuitable("a read does not show the write before it"))
 }
 
 func (p probe) refuse(ctx context.Context, at Version, kept, header string) error {
 	_, err := p.store.PutIf(ctx, p.key, []byte("intruder"), at)
 	if err == nil {
-		return unfit("it ignores " + header + " on writes")
+		return unsuitable("it ignores " + header + " on writes")
 	}
 	if errors.Is(err, ErrConflict) {
-		_, err = p.read(ctx, kept, unfit("a write that it refused took effect"))
+		_, err = p.read(ctx, kept, unsuitable("a write that it refused took effect"))
 	}
 	return err
 }

@@ -110,7 +110,7 @@ func (s *Slots) describe(name string, entries map[string]entry) (Slot, error) {
 		slot.State = Good
 	case name == s.running:
 		slot.State = Trial
-	case e.spent():
+	case e.outOfTries():
 		slot.State = Failed
 	default:
 		slot.State = Next
@@ -125,8 +125,8 @@ func (s *Slots) describe(name string, entries map[string]entry) (Slot, error) {
 	return slot, nil
 }
 
-// Bless makes the running slot good, so that later boots keep to it.
-func (s *Slots) Bless() error {
+// MarkGood makes the running slot good, so that later boots keep to it.
+func (s *Slots) MarkGood() error {
 	running, _, err := s.Status()
 	if err != nil {
 		return err
@@ -154,7 +154,7 @@ func (s *Slots) Rollback() error {
 	case Good:
 		return s.rename(idle.entry, trialEntry(running, idle))
 	case Next:
-		return s.withdraw(idle)
+		return s.markEmpty(idle)
 	case Failed:
 		return api.Errorf(api.CodeInvalidRequest, "the other slot holds %s, which failed its trial; update to a release that works", idle.Release.Version)
 	}
@@ -187,9 +187,9 @@ func (s *Slots) rename(from, to entry) error {
 	return durable.Rename(s.esp(from.path()), s.esp(to.path()))
 }
 
-// withdraw makes a slot Empty. A power cut in a rename on FAT can leave both
+// markEmpty makes a slot Empty. A power cut in a rename on FAT can leave both
 // names, so it removes every entry of the slot.
-func (s *Slots) withdraw(slot Slot) error {
+func (s *Slots) markEmpty(slot Slot) error {
 	for {
 		entries, err := readEntries(s.esp(entryDir))
 		if err != nil {

@@ -62,7 +62,7 @@ func TestUpdatesAlternateWhateverTheVersionsAreCalled(t *testing.T) {
 		version, slot, other := fmt.Sprint(99-i), "ab"[i%2:][:1], "ba"[i%2:][:1]
 		s := update(t, m, version)
 		expect(t, s, fmt.Sprintf("%s=%s trial, %s=%d good", slot, version, other, 100-i))
-		must(t, errors.Join(s.Bless(), s.Bless()))
+		must(t, errors.Join(s.MarkGood(), s.MarkGood()))
 		expect(t, m.Boot(t), fmt.Sprintf("%s=%s good, %s=%d good", slot, version, other, 100-i))
 		root, _ := os.ReadFile(filepath.Join(m.Root, bootslot.RunDir, slot))
 		kernel, _ := os.ReadFile(filepath.Join(m.Root, "efi/EFI/kiln", slot+".efi"))
@@ -93,7 +93,7 @@ func TestRollback(t *testing.T) {
 	expect(t, m.Boot(t), "a=A good, b= empty")
 
 	s = update(t, m, "B")
-	must(t, errors.Join(s.Bless(), s.Rollback()))
+	must(t, errors.Join(s.MarkGood(), s.Rollback()))
 	expect(t, m.Boot(t), "a=A trial, b=B good")
 	expect(t, m.Boot(t), "b=B good, a=A failed")
 }
@@ -101,7 +101,7 @@ func TestRollback(t *testing.T) {
 func TestRefusalsBeforeTheWriteKeepBothSlots(t *testing.T) {
 	m := bootslottest.New(t, release("A"))
 	s := update(t, m, "B")
-	must(t, s.Bless())
+	must(t, s.MarkGood())
 	sound := m.Bundle(t, release("C"), []byte("root"))
 
 	refused(t, stage(t, s, nil), "not an update bundle")

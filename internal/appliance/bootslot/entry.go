@@ -31,7 +31,7 @@ func (e entry) path() string {
 	return fmt.Sprintf("%s/kiln-%d-%s%s.conf", entryDir, e.sequence, e.slot, e.counter)
 }
 
-func (e entry) spent() bool { return strings.HasPrefix(e.counter, "+0") }
+func (e entry) outOfTries() bool { return strings.HasPrefix(e.counter, "+0") }
 
 func (e entry) content(r Release) []byte {
 	return fmt.Appendf(nil, "title Kiln %s (slot %s)\nefi /%s\n", r.Version, e.slot, kernelFile(e.slot))

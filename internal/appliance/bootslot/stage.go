@@ -49,7 +49,7 @@ func (s *Slots) Stage(ctx context.Context, stream io.Reader, accept func(Release
 	if progress != nil {
 		progress(fmt.Sprintf("writing %s (%s) to slot %s", b.Release.Version, size.Format(b.Root.Size), idle.Name))
 	}
-	if err := s.withdraw(idle); err != nil {
+	if err := s.markEmpty(idle); err != nil {
 		return Release{}, err
 	}
 	return b.Release, s.fill(b, device, trialEntry(running, idle))

@@ -36,7 +36,7 @@ func OpenData(ctx context.Context, want Data, progress func(line string)) error 
 	}
 	var place Disk
 	locate := func(disks []Disk) (err error) {
-		place, err = want.place(disks, system)
+		place, err = want.chooseDisk(disks, system)
 		return err
 	}
 	if err := await(ctx, locate); err != nil {
@@ -65,8 +65,8 @@ func (d Disk) data() *Disk {
 	return &d.Partitions[i]
 }
 
-// place returns the disk that has the data, or else the one that should.
-func (want Data) place(disks []Disk, systemPath string) (Disk, error) {
+// chooseDisk returns the disk that has the data, or else the one that should.
+func (want Data) chooseDisk(disks []Disk, systemPath string) (Disk, error) {
 	i := slices.IndexFunc(disks, func(d Disk) bool { return d.Path == systemPath })
 	if i < 0 {
 		return Disk{}, fmt.Errorf("the system disk %s is not writable", systemPath)

@@ -31,12 +31,12 @@ func writeESP(disk *os.File, sector int64, files map[string][]byte) error {
 			return fmt.Errorf("%s: %w", name, err)
 		}
 	}
-	return mendParents(disk)
+	return fixParentEntries(disk)
 }
 
-// mendParents corrects the ".." of each top-level folder. FAT wants cluster 0
+// fixParentEntries corrects the ".." of each top-level folder. FAT wants cluster 0
 // there, and go-diskfs writes the root's own number.
-func mendParents(disk *os.File) error {
+func fixParentEntries(disk *os.File) error {
 	const entrySize, isFolder = 32, 0x10
 	u16 := func(b []byte, at int) int64 { return int64(binary.LittleEndian.Uint16(b[at:])) }
 	u32 := func(b []byte, at int) int64 { return int64(binary.LittleEndian.Uint32(b[at:])) }

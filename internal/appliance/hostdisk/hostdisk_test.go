@@ -174,7 +174,7 @@ func TestWhereTheDataGoes(t *testing.T) {
 		{"size>=big", rack(), "not a size"},
 		{"largest, smallest", rack(), "only once"},
 	} {
-		d, err := Data{Disk: c.rule}.place(c.disks, "/dev/system")
+		d, err := Data{Disk: c.rule}.chooseDisk(c.disks, "/dev/system")
 		if d.Path != c.want && (err == nil || c.want[0] == '/' || !strings.Contains(err.Error(), c.want)) {
 			t.Errorf("%q gives %q, %v; want %s", c.rule, d.Path, err, c.want)
 		}

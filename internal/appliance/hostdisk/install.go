@@ -52,7 +52,7 @@ type Installer struct {
 // Run installs, and puts the disk at the head of the firmware's boot order.
 func (in Installer) Run(ctx context.Context) error {
 	if in.Disk == "" {
-		return in.converse(ctx)
+		return in.promptAndInstall(ctx)
 	}
 	rule, err := ParseRule(in.Disk)
 	if err != nil {
@@ -66,11 +66,11 @@ func (in Installer) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return in.onto(ctx, d, in.Wipe)
+	return in.installOn(ctx, d, in.Wipe)
 }
 
-// converse asks until an installation has succeeded.
-func (in Installer) converse(ctx context.Context) error {
+// promptAndInstall asks until an installation has succeeded.
+func (in Installer) promptAndInstall(ctx context.Context) error {
 	if in.Answers == nil {
 		return errors.New("name a disk, with --disk or with [install] disk in the config")
 	}
@@ -97,9 +97,9 @@ func (in Installer) converse(ctx context.Context) error {
 			in.Say("Type one of the names that begin with /dev/.")
 			continue
 		}
-		err = in.onto(ctx, disks[i], in.Wipe)
+		err = in.installOn(ctx, disks[i], in.Wipe)
 		if errors.Is(err, ErrHoldsData) && ask(disks[i].Path+" holds data. Type wipe to erase it.") == "wipe" {
-			err = in.onto(ctx, disks[i], true)
+			err = in.installOn(ctx, disks[i], true)
 		}
 		if err == nil {
 			return nil
@@ -109,7 +109,7 @@ func (in Installer) converse(ctx context.Context) error {
 	return ctx.Err()
 }
 
-func (in Installer) onto(ctx context.Context, d Disk, wipe bool) error {
+func (in Installer) installOn(ctx context.Context, d Disk, wipe bool) error {
 	if err := in.System.Install(d, wipe); err != nil {
 		return err
 	}

@@ -60,12 +60,12 @@ func (h *Host) Apply(ctx context.Context) error {
 	if config != nil {
 		status.Source, status.SHA256, status.Warnings = current.Source, digest(current.Config), h.warnings(current, config)
 	}
-	return h.enact(ctx, config, status, false)
+	return h.applyConfig(ctx, config, status, false)
 }
 
-// enact sets the host up for a config, which may be nil, and records status. With wait,
+// applyConfig sets the host up for a config, which may be nil, and records status. With wait,
 // it fails if the node does not start.
-func (h *Host) enact(ctx context.Context, config *hostconfig.Config, status api.HostConfig, wait bool) error {
+func (h *Host) applyConfig(ctx context.Context, config *hostconfig.Config, status api.HostConfig, wait bool) error {
 	err := h.setUpNetwork(ctx, config)
 	leased := config != nil && len(config.Network.Addresses) == 0
 	if leased && (config.Hostname == "" || config.TLS == hostconfig.TLS{}) {
@@ -80,7 +80,7 @@ func (h *Host) enact(ctx context.Context, config *hostconfig.Config, status api.
 		}
 		// Without its certificate the node refuses to start, and the rest is still worth having.
 		var noCertificate error
-		config, noCertificate = h.secured(*config, names...)
+		config, noCertificate = h.withCertificate(*config, names...)
 		status.Fingerprint = fingerprint(config.TLS)
 		err = errors.Join(err, noCertificate, h.setUpServices(ctx, config, wait))
 	}

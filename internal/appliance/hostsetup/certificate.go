@@ -72,9 +72,9 @@ func (h *Host) ownCertificate(names ...string) (hostconfig.TLS, error) {
 	return hostconfig.TLS{Certificate: string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})), Key: keyText}, err
 }
 
-// secured returns a config that has the host's own certificate, if it needs one. That is
+// withCertificate returns a config that has the host's own certificate, if it needs one. That is
 // for the names in the config, and for more.
-func (h *Host) secured(config hostconfig.Config, more ...string) (_ *hostconfig.Config, err error) {
+func (h *Host) withCertificate(config hostconfig.Config, more ...string) (_ *hostconfig.Config, err error) {
 	if config.TLS == (hostconfig.TLS{}) {
 		config.TLS, err = h.ownCertificate(append(config.Names(), more...)...)
 	}

@@ -37,7 +37,7 @@ type found struct {
 // hostconfig.BootFile if it is valid. A bad one does not fail the boot: it is named
 // on console, and noted for Status. credentials is systemd's folder of them.
 func (h *Host) Find(ctx context.Context, credentials string, console io.Writer) error {
-	source, text, fault := h.look(ctx, credentials)
+	source, text, fault := h.findSource(ctx, credentials)
 	if source == "" {
 		return h.store(foundFile, found{})
 	}
@@ -55,7 +55,7 @@ func (h *Host) Find(ctx context.Context, credentials string, console io.Writer) 
 	return errors.Join(h.write(hostconfig.BootFile, text), h.store(foundFile, found{Source: source}))
 }
 
-func (h *Host) look(ctx context.Context, credentials string) (source, text string, err error) {
+func (h *Host) findSource(ctx context.Context, credentials string) (source, text string, err error) {
 	files := [][2]string{{"/efi/" + hostconfig.ESPFile, h.path("/efi/" + hostconfig.ESPFile)}}
 	if credentials != "" {
 		files = [][2]string{{"the credential " + credentialName, filepath.Join(credentials, credentialName)}, files[0]}

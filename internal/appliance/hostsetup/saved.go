@@ -49,7 +49,7 @@ func (h *Host) save(s saved) error {
 	if err != nil {
 		return err
 	}
-	if config, err = h.secured(*config); err != nil {
+	if config, err = h.withCertificate(*config); err != nil {
 		return err
 	}
 	if s.Release1, err = config.ForRelease1(); err != nil {

@@ -75,7 +75,7 @@ func (h *Host) Try(ctx context.Context) error {
 	}
 	starting, cancel := context.WithTimeout(ctx, max(p.Within, 5*time.Minute))
 	defer cancel()
-	if err := h.enact(starting, config, api.HostConfig{Source: fromAPI, SHA256: digest(p.Text)}, true); err != nil {
+	if err := h.applyConfig(starting, config, api.HostConfig{Source: fromAPI, SHA256: digest(p.Text)}, true); err != nil {
 		return err
 	}
 	// Only a confirmation that comes through the new network is worth having.
@@ -160,11 +160,11 @@ func (h *Host) Revert(ctx context.Context) error {
 	status := api.HostConfig{Source: current.Source, SHA256: digest(current.Config), Warnings: h.warnings(current, config), Reverted: "nobody confirmed it in time"}
 	if tried.Config.ConfirmBy.IsZero() {
 		status.Reverted = "it could not be applied: " + tried.Config.Fault
-	} else if former, err := h.secured(*config); err == nil && tried.Config.Fingerprint != "" && tried.Config.Fingerprint != fingerprint(former.TLS) {
+	} else if former, err := h.withCertificate(*config); err == nil && tried.Config.Fingerprint != "" && tried.Config.Fingerprint != fingerprint(former.TLS) {
 		status.Reverted += "; it served HTTPS with a new certificate, so confirm it with --new-url https://… --new-fingerprint " + tried.Config.Fingerprint
 		if former.TLS.Certificate == "" {
 			status.Reverted += ", or keep to plain HTTP with `plain_http = true` under [tls]"
 		}
 	}
-	return h.enact(ctx, config, status, false)
+	return h.applyConfig(ctx, config, status, false)
 }

@@ -99,7 +99,7 @@ func (p *packer) add(file, name string) (err error) {
 }
 
 // addXattrs also reports whether the file is a folder that hides the one below it.
-// One that was renamed does, and settle has given it all its contents.
+// One that was renamed does, and completeUpper has given it all its contents.
 func (p *packer) addXattrs(h *tar.Header, file string) (opaque bool, err error) {
 	n, err := unix.Llistxattr(file, p.buffer[:64<<10])
 	if err != nil {

@@ -76,7 +76,7 @@ func run(step *protocol.Step) (status int, err error) {
 			_ = os.RemoveAll(folder(m.Folder)) // it only takes room
 		}
 	}
-	return 0, settle(folder(step.Changes))
+	return 0, completeUpper(folder(step.Changes))
 }
 
 func mountRoot(step *protocol.Step) error {

@@ -88,7 +88,7 @@ func (p *Process) finish(status unix.WaitStatus, timedOut bool) {
 		exit.OutOfMemory = exit.Code != 0 && p.group.OutOfMemory()
 		p.table.groups.retire(p.group)
 	}
-	p.Output.Hurry()
+	p.Output.LiftLimits()
 	p.io.drain()
 	p.table.retire(p, exit)
 }

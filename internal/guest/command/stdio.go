@@ -49,8 +49,8 @@ func openStdio(spec Spec, user account.User) (*stdio, error) {
 	return s, nil
 }
 
-// give makes fd the process's stream. It must own it to reopen /dev/stdout.
-func (s *stdio) give(stream, fd int, user account.User) {
+// setStream makes fd the process's stream. It must own it to reopen /dev/stdout.
+func (s *stdio) setStream(stream, fd int, user account.User) {
 	s.child[stream] = fd
 	s.held = append(s.held, fd)
 	if user.UID != 0 {
@@ -76,7 +76,7 @@ func (s *stdio) openPipes(stdin bool, user account.User) error {
 		if stream == 0 {
 			ours, theirs = theirs, ours
 		}
-		s.give(stream, theirs, user)
+		s.setStream(stream, theirs, user)
 		_, err := unix.FcntlInt(uintptr(ours), unix.F_SETFL, unix.O_NONBLOCK)
 		if file := os.NewFile(uintptr(ours), "pipe"); stream == 0 {
 			s.input = file
@@ -105,7 +105,7 @@ func (s *stdio) openTerminal(size Size, user account.User) error {
 	if errno != 0 {
 		return os.NewSyscallError("open the terminal", errno)
 	}
-	s.give(0, int(peer), user)
+	s.setStream(0, int(peer), user)
 	s.child[1], s.child[2] = int(peer), int(peer)
 	if modes, err := unix.IoctlGetTermios(master, unix.TCGETS); err == nil {
 		modes.Iflag |= unix.IUTF8 // so that backspace erases whole characters
@@ -139,9 +139,9 @@ func (s *stdio) release() {
 	s.held = nil
 }
 
-// handOver follows the fork. A terminal's far end stays open until drain, or a
+// closeChildEnds follows the fork. A terminal's far end stays open until drain, or a
 // process that closed it in order to open /dev/tty would be hung up on.
-func (s *stdio) handOver() {
+func (s *stdio) closeChildEnds() {
 	if !s.terminal {
 		s.release()
 	}

@@ -153,7 +153,7 @@ func (t *Table) start(spec Spec, digest digest, l *launch) (*Process, *outputlog
 		io.close()
 		return nil, nil, err
 	}
-	io.handOver()
+	io.closeChildEnds()
 	if spec.ID == "" {
 		t.serial++
 		spec.ID = "envd" + strconv.Itoa(t.serial)

@@ -192,9 +192,9 @@ func (l *Log) notify() {
 	}
 }
 
-// Hurry lets writes exceed the limits rather than wait. It is for the last
+// LiftLimits lets writes exceed the limits rather than wait. It is for the last
 // pipeful of a process that has ended, whose exit no reader may hold up.
-func (l *Log) Hurry() {
+func (l *Log) LiftLimits() {
 	l.pool.mu.Lock()
 	defer l.pool.mu.Unlock()
 	l.hurried = true

@@ -72,7 +72,7 @@ func TestTheFastestReaderLosesNothing(t *testing.T) {
 func TestAWaitingWriterGoesOn(t *testing.T) {
 	for name, release := range map[string]func(*Log, *Reader){
 		"when its reader leaves": func(_ *Log, r *Reader) { r.Close() },
-		"when hurried":           func(l *Log, _ *Reader) { l.Hurry() },
+		"when hurried":           func(l *Log, _ *Reader) { l.LiftLimits() },
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			l := NewPool(each, each).New()

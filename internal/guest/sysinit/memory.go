@@ -35,7 +35,7 @@ type plan struct {
 	shm, run int64
 }
 
-func divide(memory MemoryInfo) plan {
+func planMemory(memory MemoryInfo) plan {
 	const (
 		mib         = 1 << 20
 		agentHeap   = 12 * mib

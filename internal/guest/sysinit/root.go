@@ -116,7 +116,7 @@ const (
 	ballastSize = 256 << 10
 )
 
-func layBallast(disk int) {
+func reserveSpace(disk int) {
 	if fd, err := unix.Openat(disk, ballast, unix.O_WRONLY|unix.O_CREAT|unix.O_CLOEXEC, 0o600); err == nil {
 		_ = unix.Fallocate(fd, 0, 0, ballastSize) // a full disk gives what it can
 		unix.Close(fd)
@@ -137,9 +137,9 @@ func makeUpper(upper, lower string) error {
 	return errors.Join(unix.Chown(upper, int(st.Uid), int(st.Gid)), unix.Chmod(upper, st.Mode&0o7777|0o555))
 }
 
-// furnish gives the new root what programs expect of a system. From here on a
+// populateRoot gives the new root what programs expect of a system. From here on a
 // link in the image can lead only to somewhere else in the image.
-func (s *System) furnish(p plan) error {
+func (s *System) populateRoot(p plan) error {
 	// The image's own files come first, while no link can lead into a mount.
 	warn(forceDir("/tmp", os.ModeSticky|0o777))
 	warn(writeResolver("/etc"))
@@ -179,7 +179,7 @@ func (s *System) furnish(p plan) error {
 		_ = unix.Mkdirat(s.disk, name, 0o711) // the bind reports what matters
 		warn(bind(fmt.Sprintf("/proc/self/fd/%d/%s", s.disk, name), target))
 	}
-	layBallast(s.disk)
+	reserveSpace(s.disk)
 
 	const bootID = "/proc/sys/kernel/random/boot_id"
 	id, err := os.ReadFile(bootID)

@@ -61,7 +61,7 @@ func Boot() (*System, error) {
 	if err != nil {
 		return nil, err
 	}
-	plan := divide(memory)
+	plan := planMemory(memory)
 	s := &System{OutputMemory: int(plan.outputLogs)}
 	if s.bootIDFile, err = unix.Open("/boot_id", unix.O_RDWR|unix.O_CREAT|unix.O_CLOEXEC, 0o444); err != nil {
 		return nil, fmt.Errorf("create the boot id: %w", err)
@@ -69,7 +69,7 @@ func Boot() (*System, error) {
 	if s.disk, err = enterRoot(); err != nil {
 		return nil, err
 	}
-	if err := s.furnish(plan); err != nil {
+	if err := s.populateRoot(plan); err != nil {
 		return nil, err
 	}
 	if s.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0); err != nil {

@@ -41,7 +41,7 @@ func attach(ctx context.Context, slot *vmm.Slot) (*machine, error) {
 		{"capability": "events", "state": true},
 	}}
 	// A node that died in mid-capture may have left one under way.
-	if err := m.settle(ctx); err != nil {
+	if err := m.awaitNoMigration(ctx); err != nil {
 		return nil, err
 	}
 	if err := m.monitor.call(ctx, "migrate-set-capabilities", capabilities, nil); err != nil {
@@ -53,9 +53,9 @@ func attach(ctx context.Context, slot *vmm.Slot) (*machine, error) {
 	return m, err
 }
 
-// settle waits until no migration is under way. One whose reader has gone fails
+// awaitNoMigration waits until no migration is under way. One whose reader has gone fails
 // by itself.
-func (m *machine) settle(ctx context.Context) error {
+func (m *machine) awaitNoMigration(ctx context.Context) error {
 	for {
 		var migration struct{ Status string }
 		if err := m.monitor.call(ctx, "query-migrate", nil, &migration); err != nil {
@@ -99,7 +99,7 @@ func (m *machine) Dial(ctx context.Context) (net.Conn, error) {
 func (m *machine) Pause(ctx context.Context) error { return m.monitor.call(ctx, "stop", nil, nil) }
 
 func (m *machine) Resume(ctx context.Context) error {
-	if err := m.settle(ctx); err != nil {
+	if err := m.awaitNoMigration(ctx); err != nil {
 		return err
 	}
 	return m.monitor.call(ctx, "cont", nil, nil)

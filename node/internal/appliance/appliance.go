@@ -74,14 +74,14 @@ func (a *Appliance) Warnings() []string {
 	return status.Config.Warnings
 }
 
-// Judge ends a trial, if there is one. If scratch succeeds the boot is good, and the
+// EndTrial ends a trial, if there is one. If selfTest succeeds the boot is good, and the
 // sandboxes may go on. Otherwise the host reboots into the release that it came from,
 // which finds its state as it left it.
-func (a *Appliance) Judge(ctx context.Context, scratch func(context.Context) error) (good bool) {
+func (a *Appliance) EndTrial(ctx context.Context, selfTest func(context.Context) error) (good bool) {
 	if a.Trial() == nil {
 		return true
 	}
-	err := scratch(ctx)
+	err := selfTest(ctx)
 	if ctx.Err() != nil {
 		return false // the node's next start judges again
 	}
@@ -91,7 +91,7 @@ func (a *Appliance) Judge(ctx context.Context, scratch func(context.Context) err
 		return false
 	}
 	if err == nil {
-		err = a.Slots.Bless()
+		err = a.Slots.MarkGood()
 	}
 	if err == nil {
 		a.Log.Info("this boot is good: a scratch sandbox has run")

@@ -70,13 +70,13 @@ func (r *rig) update(next bootslot.Release, force bool) (api.HostChange, error) 
 	return r.Update(r.t.Context(), bytes.NewReader(r.machine.Bundle(r.t, next, []byte("root"))), force)
 }
 
-// try boots a release, whose scratch sandbox has the given outcome.
+// try boots a release, whose self-test has the given outcome.
 func (r *rig) try(next bootslot.Release, outcome error) bool {
 	if _, err := r.update(next, false); err != nil {
 		r.t.Fatal(err)
 	}
 	r.boot()
-	return r.Judge(r.t.Context(), func(context.Context) error {
+	return r.EndTrial(r.t.Context(), func(context.Context) error {
 		if r.hold == nil {
 			r.t.Error("the sandboxes are not held during the trial")
 		}
@@ -163,7 +163,7 @@ func TestARebootPausesFirstOrDoesNotHappen(t *testing.T) {
 
 func TestJournalEntriesOfAnyBytes(t *testing.T) {
 	var got []api.HostLogEntry
-	_ = relay(strings.NewReader(`{"__REALTIME_TIMESTAMP":"1000000","PRIORITY":"3","SYSLOG_IDENTIFIER":"kiln","MESSAGE":"plain"}
+	_ = sendEntries(strings.NewReader(`{"__REALTIME_TIMESTAMP":"1000000","PRIORITY":"3","SYSLOG_IDENTIFIER":"kiln","MESSAGE":"plain"}
 {"MESSAGE":[27,104,105]}
 {"MESSAGE":null}`), func(e api.HostLogEntry) bool { got = append(got, e); return true })
 	if len(got) != 3 || got[0].Time.Unix() != 1 || got[0].Priority != 3 || got[0].Source != "kiln" || got[0].Message != "plain" || got[1].Message != "\x1bhi" {

@@ -46,7 +46,7 @@ func Logs(ctx context.Context, o api.HostLogOptions, send func(api.HostLogEntry)
 	if err != nil {
 		return err
 	}
-	if err := relay(output, send); !errors.Is(err, io.EOF) {
+	if err := sendEntries(output, send); !errors.Is(err, io.EOF) {
 		stop()
 		_ = cmd.Wait()
 		return cmp.Or(ctx.Err(), err)
@@ -57,7 +57,7 @@ func Logs(ctx context.Context, o api.HostLogOptions, send func(api.HostLogEntry)
 	return nil
 }
 
-func relay(output io.Reader, send func(api.HostLogEntry) bool) error {
+func sendEntries(output io.Reader, send func(api.HostLogEntry) bool) error {
 	for entries := json.NewDecoder(output); ; {
 		var fields map[string]json.RawMessage
 		if err := entries.Decode(&fields); err != nil {

@@ -15,13 +15,13 @@ import (
 // Update writes a bundle into the other slot, for the next boot.
 func (a *Appliance) Update(ctx context.Context, bundle io.Reader, force bool) (change api.HostChange, err error) {
 	_, err = a.Slots.Stage(ctx, bundle, func(next bootslot.Release) (err error) {
-		change.Warnings, err = a.accept(next, force)
+		change.Warnings, err = a.checkRelease(next, force)
 		return err
 	}, func(line string) { a.Log.Info(line) })
 	if err != nil {
 		return change, err
 	}
-	return a.prepared(change)
+	return a.describeChange(change)
 }
 
 // Rollback has the next boot return to the other slot. If that holds an update which
@@ -29,7 +29,7 @@ func (a *Appliance) Update(ctx context.Context, bundle io.Reader, force bool) (c
 func (a *Appliance) Rollback(force bool) (change api.HostChange, err error) {
 	_, other, err := a.Slots.Status()
 	if err == nil && other.State == bootslot.Good {
-		change.Warnings, err = a.accept(other.Release, force)
+		change.Warnings, err = a.checkRelease(other.Release, force)
 	}
 	if err == nil {
 		err = a.Slots.Rollback()
@@ -37,10 +37,10 @@ func (a *Appliance) Rollback(force bool) (change api.HostChange, err error) {
 	if err != nil {
 		return change, err
 	}
-	return a.prepared(change)
+	return a.describeChange(change)
 }
 
-func (a *Appliance) prepared(change api.HostChange) (api.HostChange, error) {
+func (a *Appliance) describeChange(change api.HostChange) (api.HostChange, error) {
 	next, other, err := a.Slots.Status()
 	if other.State == bootslot.Next {
 		next = other
@@ -50,8 +50,8 @@ func (a *Appliance) prepared(change api.HostChange) (api.HostChange, error) {
 	return change, err
 }
 
-// accept decides whether the host may go to a release.
-func (a *Appliance) accept(next bootslot.Release, force bool) (warnings []string, err error) {
+// checkRelease decides whether the host may go to a release.
+func (a *Appliance) checkRelease(next bootslot.Release, force bool) (warnings []string, err error) {
 	if next.StateFormat < state.Format {
 		return nil, api.Errorf(api.CodeHostRefused, "the release %s reads the node's state up to format %d, and this host's has format %d, "+
 			"so it would find no sandbox or tenant; update to a later release instead", next.Version, next.StateFormat, state.Format)
@@ -62,7 +62,7 @@ func (a *Appliance) accept(next bootslot.Release, force bool) (warnings []string
 	}
 	var stranded []string
 	for _, record := range records {
-		if slices.ContainsFunc(memories(record), func(p api.Platform) bool {
+		if slices.ContainsFunc(memoryPlatforms(record), func(p api.Platform) bool {
 			// A new snapshot format strands nothing: the node keeps the Firecracker that reads the old.
 			return p.HostKernel == a.Platform.HostKernel && p.HostKernel != next.HostKernel
 		}) {
@@ -73,15 +73,15 @@ func (a *Appliance) accept(next bootslot.Release, force bool) (warnings []string
 		return nil, nil
 	}
 	warning := fmt.Sprintf("the release %s has the host kernel %s, and cannot resume memory that was saved under %s; "+
-		"these sandboxes and their checkpoints would keep only their disks: %s", next.Version, next.HostKernel, a.Platform.HostKernel, some(stranded))
+		"these sandboxes and their checkpoints would keep only their disks: %s", next.Version, next.HostKernel, a.Platform.HostKernel, abridge(stranded))
 	if !force {
 		return nil, api.Errorf(api.CodePlatformMismatch, "%s; delete or move them, or go on with --force", warning)
 	}
 	return []string{warning}, nil
 }
 
-// memories lists the platforms of the memory that a sandbox has, live or saved.
-func memories(record *state.Sandbox) (platforms []api.Platform) {
+// memoryPlatforms lists the platforms of the memory that a sandbox has, live or saved.
+func memoryPlatforms(record *state.Sandbox) (platforms []api.Platform) {
 	if record.State == api.StateRunning {
 		platforms = append(platforms, record.Platform)
 	}
@@ -93,7 +93,7 @@ func memories(record *state.Sandbox) (platforms []api.Platform) {
 	return platforms
 }
 
-func some(ids []string) string {
+func abridge(ids []string) string {
 	const most = 10
 	if len(ids) > most {
 		return fmt.Sprintf("%s and %d more", strings.Join(ids[:most], ", "), len(ids)-most)

@@ -43,7 +43,7 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 	}
 	ctx := r.Context()
 	if fleet.Forwarded(ctx) {
-		ctx = tenancy.Counted(ctx)
+		ctx = tenancy.WithRateCounted(ctx)
 	}
 	call, err := s.Tenants.Enter(ctx, strings.TrimSpace(secret), r.Header.Get(api.TenantHeader))
 	if err == nil {
@@ -59,7 +59,7 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 	if r.Header.Get("Content-Type") == "application/x-www-form-urlencoded" {
 		r.Header.Set("Content-Type", "application/json")
 	}
-	defer cutIfShutOut(call.Context, w)()
+	defer cutIfAccessLost(call.Context, w)()
 	if err := s.dispatch(w, r.WithContext(context.WithValue(call.Context, callerKey{}, call.Key)), route); err != nil {
 		writeProblem(w, s.problem(call.Context, err))
 	}
@@ -80,24 +80,24 @@ func (s *Server) permit(r *http.Request, route route, has api.Scope, operators b
 	return s.hostPermits(r)
 }
 
-// shutOut returns why the caller has lost its access during the request, or nil.
-func shutOut(ctx context.Context) *api.Error {
+// accessLost returns why the caller has lost its access during the request, or nil.
+func accessLost(ctx context.Context) *api.Error {
 	cause, _ := errors.AsType[*api.Error](context.Cause(ctx))
 	return cause
 }
 
-// lastWords is how long a handler has to say why its caller was shut out.
-const lastWords = 2 * time.Second
+// goodbyeTime is how long a handler has to say why its caller was shut out.
+const goodbyeTime = 2 * time.Second
 
-// cutIfShutOut breaks the connection under a handler that its context cannot end,
+// cutIfAccessLost breaks the connection under a handler that its context cannot end,
 // because the client neither reads nor finishes writing. The handler defers done.
-func cutIfShutOut(ctx context.Context, w http.ResponseWriter) (done func()) {
+func cutIfAccessLost(ctx context.Context, w http.ResponseWriter) (done func()) {
 	returned, cut := make(chan struct{}), make(chan bool, 1)
 	stop := context.AfterFunc(ctx, func() {
 		select {
 		case <-returned:
-		case <-time.After(lastWords):
-			if shutOut(ctx) != nil {
+		case <-time.After(goodbyeTime):
+			if accessLost(ctx) != nil {
 				connection := http.NewResponseController(w)
 				_, _ = connection.SetReadDeadline(time.Now()), connection.SetWriteDeadline(time.Now())
 				cut <- true

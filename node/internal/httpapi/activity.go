@@ -39,9 +39,9 @@ func (s *Server) activityRoutes() {
 		})
 }
 
-// building answers with the progress of a build or a pull, and keeps that for other readers.
+// streamBuild answers with the progress of a build or a pull, and keeps that for other readers.
 // An error of no known kind gets the code failure.
-func (s *Server) building(ctx context.Context, name string, failure api.Code, run func(context.Context, func(string)) (*api.Template, error)) *huma.StreamResponse {
+func (s *Server) streamBuild(ctx context.Context, name string, failure api.Code, run func(context.Context, func(string)) (*api.Template, error)) *huma.StreamResponse {
 	return lines(func(send func(any) bool) {
 		ctx, cancel := s.untilStopping(ctx)
 		defer cancel()
@@ -56,7 +56,7 @@ func (s *Server) building(ctx context.Context, name string, failure api.Code, ru
 			s.Log.InfoContext(ctx, "template baked", "template", t.Name, "build", t.BuildID, "from", t.Image)
 		} else {
 			s.Log.WarnContext(ctx, "a build failed", "template", name, "error", err)
-			last = api.BuildEvent{Error: cmp.Or(shutOut(ctx), problem.From(err, failure))}
+			last = api.BuildEvent{Error: cmp.Or(accessLost(ctx), problem.From(err, failure))}
 		}
 		kept.End(last)
 		send(last)

@@ -65,7 +65,7 @@ func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma
 	// Until the body has been read to its end, the server does not notice a client leaving.
 	_, _ = io.CopyN(io.Discard, in.reader, maxBody)
 
-	return s.building(ctx, request.Name, api.CodeBuildFailed, func(ctx context.Context, log func(string)) (*api.Template, error) {
+	return s.streamBuild(ctx, request.Name, api.CodeBuildFailed, func(ctx context.Context, log func(string)) (*api.Template, error) {
 		defer build.Close()
 		return build.Run(ctx, log)
 	}), nil

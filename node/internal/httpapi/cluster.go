@@ -54,8 +54,8 @@ func (s *Server) checkAlone(p api.Placement) error {
 	return nil
 }
 
-// confine keeps the placement of a request that is for this node alone to this node.
-func (s *Server) confine(ctx context.Context, p *api.Placement) error {
+// pinPlacement keeps the placement of a request that is for this node alone to this node.
+func (s *Server) pinPlacement(ctx context.Context, p *api.Placement) error {
 	switch {
 	case s.Fleet == nil:
 		return s.checkAlone(*p)
@@ -70,7 +70,7 @@ func (s *Server) confine(ctx context.Context, p *api.Placement) error {
 
 func (s *Server) prefetch(ctx context.Context, in *body[*api.PrefetchRequest]) (*body[api.PrefetchResult], error) {
 	request := orZero(in.Body)
-	if err := s.confine(ctx, &request.Placement); err != nil {
+	if err := s.pinPlacement(ctx, &request.Placement); err != nil {
 		return nil, err
 	}
 	if s.Fleet != nil {

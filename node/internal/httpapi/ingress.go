@@ -42,15 +42,15 @@ func (s *Server) tunnel(ctx context.Context, in *openTunnel) (*huma.StreamRespon
 		return nil, err
 	}
 	return raw(func(w http.ResponseWriter) {
-		if err := s.carry(ctx, w, in.ID, number); err != nil {
+		if err := s.joinTunnel(ctx, w, in.ID, number); err != nil {
 			followMove(ctx, err)
 			writeProblem(w, s.problem(ctx, err))
 		}
 	}), nil
 }
 
-// carry returns an error only if it has not answered.
-func (s *Server) carry(ctx context.Context, w http.ResponseWriter, id string, number int) error {
+// joinTunnel returns an error only if it has not answered.
+func (s *Server) joinTunnel(ctx context.Context, w http.ResponseWriter, id string, number int) error {
 	ctx, cancel := s.untilStopping(ctx)
 	defer cancel()
 	port, err := s.Sandboxes.OpenPort(ctx, tenant(ctx), id, number)

@@ -102,7 +102,7 @@ type startedSandbox struct {
 func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*startedSandbox, error) {
 	request := orZero(in.Body)
 	request.IdempotencyKey = in.Key
-	if err := s.confine(ctx, &request.Placement); err != nil {
+	if err := s.pinPlacement(ctx, &request.Placement); err != nil {
 		return nil, err
 	}
 	if s.Fleet != nil {

@@ -210,7 +210,7 @@ func orZero[T any](value *T) T {
 
 // problem classifies an error, and logs those that are the node's own fault.
 func (s *Server) problem(ctx context.Context, err error) *api.Error {
-	if cause := shutOut(ctx); cause != nil {
+	if cause := accessLost(ctx); cause != nil {
 		return cause
 	}
 	p := problem.From(err, api.CodeInternal)

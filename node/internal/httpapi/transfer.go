@@ -38,7 +38,7 @@ func (s *Server) pushTemplate(ctx context.Context, in *inPush) (*huma.StreamResp
 		log := func(line string) { send(api.PushEvent{Log: vmm.Printable(line)}) }
 		pushed, err := s.Catalog.Push(ctx, tenant(ctx), caller(ctx).Operator, t.BuildID, in.Body, log)
 		if err != nil {
-			send(api.PushEvent{Error: cmp.Or(shutOut(ctx), problem.From(err, api.CodeRegistryError))})
+			send(api.PushEvent{Error: cmp.Or(accessLost(ctx), problem.From(err, api.CodeRegistryError))})
 			return
 		}
 		s.Log.InfoContext(ctx, "template pushed", "template", t.Name, "build", t.BuildID, "to", pushed.Reference)
@@ -53,7 +53,7 @@ func (s *Server) pullTemplate(ctx context.Context, in *body[api.PullRequest]) (*
 	if err := s.Tenants.CheckStorage(tenant(ctx)); err != nil {
 		return nil, err
 	}
-	return s.building(ctx, cmp.Or(in.Body.Name, in.Body.Reference), api.CodeRegistryError, func(ctx context.Context, log func(string)) (*api.Template, error) {
+	return s.streamBuild(ctx, cmp.Or(in.Body.Name, in.Body.Reference), api.CodeRegistryError, func(ctx context.Context, log func(string)) (*api.Template, error) {
 		return s.Catalog.Pull(ctx, tenant(ctx), caller(ctx).Operator, in.Body, log)
 	}), nil
 }

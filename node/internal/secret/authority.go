@@ -69,8 +69,8 @@ func (s *Service) authority(ctx context.Context, tenant string) (*authority, err
 	return s.agreeOnAuthority(ctx, tenant, nil)
 }
 
-// settleAuthority makes the node's copy, if it has one, agree with the store.
-func (s *Service) settleAuthority(ctx context.Context, tenant string) error {
+// syncAuthority makes the node's copy, if it has one, agree with the store.
+func (s *Service) syncAuthority(ctx context.Context, tenant string) error {
 	unlock, err := s.objects.Lock(ctx, authorityObject(tenant))
 	if err != nil {
 		return err
@@ -93,7 +93,7 @@ func (s *Service) agreeOnAuthority(ctx context.Context, tenant string, known *au
 		}
 		var b box
 		if content == nil {
-			b, err = s.offerAuthority(ctx, tenant, known)
+			b, err = s.proposeAuthority(ctx, tenant, known)
 		} else {
 			var a *authority
 			if a, err = s.verifyAuthority(ctx, tenant, content); err != nil {
@@ -101,7 +101,7 @@ func (s *Service) agreeOnAuthority(ctx context.Context, tenant string, known *au
 			}
 			var changed bool
 			if b, changed, err = s.sealer.reseal(ctx, tenant, name, a.box); err == nil && !changed {
-				return a, s.keepAuthority(tenant, a, content)
+				return a, s.saveAuthority(tenant, a, content)
 			}
 		}
 		if err == nil {
@@ -117,7 +117,7 @@ func (s *Service) agreeOnAuthority(ctx context.Context, tenant string, known *au
 	}
 }
 
-func (s *Service) keepAuthority(tenant string, a *authority, content []byte) error {
+func (s *Service) saveAuthority(tenant string, a *authority, content []byte) error {
 	if err := s.keepCopy(authorityObject(tenant), content); err != nil {
 		return err
 	}
@@ -143,7 +143,7 @@ func (s *Service) verifyAuthority(ctx context.Context, tenant string, content []
 	return a, err
 }
 
-func (s *Service) offerAuthority(ctx context.Context, tenant string, known *authority) (box, error) {
+func (s *Service) proposeAuthority(ctx context.Context, tenant string, known *authority) (box, error) {
 	if known != nil {
 		// Only a CA whose key file is lost is given up; other keys may come back.
 		if _, err := s.signer(ctx, tenant, known); !errors.Is(err, errForeignKey) {

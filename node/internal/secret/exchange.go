@@ -104,7 +104,7 @@ func (x *exchange) inject(r *http.Request) error {
 		}
 		for name, fields := range r.Header {
 			for i := range fields {
-				if err := x.place(e, l, name, &fields[i]); err != nil {
+				if err := x.substitute(e, l, name, &fields[i]); err != nil {
 					return err
 				}
 			}
@@ -117,8 +117,8 @@ func unavailable(e *entry, l lease) error {
 	return refuse(http.StatusServiceUnavailable, "the secret %s is unavailable: %v", e.Name, l.err)
 }
 
-// place replaces e's placeholder in one field of a header.
-func (x *exchange) place(e *entry, l lease, name string, field *string) error {
+// substitute replaces e's placeholder in one field of a header.
+func (x *exchange) substitute(e *entry, l lease, name string, field *string) error {
 	text, basic := *field, false
 	if scheme, encoded, _ := strings.Cut(text, " "); strings.EqualFold(scheme, "Basic") {
 		decoded, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(strings.TrimSpace(encoded), "="))

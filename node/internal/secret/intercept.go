@@ -32,11 +32,11 @@ var silent = log.New(io.Discard, "", 0)
 
 // censorStandardLog deals with the one complaint that cannot be sent elsewhere: a
 // transport prints, to the standard logger, what a server sends past a reply's end.
-var censorStandardLog = sync.OnceFunc(func() { log.SetOutput(censor{log.Writer()}) })
+var censorStandardLog = sync.OnceFunc(func() { log.SetOutput(logFilter{log.Writer()}) })
 
-type censor struct{ io.Writer }
+type logFilter struct{ io.Writer }
 
-func (c censor) Write(line []byte) (int, error) {
+func (c logFilter) Write(line []byte) (int, error) {
 	const complaint = "Unsolicited response received on idle HTTP channel"
 	if before, _, found := strings.Cut(string(line), complaint); found {
 		_, err := io.WriteString(c.Writer, before+complaint+"\n")
@@ -97,7 +97,7 @@ func (i *interceptor) Serve(ctx context.Context, conn net.Conn, route egress.Rou
 	certificate, err := i.service.issue(ctx, i.tenant, route.Host)
 	if err != nil {
 		if !errors.Is(err, errForeignKey) {
-			err = i.service.withhold(i.tenant, err)
+			err = i.service.hideCause(i.tenant, err)
 		}
 		route.Deny("the tenant's certificate authority is unavailable: " + err.Error())
 		return

@@ -329,8 +329,8 @@ func TestBytesPastAReplyStayOutOfTheLog(t *testing.T) {
 		fmt.Fprintf(conn, "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok%s", value)
 	})
 	lines := make(lineChannel, 1)
-	defer log.SetOutput(log.Writer().(censor))
-	log.SetOutput(censor{lines})
+	defer log.SetOutput(log.Writer().(logFilter))
+	log.SetOutput(logFilter{lines})
 	r.do(t, request(t, "/", nil))
 	if line := <-lines; strings.Contains(line, value) {
 		t.Error(line)

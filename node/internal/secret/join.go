@@ -17,7 +17,7 @@ func Contribute(ctx context.Context, config Config) (remarks []string, err error
 	}
 	for _, tenant := range slices.Sorted(maps.Keys(s.authorities)) {
 		own := s.knownAuthority(tenant)
-		if err := s.settleAuthority(ctx, tenant); err != nil {
+		if err := s.syncAuthority(ctx, tenant); err != nil {
 			return nil, fmt.Errorf("the CA of the tenant %s: %w", tenant, err)
 		}
 		if own != nil && own.pem != s.knownAuthority(tenant).pem {

@@ -60,7 +60,7 @@ func TestANodeThatWasAwayDoesNotBringBackADeletedTenantsCA(t *testing.T) {
 	check(t, config.Store.Delete(t.Context(), authorityObject(tenant)))
 	config.Doomed = func(string) bool { return true }
 	back := newService(t, config)
-	check(t, back.settleAuthority(t.Context(), tenant))
+	check(t, back.syncAuthority(t.Context(), tenant))
 	check(t, back.Forget(t.Context(), tenant))
 	if left, copies := must(config.Store.List(t.Context(), "tenants/"))(t), must(config.DB.SealedCopies())(t); len(left)+len(copies) > 0 {
 		t.Errorf("the store has %v, and the node %d copies", left, len(copies))

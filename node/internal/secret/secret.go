@@ -178,7 +178,7 @@ func (s *Service) keepFresh() {
 			if errors.Is(err, store.ErrUnavailable) {
 				return false
 			}
-			failure := errors.Join(s.settleAuthority(s.life, tenant), s.resealValues(s.life, tenant))
+			failure := errors.Join(s.syncAuthority(s.life, tenant), s.resealValues(s.life, tenant))
 			err = errors.Join(err, failure)
 			return failure == nil
 		})

@@ -122,7 +122,7 @@ func (s *Service) read(ctx context.Context, tenant string, e *entry) (value stri
 		case errors.Is(err, errForeignKey):
 			return "", err
 		case err != nil:
-			return "", s.withhold(tenant, err)
+			return "", s.hideCause(tenant, err)
 		case e.Vault != nil:
 			return s.readVault(ctx, tenant, *e.Vault)
 		}
@@ -140,14 +140,14 @@ func (s *Service) read(ctx context.Context, tenant string, e *entry) (value stri
 		value, err = cleanValue(value)
 	}
 	if err != nil {
-		return "", s.withhold(tenant, fmt.Errorf("%s: %w", d.Name, err))
+		return "", s.hideCause(tenant, fmt.Errorf("%s: %w", d.Name, err))
 	}
 	return value, nil
 }
 
-// withhold logs an error that tells of the operator's set-up, and returns one that
+// hideCause logs an error that tells of the operator's set-up, and returns one that
 // does not.
-func (s *Service) withhold(tenant string, err error) error {
+func (s *Service) hideCause(tenant string, err error) error {
 	s.config.Log.Warn("cannot read a secret", "tenant", tenant, "error", err)
 	return errors.New("its source cannot be read; the node's log says why")
 }

@@ -213,11 +213,11 @@ func (s *Service) Set(ctx context.Context, tenant, name string, r api.SecretRequ
 		entries[name] = &entry{Secret: view, box: b}
 		return true, err
 	})
-	return view, s.announce(ctx, tenant, err)
+	return view, s.notifyChange(ctx, tenant, err)
 }
 
-// announce tells of a change, unless err says that it failed. It returns err.
-func (s *Service) announce(ctx context.Context, tenant string, err error) error {
+// notifyChange tells of a change, unless err says that it failed. It returns err.
+func (s *Service) notifyChange(ctx context.Context, tenant string, err error) error {
 	if err == nil && s.config.Changed != nil {
 		s.config.Changed(ctx, tenant)
 	}
@@ -275,5 +275,5 @@ func (s *Service) Delete(ctx context.Context, tenant, name string) error {
 		delete(entries, name)
 		return true, nil
 	})
-	return s.announce(ctx, tenant, err)
+	return s.notifyChange(ctx, tenant, err)
 }

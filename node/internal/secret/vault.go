@@ -85,7 +85,7 @@ func (s *Service) readVault(ctx context.Context, tenant string, ref api.VaultRef
 	if _, refused := errors.AsType[vaultRefusal](err); refused {
 		return "", err
 	} else if err != nil {
-		return "", s.withhold(tenant, err)
+		return "", s.hideCause(tenant, err)
 	}
 	return cleanValue(value)
 }

@@ -169,7 +169,7 @@ func (y *bakery) otherSizes(key jobKey, own api.Size) (count int) {
 func (c *Catalog) bakeAgain(ctx context.Context, b *Build) error {
 	defer b.Close()
 	t, buildID := b.template, b.template.BuildID
-	return b.within(ctx, func(ctx context.Context) error {
+	return b.withLimits(ctx, func(ctx context.Context) error {
 		first, s, release, err := c.openBase(ctx, t.Tenant, buildID)
 		if err != nil {
 			return err
@@ -179,15 +179,15 @@ func (c *Catalog) bakeAgain(ctx context.Context, b *Build) error {
 		if err := b.bakeOn(ctx, s); err != nil {
 			return err
 		}
-		if err = c.deliver(ctx, t, first.Bake().ID, func(t *state.Template) error { return c.addBake(buildID, t) }); err != nil {
+		if err = c.storeAndAdd(ctx, t, first.Bake().ID, func(t *state.Template) error { return c.addBake(buildID, t) }); err != nil {
 			c.Snapshots.Remove(t.BuildID)
 		}
 		return err
 	})
 }
 
-// within gives work the time, and the share of the disk, that any build has.
-func (b *Build) within(ctx context.Context, work func(context.Context) error) error {
+// withLimits gives work the time, and the share of the disk, that any build has.
+func (b *Build) withLimits(ctx context.Context, work func(context.Context) error) error {
 	watched, stop := b.watch(ctx)
 	defer stop()
 	err := work(watched)
@@ -203,7 +203,7 @@ func (b *Build) bakeOn(ctx context.Context, s *snapshot.Snapshot) error {
 	if err := vmm.Link(b.dir, s.Dir, vmm.BaseFile); err != nil {
 		return err
 	}
-	if err := b.furnish(ctx, log); err != nil {
+	if err := b.writeBootFiles(ctx, log); err != nil {
 		return err
 	}
 	return b.bake(ctx, log)
@@ -233,7 +233,7 @@ func (c *Catalog) addBake(buildID string, baked *state.Template) error {
 			return change{}, err
 		}
 		t = edited(t)
-		i := c.placeFor(t, baked)
+		i := c.replacedBake(t, baked)
 		if i < 0 {
 			i, t.Bakes = len(t.Bakes), append(t.Bakes, state.Bake{})
 		}
@@ -256,9 +256,9 @@ func (c *Catalog) addBake(buildID string, baked *state.Template) error {
 // maxPlatforms is for how many platforms a fleet keeps a size of a build, beside its first bake.
 const maxPlatforms = 8
 
-// placeFor returns the index of the bake that baked replaces, or -1. A fleet keeps those
+// replacedBake returns the index of the bake that baked replaces, or -1. A fleet keeps those
 // of other platforms, for its other nodes.
-func (c *Catalog) placeFor(t, baked *state.Template) int {
+func (c *Catalog) replacedBake(t, baked *state.Template) int {
 	alike := func(b state.Bake) bool { return b.Tenant == baked.Tenant && b.Size == baked.Size }
 	if c.Fleet == nil {
 		return slices.IndexFunc(t.Bakes, alike)
@@ -302,7 +302,7 @@ func (c *Catalog) Refresh(ctx context.Context) {
 		if c.Fleet == nil {
 			err = c.dropBakes(t.BuildID, func(b state.Bake) bool { return c.outdated(t, b) })
 		}
-		stale := slices.ContainsFunc(t.Bakes, func(b state.Bake) bool { return c.outdated(t, b) && !c.lacks(b.ID) })
+		stale := slices.ContainsFunc(t.Bakes, func(b state.Bake) bool { return c.outdated(t, b) && !c.needsFetch(b.ID) })
 		switch {
 		case err != nil || len(t.Tags) == 0:
 		case c.Fleet == nil && c.outdated(t, t.Bake()):

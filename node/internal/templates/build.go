@@ -141,7 +141,7 @@ func (b *Build) Receive(archive io.Reader) error {
 // Run makes the base disk, bakes it and publishes the template. log may be called
 // concurrently.
 func (b *Build) Run(ctx context.Context, log func(string)) (t *api.Template, err error) {
-	err = b.within(ctx, func(ctx context.Context) (err error) {
+	err = b.withLimits(ctx, func(ctx context.Context) (err error) {
 		t, err = b.run(ctx, log)
 		return err
 	})
@@ -178,13 +178,13 @@ func (b *Build) run(ctx context.Context, log func(string)) (_ *api.Template, err
 		return nil, err
 	}
 	if b.request.Dockerfile != nil {
-		if same, err := b.follow(ctx, log); same != nil || err != nil {
+		if same, err := b.runDockerfile(ctx, log); same != nil || err != nil {
 			return same, err
 		}
 	} else {
 		group, preparing := errgroup.WithContext(ctx)
 		group.Go(func() error { return b.convert(preparing, log) })
-		group.Go(func() error { return b.furnish(preparing, log) })
+		group.Go(func() error { return b.writeBootFiles(preparing, log) })
 		if err := group.Wait(); err != nil {
 			return nil, err
 		}
@@ -196,7 +196,7 @@ func (b *Build) run(ctx context.Context, log func(string)) (_ *api.Template, err
 		b.catalog.Snapshots.Remove(b.template.BuildID)
 		return nil, context.Cause(ctx)
 	}
-	return &b.template.Template, b.catalog.deliver(ctx, b.template, "", b.catalog.publish)
+	return &b.template.Template, b.catalog.storeAndAdd(ctx, b.template, "", b.catalog.publish)
 }
 
 // convert writes the base disk.
@@ -234,9 +234,9 @@ func (b *Build) describe(base string, image *rootfs.Image) error {
 	return os.Chmod(base, 0o644) // a jailed VMM must be able to read it, whatever the umask
 }
 
-// furnish writes all of the VM's files but the base disk.
-func (b *Build) furnish(ctx context.Context, log func(string)) error {
-	k, err := b.catalog.furnish(ctx, b.dir, b.template.DiskBytes, log)
+// writeBootFiles writes all of the VM's files but the base disk.
+func (b *Build) writeBootFiles(ctx context.Context, log func(string)) error {
+	k, err := b.catalog.writeBootFiles(ctx, b.dir, b.template.DiskBytes, log)
 	if err != nil {
 		return err
 	}
@@ -245,7 +245,7 @@ func (b *Build) furnish(ctx context.Context, log func(string)) error {
 	return nil
 }
 
-func (c *Catalog) furnish(ctx context.Context, dir string, diskBytes int64, log func(string)) (*kernel.Kernel, error) {
+func (c *Catalog) writeBootFiles(ctx context.Context, dir string, diskBytes int64, log func(string)) (*kernel.Kernel, error) {
 	k, err := c.Kernel(ctx, log)
 	if err != nil {
 		return nil, fmt.Errorf("find a guest kernel: %w", err)

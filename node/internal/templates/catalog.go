@@ -96,7 +96,7 @@ func New(config Config) (*Catalog, error) {
 	if err := c.recount(); err != nil || c.Fleet == nil {
 		return c, err
 	}
-	return c, c.share()
+	return c, c.followFleet()
 }
 
 // Adopt makes a build of a copy of s, a checkpoint of the sandbox. name may have a tag.
@@ -121,7 +121,7 @@ func (c *Catalog) Adopt(ctx context.Context, name string, sandbox *state.Sandbox
 		Tenant: sandbox.Tenant,
 		Env:    sandbox.Identity.Env, User: sandbox.Identity.User, Workdir: sandbox.Identity.Workdir,
 	}
-	return &t.Template, c.deliver(ctx, t, "", c.publish)
+	return &t.Template, c.storeAndAdd(ctx, t, "", c.publish)
 }
 
 // CheckEgress refuses a create that would leave t's secrets under another policy than

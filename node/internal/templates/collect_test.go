@@ -82,7 +82,7 @@ func TestAFleetKeepsTheSizeThatAnotherNodeUses(t *testing.T) {
 	bake := func(s *shelf, cpus int) string {
 		baked := s.whole("acme")
 		baked.CPUs = cpus
-		s.check(s.deliver(t.Context(), baked, "", func(t *state.Template) error { return s.addBake(id, t) }))
+		s.check(s.storeAndAdd(t.Context(), baked, "", func(t *state.Template) error { return s.addBake(id, t) }))
 		return baked.BuildID
 	}
 	baker.lastUsedAgo(bake(baker, 2), time.Hour)

@@ -39,9 +39,9 @@ func larger(a, b api.Size) api.Size {
 	return api.Size{CPUs: max(a.CPUs, b.CPUs), MemoryBytes: max(a.MemoryBytes, b.MemoryBytes), DiskBytes: max(a.DiskBytes, b.DiskBytes)}
 }
 
-// follow takes the Dockerfile's steps and writes the base disk, unless an earlier build
+// runDockerfile takes the Dockerfile's steps and writes the base disk, unless an earlier build
 // turns out to be the same: it then returns that one, with this one's tags.
-func (b *Build) follow(ctx context.Context, log func(string)) (*api.Template, error) {
+func (b *Build) runDockerfile(ctx context.Context, log func(string)) (*api.Template, error) {
 	c, t := b.catalog, b.template
 	fetch, err := c.newFetcher(t, !b.anonymous)
 	if err != nil {
@@ -84,7 +84,7 @@ func (b *Build) follow(ctx context.Context, log func(string)) (*api.Template, er
 	if err := image.WriteDisk(ctx, filepath.Join(b.dir, vmm.BaseFile)); err != nil {
 		return nil, err
 	}
-	return nil, b.furnish(ctx, log)
+	return nil, b.writeBootFiles(ctx, log)
 }
 
 // parent finds the template that a FROM names. What is being built is passed over, so that

@@ -47,8 +47,8 @@ func (f *Fleet) once(ctx context.Context, name string, done func() bool, work fu
 	return f.Locks.Do(ctx, name, done, unlessDone)
 }
 
-// share makes the index follow the shared map.
-func (c *Catalog) share() error {
+// followFleet makes the index follow the shared map.
+func (c *Catalog) followFleet() error {
 	for _, t := range c.index.builds {
 		if t.Keeper == "" {
 			if shared, err := kv.Get[state.Template](c.Fleet.Records, t.BuildID); shared == nil {
@@ -106,19 +106,19 @@ func (c *Catalog) editInFleet(plan func() (change, error)) error {
 		for _, t := range ch.drop {
 			changes[t.BuildID] = nil
 		}
-		return changes, c.takeOnRemovals(ch)
+		return changes, c.scheduleRemovals(ch)
 	})
 	if !last.isEmpty() {
 		c.changing.Lock()
 		defer c.changing.Unlock()
-		c.recharge(last.subject())
+		c.updateQuota(last.subject())
 	}
 	return err
 }
 
-// takeOnRemovals makes it this node's job to rid the store of the bakes that ch loses, since
+// scheduleRemovals makes it this node's job to rid the store of the bakes that ch loses, since
 // the nodes that put them there may be gone.
-func (c *Catalog) takeOnRemovals(ch change) error {
+func (c *Catalog) scheduleRemovals(ch change) error {
 	for _, t := range c.index.replaced(ch) {
 		for _, b := range t.Bakes {
 			if !slices.ContainsFunc(ch.save, func(next *state.Template) bool { return slices.Contains(next.Bakes, b) }) {
@@ -131,9 +131,9 @@ func (c *Catalog) takeOnRemovals(ch change) error {
 	return nil
 }
 
-// deliver calls add with a finished bake, whose id is baked.BuildID. In a fleet it first
+// storeAndAdd calls add with a finished bake, whose id is baked.BuildID. In a fleet it first
 // stores the bake, less what the bake like has, and removes the snapshot if it cannot.
-func (c *Catalog) deliver(ctx context.Context, baked *state.Template, like string, add func(*state.Template) error) error {
+func (c *Catalog) storeAndAdd(ctx context.Context, baked *state.Template, like string, add func(*state.Template) error) error {
 	if c.Fleet == nil {
 		return add(baked)
 	}
@@ -179,8 +179,8 @@ func (c *Catalog) bakeLockName(buildID, tenant string, size api.Size) string {
 	return fmt.Sprintf("bake-%s-%.8x", buildID, sha256.Sum256(fmt.Append(nil, tenant, size, p)))
 }
 
-// lacks reports that a bake is the fleet's, and has to be fetched.
-func (c *Catalog) lacks(bakeID string) bool {
+// needsFetch reports that a bake is the fleet's, and has to be fetched.
+func (c *Catalog) needsFetch(bakeID string) bool {
 	if c.Fleet == nil {
 		return false
 	}
@@ -241,7 +241,7 @@ func (c *Catalog) evict() {
 	}
 	var here []state.Bake
 	for _, t := range c.all() {
-		here = append(here, slices.DeleteFunc(slices.Clone(t.Bakes), func(b state.Bake) bool { return c.lacks(b.ID) })...)
+		here = append(here, slices.DeleteFunc(slices.Clone(t.Bakes), func(b state.Bake) bool { return c.needsFetch(b.ID) })...)
 	}
 	slices.SortFunc(here, func(a, b state.Bake) int { return c.usedHere(a).Compare(c.usedHere(b)) })
 	for _, b := range here {
@@ -253,8 +253,8 @@ func (c *Catalog) evict() {
 	}
 }
 
-// Inherit has this node meter the builds of one that is gone.
-func (c *Catalog) Inherit(node string) error {
+// MeterBuildsOf has this node meter the builds of one that is gone.
+func (c *Catalog) MeterBuildsOf(node string) error {
 	return c.Fleet.Records.Change(func() (kv.Changes, error) {
 		changes := kv.Changes{}
 		for _, t := range c.all() {

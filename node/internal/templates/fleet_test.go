@@ -73,7 +73,7 @@ func (s *shelf) deliverBuild(tenant, ref string, edits ...func(*state.Template))
 	for _, edit := range edits {
 		edit(t)
 	}
-	return t.BuildID, s.deliver(s.t.Context(), t, "", s.publish)
+	return t.BuildID, s.storeAndAdd(s.t.Context(), t, "", s.publish)
 }
 
 func (s *shelf) mustDeliver(tenant, ref string, edits ...func(*state.Template)) string {
@@ -132,7 +132,7 @@ func TestABuildIsKnownToAllAndFetchedWhenNeeded(t *testing.T) {
 
 	charged := a.meteredBytes()
 	b.want("metered on a node that did not build", []any{charged > 0, b.meteredBytes()}, []any{true, 0})
-	b.check(b.Inherit(a.DB.NodeID))
+	b.check(b.MeterBuildsOf(a.DB.NodeID))
 	b.want("metered after inheriting", []int64{a.meteredBytes(), b.meteredBytes()}, []int64{0, charged})
 
 	// Whichever node deletes a build clears the store of it.
@@ -181,7 +181,7 @@ func TestEachPlatformHasItsOwnBake(t *testing.T) {
 	baker.check(baker.Fleet.Locks.Do(t.Context(), baker.bakeLockName(id, "acme", ownSize), func() bool { return false }, func(ctx context.Context) error {
 		_, _, _, err := waiter.Open(ctx, Want{Tenant: "acme", Template: "app", NoWait: true})
 		waiter.want("a create that does not wait", api.CodeOf(err), api.CodeTemplatePreparing)
-		return baker.deliver(ctx, baked, id, func(t *state.Template) error { return baker.addBake(id, t) })
+		return baker.storeAndAdd(ctx, baked, id, func(t *state.Template) error { return baker.addBake(id, t) })
 	}))
 	waiter.want("the new platform's memory", waiter.memory("acme", "app"), baked.BuildID)
 	for _, s := range []*shelf{old, baker} {

@@ -90,7 +90,7 @@ func (c *Catalog) admitChange(ch change) error {
 	if !ch.bounded {
 		return nil
 	}
-	return c.Tenants.AdmitStored(ch.subject(), charged(c.index.names[ch.subject()]...)-charged(c.index.replaced(ch)...)+charged(ch.save...))
+	return c.Tenants.AdmitStored(ch.subject(), quotaBytes(c.index.names[ch.subject()]...)-quotaBytes(c.index.replaced(ch)...)+quotaBytes(ch.save...))
 }
 
 // commit makes all of a change or none of it, and then removes the snapshots that no
@@ -101,7 +101,7 @@ func (c *Catalog) commit(ch change) error {
 	if err := c.admitChange(ch); err != nil {
 		return err
 	}
-	defer c.recharge(subject)
+	defer c.updateQuota(subject)
 	if err := c.DB.SaveBuilds(ch.save, ch.drop); err != nil {
 		return err
 	}

@@ -141,8 +141,8 @@ func (c *Catalog) untagged(t *state.Template, lost func(string) bool) *state.Tem
 	return next
 }
 
-// own is find for a change. The caller holds c.changing.
-func (c *Catalog) own(tenant, ref string) (*state.Template, error) {
+// findOwn is find for a change. The caller holds c.changing.
+func (c *Catalog) findOwn(tenant, ref string) (*state.Template, error) {
 	t, err := c.index.find(tenant, ref)
 	if err == nil && t.Tenant != tenant {
 		return nil, isPublished(t.Name)
@@ -153,7 +153,7 @@ func (c *Catalog) own(tenant, ref string) (*state.Template, error) {
 // Tag gives one of the tenant's builds more tags.
 func (c *Catalog) Tag(tenant, ref string, tags ...string) (view api.Template, err error) {
 	err = c.edit(func() (change, error) {
-		t, err := c.own(tenant, ref)
+		t, err := c.findOwn(tenant, ref)
 		if err != nil {
 			return change{}, err
 		}
@@ -172,7 +172,7 @@ func (c *Catalog) Delete(tenant, ref string) error {
 		if builds := c.index.names[state.Subject{Tenant: tenant, Template: ref}]; len(builds) > 0 {
 			return change{drop: slices.Clone(builds)}, nil
 		}
-		t, err := c.own(tenant, ref)
+		t, err := c.findOwn(tenant, ref)
 		if err != nil {
 			return change{}, err
 		}

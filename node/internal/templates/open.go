@@ -112,7 +112,7 @@ func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Template, s *sn
 		if err != nil {
 			return nil, nil, nil, err
 		}
-		if ch.bake.ID == "" || c.lacks(ch.bake.ID) {
+		if ch.bake.ID == "" || c.needsFetch(ch.bake.ID) {
 			letGo()
 			if err := c.prepare(ctx, ch, want.NoWait); err != nil {
 				return nil, nil, nil, err
@@ -169,7 +169,7 @@ func (c *Catalog) openBase(ctx context.Context, tenant, ref string) (t *state.Te
 // it was made for.
 func (c *Catalog) wantOf(ch choice, memory bool) snapshots.Want {
 	want := snapshots.Want{Tenant: ch.bake.Tenant, ID: ch.bake.ID, Memory: memory, Uploaded: c.Fleet != nil}
-	if i := slices.IndexFunc(ch.build.Bakes, func(b state.Bake) bool { return b != ch.bake && b.Tenant == want.Tenant && !c.lacks(b.ID) }); i >= 0 {
+	if i := slices.IndexFunc(ch.build.Bakes, func(b state.Bake) bool { return b != ch.bake && b.Tenant == want.Tenant && !c.needsFetch(b.ID) }); i >= 0 {
 		want.Like = ch.build.Bakes[i].ID
 	}
 	return want

@@ -12,16 +12,16 @@ const publisher = state.DefaultTenant
 
 func isVisible(t *state.Template, tenant string) bool { return t.Tenant == tenant || t.Published }
 
-// isPersonal reports that commands run in the build's bakes, or that it has secrets.
+// bakesPerTenant reports that commands run in the build's bakes, or that it has secrets.
 // A bake's memory and disk may then hold its tenant's CA and placeholders, and whatever
 // was fetched with them, so no other tenant may start from it.
-func isPersonal(t *state.Template) bool {
+func bakesPerTenant(t *state.Template) bool {
 	return t.Start != "" || t.Ready != "" || len(t.Secrets) > 0
 }
 
 // mayUse reports whether a tenant's sandboxes may start from one of t's bakes.
 func mayUse(tenant string, t *state.Template, b state.Bake) bool {
-	return b.Tenant == tenant || b.Tenant == t.Tenant && !isPersonal(t)
+	return b.Tenant == tenant || b.Tenant == t.Tenant && !bakesPerTenant(t)
 }
 
 // seenBy returns a copy of t with only the bakes that a tenant may use. Of another's

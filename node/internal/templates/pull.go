@@ -71,25 +71,25 @@ func (c *Catalog) pull(ctx context.Context, t *state.Template, oci *rootfs.Artif
 		return err
 	}
 	defer b.Close()
-	if err := b.within(ctx, func(ctx context.Context) error { return b.unpack(ctx, oci, p, log) }); err != nil {
+	if err := b.withLimits(ctx, func(ctx context.Context) error { return b.unpack(ctx, oci, p, log) }); err != nil {
 		return err
 	}
 	if ctx.Err() != nil { // whoever has cancelled must find the tags where they were
 		c.Snapshots.Remove(t.BuildID)
 		return context.Cause(ctx)
 	}
-	return c.deliver(ctx, t, "", c.publish)
+	return c.storeAndAdd(ctx, t, "", c.publish)
 }
 
 // unpack gives the build the artifact's disk, and its snapshot or else a new one.
 func (b *Build) unpack(ctx context.Context, oci *rootfs.Artifact, p *artifact.Artifact, log func(string)) error {
 	t := b.template
-	key, unusable := b.catalog.judgeSnapshot(ctx, t, p)
+	key, unusable := b.catalog.snapshotKey(ctx, t, p)
 	if unusable != "" && t.FromCheckpoint {
 		return needsSnapshot(unusable)
 	}
 	err := oci.Read(ctx, p.DiskLayer, func(r io.Reader) error {
-		return unpacking("disk", artifact.ReadDisk(r, filepath.Join(b.dir, vmm.BaseFile), p.DiskBytes, b.room(ctx)))
+		return unpackError("disk", artifact.ReadDisk(r, filepath.Join(b.dir, vmm.BaseFile), p.DiskBytes, b.room(ctx)))
 	})
 	if err == nil && unusable == "" {
 		if err = b.unseal(ctx, oci, p, key); errors.Is(err, artifact.ErrUnwanted) {
@@ -104,7 +104,7 @@ func (b *Build) unpack(ctx context.Context, oci *rootfs.Artifact, p *artifact.Ar
 		err = needsSnapshot(unusable)
 	default:
 		log("Baking a snapshot here: " + unusable)
-		if err = b.furnish(ctx, log); err == nil {
+		if err = b.writeBootFiles(ctx, log); err == nil {
 			err = b.bake(ctx, log)
 		}
 		if err != nil {
@@ -159,8 +159,8 @@ func sameBindings(a, b []api.SecretBinding) bool {
 	return len(a) == len(b) && !slices.ContainsFunc(a, func(binding api.SecretBinding) bool { return !slices.Contains(b, binding) })
 }
 
-// judgeSnapshot returns the key to an artifact's snapshot, or why this node has no use for it.
-func (c *Catalog) judgeSnapshot(ctx context.Context, t *state.Template, p *artifact.Artifact) (key artifact.Key, unusable string) {
+// snapshotKey returns the key to an artifact's snapshot, or why this node has no use for it.
+func (c *Catalog) snapshotKey(ctx context.Context, t *state.Template, p *artifact.Artifact) (key artifact.Key, unusable string) {
 	if p.Snapshot == nil {
 		return key, "it was pushed without a snapshot"
 	}
@@ -197,7 +197,7 @@ func (b *Build) unseal(ctx context.Context, oci *rootfs.Artifact, p *artifact.Ar
 			if sealed, err = artifact.ReadSnapshot(r, key, oci.Config, cache.Dir(id), wanted, b.room(ctx)); errors.Is(err, artifact.ErrUnwanted) {
 				return err
 			}
-			return unpacking("snapshot", err)
+			return unpackError("snapshot", err)
 		})
 	}
 	if err != nil {
@@ -209,8 +209,8 @@ func (b *Build) unseal(ctx context.Context, oci *rootfs.Artifact, p *artifact.Ar
 	return nil
 }
 
-// unpacking blames the registry's content for an error of no known kind.
-func unpacking(what string, err error) error {
+// unpackError blames the registry's content for an error of no known kind.
+func unpackError(what string, err error) error {
 	if err == nil {
 		return nil
 	}

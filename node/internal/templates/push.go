@@ -48,7 +48,7 @@ func (c *Catalog) Push(ctx context.Context, tenant string, operator bool, ref st
 	defer fetch.Close()
 
 	var oci *rootfs.Artifact
-	err = b.within(ctx, func(ctx context.Context) (err error) {
+	err = b.withLimits(ctx, func(ctx context.Context) (err error) {
 		if oci, err = b.pack(ctx, t, s, !request.DiskOnly, log); err != nil {
 			return err
 		}
@@ -120,7 +120,7 @@ func (b *Build) writeLayer(ctx context.Context, mediaType string, write func(io.
 		return rootfs.Blob{}, err
 	}
 	sum := sha256.New()
-	w := &cautiousWriter{w: io.MultiWriter(f, sum), room: b.room(ctx)}
+	w := &diskCheckingWriter{w: io.MultiWriter(f, sum), room: b.room(ctx)}
 	err = errors.Join(write(w), f.Close())
 	return rootfs.Blob{MediaType: mediaType, Digest: fmt.Sprintf("sha256:%x", sum.Sum(nil)), Size: w.written, Path: f.Name()}, err
 }
@@ -135,14 +135,14 @@ func (b *Build) room(ctx context.Context) func() error {
 	}
 }
 
-// A cautiousWriter asks room before each 8 MiB.
-type cautiousWriter struct {
+// A diskCheckingWriter asks room before each 8 MiB.
+type diskCheckingWriter struct {
 	w              io.Writer
 	room           func() error
 	written, asked int64
 }
 
-func (c *cautiousWriter) Write(p []byte) (int, error) {
+func (c *diskCheckingWriter) Write(p []byte) (int, error) {
 	if c.written-c.asked >= 8<<20 {
 		if err := c.room(); err != nil {
 			return 0, err

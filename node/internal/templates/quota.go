@@ -30,9 +30,9 @@ func subjectOf(t *state.Template) state.Subject {
 	return state.Subject{Tenant: t.Tenant, Template: t.Name}
 }
 
-// charged is what builds count for. A tenant pays for the first bake of those that
+// quotaBytes is what builds count for. A tenant pays for the first bake of those that
 // are never collected. All else is the node's to keep or to drop.
-func charged(builds ...*state.Template) (bytes int64) {
+func quotaBytes(builds ...*state.Template) (bytes int64) {
 	for _, t := range builds {
 		if !isUnused(t) {
 			bytes += t.Bake().Bytes
@@ -41,9 +41,9 @@ func charged(builds ...*state.Template) (bytes int64) {
 	return bytes
 }
 
-// recharge has a name count against its tenant's quota as the index now has it.
-func (c *Catalog) recharge(subject state.Subject) {
-	c.Tenants.CountStored(subject, charged(c.index.names[subject]...))
+// updateQuota has a name count against its tenant's quota as the index now has it.
+func (c *Catalog) updateQuota(subject state.Subject) {
+	c.Tenants.CountStored(subject, quotaBytes(c.index.names[subject]...))
 }
 
 // metered is the part of a name that this node puts in the usage. In a fleet all nodes
@@ -51,7 +51,7 @@ func (c *Catalog) recharge(subject state.Subject) {
 func (c *Catalog) metered(subject state.Subject) (bytes int64) {
 	for _, t := range c.index.names[subject] {
 		if t.Keeper == "" || t.Keeper == c.DB.NodeID {
-			bytes += charged(t)
+			bytes += quotaBytes(t)
 		}
 	}
 	return bytes
@@ -82,7 +82,7 @@ func (c *Catalog) recount() error {
 		}
 	}
 	for subject := range c.index.names {
-		c.recharge(subject)
+		c.updateQuota(subject)
 		c.meter(subject, metered[subject])
 		delete(metered, subject)
 	}

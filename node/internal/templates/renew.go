@@ -14,7 +14,7 @@ const agentRevision = 1
 func (c *Catalog) renewAgents(ctx context.Context) {
 	for _, t := range c.all() {
 		for _, b := range t.Bakes {
-			if ctx.Err() != nil || b.Agent >= agentRevision || t.FromCheckpoint || len(t.Tags) == 0 || c.outdated(t, b) || c.lacks(b.ID) {
+			if ctx.Err() != nil || b.Agent >= agentRevision || t.FromCheckpoint || len(t.Tags) == 0 || c.outdated(t, b) || c.needsFetch(b.ID) {
 				continue
 			}
 			c.awaitRenewal(ctx, choice{t, b})

@@ -36,7 +36,7 @@ func (b *Build) fingerprint(ctx context.Context, log func(string)) (string, erro
 func (c *Catalog) reuse(ctx context.Context, t *state.Template) (view *api.Template, err error) {
 	err = c.edit(func() (change, error) {
 		view = nil
-		same := c.soundTwin(ctx, t)
+		same := c.identicalBuild(ctx, t)
 		if same == nil {
 			return change{}, nil
 		}
@@ -54,8 +54,8 @@ func (c *Catalog) reuse(ctx context.Context, t *state.Template) (view *api.Templ
 	return view, nil
 }
 
-// soundTwin passes over a damaged build, for which building again is the remedy.
-func (c *Catalog) soundTwin(ctx context.Context, t *state.Template) (same *state.Template) {
+// identicalBuild passes over a damaged build, for which building again is the remedy.
+func (c *Catalog) identicalBuild(ctx context.Context, t *state.Template) (same *state.Template) {
 	for _, other := range c.index.names[subjectOf(t)] {
 		if other.Fingerprint == t.Fingerprint && !c.outdated(other, other.Bake()) && (same == nil || other.CreatedAt.After(same.CreatedAt)) {
 			same = other

@@ -79,9 +79,9 @@ func (b *Build) takeShipped() error {
 	return b.describe(base, &b.shipped.Image)
 }
 
-// Scratch takes a guest of s through a sandbox's life: boot, a command, a capture, a
+// SelfTest takes a guest of s through a sandbox's life: boot, a command, a capture, a
 // restore, another command. It records nothing, and leaves nothing.
-func (c *Catalog) Scratch(ctx context.Context, s *Shipped) (err error) {
+func (c *Catalog) SelfTest(ctx context.Context, s *Shipped) (err error) {
 	dir, err := os.MkdirTemp(c.WorkDir, "scratch-")
 	if err != nil {
 		return err
@@ -90,7 +90,7 @@ func (c *Catalog) Scratch(ctx context.Context, s *Shipped) (err error) {
 	booted, captured, restored := filepath.Join(dir, "booted"), filepath.Join(dir, "captured"), filepath.Join(dir, "restored")
 	b := &Build{catalog: c, dir: booted, shipped: s, template: &state.Template{}}
 	b.template.DiskBytes = minDisk
-	if err := errors.Join(os.Mkdir(booted, 0o700), os.Mkdir(captured, 0o700), os.Mkdir(restored, 0o700), b.takeShipped(), b.furnish(ctx, func(string) {})); err != nil {
+	if err := errors.Join(os.Mkdir(booted, 0o700), os.Mkdir(captured, 0o700), os.Mkdir(restored, 0o700), b.takeShipped(), b.writeBootFiles(ctx, func(string) {})); err != nil {
 		return err
 	}
 

@@ -34,7 +34,7 @@ func (m *stepMachine) Boot(ctx context.Context, disk string) (err error) {
 	if err := errors.Join(os.Mkdir(m.dir(), 0o700), os.Rename(disk, filepath.Join(m.dir(), vmm.BaseFile))); err != nil {
 		return err
 	}
-	if _, err := c.furnish(ctx, m.dir(), b.builder.DiskBytes, m.log); err != nil {
+	if _, err := c.writeBootFiles(ctx, m.dir(), b.builder.DiskBytes, m.log); err != nil {
 		return err
 	}
 	guest := guestOf(b.template)

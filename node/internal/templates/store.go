@@ -16,7 +16,7 @@ func (c *Catalog) Store(ctx context.Context, tenant, bakeID string) error {
 	}
 	defer unlock()
 	defer c.Snapshots.Hold(bakeID)()
-	if !c.hasBake(tenant, bakeID) || c.lacks(bakeID) {
+	if !c.hasBake(tenant, bakeID) || c.needsFetch(bakeID) {
 		return nil
 	}
 	if has, err := c.Chunks.Has(ctx, tenant, bakeID); err != nil || has {
@@ -41,13 +41,13 @@ func (c *Catalog) tidyStore(ctx context.Context) error {
 	stored, err := c.DB.StoredBuilds()
 	for _, bake := range stored {
 		if err == nil && !c.hasBake(bake.Tenant, bake.ID) {
-			err = c.unstore(ctx, *bake)
+			err = c.deleteFromStore(ctx, *bake)
 		}
 	}
 	return err
 }
 
-func (c *Catalog) unstore(ctx context.Context, bake state.StoredBuild) error {
+func (c *Catalog) deleteFromStore(ctx context.Context, bake state.StoredBuild) error {
 	unlock, err := c.storing.Lock(ctx, bake.ID)
 	if err != nil {
 		return err

@@ -38,13 +38,13 @@ func reported(t *state.Template) (last time.Time) {
 	return cmp.Or(last, t.CreatedAt)
 }
 
-// isCrowded reports that one more size of a build might push another out.
-func (c *Catalog) isCrowded(t *state.Template) bool { return len(t.Bakes) > max(c.MaxSizes, 1) }
+// hasMaxSizes reports that one more size of a build might push another out.
+func (c *Catalog) hasMaxSizes(t *state.Template) bool { return len(t.Bakes) > max(c.MaxSizes, 1) }
 
 // touch notes that a bake is in use.
 func (c *Catalog) touch(t *state.Template, b state.Bake) {
 	c.Snapshots.Touch(b.ID)
-	if c.Fleet != nil && (isUnused(t) || c.isCrowded(t)) {
+	if c.Fleet != nil && (isUnused(t) || c.hasMaxSizes(t)) {
 		c.untidy.Store(true)
 	}
 }
@@ -77,7 +77,7 @@ func (c *Catalog) reportUse() error {
 			})
 		}
 		lags := func(b state.Bake) bool { return b.Size != t.Size && c.usedHere(b).Sub(t.Used[b.ID]) > sizeUseStep }
-		if overtakes || c.isCrowded(t) && slices.ContainsFunc(t.Bakes, lags) {
+		if overtakes || c.hasMaxSizes(t) && slices.ContainsFunc(t.Bakes, lags) {
 			if err := c.report(t.BuildID); err != nil {
 				return err
 			}

@@ -25,7 +25,7 @@ type Call struct {
 
 // Enter lets a request in by its key. as is the tenant to act as, if not the key's own.
 func (r *Registry) Enter(ctx context.Context, secret, as string) (*Call, error) {
-	r.expect(ctx, secret, as)
+	r.catchUpFor(ctx, secret, as)
 	// The key is read under the lock, so a revocation either comes first or finds the call.
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -61,8 +61,10 @@ func (r *Registry) Enter(ctx context.Context, secret, as string) (*Call, error) 
 
 type countedKey struct{}
 
-// Counted marks a request that another node has counted against its tenant's rate.
-func Counted(ctx context.Context) context.Context { return context.WithValue(ctx, countedKey{}, true) }
+// WithRateCounted marks a request that another node has counted against its tenant's rate.
+func WithRateCounted(ctx context.Context) context.Context {
+	return context.WithValue(ctx, countedKey{}, true)
+}
 
 // allows lets an operator look after a suspended tenant.
 func (a *account) allows(key *state.Key) error {

@@ -15,7 +15,7 @@ import (
 // retryAfter is the wait between attempts to finish a deletion.
 const retryAfter = 2 * time.Second
 
-// Delete shuts a tenant out for good, and leaves the rest to Reap.
+// Delete shuts a tenant out for good, and leaves the rest to FinishDeletions.
 func (r *Registry) Delete(name string) (api.Tenant, error) {
 	return r.change(name, func(t *state.Tenant) error {
 		t.Deleting = true
@@ -26,9 +26,9 @@ func (r *Registry) Delete(name string) (api.Tenant, error) {
 // A Purge removes one kind of a tenant's things. It must be safe to repeat.
 type Purge func(ctx context.Context, tenant string) error
 
-// Reap finishes deletions until ctx ends, those that an earlier process began too.
+// FinishDeletions finishes deletions until ctx ends, those that an earlier process began too.
 // It repeats the purges, in order, until all succeed with nothing else under way.
-func (r *Registry) Reap(ctx context.Context, log *slog.Logger, purges ...Purge) {
+func (r *Registry) FinishDeletions(ctx context.Context, log *slog.Logger, purges ...Purge) {
 	for {
 		var retry <-chan time.Time
 		var reaping sync.WaitGroup
@@ -38,7 +38,7 @@ func (r *Registry) Reap(ctx context.Context, log *slog.Logger, purges ...Purge) 
 			}
 			retry = time.After(retryAfter)
 			reaping.Go(func() {
-				if err := r.reap(ctx, t.Name, purges); err == nil {
+				if err := r.finishDeletion(ctx, t.Name, purges); err == nil {
 					log.Info("tenant deleted", "tenant", t.Name)
 				} else if ctx.Err() == nil && err.Error() != t.Delay {
 					if !errors.Is(err, errOthers) {
@@ -60,7 +60,7 @@ func (r *Registry) Reap(ctx context.Context, log *slog.Logger, purges ...Purge) 
 	}
 }
 
-func (r *Registry) reap(ctx context.Context, name string, purges []Purge) error {
+func (r *Registry) finishDeletion(ctx context.Context, name string, purges []Purge) error {
 	// A request or build that is still winding down may add something behind the
 	// purges. They run regardless, since deleting a sandbox is what ends its operations.
 	r.mu.Lock()
@@ -76,7 +76,7 @@ func (r *Registry) reap(ctx context.Context, name string, purges []Purge) error 
 		return errors.New("some of its requests are still ending")
 	}
 	if r.fleet != nil {
-		return r.reapInFleet(ctx, name)
+		return r.finishDeletionInFleet(ctx, name)
 	}
 	return r.forget(name)
 }
@@ -94,13 +94,13 @@ func (r *Registry) forget(name string) error {
 	return nil
 }
 
-// reapInFleet follows the purges of this node's own things. Whichever node gets there
+// finishDeletionInFleet follows the purges of this node's own things. Whichever node gets there
 // first then clears the store, and frees the name.
-func (r *Registry) reapInFleet(ctx context.Context, name string) error {
+func (r *Registry) finishDeletionInFleet(ctx context.Context, name string) error {
 	f, doomed := r.fleet, r.Record(name)
 	gone := func() bool {
 		current, err := kv.Get[state.Tenant](f.Records, tenantPrefix+name)
-		return err == nil && !isSame(doomed, current)
+		return err == nil && !isSameTenant(doomed, current)
 	}
 	if !gone() {
 		if err := r.othersHaveStopped(name); err != nil {
@@ -117,7 +117,7 @@ func (r *Registry) reapInFleet(ctx context.Context, name string) error {
 				if gone() {
 					return nil, nil
 				}
-				return r.erasure(name)
+				return r.removalChanges(name)
 			})
 		})
 		if err != nil {
@@ -130,7 +130,7 @@ func (r *Registry) reapInFleet(ctx context.Context, name string) error {
 	r.mu.Lock()
 	delete(f.doomedAt, name)
 	r.mu.Unlock()
-	f.logCopy(f.Records.Repeat(tenantPrefix + name))
+	f.logCopy(f.Records.Renotify(tenantPrefix + name))
 	return nil
 }
 
@@ -151,8 +151,8 @@ func (r *Registry) othersHaveStopped(name string) error {
 
 var errOthers = errors.New("the other nodes are still deleting what they have of it")
 
-// erasure removes a tenant with its keys.
-func (r *Registry) erasure(name string) (kv.Changes, error) {
+// removalChanges removes a tenant with its keys.
+func (r *Registry) removalChanges(name string) (kv.Changes, error) {
 	changes := kv.Changes{tenantPrefix + name: nil}
 	keys, err := r.allKeys()
 	for _, key := range keys {

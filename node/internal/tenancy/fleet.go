@@ -29,7 +29,7 @@ type FleetConfig struct {
 	// ReportEvery is how often that is done unasked.
 	ReportEvery time.Duration
 	// Purge removes from the store all that a deleted tenant has there. One node runs it,
-	// after the purges that Reap runs on every node.
+	// after the purges that FinishDeletions runs on every node.
 	Purge Purge
 }
 
@@ -69,7 +69,7 @@ func (r *Registry) Share(config FleetConfig) error {
 	}
 	var known []string
 	for _, key := range keys {
-		if !isNodes(key) {
+		if !isNodeKey(key) {
 			known = append(known, recordName(key))
 			continue
 		}
@@ -83,8 +83,8 @@ func (r *Registry) Share(config FleetConfig) error {
 	return f.Records.Follow(r.follow, known...)
 }
 
-// isNodes reports that a key comes from a node's admin.key or configuration.
-func isNodes(key *state.Key) bool { return auth.IsAdminKey(key) || auth.IsConfiguredKey(key) }
+// isNodeKey reports that a key comes from a node's admin.key or configuration.
+func isNodeKey(key *state.Key) bool { return auth.IsAdminKey(key) || auth.IsConfiguredKey(key) }
 
 // follow puts changed records into force. Tenants come first, and so before their keys.
 func (r *Registry) follow(changed []string) (err error) {
@@ -109,7 +109,7 @@ func (r *Registry) followTenant(name string) error {
 	switch {
 	case next == nil && (had.Name == "" || name == state.DefaultTenant):
 		return nil
-	case had.Name != "" && name != state.DefaultTenant && !isSame(had, next):
+	case had.Name != "" && name != state.DefaultTenant && !isSameTenant(had, next):
 		// It was deleted while this node was away. What the node has of it must go
 		// before a new tenant of the name is let in.
 		next = new(had)
@@ -123,8 +123,8 @@ func (r *Registry) followTenant(name string) error {
 	return nil
 }
 
-// isSame tells a tenant from a later one of its name.
-func isSame(t state.Tenant, other *state.Tenant) bool {
+// isSameTenant tells a tenant from a later one of its name.
+func isSameTenant(t state.Tenant, other *state.Tenant) bool {
 	return other != nil && other.CreatedAt.Equal(t.CreatedAt)
 }
 
@@ -139,7 +139,7 @@ func (r *Registry) followKey(record string) error {
 		r.endCalls(hash)
 	}
 	switch had, err := r.db.Key(hash); {
-	case err != nil || node != "" || had != nil && isNodes(had):
+	case err != nil || node != "" || had != nil && isNodeKey(had):
 	case key == nil && had != nil:
 		f.logCopy(r.db.DeleteKey(hash))
 	case key != nil && (had == nil || !had.Shared):
@@ -171,8 +171,8 @@ func (f *fleet) setKey(hash, node string, key *state.Key) (left int) {
 	return left
 }
 
-// strongest prefers a node's record of a key to one that was made through the API.
-func strongest(records map[string]state.Key) (key *state.Key) {
+// preferredKey prefers a node's record of a key to one that was made through the API.
+func preferredKey(records map[string]state.Key) (key *state.Key) {
 	for _, record := range records {
 		if key == nil || record.Node > key.Node {
 			key = &record
@@ -188,7 +188,7 @@ func (r *Registry) key(hash string) (*state.Key, error) {
 	}
 	r.fleet.mu.RLock()
 	defer r.fleet.mu.RUnlock()
-	return strongest(r.fleet.keys[hash]), nil
+	return preferredKey(r.fleet.keys[hash]), nil
 }
 
 func (r *Registry) allKeys() (keys []*state.Key, err error) {
@@ -198,13 +198,13 @@ func (r *Registry) allKeys() (keys []*state.Key, err error) {
 	r.fleet.mu.RLock()
 	defer r.fleet.mu.RUnlock()
 	for _, hash := range slices.Sorted(maps.Keys(r.fleet.keys)) {
-		keys = append(keys, strongest(r.fleet.keys[hash]))
+		keys = append(keys, preferredKey(r.fleet.keys[hash]))
 	}
 	return keys, nil
 }
 
-// expect looks in the store for a key or a tenant that another node may just have made.
-func (r *Registry) expect(ctx context.Context, secret, as string) {
+// catchUpFor looks in the store for a key or a tenant that another node may just have made.
+func (r *Registry) catchUpFor(ctx context.Context, secret, as string) {
 	if r.fleet == nil || !auth.IsKey(secret) {
 		return
 	}
@@ -239,7 +239,7 @@ func (r *Registry) saveInFleet(plan func() (edit, error)) error {
 		}
 		name := tenantPrefix + e.tenant.Name
 		// The fleet may be done with a tenant that this node is still deleting.
-		if current, err := kv.Get[state.Tenant](r.fleet.Records, name); err != nil || e.tenant.Deleting && !isSame(*e.tenant, current) {
+		if current, err := kv.Get[state.Tenant](r.fleet.Records, name); err != nil || e.tenant.Deleting && !isSameTenant(*e.tenant, current) {
 			return nil, err
 		}
 		e.tenant.Shared = true

@@ -93,7 +93,7 @@ func (m *member) start(joining bool) error {
 	var work sync.WaitGroup
 	work.Go(func() { r.KeepTally(ctx) })
 	work.Go(func() {
-		r.Reap(ctx, log, func(_ context.Context, tenant string) error {
+		r.FinishDeletions(ctx, log, func(_ context.Context, tenant string) error {
 			m.reaped.Add(1)
 			r.mu.Lock()
 			defer r.mu.Unlock()

@@ -36,7 +36,7 @@ func (r *Registry) Contribute(records *kv.Map) (remarks []string, err error) {
 				shared.Shared, changes[tenantPrefix+t.Name] = true, &shared
 			case t.Name == state.DefaultTenant && t.Quota != theirs.Quota && t.Quota != (state.Tenant{}).Quota:
 				remarks = append(remarks, "the fleet's quota for the tenant default replaces this node's")
-			case t.Name != state.DefaultTenant && !isSame(*t, theirs):
+			case t.Name != state.DefaultTenant && !isSameTenant(*t, theirs):
 				taken = append(taken, t.Name)
 			}
 		}
@@ -45,7 +45,7 @@ func (r *Registry) Contribute(records *kv.Map) (remarks []string, err error) {
 			return nil, fmt.Errorf("this node and the fleet each have a tenant of their own called %s; delete one of the two, or join with an empty data folder", strings.Join(taken, ", "))
 		}
 		for _, key := range keys {
-			if !key.Shared && !isNodes(key) {
+			if !key.Shared && !isNodeKey(key) {
 				shared := *key
 				shared.Shared, changes[recordName(key)] = true, &shared
 			}

@@ -12,8 +12,8 @@ import (
 // maxKeys bounds a tenant's keys, since it can make its own.
 const maxKeys = 1000
 
-// sees reports whether a key exists for the caller.
-func sees(caller, key *state.Key) bool {
+// canSee reports whether a key exists for the caller.
+func canSee(caller, key *state.Key) bool {
 	return caller.Operator || key.Tenant == caller.Tenant && !key.Operator
 }
 
@@ -22,7 +22,7 @@ func (r *Registry) Keys(caller *state.Key) ([]api.Key, error) {
 	keys, err := r.allKeys()
 	list := []api.Key{}
 	for _, key := range keys {
-		if key.Tenant == caller.Tenant && sees(caller, key) {
+		if key.Tenant == caller.Tenant && canSee(caller, key) {
 			list = append(list, key.View())
 		}
 	}
@@ -61,7 +61,9 @@ func (r *Registry) mayMakeKey(caller *state.Key) error {
 		return revoked()
 	}
 	keys, err := r.allKeys()
-	others := slices.DeleteFunc(keys, func(key *state.Key) bool { return key.Tenant != caller.Tenant || !sees(caller, key) || key.Node != "" })
+	others := slices.DeleteFunc(keys, func(key *state.Key) bool {
+		return key.Tenant != caller.Tenant || !canSee(caller, key) || key.Node != ""
+	})
 	if len(others) >= maxKeys {
 		return api.Errorf(api.CodeLimitReached, "a tenant has at most %d keys; revoke one", maxKeys)
 	}
@@ -83,7 +85,7 @@ func (r *Registry) revocable(caller *state.Key, id string) (*state.Key, error) {
 	if err != nil {
 		return nil, err
 	}
-	i := slices.IndexFunc(keys, func(key *state.Key) bool { return key.ID() == id && sees(caller, key) })
+	i := slices.IndexFunc(keys, func(key *state.Key) bool { return key.ID() == id && canSee(caller, key) })
 	if i < 0 {
 		// What was given is not repeated, since it may be a key in place of its id.
 		return nil, api.Errorf(api.CodeKeyNotFound, "no key has that id; `kiln key ls` lists them")

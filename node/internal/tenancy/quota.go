@@ -29,7 +29,7 @@ func (r Reservation) addTo(h api.Holdings, sign int64) api.Holdings {
 // Admit grants all of a reservation or none of it, and none to a tenant that is not
 // active. Release gives it back, in whole or in parts.
 func (r *Registry) Admit(want Reservation) error {
-	defer r.consult(want)()
+	defer r.reserveInFleet(want)()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	a, err := r.active(want.Tenant)
@@ -82,10 +82,10 @@ func (r *Registry) add(want Reservation, sign int64) {
 // mayGrow refuses to raise anything past its quota. What is already past it, since the
 // quota was lowered, does not hold up the rest.
 func (a *account) mayGrow(next api.Holdings) error {
-	return within(a.record.Quota.Holdings, plus(a.used, a.elsewhere), plus(next, a.elsewhere))
+	return checkQuota(a.record.Quota.Holdings, plus(a.used, a.elsewhere), plus(next, a.elsewhere))
 }
 
-func within(quota, used, next api.Holdings) error {
+func checkQuota(quota, used, next api.Holdings) error {
 	const stop = "pause or delete sandboxes"
 	count := func(n int64) string { return strconv.FormatInt(n, 10) }
 	for _, q := range []struct {

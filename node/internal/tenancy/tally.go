@@ -70,7 +70,7 @@ func (t *Tally) Take(r Report) Totals {
 	totals := Totals{Elsewhere: map[string]api.Holdings{}, Whole: now.Sub(t.since) >= warmUp*t.Every}
 	if want := r.Reservation; want != nil {
 		others, held := minus(t.sums[want.Tenant], node.held[want.Tenant]), r.Held[want.Tenant]
-		if within(want.Quota, plus(held, others), plus(want.Next, others)) == nil {
+		if checkQuota(want.Quota, plus(held, others), plus(want.Next, others)) == nil {
 			held = want.Next
 		}
 		t.set(node, want.Tenant, held)
@@ -155,10 +155,10 @@ func (r *Registry) reportAll(ctx context.Context) {
 	r.report(ctx, report)
 }
 
-// consult gets the latest figures for a reservation that a quota bounds, and has the
+// reserveInFleet gets the latest figures for a reservation that a quota bounds, and has the
 // reservation counted if it fits. The caller decides by those figures, and then calls
 // done.
-func (r *Registry) consult(want Reservation) (done func()) {
+func (r *Registry) reserveInFleet(want Reservation) (done func()) {
 	f := r.fleet
 	if f == nil || f.unheard.Load() || r.Record(want.Tenant).Quota.Holdings == (api.Holdings{}) {
 		return func() {}

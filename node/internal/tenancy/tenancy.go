@@ -15,7 +15,7 @@ import (
 // A Registry is safe for concurrent use.
 type Registry struct {
 	db *state.DB
-	// doomed wakes Reap.
+	// doomed wakes FinishDeletions.
 	doomed chan struct{}
 
 	// changing orders the changes of tenants and keys. Each is saved first and then

@@ -151,11 +151,11 @@ func TestADeletionOutlastsCallsFailuresAndTheProcess(t *testing.T) {
 	f := newFixture(t, api.Quota{})
 	call := f.enter(f.key, "")
 	check(t, failure(f.Delete("acme")))
-	if f.reap(t.Context(), "acme", nil) == nil {
+	if f.finishDeletion(t.Context(), "acme", nil) == nil {
 		t.Fatal("a tenant went while one of its calls was open")
 	}
 	call.Close()
-	if f.reap(t.Context(), "acme", []Purge{func(context.Context, string) error { return errors.New("down") }}) == nil {
+	if f.finishDeletion(t.Context(), "acme", []Purge{func(context.Context, string) error { return errors.New("down") }}) == nil {
 		t.Fatal("a tenant went although a purge failed")
 	}
 
@@ -164,7 +164,7 @@ func TestADeletionOutlastsCallsFailuresAndTheProcess(t *testing.T) {
 	want(t, next.Admit(Reservation{Tenant: "acme", Sandboxes: 1}), api.CodeTenantNotFound)
 	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 	defer stop()
-	next.Reap(ctx, slog.New(slog.DiscardHandler), func(context.Context, string) error {
+	next.FinishDeletions(ctx, slog.New(slog.DiscardHandler), func(context.Context, string) error {
 		stop()
 		return nil
 	})

@@ -67,7 +67,7 @@ func within(some, all []api.SecretBinding) bool {
 
 // samePolicy fills in the defaults, and ignores the order of rules.
 func samePolicy(a, b *api.EgressPolicy) bool {
-	spell := func(p *api.EgressPolicy) string {
+	canonical := func(p *api.EgressPolicy) string {
 		p = cmp.Or(p, &api.EgressPolicy{})
 		implied := api.EgressOpen
 		if p.Allow != nil {
@@ -75,7 +75,7 @@ func samePolicy(a, b *api.EgressPolicy) bool {
 		}
 		return fmt.Sprintf("%s %q %q %t", cmp.Or(p.Mode, implied), slices.Sorted(slices.Values(p.Allow)), slices.Sorted(slices.Values(p.Deny)), p.Strict)
 	}
-	return spell(a) == spell(b)
+	return canonical(a) == canonical(b)
 }
 
 // confined lets a tool act only within the scope. It refuses a sandbox outside it, and one

@@ -100,7 +100,7 @@ func (u *Update) Plan(ctx context.Context) (*Plan, error) {
 	group.SetLimit(16)
 	for i, n := range fleet.Nodes {
 		group.Go(func() (err error) {
-			if p.Steps[i], err = u.survey(asking, n, u.chosen(n, fleet.Self), release); err != nil {
+			if p.Steps[i], err = u.planStep(asking, n, u.chosen(n, fleet.Self), release); err != nil {
 				return fmt.Errorf("node %s: %w", n.ID, err)
 			}
 			return nil
@@ -113,7 +113,7 @@ func (u *Update) Plan(ctx context.Context) (*Plan, error) {
 		return nil, api.Errorf(api.CodeNotAppliance, "no appliance is among the chosen nodes; see `kiln cluster ls`, and update other hosts with their own tools")
 	}
 	for i, s := range p.Steps {
-		if s.Action == InPlace && !u.NoDrain && len(p.refuges(s)) > 0 {
+		if s.Action == InPlace && !u.NoDrain && len(p.drainTargets(s)) > 0 {
 			p.Steps[i].Action = DrainFirst
 		}
 	}
@@ -131,7 +131,7 @@ func (u *Update) chosen(n api.ClusterNode, self string) bool {
 	return u.Only.Node == "" || u.Only.Node == n.ID || u.Only.Node == api.ThisNode && n.ID == self
 }
 
-func (u *Update) survey(ctx context.Context, n api.ClusterNode, chosen bool, release bootslot.Release) (Step, error) {
+func (u *Update) planStep(ctx context.Context, n api.ClusterNode, chosen bool, release bootslot.Release) (Step, error) {
 	s, marked := Step{Node: n.ID, Version: n.Version, Action: NotChosen, sandboxes: n.Sandboxes}, u.marked(n.ID)
 	if n.State == api.NodeDown {
 		if marked {
@@ -172,9 +172,9 @@ func (u *Update) survey(ctx context.Context, n api.ClusterNode, chosen bool, rel
 	return s, nil
 }
 
-// refuges are the nodes that can run a node's sandboxes, now and after the update. With
+// drainTargets are the nodes that can run a node's sandboxes, now and after the update. With
 // none, a drain would only heap sandboxes on the hosts that are still to come.
-func (p *Plan) refuges(of Step) (nodes []string) {
+func (p *Plan) drainTargets(of Step) (nodes []string) {
 	for _, s := range p.Steps {
 		if s.Node != of.Node && !s.cordoned && fits(of.before, s.before) && fits(of.before, s.after) {
 			nodes = append(nodes, s.Node)

@@ -61,7 +61,7 @@ func (p packer) add(file, member string) error {
 			return err
 		}
 	}
-	h, err := tar.FileInfoHeader(anonymous{info}, target)
+	h, err := tar.FileInfoHeader(ownerlessInfo{info}, target)
 	if err != nil {
 		return err
 	}
@@ -98,8 +98,8 @@ func (p packer) add(file, member string) error {
 	return nil
 }
 
-// anonymous keeps this machine's account names out of a header.
-type anonymous struct{ fs.FileInfo }
+// ownerlessInfo keeps this machine's account names out of a header.
+type ownerlessInfo struct{ fs.FileInfo }
 
-func (anonymous) Uname() (string, error) { return "", nil }
-func (anonymous) Gname() (string, error) { return "", nil }
+func (ownerlessInfo) Uname() (string, error) { return "", nil }
+func (ownerlessInfo) Gname() (string, error) { return "", nil }

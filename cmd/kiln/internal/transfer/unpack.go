@@ -17,7 +17,7 @@ import (
 // walk visits the members of a guest's archive, which must be one file or one tree.
 // It makes their names and hard links relative to the first member, which is ".".
 func walk(archive io.Reader, visit func(h *tar.Header, content io.Reader) error) error {
-	members := tar.NewReader(endless{archive})
+	members := tar.NewReader(truncationCheck{archive})
 	var top string
 	for isTree := false; ; {
 		h, err := members.Next()
@@ -62,11 +62,11 @@ func beneath(top, name string) (string, bool) {
 	return strings.CutPrefix(name, top+"/")
 }
 
-// endless makes an archive that lacks its end marker an error; package tar would
+// truncationCheck makes an archive that lacks its end marker an error; package tar would
 // take one that stops between two members as whole.
-type endless struct{ io.Reader }
+type truncationCheck struct{ io.Reader }
 
-func (e endless) Read(p []byte) (int, error) {
+func (e truncationCheck) Read(p []byte) (int, error) {
 	n, err := e.Reader.Read(p)
 	if errors.Is(err, io.EOF) {
 		if err = nil; n == 0 {

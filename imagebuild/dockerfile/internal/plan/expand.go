@@ -35,9 +35,9 @@ func (v variables) Keys() []string { return slices.Sorted(maps.Keys(v)) }
 
 var reference = regexp.MustCompile(`\$\{?([\pL\pN_]+)(//)?`)
 
-// afford refuses a word that could expand to too much. A few lines can double a
+// checkExpansion refuses a word that could expand to too much. A few lines can double a
 // variable until it fills the node's memory, and ${A//?/$A} squares it.
-func (f *File) afford(word string, v variables) error {
+func (f *File) checkExpansion(word string, v variables) error {
 	most, factor := float64(len(word)), 1.0
 	for _, match := range reference.FindAllStringSubmatch(word, -1) {
 		length := float64(len(v[match[1]]))
@@ -52,7 +52,7 @@ func (f *File) afford(word string, v variables) error {
 }
 
 func (f *File) expandWith(lexer *shell.Lex, word string, v variables) (string, error) {
-	if err := f.afford(word, v); err != nil {
+	if err := f.checkExpansion(word, v); err != nil {
 		return "", err
 	}
 	word, _, err := lexer.ProcessWord(word, v)

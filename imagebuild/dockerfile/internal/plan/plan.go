@@ -121,22 +121,22 @@ func (f *File) where(location []parser.Range) string {
 	return f.Name + ":" + strconv.Itoa(location[0].Start.Line)
 }
 
-// A placed error already names its line.
-type placed struct{ error }
+// A lineError already names its line.
+type lineError struct{ error }
 
-func (p placed) Unwrap() error { return p.error }
+func (p lineError) Unwrap() error { return p.error }
 
 // A lookupError is a Resolver's, and no fault of the text.
 type lookupError struct{ error }
 
 func (f *File) at(location []parser.Range, err error) error {
-	if _, done := errors.AsType[placed](err); done {
+	if _, done := errors.AsType[lineError](err); done {
 		return err
 	}
 	if lookup, ok := errors.AsType[lookupError](err); ok {
-		return placed{fmt.Errorf("%s: %w", f.where(location), lookup.error)}
+		return lineError{fmt.Errorf("%s: %w", f.where(location), lookup.error)}
 	}
-	return placed{refuse("%s: %.1000v", f.where(location), err)}
+	return lineError{refuse("%s: %.1000v", f.where(location), err)}
 }
 
 // located words an error of BuildKit's as all others are worded.

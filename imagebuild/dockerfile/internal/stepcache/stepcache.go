@@ -139,7 +139,7 @@ var ErrDamaged = errors.New("an entry of the build cache was damaged, and has be
 
 // Read gives use the content, and fails if that turns out to be damaged.
 func (e *Entry) Read(use func(io.Reader) error) error {
-	r := &summer{io.NewSectionReader(e.f, 0, e.size), sha256.New()}
+	r := &hashingReader{io.NewSectionReader(e.f, 0, e.size), sha256.New()}
 	err := use(bufio.NewReaderSize(r, 256<<10))
 	// Damage shows first as a confused reader.
 	if _, readErr := io.Copy(io.Discard, r); readErr != nil || !bytes.Equal(r.sum.Sum(nil), e.sum[:]) {
@@ -149,12 +149,12 @@ func (e *Entry) Read(use func(io.Reader) error) error {
 	return err
 }
 
-type summer struct {
+type hashingReader struct {
 	r   io.Reader
 	sum hash.Hash
 }
 
-func (s *summer) Read(p []byte) (int, error) {
+func (s *hashingReader) Read(p []byte) (int, error) {
 	n, err := s.r.Read(p)
 	s.sum.Write(p[:n])
 	return n, err

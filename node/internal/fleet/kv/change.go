@@ -35,7 +35,7 @@ func (m *Map) Change(plan func() (Changes, error)) error {
 		return err
 	}
 	m.advance(*made)
-	if err := m.Repeat(); err != nil {
+	if err := m.Renotify(); err != nil {
 		m.Log.Error("this node cannot yet follow a change that it made to the fleet's "+m.Name, "error", err)
 	}
 	notice, err := m.seal("notice", made)

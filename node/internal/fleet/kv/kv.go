@@ -142,11 +142,11 @@ func (m *Map) Follow(follower func(changed []string) error, also ...string) erro
 	m.applying.Lock()
 	m.follower = follower
 	m.applying.Unlock()
-	return m.Repeat(append(m.Names(""), also...)...)
+	return m.Renotify(append(m.Names(""), also...)...)
 }
 
-// Repeat tells the follower of some records again.
-func (m *Map) Repeat(names ...string) error {
+// Renotify tells the follower of some records again.
+func (m *Map) Renotify(names ...string) error {
 	m.applying.Lock()
 	defer m.applying.Unlock()
 	for _, name := range names {

@@ -27,7 +27,7 @@ func (m *Map) Sync(ctx context.Context) error {
 	if last != "" {
 		start, err := m.Store.GetRange(ctx, m.object("head"), 0, headPrefix)
 		if err == nil && string(start) == last {
-			return m.Repeat()
+			return m.Renotify()
 		}
 		if err != nil && !errors.Is(err, store.ErrNotFound) {
 			return err
@@ -66,7 +66,7 @@ func (m *Map) sync(ctx context.Context) (head, error) {
 			m.lastHead = start
 		}
 		m.mu.Unlock()
-		return h, m.Repeat()
+		return h, m.Renotify()
 	}
 }
 
@@ -178,5 +178,5 @@ func (m *Map) Receive(ctx context.Context, notice []byte) error {
 	if notice == nil || m.position().Number < e.Number {
 		m.CatchUp(ctx)
 	}
-	return m.Repeat()
+	return m.Renotify()
 }

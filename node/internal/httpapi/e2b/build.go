@@ -16,17 +16,17 @@ import (
 // An SDK builds in four steps: it announces the build, uploads the files of each COPY,
 // sends the steps, and polls. All go to one node, chosen by the template's name.
 func (s *Server) buildRoutes() {
-	s.handle("POST /v3/templates", http.StatusAccepted, s.announceBuild)
+	s.handle("POST /v3/templates", http.StatusAccepted, s.createBuild)
 	s.handle("GET /templates/{id}/files/{hash}", http.StatusCreated, s.asBuilder(s.offerUpload))
 	s.handle("PUT /templates/{id}/files/{hash}", http.StatusOK, func(c *call) (any, error) {
-		return s.atHome(c, c.id(), func() (any, error) { return nil, s.receive(c) })
+		return s.onTemplateNode(c, c.id(), func() (any, error) { return nil, s.receive(c) })
 	})
 	s.handle("POST /v2/templates/{id}/builds/{build}", http.StatusAccepted, s.asBuilder(s.startBuild))
 	s.handle("GET /templates/{id}/builds/{build}/status", http.StatusOK, s.asBuilder(s.buildStatus))
 }
 
-// atHome calls here on the template's node, and has any other pass the request on.
-func (s *Server) atHome(c *call, template string, here func() (any, error)) (value any, err error) {
+// onTemplateNode calls here on the template's node, and has any other pass the request on.
+func (s *Server) onTemplateNode(c *call, template string, here func() (any, error)) (value any, err error) {
 	if s.fleet == nil || fleet.Forwarded(c.ctx) {
 		return here()
 	}
@@ -58,11 +58,11 @@ func (s *Server) asBuilder(do func(c *call, tenant string) (any, error)) func(*c
 		if err != nil {
 			return nil, err
 		}
-		return s.atHome(c, c.id(), func() (any, error) { return do(c, tenant) })
+		return s.onTemplateNode(c, c.id(), func() (any, error) { return do(c, tenant) })
 	}
 }
 
-func (s *Server) announceBuild(c *call) (any, error) {
+func (s *Server) createBuild(c *call) (any, error) {
 	tenant, err := c.builder()
 	if err != nil {
 		return nil, err
@@ -95,7 +95,7 @@ func (s *Server) announceBuild(c *call) (any, error) {
 	if asked.MinFreeDiskMB > s.DefaultDisk>>20 {
 		request.DiskBytes = min(asked.MinFreeDiskMB, 1<<30) << 20
 	}
-	return s.atHome(c, name, func() (any, error) {
+	return s.onTemplateNode(c, name, func() (any, error) {
 		shown := object{"templateID": name, "buildID": id, "public": false, "names": []string{name}, "aliases": []string{name}, "tags": shownTags(tags)}
 		return shown, s.builds.add(id, &build{tenant: tenant, request: request})
 	})

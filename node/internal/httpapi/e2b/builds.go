@@ -79,8 +79,8 @@ func (b *build) show(offset int64) object {
 	return shown
 }
 
-// enter changes the status if it is from.
-func (b *build) enter(from, to string, reason object) bool {
+// changeStatus changes the status if it is from.
+func (b *build) changeStatus(from, to string, reason object) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.status != from {
@@ -123,7 +123,7 @@ func (all *builds) add(id string, b *build) error {
 	if all.byID == nil {
 		all.byID = map[string]*build{}
 	}
-	b.enter("", statusWaiting, nil)
+	b.changeStatus("", statusWaiting, nil)
 	all.byID[id] = b
 	return nil
 }
@@ -144,19 +144,19 @@ func (all *builds) run(b *build, s *script, do func() error) error {
 	if all.closed {
 		return api.Errorf(api.CodeNoCapacity, "the node is stopping")
 	}
-	if !b.enter(statusWaiting, statusBuilding, nil) {
+	if !b.changeStatus(statusWaiting, statusBuilding, nil) {
 		return nil
 	}
 	all.running.Go(func() {
 		err := do()
 		if err == nil {
-			b.enter(statusBuilding, statusReady, nil)
+			b.changeStatus(statusBuilding, statusReady, nil)
 			return
 		}
 		if _, said := errors.AsType[*api.Error](err); !said {
 			err = errors.Join(errors.New("the build was cut short"), err)
 		}
-		b.enter(statusBuilding, statusError, object{"message": err.Error(), "step": s.stepOf(err), "logEntries": []logLine{}})
+		b.changeStatus(statusBuilding, statusError, object{"message": err.Error(), "step": s.stepOf(err), "logEntries": []logLine{}})
 	})
 	return nil
 }

@@ -46,7 +46,7 @@ func (s *Server) create(defaultTimeout int64) func(*call) (any, error) {
 		if err != nil {
 			return nil, err
 		}
-		return s.handOver(c, *created)
+		return s.connectionInfo(c, *created)
 	}
 }
 

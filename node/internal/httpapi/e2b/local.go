@@ -39,7 +39,7 @@ type localTransport struct {
 func (t *localTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancel(r.Context())
 	if t.counted.Swap(true) {
-		ctx = tenancy.Counted(ctx)
+		ctx = tenancy.WithRateCounted(ctx)
 	}
 	r = r.Clone(ctx)
 	r.RemoteAddr, r.RequestURI = t.client, r.URL.RequestURI()

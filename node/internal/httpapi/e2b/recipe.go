@@ -68,7 +68,7 @@ func (r recipe) translate(c *call, request *api.BuildRequest) (*script, error) {
 	}
 	for i, step := range r.Steps {
 		s.step = strconv.Itoa(i + 1)
-		if err := s.follow(step); err != nil {
+		if err := s.addStep(step); err != nil {
 			return nil, invalid("step %d, %.20s: %v", i+1, step.Type, err)
 		}
 	}
@@ -118,8 +118,8 @@ func (r recipe) begin(c *call, s *script, request *api.BuildRequest) error {
 	s.add("FROM %s", image.Name()) // in full, so that it is not taken for a template
 	s.user = "root"
 	s.add("USER root")
-	s.add("RUN %s", words("/bin/sh", "-c", prepareImage))
-	return s.become(defaultUser)
+	s.add("RUN %s", jsonArray("/bin/sh", "-c", prepareImage))
+	return s.switchUser(defaultUser)
 }
 
 func (s *script) add(format string, args ...any) {
@@ -135,7 +135,7 @@ var (
 	expanding = strings.NewReplacer(`\$`, `\$`, `\`, `\\`, `"`, `\"`)
 )
 
-func (s *script) follow(st step) error {
+func (s *script) addStep(st step) error {
 	args := append(slices.Clone(st.Args), "", "", "", "")
 	if st.Type != "RUN" && strings.ContainsAny(strings.Join(args, ""), "\r\n") {
 		return fmt.Errorf("it cannot have a line break")
@@ -144,7 +144,7 @@ func (s *script) follow(st step) error {
 	case "RUN":
 		return s.runAs(cmp.Or(args[1], s.user), inBash(args[0]))
 	case "USER":
-		return s.become(args[0])
+		return s.switchUser(args[0])
 	case "WORKDIR":
 		s.add(`WORKDIR "%s"`, expanding.Replace(args[0]))
 	case "ENV":
@@ -193,11 +193,11 @@ echo "$0:x:$n:" >>/etc/group
 mkdir -p "/home/$0"
 chown "$n:$n" "/home/$0"`
 
-// become makes the user if the image lacks it.
-func (s *script) become(user string) error {
+// switchUser makes the user if the image lacks it.
+func (s *script) switchUser(user string) error {
 	if account, _, _ := strings.Cut(user, ":"); user != s.user && account != "root" {
 		s.add("USER root")
-		s.add("RUN %s", words("/bin/sh", "-c", createUser, account))
+		s.add("RUN %s", jsonArray("/bin/sh", "-c", createUser, account))
 	}
 	s.user = user
 	s.add("USER %s", user)
@@ -213,12 +213,12 @@ func (s *script) copy(hash, source, target, owner, mode string) error {
 		flags += " --chmod=" + mode
 	}
 	s.hashes = append(s.hashes, hash)
-	s.add("COPY %s %s", flags, words(hash+literal.Replace(path.Clean("/"+source)), literal.Replace(target)))
+	s.add("COPY %s %s", flags, jsonArray(hash+literal.Replace(path.Clean("/"+source)), literal.Replace(target)))
 	return checkUser(owner)
 }
 
-// words returns a JSON array, which is one line whatever it holds.
-func words(all ...string) string {
+// jsonArray returns a JSON array, which is one line whatever it holds.
+func jsonArray(all ...string) string {
 	var text strings.Builder
 	encoder := json.NewEncoder(&text)
 	encoder.SetEscapeHTML(false)
@@ -227,7 +227,7 @@ func words(all ...string) string {
 }
 
 // inBash uses no login shell, whose profile would replace the image's PATH.
-func inBash(command string) string { return words("/bin/bash", "-c", command) }
+func inBash(command string) string { return jsonArray("/bin/bash", "-c", command) }
 
 var linePattern = regexp.MustCompile(scriptName + `:([0-9]+)`)
 

@@ -37,9 +37,9 @@ func (s *Server) sandboxRoutes() {
 
 func (c *call) id() string { return c.PathValue("id") }
 
-// handOver gives what an SDK needs to use a sandbox. The token of its ports comes even if
+// connectionInfo gives what an SDK needs to use a sandbox. The token of its ports comes even if
 // they are public, since the interpreter's never is.
-func (s *Server) handOver(c *call, sandbox api.Sandbox) (object, error) {
+func (s *Server) connectionInfo(c *call, sandbox api.Sandbox) (object, error) {
 	grant, err := c.v1.Ingress(c.ctx, sandbox.ID, api.IngressRequest{})
 	if err != nil {
 		return nil, err
@@ -143,7 +143,7 @@ func (s *Server) connect(old bool) func(*call) (any, error) {
 		if err != nil {
 			return nil, err
 		}
-		return s.handOver(c, *sandbox)
+		return s.connectionInfo(c, *sandbox)
 	}
 }
 
@@ -243,7 +243,7 @@ func (s *Server) fork(c *call) (any, error) {
 	}
 	results := make([]object, len(children))
 	for i, child := range children {
-		shown, err := s.handOver(c, child)
+		shown, err := s.connectionInfo(c, child)
 		if results[i] = (object{"sandbox": shown}); err != nil {
 			results[i] = object{"error": object{"code": http.StatusInternalServerError, "message": err.Error()}}
 		}

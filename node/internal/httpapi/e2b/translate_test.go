@@ -54,7 +54,7 @@ func TestNoStepCanWriteAnInstructionOfItsOwn(t *testing.T) {
 			changed := slices.Clone(args)
 			changed[i] = hostile
 			s := &script{user: "root"}
-			if s.follow(step{Type: kind, Args: changed, FilesHash: hash}) == nil && strings.Contains(strings.Join(s.lines, ""), "\n") {
+			if s.addStep(step{Type: kind, Args: changed, FilesHash: hash}) == nil && strings.Contains(strings.Join(s.lines, ""), "\n") {
 				t.Errorf("%s %q became %q", kind, changed, s.lines)
 			}
 		}

@@ -48,8 +48,8 @@ func (b *batcher) count(n int) {
 	}
 }
 
-// most is how much to move at once.
-func (b *batcher) most() int {
+// readSize is how much to move at once.
+func (b *batcher) readSize() int {
 	if b.moved >= bulk {
 		return largeChunk
 	}

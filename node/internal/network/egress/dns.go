@@ -117,7 +117,7 @@ func (l *link) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 	if err != nil {
 		reply.Rcode, decision.Reason = dns.RcodeServerFailure, err.Error()
 	}
-	l.remark(decision)
+	l.logLimited(decision)
 	return reply
 }
 

@@ -166,7 +166,7 @@ func (s *Service) Validate(asked *api.EgressPolicy) error {
 	if err != nil {
 		return err
 	}
-	return rules.Futile()
+	return rules.CheckAgainstCeiling()
 }
 
 // Check judges a destination as a connection to it would be judged, and dials nothing.

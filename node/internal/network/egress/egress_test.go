@@ -322,11 +322,11 @@ func TestRefusalsCannotFlushTheLog(t *testing.T) {
 	r := newRig(t, Config{}, Guest{Policy: allow("a.test")})
 	value, _ := r.links.Load(r.slot)
 	l := value.(*link)
-	const refusals = 20 * remarkBurst
+	const refusals = 20 * limitedLogBurst
 	for range refusals {
 		l.answer(t.Context(), new(dns.Msg).SetQuestion("b.test.", dns.TypeA))
 	}
-	l.record(api.EgressDecision{Allowed: true})
+	l.logAlways(api.EgressDecision{Allowed: true})
 	var counted int64
 	log := r.logged()
 	for _, d := range log {

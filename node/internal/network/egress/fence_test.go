@@ -17,12 +17,12 @@ import (
 
 // A gate is a fence that a test shuts.
 type gate struct {
-	shut    atomic.Bool
-	refused atomic.Int64
+	closeUpstream atomic.Bool
+	refused       atomic.Int64
 }
 
 func (g *gate) fence() error {
-	if !g.shut.Load() {
+	if !g.closeUpstream.Load() {
 		return nil
 	}
 	g.refused.Add(1)
@@ -57,7 +57,7 @@ func TestNothingPassesAShutFence(t *testing.T) {
 	address := r.at("a.test", port)
 	// connect returns both ends of a connection that has carried its opening.
 	connect := func(opening string) (guest, server net.Conn) {
-		g.shut.Store(false)
+		g.closeUpstream.Store(false)
 		guest = r.dial("tcp", "a.test", port)
 		_, _ = io.WriteString(guest, opening)
 		server = <-servers
@@ -75,18 +75,18 @@ func TestNothingPassesAShutFence(t *testing.T) {
 	const request = "GET / HTTP/1.1\r\nHost: a.test\r\n\r\n"
 	for _, opening := range []string{"\x00spliced", request} {
 		guest, server := connect(opening)
-		g.shut.Store(true)
+		g.closeUpstream.Store(true)
 		_, _ = io.WriteString(guest, request)
 		wantReset("outwards after "+opening, server)
 
 		guest, server = connect(opening)
-		g.shut.Store(true)
+		g.closeUpstream.Store(true)
 		_, _ = io.WriteString(server, "leak")
 		wantReset("inwards after "+opening, guest)
 	}
 
 	guest, server := connect("\x00idle")
-	g.shut.Store(true)
+	g.closeUpstream.Store(true)
 	r.Cut(r.slot)
 	wantReset("the server of a cut connection", server)
 	wantReset("the guest of a cut connection", guest)
@@ -97,7 +97,7 @@ func TestNothingPassesAShutFence(t *testing.T) {
 	want(t, "new connections", len(servers), 0)
 
 	for _, kind := range []string{"udp", "tcp"} {
-		g.shut.Store(false)
+		g.closeUpstream.Store(false)
 		conn, err := r.open(kind, network.Resolver.String())
 		check(t, err)
 		ask := func(name string) int {
@@ -106,16 +106,16 @@ func TestNothingPassesAShutFence(t *testing.T) {
 			return reply.Rcode
 		}
 		want(t, "a query before", ask("a.test."), dns.RcodeSuccess)
-		g.shut.Store(true)
+		g.closeUpstream.Store(true)
 		want(t, "a query over "+kind, ask("leak.test."), dns.RcodeServerFailure)
 	}
 	_, asked := r.asked.Load("leak.test")
 	want(t, "a query went upstream", asked, false)
 
-	g.shut.Store(false)
+	g.closeUpstream.Store(false)
 	_, _ = io.WriteString(r.dial("tcp", "wanted.test", port), helloFor("wanted.test"))
 	check(t, <-interceptor.write)
-	g.shut.Store(true)
+	g.closeUpstream.Store(true)
 	interceptor.write <- nil
 	want(t, "an interceptor's write failed", <-interceptor.write != nil, true)
 }
@@ -141,10 +141,10 @@ func TestDatagramsAreDroppedAtAShutFence(t *testing.T) {
 		want(t, "what the guest got next", string(buffer[:n]), word)
 	}
 	exchange("before")
-	g.shut.Store(true)
+	g.closeUpstream.Store(true)
 	_, _ = io.WriteString(guest, "leak")
 	_, _ = server.WriteTo([]byte("leak"), relay)
 	eventually(t, "both to be dropped", func() bool { return g.refused.Load() == 2 })
-	g.shut.Store(false)
+	g.closeUpstream.Store(false)
 	exchange("after")
 }

@@ -91,7 +91,7 @@ func (f *Fetcher) Admit(address string) error {
 	}
 	decision := decisionOn(to)
 	decision.Allowed = true
-	f.link.record(decision)
+	f.link.logAlways(decision)
 	return nil
 }
 

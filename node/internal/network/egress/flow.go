@@ -80,8 +80,8 @@ func (f *flow) admit(to policy.Destination) error {
 	return nil
 }
 
-// outlawed says why a flow may not go on under a new policy. The caller holds mu.
-func (f *flow) outlawed(rules *policy.Policy, newlyStrict bool) (policy.Destination, string) {
+// refusalUnder says why a flow may not go on under a new policy. The caller holds mu.
+func (f *flow) refusalUnder(rules *policy.Policy, newlyStrict bool) (policy.Destination, string) {
 	for _, to := range f.admitted {
 		switch verdict := rules.Check(to); {
 		case verdict.Refusal != "":
@@ -114,7 +114,7 @@ func (f *flow) dial(ctx context.Context, to policy.Destination) (net.Conn, error
 	if err != nil {
 		d := decisionOn(to)
 		d.Allowed, d.Reason = true, err.Error()
-		f.remark(d)
+		f.logLimited(d)
 		return nil, err
 	}
 	var refused, failed error
@@ -153,7 +153,7 @@ func (f *flow) attempt(ctx context.Context, to policy.Destination, last bool) (n
 		err = fmt.Errorf("cannot reach %s: %w", to, err)
 		d.Reason = err.Error()
 	}
-	f.record(d)
+	f.logAlways(d)
 	return conn, err
 }
 
@@ -172,9 +172,9 @@ func (f *flow) pace(limit *rate.Limiter, n int) (err error) {
 	for ; n > 0 && err == nil; n -= chunk {
 		err = limit.WaitN(f.life, min(n, chunk))
 	}
-	if shut := f.fenced(); shut != nil {
+	if closeUpstream := f.fenced(); closeUpstream != nil {
 		f.end()
-		return shut
+		return closeUpstream
 	}
 	return err
 }

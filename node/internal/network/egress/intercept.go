@@ -18,11 +18,11 @@ func (s *stream) intercepted() (policy.Destination, bool) {
 	if s.opening.Kind != inspect.TLS || s.guest.Interceptor == nil || rules.Check(s.to).Refusal != "" {
 		return s.to, false
 	}
-	to, ok := s.named()
+	to, ok := s.requestedDestination()
 	if s.opening.Name == "" {
 		to, ok = s.to, s.to.Name != ""
 	}
-	// A hello for another name than the one that was looked up is vet's to refuse.
+	// A hello for another name than the one that was looked up is checkOpening's to refuse.
 	ok = ok && (s.to.Name == to.Name || !rules.Check(s.to).ByName)
 	return to, ok && (rules.Strict || s.guest.Interceptor.Wants(to.Name))
 }
@@ -67,7 +67,7 @@ func (s *stream) dialRoute(ctx context.Context, to policy.Destination, dialled *
 		return nil, err
 	}
 	r := &routeConn{Conn: conn, link: s.link, release: sync.OnceFunc(release)}
-	r.stop = context.AfterFunc(s.life, func() { _ = r.shut() })
+	r.stop = context.AfterFunc(s.life, func() { _ = r.closeUpstream() })
 	return r, nil
 }
 
@@ -88,10 +88,10 @@ func (c *routeConn) Write(p []byte) (int, error) {
 
 func (c *routeConn) Close() error {
 	c.stop()
-	return c.shut()
+	return c.closeUpstream()
 }
 
-func (c *routeConn) shut() error {
+func (c *routeConn) closeUpstream() error {
 	defer c.release()
 	return c.link.hangUpOn(c.Conn)
 }

@@ -28,7 +28,7 @@ const (
 	flowsPerSecond, flowBurst    = 200, 1000
 	queriesPerSecond, queryBurst = 200, 1000
 	// Refusals and queries cost a guest nothing, so they must not flush the log.
-	remarksPerSecond, remarkBurst = 10, 500
+	limitedLogsPerSecond, limitedLogBurst = 10, 500
 )
 
 // A link serves one VM.
@@ -42,10 +42,10 @@ type link struct {
 	life context.Context
 	end  context.CancelFunc
 
-	sent, received              *rate.Limiter // bytes
-	newFlows, newQueries, notes *rate.Limiter
-	queries                     chan struct{}
-	omitted                     atomic.Int64
+	sent, received                    *rate.Limiter // bytes
+	newFlows, newQueries, limitedLogs *rate.Limiter
+	queries                           chan struct{}
+	omitted                           atomic.Int64
 
 	policy atomic.Pointer[policy.Policy] // replaced under mu
 
@@ -60,7 +60,7 @@ func newLink(s *Service, slot *vmm.Slot, diversion *network.Diversion, guest Gue
 		Service: s, guest: guest, slot: slot, diversion: diversion, names: &names{lookedUp: map[netip.Addr]string{}},
 		sent: rate.NewLimiter(rate.Inf, chunk), received: rate.NewLimiter(rate.Inf, chunk),
 		newFlows: rate.NewLimiter(flowsPerSecond, flowBurst), newQueries: rate.NewLimiter(queriesPerSecond, queryBurst),
-		notes: rate.NewLimiter(remarksPerSecond, remarkBurst), queries: make(chan struct{}, maxQueries),
+		limitedLogs: rate.NewLimiter(limitedLogsPerSecond, limitedLogBurst), queries: make(chan struct{}, maxQueries),
 		flows: map[*flow]struct{}{}, datagrams: map[network.Path]*udpFlow{},
 	}
 	l.life, l.end = context.WithCancel(context.Background())
@@ -85,7 +85,7 @@ func (l *link) update(rules *policy.Policy, limits api.Limits) {
 	l.maxFlows = cmp.Or(limits.Connections, defaultConnections)
 	old := l.policy.Swap(rules)
 	for f := range l.flows {
-		if to, refusal := f.outlawed(rules, rules.Strict && !old.Strict); refusal != "" {
+		if to, refusal := f.refusalUnder(rules, rules.Strict && !old.Strict); refusal != "" {
 			l.refused(to, "ended by a change of policy: "+refusal)
 			f.end()
 		}
@@ -120,7 +120,7 @@ func (l *link) acceptStreams() {
 	for l.newFlows.Wait(l.life) == nil {
 		conn, err := l.diversion.TCP.AcceptTCP()
 		if err != nil {
-			l.stumble(err)
+			l.backOff(err)
 			continue
 		}
 		to := l.destination(policy.TCP, conn.LocalAddr().(*net.TCPAddr).AddrPort())
@@ -137,8 +137,8 @@ func (l *link) acceptStreams() {
 	}
 }
 
-// stumble waits a moment after a fault of a socket, such as a want of descriptors.
-func (l *link) stumble(err error) {
+// backOff waits a moment after a fault of a socket, such as a want of descriptors.
+func (l *link) backOff(err error) {
 	if !errors.Is(err, net.ErrClosed) {
 		l.warn("cannot take a guest's traffic", err)
 		time.Sleep(100 * time.Millisecond)
@@ -164,18 +164,18 @@ func decisionOn(to policy.Destination) api.EgressDecision {
 	return d
 }
 
-// record logs a decision that sent something out, and so is never left out.
-func (l *link) record(d api.EgressDecision) {
+// logAlways logs a decision that sent something out, and so is never left out.
+func (l *link) logAlways(d api.EgressDecision) {
 	d.Tenant, d.Sandbox, d.Omitted = l.guest.Tenant, l.guest.ID, l.omitted.Swap(0)
 	if err := l.Decisions.Add(d); err != nil {
 		l.warn("cannot write the egress log", err)
 	}
 }
 
-// remark logs a decision, or only counts it if they come too fast.
-func (l *link) remark(d api.EgressDecision) {
-	if l.notes.Allow() {
-		l.record(d)
+// logLimited logs a decision, or only counts it if they come too fast.
+func (l *link) logLimited(d api.EgressDecision) {
+	if l.limitedLogs.Allow() {
+		l.logAlways(d)
 	} else {
 		l.omitted.Add(1)
 	}
@@ -184,5 +184,5 @@ func (l *link) remark(d api.EgressDecision) {
 func (l *link) refused(to policy.Destination, reason string) {
 	d := decisionOn(to)
 	d.Reason = reason[:min(len(reason), 1000)]
-	l.remark(d)
+	l.logLimited(d)
 }

@@ -17,9 +17,9 @@ const (
 	largeChunk = 4 * chunk
 )
 
-// portion is how much to move at once under a limit, so that a slow connection flows
+// chunkSizeFor is how much to move at once under a limit, so that a slow connection flows
 // evenly and does not stall between large chunks.
-func portion(limit *rate.Limiter, most int) int {
+func chunkSizeFor(limit *rate.Limiter, most int) int {
 	return int(min(max(limit.Limit()/20, 1<<10), rate.Limit(most)))
 }
 
@@ -40,7 +40,7 @@ func splice(to, from *net.TCPConn, limit *rate.Limiter, pace func(int) error) er
 	}
 	batches := batcher{socket: source, threshold: bulk}
 	for {
-		p, n, err := fill(&batches, portion(limit, batches.most()))
+		p, n, err := fill(&batches, chunkSizeFor(limit, batches.readSize()))
 		if n == 0 {
 			return err
 		}

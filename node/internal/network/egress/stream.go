@@ -83,7 +83,7 @@ func (s *stream) run() error {
 		if to, ok := s.intercepted(); ok {
 			return s.intercept(to)
 		}
-		if err := s.vet(); err != nil {
+		if err := s.checkOpening(); err != nil {
 			s.refused(s.to, err.Error())
 			return err
 		}
@@ -101,8 +101,9 @@ func (s *stream) run() error {
 	}
 }
 
-// named is the destination that the guest's opening asks for, if the policy admits it.
-func (s *stream) named() (policy.Destination, bool) {
+// requestedDestination is the destination that the guest's opening asks for, if the policy
+// admits it.
+func (s *stream) requestedDestination() (policy.Destination, bool) {
 	to := policy.Destination{Protocol: policy.TCP, Name: policy.CleanName(s.opening.Name), Port: s.to.Port}
 	return to, to.Name != "" && s.policy.Load().Check(to).Refusal == ""
 }
@@ -111,14 +112,14 @@ func (s *stream) named() (policy.Destination, bool) {
 // presents, if a domain rule admits that. The guest may have the address from before
 // the policy or from its hosts file; it is never dialled.
 func (s *stream) redirect() {
-	to, ok := s.named()
+	to, ok := s.requestedDestination()
 	if ok && s.to.Name == "" && (s.policy.Load().Check(to).ByName || s.to.Addr == standIn(to.Name)) {
 		s.to = to
 	}
 }
 
-// vet checks the guest's opening against the destination.
-func (s *stream) vet() error {
+// checkOpening checks the guest's opening against the destination.
+func (s *stream) checkOpening() error {
 	kind, name := s.opening.Kind, policy.CleanName(s.opening.Name)
 	if err := s.admit(s.to); err != nil {
 		return err

@@ -36,7 +36,7 @@ func (l *link) receiveDatagrams() {
 	for l.life.Err() == nil {
 		n, path, err := l.diversion.Receive(buffer)
 		if err != nil {
-			l.stumble(err)
+			l.backOff(err)
 			continue
 		}
 		l.mu.Lock()

@@ -9,8 +9,8 @@ import (
 	"github.com/kilnvm/kiln/api"
 )
 
-// confine keeps a guest's answer from speaking for anything but its own port.
-func confine(header http.Header, t target) {
+// confineHeaders keeps a guest's answer from speaking for anything but its own port.
+func confineHeaders(header http.Header, t target) {
 	header.Del(api.ErrorHeader)
 	if t.call != nil {
 		header.Del(api.RequestIDHeader)
@@ -20,8 +20,8 @@ func confine(header http.Header, t target) {
 	header.Del("Clear-Site-Data")  // its "cookies" are those of the whole domain
 	var cookies []string
 	for _, cookie := range header["Set-Cookie"] {
-		if parts := strings.Split(cookie, ";"); !named(parts[0], tokenCookie) {
-			attributes := slices.DeleteFunc(parts[1:], func(attribute string) bool { return named(attribute, "Domain") })
+		if parts := strings.Split(cookie, ";"); !hasName(parts[0], tokenCookie) {
+			attributes := slices.DeleteFunc(parts[1:], func(attribute string) bool { return hasName(attribute, "Domain") })
 			cookies = append(cookies, strings.Join(parts[:1+len(attributes)], ";"))
 		}
 	}
@@ -39,7 +39,7 @@ func confine(header http.Header, t target) {
 	header.Set("X-Content-Type-Options", "nosniff")
 }
 
-func named(pair, name string) bool {
+func hasName(pair, name string) bool {
 	key, _, _ := strings.Cut(pair, "=")
 	return strings.EqualFold(strings.TrimSpace(key), name)
 }

@@ -19,7 +19,7 @@ func forward(w http.ResponseWriter, r *http.Request, t target, number int, port 
 		Transport: port,
 		Rewrite:   func(pr *httputil.ProxyRequest) { rewrite(pr, number) },
 		Inspect: func(response *http.Response) error {
-			confine(response.Header, t)
+			confineHeaders(response.Header, t)
 			t.call.answered(response.StatusCode)
 			if response.StatusCode == http.StatusSwitchingProtocols {
 				// The proxy forgets to close it if it refuses the guest's protocol.

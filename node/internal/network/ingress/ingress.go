@@ -74,9 +74,9 @@ func (s *Server) Before(next http.Handler) http.Handler {
 	})
 }
 
-// Elsewhere is Before for a listener that serves no ports. What was meant for a
+// RefusePorts is Before for a listener that serves no ports. What was meant for a
 // sandbox must not be taken for a call to the API.
-func (s *Server) Elsewhere(next http.Handler) http.Handler {
+func (s *Server) RefusePorts(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if _, ok := route(r, s.Domain); ok {
 			refuse(w, api.Errorf(api.CodeNotFound, "this address serves no sandbox's ports; `kiln url ID PORT` prints the one that does"))

@@ -61,7 +61,7 @@ func (s *Set) open(record state.Pool) *pool {
 	p := &pool{Set: s, key: record.Key(), changed: make(chan struct{}, 1), status: api.Pool{PoolRequest: record.PoolRequest, Tenant: record.Tenant}}
 	ctx, cancel := context.WithCancel(context.Background())
 	var keeping sync.WaitGroup
-	keeping.Go(func() { p.keep(ctx, record) })
+	keeping.Go(func() { p.keepFilled(ctx, record) })
 	p.close = func() {
 		cancel()
 		keeping.Wait()
@@ -129,8 +129,8 @@ func (p *pool) trim(count int) {
 	}
 }
 
-// follow makes the pool one of another snapshot's guests, or of none.
-func (p *pool) follow(snapshot string) {
+// switchSnapshot makes the pool one of another snapshot's guests, or of none.
+func (p *pool) switchSnapshot(snapshot string) {
 	if snapshot != p.snapshot { // only this goroutine writes it
 		p.trim(0)
 		p.mu.Lock()
@@ -139,16 +139,16 @@ func (p *pool) follow(snapshot string) {
 	}
 }
 
-// An obstacle keeps a pool from being filled, and is no fault.
-type obstacle struct{ error }
+// A blockedError keeps a pool from being filled, and is no fault.
+type blockedError struct{ error }
 
-func (p *pool) keep(ctx context.Context, record state.Pool) {
+func (p *pool) keepFilled(ctx context.Context, record state.Pool) {
 	for p.Host.Traffic.AwaitLull(ctx) == nil {
-		added, err := p.tend(ctx, record)
+		added, err := p.fillStep(ctx, record)
 		problem, changed, wait := "", p.changed, recheck
 		if err != nil {
 			problem = err.Error()
-			if _, expected := errors.AsType[obstacle](err); !expected && ctx.Err() == nil {
+			if _, expected := errors.AsType[blockedError](err); !expected && ctx.Err() == nil {
 				p.Log.Warn("cannot fill a pool", "tenant", record.Tenant, "template", record.Template, "error", err)
 				changed, wait = nil, retryAfter
 			}
@@ -167,26 +167,26 @@ func (p *pool) keep(ctx context.Context, record state.Pool) {
 	}
 }
 
-// tend takes one step towards the target.
-func (p *pool) tend(ctx context.Context, record state.Pool) (added bool, err error) {
+// fillStep takes one step towards the target.
+func (p *pool) fillStep(ctx context.Context, record state.Pool) (added bool, err error) {
 	if err := p.held(); err != nil {
-		return false, obstacle{err}
+		return false, blockedError{err}
 	}
 	t, s, release, err := p.Catalog.Open(ctx, templates.Want{Tenant: record.Tenant, Template: record.Template, Size: record.Size})
 	if err != nil {
-		if p.follow(""); api.CodeOf(err) == api.CodeTemplateNotFound {
-			err = obstacle{err}
+		if p.switchSnapshot(""); api.CodeOf(err) == api.CodeTemplateNotFound {
+			err = blockedError{err}
 		}
 		return false, err
 	}
 	defer release()
-	p.follow(s.Dir)
+	p.switchSnapshot(s.Dir)
 	p.trim(p.view().Target)
 	if now := p.view(); now.Ready >= now.Target {
 		return false, nil
 	}
 	if p.Gate.Slack() < fillAbove {
-		return false, obstacle{errors.New("the host has less than twice its reserve of memory or disk free")}
+		return false, blockedError{errors.New("the host has less than twice its reserve of memory or disk free")}
 	}
 	guest, err := p.restore(ctx, t, s)
 	if err != nil {

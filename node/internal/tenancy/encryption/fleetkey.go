@@ -58,7 +58,8 @@ type FleetKey struct {
 	changing keylock.Set // held while the entries in Membership are changed
 }
 
-// NewFleetKey makes no network call. The node has no key until Agree or Recall succeeds.
+// NewFleetKey makes no network call. The node has no key until AgreeWithStore or LoadCopy
+// succeeds.
 func NewFleetKey(config FleetKeyConfig, secrets [][]byte) *FleetKey {
 	f := &FleetKey{FleetKeyConfig: config, changed: make(chan struct{}, 1)}
 	f.secrets.Store(&secrets)
@@ -78,7 +79,7 @@ func (f *FleetKey) SetSecrets(secrets [][]byte) {
 // Keys implements keyring.Fleet. It asks the store only if the node has no key yet.
 func (f *FleetKey) Keys(ctx context.Context) ([]*keyring.FleetKey, error) {
 	if f.keys.Load() == nil {
-		if err := f.Agree(ctx, nil); err != nil {
+		if err := f.AgreeWithStore(ctx, nil); err != nil {
 			return nil, err
 		}
 	}
@@ -98,8 +99,8 @@ func (f *FleetKey) finishEncrypting(ctx context.Context) error {
 	return f.DB.WriteCopy(Membership, map[string][]byte{encrypting: nil})
 }
 
-// Recall takes the node's own copy of the key, if it has one.
-func (f *FleetKey) Recall() error {
+// LoadCopy takes the node's own copy of the key, if it has one.
+func (f *FleetKey) LoadCopy() error {
 	kept, err := f.DB.ReadCopy(Membership)
 	if err != nil || kept[keptKey] == nil {
 		return err
@@ -111,9 +112,9 @@ func (f *FleetKey) Recall() error {
 	return err
 }
 
-// Agree takes the key from the store, or makes it there. accept, unless nil, may refuse
+// AgreeWithStore takes the key from the store, or makes it there. accept, unless nil, may refuse
 // the key before the node keeps it.
-func (f *FleetKey) Agree(ctx context.Context, accept func(*keyring.FleetKey) error) error {
+func (f *FleetKey) AgreeWithStore(ctx context.Context, accept func(*keyring.FleetKey) error) error {
 	unlock, err := f.changing.Lock(ctx, keptKey)
 	if err != nil {
 		return err
@@ -128,14 +129,14 @@ func (f *FleetKey) Agree(ctx context.Context, accept func(*keyring.FleetKey) err
 		err = f.noteClearObjects(ctx, kept)
 	} else if held := f.keys.Load(); held != nil {
 		// Whatever becomes of the store, the node's copies must follow its secrets.
-		own = f.keep(*held, secrets, kept)
+		own = f.saveCopies(*held, secrets, kept)
 	}
 	if err != nil {
 		return err
 	}
 	key, err := keyring.AgreeOnFleetKey(ctx, f.Store, secrets, own)
 	if errors.Is(err, keyring.ErrNoFleetKey) || errors.Is(err, keyring.ErrOtherFleetKey) {
-		key, err = f.move(ctx, secrets, kept, err)
+		key, err = f.handleMissingKey(ctx, secrets, kept, err)
 	}
 	if err == nil && accept != nil {
 		err = accept(key)
@@ -163,8 +164,8 @@ func (f *FleetKey) noteClearObjects(ctx context.Context, kept map[string][]byte)
 	return f.DB.WriteCopy(Membership, kept)
 }
 
-// move deals with a store that does not have the node's key, for the given cause.
-func (f *FleetKey) move(ctx context.Context, secrets [][]byte, kept map[string][]byte, cause error) (*keyring.FleetKey, error) {
+// handleMissingKey deals with a store that does not have the node's key, for the given cause.
+func (f *FleetKey) handleMissingKey(ctx context.Context, secrets [][]byte, kept map[string][]byte, cause error) (*keyring.FleetKey, error) {
 	if f.Member {
 		return nil, fmt.Errorf("this node has been in a fleet, and %w; name the store that it had, or start it with an empty data folder", cause)
 	}
@@ -184,8 +185,8 @@ func (f *FleetKey) move(ctx context.Context, secrets [][]byte, kept map[string][
 	return key, err
 }
 
-// keep seals the node's copies under secrets, and returns that of the store's key.
-func (f *FleetKey) keep(keys []*keyring.FleetKey, secrets [][]byte, kept map[string][]byte) []byte {
+// saveCopies seals the node's copies under secrets, and returns that of the store's key.
+func (f *FleetKey) saveCopies(keys []*keyring.FleetKey, secrets [][]byte, kept map[string][]byte) []byte {
 	changed := false
 	for i, key := range keys {
 		entry := formerKey + key.Own().ID()
@@ -230,7 +231,7 @@ func (f *FleetKey) use(key *keyring.FleetKey, kept map[string][]byte) {
 // Run keeps the store's copy in step with the secrets, until ctx ends.
 func (f *FleetKey) Run(ctx context.Context) {
 	for complained := ""; ; {
-		wait, err := checkEvery, f.Agree(ctx, nil)
+		wait, err := checkEvery, f.AgreeWithStore(ctx, nil)
 		if err != nil {
 			if wait = time.Second; ctx.Err() == nil && err.Error() != complained {
 				f.Log.Warn("cannot bring the fleet's key in the store up to date; trying again", "error", err)

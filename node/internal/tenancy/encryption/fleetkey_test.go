@@ -60,19 +60,19 @@ func TestASecretThatChangesInAnOutageReachesTheStore(t *testing.T) {
 	id := must(keys.Current(t.Context(), "acme")).ID()
 	f.Store = downStore{}
 	f.SetSecrets([][]byte{[]byte("new")})
-	wantSaying(t, f.Agree(t.Context(), nil), "unavailable")
+	wantSaying(t, f.AgreeWithStore(t.Context(), nil), "unavailable")
 
 	host.Store = downStore{}
 	f, keys = start(host, "new")
-	if err := f.Recall(); err != nil || must(keys.Current(t.Context(), "acme")).ID() != id {
+	if err := f.LoadCopy(); err != nil || must(keys.Current(t.Context(), "acme")).ID() != id {
 		t.Fatalf("the node's own copy gives another key, or %v", err)
 	}
 	f.Store = objects
-	wantSaying(t, f.Agree(t.Context(), nil), "<nil>")
+	wantSaying(t, f.AgreeWithStore(t.Context(), nil), "<nil>")
 	_, keys = start(newHost(t, objects), "new")
 	must(keys.Find(t.Context(), "acme", id))
 	f, _ = start(newHost(t, objects), "old")
-	wantSaying(t, f.Agree(t.Context(), nil), "another secret")
+	wantSaying(t, f.AgreeWithStore(t.Context(), nil), "another secret")
 }
 
 func TestALoneNodeThatChangesItsStoreStillReadsWhatItHas(t *testing.T) {
@@ -84,7 +84,7 @@ func TestALoneNodeThatChangesItsStoreStillReadsWhatItHas(t *testing.T) {
 	member := host
 	member.Member = true
 	f, _ := start(member, "own")
-	wantSaying(t, f.Agree(t.Context(), nil), "has been in a fleet")
+	wantSaying(t, f.AgreeWithStore(t.Context(), nil), "has been in a fleet")
 	if _, keys = start(host, "own"); must(keys.Current(t.Context(), "acme")).ID() != own {
 		t.Error("an empty store got another key than the node's")
 	}
@@ -93,7 +93,7 @@ func TestALoneNodeThatChangesItsStoreStillReadsWhatItHas(t *testing.T) {
 	_, keys = start(newHost(t, host.Store), "theirs")
 	theirs := must(keys.Current(t.Context(), "acme")).ID()
 	f, _ = start(host, "theirs")
-	wantSaying(t, f.Agree(t.Context(), nil), "add that secret after the new one")
+	wantSaying(t, f.AgreeWithStore(t.Context(), nil), "add that secret after the new one")
 	for _, secrets := range []string{"theirs own", "theirs"} {
 		if _, keys = start(host, secrets); must(keys.Current(t.Context(), "acme")).ID() != theirs {
 			t.Errorf("with %q, the node does not write under its store's key", secrets)
@@ -120,12 +120,12 @@ func TestClearObjectsAreTakenInOnlyWhenAStoreGetsItsKey(t *testing.T) {
 	first, onTrial := newHost(t, objects), newHost(t, objects)
 	onTrial.Hold = func() error { return errors.New("on trial") }
 	f, _ := start(onTrial, "secret")
-	if wantSaying(t, f.Agree(t.Context(), nil), "on trial"); must(keyring.HasFleetKey(t.Context(), objects)) {
+	if wantSaying(t, f.AgreeWithStore(t.Context(), nil), "on trial"); must(keyring.HasFleetKey(t.Context(), objects)) {
 		t.Fatal("a node on trial gave the store a key")
 	}
 	// The first run ends before it has encrypted anything.
 	f, _ = start(first, "secret")
-	wantSaying(t, errors.Join(f.Agree(t.Context(), nil), read(first, "before"), read(newHost(t, objects), "before")), "<nil>")
+	wantSaying(t, errors.Join(f.AgreeWithStore(t.Context(), nil), read(first, "before"), read(newHost(t, objects), "before")), "<nil>")
 
 	plant("after")
 	for _, host := range []FleetKeyConfig{first, newHost(t, objects)} {

@@ -70,8 +70,8 @@ func (u *Upkeep) report(ctx context.Context, problem string, cause error) {
 	}
 }
 
-// after waits for so long, and then until the node is not held. It reports whether ctx lasts.
-func (u *Upkeep) after(ctx context.Context, wait time.Duration) bool {
+// sleep waits for so long, and then until the node is not held. It reports whether ctx lasts.
+func (u *Upkeep) sleep(ctx context.Context, wait time.Duration) bool {
 	for ; ; wait = time.Second {
 		if retry.Sleep(ctx, wait) != nil {
 			return false
@@ -85,7 +85,7 @@ func (u *Upkeep) after(ctx context.Context, wait time.Duration) bool {
 // encrypt makes passes over the store until one finds nothing in the clear.
 func (u *Upkeep) encrypt(ctx context.Context) {
 	const problem = "the store still holds data in the clear"
-	for wait := time.Duration(0); u.after(ctx, wait); wait = min(2*wait+time.Second, time.Hour) {
+	for wait := time.Duration(0); u.sleep(ctx, wait); wait = min(2*wait+time.Second, time.Hour) {
 		found, err := u.encryptOnce(ctx, func() { u.report(ctx, problem, errors.New("it is being encrypted")) })
 		if u.report(ctx, problem, err); found == 0 && err == nil {
 			return
@@ -129,7 +129,7 @@ const rewrapEvery = time.Minute
 // comes when no node can be writing under a derived key any more.
 func (u *Upkeep) keepWrapped(ctx context.Context, tenant string) {
 	const thorough = 3
-	for wait, passes := time.Duration(0), 0; u.after(ctx, wait); wait = rewrapEvery {
+	for wait, passes := time.Duration(0), 0; u.sleep(ctx, wait); wait = rewrapEvery {
 		if !u.Exists(tenant) {
 			continue
 		}

@@ -68,7 +68,7 @@ func (o *Opening) More() {
 	if o.Kind = classifyText(o.Head); o.Kind != HTTP {
 		return
 	}
-	in := bufio.NewReader(o.again())
+	in := bufio.NewReader(o.replay())
 	if start, _ := in.Peek(len(h2cMethod)); string(start) == h2cMethod {
 		o.Kind = H2C
 	} else if request, err := readRequest(in); err == nil && len(request.hosts) > 0 {
@@ -78,8 +78,8 @@ func (o *Opening) More() {
 
 const h2cMethod = "PRI *"
 
-// again reads the opening from its start, and keeps what it reads beyond.
-func (o *Opening) again() io.Reader { return io.MultiReader(bytes.NewReader(o.Head), recorder{o}) }
+// replay reads the opening from its start, and keeps what it reads beyond.
+func (o *Opening) replay() io.Reader { return io.MultiReader(bytes.NewReader(o.Head), recorder{o}) }
 
 type recorder struct{ *Opening }
 
@@ -101,13 +101,13 @@ func (o *Opening) startsTLS() bool {
 		return false
 	}
 	var start [2]byte
-	_, _ = io.ReadFull(o.again(), start[:])
+	_, _ = io.ReadFull(o.replay(), start[:])
 	return start[1] == version || o.port == 443
 }
 
 func (o *Opening) readHello() {
 	o.Kind = Garbled
-	_ = tls.Server(muteConn{from: o.again()}, &tls.Config{
+	_ = tls.Server(muteConn{from: o.replay()}, &tls.Config{
 		GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 			o.Kind, o.Name = TLS, hello.ServerName
 			return nil, io.EOF

@@ -88,9 +88,9 @@ func (c *Ceiling) Compile(asked *api.EgressPolicy) (*Policy, error) {
 	return &Policy{Strict: asked.Strict, own: own, ceiling: c}, nil
 }
 
-// Futile returns an error for an allow rule that the ceiling plainly leaves nothing
+// CheckAgainstCeiling returns an error for an allow rule that the ceiling plainly leaves nothing
 // of. The ceiling holds whether or not this is asked.
-func (p *Policy) Futile() error {
+func (p *Policy) CheckAgainstCeiling() error {
 	c := p.ceiling
 	for _, r := range p.own.allow {
 		closed, inside := rangeOf(r.prefix)

@@ -118,7 +118,7 @@ func TestTheCeilingBoundsEveryPolicy(t *testing.T) {
 		}
 	}
 	for _, rule := range []string{"a.org", "a.test:25", "10.0.0.0/8", "169.254.169.254"} {
-		if err := compile(t, CeilingConfig{Allow: config.Allow}, &api.EgressPolicy{Allow: []string{rule}}).Futile(); api.CodeOf(err) != api.CodeForbidden {
+		if err := compile(t, CeilingConfig{Allow: config.Allow}, &api.EgressPolicy{Allow: []string{rule}}).CheckAgainstCeiling(); api.CodeOf(err) != api.CodeForbidden {
 			t.Errorf("to allow %s: %v", rule, err)
 		}
 	}

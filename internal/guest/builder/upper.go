@@ -10,10 +10,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// settle makes an overlay's upper folder tell the whole change. As it is, the folder
+// completeUpper makes an overlay's upper folder tell the whole change. As it is, the folder
 // lacks what a renamed folder holds, and the other names of a changed file that has
 // hard links. Touching those in the merged view has the kernel copy them up.
-func settle(upper string) error {
+func completeUpper(upper string) error {
 	var renamed []string
 	err := filepath.WalkDir(upper, func(file string, entry fs.DirEntry, err error) error {
 		if err != nil {
