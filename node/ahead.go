@@ -39,8 +39,8 @@ func (p *parts) workAhead(u *undo.Stack, config PoolConfig, log *slog.Logger) er
 	})
 	u.Push(func() {
 		stop()
-		p.sandboxes.Pools.Close()
+		p.pools.Close()
 		work.Wait()
 	})
-	return p.sandboxes.Pools.Start(p.sandboxes.Held)
+	return p.pools.Start(p.sandboxes.Maintenance.Held)
 }

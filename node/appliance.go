@@ -62,7 +62,7 @@ func (n *Node) takeUpWork(ctx context.Context, log *slog.Logger) {
 	if !n.appliance.EndTrial(ctx, func(ctx context.Context) error { return withShipped(ctx, n.catalog.SelfTest) }) {
 		return
 	}
-	n.background.Go(func() { n.sandboxes.ResumeMarked(ctx) })
+	n.background.Go(func() { n.sandboxes.Maintenance.ResumeMarked(ctx) })
 	if n.appliance != nil {
 		if err := withShipped(ctx, n.catalog.BakeShipped); err != nil && ctx.Err() == nil {
 			log.Error("cannot bake the default template", "error", err)

@@ -127,6 +127,6 @@ func (p *parts) report(stopping context.Context) {
 func (p *parts) status() cluster.Status {
 	return cluster.Status{
 		State: p.fleet.State(), Platform: api.Platform(p.host.Driver.Platform()),
-		Capacity: p.gate.Capacity(), Sandboxes: p.sandboxes.Count()[api.StateRunning], Formats: p.promisedFormats(),
+		Capacity: p.gate.Capacity(), Sandboxes: p.sandboxes.Directory.Count("")[api.StateRunning], Formats: p.promisedFormats(),
 	}
 }

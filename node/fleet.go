@@ -7,35 +7,47 @@ import (
 	"path/filepath"
 
 	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/network/ingress"
-	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/owner"
 )
 
 // openFleet lets the node answer for its fleet, if it has one.
-func (p *parts) openFleet(config Config, log *slog.Logger) (err error) {
+func (p *parts) openFleet(u *undo.Stack, config Config, log *slog.Logger) (err error) {
 	if p.cluster == nil {
 		return nil
 	}
+	p.watcher = &owner.Watcher{
+		Node: p.owner, Lease: p.lease, Held: p.sandboxes.Maintenance.Held, Cordoned: func() bool { return p.fleet.State() != cluster.Ready },
+		Recover: p.sandboxes.Rescuer.Rescue, EpochOf: p.sandboxes.Directory.EpochOf,
+	}
 	p.fleet, err = fleet.New(fleet.Config{
-		Cluster: p.cluster, Peers: p.peers, DB: p.db, Store: p.objects, Sandboxes: p.sandboxes, Templates: p.catalog, Log: log,
+		Cluster: p.cluster, Peers: p.peers, DB: p.db, Store: p.objects, Templates: p.catalog, Log: log,
+		Directory: p.sandboxes.Directory, Sandboxes: p.sandboxes.Manager, MoveAll: p.sandboxes.Maintenance.Drain, Absent: p.watcher.Absent,
 		AwaitTenant: p.tenants.Await, ForgetNode: p.forgetNode,
-		Recent: p.recent, Created: p.created, CordonFile: filepath.Join(config.DataDir, "cordoned"),
+		Recent: p.recent, CordonFile: filepath.Join(config.DataDir, "cordoned"),
 	})
-	return err
+	if err != nil {
+		return err
+	}
+	p.owner.Join(p.fleet)
+	p.sandboxes.Rescuer.Labels = p.fleet.Labels()
+	background(u, p.watcher.Run)
+	u.Push(p.sandboxes.Interrupt) // lest the watcher wait for a recovery
+	return nil
 }
 
 // serveFleet opens the listener for other nodes, and has ports forward to them.
 func (n *Node) serveFleet(stopping context.Context, ports *ingress.Server, log *slog.Logger) {
-	door := n.fleet.Door("ports", ports.Before(nil))
+	forwarder := n.fleet.Forwarder("ports", ports.Before(nil))
 	ports.Route = func(w http.ResponseWriter, r *http.Request, to ingress.Request, here func(string) error) error {
 		opens := func(ctx context.Context, tenant string) bool {
-			return n.sandboxes.AuthorizeStored(ctx, tenant, to.ID, to.Port, to.Proof) == nil
+			return n.sandboxes.Directory.Opens(ctx, tenant, to.ID, to.Port, to.Proof)
 		}
-		return door.ToSandbox(w, r, fleet.Target{ID: to.ID, Tenant: to.Tenant, Opens: opens, Wakes: true}, here)
+		return forwarder.ToSandbox(w, r, fleet.Target{ID: to.ID, Tenant: to.Tenant, Opens: opens, Wakes: true}, here)
 	}
 	ports.FindSigner = n.fleet.FindSigner
 	n.background.Go(func() { n.fleet.Run(stopping) })
-	n.sandboxes.Join(sandbox.Peers{Labels: n.fleet.Labels(), Alive: n.fleet.Alive, Cordoned: func() bool { return n.fleet.State() != cluster.Ready }, Taken: n.fleet.Taken})
 	n.serveOn(n.peerListener, n.fleet, n.cluster.ServerTLS(), log)
 }

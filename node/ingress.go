@@ -64,14 +64,16 @@ func (c IngressConfig) describe(l listeners, secure bool) api.Ports {
 
 func (p *parts) newIngress(stopping context.Context, config IngressConfig) *ingress.Server {
 	return &ingress.Server{
-		Domain: config.domain(), Stopping: stopping, Authorize: p.sandboxes.Authorize,
+		Domain: config.domain(), Stopping: stopping, Authorize: p.sandboxes.Directory.Authorize,
 		Audit: func(ctx context.Context, entry api.AuditEntry, looks bool) {
 			entry.Forwarded = fleet.Forwarded(ctx)
 			p.audit.Record(ctx, entry, looks)
 		},
-		FindSigner: func(_ context.Context, signature ingress.Signature) string { return p.sandboxes.Signer(signature) },
+		FindSigner: func(_ context.Context, signature ingress.Signature) string {
+			return p.sandboxes.Directory.Signer(signature)
+		},
 		Open: func(ctx context.Context, tenant, id string, port int) (ingress.Port, error) {
-			return p.sandboxes.OpenPort(ctx, tenant, id, port)
+			return p.sandboxes.Manager.OpenPort(ctx, tenant, id, port)
 		},
 	}
 }

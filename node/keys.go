@@ -9,11 +9,11 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -123,7 +123,7 @@ func isOutage(err error) bool {
 // keepKeys follows changes of secrets and keys, until u is run.
 func (p *parts) keepKeys(u *undo.Stack, config Config, log *slog.Logger) {
 	p.upkeep = &encryption.Upkeep{
-		Keys: p.keys, Chunks: p.archive, Log: log, FleetKey: p.fleetKey, SecretKeys: p.secrets.KeysInUse, Held: p.sandboxes.Held,
+		Keys: p.keys, Chunks: p.chunks, Log: log, FleetKey: p.fleetKey, SecretKeys: p.secrets.KeysInUse, Held: p.sandboxes.Maintenance.Held,
 		Scratch: filepath.Join(config.DataDir, "builds", "encrypting"),
 		Room: func() error {
 			if p.gate.DiskIsLow() {
@@ -141,28 +141,16 @@ func (p *parts) keepKeys(u *undo.Stack, config Config, log *slog.Logger) {
 			p.upkeep.Unencrypted = append(p.upkeep.Unencrypted, name)
 		}
 	}
-	ctx, stop := context.WithCancel(context.Background())
-	var work sync.WaitGroup
-	work.Go(func() { p.upkeep.Run(ctx) })
+	background(u, p.upkeep.Run)
 	if p.fleetKey != nil {
-		work.Go(func() { p.fleetKey.Run(ctx) })
-		work.Go(func() { p.followSecrets(ctx, config.Cluster, log) })
+		background(u, p.fleetKey.Run, func(ctx context.Context) { p.followSecrets(ctx, config.Cluster, log) })
 	}
-	u.Push(func() {
-		stop()
-		work.Wait()
-	})
 }
 
 // followSecrets takes up changes to the file of secrets.
 func (p *parts) followSecrets(ctx context.Context, config ClusterConfig, log *slog.Logger) {
 	var last []string
-	for complained := ""; ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(time.Second):
-		}
+	for complained := ""; retry.Sleep(ctx, time.Second) == nil; {
 		secrets, err := config.secrets()
 		if err == nil && slices.Equal(secrets, last) { // so not a file that is half written
 			err = p.setSecrets(secrets)

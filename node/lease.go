@@ -2,14 +2,13 @@ package node
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"log/slog"
-	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/cluster/lease"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/owner"
 )
 
 const defaultLease, defaultLeaseMargin = 30 * time.Second, 10 * time.Second
@@ -25,19 +24,13 @@ func (c ClusterConfig) checkLease() error {
 	return nil
 }
 
-// holdLease keeps the node's lease until u is run. It returns nil outside a fleet.
-func (p *parts) holdLease(u *undo.Stack, config ClusterConfig, log *slog.Logger) *lease.Lease {
-	if p.cluster == nil {
-		return nil
+// openOwner lets the node own sandboxes. In a fleet it keeps a lease, until u is run.
+func (p *parts) openOwner(u *undo.Stack, config ClusterConfig, log *slog.Logger) {
+	if p.cluster != nil {
+		duration, margin := config.leaseTimes()
+		p.lease = lease.New(lease.Config{Store: p.objects, Node: p.db.NodeID, Duration: duration, Margin: margin, Log: log})
+		background(u, p.lease.Run)
 	}
-	duration, margin := config.leaseTimes()
-	l := lease.New(lease.Config{Store: p.objects, Node: p.db.NodeID, Duration: duration, Margin: margin, Log: log})
-	ctx, stop := context.WithCancel(context.Background())
-	var running sync.WaitGroup
-	running.Go(func() { l.Run(ctx) })
-	u.Push(func() {
-		stop()
-		running.Wait()
-	})
-	return l
+	p.owner = owner.New(p.db.NodeID, p.chunks, p.lease, log)
+	u.Push(p.owner.Close)
 }

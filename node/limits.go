@@ -2,7 +2,7 @@ package node
 
 import (
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/sandbox/access"
 )
 
 // LimitsConfig holds the limits of a sandbox that asks for none, which are also the
@@ -21,10 +21,10 @@ var (
 )
 
 func (c LimitsConfig) resolve() api.Limits {
-	return sandbox.OverLimits(api.Limits{
+	return access.OverLimits(api.Limits{
 		NetworkBytesPerSecond: int64(c.NetworkBytesPerSecond), Connections: c.Connections,
 		DiskBytesPerSecond: int64(c.DiskBytesPerSecond), DiskOpsPerSecond: c.DiskOpsPerSecond,
 	}, defaultLimits)
 }
 
-func (c LimitsConfig) check() error { return sandbox.CheckLimits(c.resolve(), highestLimits) }
+func (c LimitsConfig) check() error { return access.CheckLimits(c.resolve(), highestLimits) }

@@ -30,7 +30,7 @@ const stopGrace = 30 * time.Second
 type Node struct {
 	*parts
 	url     string
-	servers map[*door]*http.Server
+	servers map[*trackedListener]*http.Server
 	done    chan error
 
 	stopping   context.CancelFunc
@@ -60,7 +60,7 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 		return nil, err
 	}
 	log = requestid.Logging(log)
-	n := &Node{servers: map[*door]*http.Server{}, done: make(chan error, 1)}
+	n := &Node{servers: map[*trackedListener]*http.Server{}, done: make(chan error, 1)}
 	var u undo.Stack
 	defer u.Run()
 
@@ -89,7 +89,7 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	platform := n.host.Driver.Platform()
 	log.Info("node ready", "url", n.url, "listen", addressOf(listeners.main), "ingress", listeners.forPorts(),
 		"node", n.db.NodeID, "vmm", platform.VMM, "vmm_version", platform.Version,
-		"data_dir", config.DataDir, "adopted", n.sandboxes.Count()[api.StateRunning])
+		"data_dir", config.DataDir, "adopted", n.sandboxes.Directory.Count("")[api.StateRunning])
 	return n, nil
 }
 
@@ -97,8 +97,9 @@ func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.L
 	var stopping context.Context
 	stopping, n.stopping = context.WithCancel(context.Background())
 	routes := httpapi.New(httpapi.Config{
-		DB: n.db, Sandboxes: n.sandboxes, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: log, Stopping: stopping,
-		Appliance: n.appliance, Metrics: n.metrics, Audit: n.audit, Recent: n.recent, Created: n.created, Fleet: n.fleet, Rewrap: n.upkeep.Rewrap,
+		DB: n.db, Sandboxes: n.sandboxes.Manager, Directory: n.sandboxes.Directory, Held: n.sandboxes.Maintenance.Held,
+		Pools: n.pools, Secrets: n.secrets, Egress: n.egress, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: log, Stopping: stopping,
+		Appliance: n.appliance, Metrics: n.metrics, Audit: n.audit, Recent: n.recent, Fleet: n.fleet, Rewrap: n.upkeep.Rewrap,
 		PortURL: func(id string) string { return config.Ingress.portURL(id, l.forPorts(), secure != nil) },
 		Ports:   config.Ingress.describe(l, secure != nil),
 	})
@@ -127,7 +128,7 @@ func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.L
 }
 
 func (n *Node) serveOn(listener net.Listener, handler http.Handler, secure *tls.Config, log *slog.Logger) {
-	d := &door{listener: listener, closed: make(chan struct{}), fresh: map[net.Conn]bool{}}
+	d := &trackedListener{listener: listener, closed: make(chan struct{}), fresh: map[net.Conn]bool{}}
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if !n.requests.TryRLock() {
@@ -204,7 +205,7 @@ func (n *Node) describe() api.Node {
 		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()),
 		Warnings:     n.warnings(),
 		Acceleration: n.host.Acceleration, Spares: api.Spares{Ready: n.host.Spares(), Target: n.slots},
-		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Count(), Refused: n.gate.Refused(),
+		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Directory.Count(""), Refused: n.gate.Refused(),
 	}
 }
 

@@ -47,7 +47,7 @@ func (p *parts) sent(tenant, sandbox string, bytes int64) {
 }
 
 func (n *Node) measure() metrics.State {
-	s := metrics.State{Node: n.describe(), Pools: n.sandboxes.Pools.List(), Unstored: n.sandboxes.Unstored()}
+	s := metrics.State{Node: n.describe(), Pools: n.pools.List(), Unstored: n.sandboxes.Directory.Unstored()}
 	if n.fleet != nil {
 		s.Members = n.fleet.Describe().Nodes
 	}

@@ -9,10 +9,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/cluster/lease"
 	"github.com/kilnvm/kiln/internal/cgroup"
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
@@ -28,7 +30,9 @@ import (
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/observe/audit"
 	"github.com/kilnvm/kiln/node/internal/observe/metrics"
+	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -47,7 +51,7 @@ type parts struct {
 	keys      *keyring.Keyring
 	fleetKey  *encryption.FleetKey // nil on a node with no secret
 	upkeep    *encryption.Upkeep
-	archive   *chunkstore.Store
+	chunks    *chunkstore.Store
 	cache     *snapshots.Cache
 	gate      *admission.Gate
 	tenants   *tenancy.Registry
@@ -55,7 +59,9 @@ type parts struct {
 	egress    *egress.Service
 	secrets   *secret.Service
 	catalog   *templates.Catalog
-	sandboxes *sandbox.Manager
+	owner     *owner.Node
+	pools     *pool.Set
+	sandboxes *sandbox.Sandboxes
 	appliance *appliance.Appliance // nil on any other host
 	peers     *rpc.Net
 	metrics   *metrics.Registry
@@ -65,6 +71,8 @@ type parts struct {
 
 	cluster      *cluster.Cluster // nil outside a fleet
 	peerListener net.Listener
+	lease        *lease.Lease
+	watcher      *owner.Watcher
 	fleet        *fleet.Fleet
 	shared       *shared // nil outside a fleet
 }
@@ -115,14 +123,16 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 	if err := p.openKeys(ctx, config, log); err != nil {
 		return nil, err
 	}
-	p.archive = chunkstore.New(p.objects, p.keys)
-	if p.cache, err = snapshots.New(in("snapshots"), p.db.NodeID, p.archive, log); err != nil {
-		return nil, err
-	}
-	if err := p.openShared(ctx, u, config, p.cache, log); err != nil {
-		return nil, err
-	}
+	p.chunks = chunkstore.New(p.objects, p.keys)
 	if p.gate, err = openGate(ctx, config, p.host.Slots.Cgroup); err != nil {
+		return nil, err
+	}
+	p.cache, err = snapshots.New(snapshots.Config{Dir: in("snapshots"), Node: p.db.NodeID, Chunks: p.chunks, Disk: p.gate, PrivateStore: config.hasPrivateStore(), Log: log})
+	if err != nil {
+		return nil, err
+	}
+	u.Push(p.cache.Close)
+	if err := p.openShared(ctx, u, config, log); err != nil {
 		return nil, err
 	}
 	if p.egress, err = openEgress(u, config, log); err != nil {
@@ -140,20 +150,35 @@ func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logg
 		return nil, err
 	}
 	if a := p.appliance; a != nil {
-		a.Sandboxes, a.Records, a.Platform = p.sandboxes, p.db.Sandboxes, api.Platform(p.host.Driver.Platform())
+		a.Sandboxes, a.Records, a.Platform = p.sandboxes.Maintenance, p.db.Sandboxes, api.Platform(p.host.Driver.Platform())
 	}
 	if err := p.workAhead(u, config.Pool, log); err != nil {
 		return nil, err
 	}
+	p.cache.Start(p.sandboxes.Maintenance.Held)
+	background(u, func(ctx context.Context) { p.catalog.KeepTidy(ctx, p.sandboxes.Maintenance.Held) })
 	p.keepKeys(u, config, log)
 	p.keepAccounts(u, log)
 	p.keepShared(u)
-	return p, p.openFleet(config, log)
+	return p, p.openFleet(u, config, log)
+}
+
+// background runs jobs until u is run, which waits for them to return.
+func background(u *undo.Stack, jobs ...func(context.Context)) {
+	ctx, stop := context.WithCancel(context.Background())
+	var work sync.WaitGroup
+	for _, job := range jobs {
+		work.Go(func() { job(ctx) })
+	}
+	u.Push(func() {
+		stop()
+		work.Wait()
+	})
 }
 
 // warnings are what the operator should mend.
 func (p *parts) warnings() []string {
-	return slices.Concat(p.host.Warnings, p.appliance.Warnings(), p.storeWarnings(), p.upkeep.Warnings(), p.sandboxes.Warnings())
+	return slices.Concat(p.host.Warnings, p.appliance.Warnings(), p.storeWarnings(), p.upkeep.Warnings(), p.sandboxes.Directory.Warnings())
 }
 
 func openGate(ctx context.Context, config Config, vms cgroup.Group) (*admission.Gate, error) {

@@ -12,8 +12,11 @@ import (
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/sandbox/access"
 	"github.com/kilnvm/kiln/node/internal/sandbox/clock"
 	"github.com/kilnvm/kiln/node/internal/sandbox/disks"
+	"github.com/kilnvm/kiln/node/internal/sandbox/expiry"
+	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
 	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
 	"github.com/kilnvm/kiln/node/internal/templates"
 )
@@ -55,13 +58,21 @@ func (p *parts) openSandboxes(ctx context.Context, u *undo.Stack, config Config,
 	if err != nil {
 		return err
 	}
-	pools := pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Disks: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
+	p.openOwner(u, config.Cluster, log)
+	p.pools = pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Disks: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
+	launcher := &launch.Launcher{
+		Host: p.host, Snapshots: p.cache, Disks: disks, Pools: p.pools, Timeout: config.Sandbox.StartTimeout.Duration, Log: log,
+		Access: &access.Control{Egress: p.egress, Secrets: p.secrets, Limits: config.Limits.resolve(), HasEgress: p.host.Driver.Platform().Network != "user"},
+	}
+	durability := api.DurabilityLocal
+	if p.cluster != nil {
+		durability = api.DurabilityStored
+	}
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
-		DB: p.db, Host: p.host, Snapshots: p.cache, Catalog: p.catalog, Chunks: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
-		Happened: p.metrics.Happened, OnHold: p.appliance.Trial(), Lease: p.holdLease(u, config.Cluster, log),
-		Disks: disks, Pools: pools, StartTimeout: config.Sandbox.StartTimeout.Duration, Now: config.Now, Limits: config.Limits.resolve(),
-		Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration,
-		Clock: clock.Open(filepath.Join(config.DataDir, "clock.json"), config.Now, clock.ThisHost, log), PrivateStore: config.hasPrivateStore(),
+		DB: p.db, Launcher: launcher, Owner: p.owner, Catalog: p.catalog, Gate: p.gate, Tenants: p.tenants, Log: log,
+		Expiry:     expiry.Policy{Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration},
+		Durability: durability, OnHold: p.appliance.Trial(), Happened: p.metrics.Happened, Created: p.created,
+		Now: config.Now, Clock: clock.Open(filepath.Join(config.DataDir, "clock.json"), config.Now, clock.ThisHost, log),
 	})
 	if err != nil {
 		return err

@@ -10,12 +10,12 @@ import (
 
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/fleet/kv"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/fleet/worklock"
-	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
@@ -26,7 +26,7 @@ import (
 const (
 	lookEvery   = 5 * time.Second  // at the store, for changes that no peer has told of
 	reportEvery = 2 * time.Second  // of what tenants hold
-	claimLapse  = 30 * time.Second // of a dead node's claim on a bake
+	lockLapse   = 30 * time.Second // of a dead node's lock on a bake
 )
 
 // outagePatience is how long a node that has been in its fleet waits for the store at its start.
@@ -50,7 +50,7 @@ type shared struct {
 
 	key                 *keyring.FleetKey
 	accounts, templates *kv.Map
-	claims              worklock.Locks
+	locks               worklock.Locks
 	tally               tenancy.Tally
 	// settled means that the start found the store, and left nothing for later.
 	settled bool
@@ -60,7 +60,7 @@ type shared struct {
 	changed <-chan struct{}
 }
 
-func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, snapshots *snapshots.Cache, log *slog.Logger) error {
+func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) error {
 	kept, err := p.db.ReadCopy(membership)
 	if err != nil {
 		return err
@@ -70,25 +70,25 @@ func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, sn
 	}
 	s := &shared{
 		db: p.db, objects: p.objects, cluster: p.cluster, peers: p.peers, log: log,
-		claims: worklock.Locks{Store: p.objects, Node: p.db.NodeID, Lapse: claimLapse}, tally: tenancy.Tally{Every: reportEvery},
+		locks: worklock.Locks{Store: p.objects, Node: p.db.NodeID, Lapse: lockLapse}, tally: tenancy.Tally{Every: reportEvery},
 	}
 	if err := s.openKey(ctx, p.fleetKey, config.Store+" "+config.S3.Endpoint, kept); err != nil {
 		return err
 	}
 	p.shared = s
-	if s.accounts, err = s.openJournal(u, "accounts"); err != nil {
+	if s.accounts, err = s.openMap(u, "accounts"); err != nil {
 		return err
 	}
-	if s.templates, err = s.openJournal(u, "templates"); err != nil {
+	if s.templates, err = s.openMap(u, "templates"); err != nil {
 		return err
 	}
 	if kept[keptJoin] == nil {
-		if err := p.joinFleet(ctx, config, snapshots, log); err != nil {
+		if err := p.joinFleet(ctx, config, log); err != nil {
 			return fmt.Errorf("join the fleet: %w", err)
 		}
 	}
 	err = p.tenants.Share(tenancy.FleetConfig{
-		Records: s.accounts, Locks: s.claims, Log: log, Report: s.report, ReportEvery: reportEvery, Purge: p.purgeStore,
+		Records: s.accounts, Locks: s.locks, Log: log, Report: s.report, ReportEvery: reportEvery, Purge: p.purgeStore,
 	})
 	if err != nil {
 		return err
@@ -134,7 +134,7 @@ func (s *shared) openKey(ctx context.Context, fleetKey *encryption.FleetKey, sto
 	return err
 }
 
-func (s *shared) openJournal(u *undo.Stack, name string) (*kv.Map, error) {
+func (s *shared) openMap(u *undo.Stack, name string) (*kv.Map, error) {
 	j, err := kv.Open(kv.Config{
 		Name: name, Store: s.objects, Key: s.key.Own(), DB: s.db, Log: s.log, Every: lookEvery,
 		Tell: func(ctx context.Context, notice []byte) { s.tell(ctx, changedCall+name, notice) },
@@ -149,7 +149,7 @@ func (s *shared) forCatalog() *templates.Fleet {
 	if s == nil {
 		return nil
 	}
-	return &templates.Fleet{Records: s.templates, Locks: s.claims}
+	return &templates.Fleet{Records: s.templates, Locks: s.locks}
 }
 
 // keepShared follows the fleet until u is run.
@@ -180,9 +180,7 @@ func (p *parts) settle(ctx context.Context) {
 			complained = err.Error()
 			s.log.Warn("cannot give the fleet this node's operator's keys; trying again", "error", err)
 		}
-		select {
-		case <-time.After(time.Second):
-		case <-ctx.Done():
+		if retry.Sleep(ctx, time.Second) != nil {
 			return
 		}
 	}

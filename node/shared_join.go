@@ -15,28 +15,28 @@ import (
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/secret"
-	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 // joinFleet makes all that the node has the fleet's. Each step is safe to repeat, and what
 // can be refused comes first.
-func (p *parts) joinFleet(ctx context.Context, config Config, snapshots *snapshots.Cache, log *slog.Logger) error {
+func (p *parts) joinFleet(ctx context.Context, config Config, log *slog.Logger) error {
 	s := p.shared
 	settings, err := secretSettings(config, p, log)
 	if err != nil {
 		return err
 	}
-	sandboxes, err := p.storedSandboxes(ctx, snapshots)
+	sandboxes, err := p.storedSandboxes(ctx)
 	if err != nil {
 		return err
 	}
 	for _, contribute := range []func() ([]string, error){
 		func() ([]string, error) { return p.tenants.Contribute(s.accounts) },
 		func() ([]string, error) { return secret.Contribute(ctx, settings) },
-		func() ([]string, error) { return templates.Contribute(ctx, p.db, snapshots, s.templates) },
+		func() ([]string, error) { return templates.Contribute(ctx, p.db, p.cache, s.templates) },
 	} {
 		remarks, err := contribute()
 		if err != nil {
@@ -63,17 +63,17 @@ func (p *parts) joinFleet(ctx context.Context, config Config, snapshots *snapsho
 
 // storedSandboxes lists those that count on a store, or on objects in the clear, that the
 // fleet does not read.
-func (p *parts) storedSandboxes(ctx context.Context, snapshots *snapshots.Cache) (list []*state.Sandbox, err error) {
+func (p *parts) storedSandboxes(ctx context.Context) (list []*state.Sandbox, err error) {
 	records, err := p.db.Sandboxes()
 	if err != nil {
 		return nil, err
 	}
 	var stuck []string
 	for _, record := range records {
-		if !record.Store.Begun {
+		if !record.Store.Begun || record.Store.Taken {
 			continue
 		}
-		owner, err := p.archive.Owner(ctx, record.Tenant, record.ID)
+		stored, err := p.chunks.Owner(ctx, record.Tenant, record.ID)
 		if err == nil {
 			// Its next write enters it in the fleet's indexes.
 			record.Store.Version++
@@ -83,16 +83,16 @@ func (p *parts) storedSandboxes(ctx context.Context, snapshots *snapshots.Cache)
 			continue
 		}
 		if errors.Is(err, keyring.ErrKey) {
-			owner, err = chunkstore.New(p.objects, nil).Owner(ctx, record.Tenant, record.ID)
+			stored, err = chunkstore.New(p.objects, nil).Owner(ctx, record.Tenant, record.ID)
 		}
 		if err != nil && !errors.Is(err, store.ErrNotFound) {
 			return nil, fmt.Errorf("the sandbox %s: %w", record.ID, err)
 		}
 		evicted := slices.ContainsFunc(record.Snapshots(), func(s *state.Snapshot) bool {
-			_, here := snapshots.LastUsed(s.ID)
+			_, here := p.cache.LastUsed(s.ID)
 			return !here
 		})
-		if evicted || owner != nil && owner.Node != p.db.NodeID {
+		if evicted || stored != nil && stored.Node != p.db.NodeID {
 			stuck = append(stuck, record.ID)
 		}
 		list = append(list, record)
@@ -105,10 +105,10 @@ func (p *parts) storedSandboxes(ctx context.Context, snapshots *snapshots.Cache)
 
 // storeAnew has a sandbox uploaded from its local copies, as if it had never been.
 func (p *parts) storeAnew(ctx context.Context, record *state.Sandbox) error {
-	if err := p.archive.DeleteOwner(ctx, record.Tenant, record.ID); err != nil {
+	if err := p.chunks.DeleteOwner(ctx, record.Tenant, record.ID); err != nil {
 		return err
 	}
-	record.Store = state.StoreStatus{Begun: true, Version: record.Store.Version + 1, Dropped: record.Store.Dropped}
+	record.Store = state.StoreStatus{Status: owner.Status{Begun: true, Version: record.Store.Version + 1}, Dropped: record.Store.Dropped}
 	for _, s := range record.Snapshots() {
 		s.Uploaded, s.Stored = false, false
 	}

@@ -14,19 +14,19 @@ import (
 // Shutdown is Close for a host that is about to stop: it first pauses every sandbox.
 // The next node on the data folder resumes them.
 func (n *Node) Shutdown(ctx context.Context) error {
-	n.sandboxes.Hold(api.Errorf(api.CodeHostBusy, "the host is stopping; try again when it is back, or on another node"))
-	_ = n.sandboxes.PauseAll(ctx)
+	n.sandboxes.Maintenance.Hold(api.Errorf(api.CodeHostBusy, "the host is stopping; try again when it is back, or on another node"))
+	_ = n.sandboxes.Maintenance.PauseAll(ctx)
 	// The second round tries the failures again, and finds what was starting meanwhile.
-	return n.close(func() error { return n.sandboxes.PauseAll(ctx) })
+	return n.close(func() error { return n.sandboxes.Maintenance.PauseAll(ctx) })
 }
 
 // firstRequestGrace is how long a stopping node waits for a client that has only
 // just connected.
 const firstRequestGrace = time.Second
 
-// A door is one listener of a server. An http.Server that shuts down drops the
-// connections whose request it has not yet read, so a door is closed before that.
-type door struct {
+// A trackedListener is the listener of one server. An http.Server that shuts down drops the
+// connections whose request it has not yet read, so its listener is closed before that.
+type trackedListener struct {
 	listener net.Listener
 	closed   chan struct{} // once the server accepts no more
 
@@ -34,7 +34,7 @@ type door struct {
 	fresh map[net.Conn]bool // those whose first request is not yet answered
 }
 
-func (d *door) track(conn net.Conn, state http.ConnState) {
+func (d *trackedListener) track(conn net.Conn, state http.ConnState) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if state == http.StateNew {
@@ -45,7 +45,7 @@ func (d *door) track(conn net.Conn, state http.ConnState) {
 }
 
 // close leaves later connections in the socket's queue, if systemd holds it.
-func (d *door) close() {
+func (d *trackedListener) close() {
 	if err := d.listener.Close(); err != nil && !errors.Is(err, net.ErrClosed) {
 		return
 	}

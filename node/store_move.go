@@ -102,7 +102,7 @@ func (h *storeHistory) unstoredIn(ctx context.Context, to store.Store) (changed 
 		for _, s := range record.Snapshots() {
 			s.Stored = false
 		}
-		record.Store.Offered = false
+		record.Store.Offered, record.Store.Tentative = false, false
 		record.Store.Version++
 		changed = append(changed, record)
 	}
@@ -128,10 +128,11 @@ func (h *storeHistory) fetchEvicted(ctx context.Context, tenants *tenancy.Regist
 	if err != nil {
 		return err
 	}
-	cache, err := snapshots.New(h.snapshotsFolder(), h.db.NodeID, chunkstore.New(private, keys), h.log)
+	cache, err := snapshots.New(snapshots.Config{Dir: h.snapshotsFolder(), Node: h.db.NodeID, Chunks: chunkstore.New(private, keys), PrivateStore: true, Log: h.log})
 	if err != nil {
 		return err
 	}
+	defer cache.Close()
 	var failures []error
 	for _, record := range records {
 		for _, s := range record.Snapshots() {

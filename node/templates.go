@@ -82,7 +82,7 @@ func (p *parts) openCatalog(u *undo.Stack, config Config, log *slog.Logger) erro
 		return err
 	}
 	p.catalog, err = templates.New(templates.Config{
-		DB: p.db, Host: p.host, Snapshots: p.cache, Chunks: p.archive, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
+		DB: p.db, Host: p.host, Snapshots: p.cache, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
 		WorkDir: filepath.Join(config.DataDir, "builds"), DefaultSize: config.Sandbox.size(), Guest: guest, Kernel: guestKernel,
 		Images: imageOptions(config), StartTimeout: config.Sandbox.StartTimeout.Duration,
 		Steps: steps, BuilderSize: config.Builds.size(), BuildTimeout: config.Builds.Timeout.Duration,

@@ -9,7 +9,7 @@ import (
 	"github.com/kilnvm/kiln/internal/seam"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/internal/vmm/firecracker"
-	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/sandbox/access"
 )
 
 func (p *parts) openHost(ctx context.Context, u *undo.Stack, config Config) (err error) {
@@ -28,6 +28,6 @@ func (p *parts) openHost(ctx context.Context, u *undo.Stack, config Config) (err
 		return err
 	}
 	u.Push(p.host.Slots.Close)
-	p.host.DiskLimit = sandbox.DiskLimit(config.Limits.resolve())
+	p.host.DiskLimit = access.DiskLimit(config.Limits.resolve())
 	return nil
 }

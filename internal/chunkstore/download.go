@@ -23,18 +23,19 @@ const maxGap = 1 << 20
 // empty, and is left empty on failure. The files are verified, sparse and synced.
 // One that equals a base's local file becomes a hard link to it, and so has that
 // file's mode; the others have mode 0644.
+// reserve, if not nil, is told how many bytes are about to be written.
 //
 // It returns store.ErrNotFound if the snapshot is unknown or deleted.
-func (a *Store) Download(ctx context.Context, tenant, id, dir string, bases ...Base) error {
-	err := a.download(ctx, tenant, id, dir, bases)
+func (a *Store) Download(ctx context.Context, tenant, id, dir string, reserve func(bytes int64), bases ...Base) error {
+	err := a.download(ctx, tenant, id, dir, reserve, bases)
 	if errors.Is(err, store.ErrNotFound) {
 		// Encrypt may have put another attempt in the place of the one that was being read.
-		err = a.download(ctx, tenant, id, dir, bases)
+		err = a.download(ctx, tenant, id, dir, reserve, bases)
 	}
 	return err
 }
 
-func (a *Store) download(ctx context.Context, tenant, id, dir string, bases []Base) (err error) {
+func (a *Store) download(ctx context.Context, tenant, id, dir string, reserve func(int64), bases []Base) (err error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return err
@@ -59,10 +60,23 @@ func (a *Store) download(ctx context.Context, tenant, id, dir string, bases []Ba
 			return err
 		}
 	}
+	if reserve != nil {
+		reserve(allocated(missing))
+	}
 	if err := a.fetch(ctx, s, missing, dir); err != nil {
 		return a.unlessDeleted(ctx, s, err)
 	}
 	return durable.SyncDir(dir)
+}
+
+// allocated is the size of files, less their holes.
+func allocated(files []file) (bytes int64) {
+	for _, f := range files {
+		for _, e := range f.extents {
+			bytes += int64(e.count) * chunkSize
+		}
+	}
+	return bytes
 }
 
 // linkFrom links those of files that a base has locally, and returns the rest.

@@ -18,7 +18,7 @@ const (
 // A Holding says that a node may own a sandbox. The epoch is part of its name, so the
 // removal of a stale one never meets a new one.
 type Holding struct {
-	Node, Tenant, Sandbox string
+	Node, Tenant, ID string
 	Epoch                 uint64
 	// Recover means that others are to take the sandbox if the node dies.
 	Recover bool
@@ -27,7 +27,7 @@ type Holding struct {
 const recoverSuffix = ".recover"
 
 func (h Holding) key() string {
-	key := fmt.Sprintf("%s%s/%s/%s.%d", holdingsPrefix, h.Node, h.Tenant, h.Sandbox, h.Epoch)
+	key := fmt.Sprintf("%s%s/%s/%s.%d", holdingsPrefix, h.Node, h.Tenant, h.ID, h.Epoch)
 	if h.Recover {
 		key += recoverSuffix
 	}
@@ -36,13 +36,13 @@ func (h Holding) key() string {
 
 // AddHolding enters a sandbox in both indexes.
 func (a *Store) AddHolding(ctx context.Context, h Holding) error {
-	if err := checkNames(h.Node, h.Tenant, h.Sandbox); err != nil {
+	if err := checkNames(h.Node, h.Tenant, h.ID); err != nil {
 		return err
 	}
 	if err := a.store.Put(ctx, h.key(), nil); err != nil {
 		return err
 	}
-	return a.store.Put(ctx, sandboxesPrefix+h.Sandbox, wrap(sandboxesPrefix+h.Sandbox, tenancy{stamp{Format: format}, h.Tenant}, nil, nil))
+	return a.store.Put(ctx, sandboxesPrefix+h.ID, wrap(sandboxesPrefix+h.ID, tenancy{stamp{Format: format}, h.Tenant}, nil, nil))
 }
 
 type tenancy struct {
@@ -53,11 +53,11 @@ type tenancy struct {
 // RemoveHolding takes a sandbox out of its node's index, and if it is gone for good out
 // of the other too.
 func (a *Store) RemoveHolding(ctx context.Context, h Holding, gone bool) error {
-	if err := checkNames(h.Node, h.Tenant, h.Sandbox); err != nil {
+	if err := checkNames(h.Node, h.Tenant, h.ID); err != nil {
 		return err
 	}
 	if gone {
-		if err := a.store.Delete(ctx, sandboxesPrefix+h.Sandbox); err != nil {
+		if err := a.store.Delete(ctx, sandboxesPrefix+h.ID); err != nil {
 			return err
 		}
 	}

@@ -13,14 +13,9 @@ func (a *Store) Purge(ctx context.Context, tenant string) error {
 	if err := checkNames(tenant); err != nil {
 		return err
 	}
-	c := &collector{Store: a, tenant: tenant}
 	// Whatever leads to data goes before the data, so that nobody finds half a snapshot.
-	for _, prefix := range []string{objectKey(tenant, ownersFolder, ""), objectKey(tenant, recordsFolder, ""), tenantsPrefix + tenant + "/"} {
-		objects, err := a.store.List(ctx, prefix)
-		if err == nil {
-			err = c.remove(ctx, objects, nil)
-		}
-		if err != nil {
+	for _, prefix := range []string{objectKey(tenant, ownersFolder, ""), objectKey(tenant, recordsFolder, ""), tenantsPrefix + tenant + "/", receiptsPrefix + tenant + "/"} {
+		if err := a.removeAll(ctx, prefix); err != nil {
 			return err
 		}
 	}
@@ -28,4 +23,12 @@ func (a *Store) Purge(ctx context.Context, tenant string) error {
 		return err
 	}
 	return store.Erase(ctx, a.store, tenantsPrefix+tenant+"/")
+}
+
+func (a *Store) removeAll(ctx context.Context, prefix string) error {
+	objects, err := a.store.List(ctx, prefix)
+	if err != nil {
+		return err
+	}
+	return (&collector{Store: a}).remove(ctx, objects, nil)
 }

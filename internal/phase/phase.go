@@ -27,8 +27,11 @@ type Timer struct {
 
 type timerKey struct{}
 
-// Start begins the first phase.
+// Start begins the first phase, unless ctx has a timer already.
 func Start(ctx context.Context) (context.Context, *Timer) {
+	if t, ok := ctx.Value(timerKey{}).(*Timer); ok {
+		return ctx, t
+	}
 	t := &Timer{last: time.Now()}
 	return context.WithValue(ctx, timerKey{}, t), t
 }

@@ -127,11 +127,11 @@ func TestAReleaseThatStrandsMemoryNeedsForce(t *testing.T) {
 	r := newRig(t, release("A"))
 	under := func(kernel string) api.Platform { return api.Platform{HostKernel: kernel} }
 	r.records = []*state.Sandbox{
-		{Sandbox: api.Sandbox{ID: "running", State: api.StateRunning, Platform: under("6.12")}},
-		{Sandbox: api.Sandbox{ID: "paused", State: api.StatePaused}, Pause: &state.Snapshot{Platform: under("6.12")}},
-		{Sandbox: api.Sandbox{ID: "checkpointed", State: api.StateFailed}, Checkpoints: []state.Checkpoint{{Snapshot: state.Snapshot{Platform: under("6.12")}}}},
-		{Sandbox: api.Sandbox{ID: "disk", State: api.StatePaused}, Pause: &state.Snapshot{DiskOnly: true, Platform: under("6.12")}},
-		{Sandbox: api.Sandbox{ID: "already", State: api.StatePaused}, Pause: &state.Snapshot{Platform: under("6.1")}},
+		{ID: "running", State: api.StateRunning, Platform: under("6.12")},
+		{ID: "paused", State: api.StatePaused, Pause: &state.Snapshot{Platform: under("6.12")}},
+		{ID: "checkpointed", State: api.StateFailed, Checkpoints: []state.Checkpoint{{Snapshot: state.Snapshot{Platform: under("6.12")}}}},
+		{ID: "disk", State: api.StatePaused, Pause: &state.Snapshot{DiskOnly: true, Platform: under("6.12")}},
+		{ID: "already", State: api.StatePaused, Pause: &state.Snapshot{Platform: under("6.1")}},
 	}
 	next := release("B")
 	next.HostKernel = "6.18"

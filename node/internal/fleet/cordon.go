@@ -38,26 +38,25 @@ func (f *Fleet) State() cluster.State {
 	}
 }
 
-// arrive runs start, which adds a sandbox to the node, unless the node is cordoned.
-func (f *Fleet) arrive(start func() error) error {
+// expectArrival refuses a new sandbox if the node is cordoned. Otherwise a drain waits until
+// arrived is called.
+func (f *Fleet) expectArrival() (arrived func(), err error) {
 	in, done := &f.intake, make(chan struct{})
 	in.mu.Lock()
+	defer in.mu.Unlock()
 	if in.cordoned {
-		in.mu.Unlock()
-		return api.Errorf(api.CodeNodeCordoned, "node %s is cordoned; use another, or run `kiln cluster uncordon %[1]s`", f.self)
+		return nil, api.Errorf(api.CodeNodeCordoned, "node %s is cordoned; use another, or run `kiln cluster uncordon %[1]s`", f.self)
 	}
 	if in.arriving == nil {
 		in.arriving = map[chan struct{}]bool{}
 	}
 	in.arriving[done] = true
-	in.mu.Unlock()
-	defer func() {
+	return func() {
 		in.mu.Lock()
 		defer in.mu.Unlock()
 		delete(in.arriving, done)
 		close(done)
-	}()
-	return start()
+	}, nil
 }
 
 // Cordon has the node take no new sandboxes, even after a restart.
@@ -114,7 +113,7 @@ func (f *Fleet) Drain(ctx context.Context, report func(api.DrainEvent)) error {
 		}
 	}
 	var stayed []*api.Error
-	err = f.Sandboxes.Drain(ctx, f.move, func(d sandbox.Drained) {
+	err = f.MoveAll(ctx, f.move, func(d sandbox.Drained) {
 		e := api.DrainEvent{Sandbox: d.Sandbox.ID, Node: cmp.Or(d.To, f.self), State: d.Sandbox.State, Error: coded(d.Err)}
 		if d.To != "" {
 			e.State = api.StateRunning

@@ -12,6 +12,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/phase"
+	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
@@ -32,47 +33,61 @@ type started struct {
 	Phases  string      `json:"phases,omitempty"`
 }
 
+func pack(s api.Sandbox, err error) (started, error) { return started{s, s.Phases}, err }
+
 func unpack(s started, err error) (api.Sandbox, error) {
 	s.Sandbox.Phases = s.Phases
 	return s.Sandbox, err
 }
 
-var createCall = call[order, started]{"create", (*Fleet).admit}
+var createCall = call[order, started]{"create", func(f *Fleet, ctx context.Context, o order) (started, error) {
+	return pack(f.createHere(ctx, o))
+}}
 
-func (f *Fleet) admit(ctx context.Context, o order) (started, error) {
+func (f *Fleet) createHere(ctx context.Context, o order) (s api.Sandbox, err error) {
 	f.AwaitTenant(ctx, o.Tenant)
 	o.Request.IdempotencyKey = o.Key
-	ctx, timer := phase.Start(ctx)
-	s, err := f.Sandboxes.CreateWithin(ctx, o.Tenant, o.Request, func(create func(id string) error) (err error) {
-		id := ids.New(f.self)
-		if o.Claim {
-			release, claimErr := f.claim(ctx, o, id)
-			if claimErr != nil {
-				return claimErr
-			}
-			defer func() {
-				if err != nil {
-					release()
-				}
-			}()
-			phase.End(ctx, "claim")
+	ctx, _ = phase.Start(ctx)
+	if o.Key != "" {
+		unlock, err := f.keys.Lock(ctx, o.object())
+		if err != nil {
+			return s, err
 		}
-		if !hasLabels(f.Labels(), o.Request.Placement.Labels) {
-			return api.Errorf(api.CodeNodeNotFound, "node %s does not have the labels %s; `kiln cluster ls` shows each node's", f.self, spell(o.Request.Placement.Labels))
-		}
-		return f.arrive(func() error { return create(id) })
-	})
-	if err == nil && timer.Phases != nil {
-		f.Created(s, timer.Phases)
+		defer unlock()
 	}
-	return started{s, timer.Phases.String()}, err
+	if earlier, err := f.Sandboxes.CheckCreate(o.Tenant, o.Request); earlier != nil || err != nil {
+		return *cmp.Or(earlier, &s), err
+	}
+	var u undo.Stack
+	defer u.Run()
+	id := ids.New(f.self)
+	if o.Claim {
+		release, err := f.claim(ctx, o, id)
+		if err != nil {
+			return s, err
+		}
+		u.Push(release)
+		phase.End(ctx, "claim")
+	}
+	if !hasLabels(f.Labels(), o.Request.Placement.Labels) {
+		return s, api.Errorf(api.CodeNodeNotFound, "node %s does not have the labels %s; `kiln cluster ls` shows each node's", f.self, formatLabels(o.Request.Placement.Labels))
+	}
+	arrived, err := f.expectArrival()
+	if err != nil {
+		return s, err
+	}
+	defer arrived()
+	if s, err = f.Sandboxes.CreateAs(ctx, o.Tenant, id, o.Request); err == nil {
+		u.Keep()
+	}
+	return s, err
 }
 
 // Create makes a sandbox on the node that the request names, or else on the first of a
 // few well-placed ones that admits it.
 func (f *Fleet) Create(ctx context.Context, tenant string, request api.CreateRequest) (api.Sandbox, error) {
 	o := order{Tenant: tenant, Request: request, Key: request.IdempotencyKey}
-	o.Request.Placement.Node = "" // a repeat may spell the same node otherwise
+	o.Request.Placement.Node = "" // a repeat may formatLabels the same node otherwise
 	if request.Placement.Node != "" {
 		node, err := f.Resolve(request.Placement.Node)
 		if err != nil {
@@ -91,7 +106,7 @@ func (f *Fleet) Create(ctx context.Context, tenant string, request api.CreateReq
 		if storeDown && !m.Warm(want.Warm) {
 			continue
 		}
-		s, next, err := f.offer(ctx, m.ID, o)
+		s, next, err := f.createOn(ctx, m.ID, o)
 		switch code := api.CodeOf(err); {
 		case next:
 			refusal = cmp.Or(refusal, err)
@@ -109,11 +124,11 @@ func (f *Fleet) Create(ctx context.Context, tenant string, request api.CreateReq
 			return s, err
 		}
 	}
-	return api.Sandbox{}, f.nowhere(ctx, want, refusal)
+	return api.Sandbox{}, f.placementError(ctx, want, refusal)
 }
 
-// offer puts an order to one node. next says that another may be tried.
-func (f *Fleet) offer(ctx context.Context, node string, o order) (s api.Sandbox, next bool, err error) {
+// createOn puts an order to one node. next says that another may be tried.
+func (f *Fleet) createOn(ctx context.Context, node string, o order) (s api.Sandbox, next bool, err error) {
 	for range maxTries {
 		s, err = unpack(createCall.on(ctx, f, node, o))
 		if lost, ok := errors.AsType[*rpc.Unreachable](err); ok {
@@ -173,9 +188,9 @@ func wantLike(s api.Sandbox, boot bool) cluster.Want {
 	return want
 }
 
-// nowhere explains a placement that has failed, given the first refusal if there was one.
+// placementError explains a placement that has failed, given the first refusal if there was one.
 // The fleet has been tried, so its advice is never to go elsewhere.
-func (f *Fleet) nowhere(ctx context.Context, want cluster.Want, refusal error) error {
+func (f *Fleet) placementError(ctx context.Context, want cluster.Want, refusal error) error {
 	labelled := func(m cluster.Member) bool {
 		return hasLabels(m.Labels, want.Labels) && !slices.Contains(want.Not, m.ID)
 	}
@@ -188,7 +203,7 @@ func (f *Fleet) nowhere(ctx context.Context, want cluster.Want, refusal error) e
 		first := problem.From(refusal, api.CodeInternal)
 		p = api.Errorf(first.Code, "no node that was tried took the sandbox: %s", first.Detail)
 	case len(want.Labels) > 0 && f.members(labelled) == nil:
-		return api.Errorf(api.CodeNodeNotFound, "no node that could take the sandbox has the labels %s; `kiln cluster ls` shows each node's", spell(want.Labels))
+		return api.Errorf(api.CodeNodeNotFound, "no node that could take the sandbox has the labels %s; `kiln cluster ls` shows each node's", formatLabels(want.Labels))
 	case f.members(labelled) != nil && f.members(fitting) == nil:
 		p = api.Errorf(api.CodePlatformMismatch, "no node that could take the sandbox has the platform of its snapshot; add one, or give up the memory and boot from the disk (--boot, or \"boot\": true)")
 	default:
@@ -211,7 +226,7 @@ func hasLabels(labels, wanted map[string]string) bool {
 	return true
 }
 
-func spell(labels map[string]string) string {
+func formatLabels(labels map[string]string) string {
 	var pairs []string
 	for _, name := range slices.Sorted(maps.Keys(labels)) {
 		pairs = append(pairs, name+"="+labels[name])

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // A position is a place in every node's log. As a cursor it reads SINCE.CURSOR.CURSOR…
@@ -154,9 +155,7 @@ func (s *Stream) Send(ctx context.Context, follow bool, send func(api.Event) boo
 		p := poll{Tenant: s.tenant, After: s.at.nodes[node], Since: s.at.since, Wait: wait}
 		reading[node] = true
 		readers.Go(func() {
-			select {
-			case <-time.After(delay):
-			case <-ctx.Done():
+			if retry.Sleep(ctx, delay) != nil {
 				return
 			}
 			value, err := s.fleet.poll(ctx, node, p)

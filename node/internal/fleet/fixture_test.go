@@ -18,10 +18,8 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
-	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
@@ -55,7 +53,6 @@ type node struct {
 	url    string // as a client's
 	server *http.Server
 	stop   func()
-	keys   keylock.Set
 
 	// refuse, if set, decides each start of a sandbox, and serve is the node's dialect.
 	refuse atomic.Pointer[func() error]
@@ -90,16 +87,16 @@ func (w *world) add() *node {
 	n, peers := &node{world: w}, rpc.New()
 	peers.Transport = member.Transport()
 	n.Fleet = must(New(Config{
-		Cluster: member, Peers: peers, DB: db, Store: w.store, Sandboxes: sandboxes{n}, Templates: prefetcher{n}, Log: slog.New(slog.DiscardHandler),
+		Cluster: member, Peers: peers, DB: db, Store: w.store, Directory: sandboxes{n}, Sandboxes: sandboxes{n}, Templates: prefetcher{n}, Log: slog.New(slog.DiscardHandler),
 		AwaitTenant: func(context.Context, string) {}, ForgetNode: func(context.Context, string) error { return nil },
-		Created: func(api.Sandbox, phase.List) {}, CordonFile: filepath.Join(dir, "cordoned"),
+		MoveAll: sandboxes{n}.Drain, Absent: sandboxes{n}.Absent, CordonFile: filepath.Join(dir, "cordoned"),
 	}))(t)
 	room := api.Resource{Total: 1 << 40, Admissible: 1 << 40}
 	member.Report(func() cluster.Status {
 		return cluster.Status{State: n.State(), Capacity: api.Capacity{CPU: room, Memory: room, Disk: room}}
 	})
 
-	var door *Door
+	var forwarder *Forwarder
 	dialect := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		here := func() error {
 			w.Header().Set("Test-Node", n.self)
@@ -110,9 +107,9 @@ func (w *world) add() *node {
 		}
 		var err error
 		if named := r.Header.Get(api.NodeHeader); named != "" {
-			err = door.ToNode(w, r, named, here)
+			err = forwarder.ToNode(w, r, named, here)
 		} else {
-			err = door.ToSandbox(w, r, Target{
+			err = forwarder.ToSandbox(w, r, Target{
 				ID: r.Header.Get("Test-Sandbox"), Tenant: r.Header.Get("Test-Tenant"), Wakes: true,
 				Opens: func(context.Context, string) bool { return r.Header.Get("Test-Token") == "right" },
 			}, func(string) error { return here() })
@@ -123,7 +120,7 @@ func (w *world) add() *node {
 			http.Error(w, p.Detail, p.Status)
 		}
 	})
-	door, n.server = n.Door("test", dialect), &http.Server{Handler: n.Fleet, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, 0)}
+	forwarder, n.server = n.Forwarder("test", dialect), &http.Server{Handler: n.Fleet, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, 0)}
 	front := httptest.NewServer(dialect)
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
@@ -191,7 +188,7 @@ func (w *world) change(id, event string, edit func(*record)) api.Sandbox {
 	if r.State == state.Deleted {
 		delete(w.records, id)
 	}
-	return r.Sandbox.Sandbox
+	return r.View()
 }
 
 func (w *world) move(id string, to *node) {
@@ -199,7 +196,7 @@ func (w *world) move(id string, to *node) {
 }
 
 func (w *world) pause(id string) {
-	w.change(id, api.EventPaused, func(r *record) { r.State, r.Durability = api.StatePaused, api.DurabilityStored })
+	w.change(id, api.EventPaused, func(r *record) { r.State, r.Pause = api.StatePaused, &state.Snapshot{Stored: true} })
 }
 
 func (w *world) delete(id string) {
@@ -237,7 +234,7 @@ func (n sandboxes) Get(_ context.Context, tenant, id string) (api.Sandbox, error
 		if !n.up(r.Node) && r.State == api.StateRunning {
 			r.State = api.StateUnavailable
 		}
-		return r.Sandbox.Sandbox, nil
+		return r.View(), nil
 	}
 	return api.Sandbox{}, api.Errorf(api.CodeSandboxNotFound, "no such sandbox")
 }
@@ -260,42 +257,40 @@ func (n *node) start() error {
 	return nil
 }
 
-func (n sandboxes) CreateWithin(ctx context.Context, tenant string, request api.CreateRequest, within sandbox.Within) (s api.Sandbox, err error) {
-	if key := request.IdempotencyKey; key != "" {
-		unlock, err := n.keys.Lock(ctx, key)
-		if err != nil {
-			return s, err
-		}
-		defer unlock()
-		if made := n.world.find(func(r *record) bool { return r.Node == n.self && r.Tenant == tenant && r.request.IdempotencyKey == key }); len(made) > 0 {
-			r := made[0]
-			if !reflect.DeepEqual(r.request, request) {
-				return s, api.Errorf(api.CodeIdempotencyMismatch, "another request")
-			}
-			return r.Sandbox.Sandbox, nil
-		}
-	}
-	err = within(func(id string) error {
-		if err := n.start(); err != nil {
-			return err
-		}
-		n.world.mu.Lock()
-		n.world.records[id] = &record{request: request, Sandbox: state.Sandbox{Sandbox: api.Sandbox{
-			ID: id, Tenant: tenant, Node: n.self, State: api.StateRunning, CreatedAt: time.Now().UTC(),
-			Labels: request.Labels, NodeLabels: request.Placement.Labels, Lifecycle: request.Lifecycle,
-		}}}
-		n.world.mu.Unlock()
-		s = n.world.change(id, api.EventCreated, func(*record) {})
-		return nil
+func (sandboxes) DropIfStale(context.Context, string, string) {}
+
+func (n sandboxes) CheckCreate(tenant string, request api.CreateRequest) (*api.Sandbox, error) {
+	key := request.IdempotencyKey
+	made := n.world.find(func(r *record) bool {
+		return key != "" && r.Node == n.self && r.Tenant == tenant && r.request.IdempotencyKey == key
 	})
-	return s, err
+	if len(made) == 0 {
+		return nil, nil
+	}
+	if !reflect.DeepEqual(made[0].request, request) {
+		return nil, api.Errorf(api.CodeIdempotencyMismatch, "another request")
+	}
+	return new(made[0].View()), nil
+}
+
+func (n sandboxes) CreateAs(_ context.Context, tenant, id string, request api.CreateRequest) (api.Sandbox, error) {
+	if err := n.start(); err != nil {
+		return api.Sandbox{}, err
+	}
+	n.world.mu.Lock()
+	n.world.records[id] = &record{request: request, Sandbox: state.Sandbox{
+		ID: id, Tenant: tenant, Node: n.self, State: api.StateRunning, CreatedAt: time.Now().UTC(),
+		Labels: request.Labels, NodeLabels: request.Placement.Labels, Lifecycle: request.Lifecycle,
+	}}
+	n.world.mu.Unlock()
+	return n.world.change(id, api.EventCreated, func(*record) {}), nil
 }
 
 func (n sandboxes) Resume(_ context.Context, _, id string, _ api.ResumeRequest) (api.Sandbox, error) {
 	if err := n.start(); err != nil {
 		return api.Sandbox{}, err
 	}
-	return n.world.change(id, api.EventResumed, func(r *record) { r.Node, r.State, r.Durability = n.self, api.StateRunning, "" }), nil
+	return n.world.change(id, api.EventResumed, func(r *record) { r.Node, r.State, r.Pause = n.self, api.StateRunning, nil }), nil
 }
 
 func (n sandboxes) Wake(ctx context.Context, tenant, id string) (api.Sandbox, error) {
@@ -323,8 +318,8 @@ func (sandboxes) Signer(ingress.Signature) string { return "" }
 func (n sandboxes) Drain(ctx context.Context, move sandbox.Mover, report func(sandbox.Drained)) error {
 	for _, r := range n.world.find(func(r *record) bool { return r.Node == n.self }) {
 		n.world.pause(r.ID)
-		to, err := move(ctx, r.Sandbox.Sandbox)
-		report(sandbox.Drained{Sandbox: r.Sandbox.Sandbox, To: to, Err: err})
+		to, err := move(ctx, r.View())
+		report(sandbox.Drained{Sandbox: r.View(), To: to, Err: err})
 	}
 	return ctx.Err()
 }

@@ -19,9 +19,9 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
+	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/owner"
@@ -31,19 +31,23 @@ import (
 	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
-// Sandboxes is what the fleet needs of a sandbox.Manager.
-type Sandboxes interface {
+// Directory is what the fleet needs of a sandbox.Directory.
+type Directory interface {
 	Has(id string) bool
 	Signer(ingress.Signature) string
 	TenantOf(ctx context.Context, id string) (string, error)
 	Locate(ctx context.Context, tenant, id string) (sandbox.Whereabouts, error)
+	DropIfStale(ctx context.Context, tenant, id string)
 	Get(ctx context.Context, tenant, id string) (api.Sandbox, error)
-	CreateWithin(ctx context.Context, tenant string, request api.CreateRequest, within sandbox.Within) (api.Sandbox, error)
+	ListAbsent(ctx context.Context, tenant, node string, options api.ListOptions) (*api.SandboxList, error)
+}
+
+// Manager is what the fleet needs of a sandbox.Manager.
+type Manager interface {
+	CheckCreate(tenant string, request api.CreateRequest) (earlier *api.Sandbox, err error)
+	CreateAs(ctx context.Context, tenant, id string, request api.CreateRequest) (api.Sandbox, error)
 	Resume(ctx context.Context, tenant, id string, request api.ResumeRequest) (api.Sandbox, error)
 	Wake(ctx context.Context, tenant, id string) (api.Sandbox, error)
-	Absent() []string
-	ListAbsent(ctx context.Context, tenant, node string, options api.ListOptions) (*api.SandboxList, error)
-	Drain(ctx context.Context, move sandbox.Mover, report func(sandbox.Drained)) error
 }
 
 // Templates is what the fleet needs of a templates.Catalog.
@@ -58,7 +62,8 @@ type Config struct {
 	Peers     *rpc.Net
 	DB        *state.DB
 	Store     store.Store
-	Sandboxes Sandboxes
+	Directory Directory
+	Sandboxes Manager
 	Templates Templates
 	Recent    *activity.Recent
 	Log       *slog.Logger
@@ -67,8 +72,10 @@ type Config struct {
 	AwaitTenant func(ctx context.Context, tenant string)
 	// ForgetNode clears what other parts keep of a node that is being removed.
 	ForgetNode func(ctx context.Context, node string) error
-	// Created hears of each sandbox that is made on this node.
-	Created func(api.Sandbox, phase.List)
+	// MoveAll moves this node's sandboxes away, as sandbox.Maintenance.Drain does.
+	MoveAll func(ctx context.Context, move sandbox.Mover, report func(sandbox.Drained)) error
+	// Absent lists the nodes that do not answer, and may own sandboxes.
+	Absent func() []string
 	// CordonFile exists while the node is cordoned.
 	CordonFile string
 }
@@ -84,6 +91,7 @@ type Fleet struct {
 
 	hints  hints
 	intake intake
+	keys   keylock.Set // by the object of each idempotency key
 
 	mu     sync.Mutex
 	living map[string]lifetime // of the members that calls are bound to

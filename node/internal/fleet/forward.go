@@ -18,23 +18,23 @@ import (
 )
 
 // A client's request crosses to another node with its method, headers and body as they
-// are. Its path is replaced by that of a Door, so that no client can name a route between
+// are. Its path is replaced by that of a Forwarder, so that no client can name a route between
 // nodes, and what is lost by that travels in envelopeHeader.
 const (
 	envelopeHeader = "Kiln-Forwarded"
 	servedByHeader = "Kiln-Served-By"
 )
 
-// A Door forwards the requests of one dialect to the same dialect on other nodes.
-type Door struct {
+// A Forwarder forwards the requests of one dialect to the same dialect on other nodes.
+type Forwarder struct {
 	fleet *Fleet
 	path  string
 }
 
-// Door has handler serve what other nodes' doors of that name forward. It gets the request
+// Forwarder has handler serve what other nodes' forwarders of that name forward. It gets the request
 // as the client sent it, so it must check the client's key or token itself.
-func (f *Fleet) Door(name string, handler http.Handler) *Door {
-	d := &Door{f, rpc.Prefix + "forward/" + name}
+func (f *Fleet) Forwarder(name string, handler http.Handler) *Forwarder {
+	d := &Forwarder{f, rpc.Prefix + "forward/" + name}
 	f.Peers.Mux.HandleFunc(d.path, func(w http.ResponseWriter, r *http.Request) {
 		envelope, err := url.ParseQuery(r.Header.Get(envelopeHeader))
 		target, uriErr := url.ParseRequestURI(envelope.Get("uri"))
@@ -67,15 +67,15 @@ func Forwarded(ctx context.Context) bool { return len(via(ctx)) > 0 }
 
 // ToNode has a named node serve a request, or calls here if that is this one. It returns
 // an error only if nobody has answered.
-func (d *Door) ToNode(w http.ResponseWriter, r *http.Request, node string, here func() error) error {
-	node, err := d.fleet.Resolve(node)
+func (fw *Forwarder) ToNode(w http.ResponseWriter, r *http.Request, node string, here func() error) error {
+	node, err := fw.fleet.Resolve(node)
 	if err != nil {
 		return err
 	}
-	if node == d.fleet.self {
+	if node == fw.fleet.self {
 		return here()
 	}
-	return d.forward(w, r, node, func(string) {})
+	return fw.forward(w, r, node, func(string) {})
 }
 
 // errCarried ends the relaying of a connection that has switched protocols and is over.
@@ -83,8 +83,8 @@ var errCarried = errors.New("carried")
 
 // forward tells served which node it was, if the request succeeds. It returns an error
 // only if it has not answered. The body is unread after a rpc.Unreachable that was not Sent.
-func (d *Door) forward(w http.ResponseWriter, r *http.Request, node string, served func(by string)) error {
-	f := d.fleet
+func (fw *Forwarder) forward(w http.ResponseWriter, r *http.Request, node string, served func(by string)) error {
+	f := fw.fleet
 	ctx, release, err := f.whileUp(r.Context(), node)
 	if err != nil {
 		return err
@@ -96,7 +96,7 @@ func (d *Door) forward(w http.ResponseWriter, r *http.Request, node string, serv
 
 	err = relay.Pass(w, r.WithContext(ctx), relay.Rules{
 		Transport: f.Peers,
-		Rewrite:   func(pr *httputil.ProxyRequest) { d.wrap(pr, node) },
+		Rewrite:   func(pr *httputil.ProxyRequest) { fw.wrap(pr, node) },
 		Inspect: func(response *http.Response) error {
 			by := response.Header.Get(servedByHeader)
 			if response.StatusCode < http.StatusBadRequest && by != "" {
@@ -120,16 +120,16 @@ func (d *Door) forward(w http.ResponseWriter, r *http.Request, node string, serv
 	return err
 }
 
-func (d *Door) wrap(pr *httputil.ProxyRequest, node string) {
+func (fw *Forwarder) wrap(pr *httputil.ProxyRequest, node string) {
 	in, out := pr.In, pr.Out
 	envelope := url.Values{
 		"uri": {in.URL.RequestURI()}, "host": {in.Host}, "client": {in.RemoteAddr},
-		"via": append(slices.Clip(via(in.Context())), d.fleet.self),
+		"via": append(slices.Clip(via(in.Context())), fw.fleet.self),
 	}
 	if in.TLS != nil {
 		envelope.Set("tls", "")
 	}
-	out.URL, out.Host = &url.URL{Scheme: "https", Host: node, Path: d.path}, node
+	out.URL, out.Host = &url.URL{Scheme: "https", Host: node, Path: fw.path}, node
 	out.Header.Set(envelopeHeader, envelope.Encode())
 	out.Header.Del("Expect") // this node's server has answered it
 	if said, ok := in.Header["X-Forwarded-Proto"]; ok {

@@ -76,8 +76,8 @@ func (f *Fleet) List(ctx context.Context, tenant string, options api.ListOptions
 	var stored []answer[*api.SandboxList]
 	var reading sync.WaitGroup
 	reading.Go(func() {
-		stored = gather(f.Sandboxes.Absent(), func(node string) (*api.SandboxList, error) {
-			return f.Sandboxes.ListAbsent(asking, tenant, node, l.whole())
+		stored = gather(f.Absent(), func(node string) (*api.SandboxList, error) {
+			return f.Directory.ListAbsent(asking, tenant, node, l.whole())
 		})
 	})
 	live := gather(f.members(nil), func(node string) (*api.SandboxList, error) { return listCall.on(asking, f, node, l) })

@@ -97,7 +97,7 @@ func (f *Fleet) Prefetch(ctx context.Context, tenant string, request api.Prefetc
 		return hasLabels(m.Labels, to.Labels) && (m.ID == to.Node || to.Node == "" && isReady(m))
 	})
 	if nodes == nil {
-		return nil, api.Errorf(api.CodeNodeNotFound, "no node is ready and has the labels %q; `kiln cluster ls` lists them", spell(to.Labels))
+		return nil, api.Errorf(api.CodeNodeNotFound, "no node is ready and has the labels %q; `kiln cluster ls` lists them", formatLabels(to.Labels))
 	}
 	// By its id, all get the same build even if the tag moves meanwhile.
 	p := prefetch{tenant, t.BuildID, request.Size}

@@ -6,7 +6,6 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
 
@@ -19,21 +18,19 @@ type resumption struct {
 
 var resumeCall = call[resumption, started]{"resume", func(f *Fleet, ctx context.Context, r resumption) (s started, err error) {
 	f.AwaitTenant(ctx, r.Tenant)
-	err = f.arrive(func() error {
-		s, err = f.resumeHere(ctx, r)
-		return err
-	})
-	return s, err
+	arrived, err := f.expectArrival()
+	if err != nil {
+		return s, err
+	}
+	defer arrived()
+	return pack(f.resumeHere(ctx, r))
 }}
 
-func (f *Fleet) resumeHere(ctx context.Context, r resumption) (started, error) {
+func (f *Fleet) resumeHere(ctx context.Context, r resumption) (api.Sandbox, error) {
 	if r.Wake {
-		s, err := f.Sandboxes.Wake(ctx, r.Tenant, r.ID)
-		return started{Sandbox: s}, err
+		return f.Sandboxes.Wake(ctx, r.Tenant, r.ID)
 	}
-	ctx, timer := phase.Start(ctx)
-	s, err := f.Sandboxes.Resume(ctx, r.Tenant, r.ID, r.Request)
-	return started{s, timer.Phases.String()}, err
+	return f.Sandboxes.Resume(ctx, r.Tenant, r.ID, r.Request)
 }
 
 func isStored(s api.Sandbox) bool {
@@ -43,20 +40,20 @@ func isStored(s api.Sandbox) bool {
 // Resume serves a resume that ToSandbox has brought to this node. A sandbox that the
 // store has goes to another node if this one lacks it, is cordoned, or refuses.
 func (f *Fleet) Resume(ctx context.Context, tenant, id string, request api.ResumeRequest) (api.Sandbox, error) {
-	s, err := f.Sandboxes.Get(ctx, tenant, id)
+	s, err := f.Directory.Get(ctx, tenant, id)
 	if err != nil {
 		return s, err
 	}
 	r := resumption{sandboxRef: sandboxRef{tenant, id}, Request: request}
 	if !isStored(s) {
-		return unpack(f.resumeHere(ctx, r))
+		return f.resumeHere(ctx, r)
 	}
 	return f.resumeStored(ctx, s, r)
 }
 
 func (f *Fleet) resumeStored(ctx context.Context, s api.Sandbox, r resumption) (api.Sandbox, error) {
 	want := wantLike(s, r.Request.Boot || s.DiskOnly)
-	if !f.Sandboxes.Has(s.ID) {
+	if !f.Directory.Has(s.ID) {
 		return f.placeResume(ctx, r, want, nil)
 	}
 	resumed, err := unpack(resumeCall.on(ctx, f, f.self, r))
@@ -67,7 +64,7 @@ func (f *Fleet) resumeStored(ctx context.Context, s api.Sandbox, r resumption) (
 	resumed, placeErr := f.placeResume(ctx, r, want, err)
 	if api.CodeOf(placeErr) == api.CodeNodeCordoned && f.State() == cluster.Cordoned {
 		// No other node would have it, and a cordon is no reason to refuse one's own.
-		return unpack(f.resumeHere(ctx, r))
+		return f.resumeHere(ctx, r)
 	}
 	return resumed, placeErr
 }
@@ -85,7 +82,7 @@ func (f *Fleet) placeResume(ctx context.Context, r resumption, want cluster.Want
 		}
 		refusal = cmp.Or(refusal, err)
 	}
-	return api.Sandbox{}, f.nowhere(ctx, want, refusal)
+	return api.Sandbox{}, f.placementError(ctx, want, refusal)
 }
 
 // move resumes a stored sandbox on another node, and returns that node's id.

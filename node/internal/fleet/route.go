@@ -37,8 +37,8 @@ type Target struct {
 // it calls here, with the tenant as which the request is let in, if any. here returns an
 // error only if it has not answered, and so does ToSandbox. After an owner.MovedError,
 // here must leave r as it was, for the next node.
-func (d *Door) ToSandbox(w http.ResponseWriter, r *http.Request, t Target, here func(tenant string) error) error {
-	err := d.toSandbox(w, r, t, here)
+func (fw *Forwarder) ToSandbox(w http.ResponseWriter, r *http.Request, t Target, here func(tenant string) error) error {
+	err := fw.toSandbox(w, r, t, here)
 	if p := coded(err); t.Tenant == "" && p != nil && p.Status >= http.StatusInternalServerError && p.Status != http.StatusBadGateway {
 		// Anyone can ask, so the addresses of nodes and the store's words are left out.
 		p.Detail = "the fleet cannot reach or start the sandbox now; try again, or ask for it through the API to learn why"
@@ -47,8 +47,8 @@ func (d *Door) ToSandbox(w http.ResponseWriter, r *http.Request, t Target, here 
 	return err
 }
 
-func (d *Door) toSandbox(w http.ResponseWriter, r *http.Request, t Target, here func(tenant string) error) (err error) {
-	f, ctx := d.fleet, r.Context()
+func (fw *Forwarder) toSandbox(w http.ResponseWriter, r *http.Request, t Target, here func(tenant string) error) (err error) {
+	f, ctx := fw.fleet, r.Context()
 	if !ids.Valid(t.ID) || len(via(ctx)) >= maxHops {
 		return here(t.Tenant)
 	}
@@ -69,7 +69,7 @@ func (d *Door) toSandbox(w http.ResponseWriter, r *http.Request, t Target, here 
 			}
 			continue
 		}
-		err = d.forward(w, r, node, func(by string) { f.hints.note(t.ID, by) })
+		err = fw.forward(w, r, node, func(by string) { f.hints.note(t.ID, by) })
 		if lost, _ = errors.AsType[*rpc.Unreachable](err); lost == nil || lost.Sent {
 			return err
 		}
@@ -79,7 +79,7 @@ func (d *Door) toSandbox(w http.ResponseWriter, r *http.Request, t Target, here 
 
 // guess names another node that is likely to have a sandbox, or none. It asks nobody.
 func (f *Fleet) guess(ctx context.Context, id string) string {
-	if f.Sandboxes.Has(id) || len(via(ctx)) >= maxHops-1 {
+	if f.Directory.Has(id) || len(via(ctx)) >= maxHops-1 {
 		return ""
 	}
 	if node := f.hints.get(id); node != f.self && f.up(node) && !slices.Contains(via(ctx), node) {
@@ -97,7 +97,7 @@ func (f *Fleet) find(ctx context.Context, t Target, lost *rpc.Unreachable) (node
 		return "", "", lost // the sandbox may well be there
 	case t.Tenant == "" && api.CodeOf(err) == api.CodeSandboxNotFound:
 		return f.self, "", nil // to be refused as a wrong token is
-	case err != nil && f.Sandboxes.Has(t.ID):
+	case err != nil && f.Directory.Has(t.ID):
 		return f.self, t.Tenant, nil
 	case err != nil:
 		return "", "", err
@@ -134,14 +134,14 @@ func (f *Fleet) find(ctx context.Context, t Target, lost *rpc.Unreachable) (node
 
 func (f *Fleet) locate(ctx context.Context, t Target) (at sandbox.Whereabouts, tenant string, err error) {
 	if tenant = t.Tenant; tenant == "" {
-		if f.Sandboxes.Has(t.ID) {
+		if f.Directory.Has(t.ID) {
 			return at, "", api.Errorf(api.CodeSandboxNotFound, "the request was not let in")
 		}
-		if tenant, err = f.Sandboxes.TenantOf(ctx, t.ID); err != nil {
+		if tenant, err = f.Directory.TenantOf(ctx, t.ID); err != nil {
 			return at, "", err
 		}
 	}
-	at, err = f.Sandboxes.Locate(ctx, tenant, t.ID)
+	at, err = f.Directory.Locate(ctx, tenant, t.ID)
 	return at, tenant, err
 }
 
@@ -151,18 +151,18 @@ type sandboxRef struct {
 }
 
 var getCall = call[sandboxRef, api.Sandbox]{"get-sandbox", func(f *Fleet, ctx context.Context, ref sandboxRef) (api.Sandbox, error) {
-	return f.Sandboxes.Get(ctx, ref.Tenant, ref.ID)
+	return f.Directory.Get(ctx, ref.Tenant, ref.ID)
 }}
 
 // get describes a sandbox by its node's record if that answers, and else by the store's.
 func (f *Fleet) get(ctx context.Context, tenant, id string) (api.Sandbox, error) {
 	ref, node := sandboxRef{tenant, id}, f.self
-	if ids.Valid(id) && !f.Sandboxes.Has(id) && f.up(f.hints.get(id)) {
+	if ids.Valid(id) && !f.Directory.Has(id) && f.up(f.hints.get(id)) {
 		node = f.hints.get(id)
 	}
 	s, err := getCall.on(ctx, f, node, ref)
 	if api.CodeOf(err) == api.CodeNodeUnreachable {
-		stored, storeErr := f.Sandboxes.Get(ctx, tenant, id)
+		stored, storeErr := f.Directory.Get(ctx, tenant, id)
 		if storeErr != nil {
 			return s, err
 		}
@@ -183,8 +183,8 @@ type taken struct {
 
 var takenCall = call[taken, struct{}]{"taken", func(f *Fleet, ctx context.Context, t taken) (struct{}, error) {
 	f.hints.note(t.ID, t.By)
-	_, err := f.Sandboxes.Locate(ctx, t.Tenant, t.ID) // which drops a copy that is stale
-	return struct{}{}, err
+	f.Directory.DropIfStale(ctx, t.Tenant, t.ID)
+	return struct{}{}, nil
 }}
 
 // Taken tells a sandbox's former node, if it listens, that this node has the sandbox now.

@@ -12,13 +12,13 @@ import (
 )
 
 var signerCall = call[ingress.Signature, string]{"signer", func(f *Fleet, _ context.Context, s ingress.Signature) (string, error) {
-	return f.Sandboxes.Signer(s), nil
+	return f.Directory.Signer(s), nil
 }}
 
 // FindSigner returns the id of the sandbox that a signed link is for, or "". Unless that
 // is this node's, it asks all the others.
 func (f *Fleet) FindSigner(ctx context.Context, s ingress.Signature) string {
-	id := f.Sandboxes.Signer(s)
+	id := f.Directory.Signer(s)
 	if id != "" {
 		return id
 	}

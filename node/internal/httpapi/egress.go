@@ -12,7 +12,7 @@ import (
 func (s *Server) egressRoutes() {
 	register(s, route{pattern: "GET /v1/egress/check", id: "check-egress", scope: api.ScopeReadOnly, summary: "Ask a policy about a destination, without dialling it"},
 		func(ctx context.Context, in *checkEgress) (*body[api.EgressVerdict], error) {
-			return answer(s.Sandboxes.CheckEgress(ctx, tenant(ctx), in.Sandbox, in.Destination))
+			return answer(s.Directory.CheckEgress(ctx, tenant(ctx), in.Sandbox, in.Destination))
 		})
 	register(s, route{
 		pattern: "GET /v1/egress/log", id: "read-egress-log", scope: api.ScopeReadOnly, summary: "Read this node's egress decisions, oldest first",
@@ -48,6 +48,6 @@ func (s *Server) egressLog(ctx context.Context, in *readEgressLog) (*huma.Stream
 		}
 	}
 	return stream(ctx, s, func(ctx context.Context, send func(api.EgressDecision) bool) error {
-		return s.Sandboxes.Egress.Decisions.Read(ctx, options, send)
+		return s.Egress.Decisions.Read(ctx, options, send)
 	}), nil
 }

@@ -36,7 +36,7 @@ func (s *Server) tunnel(ctx context.Context, in *openTunnel) (*huma.StreamRespon
 		err = api.Errorf(api.CodeInvalidRequest, "a tunnel needs HTTP/1.1 with `Connection: Upgrade` and `Upgrade: %s`; a proxy on the way must pass them on", api.TunnelProtocol)
 	}
 	if err != nil {
-		if _, absent := s.Sandboxes.Get(ctx, tenant(ctx), in.ID); absent != nil {
+		if _, absent := s.Directory.Get(ctx, tenant(ctx), in.ID); absent != nil {
 			return nil, absent
 		}
 		return nil, err

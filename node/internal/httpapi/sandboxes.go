@@ -9,7 +9,6 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/phase"
 )
 
 const sandboxPath = "/v1/sandboxes/{id}"
@@ -43,7 +42,7 @@ func (s *Server) sandboxRoutes() {
 	register(s, route{pattern: "GET /v1/sandboxes", id: "list-sandboxes", scope: api.ScopeReadOnly, summary: "List sandboxes"}, s.listSandboxes)
 	register(s, route{pattern: "GET " + sandboxPath, id: "get-sandbox", scope: api.ScopeReadOnly, summary: "Describe a sandbox"},
 		func(ctx context.Context, in *InSandbox) (*body[api.Sandbox], error) {
-			return answer(s.Sandboxes.Get(ctx, tenant(ctx), in.ID))
+			return answer(s.Directory.Get(ctx, tenant(ctx), in.ID))
 		})
 	register(s, route{pattern: "DELETE " + sandboxPath, id: "delete-sandbox", scope: api.ScopeTenant, summary: "Delete a sandbox and its checkpoints"},
 		func(ctx context.Context, in *InSandbox) (*nothing, error) {
@@ -51,7 +50,7 @@ func (s *Server) sandboxRoutes() {
 		})
 	register(s, route{pattern: "GET " + sandboxPath + "/console", id: "read-console", scope: api.ScopeReadOnly, summary: "Read the end of the console", response: bytesOf("text/plain")},
 		func(ctx context.Context, in *InSandbox) (*huma.StreamResponse, error) {
-			text, err := s.Sandboxes.Console(ctx, tenant(ctx), in.ID)
+			text, err := s.Directory.Console(ctx, tenant(ctx), in.ID)
 			return raw(func(w http.ResponseWriter) {
 				w.Header().Set("Content-Type", "text/plain; charset=utf-8")
 				_, _ = io.WriteString(w, text)
@@ -66,13 +65,12 @@ func (s *Server) sandboxRoutes() {
 	transition(s, route{pattern: "POST " + sandboxPath + "/pause", id: "pause-sandbox", scope: api.ScopeTenant, summary: "Pause a sandbox"}, s.Sandboxes.Pause)
 	register(s, route{pattern: "POST " + sandboxPath + "/resume", id: "resume-sandbox", scope: api.ScopeTenant, summary: "Resume a sandbox"},
 		func(ctx context.Context, in *toSandbox[api.ResumeRequest]) (*startedSandbox, error) {
+			resume := s.Sandboxes.Resume
 			if f := s.fleetFor(ctx); f != nil {
-				resumed, err := f.Resume(ctx, tenant(ctx), in.ID, orZero(in.Body))
-				return &startedSandbox{resumed.Phases, resumed}, err
+				resume = f.Resume
 			}
-			ctx, timer := phase.Start(ctx)
-			resumed, err := s.Sandboxes.Resume(ctx, tenant(ctx), in.ID, orZero(in.Body))
-			return &startedSandbox{timer.Phases.String(), resumed}, err
+			resumed, err := resume(ctx, tenant(ctx), in.ID, orZero(in.Body))
+			return &startedSandbox{resumed.Phases, resumed}, err
 		})
 	transition(s, route{pattern: "POST " + sandboxPath + "/rollback", id: "roll-back-sandbox", scope: api.ScopeTenant, summary: "Go back to a checkpoint"}, s.Sandboxes.Rollback)
 
@@ -105,17 +103,13 @@ func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*started
 	if err := s.pinPlacement(ctx, &request.Placement); err != nil {
 		return nil, err
 	}
+	create := s.Sandboxes.Create
 	if s.Fleet != nil {
-		created, err := s.Fleet.Create(ctx, tenant(ctx), request)
-		auditAs(ctx, created.ID)
-		return &startedSandbox{created.Phases, created}, err
+		create = s.Fleet.Create
 	}
-	ctx, timer := phase.Start(ctx)
-	created, err := s.Sandboxes.Create(ctx, tenant(ctx), request)
-	if auditAs(ctx, created.ID); err == nil && timer.Phases != nil {
-		s.Created(created, timer.Phases)
-	}
-	return &startedSandbox{timer.Phases.String(), created}, err
+	created, err := create(ctx, tenant(ctx), request)
+	auditAs(ctx, created.ID)
+	return &startedSandbox{created.Phases, created}, err
 }
 
 type listSandboxes struct {
@@ -153,7 +147,7 @@ func (s *Server) checkpointRoutes() {
 		})
 	register(s, route{pattern: "GET " + path, id: "list-checkpoints", scope: api.ScopeReadOnly, summary: "List checkpoints"},
 		func(ctx context.Context, in *InSandbox) (*body[api.CheckpointList], error) {
-			list, err := s.Sandboxes.Checkpoints(ctx, tenant(ctx), in.ID)
+			list, err := s.Directory.Checkpoints(ctx, tenant(ctx), in.ID)
 			return answer(api.CheckpointList{Checkpoints: list}, err)
 		})
 	register(s, route{pattern: "DELETE " + path + "/{checkpoint}", id: "delete-checkpoint", scope: api.ScopeTenant, summary: "Delete a checkpoint"},

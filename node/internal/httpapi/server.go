@@ -18,15 +18,17 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/node/internal/appliance"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/httpapi/jsonbound"
+	"github.com/kilnvm/kiln/node/internal/network/egress"
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/observe/audit"
 	"github.com/kilnvm/kiln/node/internal/observe/metrics"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
+	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
+	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
@@ -37,6 +39,10 @@ import (
 type Config struct {
 	DB        *state.DB
 	Sandboxes *sandbox.Manager
+	Directory *sandbox.Directory
+	Pools     *pool.Set
+	Secrets   *secret.Service
+	Egress    *egress.Service
 	Catalog   *templates.Catalog
 	Tenants   *tenancy.Registry
 	Usage     *usage.Ledger
@@ -44,8 +50,8 @@ type Config struct {
 	Metrics   *metrics.Registry
 	Audit     *audit.Trail
 	Recent    *activity.Recent
-	// Created hears of each sandbox that a create makes outside a fleet.
-	Created func(api.Sandbox, phase.List)
+	// Held says why the node starts no VM, if it does not.
+	Held func() error
 	// Rewrap brings a tenant's data keys under the latest version of its key in Vault.
 	Rewrap func(ctx context.Context, tenant string) (api.Rewrapped, error)
 	// Fleet is nil outside one.
@@ -65,7 +71,7 @@ type Server struct {
 	Config
 	mux       *http.ServeMux
 	huma      huma.API
-	forwarder *fleet.Door
+	forwarder *fleet.Forwarder
 	// routes has the route of each of mux's patterns.
 	routes map[string]route
 	held   heldOutput
@@ -78,7 +84,7 @@ func New(config Config) *Server {
 	s := &Server{Config: config, mux: http.NewServeMux(), routes: map[string]route{}}
 	s.held.byTenant = map[string]int{}
 	if s.Fleet != nil {
-		s.forwarder = s.Fleet.Door("v1", s)
+		s.forwarder = s.Fleet.Forwarder("v1", s)
 	}
 	settings := huma.DefaultConfig("Kiln", "1")
 	settings.Info.Description = "Sandboxes for AI agents, as microVMs."

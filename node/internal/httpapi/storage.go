@@ -19,7 +19,7 @@ func (s *Server) nameOldest(ctx context.Context, p *api.Error) *api.Error {
 	if key.Operator && p.Code == api.CodeDiskPressure {
 		whose = ""
 	}
-	if oldest := s.Sandboxes.Oldest(whose); oldest != "" {
+	if oldest := s.Directory.Oldest(whose); oldest != "" {
 		p.Detail += "; " + oldest
 	}
 	return p

@@ -1,4 +1,4 @@
-// Package keylock is a set of mutexes, one for each string, whose waiters can give up.
+// Package keylock has mutexes whose waiters can give up: single ones, and one for each string.
 package keylock
 
 import (
@@ -40,3 +40,23 @@ func (s *Set) Lock(ctx context.Context, key string) (unlock func(), err error) {
 	}
 	return nil, ctx.Err()
 }
+
+// A Mutex is a single lock whose waiters can give up. The zero value is unlocked.
+type Mutex struct {
+	once sync.Once
+	held chan struct{}
+}
+
+// Lock waits for the mutex, or for ctx to end.
+func (m *Mutex) Lock(ctx context.Context) error {
+	m.once.Do(func() { m.held = make(chan struct{}, 1) })
+	select {
+	case m.held <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Unlock must follow a Lock that returned nil.
+func (m *Mutex) Unlock() { <-m.held }

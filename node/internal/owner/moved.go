@@ -1,9 +1,8 @@
-// Package owner decides which node may run and change a sandbox.
 package owner
 
 import "github.com/kilnvm/kiln/api"
 
-// A MovedError means that another node owns the sandbox, so the request should go there.
+// A MovedError means that another node is the owner, so the request should go there.
 // To clients and to other nodes it is api.CodeSandboxElsewhere.
 type MovedError struct {
 	// Node is the owner's id. It is empty if this node does not know it.

@@ -1,13 +1,123 @@
 package sandbox
 
 import (
+	"context"
+	"errors"
+	"log/slog"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/retry"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/owner"
+	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
+
+// A recorder is the only writer of sandboxes' records. It saves first. Only then does it show
+// the record, announce its events, and remove what the record no longer names.
+type recorder struct {
+	db       *state.DB
+	table    *table
+	room     *room
+	launcher *launch.Launcher
+	owner    *owner.Node
+	tasks    *tasks
+	log      *slog.Logger
+	happened func(eventType string)
+	now      func() time.Time
+}
+
+// newSandbox returns one that is in no table yet, and whose record may still be filled in.
+func (r *recorder) newSandbox(record *state.Sandbox) *sandbox {
+	sb := &sandbox{id: record.ID, recorder: r, record: record}
+	sb.life, sb.end = context.WithCancel(r.tasks.life)
+	sb.owner = r.owner.Handle(keyOf(record), sb)
+	return sb
+}
+
+// insert saves new sandboxes of one tenant, all or none, each with the same event.
+func (r *recorder) insert(sandboxes []*sandbox, e api.Event, committed crashpoint.Point) error {
+	var records []*state.Sandbox
+	var events []api.Event
+	for _, sb := range sandboxes {
+		unlock, err := r.table.saving.Lock(context.Background(), sb.id)
+		if err != nil {
+			return err
+		}
+		defer unlock()
+		records, events = append(records, sb.record), append(events, r.stamp(sb.record, e)...)
+	}
+	if err := r.db.Save(records, events...); err != nil {
+		return err
+	}
+	crashpoint.Reach(committed)
+	for _, sb := range sandboxes {
+		r.show(sb)
+	}
+	r.announce(records[0].Tenant, events)
+	return nil
+}
+
+// show adds a sandbox whose record is saved to the table.
+func (r *recorder) show(sb *sandbox) {
+	record, vm := sb.current()
+	sb.lastUse, sb.chores.lastRolling = r.now(), r.now()
+	r.room.countSnapshots(record)
+	r.markStored(&state.Sandbox{}, record)
+	r.table.add(sb)
+	if vm != nil {
+		r.watch(sb, vm)
+	}
+}
+
+// exclusively runs f as the sandbox's only operation. f's context ends if the sandbox is
+// deleted, but not if the caller leaves: a change that has begun is finished. If the sandbox
+// turns out to be another node's, it is forgotten, and the error is errNotHere.
+func (r *recorder) exclusively(ctx context.Context, sb *sandbox, f func(context.Context, *sandbox) error) error {
+	if err := sb.operating.Lock(ctx); err != nil {
+		return err
+	}
+	defer sb.operating.Unlock()
+	if sb.owner.IsTaken() {
+		return r.forget(sb)
+	}
+	if sb.get().State == state.Deleted {
+		return notFound(sb.id)
+	}
+	switch err := f(sb.life, sb); {
+	case err != nil && sb.owner.IsTaken():
+		return r.forget(sb)
+	case err != nil && sb.life.Err() != nil && r.tasks.life.Err() == nil:
+		return notFound(sb.id) // a delete interrupted f
+	default:
+		return err
+	}
+}
+
+// forget removes this node's copy of a sandbox that is taken, and returns errNotHere.
+func (r *recorder) forget(sb *sandbox) error {
+	if record := sb.get(); !record.Store.Taken && !record.Gone() {
+		next := tombstone(record)
+		next.Store.Taken = true
+		if err := r.commit(sb, change{record: next, events: event(api.EventMoved, "another node has taken the sandbox")}); err != nil {
+			return err
+		}
+	}
+	return errNotHere
+}
+
+// recheck asks the store whether a sandbox is still this node's. If not, it interrupts
+// whatever is being done to it, forgets it and returns errNotHere.
+func (r *recorder) recheck(ctx context.Context, sb *sandbox) error {
+	err := sb.owner.Verify(ctx)
+	if sb.owner.IsTaken() {
+		return r.exclusively(r.tasks.life, sb, nil)
+	}
+	return err
+}
 
 // A change is one step of a sandbox's life.
 type change struct {
@@ -15,149 +125,159 @@ type change struct {
 	record *state.Sandbox
 	// vm replaces the sandbox's VM, if it is set. The old VM also goes when record
 	// no longer says running.
-	vm *microvm.VM
-	// amend, if set, changes the record that relaunch makes.
-	amend  func(*state.Sandbox)
+	vm     *microvm.VM
 	events []api.Event
+	// overQuota lets it take more than the tenant's quota for snapshots.
+	overQuota bool
 	// committed is reached when the record is saved and nothing is yet removed.
 	committed crashpoint.Point
 }
 
+func event(kind, reason string) []api.Event { return []api.Event{{Type: kind, Reason: reason}} }
+
 // commit saves a change, and then removes whatever the new record no longer names.
 // After an error nothing has changed. The caller holds sb.operating.
-func (m *Manager) commit(sb *sandbox, c change) error {
+func (r *recorder) commit(sb *sandbox, c change) error {
 	old, oldVM := sb.current()
 	next := c.record
 	next.Store.Version++
 	if next.Stopped() {
 		next.ExpiresAt = state.Never
 	}
-	dropped := drop(old, next)
-	if m.PrivateStore {
-		retireBase(&next.Store) // no upload will build on it
+	dropped := dropSnapshots(old, next)
+	if r.launcher.Snapshots.PrivateStore {
+		dropBase(&next.Store) // no upload will build on it
 	}
-	if err := m.save(old, c); err != nil {
+	if !c.overQuota {
+		if err := r.room.admitSnapshots(old, next); err != nil {
+			return err
+		}
+	}
+	events := r.stamp(next, c.events...)
+	if err := r.db.Save([]*state.Sandbox{next}, events...); err != nil {
+		r.room.countSnapshots(old)
 		return err
 	}
+	r.room.countSnapshots(next)
 	crashpoint.Reach(c.committed)
 
 	vm := c.vm
 	if vm == nil && next.State == api.StateRunning {
 		vm = oldVM
 	}
-	sb.mu.Lock()
-	sb.record, sb.vm = next, vm
-	if c.vm != nil {
-		sb.lastUse, sb.chores.lastRolling, sb.owed = m.Now(), m.Now(), false
-	}
-	sb.upload.cancelUnlessIn(next)
-	sb.mu.Unlock()
-	m.stir(sb)
+	sb.locked(func() {
+		sb.record, sb.vm = next, vm
+		if c.vm != nil {
+			sb.lastUse, sb.chores.lastRolling, sb.mustRun = r.now(), r.now(), false
+		}
+		sb.upload.cancelUnlessIn(next)
+	})
+	r.announce(next.Tenant, events)
 
 	if c.vm != nil {
-		m.watch(sb, c.vm)
+		r.watch(sb, c.vm)
 	}
 	if oldVM != nil && oldVM != vm {
-		m.stop(oldVM)
+		r.launcher.Stop(oldVM)
 		if vm == nil {
-			m.vacate(old)
+			r.room.vacate(old)
 		}
 	}
 	if old.Disks != next.Disks {
-		m.Disks.Remove(old.Disks)
+		r.launcher.Disks.Remove(old.Disks)
 	}
 	for _, id := range dropped {
-		m.Snapshots.Remove(id)
+		r.launcher.Snapshots.Remove(id)
 	}
-	if next.Gone() {
-		m.remove(sb)
-	}
+	r.updateTable(sb, next)
 	return nil
 }
 
-// drop finds the snapshots that next has lost, and notes in it what the store must
-// lose too.
-func drop(old, next *state.Sandbox) (ids []string) {
-	status := &next.Store
-	for _, snapshot := range old.Snapshots() {
-		if next.Snapshot(snapshot.ID) != nil {
-			continue
-		}
-		ids = append(ids, snapshot.ID)
-		if snapshot == old.Pause && snapshot.Uploaded {
-			retireBase(status)
-			status.Base = snapshot.ID
-		} else if status.Begun {
-			status.Dropped = append(status.Dropped, snapshot.ID)
-		}
-	}
-	if next.State == state.Deleted {
-		retireBase(status)
-	}
-	return ids
-}
-
-func retireBase(status *state.StoreStatus) {
-	if status.Base != "" {
-		status.Base, status.Dropped = "", append(status.Dropped, status.Base)
-	}
-}
-
-// note saves a change that concerns only the store's progress. The caller holds
-// sb.operating.
-func (m *Manager) note(sb *sandbox, edit func(*state.Sandbox), events ...api.Event) error {
-	next := sb.get().Clone()
-	edit(next)
-	if err := m.DB.Save([]*state.Sandbox{next}, m.stamp(next, events)...); err != nil {
+// save is commit for a change that concerns only the store's progress, and so is no new
+// version. The caller holds sb.operating.
+func (r *recorder) save(sb *sandbox, next *state.Sandbox, events ...api.Event) error {
+	events = r.stamp(next, events...)
+	if err := r.db.Save([]*state.Sandbox{next}, events...); err != nil {
 		return err
 	}
-	sb.mu.Lock()
-	sb.record = next
-	sb.mu.Unlock()
-	m.stir(sb)
-	if next.Gone() {
-		m.remove(sb)
-	}
+	r.markStored(sb.get(), next)
+	sb.locked(func() { sb.record = next })
+	r.announce(next.Tenant, events)
+	r.updateTable(sb, next)
 	return nil
 }
 
-// stamp fills in what the events have in common, and logs them.
-func (m *Manager) stamp(record *state.Sandbox, events []api.Event) []api.Event {
-	for i := range events {
-		e := &events[i]
-		e.Time, e.Sandbox = m.now(), record.ID
+func (r *recorder) updateTable(sb *sandbox, record *state.Sandbox) {
+	if record.Gone() {
+		r.table.remove(sb)
+	} else {
+		r.table.markChanged(sb)
+	}
+}
+
+// markStored lets the cache evict the snapshots that next is the first to call stored.
+func (r *recorder) markStored(old, next *state.Sandbox) {
+	for _, s := range next.Snapshots() {
+		if was := old.Snapshot(s.ID); s.Stored && (was == nil || !was.Stored) {
+			r.launcher.Snapshots.MarkStored(s.ID)
+		}
+	}
+}
+
+// stamp returns events with what they have in common filled in.
+func (r *recorder) stamp(record *state.Sandbox, events ...api.Event) (stamped []api.Event) {
+	for _, e := range events {
+		e.Time, e.Sandbox = r.now().UTC(), record.ID
 		if record.State != state.Deleted {
 			e.State = record.View().State
 		}
-		attributes := []any{"sandbox", record.ID, "tenant", record.Tenant}
+		stamped = append(stamped, e)
+	}
+	return stamped
+}
+
+// announce logs and counts events that have been saved.
+func (r *recorder) announce(tenant string, events []api.Event) {
+	for _, e := range events {
+		attributes := []any{"sandbox", e.Sandbox, "tenant", tenant}
 		if e.Reason != "" {
 			attributes = append(attributes, "reason", e.Reason)
 		}
-		m.Log.Info(e.Type, attributes...)
-		m.Happened(e.Type)
-	}
-	return events
-}
-
-func event(kind, reason string) []api.Event { return []api.Event{{Type: kind, Reason: reason}} }
-
-func (m *Manager) now() time.Time { return m.Now().UTC() }
-
-// enter puts a record into a state, and restarts its clock.
-func (m *Manager) enter(record *state.Sandbox, s api.State) {
-	record.State, record.Failure, record.ExpiresAt = s, nil, time.Time{}
-	switch {
-	case s != api.StateRunning:
-		record.ExpiresAt = state.Never
-	case record.TimeoutSeconds > 0:
-		record.ExpiresAt = m.now().Add(seconds(record.TimeoutSeconds))
+		r.log.Info(e.Type, attributes...)
+		r.happened(e.Type)
 	}
 }
 
-func seconds(n int64) time.Duration { return time.Duration(n) * time.Second }
+// watch records the death of a sandbox's VM, and keeps trying until it can.
+func (r *recorder) watch(sb *sandbox, vm *microvm.VM) {
+	r.tasks.Go(func() {
+		select {
+		case <-vm.Slot.Process.Done():
+		case <-sb.life.Done():
+		}
+		for sb.life.Err() == nil && r.fail(sb, vm) != nil {
+			_ = retry.Sleep(sb.life, time.Second)
+		}
+	})
+}
 
-func (m *Manager) stop(vm *microvm.VM) {
-	if err := vm.Stop(); err != nil {
-		m.Log.Error("cannot free a slot", "slot", vm.Slot.Index, "error", err)
+// fail records the death of vm if it is still the sandbox's.
+func (r *recorder) fail(sb *sandbox, vm *microvm.VM) error {
+	if _, current := sb.current(); current != vm {
+		return nil
 	}
+	err := r.exclusively(sb.life, sb, func(context.Context, *sandbox) error {
+		record, current := sb.current()
+		exit, ended := errors.AsType[*vmm.ExitError](vm.Slot.Process.Err())
+		if current != vm || !ended {
+			return nil
+		}
+		next := record.Clone()
+		markFailed(next, api.Failure{Reason: exit.Reason, Console: exit.Console}, r.now())
+		return r.commit(sb, change{record: next, events: event(api.EventFailed, exit.Reason)})
+	})
+	if err != nil && sb.life.Err() == nil {
+		r.log.Error("cannot record a failure", "sandbox", sb.id, "error", err)
+	}
+	return err
 }

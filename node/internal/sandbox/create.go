@@ -7,175 +7,185 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
-	"runtime"
-	"slices"
 	"strings"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
 	"github.com/kilnvm/kiln/node/internal/state"
-	"github.com/kilnvm/kiln/node/internal/state/ids"
 	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 // Create returns once the new sandbox can run a command. If ctx ends first, nothing
 // is left of it.
 func (m *Manager) Create(ctx context.Context, tenant string, request api.CreateRequest) (api.Sandbox, error) {
-	return m.CreateWithin(ctx, tenant, request, func(create func(id string) error) error { return create("") })
+	return m.CreateAs(ctx, tenant, "", request)
 }
 
-// A Within surrounds the making of a new sandbox, which it may refuse or give an id. It
-// runs under the node's lock on the idempotency key, and not at all for a repeat.
-type Within func(create func(id string) error) error
-
-// CreateWithin is Create for a fleet.
-func (m *Manager) CreateWithin(ctx context.Context, tenant string, request api.CreateRequest, within Within) (api.Sandbox, error) {
+// CheckCreate refuses a request that could never succeed. For a repeat, it returns the sandbox
+// that this node has made.
+func (m *Manager) CheckCreate(tenant string, request api.CreateRequest) (*api.Sandbox, error) {
 	if request.Template != "" && request.Checkpoint != nil {
-		return api.Sandbox{}, api.Errorf(api.CodeInvalidRequest, "a sandbox starts from a template or from a checkpoint, not both")
+		return nil, api.Errorf(api.CodeInvalidRequest, "a sandbox starts from a template or from a checkpoint, not both")
 	}
-	if err := cmp.Or(checkLabels(request.Labels), CheckEnv(request.Env), m.Held()); err != nil {
+	if err := cmp.Or(checkLabels(request.Labels), CheckEnv(request.Env), m.steps.room.held()); err != nil {
+		return nil, err
+	}
+	earlier, err := m.madeBy(requestOf(tenant, request.IdempotencyKey, request))
+	if earlier == nil {
+		return nil, err
+	}
+	return &earlier[0], nil
+}
+
+// CreateAs is Create for a caller that has chosen the id. An empty one means any.
+func (m *Manager) CreateAs(ctx context.Context, tenant, id string, request api.CreateRequest) (api.Sandbox, error) {
+	ctx, timer := phase.Start(ctx)
+	var opened, room undo.Stack
+	defer opened.Run()
+	defer room.Run()
+	key := requestOf(tenant, request.IdempotencyKey, request)
+	if err := m.lockRequest(ctx, &opened, key); err != nil {
 		return api.Sandbox{}, err
 	}
-	created, err := m.once(ctx, tenant, request.IdempotencyKey, request, func(key state.Request) (created []api.Sandbox, err error) {
-		err = within(func(id string) (err error) {
-			created, err = m.create(ctx, tenant, id, key, request)
-			return err
-		})
-		return created, err
-	})
+	if earlier, err := m.CheckCreate(tenant, request); earlier != nil || err != nil {
+		return *cmp.Or(earlier, &api.Sandbox{}), err
+	}
+	model, from, err := m.origin(phase.Whole(ctx), &opened, tenant, request)
 	if err != nil {
 		return api.Sandbox{}, err
 	}
-	return created[0], nil
+	phase.End(ctx, "origin")
+	from.Poolable = from.Memory != nil && !request.NoPool
+	model.Labels, model.Lifecycle, model.Request = request.Labels, request.Lifecycle, key
+	if model.Recover {
+		model.CheckpointIntervalSeconds = cmp.Or(model.CheckpointIntervalSeconds, defaultRecoverySeconds)
+	}
+	if len(request.Placement.Labels) > 0 {
+		model.NodeLabels = request.Placement.Labels
+	}
+	model.Identity.Env = merge(model.Identity.Env, request.Env)
+	access := m.steps.launcher.Access
+	if err := cmp.Or(access.Choose(ctx, model, request.Access), access.BindSecrets(ctx, model, request.Secrets)); err != nil {
+		return api.Sandbox{}, err
+	}
+	if err := m.steps.room.admit(&room, model, 1); err != nil {
+		return api.Sandbox{}, err
+	}
+	model.ID = id
+	records, err := m.steps.spawn(ctx, &room, model, from, 1, crashpoint.CreateStarted, crashpoint.CreateCommitted)
+	if err != nil {
+		return api.Sandbox{}, err
+	}
+	view := m.directory.view(records[0])
+	m.created(view, timer.Phases)
+	view.Phases = timer.Phases.String()
+	return view, nil
 }
 
-// origin opens what a create starts from, and returns the record that it implies.
-func (m *Manager) origin(ctx context.Context, tenant string, request api.CreateRequest) (*state.Sandbox, source, func(), error) {
+// origin opens what a create starts from, until u is run, and returns the record that it implies.
+func (m *Manager) origin(ctx context.Context, u *undo.Stack, tenant string, request api.CreateRequest) (_ *state.Sandbox, from launch.Source, err error) {
 	if ref := request.Checkpoint; ref != nil {
 		if request.Size != (api.Size{}) {
-			return nil, source{}, nil, api.Errorf(api.CodeInvalidRequest, "a checkpoint fixes a sandbox's size; leave the CPUs, memory and disk out")
+			return nil, from, api.Errorf(api.CodeInvalidRequest, "a checkpoint fixes a sandbox's size; leave the CPUs, memory and disk out")
 		}
-		parent, checkpoint, release, err := m.holdCheckpoint(ctx, tenant, *ref)
+		want, err := m.holdCheckpoint(ctx, u, tenant, *ref)
 		if err != nil {
-			return nil, source{}, nil, err
+			return nil, from, err
 		}
-		defer release()
-		from, releaseSource, err := m.openSource(ctx, parent, &checkpoint.Snapshot, request.Boot)
-		return offspring(parent), from, releaseSource, err
+		want.Boot = request.Boot
+		from, err = m.steps.launcher.OpenSource(ctx, u, want)
+		return offspring(want.Record), from, err
 	}
-	t, s, release, err := m.Catalog.Open(ctx, templates.Want{
+	t, s, release, err := m.catalog.Open(ctx, templates.Want{
 		Tenant: tenant, Template: cmp.Or(request.Template, api.DefaultTemplate), Size: request.Size, Boot: request.Boot, NoWait: request.NoWait,
 	})
 	if err != nil {
-		return nil, source{}, nil, err
+		return nil, from, err
 	}
-	from, err := sourceOf(s, request.Boot)
-	if err = cmp.Or(err, templates.CheckEgress(t, request.Egress)); err != nil {
-		release()
-	}
+	u.Push(release)
+	from, err = launch.SourceOf(s, request.Boot)
 	return &state.Sandbox{
-		Sandbox: api.Sandbox{
-			Tenant: tenant, Template: t.Name, BuildID: t.BuildID, BakeID: t.Bake().ID, Size: t.Size, Secrets: t.Secrets,
-			Access: api.Access{Egress: t.SandboxEgress},
-		},
-		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir},
-		Start:    t.Start, Kernel: t.Kernel,
-	}, from, release, err
+		Tenant: tenant, Template: t.Name, BuildID: t.BuildID, BakeID: t.Bake().ID, Size: t.Size, Secrets: t.Secrets, Access: api.Access{Egress: t.SandboxEgress},
+		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir}, Start: t.Start, Kernel: t.Kernel,
+	}, from, cmp.Or(err, templates.CheckEgress(t, request.Egress))
 }
 
-// offspring is what a new sandbox inherits from the one whose snapshot it starts from.
-func offspring(parent *state.Sandbox) *state.Sandbox {
-	return &state.Sandbox{
-		Sandbox: api.Sandbox{
-			Tenant: parent.Tenant, Template: parent.Template, BuildID: parent.BuildID, BakeID: parent.BakeID, Parent: parent.ID,
-			Labels: parent.Labels, NodeLabels: parent.NodeLabels, Size: parent.Size, Lifecycle: parent.Lifecycle, Access: parent.Access, Secrets: parent.Secrets,
-		},
-		Identity: parent.Identity, Start: parent.Start, Kernel: parent.Kernel, Names: parent.Names,
-		Store: state.StoreStatus{ParentBase: cmp.Or(newestUploaded(parent), parent.Store.Base, parent.Store.ParentBase)},
+// Fork makes copies of a sandbox from one capture. They hold their own links to the
+// capture's files, and so need neither it nor the parent afterwards.
+func (m *Manager) Fork(ctx context.Context, tenant, id string, request api.ForkRequest) (views []api.Sandbox, err error) {
+	var opened, room undo.Stack
+	defer opened.Run()
+	defer room.Run()
+	key, count := requestOf(tenant, request.IdempotencyKey, []any{id, request}), cmp.Or(request.Count, 1)
+	if err := m.lockRequest(ctx, &opened, key); err != nil {
+		return nil, err
 	}
-}
-
-// spawn makes count sandboxes like model, all or none, in room that u holds.
-func (m *Manager) spawn(ctx context.Context, u *undo.Stack, model *state.Sandbox, from source, count int, started, committed crashpoint.Point) ([]api.Sandbox, error) {
-	records, vms, undos := make([]*state.Sandbox, count), make([]*microvm.VM, count), make([]undo.Stack, count)
-	var events []api.Event
-	group, starting := errgroup.WithContext(ctx)
-	group.SetLimit(2 * runtime.NumCPU())
-	for i := range count {
-		record := model.Clone()
-		record.ID, record.Node, record.CreatedAt = cmp.Or(model.ID, ids.New(m.DB.NodeID)), m.DB.NodeID, m.now()
-		record.Identity = record.Identity.Renamed(record.ID)
-		renewIngress(record)
-		records[i] = record
-		u.Push(undos[i].Run)
-		group.Go(func() (err error) {
-			if err = cmp.Or(starting.Err(), m.openFence(starting, &undos[i], record)); err == nil {
-				vms[i], err = m.launch(starting, &undos[i], record, from)
-			}
+	if earlier, err := m.madeBy(key); earlier != nil || err != nil {
+		return earlier, err
+	}
+	var model *state.Sandbox
+	var from launch.Source
+	_, err = m.taker.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) (err error) {
+		room.Run() // that of an attempt on a copy which turned out to be stale
+		model = offspring(sb.get())
+		model.Labels, model.Request = merge(model.Labels, request.Labels), key
+		model.TimeoutSeconds = cmp.Or(request.TimeoutSeconds, model.TimeoutSeconds)
+		if err := cmp.Or(checkLabels(model.Labels), sb.verifyOffer(ctx)); err != nil {
 			return err
-		})
-	}
-	if err := cmp.Or(group.Wait(), ctx.Err()); err != nil {
+		}
+		if err := m.steps.room.admit(&room, model, count); err != nil {
+			return err
+		}
+		from, err = m.steps.fork(ctx, &opened, sb, model, request.Boot)
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
-	crashpoint.Reach(started)
+	records, err := m.steps.spawn(ctx, &room, model, from, count, crashpoint.ForkStarted, crashpoint.ForkCommitted)
 	for _, record := range records {
-		events = append(events, m.stamp(record, event(api.EventCreated, ""))...)
+		views = append(views, m.directory.view(record))
 	}
-	// Whoever learns of a sandbox from a listing or an event must find it.
-	m.adding.RLock()
-	defer m.adding.RUnlock()
-	if err := m.DB.Save(records, events...); err != nil {
-		return nil, err
-	}
-	u.Keep()
-	crashpoint.Reach(committed)
-	views := make([]api.Sandbox, count)
-	for i, record := range records {
-		views[i] = m.view(record)
-		m.add(record, vms[i])
-	}
-	phase.End(ctx, "commit")
-	return views, nil
+	return views, err
 }
 
-// once runs create, unless sandboxes that were made with the same key still exist.
-func (m *Manager) once(ctx context.Context, tenant, key string, body any, create func(state.Request) ([]api.Sandbox, error)) ([]api.Sandbox, error) {
+// requestOf is zero for a request with no idempotency key.
+func requestOf(tenant, key string, body any) state.Request {
 	if key == "" {
-		return create(state.Request{})
+		return state.Request{}
 	}
-	content, err := json.Marshal(body)
-	if err != nil {
-		return nil, err
+	content, _ := json.Marshal(body)
+	return state.Request{Key: fmt.Sprintf("%x", sha256.Sum256([]byte(tenant+"/"+key))), Body: fmt.Sprintf("%x", sha256.Sum256(content))}
+}
+
+// lockRequest holds back other requests with the same key, until u is run.
+func (m *Manager) lockRequest(ctx context.Context, u *undo.Stack, request state.Request) error {
+	if request.Key == "" {
+		return nil
 	}
-	request := state.Request{Key: fmt.Sprintf("%x", sha256.Sum256([]byte(tenant+"/"+key))), Body: fmt.Sprintf("%x", sha256.Sum256(content))}
 	unlock, err := m.requests.Lock(ctx, request.Key)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		u.Push(unlock)
 	}
-	defer unlock()
-	m.mu.Lock()
-	earlier := slices.Clone(m.byRequest[request.Key])
-	m.mu.Unlock()
-	var views []api.Sandbox
-	for _, sb := range earlier {
+	return err
+}
+
+// madeBy returns the sandboxes that were made with a request's key, and still exist.
+func (m *Manager) madeBy(request state.Request) (views []api.Sandbox, err error) {
+	for _, sb := range m.steps.table.madeWith(request.Key) {
 		switch record := sb.get(); {
 		case record.State == state.Deleted:
 		case record.Request != request:
 			return nil, api.Errorf(api.CodeIdempotencyMismatch, "this idempotency key made the sandbox %s from a different request; use a new key", record.ID)
 		default:
-			views = append(views, m.view(record))
+			views = append(views, m.directory.view(record))
 		}
 	}
-	if views != nil {
-		return views, nil
-	}
-	return create(request)
+	return views, nil
 }
 
 func merge(under, over map[string]string) map[string]string {

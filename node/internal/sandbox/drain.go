@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/retry"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
-
-// drained is the reason for the pause with which a move begins.
-const drained = "its node is being drained"
 
 // Drained is what a drain has done with one sandbox.
 type Drained struct {
@@ -35,11 +35,11 @@ type Mover = func(context.Context, api.Sandbox) (node string, err error)
 // each, one call at a time. The caller must first keep new sandboxes away, and not by Hold.
 //
 // Drain fails only if it cannot try them all. If ctx ends, no sandbox is left half moved.
-func (m *Manager) Drain(ctx context.Context, move Mover, report func(Drained)) error {
-	if err := m.fleet.draining.acquire(ctx); err != nil {
+func (m *Maintenance) Drain(ctx context.Context, move Mover, report func(Drained)) error {
+	if err := m.draining.Lock(ctx); err != nil {
 		return err
 	}
-	defer m.fleet.draining.release()
+	defer m.draining.Unlock()
 	var reporting sync.Mutex
 	// A create that was under way at the cordon shows up in a later round.
 	for seen, more := map[string]bool{}, true; more; {
@@ -49,7 +49,7 @@ func (m *Manager) Drain(ctx context.Context, move Mover, report func(Drained)) e
 		more = false
 		var group errgroup.Group
 		group.SetLimit(runtime.NumCPU())
-		for _, sb := range m.all() {
+		for _, sb := range m.steps.table.all() {
 			if seen[sb.id] {
 				continue
 			}
@@ -68,59 +68,57 @@ func (m *Manager) Drain(ctx context.Context, move Mover, report func(Drained)) e
 	return nil
 }
 
-func (m *Manager) drain(ctx context.Context, sb *sandbox, move Mover) Drained {
+func (m *Maintenance) drain(ctx context.Context, sb *sandbox, move Mover) Drained {
 	// All that can be stored ahead is, so the guest stands still for less long, and not
 	// at all if the store is down.
 	err := m.flush(ctx, sb)
 	if record := sb.get(); err == nil && record.State == api.StateRunning {
-		err = m.Catalog.Store(ctx, record.Tenant, record.BakeID)
+		err = m.uploader.catalog.Store(ctx, record.Tenant, record.BakeID)
 	}
 	if record := sb.get(); err == nil && record.LostOn != "" {
 		err = comingBack(record.LostOn) // and would then run here
 	}
-	if record := sb.get(); err != nil || record.State != api.StateRunning && !pausedWithHost(record) {
-		return Drained{Sandbox: m.view(record), Err: err}
+	if record := sb.get(); err != nil || record.State != api.StateRunning && !record.PausedWithHost() {
+		return Drained{Sandbox: m.directory.view(record), Err: err}
 	}
 	paused, to, err := m.handOver(ctx, sb, move)
 	if paused == nil {
-		return Drained{Sandbox: m.view(sb.get()), Err: err}
+		return Drained{Sandbox: m.directory.view(sb.get()), Err: err}
 	}
 	if err != nil {
 		return m.takeBack(paused, err)
 	}
-	view := paused.Sandbox
+	view := paused.View()
 	view.Node, view.State, view.ExpiresAt = to, api.StateRunning, time.Time{}
 	return Drained{Sandbox: view, To: to}
 }
 
 // flush brings the store up to date with a sandbox, and makes sure that it answers.
-func (m *Manager) flush(ctx context.Context, sb *sandbox) error {
-	if !sb.get().Store.Begun {
-		if err := m.progress(ctx, sb, begin); err != nil {
-			return err
-		}
+func (m *Maintenance) flush(ctx context.Context, sb *sandbox) error {
+	if err := m.uploader.begin(ctx, sb); err != nil {
+		return err
 	}
 	// Rolling checkpoints may come faster than they go, so the steps are counted.
-	for steps := len(sb.get().Snapshots()) + 2; steps > 0 && m.storeIsBehind(sb.get()); steps-- {
-		if err := m.syncStore(ctx, sb); err != nil {
+	for steps := len(sb.get().Snapshots()) + 2; steps > 0 && m.uploader.isBehind(sb.get()); steps-- {
+		if err := m.uploader.sync(ctx, sb); err != nil {
 			return err
 		}
 	}
-	return m.recheck(ctx, sb)
+	return m.steps.recheck(ctx, sb)
 }
 
 // handOver pauses a sandbox and has it resumed elsewhere, while calls to it wait. It
 // returns the record of the pause, or nil if there is none of the node's own.
-func (m *Manager) handOver(ctx context.Context, sb *sandbox, move Mover) (paused *state.Sandbox, to string, err error) {
+func (m *Maintenance) handOver(ctx context.Context, sb *sandbox, move Mover) (paused *state.Sandbox, to string, err error) {
 	done := make(chan struct{})
 	sb.moving.Store(&done)
 	defer close(done)
 	defer sb.moving.Store(nil)
-	err = m.exclusively(ctx, sb, func(ctx context.Context, sb *sandbox) (err error) {
+	err = m.steps.exclusively(ctx, sb, func(ctx context.Context, sb *sandbox) (err error) {
 		if sb.get().State == api.StateRunning {
-			err = m.pause(ctx, sb, false, drained)
+			err = m.steps.pause(ctx, sb, pause{reason: "its node is being drained", withHost: true})
 		}
-		if pausedWithHost(sb.get()) {
+		if sb.get().PausedWithHost() {
 			paused = sb.get()
 		}
 		return err
@@ -131,12 +129,14 @@ func (m *Manager) handOver(ctx context.Context, sb *sandbox, move Mover) (paused
 		}
 		return nil, "", err
 	}
-	stored, err := m.awaitStored(ctx, sb, paused.Pause.ID, true)
+	stored, err := m.uploader.await(ctx, sb, paused.Pause.ID, true)
 	if err == nil {
-		to, err = move(ctx, m.view(stored))
+		to, err = move(ctx, m.directory.view(stored))
 	}
 	if err == nil {
-		_ = m.recheck(m.life, sb) // if this fails, the copy goes at its next use
+		// The node may be switched off next. If this fails, the copy goes at its next use.
+		_ = m.steps.recheck(m.steps.tasks.life, sb)
+		_ = m.uploader.sync(m.steps.tasks.life, sb)
 	}
 	return paused, to, err
 }
@@ -155,26 +155,25 @@ func (sb *sandbox) awaitMove(ctx context.Context) error {
 
 // takeBack resumes a sandbox whose move has failed. The other node may have taken it and
 // be about to put it back on offer, or even have resumed it and lost only its answer.
-func (m *Manager) takeBack(paused *state.Sandbox, cause error) Drained {
-	ctx, cancel := context.WithTimeout(m.life, m.StartTimeout)
+func (m *Maintenance) takeBack(paused *state.Sandbox, cause error) Drained {
+	ctx, cancel := context.WithTimeout(m.steps.tasks.life, m.steps.launcher.Timeout)
 	defer cancel()
 	for {
-		sb, err := m.operate(ctx, paused.Tenant, paused.ID, func(ctx context.Context, sb *sandbox) error {
-			sb.owe()
-			return m.carryOn(ctx, sb, nil)
+		sb, err := m.taker.operate(ctx, paused.Tenant, paused.ID, func(ctx context.Context, sb *sandbox) error {
+			return m.steps.recover(ctx, sb, &undo.Stack{})
 		})
 		if err == nil {
-			view := m.view(sb.get())
+			view := m.directory.view(sb.get())
 			return Drained{Sandbox: view, Err: fmt.Errorf("the sandbox is %s on node %s as before, since it could not move: %w", view.State, view.Node, cause)}
 		}
 		if api.CodeOf(err) == api.CodeSandboxNotFound {
 			return Drained{Sandbox: tombstone(paused).View()}
 		}
-		if api.CodeOf(err) == api.CodeSandboxElsewhere {
-			if there, owner, err := m.read(ctx, paused.Tenant, paused.ID); err == nil && owner.State == ownedRunning && !there.Starting {
-				return Drained{Sandbox: m.view(there.Sandbox), To: owner.Node}
+		if isMove(err) {
+			if there, err := readStored(ctx, m.steps.owner, paused.Tenant, paused.ID); err == nil && there.owner.Is(owner.Held) && !there.Starting {
+				return Drained{Sandbox: m.directory.view(there.Sandbox), To: there.owner.Node}
 			}
-			if m.rest(2*tick) && ctx.Err() == nil {
+			if retry.Sleep(ctx, 2*tick) == nil {
 				continue
 			}
 		}
@@ -182,6 +181,6 @@ func (m *Manager) takeBack(paused *state.Sandbox, cause error) Drained {
 		if sb != nil && mayPass(err) {
 			fate = "the node keeps trying"
 		}
-		return Drained{Sandbox: m.view(paused), Err: fmt.Errorf("the sandbox could not move (%s), nor go on here as yet, so it is paused; %s: %w", cause.Error(), fate, err)}
+		return Drained{Sandbox: m.directory.view(paused), Err: fmt.Errorf("the sandbox could not move (%s), nor go on here as yet, so it is paused; %s: %w", cause.Error(), fate, err)}
 	}
 }

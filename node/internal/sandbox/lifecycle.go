@@ -1,253 +1,277 @@
-// Package sandbox is the life cycle of sandboxes. This file has its steps, in the order of a
-// life. The others take requests to them, and follow up in the store and the fleet.
-//
-// Every operation has the same form. It prepares what it needs beside what exists
-// (a snapshot, a folder of disks, a VM), commits one record that names the new
-// things, and only then removes the old. A crash therefore leaves a record that is
-// whole, and things that no record names, which the next start sweeps away.
-//
-//	          pause                     the VM dies
-//	paused ◄───────── running ────────────────────────► failed
-//	       ─────────►         ◄────────────────────────
-//	     resume, rollback        resume by boot, rollback
 package sandbox
 
 import (
 	"cmp"
 	"context"
 	"errors"
+	"runtime"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/crashpoint"
-	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/owner"
+	"github.com/kilnvm/kiln/node/internal/sandbox/access"
+	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
-// create makes a running sandbox of a template or a checkpoint. An empty id means any.
-func (m *Manager) create(ctx context.Context, tenant, id string, key state.Request, request api.CreateRequest) ([]api.Sandbox, error) {
-	model, from, release, err := m.origin(phase.Whole(ctx), tenant, request)
-	if err != nil {
-		return nil, err
-	}
-	defer release()
-	phase.End(ctx, "origin")
-	from.poolable = from.memory != nil && !request.NoPool
-	model.Labels, model.Lifecycle, model.Request = request.Labels, request.Lifecycle, key
-	if model.Recover {
-		model.CheckpointIntervalSeconds = cmp.Or(model.CheckpointIntervalSeconds, defaultRecoverySeconds)
-	}
-	if len(request.Placement.Labels) > 0 {
-		model.NodeLabels = request.Placement.Labels
-	}
-	model.Identity.Env = merge(model.Identity.Env, request.Env)
-	if err := cmp.Or(m.chooseAccess(ctx, model, request.Access), m.chooseSecrets(ctx, model, request.Secrets)); err != nil {
-		return nil, err
-	}
+// lifecycle has the steps of a sandbox's life, in their order. Requests, deadlines and
+// maintenance all go through them. But for spawn, the caller holds sb.operating.
+//
+// Every step has the same form. It prepares what it needs beside what exists (a snapshot, a
+// folder of disks, a VM), commits one record that names the new things, and only then removes
+// the old. A crash therefore leaves a record that is whole, and things that no record names,
+// which the next start sweeps away.
+//
+//	          pause                     the VM dies
+//	paused ◄───────── running ────────────────────────► failed
+//	       ─────────►         ◄────────────────────────
+//	     resume, rollback        resume by boot, rollback
+type lifecycle struct{ *recorder }
 
-	var u undo.Stack
-	defer u.Run()
-	if err := m.admit(&u, model, 1); err != nil {
+// spawn makes count running sandboxes like model, all or none, in room that u holds.
+func (l lifecycle) spawn(ctx context.Context, u *undo.Stack, model *state.Sandbox, from launch.Source, count int, started, committed crashpoint.Point) ([]*state.Sandbox, error) {
+	sandboxes, records, undos := make([]*sandbox, count), make([]*state.Sandbox, count), make([]undo.Stack, count)
+	group, starting := errgroup.WithContext(ctx)
+	group.SetLimit(2 * runtime.NumCPU())
+	for i := range count {
+		record := model.Clone()
+		record.ID, record.Node, record.CreatedAt = cmp.Or(model.ID, ids.New(l.db.NodeID)), l.db.NodeID, l.now().UTC()
+		record.Identity = record.Identity.Renamed(record.ID)
+		access.NewToken(record)
+		sb := l.newSandbox(record)
+		sandboxes[i], records[i] = sb, record
+		u.Push(sb.end)
+		u.Push(undos[i].Run)
+		group.Go(func() error {
+			if err := cmp.Or(starting.Err(), sb.owner.AwaitLease(starting)); errors.Is(err, owner.ErrNoLease) {
+				return api.Errorf(api.CodeStoreUnavailable, "a sandbox that recovers cannot run while this node is out of touch with the store; try again, or leave recover out")
+			} else if err != nil {
+				return explainFence(err)
+			}
+			vm, err := l.launcher.Start(starting, &undos[i], sb.guest(record), from)
+			sb.locked(func() { sb.vm = vm })
+			enter(record, api.StateRunning, l.now())
+			return err
+		})
+	}
+	if err := cmp.Or(group.Wait(), ctx.Err()); err != nil {
 		return nil, err
 	}
-	model.ID = id
-	return m.spawn(ctx, &u, model, from, 1, crashpoint.CreateStarted, crashpoint.CreateCommitted)
+	crashpoint.Reach(started)
+	if err := l.insert(sandboxes, api.Event{Type: api.EventCreated}, committed); err != nil {
+		return nil, err
+	}
+	u.Keep()
+	phase.End(ctx, "commit")
+	return records, nil
 }
 
-// pause swaps the VM for a snapshot. Like resume, checkpoint and delete, it is for a caller
-// that holds sb.operating.
-func (m *Manager) pause(ctx context.Context, sb *sandbox, diskOnly bool, reason string) error {
-	switch record := sb.get(); record.State {
-	case api.StatePaused:
-		if err := m.confirm(ctx, sb); err != nil || !m.inFleet() || !record.Pause.WithHost {
-			return err
-		}
-		// The node's own pause becomes the caller's, and so lasts.
-		next := record.Clone()
-		next.Pause.WithHost, next.Pause.Stored, next.RetainedFrom = false, false, m.now()
-		return m.commit(sb, change{record: next})
-	case api.StateFailed:
-		return notRunning(record)
-	}
-	sb.setPausing(true)
-	defer sb.setPausing(false)
+// A pause says how and why a sandbox is paused.
+type pause struct {
+	diskOnly bool
+	// reason is empty if the sandbox's tenant has asked for it. Any other pause may go over
+	// the tenant's quota: the other choices are to lose the sandbox, or to let it run.
+	reason string
+	// withHost means that the sandbox is to run again as soon as it can.
+	withHost bool
+}
+
+// pause swaps a running sandbox's VM for a snapshot.
+func (l lifecycle) pause(ctx context.Context, sb *sandbox, p pause) error {
+	sb.locked(func() { sb.pausing = true })
+	defer sb.locked(func() { sb.pausing = false })
 	var u undo.Stack
 	defer u.Run()
-	_, snapshot, err := m.capture(ctx, &u, sb, capture{diskOnly: diskOnly, last: true, captured: crashpoint.PauseCaptured})
+	next := sb.get().Clone()
+	_, s, err := l.capture(ctx, &u, sb, next, capture{diskOnly: p.diskOnly, last: true, captured: crashpoint.PauseCaptured})
 	if err != nil {
 		return err
 	}
 	crashpoint.Reach(crashpoint.PauseSealed)
-	next := sb.get().Clone()
-	snapshot.WithHost = reason == drained
-	next.Disks, next.Pause, next.Names = "", &snapshot, m.names(sb)
-	m.enter(next, api.StatePaused)
-	if err := m.commit(sb, change{record: next, events: event(api.EventPaused, reason), committed: crashpoint.PauseCommitted}); err != nil {
-		return err
+	s.WithHost = p.withHost
+	next.Disks, next.Pause = "", &s
+	enter(next, api.StatePaused, l.now())
+	err = l.commit(sb, change{record: next, events: event(api.EventPaused, p.reason), overQuota: p.reason != "", committed: crashpoint.PauseCommitted})
+	if err == nil {
+		u.Keep()
 	}
-	u.Keep()
-	return nil
+	return err
 }
 
 // resume gives a paused sandbox a VM again, or boots the disk of a failed one.
-func (m *Manager) resume(ctx context.Context, sb *sandbox, boot bool, reason string) error {
-	var from source
+func (l lifecycle) resume(ctx context.Context, sb *sandbox, boot bool, reason string) (err error) {
+	var opened undo.Stack
+	defer opened.Run()
+	var from launch.Source
 	switch record := sb.get(); record.State {
 	case api.StateRunning:
-		return m.followFence(ctx, sb)
+		return l.followFence(ctx, sb)
 	case api.StateFailed:
 		if !boot || record.Disks == "" {
 			return notRunning(record)
 		}
-		from.disks = m.Disks.Dir(record.Disks)
+		from.Disks = l.launcher.Disks.Dir(record.Disks)
 	default:
-		opened, release, err := m.openSource(ctx, record, record.Pause, boot || record.Pause.DiskOnly)
-		if err != nil {
-			return m.unlessMoved(ctx, sb, err)
+		if from, err = l.launcher.OpenSource(ctx, &opened, launch.Want{Record: record, Snapshot: record.Pause, Boot: boot || record.Pause.DiskOnly}); err != nil {
+			_ = sb.verifyOffer(ctx) // the error may come of this node's copy being stale
+			return err
 		}
-		defer release()
-		from = opened
 	}
 	phase.End(ctx, "origin")
-	return m.relaunch(ctx, sb, from, crashpoint.ResumeStarted, change{amend: keepPause, events: event(api.EventResumed, reason), committed: crashpoint.ResumeCommitted})
+	return l.restart(ctx, sb, from, keepPause, crashpoint.ResumeStarted, change{events: event(api.EventResumed, reason), committed: crashpoint.ResumeCommitted})
 }
 
-// Fork makes copies of a sandbox from one capture. They hold their own links to the
-// capture's files, and so need neither it nor the parent afterwards.
-func (m *Manager) Fork(ctx context.Context, tenant, id string, request api.ForkRequest) ([]api.Sandbox, error) {
-	count := cmp.Or(request.Count, 1)
-	return m.once(ctx, tenant, request.IdempotencyKey, []any{id, request}, func(key state.Request) ([]api.Sandbox, error) {
-		var room, scratch undo.Stack // scratch is undone even after success
-		defer scratch.Run()
-		defer room.Run()
-		var model *state.Sandbox
-		var from source
-		_, err := m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) (err error) {
-			model = offspring(sb.get())
-			model.Labels, model.Request = merge(model.Labels, request.Labels), key
-			model.TimeoutSeconds = cmp.Or(request.TimeoutSeconds, model.TimeoutSeconds)
-			if err := cmp.Or(checkLabels(model.Labels), m.confirm(ctx, sb)); err != nil {
-				return err
-			}
-			if err := m.admit(&room, model, count); err != nil {
-				return err
-			}
-			from, err = m.forkSource(ctx, &scratch, sb, request.Boot)
-			model.Names = m.names(sb)
+// restart gives a sandbox a new VM, in place of any that it has. edit changes its next record.
+func (l lifecycle) restart(ctx context.Context, sb *sandbox, from launch.Source, edit func(*state.Sandbox), started crashpoint.Point, c change) (err error) {
+	var u undo.Stack
+	defer u.Run()
+	if record := sb.get(); record.State != api.StateRunning {
+		if err := l.room.admit(&u, record, 1); err != nil {
 			return err
-		})
-		if err != nil {
-			return nil, err
 		}
-		return m.spawn(ctx, &room, model, from, count, crashpoint.ForkStarted, crashpoint.ForkCommitted)
-	})
+	}
+	for _, step := range []func(context.Context) error{sb.owner.AwaitLease, sb.owner.Withdraw, sb.owner.Renew} {
+		if err := step(ctx); err != nil {
+			return explainFence(err)
+		}
+	}
+	crashpoint.Reach(crashpoint.ResumeClaimed)
+	phase.End(ctx, "claim")
+	c.record = sb.get().Clone()
+	edit(c.record)
+	if c.vm, err = l.launcher.Start(ctx, &u, sb.guest(c.record), from); err != nil {
+		return err
+	}
+	enter(c.record, api.StateRunning, l.now())
+	crashpoint.Reach(started)
+	if err := l.commit(sb, c); err != nil {
+		return err
+	}
+	u.Keep()
+	phase.End(ctx, "commit")
+	return nil
+}
+
+// fork opens what copies of a sandbox start from, until u is run. model is to be their record.
+func (l lifecycle) fork(ctx context.Context, u *undo.Stack, sb *sandbox, model *state.Sandbox, boot bool) (launch.Source, error) {
+	switch record := sb.get(); record.State {
+	case api.StateRunning:
+		s, _, err := l.capture(ctx, u, sb, model, capture{diskOnly: boot, captured: crashpoint.ForkCaptured})
+		if err != nil {
+			return launch.Source{}, err
+		}
+		return launch.SourceOf(s, boot)
+	case api.StatePaused:
+		return l.launcher.OpenSource(ctx, u, launch.Want{Record: record, Snapshot: record.Pause, Boot: boot})
+	default:
+		return launch.Source{}, notRunning(record)
+	}
 }
 
 // checkpoint fills in c's snapshot and adds c to the sandbox.
-func (m *Manager) checkpoint(ctx context.Context, sb *sandbox, c *state.Checkpoint) (err error) {
-	if err := m.Tenants.CheckStorage(sb.get().Tenant); err != nil {
+func (l lifecycle) checkpoint(ctx context.Context, sb *sandbox, c *state.Checkpoint) (err error) {
+	next := sb.get().Clone()
+	if err := l.room.tenants.CheckStorage(next.Tenant); err != nil {
 		return err
 	}
 	var u undo.Stack
 	defer u.Run()
-	switch record := sb.get(); record.State {
+	switch next.State {
 	case api.StateRunning:
-		_, c.Snapshot, err = m.capture(ctx, &u, sb, capture{captured: crashpoint.CheckpointCaptured})
+		_, c.Snapshot, err = l.capture(ctx, &u, sb, next, capture{captured: crashpoint.CheckpointCaptured})
 	case api.StatePaused:
-		c.Snapshot, err = m.copyPause(ctx, &u, sb)
+		c.Snapshot, err = l.copyPause(ctx, &u, sb)
 	default:
-		err = notRunning(record)
+		err = notRunning(next)
 	}
 	if err != nil {
 		return err
 	}
-	next := sb.get().Clone()
-	next.Checkpoints, next.Names = append(next.Checkpoints, *c), m.names(sb)
-	events := []api.Event{{Type: api.EventCheckpointCreated, Checkpoint: c.ID}}
-	if err := m.commit(sb, change{record: next, events: events, committed: crashpoint.CheckpointCommitted}); err != nil {
-		return err
+	next.Checkpoints = append(next.Checkpoints, *c)
+	err = l.commit(sb, change{record: next, events: []api.Event{{Type: api.EventCheckpointCreated, Checkpoint: c.ID}}, committed: crashpoint.CheckpointCommitted})
+	if err == nil {
+		u.Keep()
 	}
-	u.Keep()
-	return nil
+	return err
 }
 
-// Rollback replaces a sandbox by one of its checkpoints. If that fails, the sandbox
-// is as it was.
-func (m *Manager) Rollback(ctx context.Context, tenant, id string, request api.RollbackRequest) (view api.Sandbox, err error) {
-	_, err = m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
-		c, err := findCheckpoint(sb.get(), request.Checkpoint)
-		if err != nil {
-			return m.unlessMoved(ctx, sb, err)
-		}
-		from, release, err := m.openSource(ctx, sb.get(), &c.Snapshot, request.Boot)
-		if err != nil {
-			return m.unlessMoved(ctx, sb, err)
-		}
-		defer release()
-		events := []api.Event{{Type: api.EventRolledBack, Checkpoint: c.ID}}
-		amend := func(next *state.Sandbox) { undoAfter(next, c.ID) }
-		err = m.relaunch(ctx, sb, from, crashpoint.RollbackStarted, change{amend: amend, events: events, committed: crashpoint.RollbackCommitted})
-		view = m.view(sb.get())
-		return err
-	})
-	return view, err
+// copyPause leaves a sandbox on offer, since off offer its pause would not survive this node.
+func (l lifecycle) copyPause(ctx context.Context, u *undo.Stack, sb *sandbox) (state.Snapshot, error) {
+	if err := sb.verifyOffer(ctx); err != nil {
+		return state.Snapshot{}, err
+	}
+	var opened undo.Stack
+	defer opened.Run()
+	record := sb.get()
+	s, err := l.launcher.Open(ctx, &opened, launch.Want{Record: record, Snapshot: record.Pause})
+	if err != nil {
+		return state.Snapshot{}, err
+	}
+	id, err := l.launcher.Snapshots.Copy(s)
+	if err != nil {
+		return state.Snapshot{}, err
+	}
+	u.Push(func() { l.launcher.Snapshots.Remove(id) })
+	return state.Snapshot{ID: id, Taken: l.now().UTC(), DiskOnly: record.Pause.DiskOnly, Platform: record.Pause.Platform, Bytes: record.Pause.Bytes}, nil
 }
 
-// fail records the death of vm if it is still the sandbox's. It reports false if
-// the record could not be written.
-func (m *Manager) fail(sb *sandbox, vm *microvm.VM) bool {
-	if _, current := sb.current(); current != vm {
-		return true
+// rollBack replaces a sandbox by one of its checkpoints. If that fails, it is as it was.
+func (l lifecycle) rollBack(ctx context.Context, sb *sandbox, ref string, boot bool) error {
+	var opened undo.Stack
+	defer opened.Run()
+	var from launch.Source
+	c, err := findCheckpoint(sb.get(), ref)
+	if err == nil {
+		from, err = l.launcher.OpenSource(ctx, &opened, launch.Want{Record: sb.get(), Snapshot: &c.Snapshot, Boot: boot})
 	}
-	err := m.exclusively(sb.life, sb, func(context.Context, *sandbox) error {
-		record, current := sb.current()
-		exit, ended := errors.AsType[*vmm.ExitError](vm.Slot.Process.Err())
-		if current != vm || !ended {
-			return nil
-		}
-		next := record.Clone()
-		m.markFailed(next, api.Failure{Reason: exit.Reason, Console: exit.Console})
-		return m.commit(sb, change{record: next, events: event(api.EventFailed, exit.Reason)})
-	})
-	if err != nil && sb.life.Err() == nil {
-		m.Log.Error("cannot record a failure", "sandbox", sb.id, "error", err)
+	if err != nil {
+		_ = sb.verifyOffer(ctx) // the error may come of this node's copy being stale
+		return err
 	}
-	return err == nil
+	return l.restart(ctx, sb, from, func(next *state.Sandbox) { undoAfter(next, c.ID) }, crashpoint.RollbackStarted,
+		change{events: []api.Event{{Type: api.EventRolledBack, Checkpoint: c.ID}}, committed: crashpoint.RollbackCommitted})
+}
+
+func (l lifecycle) deleteCheckpoints(sb *sandbox, ids []string, reason string) error {
+	c := change{record: sb.get().Clone()}
+	c.record.Checkpoints = slices.DeleteFunc(c.record.Checkpoints, func(c state.Checkpoint) bool { return slices.Contains(ids, c.ID) })
+	for _, id := range ids {
+		c.events = append(c.events, api.Event{Type: api.EventCheckpointDeleted, Checkpoint: id, Reason: reason})
+	}
+	return l.commit(sb, c)
 }
 
 // delete leaves only a tombstone, until the store is rid of the sandbox too.
-func (m *Manager) delete(sb *sandbox, reason string) error {
-	if sb.moved.Load() {
-		return m.forgetIfMoved(sb, errMoved)
-	}
-	if sb.get().State == state.Deleted {
-		return notFound(sb.id)
-	}
+func (l lifecycle) delete(sb *sandbox, reason string) error {
 	// If the store answers, no other node can resume the sandbox once this returns.
-	ctx, cancel := context.WithTimeout(m.life, deletePatience)
+	ctx, cancel := context.WithTimeout(l.tasks.life, storePatience)
 	defer cancel()
-	if err := m.claim(ctx, sb); errors.Is(err, errNotHere) {
+	if err := sb.owner.Withdraw(ctx); errors.Is(err, owner.ErrTaken) {
 		return err
 	}
 	sb.end()
 	deletion := func() change {
 		return change{record: tombstone(sb.get()), events: event(api.EventDeleted, reason), committed: crashpoint.DeleteCommitted}
 	}
-	err := m.commit(sb, deletion())
+	err := l.commit(sb, deletion())
 	if err != nil {
 		// On a full disk even the record cannot be written, until the sandbox's own
 		// files have made room.
 		record, vm := sb.current()
 		if vm != nil {
-			m.stop(vm)
+			l.launcher.Stop(vm)
 		}
-		m.Disks.Remove(record.Disks)
-		for _, snapshot := range record.Snapshots() {
-			m.Snapshots.Remove(snapshot.ID)
+		l.launcher.Disks.Remove(record.Disks)
+		for _, s := range record.Snapshots() {
+			l.launcher.Snapshots.Remove(s.ID)
 		}
-		err = m.commit(sb, deletion())
+		err = l.commit(sb, deletion())
 	}
 	crashpoint.Reach(crashpoint.DeleteStopped)
 	return err

@@ -8,6 +8,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/state"
 )
 
 // A Session is one call's access to a running guest. While any is open, the sandbox
@@ -15,7 +16,6 @@ import (
 type Session struct {
 	*microvm.Agent
 
-	manager *Manager
 	sandbox *sandbox
 	vm      *microvm.VM
 }
@@ -24,33 +24,33 @@ type Session struct {
 func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) {
 	var fetched undo.Stack
 	defer fetched.Run()
-	sb, err := m.local(tenant, id)
+	sb, err := m.steps.table.find(ctx, tenant, id)
 	if err == nil {
-		if session := m.session(sb); session != nil {
+		if session := sb.openSession(); session != nil {
 			return session, nil
 		}
 	} else if errors.Is(err, errNotHere) {
 		// Only a sandbox that will run here is worth taking from the store.
-		if record, _, err := m.remote(ctx, tenant, id); err != nil {
+		if s, err := readStored(ctx, m.steps.owner, tenant, id); err != nil {
 			return nil, err
-		} else if record.State == api.StatePaused && !record.AutoResume && (!m.inFleet() || !pausedWithHost(record)) {
+		} else if record := s.Sandbox; record.State == api.StatePaused && !wakesOnUse(record) {
 			return nil, notRunning(record)
 		}
-		if err := m.approach(ctx, &fetched, tenant, id, false); err != nil {
+		if err := m.taker.takeToResume(ctx, &fetched, tenant, id, false); err != nil {
 			return nil, err
 		}
 	}
 	var session *Session
-	_, err = m.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
-		if record := sb.get(); record.State == api.StatePaused && record.AutoResume || pausedWithHost(record) {
-			if err := m.resume(ctx, sb, false, "a request came"); err != nil {
+	_, err = m.taker.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
+		if wakesOnUse(sb.get()) {
+			if err := m.steps.resume(ctx, sb, false, "a request came"); err != nil {
 				return err
 			}
 		}
-		if err := m.followFence(ctx, sb); err != nil {
+		if err := m.steps.followFence(ctx, sb); err != nil {
 			return err
 		}
-		if session = m.session(sb); session != nil {
+		if session = sb.openSession(); session != nil {
 			return nil
 		}
 		if sb.get().State == api.StateRunning {
@@ -61,14 +61,19 @@ func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) 
 	return session, err
 }
 
-func (m *Manager) session(sb *sandbox) *Session {
+func wakesOnUse(record *state.Sandbox) bool {
+	return record.State == api.StatePaused && (record.AutoResume || record.Pause.WithHost)
+}
+
+// openSession returns nil unless the guest runs, and is to go on running.
+func (sb *sandbox) openSession() *Session {
 	sb.mu.Lock()
 	defer sb.mu.Unlock()
-	if sb.vm == nil || sb.pausing || sb.halted == sb.vm || m.isFenced(sb.record) {
+	if sb.vm == nil || sb.pausing || sb.halted == sb.vm || sb.owner.Fence() != nil {
 		return nil
 	}
 	sb.calls++
-	return &Session{sb.vm.Agent, m, sb, sb.vm}
+	return &Session{sb.vm.Agent, sb, sb.vm}
 }
 
 // Close ends the session.
@@ -76,7 +81,7 @@ func (s *Session) Close() {
 	s.sandbox.mu.Lock()
 	defer s.sandbox.mu.Unlock()
 	s.sandbox.calls--
-	s.sandbox.lastUse = s.manager.Now()
+	s.sandbox.lastUse = s.sandbox.recorder.now()
 }
 
 // Ended says what became of the guest, for a call that lost its connection. It is
@@ -89,14 +94,14 @@ func (s *Session) Ended(ctx context.Context) error {
 	case <-ctx.Done():
 	}
 	if s.vm.Slot.Process.Err() != nil {
-		s.manager.fail(s.sandbox, s.vm)
+		_ = s.sandbox.recorder.fail(s.sandbox, s.vm)
 	}
-	if record := s.sandbox.get(); s.sandbox.moved.Load() || s.sandbox.moving.Load() != nil && record.State == api.StatePaused {
+	if record := s.sandbox.get(); s.sandbox.owner.IsTaken() || s.sandbox.moving.Load() != nil && record.State == api.StatePaused {
 		return api.Errorf(api.CodeInterrupted, "the sandbox left this node during the call; call again")
 	}
 	switch record, vm := s.sandbox.current(); vm {
 	case s.vm:
-		if s.sandbox.life.Err() != nil && s.manager.life.Err() == nil {
+		if s.sandbox.life.Err() != nil && s.sandbox.recorder.tasks.life.Err() == nil {
 			return notFound(record.ID)
 		}
 		return nil
@@ -114,5 +119,5 @@ func (m *Manager) Wake(ctx context.Context, tenant, id string) (api.Sandbox, err
 		return api.Sandbox{}, err
 	}
 	defer session.Close()
-	return m.view(session.sandbox.get()), nil
+	return m.directory.view(session.sandbox.get()), nil
 }

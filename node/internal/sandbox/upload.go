@@ -7,10 +7,19 @@ import (
 	"slices"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/crashpoint"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
+
+// An uploader brings the store up to date with sandboxes' records. It holds sb.operating only
+// to save its progress, so a slow store holds up no operation.
+type uploader struct {
+	recorder  *recorder
+	snapshots *snapshots.Cache
+	catalog   *templates.Catalog
+}
 
 // upload is the one under way for a sandbox, if any.
 type upload struct {
@@ -24,241 +33,235 @@ func (u upload) cancelUnlessIn(record *state.Sandbox) {
 	}
 }
 
-// storeIsBehind reports whether syncStore has anything to do.
-func (m *Manager) storeIsBehind(record *state.Sandbox) bool {
+// isBehind reports that sync has something to do.
+func (u *uploader) isBehind(record *state.Sandbox) bool {
 	status := record.Store
-	return m.nextUpload(record) != nil || status.Begun && (record.State == state.Deleted || status.Published != status.Version || len(status.Dropped) > 0)
+	return u.next(record) != nil || status.Begun && (record.State == state.Deleted || status.Published != status.Version || len(status.Dropped) > 0)
 }
 
-// Unstored counts the sandboxes of which something is still to go to the store.
-func (m *Manager) Unstored() int {
-	return len(slices.DeleteFunc(m.all(), func(sb *sandbox) bool { return !m.storeIsBehind(sb.get()) }))
-}
-
-// firstMissing returns the oldest snapshot that the store lacks, or nil.
-func firstMissing(record *state.Sandbox) *state.Snapshot {
-	for _, snapshot := range record.Snapshots() {
-		if !snapshot.Uploaded {
-			return snapshot
+// next returns the oldest snapshot that is still to be uploaded, or nil.
+func (u *uploader) next(record *state.Sandbox) *state.Snapshot {
+	for _, s := range record.Snapshots() {
+		if !s.Uploaded && !u.snapshots.PrivateStore {
+			return s
 		}
 	}
 	return nil
 }
 
 func newestUploaded(record *state.Sandbox) string {
-	for _, snapshot := range slices.Backward(record.Snapshots()) {
-		if snapshot.Uploaded {
-			return snapshot.ID
+	for _, s := range slices.Backward(record.Snapshots()) {
+		if s.Uploaded {
+			return s.ID
 		}
 	}
 	return ""
 }
 
-// awaitStored does the store's work for a sandbox until a snapshot is stored, and
-// returns the record of that moment.
-func (m *Manager) awaitStored(ctx context.Context, sb *sandbox, id string, wasPause bool) (*state.Sandbox, error) {
+// isWhole holds for a sandbox that another node could take without loss.
+func isWhole(record *state.Sandbox) bool {
+	return record.State == api.StatePaused && !slices.ContainsFunc(record.Snapshots(), func(s *state.Snapshot) bool { return !s.Uploaded })
+}
+
+// await does the store's work for a sandbox until a snapshot is stored, and returns the
+// record of that moment.
+func (u *uploader) await(ctx context.Context, sb *sandbox, id string, wasPause bool) (*state.Sandbox, error) {
 	for {
 		record := sb.get()
-		switch snapshot := record.Snapshot(id); {
-		case sb.moved.Load():
+		switch s := record.Snapshot(id); {
+		case sb.owner.IsTaken():
 			return nil, movedTo("", "another node took the sandbox before this one knew the snapshot to be stored; ask again")
 		case record.State == state.Deleted:
 			return nil, notFound(sb.id)
-		case snapshot == nil || wasPause && snapshot != record.Pause:
+		case s == nil || wasPause && s != record.Pause:
 			return nil, api.Errorf(api.CodeInterrupted, "the sandbox was resumed, or the checkpoint deleted, before it was stored")
-		case snapshot.Stored:
+		case s.Stored:
 			return record, nil
 		}
-		if err := m.syncStore(ctx, sb); err != nil {
+		if err := u.sync(ctx, sb); err != nil && !sb.owner.IsTaken() {
 			return nil, fmt.Errorf("the snapshot is safe on this node, which will keep trying, but it is not stored: %w", err)
 		}
 	}
 }
 
-// syncStore takes the store one step towards a sandbox's record: it uploads the
-// oldest snapshot that is missing there, publishes the record, and then deletes
-// what the record no longer names. Every step can be repeated.
-func (m *Manager) syncStore(ctx context.Context, sb *sandbox) error {
-	if err := sb.storing.acquire(ctx); err != nil {
+// sync takes the store one step towards a sandbox's record: it uploads the oldest snapshot
+// that is missing there, publishes the record, and then deletes what the record no longer
+// names. Every step can be repeated.
+func (u *uploader) sync(ctx context.Context, sb *sandbox) (err error) {
+	if err := sb.storing.Lock(ctx); err != nil {
 		return err
 	}
-	defer sb.storing.release()
-	if !m.storeIsBehind(sb.get()) {
-		return nil
+	defer sb.storing.Unlock()
+	if !sb.owner.IsTaken() && u.isBehind(sb.get()) {
+		if err = u.uploadNext(ctx, sb); err == nil {
+			err = u.publish(ctx, sb)
+		}
 	}
-	err := m.uploadNext(ctx, sb)
-	if err == nil {
-		err = m.publish(ctx, sb)
+	if sb.owner.IsTaken() {
+		return u.releaseTaken(ctx, sb)
 	}
-	if !errors.Is(err, errMoved) {
-		return err
-	}
-	m.disown(sb)
-	if err := sb.operating.acquire(ctx); err != nil {
-		return err
-	}
-	defer sb.operating.release()
-	if err := m.forgetIfMoved(sb, err); !errors.Is(err, errNotHere) {
-		return err
-	}
-	return nil
+	return err
 }
 
-// progress is note for a caller that does not hold sb.operating.
-func (m *Manager) progress(ctx context.Context, sb *sandbox, edit func(*state.Sandbox)) error {
-	if err := sb.operating.acquire(ctx); err != nil {
+// locked runs a step that saves progress, unless nothing is left of the sandbox.
+func (u *uploader) locked(ctx context.Context, sb *sandbox, step func() error) error {
+	if err := sb.operating.Lock(ctx); err != nil {
 		return err
 	}
-	defer sb.operating.release()
+	defer sb.operating.Unlock()
 	if sb.get().Gone() {
 		return nil
 	}
-	return m.note(sb, edit)
+	return step()
 }
 
 // begin has the store told of a sandbox, though it may have no snapshot.
-func begin(record *state.Sandbox) {
-	if record.State != state.Deleted {
-		record.Store.Begun = true
-		record.Store.Version++
+func (u *uploader) begin(ctx context.Context, sb *sandbox) error {
+	if sb.get().Store.Begun {
+		return nil
 	}
+	return u.locked(ctx, sb, sb.owner.Begin)
 }
 
-func (m *Manager) uploadNext(ctx context.Context, sb *sandbox) error {
-	if record := sb.get(); m.nextUpload(record) != nil && !record.Store.Begun {
-		if err := m.progress(ctx, sb, func(record *state.Sandbox) { record.Store.Begun = true }); err != nil {
+// finish drops the tombstone of a sandbox that has nothing more to do with the store.
+func (u *uploader) finish(ctx context.Context, sb *sandbox) error {
+	return u.locked(ctx, sb, func() error {
+		next := sb.get().Clone()
+		next.Store = state.StoreStatus{}
+		return u.recorder.save(sb, next)
+	})
+}
+
+func (u *uploader) uploadNext(ctx context.Context, sb *sandbox) error {
+	if u.next(sb.get()) != nil {
+		if err := u.begin(ctx, sb); err != nil {
 			return err
 		}
 	}
 	uploading, cancel := context.WithCancel(ctx)
 	defer cancel()
-	sb.mu.Lock()
-	record := sb.record
-	snapshot := m.nextUpload(record)
-	if snapshot == nil || !record.Store.Begun {
-		sb.mu.Unlock()
+	var record *state.Sandbox
+	var s *state.Snapshot
+	sb.locked(func() {
+		if record, s = sb.record, u.next(sb.record); s != nil {
+			sb.upload = upload{s.ID, cancel}
+		}
+	})
+	if s == nil || !record.Store.Begun {
 		return nil
 	}
-	sb.upload = upload{snapshot.ID, cancel}
-	sb.mu.Unlock()
-
-	if m.inFleet() {
-		// Nobody would ever delete what a stale copy uploads.
-		if _, err := m.owner(ctx, record); err != nil {
-			return err
-		}
+	if err := sb.owner.Verify(ctx); err != nil {
+		return err
 	}
-	err := m.Catalog.Store(uploading, record.Tenant, record.BakeID)
+	err := u.catalog.Store(uploading, record.Tenant, record.BakeID)
 	if err == nil {
-		status := record.Store
-		err = m.Snapshots.Upload(uploading, record.Tenant, snapshot.ID, status.Base, newestUploaded(record), status.ParentBase, record.BakeID)
+		err = u.snapshots.Upload(uploading, record.Tenant, s.ID, record.Store.Base, newestUploaded(record), record.Store.ParentBase, record.BakeID)
 	}
-	if sb.get().Snapshot(snapshot.ID) == nil {
+	if sb.get().Snapshot(s.ID) == nil {
 		return nil // it was dropped meanwhile, and is on the list to delete
 	}
 	if err != nil {
 		return err
 	}
 	crashpoint.Reach(crashpoint.UploadDone)
-	return m.progress(ctx, sb, func(record *state.Sandbox) {
-		if snapshot := record.Snapshot(snapshot.ID); snapshot != nil {
-			snapshot.Uploaded, record.Store.ParentBase = true, ""
-			record.Store.Version++
-			retireBase(&record.Store)
+	return u.locked(ctx, sb, func() error {
+		next := sb.get().Clone()
+		if s := next.Snapshot(s.ID); s != nil {
+			s.Uploaded, next.Store.ParentBase = true, ""
+			next.Store.Version++
+			dropBase(&next.Store)
 		}
+		return u.recorder.save(sb, next)
 	})
 }
 
-// offerable holds for a sandbox that another node could take without loss.
-func offerable(record *state.Sandbox) bool {
-	return record.State == api.StatePaused && firstMissing(record) == nil
-}
-
-func (m *Manager) publish(ctx context.Context, sb *sandbox) error {
-	if record := sb.get(); !record.Store.Begun {
+func (u *uploader) publish(ctx context.Context, sb *sandbox) error {
+	if record := sb.get(); isWhole(record) && !record.Store.Offered {
+		if err := u.locked(ctx, sb, func() error {
+			if !isWhole(sb.get()) {
+				return nil
+			}
+			return sb.owner.Offer()
+		}); err != nil {
+			return err
+		}
+	}
+	// What is written is at least as new as this.
+	shown := sb.get()
+	if !shown.Store.Begun {
 		return nil
-	} else if offerable(record) && !record.Store.Offered {
-		if err := m.progress(ctx, sb, func(record *state.Sandbox) { record.Store.Offered = offerable(record) }); err != nil {
-			return err
-		}
 	}
-	// The record is read under the lock that claim holds while it withdraws an
-	// offer, so a withdrawn one is never written again.
-	if err := sb.owning.acquire(ctx); err != nil {
+	if err := sb.owner.Publish(ctx); err != nil {
 		return err
 	}
-	record, as := sb.get(), ownedRunning
-	if record.State == state.Deleted {
-		as = ownedDeleted
-	} else if record.Store.Offered {
-		as = ownedPaused
-	}
-	var err error
-	if record.Store.Begun {
-		err = m.writeOwner(ctx, record, as)
-	}
-	sb.owning.release()
-	if err != nil || !record.Store.Begun {
-		return err
-	}
-	if as == ownedDeleted {
+	if shown.State == state.Deleted {
 		crashpoint.Reach(crashpoint.DeleteDisowned)
-	} else {
-		crashpoint.Reach(crashpoint.UploadPublished)
+		return u.release(ctx, sb, shown.Store.Dropped)
 	}
-	if err := m.deleteDropped(ctx, record); err != nil {
+	crashpoint.Reach(crashpoint.UploadPublished)
+	if err := u.deleteUploads(ctx, shown.Tenant, shown.Store.Dropped); err != nil {
 		return err
 	}
-	return m.markPublished(ctx, sb, record, as)
+	return u.locked(ctx, sb, func() error { return u.markPublished(sb, shown) })
 }
 
-func (m *Manager) deleteDropped(ctx context.Context, record *state.Sandbox) error {
-	for _, id := range record.Store.Dropped {
-		if err := m.Chunks.Delete(ctx, record.Tenant, id); err != nil {
+func (u *uploader) deleteUploads(ctx context.Context, tenant string, ids []string) error {
+	for _, id := range ids {
+		if err := u.snapshots.DeleteUpload(ctx, tenant, id); err != nil {
 			return err
 		}
-	}
-	if record.State == state.Deleted && m.inFleet() {
-		h := holding(record, &chunkstore.Ownership{Node: m.DB.NodeID, Epoch: record.Store.Moves + 1})
-		if err := m.Chunks.RemoveHolding(ctx, h, true); err != nil {
-			return err
-		}
-	}
-	// If other nodes have had the sandbox, a record stays to tell them that their
-	// copies are stale.
-	if record.State == state.Deleted && record.Store.Moves == 0 {
-		return m.Chunks.DeleteOwner(ctx, record.Tenant, record.ID)
 	}
 	return nil
 }
 
-// markPublished notes that the store now has the record shown.
-func (m *Manager) markPublished(ctx context.Context, sb *sandbox, shown *state.Sandbox, as string) error {
-	if err := sb.operating.acquire(ctx); err != nil {
-		return err
-	}
-	defer sb.operating.release()
-	if sb.get().Gone() {
-		return nil
-	}
+// markPublished notes that the store has the record shown, or a later one.
+func (u *uploader) markPublished(sb *sandbox, shown *state.Sandbox) error {
 	next := sb.get().Clone()
 	var events []api.Event
 	for _, old := range shown.Snapshots() {
-		snapshot := next.Snapshot(old.ID)
-		switch {
-		case snapshot == nil || snapshot.Stored || !old.Uploaded || m.PrivateStore:
+		switch s := next.Snapshot(old.ID); {
+		case s == nil || s.Stored || !old.Uploaded || u.snapshots.PrivateStore:
 		case old != shown.Pause:
-			snapshot.Stored, events = true, append(events, api.Event{Type: api.EventCheckpointStored, Checkpoint: old.ID})
-		case as == ownedPaused && next.Store.Version == shown.Store.Version:
-			snapshot.Stored, events = true, append(events, api.Event{Type: api.EventStored})
+			s.Stored, events = true, append(events, api.Event{Type: api.EventCheckpointStored, Checkpoint: old.ID})
+		case shown.Store.Offered && next.Store.Version == shown.Store.Version:
+			s.Stored, events = true, append(events, api.Event{Type: api.EventStored})
 		}
 	}
-	status := &next.Store
-	status.Dropped = slices.DeleteFunc(status.Dropped, func(id string) bool { return slices.Contains(shown.Store.Dropped, id) })
-	status.Begun = as != ownedDeleted
+	next.Store.Dropped = slices.DeleteFunc(next.Store.Dropped, func(id string) bool { return slices.Contains(shown.Store.Dropped, id) })
 	// A pause that could have been offered and was not is still to be published.
-	if as == ownedPaused || !offerable(shown) {
-		status.Published = shown.Store.Version
+	if shown.Store.Offered || !isWhole(shown) {
+		next.Store.MarkPublished(shown.Store.Version)
 	}
-	return m.note(sb, func(record *state.Sandbox) { *record = *next }, events...)
+	return u.recorder.save(sb, next, events...)
+}
+
+// releaseTaken clears the store after a sandbox that another node has taken. What this node
+// uploaded and the new owner has never heard of would else stay for ever.
+func (u *uploader) releaseTaken(ctx context.Context, sb *sandbox) error {
+	if err := u.recorder.exclusively(ctx, sb, nil); !errors.Is(err, errNotHere) {
+		return err
+	}
+	record := sb.get()
+	if record.Gone() {
+		return nil
+	}
+	there, err := readStored(ctx, u.recorder.owner, record.Tenant, record.ID)
+	if unlessGone(err) != nil {
+		return err
+	}
+	return u.release(ctx, sb, slices.DeleteFunc(slices.Clone(record.Store.Dropped), func(id string) bool {
+		// A lone node of release 1 leaves the pause out of its record while it starts from it.
+		return err == nil && (there.Sandbox.Snapshot(id) != nil || there.Sandbox.Store.Base == id || there.Starting && there.owner.Term == 0)
+	}))
+}
+
+// release deletes snapshots, and then all else that the store has of this node's copy.
+func (u *uploader) release(ctx context.Context, sb *sandbox, snapshots []string) error {
+	if err := u.deleteUploads(ctx, sb.get().Tenant, snapshots); err != nil {
+		return err
+	}
+	if err := sb.owner.Release(ctx); err != nil {
+		return err
+	}
+	return u.finish(ctx, sb)
 }

@@ -1,239 +1,199 @@
-// Package snapshots keeps the node's snapshots: a folder each, fetched from the
-// store when the local copy is gone or damaged.
+// Package snapshots owns the bytes of a node's snapshots: the local copies, their uploads
+// and fetches, their eviction, and the collection of what is deleted from the store.
+//
+// A snapshot is a folder that never changes. Once the store has it, the folder is only a
+// copy, which goes when room is needed and comes back when it is opened. The records of
+// sandboxes and templates say which snapshots exist; this package keeps none.
 package snapshots
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
+	"runtime"
+	"slices"
 	"sync"
+	"syscall"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/kilnvm/kiln/internal/chunkstore"
-	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/snapshot"
-	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
+// Config is what a cache works with.
+type Config struct {
+	// Dir has a folder for each snapshot, and Node ends the ids of new ones.
+	Dir, Node string
+	Chunks    *chunkstore.Store
+	// Disk is the one that Dir is on.
+	Disk Disk
+	// PrivateStore means that the store shares the data folder's fate. It then makes no
+	// copy needless, though what it holds can be fetched.
+	PrivateStore bool
+	Log          *slog.Logger
+}
+
 // Cache is safe for concurrent use.
 type Cache struct {
+	Config
 	// Missing is the error for a snapshot that was uploaded, and that the store lacks. New
 	// takes that for damage. Change it before any other use.
 	Missing error
 
-	dir     string
-	node    string
-	archive *chunkstore.Store
-	log     *slog.Logger
+	life    context.Context // of fetches
+	end     context.CancelFunc
+	work    sync.WaitGroup
+	uploads *semaphore.Weighted
 
-	mu   sync.Mutex
-	held map[string]*hold
+	evicting sync.Mutex
+
+	mu       sync.Mutex
+	held     map[string]*hold
+	copies   map[string]*storedCopy
+	reserved int64
 }
 
-// A hold keeps a folder in place while somebody reads it.
+// A hold keeps a folder in place while somebody uses it.
 type hold struct {
-	users    int
-	removed  bool // delete the folder when the last user is done
-	fetching sync.Mutex
+	users   int
+	removed bool // delete the folder when the last user is done
+	opened  bool // one of the users has had the snapshot
+	fetch   *fetch
 }
 
-// New uses dir, making it if need be.
-func New(dir, node string, a *chunkstore.Store, log *slog.Logger) (*Cache, error) {
-	missing := fmt.Errorf("%w: the store has lost it", snapshot.ErrDamaged)
-	return &Cache{Missing: missing, dir: dir, node: node, archive: a, log: log, held: map[string]*hold{}}, os.MkdirAll(dir, 0o700)
+// New makes config.Dir if need be.
+func New(config Config) (*Cache, error) {
+	c := &Cache{
+		Config: config, Missing: fmt.Errorf("%w: the store has lost it", snapshot.ErrDamaged),
+		uploads: semaphore.NewWeighted(int64(max(minUploads, runtime.NumCPU()))), held: map[string]*hold{}, copies: map[string]*storedCopy{},
+	}
+	c.life, c.end = context.WithCancel(context.Background())
+	return c, os.MkdirAll(c.Dir, 0o700)
 }
 
-// Dir is where a snapshot's local copy is or would be.
-func (l *Cache) Dir(id string) string { return filepath.Join(l.dir, id) }
+// Close ends the fetches under way, and the work that Start began.
+func (c *Cache) Close() {
+	c.end()
+	c.work.Wait()
+}
+
+// Path is where a snapshot's folder is or would be.
+func (c *Cache) Path(id string) string { return filepath.Join(c.Dir, id) }
 
 // Add makes an empty folder for a new snapshot. Until a record names the id, the
 // next start of the node sweeps it away.
-func (l *Cache) Add() (id string, err error) {
-	id = ids.New(l.node)
-	return id, os.Mkdir(l.Dir(id), 0o700)
+func (c *Cache) Add() (id string, err error) {
+	id = ids.New(c.Node)
+	return id, os.Mkdir(c.Path(id), 0o700)
 }
 
 // Copy makes a new snapshot that shares all its files with s.
-func (l *Cache) Copy(s *snapshot.Snapshot) (id string, err error) {
-	if id, err = l.Add(); err != nil {
+func (c *Cache) Copy(s *snapshot.Snapshot) (id string, err error) {
+	if id, err = c.Add(); err != nil {
 		return "", err
 	}
-	if err := s.LinkInto(l.Dir(id)); err != nil {
-		l.Remove(id)
+	if err := s.LinkInto(c.Path(id)); err != nil {
+		c.Remove(id)
 		return "", err
 	}
 	return id, nil
 }
 
 // Hold keeps a snapshot's folder from being removed until release is called.
-func (l *Cache) Hold(id string) (release func()) {
-	_, release = l.hold(id)
+func (c *Cache) Hold(id string) (release func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, release = c.hold(id)
 	return release
 }
 
-func (l *Cache) hold(id string) (*hold, func()) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	h := l.held[id]
-	if h == nil {
+// hold needs c.mu, which release must not have.
+func (c *Cache) hold(id string) (h *hold, release func()) {
+	if h = c.held[id]; h == nil {
 		h = &hold{}
-		l.held[id] = h
+		c.held[id] = h
 	}
 	h.users++
 	return h, sync.OnceFunc(func() {
 		var doomed string
-		l.mu.Lock()
-		if h.users--; h.users == 0 {
-			delete(l.held, id)
-			if h.removed {
-				doomed = l.setAside(id)
+		c.mu.Lock()
+		switch h.users--; {
+		case h.users == 0:
+			delete(c.held, id)
+			if local := c.copies[id]; h.removed || h.opened && local != nil && local.borrowed {
+				doomed = c.setAside(id)
 			}
+		case h.users == 1 && h.removed && h.fetch != nil:
+			h.fetch.cancel() // it is the last user
 		}
-		l.mu.Unlock()
-		l.destroy(doomed)
+		c.mu.Unlock()
+		c.destroy(doomed)
 	})
 }
 
-// setAside takes a folder out of sight in one quick step, so that nobody opens
-// it half deleted, and returns where it is now.
-func (l *Cache) setAside(id string) string {
-	aside := l.Dir(ids.New(l.node) + ".removed")
-	if os.Rename(l.Dir(id), aside) != nil {
-		return l.Dir(id) // it is absent, or the disk is too full to rename on
+// setAside takes a folder out of sight in one quick step, so that nobody opens it half
+// deleted, and returns where it is now. The caller holds c.mu.
+func (c *Cache) setAside(id string) string {
+	delete(c.copies, id)
+	aside := c.Path(ids.New(c.Node) + ".removed")
+	if os.Rename(c.Path(id), aside) != nil {
+		return c.Path(id) // it is absent, or the disk is too full to rename on
 	}
 	return aside
 }
 
-func (l *Cache) destroy(dir string) {
+func (c *Cache) destroy(dir string) {
 	if err := os.RemoveAll(dir); err != nil {
-		l.log.Error("cannot remove a snapshot", "error", err)
+		c.Log.Error("cannot remove a snapshot", "error", err)
 	}
 }
 
-// Remove deletes the local copy, as soon as nobody holds it.
-func (l *Cache) Remove(id string) {
-	h, release := l.hold(id)
-	defer release()
-	l.mu.Lock()
-	defer l.mu.Unlock()
+// Remove deletes a snapshot's folder, as soon as nobody holds it.
+func (c *Cache) Remove(id string) {
+	c.mu.Lock()
+	h, release := c.hold(id)
 	h.removed = true
+	c.mu.Unlock()
+	release()
 }
 
-// Touch notes that a snapshot is in use.
-func (l *Cache) Touch(id string) { _ = os.Chtimes(l.Dir(id), time.Time{}, time.Now()) }
+// Sweep removes every folder that is not to be kept. Nothing else may be using the
+// cache meanwhile.
+func (c *Cache) Sweep(keep map[string]bool) error {
+	entries, err := os.ReadDir(c.Dir)
+	for _, entry := range entries {
+		if !keep[entry.Name()] {
+			c.Remove(entry.Name())
+		}
+	}
+	return err
+}
 
-// LastUsed is when the local copy was made or last touched. It reports false if there is none.
-func (l *Cache) LastUsed(id string) (time.Time, bool) {
-	info, err := os.Stat(l.Dir(id))
+// Touch notes that a snapshot is in use. The time is on its folder, so it outlasts a restart.
+func (c *Cache) Touch(id string) { _ = os.Chtimes(c.Path(id), time.Time{}, time.Now()) }
+
+// LastUsed is when a snapshot's folder was made or last touched. It reports false if there is none.
+func (c *Cache) LastUsed(id string) (time.Time, bool) {
+	info, err := os.Stat(c.Path(id))
 	if err != nil {
 		return time.Time{}, false
 	}
 	return info.ModTime(), true
 }
 
-// Want says which snapshot to open.
-type Want struct {
-	Tenant, ID string
-	// Memory is false when only the disks will be used.
-	Memory bool
-	// Uploaded says that the store has a copy.
-	Uploaded bool
-	// Like is a local snapshot whose files a download may share.
-	Like string
-}
-
-// Open checks a snapshot and holds it until release is called.
-func (l *Cache) Open(ctx context.Context, want Want) (s *snapshot.Snapshot, release func(), err error) {
-	h, release := l.hold(want.ID)
-	s, err = l.open(want)
-	if errors.Is(err, snapshot.ErrDamaged) && want.Uploaded {
-		s, err = l.fetch(ctx, h, want)
-	}
-	if err != nil {
-		release()
-		return nil, nil, err
-	}
-	if want.Uploaded {
-		l.Touch(want.ID)
-	}
-	return s, release, nil
-}
-
-func (l *Cache) open(want Want) (*snapshot.Snapshot, error) {
-	s, err := snapshot.Open(l.Dir(want.ID))
-	if err != nil {
-		return nil, err
-	}
-	return s, s.Check(want.Memory && s.HasMemory())
-}
-
-func (l *Cache) fetch(ctx context.Context, h *hold, want Want) (*snapshot.Snapshot, error) {
-	h.fetching.Lock()
-	defer h.fetching.Unlock()
-	if s, err := l.open(want); err == nil {
-		return s, nil
-	}
-	temporary, err := l.Add()
-	if err != nil {
-		return nil, err
-	}
-	defer l.Remove(temporary)
-	defer l.Hold(want.Like)()
-	err = l.archive.Download(ctx, want.Tenant, want.ID, l.Dir(temporary), l.Base(want.Like))
-	if errors.Is(err, store.ErrNotFound) {
-		err = l.Missing
-	}
-	if err != nil {
-		return nil, fmt.Errorf("fetch the snapshot %s from the store: %w", want.ID, err)
-	}
-	l.destroy(l.setAside(want.ID))
-	if err := durable.Rename(l.Dir(temporary), l.Dir(want.ID)); err != nil {
-		return nil, err
-	}
-	return l.open(want)
-}
-
-// Base describes a snapshot that an upload or a download may build on.
-func (l *Cache) Base(id string) chunkstore.Base {
-	if _, local := l.LastUsed(id); local && id != "" {
-		return chunkstore.Base{ID: id, Dir: l.Dir(id)}
-	}
-	return chunkstore.Base{ID: id}
-}
-
-// Upload copies a snapshot to the store, less what the bases there already hold.
-func (l *Cache) Upload(ctx context.Context, tenant, id string, baseIDs ...string) error {
-	s, release, err := l.Open(ctx, Want{Tenant: tenant, ID: id, Memory: true})
-	if err != nil {
-		return err
-	}
-	defer release()
-	var bases []chunkstore.Base
-	for _, base := range baseIDs {
-		if base != "" {
-			defer l.Hold(base)()
-			bases = append(bases, l.Base(base))
-		}
-	}
-	stats, err := l.archive.Upload(ctx, tenant, id, s.Dir, bases...)
-	if err == nil {
-		l.log.Info("snapshot uploaded", "snapshot", id, "uploaded_bytes", stats.Uploaded, "reused_bytes", stats.Reused)
-	}
-	return err
-}
-
-// Sweep removes every folder that is not to be kept. Nothing else may be using the
-// cache meanwhile.
-func (l *Cache) Sweep(keep map[string]bool) error {
-	entries, err := os.ReadDir(l.dir)
+// Size is the room that the files in dir take, not counting holes or the files named in
+// except. What they share with other files is counted in full.
+func Size(dir string, except ...string) (bytes int64) {
+	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
-		if !keep[entry.Name()] {
-			l.destroy(l.Dir(entry.Name()))
+		if info, err := entry.Info(); err == nil && !slices.Contains(except, entry.Name()) {
+			bytes += min(info.Sys().(*syscall.Stat_t).Blocks*512, info.Size())
 		}
 	}
-	return err
+	return bytes
 }

@@ -23,7 +23,7 @@ func open(t *testing.T, path string) *DB {
 }
 
 func save(t *testing.T, db *DB, tenant, id string) {
-	record := &Sandbox{Sandbox: api.Sandbox{ID: id, Tenant: tenant, State: api.StateRunning}}
+	record := &Sandbox{ID: id, Tenant: tenant, State: api.StateRunning}
 	if err := db.Save([]*Sandbox{record}, api.Event{Sandbox: id}); err != nil {
 		t.Error(err)
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/node/internal/owner"
 )
 
 // Deleted is the state of a sandbox that is gone for the API, and whose record
@@ -18,9 +19,32 @@ import (
 const Deleted api.State = "deleted"
 
 // Sandbox is all that is known of a sandbox. The same JSON goes into its ownership
-// record in the store, from which another node can take it over.
+// record in the store, from which another node can take it over. A field that has the name
+// of one of api.Sandbox has its meaning, but the two change apart: View joins them.
 type Sandbox struct {
-	api.Sandbox
+	ID         string            `json:"id"`
+	Tenant     string            `json:"tenant"`
+	Node       string            `json:"node"`
+	State      api.State         `json:"state"`
+	Template   string            `json:"template"`
+	BuildID    string            `json:"build_id"`
+	BakeID     string            `json:"bake_id,omitempty"`
+	Parent     string            `json:"parent,omitempty"`
+	Labels     map[string]string `json:"labels,omitempty"`
+	NodeLabels map[string]string `json:"node_labels,omitempty"`
+	// The settings are kept as a request gave them. TestStoredFields pins their JSON.
+	api.Size
+	api.Lifecycle
+	api.Access
+	Secrets     []api.SecretBinding `json:"secrets,omitempty"`
+	Platform    api.Platform        `json:"platform"`
+	StartedFrom string              `json:"started_from"`
+	CreatedAt   time.Time           `json:"created_at"`
+	// ExpiresAt is the end of a running sandbox's timeout. See Never for any other.
+	ExpiresAt time.Time     `json:"expires_at,omitzero"`
+	Failure   *api.Failure  `json:"failure,omitempty"`
+	Recovered *api.Recovery `json:"recovered,omitempty"`
+
 	// Sequence orders a node's sandboxes. Save assigns it.
 	Sequence uint64           `json:"sequence"`
 	Identity microvm.Identity `json:"identity"`
@@ -55,6 +79,19 @@ var Never = time.Date(2200, 1, 1, 0, 0, 0, 0, time.UTC)
 
 // Stopped reports that the sandbox is paused or has failed.
 func (s *Sandbox) Stopped() bool { return s.State == api.StatePaused || s.State == api.StateFailed }
+
+// PausedWithHost reports that the sandbox is paused only until a node can run it again.
+func (s *Sandbox) PausedWithHost() bool { return s.State == api.StatePaused && s.Pause.WithHost }
+
+// RecoveryPoint returns the newest checkpoint that no rollback has undone, or nil.
+func (s *Sandbox) RecoveryPoint() *Checkpoint {
+	for i, c := range slices.Backward(s.Checkpoints) {
+		if !c.Undone {
+			return &s.Checkpoints[i]
+		}
+	}
+	return nil
+}
 
 // StoppedAt is when the sandbox was paused or failed. It is zero for any other.
 func (s *Sandbox) StoppedAt() time.Time {
@@ -113,21 +150,9 @@ func (c Checkpoint) View() api.Checkpoint {
 	return api.Checkpoint{ID: c.ID, Name: c.Name, Rolling: c.Rolling, CreatedAt: c.Taken, DiskOnly: c.DiskOnly, Durability: c.Durability()}
 }
 
-// StoreStatus is how far the store has followed a sandbox. Begun and Offered are
-// set before the writes that they stand for, so after a crash they err towards
-// the store knowing more.
+// StoreStatus is how far the store has followed a sandbox.
 type StoreStatus struct {
-	// Begun means that the store may hold something of the sandbox.
-	Begun bool `json:"begun,omitempty"`
-	// Offered means that the ownership record may say "paused", which lets any
-	// node take the sandbox.
-	Offered bool `json:"offered,omitempty"`
-	// Moves counts the times that the sandbox has changed nodes. The epoch of its
-	// ownership record is one more.
-	Moves uint64 `json:"moves,omitempty"`
-	// Version counts changes; Published is the one in the ownership record.
-	Version   uint64 `json:"version,omitempty"`
-	Published uint64 `json:"published,omitempty"`
+	owner.Status
 	// Base is an earlier pause, kept in the store only for the next upload to
 	// build on. ParentBase serves the same end, but is the parent's to delete.
 	Base       string `json:"base,omitempty"`
@@ -170,9 +195,13 @@ func (s *Sandbox) Clone() *Sandbox {
 
 // View is the sandbox as the API shows it, less what depends on the node's settings.
 func (s *Sandbox) View() api.Sandbox {
-	view := s.Sandbox
-	if s.State != api.StateRunning {
-		view.ExpiresAt = time.Time{}
+	view := api.Sandbox{
+		ID: s.ID, Tenant: s.Tenant, Node: s.Node, State: s.State, Template: s.Template, BuildID: s.BuildID, BakeID: s.BakeID, Parent: s.Parent,
+		Labels: s.Labels, NodeLabels: s.NodeLabels, Size: s.Size, Lifecycle: s.Lifecycle, Access: s.Access, Secrets: s.Secrets,
+		Platform: s.Platform, StartedFrom: s.StartedFrom, CreatedAt: s.CreatedAt, Failure: s.Failure, Recovered: s.Recovered,
+	}
+	if s.State == api.StateRunning {
+		view.ExpiresAt = s.ExpiresAt
 	}
 	if s.Pause != nil {
 		view.PausedAt, view.DiskOnly, view.Durability = s.Pause.Taken, s.Pause.DiskOnly, s.Pause.Durability()

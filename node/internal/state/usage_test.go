@@ -18,9 +18,9 @@ func TestRestingMetersTakeTurnsAndLoseNothing(t *testing.T) {
 	start := time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 	now := start
 	db.Now = func() time.Time { return now }
-	records := []*Sandbox{{Sandbox: api.Sandbox{ID: "running", Tenant: DefaultTenant, State: api.StateRunning, Size: api.Size{CPUs: 1}}}}
+	records := []*Sandbox{{ID: "running", Tenant: DefaultTenant, State: api.StateRunning, Size: api.Size{CPUs: 1}}}
 	for i := range 2*MaxRestingSealed + 7 {
-		records = append(records, &Sandbox{Sandbox: api.Sandbox{ID: fmt.Sprint(i), Tenant: DefaultTenant, State: api.StatePaused}, Pause: &Snapshot{Bytes: 1}})
+		records = append(records, &Sandbox{ID: fmt.Sprint(i), Tenant: DefaultTenant, State: api.StatePaused, Pause: &Snapshot{Bytes: 1}})
 	}
 	if err := db.Save(records); err != nil {
 		t.Fatal(err)

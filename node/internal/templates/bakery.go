@@ -12,6 +12,7 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -220,7 +221,7 @@ func (c *Catalog) bakeOf(baked *state.Template, first bool) state.Bake {
 	}
 	return state.Bake{
 		ID: baked.BuildID, Tenant: baked.Tenant, Size: baked.Size, Kernel: baked.Kernel, Platform: baked.Platform,
-		Bytes: c.Snapshots.Size(baked.BuildID, shared...), Agent: agent,
+		Bytes: snapshots.Size(c.Snapshots.Path(baked.BuildID), shared...), Agent: agent,
 	}
 }
 

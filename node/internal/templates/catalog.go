@@ -15,7 +15,6 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
-	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/kernel"
@@ -34,7 +33,6 @@ type Config struct {
 	DB        *state.DB
 	Host      *microvm.Host
 	Snapshots *snapshots.Cache
-	Chunks    *chunkstore.Store
 	Gate      *admission.Gate
 	Tenants   *tenancy.Registry
 	Egress    *egress.Service
@@ -91,6 +89,7 @@ func New(config Config) (*Catalog, error) {
 	}
 	for _, t := range builds {
 		c.index.add(t)
+		c.markStored(t)
 	}
 	c.untidy.Store(true)
 	if err := c.recount(); err != nil || c.Fleet == nil {

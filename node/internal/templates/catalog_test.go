@@ -42,14 +42,14 @@ func newShelf(t testing.TB) *shelf {
 	db, err := state.Open(filepath.Join(dir, "kiln.db"))
 	s.check(err)
 	t.Cleanup(func() { _ = db.Close() })
-	snapshots, err := snapshots.New(filepath.Join(dir, "snapshots"), db.NodeID, nil, log)
+	gate := admission.New(admission.Policy{DiskReserve: 1}, admission.Meter{DataDir: dir}.Measure)
+	snapshots, err := snapshots.New(snapshots.Config{Dir: filepath.Join(dir, "snapshots"), Node: db.NodeID, Disk: gate, Log: log})
 	s.check(err)
 	steps, err := dockerfile.OpenCache(filepath.Join(dir, "steps"), 1<<20)
 	s.check(err)
-	meter := admission.Meter{DataDir: dir}
 	s.open(Config{
 		DB: db, Snapshots: snapshots, Steps: steps, Log: log, Host: &microvm.Host{Driver: idleDriver{}},
-		Gate: admission.New(admission.Policy{DiskReserve: 1}, meter.Measure), UnusedSize: 1 << 30, MaxSizes: 2,
+		Gate: gate, UnusedSize: 1 << 30, MaxSizes: 2,
 	})
 	_, err = s.Tenants.Create(api.CreateTenantRequest{Name: "acme"})
 	s.check(err)
@@ -83,7 +83,7 @@ func (s *shelf) want(what string, got, want any) {
 func (s *shelf) baked(tenant string, size api.Size) *state.Template {
 	id, err := s.Snapshots.Add()
 	s.check(err)
-	s.check(os.WriteFile(filepath.Join(s.Snapshots.Dir(id), vmm.DiskFile), []byte(strings.Repeat("x", bakeBytes)), 0o600))
+	s.check(os.WriteFile(filepath.Join(s.Snapshots.Path(id), vmm.DiskFile), []byte(strings.Repeat("x", bakeBytes)), 0o600))
 	return &state.Template{Tenant: tenant, Template: api.Template{BuildID: id, Size: size, CreatedAt: time.Now()}}
 }
 
@@ -114,7 +114,7 @@ func (s *shelf) resolve(tenant, ref string) string {
 }
 
 func (s *shelf) folders() (ids []string) {
-	entries, err := os.ReadDir(s.Snapshots.Dir(""))
+	entries, err := os.ReadDir(s.Snapshots.Path(""))
 	s.check(err)
 	for _, entry := range entries {
 		ids = append(ids, entry.Name())
@@ -123,7 +123,7 @@ func (s *shelf) folders() (ids []string) {
 }
 
 func (s *shelf) lastUsedAgo(id string, ago time.Duration) {
-	s.check(os.Chtimes(s.Snapshots.Dir(id), time.Time{}, time.Now().Add(-ago)))
+	s.check(os.Chtimes(s.Snapshots.Path(id), time.Time{}, time.Now().Add(-ago)))
 }
 
 func published(t *state.Template) { t.Published = true }

@@ -6,8 +6,24 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
+
+// tidyEvery is how soon after a change KeepTidy calls Tidy.
+const tidyEvery = 5 * time.Second
+
+// KeepTidy calls Tidy from time to time, whenever held returns nil, until ctx ends.
+func (c *Catalog) KeepTidy(ctx context.Context, held func() error) {
+	for retry.Sleep(ctx, tidyEvery) == nil {
+		if held() != nil {
+			continue
+		}
+		if err := c.Tidy(ctx); err != nil && ctx.Err() == nil {
+			c.Log.Warn("cannot tidy the templates; trying again", "error", err)
+		}
+	}
+}
 
 // Tidy drops the unused builds that there is no room for, and deletes from the store
 // the bakes that are gone. While nothing changes, it reads nothing.
@@ -17,7 +33,6 @@ func (c *Catalog) Tidy(ctx context.Context) (err error) {
 	}
 	if c.Gate.DiskIsLow() {
 		c.Steps.Clear()
-		c.evict()
 	}
 	if err = c.reportUse(); err == nil {
 		err = c.collect()

@@ -179,6 +179,15 @@ func (c *Catalog) bakeLockName(buildID, tenant string, size api.Size) string {
 	return fmt.Sprintf("bake-%s-%.8x", buildID, sha256.Sum256(fmt.Append(nil, tenant, size, p)))
 }
 
+// markStored lets the node evict its copies of a build's bakes, if they are a fleet's.
+func (c *Catalog) markStored(t *state.Template) {
+	for _, b := range t.Bakes {
+		if c.Fleet != nil {
+			c.Snapshots.MarkStored(b.ID)
+		}
+	}
+}
+
 // needsFetch reports that a bake is the fleet's, and has to be fetched.
 func (c *Catalog) needsFetch(bakeID string) bool {
 	if c.Fleet == nil {
@@ -189,6 +198,7 @@ func (c *Catalog) needsFetch(bakeID string) bool {
 }
 
 func (c *Catalog) fetchBake(ctx context.Context, ch choice) error {
+	c.Snapshots.Evict()
 	if err := c.Gate.AdmitWrite(); err != nil {
 		return err
 	}
@@ -231,26 +241,6 @@ func (c *Catalog) Prefetch(ctx context.Context, want Want) (*state.Template, err
 	release()
 	_, err = c.Secrets.Prepare(ctx, want.Tenant, t.Secrets)
 	return t, err
-}
-
-// evict removes the node's copies of a fleet's bakes, the least lately used first, until
-// the disk is no longer low.
-func (c *Catalog) evict() {
-	if c.Fleet == nil {
-		return
-	}
-	var here []state.Bake
-	for _, t := range c.all() {
-		here = append(here, slices.DeleteFunc(slices.Clone(t.Bakes), func(b state.Bake) bool { return c.needsFetch(b.ID) })...)
-	}
-	slices.SortFunc(here, func(a, b state.Bake) int { return c.usedHere(a).Compare(c.usedHere(b)) })
-	for _, b := range here {
-		if !c.Gate.DiskIsLow() {
-			return
-		}
-		c.Log.Info("evicting the local copy of a template", "bake", b.ID)
-		c.Snapshots.Remove(b.ID)
-	}
 }
 
 // MeterBuildsOf has this node meter the builds of one that is gone.

@@ -36,8 +36,9 @@ func (s *shelf) join(f *kvtest.Fleet, platform string) (remarks []string) {
 	s.check(err)
 	keys.JoinFleet(f.Key)
 	config := s.Config
-	config.Chunks, config.Host = chunkstore.New(f, keys), &microvm.Host{Driver: driverOf{vmm: platform}}
-	config.Snapshots, err = snapshots.New(s.Snapshots.Dir(""), s.DB.NodeID, config.Chunks, s.Log)
+	cache := s.Snapshots.Config
+	cache.Chunks, config.Host = chunkstore.New(f, keys), &microvm.Host{Driver: driverOf{vmm: platform}}
+	config.Snapshots, err = snapshots.New(cache)
 	s.check(err)
 	records, _ := f.Open(s.t, s.DB, time.Hour)
 	remarks, err = Contribute(s.t.Context(), s.DB, config.Snapshots, records)
@@ -59,9 +60,9 @@ func (s *shelf) whole(tenant string) *state.Template {
 	t := s.baked(tenant, ownSize)
 	t.Platform = api.Platform(s.Host.Driver.Platform())
 	for _, name := range append([]string{vmm.MemoryFile, vmm.StateFile}, vmm.SharedFiles...) {
-		s.check(os.WriteFile(filepath.Join(s.Snapshots.Dir(t.BuildID), name), []byte(t.BuildID), 0o600))
+		s.check(os.WriteFile(filepath.Join(s.Snapshots.Path(t.BuildID), name), []byte(t.BuildID), 0o600))
 	}
-	_, err := snapshot.Seal(s.Snapshots.Dir(t.BuildID), snapshot.Manifest{})
+	_, err := snapshot.Seal(s.Snapshots.Path(t.BuildID), snapshot.Manifest{})
 	s.check(err)
 	return t
 }
@@ -94,7 +95,7 @@ func (s *shelf) memory(tenant, ref string) string {
 }
 
 func (s *shelf) stores(tenant, id string) bool {
-	has, err := s.Chunks.Has(s.t.Context(), tenant, id)
+	has, err := s.Snapshots.IsUploaded(s.t.Context(), tenant, id)
 	s.check(err)
 	return has
 }

@@ -111,6 +111,7 @@ func (c *Catalog) commit(ch change) error {
 	}
 	for _, t := range ch.save {
 		c.index.add(t)
+		c.markStored(t)
 	}
 	c.mu.Unlock()
 

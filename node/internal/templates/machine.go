@@ -74,12 +74,13 @@ func execute(ctx context.Context, vm *microvm.VM, command *guestv1.Command, outp
 }
 
 func (m *machine) Capture(ctx context.Context) error {
+	defer m.catalog.Snapshots.ReserveCapture(m.template.MemoryBytes, m.vm.Slot.MachineDir())()
 	id, err := m.catalog.Snapshots.Add()
 	if err != nil {
 		return err
 	}
 	m.snapshot = id
-	seal, err := m.vm.Capture(ctx, m.catalog.Snapshots.Dir(id), microvm.CaptureOptions{Template: true})
+	seal, err := m.vm.Capture(ctx, m.catalog.Snapshots.Path(id), microvm.CaptureOptions{Template: true})
 	if err != nil {
 		return err
 	}

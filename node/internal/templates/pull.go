@@ -147,7 +147,7 @@ func (c *Catalog) pulledBefore(t *state.Template) string {
 			continue // the snapshot may have the policy that this one lacks
 		}
 		if had.Pulled && had.Image == t.Image && had.Published == t.Published && sameBindings(had.Secrets, t.Secrets) && reflect.DeepEqual(had.Egress, t.Egress) {
-			if s, err := snapshot.Open(c.Snapshots.Dir(had.Bake().ID)); err == nil && s.Check(true) == nil {
+			if s, err := snapshot.Open(c.Snapshots.Path(had.Bake().ID)); err == nil && s.Check(true) == nil {
 				return had.BuildID
 			}
 		}
@@ -189,12 +189,12 @@ func (b *Build) unseal(ctx context.Context, oci *rootfs.Artifact, p *artifact.Ar
 		return err
 	}
 	var sealed artifact.Sealed
-	if err = vmm.Link(cache.Dir(id), b.dir, vmm.BaseFile); err == nil {
+	if err = vmm.Link(cache.Path(id), b.dir, vmm.BaseFile); err == nil {
 		err = oci.Read(ctx, p.SnapshotLayer, func(r io.Reader) (err error) {
 			wanted := func(s artifact.Sealed) bool {
 				return sameBindings(s.Secrets, t.Secrets) && (t.FromCheckpoint || s.Agent >= agentRevision)
 			}
-			if sealed, err = artifact.ReadSnapshot(r, key, oci.Config, cache.Dir(id), wanted, b.room(ctx)); errors.Is(err, artifact.ErrUnwanted) {
+			if sealed, err = artifact.ReadSnapshot(r, key, oci.Config, cache.Path(id), wanted, b.room(ctx)); errors.Is(err, artifact.ErrUnwanted) {
 				return err
 			}
 			return unpackError("snapshot", err)

@@ -14,6 +14,7 @@ func (c *Catalog) admit(t *state.Template) error {
 	if err := c.Tenants.Admit(reservationOf(t)); err != nil {
 		return err
 	}
+	c.Snapshots.Evict()
 	err := c.Gate.Admit(t.Size, 1)
 	if err != nil {
 		c.Tenants.Release(reservationOf(t))

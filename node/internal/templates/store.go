@@ -19,7 +19,7 @@ func (c *Catalog) Store(ctx context.Context, tenant, bakeID string) error {
 	if !c.hasBake(tenant, bakeID) || c.needsFetch(bakeID) {
 		return nil
 	}
-	if has, err := c.Chunks.Has(ctx, tenant, bakeID); err != nil || has {
+	if has, err := c.Snapshots.IsUploaded(ctx, tenant, bakeID); err != nil || has {
 		return err
 	}
 	if err := c.DB.PutStoredBuild(state.StoredBuild{Tenant: tenant, ID: bakeID}); err != nil {
@@ -57,7 +57,7 @@ func (c *Catalog) deleteFromStore(ctx context.Context, bake state.StoredBuild) e
 	if err := c.Fleet.sync(ctx); err != nil || c.hasBake(bake.Tenant, bake.ID) {
 		return err
 	}
-	if err := c.Chunks.Delete(ctx, bake.Tenant, bake.ID); err != nil {
+	if err := c.Snapshots.DeleteUpload(ctx, bake.Tenant, bake.ID); err != nil {
 		return err
 	}
 	return c.DB.DeleteStoredBuild(bake)

@@ -45,7 +45,7 @@ type Server struct {
 	uploads uploads
 
 	fleet     *fleet.Fleet // nil outside one
-	forwarder *fleet.Door
+	forwarder *fleet.Forwarder
 }
 
 // New registers every route. Run must follow.
@@ -68,7 +68,7 @@ func New(config Config) *Server {
 
 // Join has each template's builds run on one node of a fleet. v1 is this node's API.
 func (s *Server) Join(f *fleet.Fleet, v1 http.Handler) {
-	s.fleet, s.forwarder = f, f.Door("e2b", s.Beside(v1))
+	s.fleet, s.forwarder = f, f.Forwarder("e2b", s.Beside(v1))
 }
 
 // Run drops old builds and uploads, and returns when the node stops and its builds have ended.

@@ -85,7 +85,7 @@ func (f *fixture) restart() {
 }
 
 func (f *fixture) run(id string) *state.Sandbox {
-	s := &state.Sandbox{Sandbox: api.Sandbox{ID: id, Tenant: "acme", State: api.StateRunning, Size: api.Size{CPUs: 2, MemoryBytes: 100}}}
+	s := &state.Sandbox{ID: id, Tenant: "acme", State: api.StateRunning, Size: api.Size{CPUs: 2, MemoryBytes: 100}}
 	check(f.t, f.db.Save([]*state.Sandbox{s}))
 	return s
 }

@@ -1,0 +1,81 @@
+// Package access checks and applies the settings that stand between a sandbox and the world:
+// its egress policy, ports, limits, secrets and header rules.
+package access
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/network/egress"
+	"github.com/kilnvm/kiln/node/internal/secret"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// Control is safe for concurrent use.
+type Control struct {
+	Egress  *egress.Service
+	Secrets *secret.Service
+	// Limits are those of a sandbox that asks for none, and the most that one may ask for.
+	Limits api.Limits
+	// HasEgress is false on a node that cannot make network namespaces.
+	HasEgress bool
+}
+
+// Choose checks the settings that were asked for, and puts them in record. Those that are
+// left out stay as they are.
+func (c *Control) Choose(ctx context.Context, record *state.Sandbox, asked api.Access) error {
+	return cmp.Or(c.chooseEgress(record, asked.Egress), chooseIngress(record, asked.Ingress), c.chooseLimits(record, asked.Limits),
+		c.chooseHeaderRules(ctx, record, asked.HeaderRules))
+}
+
+func (c *Control) chooseHeaderRules(ctx context.Context, record *state.Sandbox, asked []api.HeaderRule) (err error) {
+	switch {
+	case asked == nil:
+	case len(asked) > 0 && !c.HasEgress:
+		err = api.Errorf(api.CodeInvalidRequest, "header_rules: %s; leave them out", noEgress)
+	default:
+		record.HeaderRules, err = c.Secrets.CheckRules(ctx, record.Tenant, asked)
+	}
+	return err
+}
+
+// BindSecrets adds the bindings that were asked for to those that record inherits.
+func (c *Control) BindSecrets(ctx context.Context, record *state.Sandbox, asked []api.SecretBinding) (err error) {
+	if record.Secrets, err = c.Secrets.Bind(ctx, record.Tenant, record.Secrets, asked); err != nil {
+		return err
+	}
+	record.Identity.Env = secret.WithPlaceholders(record.Identity.Env, record.Secrets)
+	return nil
+}
+
+// TrustCA makes the guest that is about to start trust its tenant's CA.
+func (c *Control) TrustCA(ctx context.Context, record *state.Sandbox) (err error) {
+	record.Identity.CA, err = c.Secrets.Prepare(ctx, record.Tenant, record.Secrets)
+	return err
+}
+
+// A Guest is a sandbox whose VM is being started or adopted.
+type Guest struct {
+	// Record is the one that the VM starts with, and Current returns the latest.
+	Record  *state.Sandbox
+	Current func() *state.Sandbox
+	// Fence, if set, must return nil for any traffic to pass.
+	Fence func() error
+}
+
+// Connect opens a slot's way out.
+func (c *Control) Connect(g Guest, slot *vmm.Slot) error {
+	r := g.Record
+	return c.Egress.Attach(slot, egress.Guest{
+		Tenant: r.Tenant, ID: r.ID, Policy: r.Egress, Limits: c.LimitsOf(r), Fence: g.Fence, Names: r.Names,
+		Interceptor: c.Secrets.InterceptorWithRules(r.Tenant, r.Secrets, func() []api.HeaderRule { return g.Current().HeaderRules }),
+	})
+}
+
+// Update makes a changed record hold for a running sandbox.
+func (c *Control) Update(ctx context.Context, record *state.Sandbox, vm *microvm.VM) error {
+	return cmp.Or(c.Egress.Update(vm.Slot, record.Egress, c.LimitsOf(record)), c.ApplyLimits(ctx, record, vm))
+}

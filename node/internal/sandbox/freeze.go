@@ -1,0 +1,119 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/crashpoint"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/retry"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// A running guest is stopped for two reasons: for a capture, and behind a shut fence. The
+// caller of these steps holds sb.operating.
+
+// A capture is a request for a snapshot of a running sandbox.
+type capture struct {
+	diskOnly bool
+	// last leaves the guest frozen, so that it does nothing that the snapshot lacks.
+	last     bool
+	captured crashpoint.Point
+}
+
+// capture takes a snapshot, and puts what else belongs to that instant in next. u removes
+// the snapshot again, and thaws the guest.
+func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next *state.Sandbox, c capture) (*snapshot.Snapshot, state.Snapshot, error) {
+	var vm, halted *microvm.VM
+	sb.locked(func() { vm, halted = sb.vm, sb.halted })
+	cache := l.launcher.Snapshots
+	defer cache.ReserveCapture(next.MemoryBytes, vm.Slot.MachineDir())()
+	if err := l.room.gate.AdmitWrite(); err != nil {
+		return nil, state.Snapshot{}, err
+	}
+	id, err := cache.Add()
+	if err != nil {
+		return nil, state.Snapshot{}, err
+	}
+	defer l.launcher.Host.Traffic.Begin()()
+	if halted == vm {
+		l.thaw(sb, vm)
+	}
+	seal, err := vm.Capture(ctx, cache.Path(id), microvm.CaptureOptions{DiskOnly: c.diskOnly})
+	if err == nil {
+		crashpoint.Reach(c.captured)
+	}
+	if c.last {
+		u.Push(func() { l.thaw(sb, vm) })
+	} else {
+		l.thaw(sb, vm)
+	}
+	u.Push(func() { cache.Remove(id) })
+	var s *snapshot.Snapshot
+	if err == nil {
+		s, err = seal()
+	}
+	if err != nil {
+		// A VMM reports a full disk only in words.
+		return nil, state.Snapshot{}, errors.Join(fmt.Errorf("capture the sandbox: %w", err), l.room.gate.AdmitWrite())
+	}
+	next.Names = l.launcher.Access.Egress.Names(vm.Slot)
+	return s, state.Snapshot{ID: id, Taken: l.now().UTC(), DiskOnly: c.diskOnly, Platform: api.Platform(s.Platform), Bytes: snapshots.Size(s.Dir, vmm.SharedFiles...)}, nil
+}
+
+// thaw lets a guest go on. One that does not answer is not given up, since its
+// memory may be all that there is of somebody's work.
+func (l lifecycle) thaw(sb *sandbox, vm *microvm.VM) {
+	err := vm.Resume(sb.life)
+	sb.locked(func() { sb.halted = nil })
+	if err == nil || sb.life.Err() != nil || vm.Slot.Process.Err() != nil {
+		return
+	}
+	l.log.Warn("the guest does not answer; trying again", "sandbox", sb.id, "error", err)
+	l.thawLater(sb, vm, 10*time.Second)
+}
+
+func (l lifecycle) thawLater(sb *sandbox, vm *microvm.VM, delay time.Duration) {
+	l.tasks.Go(func() {
+		if retry.Sleep(sb.life, delay) != nil {
+			return
+		}
+		_ = l.exclusively(sb.life, sb, func(context.Context, *sandbox) error {
+			if _, current := sb.current(); current == vm {
+				l.thaw(sb, vm)
+			}
+			return nil
+		})
+	})
+}
+
+// followFence opens a running sandbox's fence if it can, and has the guest's CPUs run
+// only if it is open. That is for the workload's sake, which would else take the fence for
+// a broken network.
+func (l lifecycle) followFence(ctx context.Context, sb *sandbox) error {
+	record, vm := sb.current()
+	if vm == nil || !record.Recover {
+		return nil
+	}
+	shut := explainFence(sb.owner.Renew(ctx))
+	var halted bool
+	switch sb.locked(func() { halted = sb.halted == vm }); {
+	case shut == nil && halted:
+		l.log.Info("the sandbox goes on", "sandbox", sb.id)
+		l.thaw(sb, vm)
+	case shut != nil && !halted && !sb.owner.IsTaken():
+		l.log.Warn("the sandbox stands still until it is known to be this node's", "sandbox", sb.id)
+		if err := vm.Halt(ctx); err != nil {
+			return err
+		}
+		sb.locked(func() { sb.halted = vm })
+	}
+	return shut
+}

@@ -1,0 +1,146 @@
+// Package launch starts the VMs of sandboxes, and adopts them after a restart. It changes only the
+// record that it is given, and saves nothing: each step comes with its reversal, for the
+// caller to run if the record is not saved.
+package launch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"connectrpc.com/connect"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/template"
+	"github.com/kilnvm/kiln/internal/crashpoint"
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/phase"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/sandbox/access"
+	"github.com/kilnvm/kiln/node/internal/sandbox/disks"
+	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// A Launcher is safe for concurrent use.
+type Launcher struct {
+	Host      *microvm.Host
+	Snapshots *snapshots.Cache
+	// Disks has those of each running or failed sandbox.
+	Disks  *disks.Set
+	Pools  *pool.Set
+	Access *access.Control
+	// Timeout bounds a boot or a restore.
+	Timeout time.Duration
+	Log     *slog.Logger
+}
+
+// Start gives a sandbox a VM on new disks, and names them in g.Record.
+func (l *Launcher) Start(ctx context.Context, u *undo.Stack, g access.Guest, from Source) (vm *microvm.VM, err error) {
+	record := g.Record
+	if err := l.Access.TrustCA(ctx, record); err != nil {
+		return nil, err
+	}
+	phase.End(ctx, "admit")
+	if from.Poolable {
+		vm = l.takeFromPool(ctx, u, g, from)
+	}
+	if vm == nil {
+		if vm, err = l.startVM(ctx, u, g, from); err != nil {
+			return nil, err
+		}
+	}
+	vm.SetFence(g.Fence)
+	if err := l.Access.ApplyLimits(ctx, record, vm); err != nil {
+		return nil, err
+	}
+	if from.Memory == nil && record.Start != "" {
+		l.runStartCommand(ctx, record, vm)
+	}
+	record.Platform = api.Platform(vm.Platform)
+	return vm, nil
+}
+
+// takeFromPool returns nil if there is no guest to be had, or it turns out to be dead.
+func (l *Launcher) takeFromPool(ctx context.Context, u *undo.Stack, g access.Guest, from Source) *microvm.VM {
+	defer l.Host.Traffic.Begin()()
+	pooled := l.Pools.Take(from.Memory)
+	if pooled == nil {
+		return nil
+	}
+	err := l.Access.Connect(g, pooled.VM.Slot)
+	if phase.End(ctx, "pool"); err == nil {
+		err = pooled.VM.Assume(ctx, g.Record.Identity)
+	}
+	if err != nil {
+		if ctx.Err() == nil {
+			l.Log.Warn("a pooled guest is of no use; restoring another", "error", err)
+		}
+		l.Pools.Discard(pooled)
+		return nil
+	}
+	u.Push(func() { l.Pools.Discard(pooled) })
+	g.Record.Disks, g.Record.StartedFrom = pooled.Disks, api.StartedFromPool
+	return pooled.VM
+}
+
+func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, from Source) (*microvm.VM, error) {
+	release := l.Snapshots.Reserve(snapshots.Size(from.Disks, append([]string{vmm.MemoryFile, vmm.StateFile}, vmm.SharedFiles...)...))
+	name, flushed, err := l.Disks.Add(from.Disks)
+	if release(); err != nil {
+		return nil, err
+	}
+	u.Push(func() { l.Disks.Remove(name) })
+	crashpoint.Reach(crashpoint.CreateDisks)
+	phase.End(ctx, "disks")
+
+	record := g.Record
+	record.Disks, record.StartedFrom = name, api.StartedFromSnapshot
+	if from.Memory == nil {
+		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, microvm.NewBootID()
+	}
+	vm, err := l.Host.Start(ctx, microvm.Spec{
+		Shape: shapeOf(record), Dir: l.Disks.Dir(name), Snapshot: from.Memory, Identity: record.Identity, Timeout: l.Timeout,
+		Prepare: func(slot *vmm.Slot) error { return l.Access.Connect(g, slot) },
+	})
+	flushErr := flushed()
+	if err != nil {
+		return nil, problem.From(fmt.Errorf("start the VM: %w", err), api.CodeStartFailed)
+	}
+	u.Push(func() { l.Stop(vm) })
+	return vm, flushErr
+}
+
+// runStartCommand brings back a template's workload after a boot. If it cannot, the
+// sandbox is still worth having for its disk.
+func (l *Launcher) runStartCommand(ctx context.Context, record *state.Sandbox, vm *microvm.VM) {
+	ctx, cancel := context.WithTimeout(ctx, l.Timeout)
+	defer cancel()
+	stream, err := vm.Exec.Start(ctx, connect.NewRequest(&guestv1.StartRequest{
+		Id: "start", Command: &guestv1.Command{Argv: template.Argv(record.Start)},
+	}))
+	if err == nil {
+		stream.Receive()
+		err = errors.Join(stream.Err(), stream.Close())
+	}
+	if err != nil {
+		l.Log.Warn("the start command did not run", "sandbox", record.ID, "error", err)
+	}
+}
+
+func shapeOf(record *state.Sandbox) vmm.Shape {
+	return vmm.Shape{CPUs: record.CPUs, Memory: record.MemoryBytes}
+}
+
+// Stop ends a VM, and frees its slot.
+func (l *Launcher) Stop(vm *microvm.VM) {
+	if err := vm.Stop(); err != nil {
+		l.Log.Error("cannot free a slot", "slot", vm.Slot.Index, "error", err)
+	}
+}

@@ -1,0 +1,73 @@
+package launch
+
+import (
+	"context"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
+
+// A Source is what a VM starts from. It is only read.
+type Source struct {
+	Disks  string             // a snapshot's folder, or a failed sandbox's
+	Memory *snapshot.Snapshot // nil for a boot
+	// Poolable lets a pooled guest of Memory stand in for a restore.
+	Poolable bool
+}
+
+// SourceOf never falls back to a boot unasked.
+func SourceOf(s *snapshot.Snapshot, boot bool) (Source, error) {
+	if boot {
+		return Source{Disks: s.Dir}, nil
+	}
+	if !s.HasMemory() {
+		return Source{}, api.Errorf(api.CodeNoMemory, `the snapshot is of the disk alone, so no process can go on; ask for a boot (--boot, or "boot": true)`)
+	}
+	return Source{Disks: s.Dir, Memory: s}, nil
+}
+
+// Want names one of a sandbox's snapshots.
+type Want struct {
+	Record   *state.Sandbox
+	Snapshot *state.Snapshot
+	// Boot says that only the disks will be used.
+	Boot bool
+	// Borrow says that the sandbox is not this node's.
+	Borrow bool
+}
+
+// Open holds a snapshot until u is run, fetching it from the store if need be.
+func (l *Launcher) Open(ctx context.Context, u *undo.Stack, w Want) (*snapshot.Snapshot, error) {
+	s, release, err := l.Snapshots.Open(ctx, snapshots.Want{
+		Tenant: w.Record.Tenant, ID: w.Snapshot.ID, Memory: !w.Boot, Uploaded: w.Snapshot.Uploaded, Borrow: w.Borrow, Like: w.Record.BakeID,
+	})
+	if err == nil {
+		u.Push(release)
+	}
+	return s, err
+}
+
+// OpenSource is Open for a VM to start from. It spares the fetch of a snapshot that could
+// not be restored here.
+func (l *Launcher) OpenSource(ctx context.Context, u *undo.Stack, w Want) (Source, error) {
+	if err := l.CheckPlatform(w.Snapshot); err != nil && !w.Boot {
+		return Source{}, err
+	}
+	s, err := l.Open(ctx, u, w)
+	if err != nil {
+		return Source{}, err
+	}
+	return SourceOf(s, w.Boot)
+}
+
+// CheckPlatform refuses a snapshot with memory that this node cannot restore.
+func (l *Launcher) CheckPlatform(s *state.Snapshot) (err error) {
+	if !s.DiskOnly {
+		_, err = l.Host.DriverFor(vmm.Platform(s.Platform))
+	}
+	return err
+}

@@ -1,0 +1,79 @@
+package sandbox
+
+import (
+	"sync/atomic"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
+	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
+)
+
+// room counts what sandboxes take, of their tenants' quotas and of the node.
+type room struct {
+	gate      *admission.Gate
+	tenants   *tenancy.Registry
+	snapshots *snapshots.Cache
+	hold      atomic.Pointer[api.Error] // see Maintenance.Hold
+}
+
+func (r *room) held() error {
+	if why := r.hold.Load(); why != nil {
+		return why
+	}
+	return nil
+}
+
+func reservationOf(record *state.Sandbox, count int) tenancy.Reservation {
+	return tenancy.Reservation{Tenant: record.Tenant, Size: record.Size, Sandboxes: count}
+}
+
+// admit promises room for count VMs like record's. u gives it back.
+func (r *room) admit(u *undo.Stack, record *state.Sandbox, count int) error {
+	if err := r.held(); err != nil {
+		return err
+	}
+	// A tenant with too much stored may wake what it has, but gets nothing new.
+	if record.ID == "" {
+		if err := r.tenants.CheckStorage(record.Tenant); err != nil {
+			return err
+		}
+	}
+	reservation := reservationOf(record, count)
+	if err := r.tenants.Admit(reservation); err != nil {
+		return err
+	}
+	u.Push(func() { r.tenants.Release(reservation) })
+	r.snapshots.Evict()
+	if err := r.gate.Admit(record.Size, count); err != nil {
+		return err
+	}
+	u.Push(func() { r.gate.Release(record.Size, count) })
+	return nil
+}
+
+// occupy counts the room of a VM that already runs.
+func (r *room) occupy(record *state.Sandbox) {
+	r.gate.Count(record.Size)
+	r.tenants.Count(reservationOf(record, 1))
+}
+
+// vacate gives back the room of a VM that has stopped.
+func (r *room) vacate(record *state.Sandbox) {
+	r.gate.Release(record.Size, 1)
+	r.tenants.Release(reservationOf(record, 1))
+}
+
+// admitSnapshots promises the tenant's room for the snapshots that next has gained.
+func (r *room) admitSnapshots(old, next *state.Sandbox) error {
+	if bytes := next.Level().StoredBytes; bytes > old.Level().StoredBytes {
+		return r.tenants.AdmitStored(next.Subject(), bytes)
+	}
+	return nil
+}
+
+func (r *room) countSnapshots(record *state.Sandbox) {
+	r.tenants.CountStored(record.Subject(), record.Level().StoredBytes)
+}

@@ -1,0 +1,90 @@
+package snapshots
+
+import (
+	"context"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/chunkstore"
+	"github.com/kilnvm/kiln/internal/retry"
+)
+
+// minUploads is how many uploads a small host runs at once. A larger runs one for each
+// CPU. Each holds some packs in memory, which admission does not count.
+const minUploads = 4
+
+// Upload copies a snapshot to the store, less what the bases there already hold.
+func (c *Cache) Upload(ctx context.Context, tenant, id string, baseIDs ...string) error {
+	if err := c.uploads.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer c.uploads.Release(1)
+	s, release, err := c.Open(ctx, Want{Tenant: tenant, ID: id, Memory: true})
+	if err != nil {
+		return err
+	}
+	defer release()
+	var bases []chunkstore.Base
+	for _, base := range baseIDs {
+		if base != "" {
+			defer c.Hold(base)()
+			bases = append(bases, c.base(base))
+		}
+	}
+	stats, err := c.Chunks.Upload(ctx, tenant, id, s.Dir, bases...)
+	if err == nil {
+		c.Log.Info("snapshot uploaded", "snapshot", id, "uploaded_bytes", stats.Uploaded, "reused_bytes", stats.Reused)
+	}
+	return err
+}
+
+// base describes a snapshot that an upload or a fetch may build on.
+func (c *Cache) base(id string) chunkstore.Base {
+	if _, local := c.LastUsed(id); local && id != "" {
+		return chunkstore.Base{ID: id, Dir: c.Path(id)}
+	}
+	return chunkstore.Base{ID: id}
+}
+
+// IsUploaded asks the store whether it has a snapshot.
+func (c *Cache) IsUploaded(ctx context.Context, tenant, id string) (bool, error) {
+	return c.Chunks.Has(ctx, tenant, id)
+}
+
+// DeleteUpload deletes a snapshot from the store. Its space is collected soon after.
+func (c *Cache) DeleteUpload(ctx context.Context, tenant, id string) error {
+	return c.Chunks.Delete(ctx, tenant, id)
+}
+
+const (
+	// evictEvery is how often the disk is looked at, which guests fill without asking.
+	evictEvery = time.Second
+	// collectEvery is how soon the store is collected after something is deleted from it.
+	collectEvery = 5 * time.Second
+)
+
+// Start evicts and collects in the background, whenever held returns nil. Each has its own
+// loop, so that a slow store never keeps the disk full.
+func (c *Cache) Start(held func() error) {
+	c.work.Go(func() {
+		for retry.Sleep(c.life, evictEvery) == nil {
+			if held() == nil {
+				c.Evict()
+				c.evictUncollected()
+			}
+		}
+	})
+	c.work.Go(func() {
+		sweeper := chunkstore.NewSweeper(c.Chunks)
+		for wait := collectEvery; retry.Sleep(c.life, wait) == nil; {
+			if held() != nil {
+				continue
+			}
+			started := time.Now()
+			if err := sweeper.Sweep(c.life); err != nil && c.life.Err() == nil {
+				c.Log.Warn("cannot collect the store's garbage; trying again", "error", err)
+			}
+			// A large store takes long to walk, and gets at most a tenth of the time.
+			wait = max(collectEvery, 10*time.Since(started))
+		}
+	})
+}
