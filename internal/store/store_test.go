@@ -184,6 +184,16 @@ func TestFolder(t *testing.T) {
 	}
 }
 
+func TestTheSimulationsStore(t *testing.T) {
+	for name, test := range conformance {
+		if name != "bad keys" { // it checks none
+			t.Run(name, func(t *testing.T) {
+				test(t, storetest.Faulty{Store: &storetest.Memory{}, Decide: func(storetest.Call) storetest.Fate { return storetest.Fate{} }})
+			})
+		}
+	}
+}
+
 func TestFolderBetweenProcesses(t *testing.T) {
 	const variable = "KILN_TEST_STORE"
 	if url := os.Getenv(variable); url != "" {

@@ -307,6 +307,9 @@ func (r *run) audit() {
 				r.must(h.api().Uncordon(r.ctx(), h.id))
 			}
 		}
+		if r.inFleet() {
+			time.Sleep(lease) // in which gossip's suspicions end, and each lease is renewed
+		}
 		r.awaitReady()
 		r.eventually("the nodes to be done with the store", settling, r.atRest)
 	}
