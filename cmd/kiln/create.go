@@ -45,7 +45,7 @@ by default "base". The first create of a size waits for the template to be baked
 	}
 	flags := cmd.Flags()
 	flags.Var(checkpointFlag{&request.Checkpoint}, "checkpoint", "start from a sandbox's checkpoint")
-	flags.VarP(labelsFlag{&request.Labels}, "label", "l", "label the sandbox")
+	flags.VarP(labelsFlag(&request.Labels), "label", "l", "label the sandbox")
 	flags.BoolVar(&request.Boot, "boot", false, "boot the disk instead of restoring the memory")
 	flags.BoolVar(&request.NoPool, "no-pool", false, "restore the snapshot even if a warm pool has a guest")
 	flags.StringVar(&request.IdempotencyKey, "idempotency-key", "", "a repeat with the same `KEY` returns the same sandbox")
@@ -63,11 +63,11 @@ by default "base". The first create of a size waits for the template to be baked
 
 func addSizeFlags(flags *pflag.FlagSet, size *api.Size) {
 	flags.IntVar(&size.CPUs, "cpus", 0, "virtual CPUs, if not the template's")
-	flags.Var(bytesFlag{&size.MemoryBytes}, "memory", "memory, such as 512MiB or 2G, if not the template's")
-	flags.Var(bytesFlag{&size.DiskBytes}, "disk", "room for what it writes, if not the template's")
+	flags.Var(bytesFlag(&size.MemoryBytes), "memory", "memory, such as 512MiB or 2G, if not the template's")
+	flags.Var(bytesFlag(&size.DiskBytes), "disk", "room for what it writes, if not the template's")
 }
 
 func addPlacementFlags(flags *pflag.FlagSet, placement *api.Placement) {
 	flags.StringVar(&placement.Node, "node", "", "in a fleet, only the node with this `ID`, or \"this\"")
-	flags.Var(labelsFlag{&placement.Labels}, "node-label", "in a fleet, only a node with this label")
+	flags.Var(labelsFlag(&placement.Labels), "node-label", "in a fleet, only a node with this label")
 }

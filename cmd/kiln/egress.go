@@ -14,36 +14,29 @@ import (
 )
 
 // policyFlag makes a policy when the first of its flags is given.
-type policyFlag struct {
-	to   **api.EgressPolicy
-	kind string
-	set  func(*api.EgressPolicy, string) error
-}
-
-func (f policyFlag) Type() string { return f.kind }
-func (policyFlag) String() string { return "" }
-
-func (f policyFlag) Set(text string) error {
-	*f.to = cmp.Or(*f.to, &api.EgressPolicy{})
-	return f.set(*f.to, text)
+func policyFlag(to **api.EgressPolicy, kind string, set func(*api.EgressPolicy, string) error) parsedFlag {
+	return parsedFlag{kind, func(text string) error {
+		*to = cmp.Or(*to, &api.EgressPolicy{})
+		return set(*to, text)
+	}}
 }
 
 func addEgressFlags(flags *pflag.FlagSet, to **api.EgressPolicy) {
-	flags.Var(policyFlag{to, "open|allowlist|closed", func(p *api.EgressPolicy, text string) error {
+	flags.Var(policyFlag(to, "open|allowlist|closed", func(p *api.EgressPolicy, text string) error {
 		return choice(&p.Mode, api.EgressOpen, api.EgressAllowlist, api.EgressClosed).Set(text)
-	}}, "egress", "what it may reach; the egress flags together replace its whole policy")
-	flags.Var(policyFlag{to, "rules", func(p *api.EgressPolicy, text string) error {
+	}), "egress", "what it may reach; the egress flags together replace its whole policy")
+	flags.Var(policyFlag(to, "rules", func(p *api.EgressPolicy, text string) error {
 		p.Allow = append(p.Allow, strings.Split(text, ",")...)
 		return nil
-	}}, "allow", "let it reach only these, such as pypi.org,*.github.com:443,8.8.8.0/24")
-	flags.Var(policyFlag{to, "rules", func(p *api.EgressPolicy, text string) error {
+	}), "allow", "let it reach only these, such as pypi.org,*.github.com:443,8.8.8.0/24")
+	flags.Var(policyFlag(to, "rules", func(p *api.EgressPolicy, text string) error {
 		p.Deny = append(p.Deny, strings.Split(text, ",")...)
 		return nil
-	}}, "deny", "never let it reach these")
-	flags.VarPF(policyFlag{to, "bool", func(p *api.EgressPolicy, text string) (err error) {
+	}), "deny", "never let it reach these")
+	flags.VarPF(policyFlag(to, "bool", func(p *api.EgressPolicy, text string) (err error) {
 		p.Strict, err = strconv.ParseBool(text)
 		return err
-	}}, "strict", "", "end its TLS at the node, to check the Host of each request").NoOptDefVal = "true"
+	}), "strict", "", "end its TLS at the node, to check the Host of each request").NoOptDefVal = "true"
 }
 
 func newEgress() *cobra.Command {

@@ -31,7 +31,7 @@ func (f *commandFlags) add(cmd *cobra.Command) {
 	f.env.add(flags)
 	flags.StringVarP(&f.request.User, "user", "u", "", "run as `USER`: a name or a number, with an optional :GROUP")
 	flags.StringVarP(&f.request.Workdir, "workdir", "w", "", "run in `DIR`")
-	flags.Var(exactSecondsFlag{&f.request.TimeoutSeconds}, "timeout", "kill the command, and all that it started, after this long")
+	flags.Var(exactSecondsFlag(&f.request.TimeoutSeconds), "timeout", "kill the command, and all that it started, after this long")
 }
 
 // addStreams is for the verbs that take a command.

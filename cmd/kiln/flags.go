@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -32,39 +33,40 @@ func arity(least, most int) cobra.PositionalArgs {
 	}
 }
 
+// A parsedFlag is a flag that set reads, and whose help calls its value kind.
+type parsedFlag struct {
+	kind string
+	set  func(text string) error
+}
+
+func (f parsedFlag) Type() string          { return f.kind }
+func (parsedFlag) String() string          { return "" }
+func (f parsedFlag) Set(text string) error { return f.set(text) }
+
 // bytesFlag is a size such as 512MiB or 2G.
-type bytesFlag struct{ to *int64 }
-
-func (bytesFlag) Type() string   { return "size" }
-func (bytesFlag) String() string { return "" }
-
-func (f bytesFlag) Set(text string) (err error) {
-	*f.to, err = size.Parse(text)
-	return err
+func bytesFlag(to *int64) parsedFlag {
+	return parsedFlag{"size", func(text string) (err error) {
+		*to, err = size.Parse(text)
+		return err
+	}}
 }
 
 // secondsFlag is a duration. It rounds up to whole seconds, so that a short one
 // does not become zero, which means never.
-type secondsFlag struct{ to *int64 }
-
-func (secondsFlag) Type() string   { return "duration" }
-func (secondsFlag) String() string { return "" }
-
-func (f secondsFlag) Set(text string) error {
-	seconds, err := parseSeconds(text)
-	*f.to = int64(math.Ceil(seconds))
-	return err
+func secondsFlag(to *int64) parsedFlag {
+	return parsedFlag{"duration", func(text string) error {
+		seconds, err := parseSeconds(text)
+		*to = int64(math.Ceil(seconds))
+		return err
+	}}
 }
 
 // exactSecondsFlag is a duration that keeps its fraction.
-type exactSecondsFlag struct{ to *float64 }
-
-func (exactSecondsFlag) Type() string   { return "duration" }
-func (exactSecondsFlag) String() string { return "" }
-
-func (f exactSecondsFlag) Set(text string) (err error) {
-	*f.to, err = parseSeconds(text)
-	return err
+func exactSecondsFlag(to *float64) parsedFlag {
+	return parsedFlag{"duration", func(text string) (err error) {
+		*to, err = parseSeconds(text)
+		return err
+	}}
 }
 
 // parseSeconds reads Go's durations, days, and bare seconds.
@@ -86,36 +88,30 @@ func parseSeconds(text string) (float64, error) {
 }
 
 // agoFlag is a time, or a duration before now.
-type agoFlag struct{ to *time.Time }
-
-func (agoFlag) Type() string   { return "time" }
-func (agoFlag) String() string { return "" }
-
-func (f agoFlag) Set(text string) (err error) {
-	if seconds, err := parseSeconds(text); err == nil {
-		*f.to = time.Now().Add(-time.Duration(seconds * float64(time.Second)))
-	} else if *f.to, err = time.Parse(time.RFC3339, text); err != nil {
-		return errors.New("write a time such as 2026-01-31T14:00:00Z, or how long ago, such as 15m or 2d")
-	}
-	return nil
+func agoFlag(to *time.Time) parsedFlag {
+	return parsedFlag{"time", func(text string) (err error) {
+		if seconds, err := parseSeconds(text); err == nil {
+			*to = time.Now().Add(-time.Duration(seconds * float64(time.Second)))
+		} else if *to, err = time.Parse(time.RFC3339, text); err != nil {
+			return errors.New("write a time such as 2026-01-31T14:00:00Z, or how long ago, such as 15m or 2d")
+		}
+		return nil
+	}}
 }
 
 // labelsFlag collects KEY=VALUE pairs, one to a flag.
-type labelsFlag struct{ to *map[string]string }
-
-func (labelsFlag) Type() string   { return "KEY=VALUE" }
-func (labelsFlag) String() string { return "" }
-
-func (f labelsFlag) Set(text string) error {
-	key, value, ok := strings.Cut(text, "=")
-	if !ok || key == "" {
-		return errors.New("write KEY=VALUE")
-	}
-	if *f.to == nil {
-		*f.to = map[string]string{}
-	}
-	(*f.to)[key] = value
-	return nil
+func labelsFlag(to *map[string]string) parsedFlag {
+	return parsedFlag{"KEY=VALUE", func(text string) error {
+		key, value, ok := strings.Cut(text, "=")
+		if !ok || key == "" {
+			return errors.New("write KEY=VALUE")
+		}
+		if *to == nil {
+			*to = map[string]string{}
+		}
+		(*to)[key] = value
+		return nil
+	}}
 }
 
 // choiceFlag is one of a few words.
@@ -137,13 +133,11 @@ func (f choiceFlag[T]) Type() string {
 }
 
 func (f choiceFlag[T]) Set(text string) error {
-	for _, word := range f.words {
-		if string(word) == text {
-			*f.to = word
-			return nil
-		}
+	if !slices.Contains(f.words, T(text)) {
+		return fmt.Errorf("choose one of %s", f.Type())
 	}
-	return fmt.Errorf("choose one of %s", f.Type())
+	*f.to = T(text)
+	return nil
 }
 
 // checkpointFlag is SANDBOX:CHECKPOINT.
@@ -171,12 +165,12 @@ func (e *envFlags) add(flags *pflag.FlagSet) {
 func (e *envFlags) read() (map[string]string, error) { return envfile.Merge(e.files, e.variables) }
 
 func addLifecycleFlags(flags *pflag.FlagSet, l *api.Lifecycle) {
-	flags.Var(secondsFlag{&l.TimeoutSeconds}, "timeout", "how long it may run; 0 is for ever")
+	flags.Var(secondsFlag(&l.TimeoutSeconds), "timeout", "how long it may run; 0 is for ever")
 	flags.Var(choice(&l.OnTimeout, api.OnTimeoutDelete, api.OnTimeoutPause, api.OnTimeoutPauseDisk), "on-timeout", "what happens then; at first, delete")
-	flags.Var(secondsFlag{&l.IdleSeconds}, "idle", "pause it after this long with no command or file call; 0 is never")
+	flags.Var(secondsFlag(&l.IdleSeconds), "idle", "pause it after this long with no command or file call; 0 is never")
 	flags.BoolVar(&l.AutoResume, "auto-resume", false, "let a command or file call resume it")
-	flags.Var(secondsFlag{&l.CheckpointIntervalSeconds}, "checkpoint-every", "take rolling checkpoints this often; 0 is never")
-	flags.Var(retentionFlag{&l.RetentionSeconds}, "retention", "delete it once it has been paused or failed this long; at first, as its tenant or node says, which by default keep it")
+	flags.Var(secondsFlag(&l.CheckpointIntervalSeconds), "checkpoint-every", "take rolling checkpoints this often; 0 is never")
+	flags.Var(retentionFlag(&l.RetentionSeconds), "retention", "delete it once it has been paused or failed this long; at first, as its tenant or node says, which by default keep it")
 }
 
 func addAccessFlags(flags *pflag.FlagSet, a *api.Access) {
@@ -198,8 +192,8 @@ func addJSONLinesFlag(flags *pflag.FlagSet, to *bool) {
 }
 
 func addRangeFlags(flags *pflag.FlagSet, since, until *time.Time) {
-	flags.Var(agoFlag{since}, "since", "from this time, or this long ago")
-	flags.Var(agoFlag{until}, "until", "up to this time, or this long ago")
+	flags.Var(agoFlag(since), "since", "from this time, or this long ago")
+	flags.Var(agoFlag(until), "until", "up to this time, or this long ago")
 }
 
 // acceptJSONFlag is for a verb that prints nothing but JSON.

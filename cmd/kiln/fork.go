@@ -33,7 +33,7 @@ func newFork() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.IntVarP(&request.Count, "count", "n", 1, "how many copies, up to 100")
-	flags.VarP(labelsFlag{&request.Labels}, "label", "l", "label the copies, over the labels that they inherit")
+	flags.VarP(labelsFlag(&request.Labels), "label", "l", "label the copies, over the labels that they inherit")
 	flags.BoolVar(&request.Boot, "boot", false, "boot the copies from the disk, with no processes")
 	flags.StringVar(&request.IdempotencyKey, "idempotency-key", "", "a repeat with the same `KEY` returns the same copies")
 	addJSONFlag(flags, &asJSON)

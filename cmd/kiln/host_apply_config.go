@@ -67,7 +67,7 @@ set KILN_NEW_API_KEY.`,
 		}),
 	}
 	flags := cmd.Flags()
-	flags.Var(secondsFlag{&request.ConfirmWithinSeconds}, "within", "how long the host waits for the confirmation (default 2m)")
+	flags.Var(secondsFlag(&request.ConfirmWithinSeconds), "within", "how long the host waits for the confirmation (default 2m)")
 	flags.StringVar(&newURL, "new-url", "", "confirm at `URL`")
 	flags.StringVar(&newFingerprint, "new-fingerprint", "", "pin `FINGERPRINT` when confirming, in place of KILN_FINGERPRINT")
 	flags.BoolVar(&noConfirm, "no-confirm", false, "leave that to kiln host confirm-config")

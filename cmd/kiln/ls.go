@@ -42,7 +42,7 @@ func newLs() *cobra.Command {
 	flags := cmd.Flags()
 	flags.Var(choice(&options.State, api.StateRunning, api.StatePaused, api.StateFailed, api.StateUnavailable), "state", "only those in this state")
 	flags.StringVar(&options.Template, "template", "", "only those of the template `NAME`")
-	flags.VarP(labelsFlag{&options.Labels}, "label", "l", "only those with this label")
+	flags.VarP(labelsFlag(&options.Labels), "label", "l", "only those with this label")
 	form.add(flags)
 	return cmd
 }

@@ -24,8 +24,8 @@ func newPoolChange(cmd *cobra.Command, request *api.PoolRequest) *cobra.Command 
 	})
 	flags := cmd.Flags()
 	flags.IntVar(&request.CPUs, "cpus", 0, "for sandboxes with `N` CPUs")
-	flags.Var(bytesFlag{&request.MemoryBytes}, "memory", "for sandboxes with this much memory")
-	flags.Var(bytesFlag{&request.DiskBytes}, "disk", "for sandboxes with this much disk")
+	flags.Var(bytesFlag(&request.MemoryBytes), "memory", "for sandboxes with this much memory")
+	flags.Var(bytesFlag(&request.DiskBytes), "disk", "for sandboxes with this much disk")
 	return cmd
 }
 

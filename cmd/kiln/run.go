@@ -43,7 +43,7 @@ func newRun() *cobra.Command {
 	f.add(cmd)
 	f.addStreams(cmd)
 	flags := cmd.Flags()
-	flags.VarP(labelsFlag{&create.Labels}, "label", "l", "label the sandbox")
+	flags.VarP(labelsFlag(&create.Labels), "label", "l", "label the sandbox")
 	flags.BoolVar(&create.Boot, "boot", false, "boot the template's disk instead of restoring its memory")
 	addSizeFlags(flags, &create.Size)
 	addAccessFlags(flags, &create.Access)

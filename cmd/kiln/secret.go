@@ -18,25 +18,22 @@ import (
 )
 
 func addSecretFlag(flags *pflag.FlagSet, to *[]api.SecretBinding) {
-	flags.Var(secretFlag{to}, "secret", "let it use a secret, whose placeholder is in a variable of the same name or in VARIABLE")
+	flags.Var(secretFlag(to), "secret", "let it use a secret, whose placeholder is in a variable of the same name or in VARIABLE")
 }
 
 // secretFlag collects bindings, one to a flag.
-type secretFlag struct{ to *[]api.SecretBinding }
-
-func (secretFlag) Type() string   { return "[VARIABLE=]NAME" }
-func (secretFlag) String() string { return "" }
-
-func (f secretFlag) Set(text string) error {
-	binding := api.SecretBinding{Secret: text}
-	if variable, name, ok := strings.Cut(text, "="); ok {
-		binding = api.SecretBinding{Secret: name, Env: variable}
-	}
-	if binding.Secret == "" {
-		return errors.New("write a secret's name, or VARIABLE=NAME")
-	}
-	*f.to = append(*f.to, binding)
-	return nil
+func secretFlag(to *[]api.SecretBinding) parsedFlag {
+	return parsedFlag{"[VARIABLE=]NAME", func(text string) error {
+		binding := api.SecretBinding{Secret: text}
+		if variable, name, ok := strings.Cut(text, "="); ok {
+			binding = api.SecretBinding{Secret: name, Env: variable}
+		}
+		if binding.Secret == "" {
+			return errors.New("write a secret's name, or VARIABLE=NAME")
+		}
+		*to = append(*to, binding)
+		return nil
+	}}
 }
 
 func newSecret() *cobra.Command {
@@ -101,7 +98,7 @@ unless new ones are given.`,
 	flags.StringVar(&file, "file", "", "read the value from `FILE`")
 	flags.StringVar(&vault.Path, "vault", "", "leave the value in the node's Vault, at `PATH` below the tenant's folder")
 	flags.StringVar(&vault.Field, "field", "", "the `FIELD` at that path (default \"value\")")
-	flags.VarP(labelsFlag{&request.Labels}, "label", "l", "label the secret")
+	flags.VarP(labelsFlag(&request.Labels), "label", "l", "label the secret")
 	addJSONFlag(flags, &asJSON)
 	return cmd
 }

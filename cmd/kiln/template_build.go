@@ -16,8 +16,8 @@ type buildFlags struct {
 
 func (b *buildFlags) add(flags *pflag.FlagSet) {
 	flags.IntVar(&b.request.CPUs, "cpus", 0, "virtual CPUs of each sandbox")
-	flags.Var(bytesFlag{&b.request.MemoryBytes}, "memory", "memory of each sandbox, such as 512MiB or 2G")
-	flags.Var(bytesFlag{&b.request.DiskBytes}, "disk", "room for what each sandbox writes")
+	flags.Var(bytesFlag(&b.request.MemoryBytes), "memory", "memory of each sandbox, such as 512MiB or 2G")
+	flags.Var(bytesFlag(&b.request.DiskBytes), "disk", "room for what each sandbox writes")
 	flags.BoolVar(&b.request.Publish, "publish", false, "make it available to all tenants")
 	addSecretFlag(flags, &b.request.Secrets)
 	addJSONFlag(flags, &b.json)
@@ -77,9 +77,9 @@ it has succeeded, and interrupting the command cancels it.
 	flags.Var(checkpointFlag{&b.request.Checkpoint}, "checkpoint", "start from a sandbox's checkpoint")
 	flags.StringVar(&b.request.Start, "start", "", "leave `CMD` running in the snapshot: a script, or a JSON array")
 	flags.StringVar(&b.request.Ready, "ready", "", "take the snapshot once `CMD` succeeds")
-	flags.Var(secondsFlag{&b.request.ReadyTimeoutSeconds}, "ready-timeout", "how long to wait for that (default 5m)")
+	flags.Var(secondsFlag(&b.request.ReadyTimeoutSeconds), "ready-timeout", "how long to wait for that (default 5m)")
 	flags.BoolVar(&b.request.Autostart, "autostart", false, "start the image's ENTRYPOINT and CMD, and wait for its HEALTHCHECK")
-	flags.Var(secondsFlag{&b.request.TimeoutSeconds}, "timeout", "give up on the whole build after this long")
+	flags.Var(secondsFlag(&b.request.TimeoutSeconds), "timeout", "give up on the whole build after this long")
 	flags.AddFlagSet(d.set)
 	addEgressFlags(flags, &b.request.Egress)
 	b.add(flags)

@@ -32,8 +32,8 @@ func newDockerfileFlags(builder *api.Size) *dockerfileFlags {
 	d.set.StringArrayVar(&d.secrets, "build-secret", nil, "offer RUN --mount=type=secret a secret: `id=ID,src=FILE` or id=ID,env=VARIABLE")
 	d.set.BoolVar(&d.file.NoCache, "no-cache", false, "run every step, and bake anew")
 	d.set.IntVar(&builder.CPUs, "build-cpus", 0, "virtual CPUs for RUN")
-	d.set.Var(bytesFlag{&builder.MemoryBytes}, "build-memory", "memory for RUN")
-	d.set.Var(bytesFlag{&builder.DiskBytes}, "build-disk", "room for what a stage's RUN steps write")
+	d.set.Var(bytesFlag(&builder.MemoryBytes), "build-memory", "memory for RUN")
+	d.set.Var(bytesFlag(&builder.DiskBytes), "build-disk", "room for what a stage's RUN steps write")
 	return d
 }
 
@@ -48,23 +48,20 @@ func (d *dockerfileFlags) given() (name string) {
 }
 
 // argFlag collects values for ARG, one to a flag.
-type argFlag map[string]string
-
-func (argFlag) Type() string   { return "NAME[=VALUE]" }
-func (argFlag) String() string { return "" }
-
-func (f argFlag) Set(text string) error {
-	name, value, ok := strings.Cut(text, "=")
-	if name == "" {
-		return errors.New("write NAME=VALUE, or the NAME of a variable")
-	}
-	if !ok {
-		value, ok = os.LookupEnv(name)
-	}
-	if ok {
-		f[name] = value
-	}
-	return nil
+func argFlag(args map[string]string) parsedFlag {
+	return parsedFlag{"NAME[=VALUE]", func(text string) error {
+		name, value, ok := strings.Cut(text, "=")
+		if name == "" {
+			return errors.New("write NAME=VALUE, or the NAME of a variable")
+		}
+		if !ok {
+			value, ok = os.LookupEnv(name)
+		}
+		if ok {
+			args[name] = value
+		}
+		return nil
+	}}
 }
 
 // maxBuildSecret is BuildKit's limit.

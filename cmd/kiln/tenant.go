@@ -31,14 +31,14 @@ func quotaFields(q *api.Quota) map[string]*int64 {
 func addQuotaFlags(flags *pflag.FlagSet, q *api.Quota) {
 	flags.Int64Var(&q.Running, "running", 0, "the most sandboxes running at once; 0 is no bound, here and in the other quotas")
 	flags.Int64Var(&q.CPUs, "cpus", 0, "the most vCPUs in running sandboxes and builds")
-	flags.Var(bytesFlag{&q.MemoryBytes}, "memory", "the most memory in running sandboxes and builds")
-	flags.Var(bytesFlag{&q.StoredBytes}, "stored", "the most in pauses, checkpoints and templates")
+	flags.Var(bytesFlag(&q.MemoryBytes), "memory", "the most memory in running sandboxes and builds")
+	flags.Var(bytesFlag(&q.StoredBytes), "stored", "the most in pauses, checkpoints and templates")
 	flags.Int64Var(&q.Builds, "builds", 0, "the most builds at once")
 	flags.Int64Var(&q.RequestsPerMinute, "requests-per-minute", 0, "the most API requests")
 }
 
 func addTenantRetentionFlag(flags *pflag.FlagSet, to *int64) {
-	flags.Var(retentionFlag{to}, "retention", "delete its sandboxes once they have been paused or failed this long, unless they have a retention of their own")
+	flags.Var(retentionFlag(to), "retention", "delete its sandboxes once they have been paused or failed this long, unless they have a retention of their own")
 }
 
 func newTenantCreate() *cobra.Command {

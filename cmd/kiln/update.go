@@ -56,7 +56,7 @@ func newUpdate() *cobra.Command {
 		}),
 	}
 	flags := cmd.Flags()
-	flags.VarP(labelsFlag{&set}, "label", "l", "set a label")
+	flags.VarP(labelsFlag(&set), "label", "l", "set a label")
 	flags.StringArrayVar(&unset, "remove-label", nil, "remove the label `KEY`")
 	addLifecycleFlags(flags, &lifecycle)
 	addAccessFlags(flags, &access)

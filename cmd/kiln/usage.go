@@ -48,8 +48,8 @@ func newUsage() *cobra.Command {
 		}),
 	}
 	flags := cmd.Flags()
-	flags.Var(instantFlag{&options.From}, "from", "the start: a date in UTC, a time in RFC 3339, or how long ago")
-	flags.Var(instantFlag{&options.To}, "to", "the end, which is not included; the default is now")
+	flags.Var(instantFlag(&options.From), "from", "the start: a date in UTC, a time in RFC 3339, or how long ago")
+	flags.Var(instantFlag(&options.To), "to", "the end, which is not included; the default is now")
 	flags.BoolVar(&options.BySandbox, "by-sandbox", false, "a line for each sandbox and template")
 	flags.BoolVar(&options.AllTenants, "all", false, "every tenant, deleted ones too; for operators")
 	addJSONFlag(flags, &asJSON)
@@ -63,22 +63,19 @@ func usageRow(name string, a api.Amounts) []string {
 }
 
 // instantFlag is a date, a time, or a duration before now.
-type instantFlag struct{ to *time.Time }
-
-func (instantFlag) Type() string   { return "time" }
-func (instantFlag) String() string { return "" }
-
-func (f instantFlag) Set(text string) (err error) {
-	for _, layout := range []string{time.DateOnly, time.RFC3339} {
-		if *f.to, err = time.Parse(layout, text); err == nil {
-			return nil
+func instantFlag(to *time.Time) parsedFlag {
+	return parsedFlag{"time", func(text string) (err error) {
+		for _, layout := range []string{time.DateOnly, time.RFC3339} {
+			if *to, err = time.Parse(layout, text); err == nil {
+				return nil
+			}
 		}
-	}
-	// A bare number is more likely a year or a Unix time than seconds ago.
-	ago, err := parseSeconds(text)
-	if err != nil || text[len(text)-1] <= '9' {
-		return errors.New("write a time such as 2026-11-01, 2026-11-01T09:30:00Z, or 7d for a week ago")
-	}
-	*f.to = time.Now().Add(-time.Duration(ago * float64(time.Second)))
-	return nil
+		// A bare number is more likely a year or a Unix time than seconds ago.
+		ago, err := parseSeconds(text)
+		if err != nil || text[len(text)-1] <= '9' {
+			return errors.New("write a time such as 2026-11-01, 2026-11-01T09:30:00Z, or 7d for a week ago")
+		}
+		*to = time.Now().Add(-time.Duration(ago * float64(time.Second)))
+		return nil
+	}}
 }
