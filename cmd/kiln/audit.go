@@ -11,10 +11,7 @@ import (
 )
 
 func newAudit() *cobra.Command {
-	var (
-		options api.AuditOptions
-		asJSON  bool
-	)
+	var options api.AuditOptions
 	cmd := &cobra.Command{
 		Use:     "audit [ID]",
 		Short:   "Print the calls to a node's API, oldest first",
@@ -25,7 +22,7 @@ func newAudit() *cobra.Command {
 			if len(args) == 1 {
 				options.Sandbox = args[0]
 			}
-			return printStream(cmd, asJSON, c.Audit(cmd.Context(), options), func(e api.AuditEntry) []string {
+			return printStream(cmd, c.Audit(cmd.Context(), options), func(e api.AuditEntry) []string {
 				words := []string{e.Time.Format(time.RFC3339), e.Request, cmp.Or(e.Tenant, "-"), cmp.Or(e.Key, "-"), e.Client, fmt.Sprint(e.Status), e.Method + " " + e.Path, e.File}
 				if e.Operation == "create-sandbox" || e.Port != 0 {
 					words = append(words, e.Sandbox)
@@ -39,6 +36,6 @@ func newAudit() *cobra.Command {
 	flags.StringVar(&options.Key, "key", "", "only calls with the key that has this `ID`")
 	flags.StringVar(&options.Request, "request", "", "only the call with this `ID`")
 	addRangeFlags(flags, &options.Since, &options.Until)
-	addJSONLinesFlag(flags, &asJSON)
+	addJSONLinesFlag(flags)
 	return cmd
 }

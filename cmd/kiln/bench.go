@@ -15,7 +15,6 @@ func newBench() *cobra.Command {
 	var (
 		options bench.Options
 		limit   time.Duration
-		asJSON  bool
 	)
 	cmd := &cobra.Command{
 		Use:   "bench [TEMPLATE]",
@@ -40,7 +39,7 @@ longer than --max-p50.`,
 			if err != nil {
 				return err
 			}
-			if asJSON {
+			if isOn(cmd, "json") {
 				err = printJSON(cmd, report)
 			} else {
 				err = report.Print(cmd.OutOrStdout())
@@ -55,6 +54,6 @@ longer than --max-p50.`,
 	flags.IntVarP(&options.Samples, "samples", "n", bench.DefaultSamples, "time each single operation `N` times")
 	flags.StringSliceVar(&options.Only, "only", nil, "run only these `GROUPS`: "+strings.Join(bench.Groups(), ", "))
 	flags.DurationVar(&limit, "max-p50", 0, "fail if the median create takes longer")
-	addJSONFlag(flags, &asJSON)
+	addJSONFlag(flags)
 	return cmd
 }

@@ -8,10 +8,7 @@ import (
 )
 
 func newCheckpoint() *cobra.Command {
-	var (
-		request api.CheckpointRequest
-		asJSON  bool
-	)
+	var request api.CheckpointRequest
 	cmd := &cobra.Command{
 		Use:     "checkpoint ID [NAME]",
 		Short:   "Keep a snapshot of a sandbox to go back to",
@@ -26,17 +23,16 @@ func newCheckpoint() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printResult(cmd, asJSON, checkpoint, checkpoint.ID)
+			return printResult(cmd, checkpoint, checkpoint.ID)
 		}),
 	}
 	addWaitFlag(cmd.Flags(), &request.Wait)
-	addJSONFlag(cmd.Flags(), &asJSON)
+	addJSONFlag(cmd.Flags())
 	cmd.AddCommand(newCheckpointLs(), newCheckpointRm())
 	return cmd
 }
 
 func newCheckpointLs() *cobra.Command {
-	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls ID",
 		Short:   "List a sandbox's checkpoints, oldest first",
@@ -48,7 +44,7 @@ func newCheckpointLs() *cobra.Command {
 				return err
 			}
 			header := []string{"CHECKPOINT", "NAME", "HOLDS", "DURABILITY", "CREATED"}
-			return printList(cmd, form, checkpoints, header, func(k api.Checkpoint) []string {
+			return printList(cmd, checkpoints, header, func(k api.Checkpoint) []string {
 				name, holds := k.Name, "memory, disk"
 				if k.Rolling {
 					name = "(rolling)"
@@ -60,7 +56,7 @@ func newCheckpointLs() *cobra.Command {
 			})
 		}),
 	}
-	form.add(cmd.Flags())
+	addListFlags(cmd.Flags())
 	return cmd
 }
 

@@ -15,9 +15,7 @@ func newClusterCordon() *cobra.Command {
 		Long:    "Have nodes take no new sandboxes until they are uncordoned, even if they restart. Those that they have go on.",
 		Example: "  kiln cluster cordon k3xq7a",
 		Args:    nodeArgs(many),
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			return forEach(cmd, args, func(node string) error { return c.Cordon(cmd.Context(), node) })
-		}),
+		RunE:    callEach((*api.Client).Cordon),
 	}
 }
 

@@ -11,7 +11,6 @@ import (
 )
 
 func newClusterLs() *cobra.Command {
-	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls",
 		Short:   "List the nodes and their room",
@@ -24,7 +23,7 @@ func newClusterLs() *cobra.Command {
 				return err
 			}
 			header := []string{"ID", "STATE", "ADDRESS", "VERSION", "RUNNING", "FREE CPUS", "FREE MEMORY", "FREE DISK", "AGE", "LABELS"}
-			return printList(cmd, form, fleet.Nodes, header, func(n api.ClusterNode) []string {
+			return printList(cmd, fleet.Nodes, header, func(n api.ClusterNode) []string {
 				return []string{
 					n.ID, string(n.State), n.Address, n.Version, strconv.Itoa(n.Sandboxes),
 					strconv.FormatInt(n.Capacity.CPU.Admissible, 10), size.Format(n.Capacity.Memory.Admissible), size.Format(n.Capacity.Disk.Admissible),
@@ -33,6 +32,6 @@ func newClusterLs() *cobra.Command {
 			})
 		}),
 	}
-	form.add(cmd.Flags())
+	addListFlags(cmd.Flags())
 	return cmd
 }

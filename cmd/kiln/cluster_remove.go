@@ -13,8 +13,6 @@ func newClusterRemove() *cobra.Command {
 		Long:    "Take nodes that are down out of the fleet for good. Drain and stop a node first: what only it has is given up.",
 		Example: "  kiln cluster remove k3xq7a",
 		Args:    nodeArgs(many),
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			return forEach(cmd, args, func(node string) error { return c.RemoveNode(cmd.Context(), node) })
-		}),
+		RunE:    callEach((*api.Client).RemoveNode),
 	}
 }

@@ -12,8 +12,6 @@ func newClusterUncordon() *cobra.Command {
 		Short:   "Have nodes take sandboxes again",
 		Example: "  kiln cluster uncordon k3xq7a",
 		Args:    nodeArgs(many),
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			return forEach(cmd, args, func(node string) error { return c.Uncordon(cmd.Context(), node) })
-		}),
+		RunE:    callEach((*api.Client).Uncordon),
 	}
 }

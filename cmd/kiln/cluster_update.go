@@ -14,8 +14,8 @@ import (
 
 func newClusterUpdate() *cobra.Command {
 	var (
-		u              rollout.Update
-		dryRun, asJSON bool
+		u      rollout.Update
+		dryRun bool
 	)
 	cmd := &cobra.Command{
 		Use:   "update BUNDLE",
@@ -42,7 +42,7 @@ the update, and the same command goes on from where it stopped.`,
 			}
 			plan, err := u.Plan(cmd.Context())
 			if err == nil {
-				err = printPlan(cmd, plan, asJSON)
+				err = printPlan(cmd, plan)
 			}
 			if err != nil || dryRun {
 				return err
@@ -57,15 +57,15 @@ the update, and the same command goes on from where it stopped.`,
 	flags.BoolVar(&u.NoDrain, "no-drain", false, "pause sandboxes for their host's reboot instead of moving them")
 	flags.BoolVar(&u.Force, "force", false, "go on even if snapshots would lose their last compatible node")
 	addPlacementFlags(flags, &u.Only)
-	addJSONFlag(flags, &asJSON)
+	addJSONFlag(flags)
 	return cmd
 }
 
-func printPlan(cmd *cobra.Command, plan *rollout.Plan, asJSON bool) error {
-	if asJSON {
+func printPlan(cmd *cobra.Command, plan *rollout.Plan) error {
+	if isOn(cmd, "json") {
 		return printJSON(cmd, plan)
 	}
-	err := printList(cmd, listFlags{}, plan.Steps, []string{"NODE", "RUNS", "TO " + plan.Version}, func(s rollout.Step) []string {
+	err := printList(cmd, plan.Steps, []string{"NODE", "RUNS", "TO " + plan.Version}, func(s rollout.Step) []string {
 		if s.Canary {
 			s.Action += ", as the canary"
 		}

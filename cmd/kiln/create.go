@@ -11,7 +11,6 @@ func newCreate() *cobra.Command {
 	var (
 		request api.CreateRequest
 		env     envFlags
-		asJSON  bool
 	)
 	cmd := &cobra.Command{
 		Use:   "create [TEMPLATE | --checkpoint ID:CHECKPOINT]",
@@ -40,7 +39,7 @@ by default "base". The first create of a size waits for the template to be baked
 			if err != nil {
 				return err
 			}
-			return printResult(cmd, asJSON, sandbox, sandbox.ID)
+			return printResult(cmd, sandbox, sandbox.ID)
 		}),
 	}
 	flags := cmd.Flags()
@@ -57,7 +56,7 @@ by default "base". The first create of a size waits for the template to be baked
 	flags.BoolVar(&request.Recover, "recover", false, "in a fleet, go on from its last checkpoint if its node dies")
 	addAccessFlags(flags, &request.Access)
 	addSecretFlag(flags, &request.Secrets)
-	addJSONFlag(flags, &asJSON)
+	addJSONFlag(flags)
 	return cmd
 }
 

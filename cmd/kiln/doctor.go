@@ -16,7 +16,7 @@ import (
 
 func newDoctor() *cobra.Command {
 	var (
-		fix, asJSON, quiet bool
+		fix, quiet         bool
 		configFile, bundle string
 		uses               []string
 	)
@@ -64,7 +64,7 @@ metrics and latest calls to one file for a report, with secrets removed.`,
 			if quiet {
 				findings = slices.DeleteFunc(findings, func(f doctor.Finding) bool { return f.Status == doctor.OK })
 			}
-			if err := printFindings(cmd, findings, asJSON); err != nil {
+			if err := printFindings(cmd, findings); err != nil {
 				return err
 			}
 			for _, need := range needs {
@@ -84,7 +84,7 @@ metrics and latest calls to one file for a report, with secrets removed.`,
 	flags.BoolVarP(&quiet, "quiet", "q", false, "leave out what is well; with --fix, only install")
 	flags.StringVar(&configFile, "config", "", "check for the node that `FILE` configures")
 	flags.StringVar(&bundle, "bundle", "", "write all that a report needs to `FILE`, a .tar.gz")
-	addJSONFlag(flags, &asJSON)
+	addJSONFlag(flags)
 	return cmd
 }
 
@@ -102,8 +102,8 @@ func writeBundle(cmd *cobra.Command, file string, sources support.Sources) error
 	return nil
 }
 
-func printFindings(cmd *cobra.Command, findings []doctor.Finding, asJSON bool) error {
-	if asJSON {
+func printFindings(cmd *cobra.Command, findings []doctor.Finding) error {
+	if isOn(cmd, "json") {
 		return printJSON(cmd, findings)
 	}
 	var rows [][]string

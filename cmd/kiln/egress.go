@@ -46,7 +46,6 @@ func newEgress() *cobra.Command {
 }
 
 func newEgressCheck() *cobra.Command {
-	var asJSON bool
 	cmd := &cobra.Command{
 		Use:   "check [ID] DESTINATION",
 		Short: "Ask a policy about a destination, without dialling it",
@@ -63,20 +62,17 @@ func newEgressCheck() *cobra.Command {
 				return err
 			}
 			if verdict.Allowed {
-				return printResult(cmd, asJSON, verdict, "allowed, at "+verdict.Address)
+				return printResult(cmd, verdict, "allowed, at "+verdict.Address)
 			}
-			return cmp.Or(printResult(cmd, asJSON, verdict, "denied: "+verdict.Reason), error(exitStatus(1)))
+			return cmp.Or(printResult(cmd, verdict, "denied: "+verdict.Reason), error(exitStatus(1)))
 		}),
 	}
-	addJSONFlag(cmd.Flags(), &asJSON)
+	addJSONFlag(cmd.Flags())
 	return cmd
 }
 
 func newEgressLog() *cobra.Command {
-	var (
-		options api.EgressLogOptions
-		asJSON  bool
-	)
+	var options api.EgressLogOptions
 	cmd := &cobra.Command{
 		Use:     "log [ID]",
 		Short:   "Print the node's egress decisions, oldest first",
@@ -87,7 +83,7 @@ func newEgressLog() *cobra.Command {
 			if len(args) == 1 {
 				options.Sandbox = args[0]
 			}
-			return printStream(cmd, asJSON, c.EgressLog(cmd.Context(), options), describeDecision)
+			return printStream(cmd, c.EgressLog(cmd.Context(), options), describeDecision)
 		}),
 	}
 	flags := cmd.Flags()
@@ -96,7 +92,7 @@ func newEgressLog() *cobra.Command {
 	flags.Uint16Var(&options.SourcePort, "source-port", 0, "only connections from the node's `PORT`")
 	addRangeFlags(flags, &options.Since, &options.Until)
 	flags.BoolVar(&options.Denied, "denied", false, "only refusals")
-	addJSONLinesFlag(flags, &asJSON)
+	addJSONLinesFlag(flags)
 	return cmd
 }
 

@@ -25,7 +25,6 @@ import (
 )
 
 func newEnv() *cobra.Command {
-	var asJSON bool
 	cmd := &cobra.Command{
 		Use:   "env",
 		Short: "Print the variables that point the E2B SDKs at this node",
@@ -57,7 +56,7 @@ node's certificate is saved in Kiln's cache, since the SDKs cannot pin one.`,
 			if err != nil {
 				return err
 			}
-			if asJSON {
+			if isOn(cmd, "json") {
 				return printJSON(cmd, variables)
 			}
 			// With it set, the SDKs would make no sandbox, and call this machine's own ports.
@@ -69,7 +68,7 @@ node's certificate is saved in Kiln's cache, since the SDKs cannot pin one.`,
 			return err
 		}),
 	}
-	addJSONFlag(cmd.Flags(), &asJSON)
+	addJSONFlag(cmd.Flags())
 	return cmd
 }
 

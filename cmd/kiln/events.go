@@ -12,8 +12,8 @@ import (
 
 func newEvents() *cobra.Command {
 	var (
-		cursor         string
-		follow, asJSON bool
+		cursor string
+		follow bool
 	)
 	cmd := &cobra.Command{
 		Use:     "events [ID...]",
@@ -29,7 +29,7 @@ func newEvents() *cobra.Command {
 					}
 				}
 			}
-			return printStream(cmd, asJSON, selected, func(e api.Event) []string {
+			return printStream(cmd, selected, func(e api.Event) []string {
 				return []string{e.Time.Format(time.RFC3339), cmp.Or(e.Sandbox, e.Node), e.Type, e.Checkpoint, e.Reason}
 			})
 		}),
@@ -37,6 +37,6 @@ func newEvents() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&cursor, "cursor", "", "start after the event that has `CURSOR`, not from now")
 	flags.BoolVarP(&follow, "follow", "f", true, "wait for more events")
-	flags.BoolVar(&asJSON, "json", false, "print each event as a line of JSON, with its cursor")
+	flags.Bool("json", false, "print each event as a line of JSON, with its cursor")
 	return cmd
 }

@@ -183,20 +183,13 @@ func addWaitFlag(flags *pflag.FlagSet, to *api.Durability) {
 	flags.Var(choice(to, api.DurabilityLocal, api.DurabilityStored), "wait", "return once it is on the node's disk, or in a store that outlives the host; the default is local, but for a pause in a fleet")
 }
 
-func addJSONFlag(flags *pflag.FlagSet, to *bool) {
-	flags.BoolVar(to, "json", false, "print JSON")
-}
+func addJSONFlag(flags *pflag.FlagSet) { flags.Bool("json", false, "print JSON") }
 
-func addJSONLinesFlag(flags *pflag.FlagSet, to *bool) {
-	flags.BoolVar(to, "json", false, "print each as a line of JSON")
+func addJSONLinesFlag(flags *pflag.FlagSet) {
+	flags.Bool("json", false, "print each as a line of JSON")
 }
 
 func addRangeFlags(flags *pflag.FlagSet, since, until *time.Time) {
 	flags.Var(agoFlag(since), "since", "from this time, or this long ago")
 	flags.Var(agoFlag(until), "until", "up to this time, or this long ago")
-}
-
-// acceptJSONFlag is for a verb that prints nothing but JSON.
-func acceptJSONFlag(flags *pflag.FlagSet) {
-	flags.Bool("json", false, "print JSON, as without this flag")
 }

@@ -7,10 +7,7 @@ import (
 )
 
 func newFork() *cobra.Command {
-	var (
-		request api.ForkRequest
-		asJSON  bool
-	)
+	var request api.ForkRequest
 	cmd := &cobra.Command{
 		Use:     "fork ID",
 		Short:   "Copy a sandbox, with its running processes",
@@ -28,7 +25,7 @@ func newFork() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printList(cmd, listFlags{json: asJSON, quiet: true}, copies, nil, sandboxRow)
+			return printList(cmd, copies, nil, sandboxRow)
 		}),
 	}
 	flags := cmd.Flags()
@@ -36,6 +33,6 @@ func newFork() *cobra.Command {
 	flags.VarP(labelsFlag(&request.Labels), "label", "l", "label the copies, over the labels that they inherit")
 	flags.BoolVar(&request.Boot, "boot", false, "boot the copies from the disk, with no processes")
 	flags.StringVar(&request.IdempotencyKey, "idempotency-key", "", "a repeat with the same `KEY` returns the same copies")
-	addJSONFlag(flags, &asJSON)
+	addJSONFlag(flags)
 	return cmd
 }

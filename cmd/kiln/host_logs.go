@@ -9,17 +9,14 @@ import (
 )
 
 func newHostLogs() *cobra.Command {
-	var (
-		options api.HostLogOptions
-		asJSON  bool
-	)
+	var options api.HostLogOptions
 	cmd := &cobra.Command{
 		Use:     "logs",
 		Short:   "Print an appliance's journal",
 		Example: "  kiln host logs -f --unit kiln\n  kiln host logs --previous -n 1000",
 		Args:    arity(0, 0),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
-			return printStream(cmd, asJSON, c.HostLogs(cmd.Context(), options), func(e api.HostLogEntry) []string {
+			return printStream(cmd, c.HostLogs(cmd.Context(), options), func(e api.HostLogEntry) []string {
 				return []string{e.Time.Format(time.RFC3339), e.Source + ": " + e.Message}
 			})
 		}),
@@ -30,6 +27,6 @@ func newHostLogs() *cobra.Command {
 	flags.IntVarP(&options.Lines, "lines", "n", 200, "start `N` entries from the end")
 	flags.BoolVar(&options.Previous, "previous", false, "those of the boot before this one")
 	flags.BoolVarP(&options.Follow, "follow", "f", false, "wait for more")
-	addJSONLinesFlag(flags, &asJSON)
+	addJSONLinesFlag(flags)
 	return cmd
 }

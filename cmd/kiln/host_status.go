@@ -13,7 +13,6 @@ import (
 )
 
 func newHostStatus() *cobra.Command {
-	var asJSON bool
 	cmd := &cobra.Command{
 		Use:     "status",
 		Short:   "Show an appliance's releases, config and health",
@@ -24,7 +23,7 @@ func newHostStatus() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if asJSON {
+			if isOn(cmd, "json") {
 				return printJSON(cmd, h)
 			}
 			config := fmt.Sprintf("%s (%.12s)", h.Config.Source, h.Config.SHA256)
@@ -50,7 +49,7 @@ func newHostStatus() *cobra.Command {
 			return display.Table(cmd.OutOrStdout(), slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" }))
 		}),
 	}
-	addJSONFlag(cmd.Flags(), &asJSON)
+	addJSONFlag(cmd.Flags())
 	return cmd
 }
 

@@ -32,10 +32,7 @@ func actingAs(cmd *cobra.Command) string {
 }
 
 func newKeyCreate() *cobra.Command {
-	var (
-		request api.CreateKeyRequest
-		asJSON  bool
-	)
+	var request api.CreateKeyRequest
 	cmd := &cobra.Command{
 		Use:     "create [NAME]",
 		Short:   "Make a key and print it, this once",
@@ -49,16 +46,15 @@ func newKeyCreate() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printResult(cmd, asJSON, key, key.Secret)
+			return printResult(cmd, key, key.Secret)
 		}),
 	}
 	cmd.Flags().Var(choice(&request.Scope, api.ScopeOperator, api.ScopeTenant, api.ScopeReadOnly), "scope", "what it may do; the default is tenant")
-	addJSONFlag(cmd.Flags(), &asJSON)
+	addJSONFlag(cmd.Flags())
 	return addTenantFlag(cmd)
 }
 
 func newKeyLs() *cobra.Command {
-	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls",
 		Short:   "List a tenant's keys, oldest first",
@@ -69,12 +65,12 @@ func newKeyLs() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printList(cmd, form, keys, []string{"ID", "NAME", "SCOPE", "CREATED", "BY"}, func(k api.Key) []string {
+			return printList(cmd, keys, []string{"ID", "NAME", "SCOPE", "CREATED", "BY"}, func(k api.Key) []string {
 				return []string{k.ID, k.Name, string(k.Scope), display.When(k.CreatedAt), k.CreatedBy}
 			})
 		}),
 	}
-	form.add(cmd.Flags())
+	addListFlags(cmd.Flags())
 	return addTenantFlag(cmd)
 }
 
@@ -84,8 +80,6 @@ func newKeyRevoke() *cobra.Command {
 		Short:   "Revoke keys and end their open requests",
 		Example: "  kiln key revoke 9f86d081884c7d65",
 		Args:    arity(1, many),
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			return forEach(cmd, args, func(id string) error { return c.RevokeKey(cmd.Context(), id) })
-		}),
+		RunE:    callEach((*api.Client).RevokeKey),
 	})
 }

@@ -15,10 +15,7 @@ import (
 )
 
 func newLs() *cobra.Command {
-	var (
-		options = api.ListOptions{Limit: 1000}
-		form    listFlags
-	)
+	options := api.ListOptions{Limit: 1000}
 	cmd := &cobra.Command{
 		Use:     "ls",
 		Short:   "List sandboxes",
@@ -36,14 +33,14 @@ func newLs() *cobra.Command {
 				sandboxes = append(sandboxes, sandbox)
 			}
 			header := []string{"ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "CREATED", "EXPIRES", "LABELS"}
-			return printList(cmd, form, sandboxes, header, sandboxRow)
+			return printList(cmd, sandboxes, header, sandboxRow)
 		}),
 	}
 	flags := cmd.Flags()
 	flags.Var(choice(&options.State, api.StateRunning, api.StatePaused, api.StateFailed, api.StateUnavailable), "state", "only those in this state")
 	flags.StringVar(&options.Template, "template", "", "only those of the template `NAME`")
 	flags.VarP(labelsFlag(&options.Labels), "label", "l", "only those with this label")
-	form.add(flags)
+	addListFlags(flags)
 	return cmd
 }
 

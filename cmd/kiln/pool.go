@@ -48,7 +48,6 @@ func newPoolRm() *cobra.Command {
 }
 
 func newPoolLs() *cobra.Command {
-	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls",
 		Short:   "List pools",
@@ -60,7 +59,7 @@ func newPoolLs() *cobra.Command {
 				return err
 			}
 			header := []string{"TEMPLATE", "TENANT", "CPUS", "MEMORY", "DISK", "READY", "MIN", "MAX", "HITS", "MISSES", "PROBLEM"}
-			return printList(cmd, form, pools, header, func(p api.Pool) []string {
+			return printList(cmd, pools, header, func(p api.Pool) []string {
 				own := func(n int64, text string) string {
 					if n == 0 {
 						return "-"
@@ -74,6 +73,6 @@ func newPoolLs() *cobra.Command {
 			})
 		}),
 	}
-	form.add(cmd.Flags())
+	addListFlags(cmd.Flags())
 	return cmd
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"iter"
@@ -11,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
 )
 
@@ -21,9 +23,15 @@ func printJSON(cmd *cobra.Command, value any) error {
 	return encoder.Encode(value)
 }
 
-// printResult prints value if asJSON, and else the word that names it.
-func printResult(cmd *cobra.Command, asJSON bool, value any, name string) error {
-	if asJSON {
+// isOn reports whether the verb has a switch of that name, such as json, and it is on.
+func isOn(cmd *cobra.Command, name string) bool {
+	on, _ := cmd.Flags().GetBool(name)
+	return on
+}
+
+// printResult prints value with --json, and else the word that names it.
+func printResult(cmd *cobra.Command, value any, name string) error {
+	if isOn(cmd, "json") {
 		return printJSON(cmd, value)
 	}
 	return printLine(cmd, name)
@@ -67,9 +75,9 @@ func withStatus(cmd *cobra.Command) *cobra.Command {
 }
 
 // printStream prints each value as a line of JSON, or else as those of its words that are not empty.
-func printStream[T any](cmd *cobra.Command, asJSON bool, stream iter.Seq2[T, error], words func(T) []string) error {
+func printStream[T any](cmd *cobra.Command, stream iter.Seq2[T, error], words func(T) []string) error {
 	for value, err := range stream {
-		if err == nil && asJSON {
+		if err == nil && isOn(cmd, "json") {
 			err = json.NewEncoder(cmd.OutOrStdout()).Encode(value)
 		} else if err == nil {
 			err = printLine(cmd, strings.Join(slices.DeleteFunc(words(value), func(word string) bool { return word == "" }), "  "))
@@ -89,25 +97,24 @@ func omitted(count int64) string {
 	return fmt.Sprintf("(after %d not logged)", count)
 }
 
-// listFlags choose the form of a listing.
-type listFlags struct{ json, quiet bool }
-
-func (l *listFlags) add(flags *pflag.FlagSet) {
-	addJSONFlag(flags, &l.json)
-	flags.BoolVarP(&l.quiet, "quiet", "q", false, "print only the first column")
+func addListFlags(flags *pflag.FlagSet) {
+	addJSONFlag(flags)
+	flags.BoolP("quiet", "q", false, "print only the first column")
 }
 
-func printList[T any](cmd *cobra.Command, form listFlags, items []T, header []string, row func(T) []string) error {
-	if form.json {
+// printList prints only the first column with --quiet, or if there is no header.
+func printList[T any](cmd *cobra.Command, items []T, header []string, row func(T) []string) error {
+	if isOn(cmd, "json") {
 		return printJSON(cmd, append([]T{}, items...)) // never null
 	}
 	var rows [][]string
-	if !form.quiet {
+	quiet := header == nil || isOn(cmd, "quiet")
+	if !quiet {
 		rows = append(rows, header)
 	}
 	for _, item := range items {
 		cells := row(item)
-		if form.quiet {
+		if quiet {
 			cells = cells[:1]
 		}
 		rows = append(rows, cells)
@@ -128,4 +135,27 @@ func forEach(cmd *cobra.Command, names []string, act func(name string) error) er
 		}
 	}
 	return result
+}
+
+// callEach is a verb that makes one call for each of its arguments.
+func callEach(call func(*api.Client, context.Context, string) error) func(*cobra.Command, []string) error {
+	return withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+		return forEach(cmd, args, func(name string) error { return call(c, cmd.Context(), name) })
+	})
+}
+
+// inspecting completes a verb that prints, in JSON, what get returns for each argument.
+func inspecting[T any](get func(*api.Client, context.Context, string) (T, error), cmd *cobra.Command) *cobra.Command {
+	cmd.Args = arity(1, many)
+	cmd.RunE = withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+		return forEach(cmd, args, func(name string) error {
+			value, err := get(c, cmd.Context(), name)
+			if err != nil {
+				return err
+			}
+			return printJSON(cmd, value)
+		})
+	})
+	cmd.Flags().Bool("json", false, "print JSON, as without this flag")
+	return cmd
 }

@@ -11,7 +11,6 @@ import (
 )
 
 func newPs() *cobra.Command {
-	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ps ID",
 		Short:   "List the commands run in a sandbox",
@@ -24,7 +23,7 @@ func newPs() *cobra.Command {
 				return err
 			}
 			header := []string{"PROCESS", "PID", "USER", "STATE", "STARTED", "COMMAND"}
-			return printList(cmd, form, processes, header, func(p api.Process) []string {
+			return printList(cmd, processes, header, func(p api.Process) []string {
 				return []string{
 					p.ID, strconv.Itoa(p.PID), display.Shorten(p.User, 32), processState(p.Exit),
 					display.When(p.StartedAt), display.Shorten(display.Command(p.Command), 80),
@@ -32,7 +31,7 @@ func newPs() *cobra.Command {
 			})
 		}),
 	}
-	form.add(cmd.Flags())
+	addListFlags(cmd.Flags())
 	return cmd
 }
 

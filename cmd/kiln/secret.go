@@ -46,7 +46,6 @@ func newSecretSet() *cobra.Command {
 		request api.SecretRequest
 		vault   api.VaultRef
 		file    string
-		asJSON  bool
 	)
 	cmd := &cobra.Command{
 		Use:   "set NAME [--host HOST]... [--file FILE | --vault PATH]",
@@ -89,7 +88,7 @@ unless new ones are given.`,
 			if err != nil {
 				return err
 			}
-			return printResult(cmd, asJSON, secret, secret.Name)
+			return printResult(cmd, secret, secret.Name)
 		}),
 	}
 	flags := cmd.Flags()
@@ -99,7 +98,7 @@ unless new ones are given.`,
 	flags.StringVar(&vault.Path, "vault", "", "leave the value in the node's Vault, at `PATH` below the tenant's folder")
 	flags.StringVar(&vault.Field, "field", "", "the `FIELD` at that path (default \"value\")")
 	flags.VarP(labelsFlag(&request.Labels), "label", "l", "label the secret")
-	addJSONFlag(flags, &asJSON)
+	addJSONFlag(flags)
 	return cmd
 }
 
@@ -147,7 +146,6 @@ func readSecret(cmd *cobra.Command, file string) (string, error) {
 }
 
 func newSecretLs() *cobra.Command {
-	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls",
 		Short:   "List secrets, without their values",
@@ -158,33 +156,21 @@ func newSecretLs() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printList(cmd, form, secrets, []string{"NAME", "SOURCE", "VERSION", "HOSTS", "HEADERS"}, func(s api.Secret) []string {
+			return printList(cmd, secrets, []string{"NAME", "SOURCE", "VERSION", "HOSTS", "HEADERS"}, func(s api.Secret) []string {
 				return []string{s.Name, s.Source, strconv.Itoa(s.Version), strings.Join(s.Hosts, ","), strings.Join(s.Headers, ",")}
 			})
 		}),
 	}
-	form.add(cmd.Flags())
+	addListFlags(cmd.Flags())
 	return cmd
 }
 
 func newSecretInspect() *cobra.Command {
-	cmd := &cobra.Command{
+	return inspecting((*api.Client).GetSecret, &cobra.Command{
 		Use:     "inspect NAME...",
 		Short:   "Describe secrets in JSON",
 		Example: "  kiln secret inspect GITHUB_TOKEN | jq .hosts",
-		Args:    arity(1, many),
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			return forEach(cmd, args, func(name string) error {
-				secret, err := c.GetSecret(cmd.Context(), name)
-				if err != nil {
-					return err
-				}
-				return printJSON(cmd, secret)
-			})
-		}),
-	}
-	acceptJSONFlag(cmd.Flags())
-	return cmd
+	})
 }
 
 func newSecretRm() *cobra.Command {
@@ -193,8 +179,6 @@ func newSecretRm() *cobra.Command {
 		Short:   "Revoke secrets, in running sandboxes too",
 		Example: "  kiln secret rm GITHUB_TOKEN",
 		Args:    arity(1, many),
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			return forEach(cmd, args, func(name string) error { return c.DeleteSecret(cmd.Context(), name) })
-		}),
+		RunE:    callEach((*api.Client).DeleteSecret),
 	}
 }

@@ -15,7 +15,6 @@ import (
 )
 
 func newStatus() *cobra.Command {
-	var asJSON bool
 	cmd := &cobra.Command{
 		Use:     "status",
 		Short:   "Show the node and its room for more sandboxes",
@@ -26,7 +25,7 @@ func newStatus() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if asJSON {
+			if isOn(cmd, "json") {
 				return printJSON(cmd, n)
 			}
 			facts := [][]string{
@@ -56,7 +55,7 @@ func newStatus() *cobra.Command {
 			})
 		}),
 	}
-	addJSONFlag(cmd.Flags(), &asJSON)
+	addJSONFlag(cmd.Flags())
 	return cmd
 }
 

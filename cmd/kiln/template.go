@@ -19,7 +19,6 @@ func newTemplate() *cobra.Command {
 }
 
 func newTemplateLs() *cobra.Command {
-	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "ls",
 		Short:   "List templates",
@@ -30,11 +29,11 @@ func newTemplateLs() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if form.quiet && !form.json {
+			if isOn(cmd, "quiet") && !isOn(cmd, "json") {
 				templates = slices.CompactFunc(templates, func(a, b api.Template) bool { return a.Name == b.Name })
 			}
 			header := []string{"NAME", "TAGS", "CPUS", "MEMORY", "DISK", "KERNEL", "PUBLISHED", "CREATED", "IMAGE"}
-			return printList(cmd, form, templates, header, func(t api.Template) []string {
+			return printList(cmd, templates, header, func(t api.Template) []string {
 				return []string{
 					t.Name, strings.Join(t.Tags, ","), strconv.Itoa(t.CPUs), size.Format(t.MemoryBytes), size.Format(t.DiskBytes),
 					t.Kernel.Flavor, strconv.FormatBool(t.Published), display.When(t.CreatedAt), t.Image,
@@ -42,28 +41,16 @@ func newTemplateLs() *cobra.Command {
 			})
 		}),
 	}
-	form.add(cmd.Flags())
+	addListFlags(cmd.Flags())
 	return cmd
 }
 
 func newTemplateInspect() *cobra.Command {
-	cmd := &cobra.Command{
+	return inspecting((*api.Client).GetTemplate, &cobra.Command{
 		Use:     "inspect TEMPLATE...",
 		Short:   "Describe templates in JSON",
 		Example: "  kiln template inspect base | jq .kernel",
-		Args:    arity(1, many),
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			return forEach(cmd, args, func(name string) error {
-				template, err := c.GetTemplate(cmd.Context(), name)
-				if err != nil {
-					return err
-				}
-				return printJSON(cmd, template)
-			})
-		}),
-	}
-	acceptJSONFlag(cmd.Flags())
-	return cmd
+	})
 }
 
 func newTemplateRm() *cobra.Command {
@@ -73,8 +60,6 @@ func newTemplateRm() *cobra.Command {
 		Long:    "Delete all builds of a name, one build by its id, or only a tag. Sandboxes go on.",
 		Example: "  kiln template rm web",
 		Args:    arity(1, many),
-		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
-			return forEach(cmd, args, func(name string) error { return c.DeleteTemplate(cmd.Context(), name) })
-		}),
+		RunE:    callEach((*api.Client).DeleteTemplate),
 	}
 }

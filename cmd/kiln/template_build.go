@@ -11,7 +11,6 @@ import (
 // buildFlags are shared by the verbs that bake a template.
 type buildFlags struct {
 	request api.BuildRequest
-	json    bool
 }
 
 func (b *buildFlags) add(flags *pflag.FlagSet) {
@@ -20,7 +19,7 @@ func (b *buildFlags) add(flags *pflag.FlagSet) {
 	flags.Var(bytesFlag(&b.request.DiskBytes), "disk", "room for what each sandbox writes")
 	flags.BoolVar(&b.request.Publish, "publish", false, "make it available to all tenants")
 	addSecretFlag(flags, &b.request.Secrets)
-	addJSONFlag(flags, &b.json)
+	addJSONFlag(flags)
 }
 
 func (b *buildFlags) bake(cmd *cobra.Command, c *api.Client) error {
@@ -28,7 +27,7 @@ func (b *buildFlags) bake(cmd *cobra.Command, c *api.Client) error {
 	if err != nil {
 		return err
 	}
-	return printResult(cmd, b.json, built, built.Name)
+	return printResult(cmd, built, built.Name)
 }
 
 func newTemplateBuild() *cobra.Command {
@@ -68,7 +67,7 @@ it has succeeded, and interrupting the command cancels it.
 			if err != nil {
 				return err
 			}
-			return printResult(cmd, b.json, built, args[0])
+			return printResult(cmd, built, args[0])
 		}),
 	}
 	flags := cmd.Flags()

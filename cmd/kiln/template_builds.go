@@ -12,7 +12,6 @@ import (
 )
 
 func newTemplateBuilds() *cobra.Command {
-	var form listFlags
 	cmd := &cobra.Command{
 		Use:     "builds [NAME]",
 		Short:   "List builds, unused ones too",
@@ -24,7 +23,7 @@ func newTemplateBuilds() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printList(cmd, form, builds, []string{"BUILD", "NAME", "TAGS", "CREATED", "SIZES"}, func(t api.Template) []string {
+			return printList(cmd, builds, []string{"BUILD", "NAME", "TAGS", "CREATED", "SIZES"}, func(t api.Template) []string {
 				var sizes []string
 				for _, s := range t.Sizes {
 					sizes = append(sizes, fmt.Sprintf("%d/%s/%s", s.CPUs, size.Format(s.MemoryBytes), size.Format(s.DiskBytes)))
@@ -33,6 +32,6 @@ func newTemplateBuilds() *cobra.Command {
 			})
 		}),
 	}
-	form.add(cmd.Flags())
+	addListFlags(cmd.Flags())
 	return cmd
 }

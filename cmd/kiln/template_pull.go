@@ -11,10 +11,7 @@ import (
 )
 
 func newTemplatePull() *cobra.Command {
-	var (
-		request api.PullRequest
-		asJSON  bool
-	)
+	var request api.PullRequest
 	cmd := &cobra.Command{
 		Use:   "pull [HOST/]REPOSITORY[:TAG][@DIGEST] [NAME[:TAG]]",
 		Short: "Fetch a pushed build from an OCI registry",
@@ -36,7 +33,7 @@ a snapshot of its own unless it can use the one that was pushed.`,
 			if err != nil {
 				return err
 			}
-			return printResult(cmd, asJSON, pulled, request.Name)
+			return printResult(cmd, pulled, request.Name)
 		}),
 	}
 	flags := cmd.Flags()
@@ -44,6 +41,6 @@ a snapshot of its own unless it can use the one that was pushed.`,
 	flags.BoolVar(&request.Publish, "publish", false, "make it available to all tenants")
 	addSecretFlag(flags, &request.Secrets)
 	addEgressFlags(flags, &request.Egress)
-	addJSONFlag(flags, &asJSON)
+	addJSONFlag(flags)
 	return cmd
 }

@@ -8,10 +8,7 @@ import (
 )
 
 func newTemplatePush() *cobra.Command {
-	var (
-		request api.PushRequest
-		asJSON  bool
-	)
+	var request api.PushRequest
 	cmd := &cobra.Command{
 		Use:   "push TEMPLATE [HOST/]REPOSITORY[:TAG]",
 		Short: "Send a build to an OCI registry, and print its digest",
@@ -29,11 +26,11 @@ HOST/REPOSITORY@DIGEST. Its disk and recipe go in the clear, and its snapshot se
 			if err != nil {
 				return err
 			}
-			return printResult(cmd, asJSON, pushed, pushed.Reference)
+			return printResult(cmd, pushed, pushed.Reference)
 		}),
 	}
 	cmd.Flags().BoolVar(&request.DiskOnly, "disk-only", false, "leave the snapshot out, so that every pull bakes its own")
 	addEgressFlags(cmd.Flags(), &request.Egress)
-	addJSONFlag(cmd.Flags(), &asJSON)
+	addJSONFlag(cmd.Flags())
 	return cmd
 }

@@ -42,10 +42,7 @@ func addTenantRetentionFlag(flags *pflag.FlagSet, to *int64) {
 }
 
 func newTenantCreate() *cobra.Command {
-	var (
-		request api.CreateTenantRequest
-		asJSON  bool
-	)
+	var request api.CreateTenantRequest
 	cmd := &cobra.Command{
 		Use:     "create NAME",
 		Short:   "Create a tenant",
@@ -57,17 +54,16 @@ func newTenantCreate() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printResult(cmd, asJSON, t, t.Name)
+			return printResult(cmd, t, t.Name)
 		}),
 	}
 	addQuotaFlags(cmd.Flags(), &request.Quota)
 	addTenantRetentionFlag(cmd.Flags(), &request.RetentionSeconds)
-	addJSONFlag(cmd.Flags(), &asJSON)
+	addJSONFlag(cmd.Flags())
 	return cmd
 }
 
 func newTenantLs() *cobra.Command {
-	var form listFlags
 	count := func(n int64) string { return strconv.FormatInt(n, 10) }
 	outOf := func(used, limit int64, format func(int64) string) string {
 		if limit == 0 {
@@ -86,7 +82,7 @@ func newTenantLs() *cobra.Command {
 				return err
 			}
 			header := []string{"NAME", "STATE", "RUNNING", "CPUS", "MEMORY", "STORED", "BUILDS"}
-			return printList(cmd, form, tenants, header, func(t api.Tenant) []string {
+			return printList(cmd, tenants, header, func(t api.Tenant) []string {
 				u, q := t.Used, t.Quota
 				return []string{
 					t.Name, string(t.State), outOf(u.Running, q.Running, count), outOf(u.CPUs, q.CPUs, count),
@@ -95,7 +91,7 @@ func newTenantLs() *cobra.Command {
 			})
 		}),
 	}
-	form.add(cmd.Flags())
+	addListFlags(cmd.Flags())
 	return cmd
 }
 
@@ -107,21 +103,14 @@ func forEachTenant(act func(cmd *cobra.Command, c *api.Client, name string) erro
 }
 
 func newTenantInspect() *cobra.Command {
-	cmd := &cobra.Command{
+	get := func(c *api.Client, ctx context.Context, name string) (*api.Tenant, error) { //nolint:revive // the form of a method of the client
+		return c.AsTenant("").GetTenant(ctx, name)
+	}
+	return inspecting(get, &cobra.Command{
 		Use:     "inspect NAME...",
 		Short:   "Describe tenants in JSON",
 		Example: "  kiln tenant inspect acme | jq .quota",
-		Args:    arity(1, many),
-		RunE: forEachTenant(func(cmd *cobra.Command, c *api.Client, name string) error {
-			t, err := c.GetTenant(cmd.Context(), name)
-			if err != nil {
-				return err
-			}
-			return printJSON(cmd, t)
-		}),
-	}
-	acceptJSONFlag(cmd.Flags())
-	return cmd
+	})
 }
 
 func newTenantUpdate() *cobra.Command {

@@ -9,7 +9,6 @@ import (
 )
 
 func newTenantRewrap() *cobra.Command {
-	var asJSON bool
 	cmd := &cobra.Command{
 		Use:     "rewrap NAME",
 		Short:   "Wrap a tenant's data keys by the latest version of its key in Vault",
@@ -20,9 +19,9 @@ func newTenantRewrap() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printResult(cmd, asJSON, r, fmt.Sprintf("Version %d of the transit key opens all the tenant's data; data keys: %d", r.KeyVersion, r.DataKeys))
+			return printResult(cmd, r, fmt.Sprintf("Version %d of the transit key opens all the tenant's data; data keys: %d", r.KeyVersion, r.DataKeys))
 		}),
 	}
-	addJSONFlag(cmd.Flags(), &asJSON)
+	addJSONFlag(cmd.Flags())
 	return cmd
 }

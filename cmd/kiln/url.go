@@ -10,7 +10,6 @@ func newURL() *cobra.Command {
 	var (
 		request api.IngressRequest
 		port    int
-		asJSON  bool
 	)
 	cmd := &cobra.Command{
 		Use:   "url ID PORT",
@@ -40,10 +39,10 @@ holds the sandbox's token, which opens all of its ports. --json gives the two ap
 			if !sandbox.Ingress.IsPublic(port) {
 				link += "?" + api.TokenParameter + "=" + grant.Token
 			}
-			return printResult(cmd, asJSON, grant, link)
+			return printResult(cmd, grant, link)
 		}),
 	}
 	cmd.Flags().BoolVar(&request.Rotate, "rotate", false, "replace the token, so that earlier links stop working")
-	addJSONFlag(cmd.Flags(), &asJSON)
+	addJSONFlag(cmd.Flags())
 	return cmd
 }

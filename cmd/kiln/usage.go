@@ -13,10 +13,7 @@ import (
 )
 
 func newUsage() *cobra.Command {
-	var (
-		options api.UsageOptions
-		asJSON  bool
-	)
+	var options api.UsageOptions
 	cmd := &cobra.Command{
 		Use:     "usage [ID]",
 		Short:   "Sum what a tenant or a sandbox has used",
@@ -31,7 +28,7 @@ func newUsage() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if asJSON {
+			if isOn(cmd, "json") {
 				return printJSON(cmd, usage)
 			}
 			rows := [][]string{{"USED BY", "VCPU-HOURS", "MEMORY GIB-HOURS", "STORED GIB-HOURS", "EGRESS"}}
@@ -52,7 +49,7 @@ func newUsage() *cobra.Command {
 	flags.Var(instantFlag(&options.To), "to", "the end, which is not included; the default is now")
 	flags.BoolVar(&options.BySandbox, "by-sandbox", false, "a line for each sandbox and template")
 	flags.BoolVar(&options.AllTenants, "all", false, "every tenant, deleted ones too; for operators")
-	addJSONFlag(flags, &asJSON)
+	addJSONFlag(flags)
 	return addTenantFlag(cmd)
 }
 
