@@ -24,3 +24,21 @@ func newPause() *cobra.Command {
 	addWaitFlag(cmd.Flags(), &request.Wait)
 	return cmd
 }
+
+func newResume() *cobra.Command {
+	var request api.ResumeRequest
+	cmd := &cobra.Command{
+		Use:     "resume ID...",
+		Short:   "Start paused sandboxes where they left off",
+		Example: "  kiln resume $id\n  kiln resume --boot $id",
+		Args:    arity(1, many),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			return forEach(cmd, args, func(id string) error {
+				_, err := c.Resume(cmd.Context(), id, request)
+				return err
+			})
+		}),
+	}
+	cmd.Flags().BoolVar(&request.Boot, "boot", false, "boot from the disk, giving up the processes; also revives a failed sandbox")
+	return cmd
+}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"strconv"
 	"time"
 
@@ -103,7 +104,7 @@ func forEachTenant(act func(cmd *cobra.Command, c *api.Client, name string) erro
 }
 
 func newTenantInspect() *cobra.Command {
-	get := func(c *api.Client, ctx context.Context, name string) (*api.Tenant, error) { //nolint:revive // the form of a method of the client
+	get := func(c *api.Client, ctx context.Context, name string) (*api.Tenant, error) {
 		return c.AsTenant("").GetTenant(ctx, name)
 	}
 	return inspecting(get, &cobra.Command{
@@ -195,4 +196,22 @@ func awaitDeletion(ctx context.Context, c *api.Client, name string, note func(st
 			note("Still deleting " + name + ": " + delay)
 		}
 	}
+}
+
+func newTenantRewrap() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "rewrap NAME",
+		Short:   "Wrap a tenant's data keys by the latest version of its key in Vault",
+		Example: "  vault write -f transit/keys/kiln/rotate\n  kiln tenant rewrap acme",
+		Args:    arity(1, 1),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			r, err := c.AsTenant("").RewrapTenant(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			return printResult(cmd, r, fmt.Sprintf("Version %d of the transit key opens all the tenant's data; data keys: %d", r.KeyVersion, r.DataKeys))
+		}),
+	}
+	addJSONFlag(cmd.Flags())
+	return cmd
 }

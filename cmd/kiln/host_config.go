@@ -12,9 +12,48 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/endpoint"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/hostwait"
+	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
 	"github.com/kilnvm/kiln/internal/textfile"
 	"github.com/kilnvm/kiln/node"
 )
+
+func newHostNewKey() *cobra.Command {
+	return &cobra.Command{
+		Use:     "new-key",
+		Short:   "Make an operator's key for a host config",
+		Long:    "Print a new key, and on standard error the line of config that makes it the operator's.",
+		Example: "  (umask 077; kiln host new-key >operator.key 2>rack1.toml)",
+		Args:    arity(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			key, hash := node.NewKey()
+			fmt.Fprintf(cmd.ErrOrStderr(), "operator_key_sha256 = %q\n", hash)
+			return printLine(cmd, key)
+		},
+	}
+}
+
+func newHostCheckConfig() *cobra.Command {
+	return &cobra.Command{
+		Use:     "check-config FILE...",
+		Short:   "Check a host config, with no host",
+		Long:    "Check a host config as every machine that it could serve would read it.",
+		Example: "  kiln host check-config rack1.toml",
+		Args:    arity(1, many),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return forEach(cmd, args, func(file string) error {
+				text, err := os.ReadFile(file)
+				if err != nil {
+					return err
+				}
+				rack, err := hostconfig.Parse(file, text, node.CheckConfig)
+				if err != nil {
+					return err
+				}
+				return printLine(cmd, fmt.Sprintf("%s is valid; machines with settings of their own: %d", file, rack.Machines()))
+			})
+		},
+	}
+}
 
 func newHostApplyConfig() *cobra.Command {
 	var (
@@ -72,4 +111,16 @@ set KILN_NEW_API_KEY.`,
 	flags.StringVar(&newFingerprint, "new-fingerprint", "", "pin `FINGERPRINT` when confirming, in place of KILN_FINGERPRINT")
 	flags.BoolVar(&noConfirm, "no-confirm", false, "leave that to kiln host confirm-config")
 	return cmd
+}
+
+func newHostConfirmConfig() *cobra.Command {
+	return &cobra.Command{
+		Use:     "confirm-config",
+		Short:   "Keep the config that an appliance is trying",
+		Example: "  kiln host apply-config --no-confirm --within 10m rack1.toml\n  KILN_URL=https://192.0.2.11:7070 kiln host confirm-config",
+		Args:    arity(0, 0),
+		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
+			return c.ConfirmHostConfig(cmd.Context(), api.ConfirmConfigRequest{})
+		}),
+	}
 }
