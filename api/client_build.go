@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"mime/multipart"
@@ -23,26 +22,7 @@ func (c *Client) BuildTemplate(ctx context.Context, r BuildRequest, archive io.R
 			return nil, fmt.Errorf("encode the request: %w", err)
 		}
 	}
-	var built *Template
-	err := stream(ctx, c, req, func(e BuildEvent) error {
-		if e.Log != "" && log != nil {
-			log(e.Log)
-		}
-		if e.Error != nil {
-			return e.Error
-		}
-		if built = e.Template; built != nil {
-			return errDone
-		}
-		return nil
-	})
-	switch {
-	case errors.Is(err, errDone):
-		return built, nil
-	case err == nil:
-		return nil, c.broken(ctx, io.ErrUnexpectedEOF)
-	}
-	return nil, err
+	return outcome(ctx, c, req, log, func(e BuildEvent) (string, *Template, *Error) { return e.Log, e.Template, e.Error })
 }
 
 // buildForm puts the form's framing round archive, which is read only as it is sent.

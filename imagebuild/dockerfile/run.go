@@ -15,6 +15,7 @@ import (
 	"github.com/kilnvm/kiln/imagebuild/dockerfile/internal/files"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile/internal/plan"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile/internal/stepcache"
+	"github.com/kilnvm/kiln/imagebuild/internal/transcript"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/rootfs"
 )
@@ -79,9 +80,9 @@ func (b *build) execute(ctx context.Context, s *stage, r *plan.Run, layer io.Wri
 	if err != nil {
 		return err
 	}
-	output := &transcript{log: b.detail}
+	output := &transcript.Transcript{Log: b.detail}
 	status, err := b.Machine.Exec(ctx, []string{protocol.StepProgram}, input, output)
-	output.flush()
+	output.Flush()
 	switch {
 	case err != nil:
 		return fmt.Errorf("%w%s", err, output)

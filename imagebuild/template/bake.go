@@ -9,10 +9,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strings"
 	"sync"
 	"time"
 
+	"github.com/kilnvm/kiln/imagebuild/internal/transcript"
 	"github.com/kilnvm/kiln/internal/retry"
 )
 
@@ -86,6 +86,8 @@ const (
 	// startGrace is how long a start command with no ready command is watched.
 	startGrace = 2 * time.Second
 	readyPause = 200 * time.Millisecond
+	// loggedLines is how much of the start command's output is logged.
+	loggedLines = 1000
 )
 
 func (b *bake) getReady(ctx context.Context) error {
@@ -94,12 +96,17 @@ func (b *bake) getReady(ctx context.Context) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 
-	output := &transcript{log: b.log} // of the start command
+	lines := 0
+	output := &transcript.Transcript{Log: func(line string) {
+		if lines++; lines <= loggedLines {
+			b.log("  " + line)
+		}
+	}}
 	if b.recipe.Start != "" {
 		b.log("Starting: " + b.recipe.Start)
 		watching.Go(func() {
 			status, err := b.m.Run(ctx, Argv(b.recipe.Start), output)
-			output.flush()
+			output.Flush()
 			if err != nil {
 				stop(fmt.Errorf("%w: the start command: %w", ErrNotReady, err))
 			} else if status != 0 {
@@ -131,7 +138,7 @@ func (b *bake) poll(ctx context.Context) error {
 	defer cancel()
 	last := "it never ended"
 	for limited.Err() == nil {
-		output := &transcript{}
+		output := &transcript.Transcript{}
 		status, err := b.m.Run(limited, Argv(b.recipe.Ready), output)
 		switch {
 		case err == nil && status == 0:
@@ -144,43 +151,4 @@ func (b *bake) poll(ctx context.Context) error {
 		_ = retry.Sleep(limited, readyPause)
 	}
 	return cmp.Or(context.Cause(ctx), fmt.Errorf("%w: the ready command did not succeed within %v; %s", ErrNotReady, limit, last))
-}
-
-// transcript keeps the end of a command's output, and logs its first lines.
-type transcript struct {
-	log     func(string) // may be nil
-	tail    []byte
-	partial string
-	lines   int
-}
-
-const (
-	tailSize    = 4 << 10
-	loggedLines = 1000
-)
-
-func (t *transcript) Write(p []byte) (int, error) {
-	t.tail = append(t.tail, p...)
-	t.tail = t.tail[max(len(t.tail)-tailSize, 0):]
-	for line := range strings.Lines(string(p)) {
-		if t.partial += line; strings.HasSuffix(line, "\n") || len(t.partial) > tailSize {
-			t.flush()
-		}
-	}
-	return len(p), nil
-}
-
-func (t *transcript) flush() {
-	if t.lines++; t.log != nil && t.partial != "" && t.lines <= loggedLines {
-		t.log("  " + strings.TrimRight(t.partial, "\r\n"))
-	}
-	t.partial = ""
-}
-
-// String is the end of an error message.
-func (t *transcript) String() string {
-	if text := strings.TrimSpace(string(t.tail)); text != "" {
-		return "; its output ended with:\n" + text
-	}
-	return ""
 }

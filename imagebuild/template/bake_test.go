@@ -8,6 +8,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/kilnvm/kiln/imagebuild/internal/transcript"
 )
 
 // scripted is a machine whose commands are named for what they do.
@@ -62,7 +64,7 @@ func TestBake(t *testing.T) {
 			continue
 		}
 		for _, phrase := range test.want {
-			if !strings.Contains(err.Error(), phrase) || len(err.Error()) > 2*tailSize {
+			if !strings.Contains(err.Error(), phrase) || len(err.Error()) > 4*transcript.TailSize {
 				t.Errorf("%+v: the error lacks %q, or is too long: %.300v", test.recipe, phrase, err)
 			}
 		}

@@ -3,9 +3,7 @@ package template
 import (
 	"archive/tar"
 	"bufio"
-	"crypto/sha256"
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"path"
@@ -17,9 +15,11 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/empty"
 	"github.com/google/go-containerregistry/pkg/v1/layout"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
-	"github.com/google/go-containerregistry/pkg/v1/partial"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"github.com/klauspost/compress/zstd"
+
+	"github.com/kilnvm/kiln/internal/durable"
 )
 
 // writeLayout turns the tar of a bootstrapped tree into an OCI layout in dir.
@@ -28,7 +28,13 @@ func (d debianImage) writeLayout(dir string, tree io.Reader) error {
 	if err != nil {
 		return err
 	}
-	layer, err := d.writeLayer(filepath.Join(dir, "blobs", "sha256"), tree)
+	// The layout gets a copy of this file, under its digest.
+	file := filepath.Join(dir, "layer")
+	defer os.Remove(file)
+	if err := d.writeLayer(file, tree); err != nil {
+		return err
+	}
+	layer, err := tarball.LayerFromFile(file, tarball.WithMediaType(types.OCILayerZStd))
 	if err != nil {
 		return err
 	}
@@ -42,54 +48,24 @@ func (d debianImage) writeLayout(dir string, tree io.Reader) error {
 	if image, err = mutate.AppendLayers(image, layer); err != nil {
 		return err
 	}
-	return out.AppendImage(image,
+	err = out.AppendImage(image,
 		layout.WithPlatform(v1.Platform{OS: "linux", Architecture: "amd64"}),
 		layout.WithAnnotations(map[string]string{"org.opencontainers.image.ref.name": "latest"}))
+	return errors.Join(err, durable.SyncDir(filepath.Join(dir, "blobs", "sha256")))
 }
 
-// A baseLayer is a blob whose digests were taken as it was written.
-type baseLayer struct {
-	path           string
-	digest, diffID v1.Hash
-	size           int64
-}
-
-func (l baseLayer) Digest() (v1.Hash, error)            { return l.digest, nil }
-func (l baseLayer) DiffID() (v1.Hash, error)            { return l.diffID, nil }
-func (l baseLayer) Size() (int64, error)                { return l.size, nil }
-func (l baseLayer) MediaType() (types.MediaType, error) { return types.OCILayerZStd, nil }
-func (l baseLayer) Compressed() (io.ReadCloser, error)  { return os.Open(l.path) }
-
-func (d debianImage) writeLayer(blobs string, tree io.Reader) (v1.Layer, error) {
-	if err := os.MkdirAll(blobs, 0o755); err != nil {
-		return nil, err
-	}
-	f, err := os.Create(filepath.Join(blobs, "layer"))
+func (d debianImage) writeLayer(file string, tree io.Reader) error {
+	f, err := os.Create(file)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer f.Close()
-	digest, diffID := sha256.New(), sha256.New()
-	packed, err := zstd.NewWriter(io.MultiWriter(f, digest), zstd.WithEncoderLevel(zstd.SpeedFastest))
+	packed, err := zstd.NewWriter(f, zstd.WithEncoderLevel(zstd.SpeedFastest))
 	if err != nil {
-		return nil, err
+		return err
 	}
-	err = d.finishTree(tar.NewWriter(io.MultiWriter(packed, diffID)), tar.NewReader(bufio.NewReaderSize(tree, 1<<20)))
-	if err := errors.Join(err, packed.Close(), f.Sync()); err != nil {
-		return nil, err
-	}
-	l := baseLayer{
-		digest: v1.Hash{Algorithm: "sha256", Hex: fmt.Sprintf("%x", digest.Sum(nil))},
-		diffID: v1.Hash{Algorithm: "sha256", Hex: fmt.Sprintf("%x", diffID.Sum(nil))},
-	}
-	l.path = filepath.Join(blobs, l.digest.Hex)
-	if l.size, err = f.Seek(0, io.SeekCurrent); err != nil {
-		return nil, err
-	}
-	if err := os.Rename(f.Name(), l.path); err != nil {
-		return nil, err
-	}
-	return partial.CompressedToLayer(l)
+	err = d.finishTree(tar.NewWriter(packed), tar.NewReader(bufio.NewReaderSize(tree, 1<<20)))
+	return errors.Join(err, packed.Close())
 }
 
 // finishTree copies the tree, less what the image must not have, plus the recipe's files.

@@ -14,7 +14,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"hash"
 	"io"
 	"io/fs"
 	"net/url"
@@ -139,25 +138,15 @@ var ErrDamaged = errors.New("an entry of the build cache was damaged, and has be
 
 // Read gives use the content, and fails if that turns out to be damaged.
 func (e *Entry) Read(use func(io.Reader) error) error {
-	r := &hashingReader{io.NewSectionReader(e.f, 0, e.size), sha256.New()}
+	sum := sha256.New()
+	r := io.TeeReader(io.NewSectionReader(e.f, 0, e.size), sum)
 	err := use(bufio.NewReaderSize(r, 256<<10))
 	// Damage shows first as a confused reader.
-	if _, readErr := io.Copy(io.Discard, r); readErr != nil || !bytes.Equal(r.sum.Sum(nil), e.sum[:]) {
+	if _, readErr := io.Copy(io.Discard, r); readErr != nil || !bytes.Equal(sum.Sum(nil), e.sum[:]) {
 		_ = os.Remove(e.path)
 		return ErrDamaged
 	}
 	return err
-}
-
-type hashingReader struct {
-	r   io.Reader
-	sum hash.Hash
-}
-
-func (s *hashingReader) Read(p []byte) (int, error) {
-	n, err := s.r.Read(p)
-	s.sum.Write(p[:n])
-	return n, err
 }
 
 // Limit is the size that the cache was opened with.
