@@ -1,0 +1,189 @@
+package snapshots
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/chunkstore"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/store/storetest"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+const each = 64 << 10
+
+// A fixture's disk has room for four snapshots, and its store takes a second for each range.
+type fixture struct {
+	*Cache
+	t      *testing.T
+	ranges atomic.Int64
+}
+
+func (f *fixture) SpareDisk() int64 { return int64(4-f.folders()) * each }
+func (f *fixture) DiskIsLow() bool  { return f.SpareDisk() < 0 }
+
+func (f *fixture) folders() int {
+	disks, _ := filepath.Glob(filepath.Join(f.Dir, "*", vmm.DiskFile))
+	return len(disks)
+}
+
+// The chunk store's compressors must be made outside synctest, where a channel may be used by
+// one test only.
+func startCompressors(t *testing.T) {
+	chunks, dir := chunkstore.New(&storetest.Memory{}, nil), t.TempDir()
+	_, err := chunks.Upload(t.Context(), "acme", "any", dir)
+	if err := errors.Join(err, chunks.Download(t.Context(), "acme", "any", dir, nil)); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func withFixture(t *testing.T, test func(*fixture)) {
+	startCompressors(t)
+	synctest.Test(t, func(t *testing.T) {
+		f := &fixture{t: t}
+		slow := storetest.Faulty{Store: &storetest.Memory{}, Decide: func(call storetest.Call) (fate storetest.Fate) {
+			if call.Method == "GetRange" {
+				fate.Back = time.Second
+				f.ranges.Add(1)
+			}
+			return fate
+		}}
+		var err error
+		f.Cache, err = New(Config{Dir: t.TempDir(), Node: "abcdef", Chunks: chunkstore.New(slow, nil), Disk: f, Log: slog.New(slog.DiscardHandler)})
+		f.check(err)
+		defer f.Close()
+		test(f)
+	})
+}
+
+func (f *fixture) check(err error) {
+	f.t.Helper()
+	if err != nil {
+		f.t.Fatal(err)
+	}
+}
+
+// uploaded makes a snapshot that the store has too, and that is the latest to be used.
+func (f *fixture) uploaded() Want {
+	id, err := f.Add()
+	f.check(err)
+	for _, name := range vmm.SharedFiles {
+		f.check(os.WriteFile(filepath.Join(f.Path(id), name), nil, 0o600))
+	}
+	f.check(os.WriteFile(filepath.Join(f.Path(id), vmm.DiskFile), bytes.Repeat([]byte{1}, each-4096), 0o600))
+	_, err = snapshot.Seal(f.Path(id), snapshot.Manifest{})
+	f.check(errors.Join(err, f.Upload(f.t.Context(), "acme", id)))
+	time.Sleep(time.Second)
+	f.Touch(id)
+	return Want{Tenant: "acme", ID: id, Uploaded: true}
+}
+
+func (f *fixture) wantHere(when, want string, snapshots ...Want) {
+	f.t.Helper()
+	var here []bool
+	for _, s := range snapshots {
+		_, ok := f.LastUsed(s.ID)
+		here = append(here, ok)
+	}
+	if fmt.Sprint(here) != want {
+		f.t.Errorf("%s, the copies are %v, want %s", when, here, want)
+	}
+}
+
+func TestRoomIsMadeFromTheOldestCopiesThatAreStoredAndIdle(t *testing.T) {
+	withFixture(t, func(f *fixture) {
+		all := []Want{f.uploaded(), f.uploaded(), f.uploaded(), f.uploaded()}
+		for _, s := range all[1:] {
+			f.MarkStored(s.ID)
+		}
+		letGo := f.Hold(all[1].ID)
+		release := f.Reserve(each)
+		f.wantHere("after one reservation", "[true true false true]", all...)
+		letGo()
+		f.Reserve(each)()
+		f.wantHere("after another beside it", "[true false false true]", all...)
+		release()
+		f.Reserve(2 * each)()
+		f.wantHere("once both are released", "[true false false true]", all...)
+		f.PrivateStore = true
+		f.Reserve(100 * each)()
+		f.wantHere("with a private store", "[true false false true]", all...)
+	})
+}
+
+func TestAFetchMakesRoomForItself(t *testing.T) {
+	withFixture(t, func(f *fixture) {
+		absent := f.uploaded()
+		f.Remove(absent.ID)
+		all := []Want{absent, f.uploaded(), f.uploaded(), f.uploaded(), f.uploaded()}
+		for _, s := range all {
+			f.MarkStored(s.ID)
+		}
+		_, release, err := f.Open(f.t.Context(), absent)
+		f.check(err)
+		release()
+		f.wantHere("after the fetch", "[true false true true true]", all...)
+	})
+}
+
+func TestImpatientCallersShareOneFetch(t *testing.T) {
+	withFixture(t, func(f *fixture) {
+		s := f.uploaded()
+		fetch := func(patience time.Duration) (tries int, ranges int64) {
+			f.Remove(s.ID)
+			for f.ranges.Store(0); tries < 100; tries++ {
+				ctx, cancel := context.WithTimeout(f.t.Context(), patience)
+				_, release, err := f.Open(ctx, s)
+				if cancel(); err == nil {
+					release()
+					break
+				}
+			}
+			return tries, f.ranges.Load()
+		}
+		_, needed := fetch(time.Hour)
+		if tries, ranges := fetch(300 * time.Millisecond); tries == 0 || ranges != needed {
+			f.t.Errorf("%d callers who left have cost %d reads, and one who waits %d", tries, ranges, needed)
+		}
+	})
+}
+
+func TestABorrowedCopyGoesUnlessARecordComesToNameIt(t *testing.T) {
+	withFixture(t, func(f *fixture) {
+		f.Start(func() error { return nil })
+		used, kept, left, removed := f.uploaded(), f.uploaded(), f.uploaded(), f.uploaded()
+		gone, cancel := context.WithCancel(f.t.Context())
+		cancel()
+		for s, ctx := range map[Want]context.Context{used: f.t.Context(), kept: f.t.Context(), left: gone, removed: gone} {
+			f.Remove(s.ID)
+			borrowed := s
+			borrowed.Borrow = true
+			_, release, err := f.Open(ctx, borrowed)
+			switch s {
+			case kept:
+				f.MarkStored(s.ID)
+			case removed:
+				f.Remove(s.ID)
+			}
+			if err == nil {
+				release()
+			}
+		}
+		time.Sleep(time.Minute)
+		f.wantHere("soon after", "[false true true false]", used, kept, left, removed)
+		time.Sleep(keepBorrowed)
+		f.wantHere("later", "[false true false false]", used, kept, left, removed)
+		if entries, _ := os.ReadDir(f.Dir); len(entries) != 1 {
+			f.t.Errorf("the cache has %v", entries)
+		}
+	})
+}
