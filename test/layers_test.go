@@ -2,7 +2,10 @@
 package test
 
 import (
+	"os"
 	"os/exec"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -35,5 +38,28 @@ func TestEveryPackageSaysWhatItIsFor(t *testing.T) {
 	listing, err := exec.Command("go", "list", "-f", "{{if and .GoFiles (not .Doc)}}{{.ImportPath}} {{end}}", "../...").Output()
 	if undocumented := strings.Fields(string(listing)); err != nil || len(undocumented) > 0 {
 		t.Errorf("these have no package comment: %v, %v", undocumented, err)
+	}
+}
+
+func TestTheArchitectureHasALineForEachFolder(t *testing.T) {
+	page, err := os.ReadFile("../docs/architecture.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for parent, heading := range map[string]string{"": "## Folders", "node/internal/": "### The node's parts", "internal/": "### What is shared"} {
+		_, section, _ := strings.Cut(string(page), heading+"\n")
+		section, _, _ = strings.Cut(section, "\n#")
+		listing, err := exec.Command("git", "-C", "../"+parent, "ls-tree", "-d", "--name-only", "HEAD").Output()
+		if err != nil {
+			t.Fatal(err)
+		}
+		folders := slices.DeleteFunc(strings.Fields(string(listing)), func(name string) bool { return name[0] == '.' })
+		var lines []string
+		for _, match := range regexp.MustCompile("(?m)^\\| `(.*?)` \\|").FindAllStringSubmatch(section, -1) {
+			lines = append(lines, match[1])
+		}
+		if slices.Sort(lines); !slices.Equal(lines, slices.Sorted(slices.Values(folders))) {
+			t.Errorf("%q has lines for %v, and the folders are %v", heading, lines, folders)
+		}
 	}
 }
