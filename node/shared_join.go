@@ -153,9 +153,9 @@ func (p *parts) leaveFleet(config Config, kept map[string][]byte, log *slog.Logg
 	}
 	log.Warn("this node has left its fleet: it keeps the tenants and keys that it last knew, but only the templates that are on its disk. " +
 		"Unless it still has the fleet's store and secret, it has no secrets, and only the snapshots that are on its disk")
-	stored, err := p.db.StoredBuilds()
+	stored, err := p.db.StoredBakes()
 	for _, bake := range stored {
-		err = errors.Join(err, p.db.DeleteStoredBuild(*bake))
+		err = errors.Join(err, p.db.DeleteStoredBake(*bake))
 	}
 	// The copies of secrets and CAs are under the fleet's key.
 	copies, copiesErr := p.db.SealedCopies()

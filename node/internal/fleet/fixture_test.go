@@ -326,14 +326,14 @@ func (n sandboxes) Drain(ctx context.Context, move sandbox.Mover, report func(sa
 
 type prefetcher struct{ *node }
 
-func (prefetcher) Find(_ context.Context, _, ref string) (*state.Template, error) {
+func (prefetcher) Find(_ context.Context, _, ref string) (*state.Build, error) {
 	if ref == "absent" {
 		return nil, api.Errorf(api.CodeTemplateNotFound, "no such template")
 	}
-	return &state.Template{Template: api.Template{BuildID: "build", Size: api.Size{CPUs: 1}}}, nil
+	return &state.Build{Template: api.Template{BuildID: "build", Size: api.Size{CPUs: 1}}}, nil
 }
 
-func (n prefetcher) Prefetch(ctx context.Context, want templates.Want) (*state.Template, error) {
+func (n prefetcher) Prefetch(ctx context.Context, want templates.Want) (*state.Build, error) {
 	if err := n.start(); err != nil {
 		return nil, err
 	}

@@ -52,8 +52,8 @@ type Manager interface {
 
 // Templates is what the fleet needs of a templates.Catalog.
 type Templates interface {
-	Find(ctx context.Context, tenant, ref string) (*state.Template, error)
-	Prefetch(ctx context.Context, want templates.Want) (*state.Template, error)
+	Find(ctx context.Context, tenant, ref string) (*state.Build, error)
+	Prefetch(ctx context.Context, want templates.Want) (*state.Build, error)
 }
 
 // Config is what one node's part in a fleet works with.

@@ -22,15 +22,15 @@ import (
 // whose zero value is right does not change it.
 const Format = hostinfo.StateFormat
 
-// The buckets, and how their keys are made.
+// The buckets, and how their keys are made. Their names are stored, and so stay as they are.
 var (
-	metaBucket      = []byte("meta")
-	tenantsBucket   = []byte("tenants")   // name
-	keysBucket      = []byte("keys")      // hash
-	templatesBucket = []byte("templates") // build id
-	buildsBucket    = []byte("builds")    // tenant/bake id, of bakes that the store may hold
-	sandboxesBucket = []byte("sandboxes") // tenant/sequence number
-	eventsBucket    = []byte("events")    // sequence number
+	metaBucket        = []byte("meta")
+	tenantsBucket     = []byte("tenants")   // name
+	keysBucket        = []byte("keys")      // hash
+	buildsBucket      = []byte("templates") // build id
+	storedBakesBucket = []byte("builds")    // tenant/bake id, of bakes that the store may hold
+	sandboxesBucket   = []byte("sandboxes") // tenant/sequence number
+	eventsBucket      = []byte("events")    // sequence number
 )
 
 // DB is the open file. It is safe for concurrent use.
@@ -87,7 +87,7 @@ func (db *DB) readMeta(tx *bbolt.Tx) error {
 }
 
 func (db *DB) initialise(tx *bbolt.Tx) error {
-	for _, name := range [][]byte{metaBucket, tenantsBucket, keysBucket, templatesBucket, buildsBucket, sandboxesBucket, eventsBucket} {
+	for _, name := range [][]byte{metaBucket, tenantsBucket, keysBucket, buildsBucket, storedBakesBucket, sandboxesBucket, eventsBucket} {
 		if _, err := tx.CreateBucket(name); err != nil {
 			return err
 		}
@@ -168,15 +168,26 @@ func get[T any](db *DB, bucket []byte, key string) (value *T, err error) {
 }
 
 func all[T any](db *DB, bucket []byte) (values []*T, err error) {
-	err = db.bolt.View(func(tx *bbolt.Tx) error {
-		return tx.Bucket(bucket).ForEach(func(key, content []byte) error {
-			value := new(T)
-			if err := json.Unmarshal(content, value); err != nil {
-				return fmt.Errorf("the record %s/%s is damaged: %w", bucket, key, err)
-			}
-			values = append(values, value)
-			return nil
-		})
+	err = db.bolt.View(func(tx *bbolt.Tx) (err error) {
+		values, err = readAll[*T](tx, bucket)
+		return err
+	})
+	return values, err
+}
+
+// readAll takes a bucket that is yet to be made for an empty one.
+func readAll[T any](tx *bbolt.Tx, name []byte) (values []T, err error) {
+	bucket := tx.Bucket(name)
+	if bucket == nil {
+		return nil, nil
+	}
+	err = bucket.ForEach(func(key, content []byte) error {
+		var value T
+		if err := json.Unmarshal(content, &value); err != nil {
+			return fmt.Errorf("the record %s/%s is damaged: %w", name, key, err)
+		}
+		values = append(values, value)
+		return nil
 	})
 	return values, err
 }

@@ -91,22 +91,6 @@ func readSpan(tx *bbolt.Tx, bucket []byte, key string) (span Span, err error) {
 	return span, err
 }
 
-func readAll[T any](tx *bbolt.Tx, name []byte) (values []T, err error) {
-	bucket := tx.Bucket(name)
-	if bucket == nil {
-		return nil, nil
-	}
-	err = bucket.ForEach(func(key, content []byte) error {
-		var value T
-		if err := json.Unmarshal(content, &value); err != nil {
-			return fmt.Errorf("the record %s/%s is damaged: %w", name, key, err)
-		}
-		values = append(values, value)
-		return nil
-	})
-	return values, err
-}
-
 // meter makes level hold from now on.
 func (db *DB) meter(tx *bbolt.Tx, subject Subject, level Level) error {
 	open, err := readSpan(tx, metersBucket, subject.key())

@@ -180,7 +180,7 @@ func (c *Catalog) bakeAgain(ctx context.Context, b *Build) error {
 		if err := b.bakeOn(ctx, s); err != nil {
 			return err
 		}
-		if err = c.storeAndAdd(ctx, t, first.Bake().ID, func(t *state.Template) error { return c.addBake(buildID, t) }); err != nil {
+		if err = c.storeAndAdd(ctx, t, first.Bake().ID, func(t *state.Build) error { return c.addBake(buildID, t) }); err != nil {
 			c.Snapshots.Remove(t.BuildID)
 		}
 		return err
@@ -211,7 +211,7 @@ func (b *Build) bakeOn(ctx context.Context, s *snapshot.Snapshot) error {
 }
 
 // bakeOf describes the snapshot that Build.bake has left in baked.
-func (c *Catalog) bakeOf(baked *state.Template, first bool) state.Bake {
+func (c *Catalog) bakeOf(baked *state.Build, first bool) state.Bake {
 	shared, agent := vmm.SharedFiles, agentRevision
 	if baked.FromCheckpoint {
 		agent = 0
@@ -227,7 +227,7 @@ func (c *Catalog) bakeOf(baked *state.Template, first bool) state.Bake {
 
 // addBake gives a build a bake, in place of an outdated one or of the tenant's least
 // lately used size.
-func (c *Catalog) addBake(buildID string, baked *state.Template) error {
+func (c *Catalog) addBake(buildID string, baked *state.Build) error {
 	return c.edit(func() (change, error) {
 		t, err := c.index.find(baked.Tenant, buildID)
 		if err != nil {
@@ -250,7 +250,7 @@ func (c *Catalog) addBake(buildID string, baked *state.Template) error {
 			beyond := others[min(len(others), c.MaxSizes-1):]
 			t.Bakes = slices.DeleteFunc(t.Bakes, func(b state.Bake) bool { return slices.Contains(beyond, b) })
 		}
-		return change{save: []*state.Template{t}}, nil
+		return change{save: []*state.Build{t}}, nil
 	})
 }
 
@@ -259,7 +259,7 @@ const maxPlatforms = 8
 
 // replacedBake returns the index of the bake that baked replaces, or -1. A fleet keeps those
 // of other platforms, for its other nodes.
-func (c *Catalog) replacedBake(t, baked *state.Template) int {
+func (c *Catalog) replacedBake(t, baked *state.Build) int {
 	alike := func(b state.Bake) bool { return b.Tenant == baked.Tenant && b.Size == baked.Size }
 	if c.Fleet == nil {
 		return slices.IndexFunc(t.Bakes, alike)
@@ -289,7 +289,7 @@ func (c *Catalog) dropBakes(buildID string, which func(state.Bake) bool) error {
 		}
 		next := edited(t)
 		next.Bakes = slices.DeleteFunc(next.Bakes, func(b state.Bake) bool { return b != t.Bake() && which(b) })
-		return change{save: []*state.Template{next}}, nil
+		return change{save: []*state.Build{next}}, nil
 	})
 }
 

@@ -45,8 +45,8 @@ func CheckSize(s api.Size) error {
 // A Build is a request that has been checked and given room. Close ends it.
 type Build struct {
 	catalog  *Catalog
-	template *state.Template
-	admitted *state.Template // with the size that was given room
+	template *state.Build
+	admitted *state.Build // with the size that was given room
 	dir      string
 
 	// These are unset when a build is baked again.
@@ -64,7 +64,7 @@ func (c *Catalog) Begin(tenant string, operator bool, request api.BuildRequest) 
 	if err != nil {
 		return nil, err
 	}
-	t := &state.Template{Tenant: tenant, ReadyTimeoutSeconds: request.ReadyTimeoutSeconds, Template: api.Template{
+	t := &state.Build{Tenant: tenant, ReadyTimeoutSeconds: request.ReadyTimeoutSeconds, Template: api.Template{
 		Name: name, Tags: tags, Image: request.Image, Start: request.Start, Ready: request.Ready, Secrets: request.Secrets, Published: request.Publish,
 		Size: withDefaults(request.Size, c.DefaultSize),
 	}}
@@ -98,7 +98,7 @@ func (c *Catalog) Begin(tenant string, operator bool, request api.BuildRequest) 
 	return b, nil
 }
 
-func (c *Catalog) begin(t *state.Template) (*Build, error) {
+func (c *Catalog) begin(t *state.Build) (*Build, error) {
 	if err := c.admit(t); err != nil {
 		return nil, err
 	}
@@ -277,6 +277,6 @@ func (b *Build) bake(ctx context.Context, log func(string)) error {
 	return nil
 }
 
-func recipe(t *state.Template) template.Recipe {
+func recipe(t *state.Build) template.Recipe {
 	return template.Recipe{Start: t.Start, Ready: t.Ready, ReadyTimeout: time.Duration(t.ReadyTimeoutSeconds) * time.Second}
 }

@@ -111,7 +111,7 @@ func (c *Catalog) Adopt(ctx context.Context, name string, sandbox *state.Sandbox
 	if err != nil {
 		return nil, err
 	}
-	t := &state.Template{
+	t := &state.Build{
 		Template: api.Template{
 			Name: name, Tags: tags, BuildID: id, Start: sandbox.Start, Size: sandbox.Size, Kernel: sandbox.Kernel, Secrets: sandbox.Secrets,
 			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(), FromCheckpoint: true, Sandbox: sandbox.ID,
@@ -125,7 +125,7 @@ func (c *Catalog) Adopt(ctx context.Context, name string, sandbox *state.Sandbox
 
 // CheckEgress refuses a create that would leave t's secrets under another policy than
 // their sandbox had, without saying so. Release 1 did not record that policy.
-func CheckEgress(t *state.Template, asked *api.EgressPolicy) error {
+func CheckEgress(t *state.Build, asked *api.EgressPolicy) error {
 	if asked != nil || !t.FromCheckpoint || t.SandboxEgress != nil || len(t.Secrets) == 0 {
 		return nil
 	}

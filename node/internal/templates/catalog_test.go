@@ -80,14 +80,14 @@ func (s *shelf) want(what string, got, want any) {
 }
 
 // baked is what Build.bake leaves.
-func (s *shelf) baked(tenant string, size api.Size) *state.Template {
+func (s *shelf) baked(tenant string, size api.Size) *state.Build {
 	id, err := s.Snapshots.Add()
 	s.check(err)
 	s.check(os.WriteFile(filepath.Join(s.Snapshots.Path(id), vmm.DiskFile), []byte(strings.Repeat("x", bakeBytes)), 0o600))
-	return &state.Template{Tenant: tenant, Template: api.Template{BuildID: id, Size: size, CreatedAt: time.Now()}}
+	return &state.Build{Tenant: tenant, Template: api.Template{BuildID: id, Size: size, CreatedAt: time.Now()}}
 }
 
-func (s *shelf) build(tenant, ref string, edits ...func(*state.Template)) (id string, err error) {
+func (s *shelf) build(tenant, ref string, edits ...func(*state.Build)) (id string, err error) {
 	t := s.baked(tenant, ownSize)
 	t.Name, t.Tags, err = parseNames(ref)
 	s.check(err)
@@ -97,7 +97,7 @@ func (s *shelf) build(tenant, ref string, edits ...func(*state.Template)) (id st
 	return t.BuildID, s.publish(t)
 }
 
-func (s *shelf) mustBuild(tenant, ref string, edits ...func(*state.Template)) string {
+func (s *shelf) mustBuild(tenant, ref string, edits ...func(*state.Build)) string {
 	id, err := s.build(tenant, ref, edits...)
 	s.check(err)
 	return id
@@ -126,7 +126,7 @@ func (s *shelf) lastUsedAgo(id string, ago time.Duration) {
 	s.check(os.Chtimes(s.Snapshots.Path(id), time.Time{}, time.Now().Add(-ago)))
 }
 
-func published(t *state.Template) { t.Published = true }
+func published(t *state.Build) { t.Published = true }
 
 func TestTagsFollowAModel(t *testing.T) {
 	s, random := newShelf(t), rand.New(rand.NewPCG(1, 2))
@@ -222,7 +222,7 @@ func TestUnusedBuildsGoLeastLatelyUsedFirst(t *testing.T) {
 
 func TestWhoseBakeACreateGets(t *testing.T) {
 	s, big := newShelf(t), api.Size{CPUs: 2, MemoryBytes: 128 << 20, DiskBytes: 64 << 20}
-	plain, personal := s.mustBuild(publisher, "plain", published), s.mustBuild(publisher, "personal", published, func(t *state.Template) { t.Start = "serve" })
+	plain, personal := s.mustBuild(publisher, "plain", published), s.mustBuild(publisher, "personal", published, func(t *state.Build) { t.Start = "serve" })
 	bake := func(tenant, ref string, size api.Size) string {
 		if t, ok := s.Peek(Want{Tenant: tenant, Template: ref, Size: size}); ok {
 			return t.Bake().ID
@@ -280,7 +280,7 @@ func BenchmarkChoose(b *testing.B) {
 			s := newShelf(b)
 			for i := range count {
 				id := fmt.Sprint("t", i)
-				s.index.add(&state.Template{
+				s.index.add(&state.Build{
 					Tenant: "acme", Template: api.Template{Name: id, BuildID: id + "-id", Tags: []string{"latest"}, Size: ownSize},
 					Bakes: []state.Bake{{ID: id, Tenant: "acme", Size: ownSize}},
 				})

@@ -48,11 +48,11 @@ func (c *Catalog) Tidy(ctx context.Context) (err error) {
 
 // isUnused reports that a build may be collected. One from a checkpoint never is, since
 // nothing could make it again.
-func isUnused(t *state.Template) bool { return len(t.Tags) == 0 && !t.FromCheckpoint }
+func isUnused(t *state.Build) bool { return len(t.Tags) == 0 && !t.FromCheckpoint }
 
 // unused returns each tenant's unused builds.
-func (c *Catalog) unused() map[string][]*state.Template {
-	builds := map[string][]*state.Template{}
+func (c *Catalog) unused() map[string][]*state.Build {
+	builds := map[string][]*state.Build{}
 	for _, t := range c.all() {
 		if isUnused(t) {
 			builds[t.Tenant] = append(builds[t.Tenant], t)
@@ -66,17 +66,17 @@ func (c *Catalog) unused() map[string][]*state.Template {
 func (c *Catalog) collect() error {
 	for _, builds := range c.unused() {
 		var total int64
-		used := map[*state.Template]time.Time{}
+		used := map[*state.Build]time.Time{}
 		for _, t := range builds {
 			total, used[t] = total+bytesOf(t), cmp.Or(c.lastUsed(t, t.Bakes...), t.CreatedAt)
 		}
-		slices.SortFunc(builds, func(a, b *state.Template) int { return used[a].Compare(used[b]) })
+		slices.SortFunc(builds, func(a, b *state.Build) int { return used[a].Compare(used[b]) })
 		for _, t := range builds {
 			if total <= c.UnusedSize {
 				break
 			}
 			// Another node may have tagged or used it meanwhile.
-			if err := c.dropIf(t.BuildID, func(now *state.Template) bool { return isUnused(now) && !reported(now).After(reported(t)) }); err != nil {
+			if err := c.dropIf(t.BuildID, func(now *state.Build) bool { return isUnused(now) && !reported(now).After(reported(t)) }); err != nil {
 				return err
 			}
 			total -= bytesOf(t)
@@ -86,18 +86,18 @@ func (c *Catalog) collect() error {
 }
 
 // dropIf removes a build, if it still exists and is still as doomed wants it.
-func (c *Catalog) dropIf(buildID string, doomed func(*state.Template) bool) error {
+func (c *Catalog) dropIf(buildID string, doomed func(*state.Build) bool) error {
 	return c.edit(func() (change, error) {
 		t := c.index.builds[buildID]
 		if t == nil || !doomed(t) {
 			return change{}, nil
 		}
 		c.Log.Info("removing a build", "template", t.Name, "tenant", t.Tenant, "build", buildID)
-		return change{drop: []*state.Template{t}}, nil
+		return change{drop: []*state.Build{t}}, nil
 	})
 }
 
-func bytesOf(t *state.Template) (bytes int64) {
+func bytesOf(t *state.Build) (bytes int64) {
 	for _, b := range t.Bakes {
 		bytes += b.Bytes
 	}
@@ -115,7 +115,7 @@ func (c *Catalog) Purge(ctx context.Context, tenant string) error {
 	for _, t := range c.all() {
 		var err error
 		if t.Tenant == tenant {
-			err = c.dropIf(t.BuildID, func(*state.Template) bool { return true })
+			err = c.dropIf(t.BuildID, func(*state.Build) bool { return true })
 		} else if slices.ContainsFunc(t.Bakes, theirs) {
 			err = c.dropBakes(t.BuildID, theirs)
 		}
@@ -132,10 +132,10 @@ func (c *Catalog) Forget(_ context.Context, tenant string) error {
 	if err := c.Steps.Purge(tenant); err != nil {
 		return err
 	}
-	stored, err := c.DB.StoredBuilds()
+	stored, err := c.DB.StoredBakes()
 	for _, build := range stored {
 		if build.Tenant == tenant && err == nil {
-			err = c.DB.DeleteStoredBuild(*build)
+			err = c.DB.DeleteStoredBake(*build)
 		}
 	}
 	return err

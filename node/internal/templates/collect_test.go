@@ -17,7 +17,7 @@ func (s *shelf) tidy() {
 	s.check(err)
 }
 
-func fromCheckpoint(t *state.Template) { t.FromCheckpoint = true }
+func fromCheckpoint(t *state.Build) { t.FromCheckpoint = true }
 
 func TestOneTenantsRebuildsSpareAnothers(t *testing.T) {
 	s := newShelf(t)
@@ -82,7 +82,7 @@ func TestAFleetKeepsTheSizeThatAnotherNodeUses(t *testing.T) {
 	bake := func(s *shelf, cpus int) string {
 		baked := s.whole("acme")
 		baked.CPUs = cpus
-		s.check(s.storeAndAdd(t.Context(), baked, "", func(t *state.Template) error { return s.addBake(id, t) }))
+		s.check(s.storeAndAdd(t.Context(), baked, "", func(t *state.Build) error { return s.addBake(id, t) }))
 		return baked.BuildID
 	}
 	baker.lastUsedAgo(bake(baker, 2), time.Hour)
@@ -105,7 +105,7 @@ func TestSecretsFromACheckpointNeedAPolicy(t *testing.T) {
 		"no secrets":      {api.Template{FromCheckpoint: true}, nil, false},
 		"built from code": {api.Template{Secrets: secrets}, nil, false},
 	} {
-		if err := CheckEgress(&state.Template{Template: c.template}, c.asked); (err != nil) != c.refused {
+		if err := CheckEgress(&state.Build{Template: c.template}, c.asked); (err != nil) != c.refused {
 			t.Errorf("%s: %v", name, err)
 		}
 	}

@@ -14,14 +14,14 @@ type fetcher struct {
 }
 
 // guestOf is whom the egress policy and its log see, whether the node or a VM connects.
-func guestOf(t *state.Template) egress.Guest {
+func guestOf(t *state.Build) egress.Guest {
 	return egress.Guest{Tenant: t.Tenant, ID: "template:" + t.Name, Policy: t.Egress}
 }
 
 // newFetcher acts under t's egress policy, until it is closed. Only an operator's
 // visits to registries may use the node's own credentials, and go straight out unless
 // t states a policy.
-func (c *Catalog) newFetcher(t *state.Template, operator bool) (*fetcher, error) {
+func (c *Catalog) newFetcher(t *state.Build, operator bool) (*fetcher, error) {
 	way, err := c.Egress.Fetcher(guestOf(t))
 	if err != nil {
 		return nil, err

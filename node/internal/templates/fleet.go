@@ -51,7 +51,7 @@ func (f *Fleet) once(ctx context.Context, name string, done func() bool, work fu
 func (c *Catalog) followFleet() error {
 	for _, t := range c.index.builds {
 		if t.Keeper == "" {
-			if shared, err := kv.Get[state.Template](c.Fleet.Records, t.BuildID); shared == nil {
+			if shared, err := kv.Get[state.Build](c.Fleet.Records, t.BuildID); shared == nil {
 				return errors.Join(fmt.Errorf("the template %s has not been added to the fleet's", t.Name), err)
 			}
 		}
@@ -68,7 +68,7 @@ func (c *Catalog) follow(changed []string) (err error) {
 	changes := map[state.Subject]change{}
 	for _, id := range changed {
 		had := c.index.builds[id]
-		switch t, err := kv.Get[state.Template](c.Fleet.Records, id); {
+		switch t, err := kv.Get[state.Build](c.Fleet.Records, id); {
 		case err != nil:
 			return err
 		case reflect.DeepEqual(t, had):
@@ -121,8 +121,8 @@ func (c *Catalog) editInFleet(plan func() (change, error)) error {
 func (c *Catalog) scheduleRemovals(ch change) error {
 	for _, t := range c.index.replaced(ch) {
 		for _, b := range t.Bakes {
-			if !slices.ContainsFunc(ch.save, func(next *state.Template) bool { return slices.Contains(next.Bakes, b) }) {
-				if err := c.DB.PutStoredBuild(state.StoredBuild{Tenant: b.Tenant, ID: b.ID}); err != nil {
+			if !slices.ContainsFunc(ch.save, func(next *state.Build) bool { return slices.Contains(next.Bakes, b) }) {
+				if err := c.DB.PutStoredBake(state.StoredBake{Tenant: b.Tenant, ID: b.ID}); err != nil {
 					return err
 				}
 			}
@@ -133,7 +133,7 @@ func (c *Catalog) scheduleRemovals(ch change) error {
 
 // storeAndAdd calls add with a finished bake, whose id is baked.BuildID. In a fleet it first
 // stores the bake, less what the bake like has, and removes the snapshot if it cannot.
-func (c *Catalog) storeAndAdd(ctx context.Context, baked *state.Template, like string, add func(*state.Template) error) error {
+func (c *Catalog) storeAndAdd(ctx context.Context, baked *state.Build, like string, add func(*state.Build) error) error {
 	if c.Fleet == nil {
 		return add(baked)
 	}
@@ -142,7 +142,7 @@ func (c *Catalog) storeAndAdd(ctx context.Context, baked *state.Template, like s
 	unlock, err := c.storing.Lock(ctx, id)
 	if err == nil {
 		defer unlock()
-		err = c.DB.PutStoredBuild(state.StoredBuild{Tenant: baked.Tenant, ID: id})
+		err = c.DB.PutStoredBake(state.StoredBake{Tenant: baked.Tenant, ID: id})
 	}
 	if err == nil {
 		err = c.Snapshots.Upload(ctx, baked.Tenant, id, like)
@@ -159,7 +159,7 @@ func (c *Catalog) storeAndAdd(ctx context.Context, baked *state.Template, like s
 
 // bakeOnce has one node of this platform bake t, which is a build's view with the tenant
 // and size that are wanted. The node takes room for that only if it is the one.
-func (c *Catalog) bakeOnce(ctx context.Context, t *state.Template) error {
+func (c *Catalog) bakeOnce(ctx context.Context, t *state.Build) error {
 	want := Want{Tenant: t.Tenant, Template: t.BuildID, Size: t.Size}
 	return c.Fleet.once(ctx, c.bakeLockName(t.BuildID, t.Tenant, t.Size), func() bool {
 		_, baked := c.Peek(want)
@@ -180,7 +180,7 @@ func (c *Catalog) bakeLockName(buildID, tenant string, size api.Size) string {
 }
 
 // markStored lets the node evict its copies of a build's bakes, if they are a fleet's.
-func (c *Catalog) markStored(t *state.Template) {
+func (c *Catalog) markStored(t *state.Build) {
 	for _, b := range t.Bakes {
 		if c.Fleet != nil {
 			c.Snapshots.MarkStored(b.ID)
@@ -223,7 +223,7 @@ func (c *Catalog) fetchBake(ctx context.Context, ch choice) error {
 }
 
 // Find is Get, but in a fleet it looks in the store before it gives up.
-func (c *Catalog) Find(ctx context.Context, tenant, ref string) (*state.Template, error) {
+func (c *Catalog) Find(ctx context.Context, tenant, ref string) (*state.Build, error) {
 	t, err := c.Get(tenant, ref)
 	if c.Fleet == nil || api.CodeOf(err) != api.CodeTemplateNotFound {
 		return t, err
@@ -233,7 +233,7 @@ func (c *Catalog) Find(ctx context.Context, tenant, ref string) (*state.Template
 }
 
 // Prefetch brings here all that a create of want needs, so that one can do without the store.
-func (c *Catalog) Prefetch(ctx context.Context, want Want) (*state.Template, error) {
+func (c *Catalog) Prefetch(ctx context.Context, want Want) (*state.Build, error) {
 	t, _, release, err := c.Open(ctx, want)
 	if err != nil {
 		return nil, err

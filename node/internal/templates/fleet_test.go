@@ -56,7 +56,7 @@ func newMember(t *testing.T, f *kvtest.Fleet, platform string) *shelf {
 }
 
 // whole is baked, with all the files of a snapshot. Each holds the bake's id.
-func (s *shelf) whole(tenant string) *state.Template {
+func (s *shelf) whole(tenant string) *state.Build {
 	t := s.baked(tenant, ownSize)
 	t.Platform = api.Platform(s.Host.Driver.Platform())
 	for _, name := range append([]string{vmm.MemoryFile, vmm.StateFile}, vmm.SharedFiles...) {
@@ -67,7 +67,7 @@ func (s *shelf) whole(tenant string) *state.Template {
 	return t
 }
 
-func (s *shelf) deliverBuild(tenant, ref string, edits ...func(*state.Template)) (id string, err error) {
+func (s *shelf) deliverBuild(tenant, ref string, edits ...func(*state.Build)) (id string, err error) {
 	t := s.whole(tenant)
 	t.Name, t.Tags, err = parseNames(ref)
 	s.check(err)
@@ -77,7 +77,7 @@ func (s *shelf) deliverBuild(tenant, ref string, edits ...func(*state.Template))
 	return t.BuildID, s.storeAndAdd(s.t.Context(), t, "", s.publish)
 }
 
-func (s *shelf) mustDeliver(tenant, ref string, edits ...func(*state.Template)) string {
+func (s *shelf) mustDeliver(tenant, ref string, edits ...func(*state.Build)) string {
 	id, err := s.deliverBuild(tenant, ref, edits...)
 	s.check(err)
 	return id
@@ -182,7 +182,7 @@ func TestEachPlatformHasItsOwnBake(t *testing.T) {
 	baker.check(baker.Fleet.Locks.Do(t.Context(), baker.bakeLockName(id, "acme", ownSize), func() bool { return false }, func(ctx context.Context) error {
 		_, _, _, err := waiter.Open(ctx, Want{Tenant: "acme", Template: "app", NoWait: true})
 		waiter.want("a create that does not wait", api.CodeOf(err), api.CodeTemplatePreparing)
-		return baker.storeAndAdd(ctx, baked, id, func(t *state.Template) error { return baker.addBake(id, t) })
+		return baker.storeAndAdd(ctx, baked, id, func(t *state.Build) error { return baker.addBake(id, t) })
 	}))
 	waiter.want("the new platform's memory", waiter.memory("acme", "app"), baked.BuildID)
 	for _, s := range []*shelf{old, baker} {
@@ -204,7 +204,7 @@ func TestANodeBringsItsBuilds(t *testing.T) {
 	a, b := newMember(t, f, ""), newShelf(t)
 	fleets := a.mustDeliver("acme", "app")
 	twin, own := b.mustDeliver("acme", "app"), b.mustDeliver("acme", "own")
-	b.mustDeliver("acme", "server", func(t *state.Template) { t.Start = "serve" })
+	b.mustDeliver("acme", "server", func(t *state.Build) { t.Start = "serve" })
 	b.want("remarks", len(b.join(f, "")), 1)
 	for _, s := range []*shelf{a, b} {
 		s.want("the memories", []string{s.memory("acme", "app"), s.memory("acme", "app:latest-"+b.DB.NodeID), s.memory("acme", "own")}, []string{fleets, twin, own})

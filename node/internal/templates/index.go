@@ -9,22 +9,22 @@ import (
 
 // index is the records in memory. A record in it is never written to, only replaced.
 type index struct {
-	builds map[string]*state.Template // by id
-	bakes  map[string]*state.Template // by the id of each of their bakes
-	tags   map[tagKey]*state.Template
-	names  map[state.Subject][]*state.Template
+	builds map[string]*state.Build // by id
+	bakes  map[string]*state.Build // by the id of each of their bakes
+	tags   map[tagKey]*state.Build
+	names  map[state.Subject][]*state.Build
 }
 
 type tagKey struct{ tenant, name, tag string }
 
 func newIndex() index {
 	return index{
-		builds: map[string]*state.Template{}, bakes: map[string]*state.Template{},
-		tags: map[tagKey]*state.Template{}, names: map[state.Subject][]*state.Template{},
+		builds: map[string]*state.Build{}, bakes: map[string]*state.Build{},
+		tags: map[tagKey]*state.Build{}, names: map[state.Subject][]*state.Build{},
 	}
 }
 
-func (x index) add(t *state.Template) {
+func (x index) add(t *state.Build) {
 	x.builds[t.BuildID] = t
 	x.names[subjectOf(t)] = append(x.names[subjectOf(t)], t)
 	for _, b := range t.Bakes {
@@ -35,10 +35,10 @@ func (x index) add(t *state.Template) {
 	}
 }
 
-func (x index) remove(t *state.Template) {
+func (x index) remove(t *state.Build) {
 	delete(x.builds, t.BuildID)
 	subject := subjectOf(t)
-	if x.names[subject] = slices.DeleteFunc(x.names[subject], func(other *state.Template) bool { return other == t }); len(x.names[subject]) == 0 {
+	if x.names[subject] = slices.DeleteFunc(x.names[subject], func(other *state.Build) bool { return other == t }); len(x.names[subject]) == 0 {
 		delete(x.names, subject)
 	}
 	for _, b := range t.Bakes {
@@ -51,7 +51,7 @@ func (x index) remove(t *state.Template) {
 
 // A change saves some builds of one tenant and name, and drops others.
 type change struct {
-	save, drop []*state.Template
+	save, drop []*state.Build
 	// bounded holds it to the tenant's quota.
 	bounded bool
 }
@@ -76,7 +76,7 @@ func (ch change) isEmpty() bool { return len(ch.save)+len(ch.drop) == 0 }
 func (ch change) subject() state.Subject { return subjectOf(slices.Concat(ch.save, ch.drop)[0]) }
 
 // replaced returns the builds that ch touches, as they are before it.
-func (x index) replaced(ch change) (old []*state.Template) {
+func (x index) replaced(ch change) (old []*state.Build) {
 	for _, t := range slices.Concat(ch.save, ch.drop) {
 		if was := x.builds[t.BuildID]; was != nil {
 			old = append(old, was)
@@ -131,14 +131,14 @@ func (c *Catalog) commit(ch change) error {
 }
 
 // edited returns a copy of t whose tags, bakes and use may be changed.
-func edited(t *state.Template) *state.Template {
+func edited(t *state.Build) *state.Build {
 	next := *t
 	next.Tags, next.Bakes, next.Used = slices.Clone(t.Tags), slices.Clone(t.Bakes), maps.Clone(t.Used)
 	return &next
 }
 
 // all returns every build, in no order.
-func (c *Catalog) all() []*state.Template {
+func (c *Catalog) all() []*state.Build {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	return slices.Collect(maps.Values(c.index.builds))

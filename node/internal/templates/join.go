@@ -53,9 +53,9 @@ func Contribute(ctx context.Context, db *state.DB, snapshots *snapshots.Cache, r
 }
 
 // tagsInFleet lists the tags of t's name, and reports whether the fleet has t itself.
-func tagsInFleet(records *kv.Map, t *state.Template) (tags []string, known bool, err error) {
+func tagsInFleet(records *kv.Map, t *state.Build) (tags []string, known bool, err error) {
 	for _, id := range records.Names("") {
-		other, err := kv.Get[state.Template](records, id)
+		other, err := kv.Get[state.Build](records, id)
 		if err != nil || id == t.BuildID {
 			return nil, true, err
 		}

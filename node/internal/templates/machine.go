@@ -19,7 +19,7 @@ import (
 // machine is the template.Machine of one build.
 type machine struct {
 	catalog  *Catalog
-	template *state.Template
+	template *state.Build
 	dir      string
 
 	vm       *microvm.VM

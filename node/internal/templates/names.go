@@ -52,9 +52,9 @@ func addTags(tags []string, more ...string) ([]string, error) {
 }
 
 // find reads a build id, NAME or NAME:TAG. The tenant's own tag wins over a published one.
-func (x index) find(tenant, ref string) (*state.Template, error) {
+func (x index) find(tenant, ref string) (*state.Build, error) {
 	name, tag := splitRef(ref)
-	for _, t := range []*state.Template{x.builds[ref], x.tags[tagKey{tenant, name, tag}], x.tags[tagKey{publisher, name, tag}]} {
+	for _, t := range []*state.Build{x.builds[ref], x.tags[tagKey{tenant, name, tag}], x.tags[tagKey{publisher, name, tag}]} {
 		if t != nil && isVisible(t, tenant) {
 			return t, nil
 		}
@@ -72,7 +72,7 @@ func (x index) find(tenant, ref string) (*state.Template, error) {
 }
 
 // Get finds a build by its id, NAME or NAME:TAG, among the tenant's own and the published.
-func (c *Catalog) Get(tenant, ref string) (*state.Template, error) {
+func (c *Catalog) Get(tenant, ref string) (*state.Build, error) {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	t, err := c.index.find(tenant, ref)
@@ -104,7 +104,7 @@ func (c *Catalog) List(tenant, name string, unused bool) []api.Template {
 
 // publish adds a new build, whose BuildID is that of its finished snapshot, and moves its
 // tags to it. If it fails, the snapshot is removed and the tags stay where they were.
-func (c *Catalog) publish(t *state.Template) error {
+func (c *Catalog) publish(t *state.Build) error {
 	t.Bakes = []state.Bake{c.bakeOf(t, true)}
 	if c.Fleet != nil {
 		t.Keeper = c.DB.NodeID
@@ -119,9 +119,9 @@ func (c *Catalog) publish(t *state.Template) error {
 
 // tagged is the change that saves t, and takes its tags from the other builds of its name.
 // The caller holds c.changing.
-func (c *Catalog) tagged(t *state.Template) change {
+func (c *Catalog) tagged(t *state.Build) change {
 	taken := func(tag string) bool { return slices.Contains(t.Tags, tag) }
-	save := []*state.Template{t}
+	save := []*state.Build{t}
 	for _, other := range c.index.names[subjectOf(t)] {
 		if other.BuildID != t.BuildID && slices.ContainsFunc(other.Tags, taken) {
 			save = append(save, c.untagged(other, taken))
@@ -131,7 +131,7 @@ func (c *Catalog) tagged(t *state.Template) change {
 }
 
 // untagged returns t without some tags. Up to now it was in use, which the collector is told.
-func (c *Catalog) untagged(t *state.Template, lost func(string) bool) *state.Template {
+func (c *Catalog) untagged(t *state.Build, lost func(string) bool) *state.Build {
 	c.Snapshots.Touch(t.Bake().ID)
 	next := edited(t)
 	next.Tags = slices.DeleteFunc(next.Tags, lost)
@@ -142,7 +142,7 @@ func (c *Catalog) untagged(t *state.Template, lost func(string) bool) *state.Tem
 }
 
 // findOwn is find for a change. The caller holds c.changing.
-func (c *Catalog) findOwn(tenant, ref string) (*state.Template, error) {
+func (c *Catalog) findOwn(tenant, ref string) (*state.Build, error) {
 	t, err := c.index.find(tenant, ref)
 	if err == nil && t.Tenant != tenant {
 		return nil, isPublished(t.Name)
@@ -177,9 +177,9 @@ func (c *Catalog) Delete(tenant, ref string) error {
 			return change{}, err
 		}
 		if t.BuildID == ref {
-			return change{drop: []*state.Template{t}}, nil
+			return change{drop: []*state.Build{t}}, nil
 		}
 		_, tag := splitRef(ref)
-		return change{save: []*state.Template{c.untagged(t, func(has string) bool { return has == tag })}}, nil
+		return change{save: []*state.Build{c.untagged(t, func(has string) bool { return has == tag })}}, nil
 	})
 }

@@ -39,13 +39,13 @@ func roundSize(s api.Size) api.Size {
 
 // outdated reports that a bake's memory was made for another platform or fleet, and that
 // the build's recipe can make it anew.
-func (c *Catalog) outdated(t *state.Template, b state.Bake) bool {
+func (c *Catalog) outdated(t *state.Build, b state.Bake) bool {
 	return !t.FromCheckpoint && (b.Foreign || vmm.Platform(b.Platform).Mismatch(c.Host.Driver.Platform()) != "")
 }
 
 // A choice is the build that a Want means, and the bake.
 type choice struct {
-	build *state.Template
+	build *state.Build
 	bake  state.Bake // has only its tenant and size if it is yet to be made
 }
 
@@ -81,7 +81,7 @@ func (c *Catalog) choose(want Want) (choice, error) {
 }
 
 // view is the build as a tenant's sandbox gets it, with the chosen bake alone.
-func (ch choice) view(tenant string) *state.Template {
+func (ch choice) view(tenant string) *state.Build {
 	t := *ch.build
 	t.Bakes, t.Size, t.Kernel, t.Platform = []state.Bake{ch.bake}, ch.bake.Size, ch.bake.Kernel, ch.bake.Platform
 	if t.Tenant != tenant {
@@ -91,7 +91,7 @@ func (ch choice) view(tenant string) *state.Template {
 }
 
 // Peek returns the template that Open would, if that needs no bake. It reads no disk.
-func (c *Catalog) Peek(want Want) (t *state.Template, ok bool) {
+func (c *Catalog) Peek(want Want) (t *state.Build, ok bool) {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	ch, err := c.choose(want)
@@ -103,7 +103,7 @@ func (c *Catalog) Peek(want Want) (t *state.Template, ok bool) {
 
 // Open holds the snapshot that want asks for until release is called, and first has it
 // baked or fetched if need be. t has that snapshot's size, and t.Bake() describes it.
-func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Template, s *snapshot.Snapshot, release func(), err error) {
+func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Build, s *snapshot.Snapshot, release func(), err error) {
 	if c.Fleet != nil {
 		_, _ = c.Find(ctx, want.Tenant, want.Template)
 	}
@@ -149,7 +149,7 @@ func (c *Catalog) hold(want Want) (ch choice, release func(), err error) {
 
 // openBase holds a build's first bake, whatever its platform. Unless the tenant owns the
 // build, only the base disk of s may be used, which no guest can have written to.
-func (c *Catalog) openBase(ctx context.Context, tenant, ref string) (t *state.Template, s *snapshot.Snapshot, release func(), err error) {
+func (c *Catalog) openBase(ctx context.Context, tenant, ref string) (t *state.Build, s *snapshot.Snapshot, release func(), err error) {
 	c.mu.RLock()
 	t, err = c.index.find(tenant, ref)
 	if err == nil {
@@ -175,7 +175,7 @@ func (c *Catalog) wantOf(ch choice, memory bool) snapshots.Want {
 	return want
 }
 
-func damaged(t *state.Template, err error) error {
+func damaged(t *state.Build, err error) error {
 	if errors.Is(err, store.ErrUnavailable) || errors.Is(err, keyring.ErrKey) || errors.Is(err, context.Canceled) || errors.Is(err, syscall.ENOSPC) {
 		return fmt.Errorf("template %s: %w", t.Name, err)
 	}

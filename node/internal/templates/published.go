@@ -10,24 +10,24 @@ import (
 // publisher owns every published build, so no two can have one name and tag.
 const publisher = state.DefaultTenant
 
-func isVisible(t *state.Template, tenant string) bool { return t.Tenant == tenant || t.Published }
+func isVisible(t *state.Build, tenant string) bool { return t.Tenant == tenant || t.Published }
 
 // bakesPerTenant reports that commands run in the build's bakes, or that it has secrets.
 // A bake's memory and disk may then hold its tenant's CA and placeholders, and whatever
 // was fetched with them, so no other tenant may start from it.
-func bakesPerTenant(t *state.Template) bool {
+func bakesPerTenant(t *state.Build) bool {
 	return t.Start != "" || t.Ready != "" || len(t.Secrets) > 0
 }
 
 // mayUse reports whether a tenant's sandboxes may start from one of t's bakes.
-func mayUse(tenant string, t *state.Template, b state.Bake) bool {
+func mayUse(tenant string, t *state.Build, b state.Bake) bool {
 	return b.Tenant == tenant || b.Tenant == t.Tenant && !bakesPerTenant(t)
 }
 
 // seenBy returns a copy of t with only the bakes that a tenant may use. Of another's
 // build it leaves out the secrets, and the tags that the tenant's own hide. The caller
 // holds c.mu or c.changing.
-func (c *Catalog) seenBy(tenant string, t *state.Template) *state.Template {
+func (c *Catalog) seenBy(tenant string, t *state.Build) *state.Build {
 	seen := *t
 	seen.Bakes, seen.Sizes = nil, nil
 	for _, b := range t.Bakes {

@@ -26,7 +26,7 @@ const defaultMaxDisk = 128 << 30
 
 // Pull makes a build of what Push has put in a registry.
 func (c *Catalog) Pull(ctx context.Context, tenant string, operator bool, request api.PullRequest, log func(string)) (*api.Template, error) {
-	t := &state.Template{Tenant: tenant, Egress: request.Egress, Template: api.Template{Published: request.Publish}}
+	t := &state.Build{Tenant: tenant, Egress: request.Egress, Template: api.Template{Published: request.Publish}}
 	var err error
 	if t.Name, t.Tags, err = parseNames(request.Name, request.Tags...); err != nil {
 		return nil, err
@@ -50,7 +50,7 @@ func (c *Catalog) Pull(ctx context.Context, tenant string, operator bool, reques
 	return &t.Template, nil
 }
 
-func (c *Catalog) pull(ctx context.Context, t *state.Template, oci *rootfs.Artifact, log func(string)) error {
+func (c *Catalog) pull(ctx context.Context, t *state.Build, oci *rootfs.Artifact, log func(string)) error {
 	p, err := artifact.Read(oci)
 	if err != nil {
 		return err
@@ -115,7 +115,7 @@ func (b *Build) unpack(ctx context.Context, oci *rootfs.Artifact, p *artifact.Ar
 }
 
 // accept fills in t from a recipe, and holds that to the bounds of any other build.
-func (c *Catalog) accept(t *state.Template, p *artifact.Artifact) error {
+func (c *Catalog) accept(t *state.Build, p *artifact.Artifact) error {
 	t.Size, t.Start, t.Ready, t.ReadyTimeoutSeconds = roundSize(p.Size), p.Start, p.Ready, p.ReadyTimeoutSeconds
 	t.Env, t.User, t.Workdir, t.Config, t.FromCheckpoint = p.Env, p.User, p.Workdir, p.Config, p.FromCheckpoint
 	// Caches are keyed by this, so it is a digest that the node checks itself.
@@ -139,7 +139,7 @@ func (c *Catalog) accept(t *state.Template, p *artifact.Artifact) error {
 }
 
 // pulledBefore returns the id of a build that the same pull has made, or "".
-func (c *Catalog) pulledBefore(t *state.Template) string {
+func (c *Catalog) pulledBefore(t *state.Build) string {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	for _, had := range c.index.names[subjectOf(t)] {
@@ -160,7 +160,7 @@ func sameBindings(a, b []api.SecretBinding) bool {
 }
 
 // snapshotKey returns the key to an artifact's snapshot, or why this node has no use for it.
-func (c *Catalog) snapshotKey(ctx context.Context, t *state.Template, p *artifact.Artifact) (key artifact.Key, unusable string) {
+func (c *Catalog) snapshotKey(ctx context.Context, t *state.Build, p *artifact.Artifact) (key artifact.Key, unusable string) {
 	if p.Snapshot == nil {
 		return key, "it was pushed without a snapshot"
 	}

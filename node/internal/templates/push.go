@@ -36,7 +36,7 @@ func (c *Catalog) Push(ctx context.Context, tenant string, operator bool, ref st
 	case t.FromCheckpoint && request.DiskOnly:
 		return nil, api.Errorf(api.CodeInvalidRequest, "the template %s was made from a checkpoint, and is nothing without its snapshot", t.Name)
 	}
-	b, err := c.begin(&state.Template{Tenant: tenant, Template: api.Template{Name: t.Name}, Egress: request.Egress})
+	b, err := c.begin(&state.Build{Tenant: tenant, Template: api.Template{Name: t.Name}, Egress: request.Egress})
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +61,7 @@ func (c *Catalog) Push(ctx context.Context, tenant string, operator bool, ref st
 }
 
 // pack writes the layers of t, whose first bake is s, in the build's folder.
-func (b *Build) pack(ctx context.Context, t *state.Template, s *snapshot.Snapshot, withSnapshot bool, log func(string)) (*rootfs.Artifact, error) {
+func (b *Build) pack(ctx context.Context, t *state.Build, s *snapshot.Snapshot, withSnapshot bool, log func(string)) (*rootfs.Artifact, error) {
 	r := recipeOf(t)
 	log("Compressing the disk")
 	disk, err := b.writeLayer(ctx, artifact.DiskType, func(w io.Writer) (err error) {
@@ -100,7 +100,7 @@ func (b *Build) pack(ctx context.Context, t *state.Template, s *snapshot.Snapsho
 }
 
 // recipeOf picks what may be read in the clear, field by field, so that nothing else can be.
-func recipeOf(t *state.Template) artifact.Recipe {
+func recipeOf(t *state.Build) artifact.Recipe {
 	r := artifact.Recipe{
 		Size: t.Size, Start: t.Start, Ready: t.Ready, ReadyTimeoutSeconds: t.ReadyTimeoutSeconds,
 		User: t.User, Workdir: t.Workdir, FromCheckpoint: t.FromCheckpoint,

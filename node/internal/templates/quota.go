@@ -5,12 +5,12 @@ import (
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
-func reservationOf(t *state.Template) tenancy.Reservation {
+func reservationOf(t *state.Build) tenancy.Reservation {
 	return tenancy.Reservation{Tenant: t.Tenant, Size: t.Size, Builds: 1}
 }
 
 // admit promises room for a build, in the tenant's quota and on the node.
-func (c *Catalog) admit(t *state.Template) error {
+func (c *Catalog) admit(t *state.Build) error {
 	if err := c.Tenants.Admit(reservationOf(t)); err != nil {
 		return err
 	}
@@ -22,18 +22,18 @@ func (c *Catalog) admit(t *state.Template) error {
 	return err
 }
 
-func (c *Catalog) release(t *state.Template) {
+func (c *Catalog) release(t *state.Build) {
 	c.Gate.Release(t.Size, 1)
 	c.Tenants.Release(reservationOf(t))
 }
 
-func subjectOf(t *state.Template) state.Subject {
+func subjectOf(t *state.Build) state.Subject {
 	return state.Subject{Tenant: t.Tenant, Template: t.Name}
 }
 
 // quotaBytes is what builds count for. A tenant pays for the first bake of those that
 // are never collected. All else is the node's to keep or to drop.
-func quotaBytes(builds ...*state.Template) (bytes int64) {
+func quotaBytes(builds ...*state.Build) (bytes int64) {
 	for _, t := range builds {
 		if !isUnused(t) {
 			bytes += t.Bake().Bytes

@@ -33,7 +33,7 @@ func (b *Build) fingerprint(ctx context.Context, log func(string)) (string, erro
 }
 
 // reuse gives t's tags to a sound build of the same name and fingerprint, if there is one.
-func (c *Catalog) reuse(ctx context.Context, t *state.Template) (view *api.Template, err error) {
+func (c *Catalog) reuse(ctx context.Context, t *state.Build) (view *api.Template, err error) {
 	err = c.edit(func() (change, error) {
 		view = nil
 		same := c.identicalBuild(ctx, t)
@@ -55,7 +55,7 @@ func (c *Catalog) reuse(ctx context.Context, t *state.Template) (view *api.Templ
 }
 
 // identicalBuild passes over a damaged build, for which building again is the remedy.
-func (c *Catalog) identicalBuild(ctx context.Context, t *state.Template) (same *state.Template) {
+func (c *Catalog) identicalBuild(ctx context.Context, t *state.Build) (same *state.Build) {
 	for _, other := range c.index.names[subjectOf(t)] {
 		if other.Fingerprint == t.Fingerprint && !c.outdated(other, other.Bake()) && (same == nil || other.CreatedAt.After(same.CreatedAt)) {
 			same = other

@@ -88,7 +88,7 @@ func (c *Catalog) SelfTest(ctx context.Context, s *Shipped) (err error) {
 	}
 	defer os.RemoveAll(dir)
 	booted, captured, restored := filepath.Join(dir, "booted"), filepath.Join(dir, "captured"), filepath.Join(dir, "restored")
-	b := &Build{catalog: c, dir: booted, shipped: s, template: &state.Template{}}
+	b := &Build{catalog: c, dir: booted, shipped: s, template: &state.Build{}}
 	b.template.DiskBytes = minDisk
 	if err := errors.Join(os.Mkdir(booted, 0o700), os.Mkdir(captured, 0o700), os.Mkdir(restored, 0o700), b.takeShipped(), b.writeBootFiles(ctx, func(string) {})); err != nil {
 		return err

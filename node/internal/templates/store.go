@@ -22,7 +22,7 @@ func (c *Catalog) Store(ctx context.Context, tenant, bakeID string) error {
 	if has, err := c.Snapshots.IsUploaded(ctx, tenant, bakeID); err != nil || has {
 		return err
 	}
-	if err := c.DB.PutStoredBuild(state.StoredBuild{Tenant: tenant, ID: bakeID}); err != nil {
+	if err := c.DB.PutStoredBake(state.StoredBake{Tenant: tenant, ID: bakeID}); err != nil {
 		return err
 	}
 	c.untidy.Store(true) // the bake may have gone meanwhile
@@ -38,7 +38,7 @@ func (c *Catalog) hasBake(tenant, bakeID string) bool {
 }
 
 func (c *Catalog) tidyStore(ctx context.Context) error {
-	stored, err := c.DB.StoredBuilds()
+	stored, err := c.DB.StoredBakes()
 	for _, bake := range stored {
 		if err == nil && !c.hasBake(bake.Tenant, bake.ID) {
 			err = c.deleteFromStore(ctx, *bake)
@@ -47,7 +47,7 @@ func (c *Catalog) tidyStore(ctx context.Context) error {
 	return err
 }
 
-func (c *Catalog) deleteFromStore(ctx context.Context, bake state.StoredBuild) error {
+func (c *Catalog) deleteFromStore(ctx context.Context, bake state.StoredBake) error {
 	unlock, err := c.storing.Lock(ctx, bake.ID)
 	if err != nil {
 		return err
@@ -60,5 +60,5 @@ func (c *Catalog) deleteFromStore(ctx context.Context, bake state.StoredBuild) e
 	if err := c.Snapshots.DeleteUpload(ctx, bake.Tenant, bake.ID); err != nil {
 		return err
 	}
-	return c.DB.DeleteStoredBuild(bake)
+	return c.DB.DeleteStoredBake(bake)
 }

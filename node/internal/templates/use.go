@@ -21,7 +21,7 @@ func (c *Catalog) usedHere(b state.Bake) time.Time {
 }
 
 // lastUsed is the latest use of some of t's bakes on any node, or zero if none is known.
-func (c *Catalog) lastUsed(t *state.Template, bakes ...state.Bake) (last time.Time) {
+func (c *Catalog) lastUsed(t *state.Build, bakes ...state.Bake) (last time.Time) {
 	for _, b := range bakes {
 		last = slices.MaxFunc([]time.Time{last, c.usedHere(b), t.Used[b.ID]}, time.Time.Compare)
 	}
@@ -29,7 +29,7 @@ func (c *Catalog) lastUsed(t *state.Template, bakes ...state.Bake) (last time.Ti
 }
 
 // reported is a build's latest use as all nodes know it.
-func reported(t *state.Template) (last time.Time) {
+func reported(t *state.Build) (last time.Time) {
 	for _, used := range t.Used {
 		if used.After(last) {
 			last = used
@@ -39,10 +39,10 @@ func reported(t *state.Template) (last time.Time) {
 }
 
 // hasMaxSizes reports that one more size of a build might push another out.
-func (c *Catalog) hasMaxSizes(t *state.Template) bool { return len(t.Bakes) > max(c.MaxSizes, 1) }
+func (c *Catalog) hasMaxSizes(t *state.Build) bool { return len(t.Bakes) > max(c.MaxSizes, 1) }
 
 // touch notes that a bake is in use.
-func (c *Catalog) touch(t *state.Template, b state.Bake) {
+func (c *Catalog) touch(t *state.Build, b state.Bake) {
 	c.Snapshots.Touch(b.ID)
 	if c.Fleet != nil && (isUnused(t) || c.hasMaxSizes(t)) {
 		c.untidy.Store(true)
@@ -50,7 +50,7 @@ func (c *Catalog) touch(t *state.Template, b state.Bake) {
 }
 
 // noteUse records a use in t, which is edited's copy, and forgets the bakes that are gone.
-func noteUse(t *state.Template, b state.Bake, at time.Time) {
+func noteUse(t *state.Build, b state.Bake, at time.Time) {
 	if t.Used == nil {
 		t.Used = map[string]time.Time{}
 	}
@@ -72,7 +72,7 @@ func (c *Catalog) reportUse() error {
 		var overtakes bool
 		if isUnused(t) {
 			was, is := reported(t), c.lastUsed(t, t.Bakes...)
-			overtakes = is.After(was) && slices.ContainsFunc(unused[t.Tenant], func(other *state.Template) bool {
+			overtakes = is.After(was) && slices.ContainsFunc(unused[t.Tenant], func(other *state.Build) bool {
 				return other != t && !reported(other).Before(was) && reported(other).Before(is)
 			})
 		}
@@ -96,6 +96,6 @@ func (c *Catalog) report(buildID string) error {
 		for _, b := range t.Bakes {
 			noteUse(t, b, c.usedHere(b))
 		}
-		return change{save: []*state.Template{t}}, nil
+		return change{save: []*state.Build{t}}, nil
 	})
 }

@@ -200,7 +200,7 @@ func (p *pool) fillStep(ctx context.Context, record state.Pool) (added bool, err
 }
 
 // restore returns what it has made, even with an error.
-func (p *pool) restore(ctx context.Context, t *state.Template, s *snapshot.Snapshot) (*Guest, error) {
+func (p *pool) restore(ctx context.Context, t *state.Build, s *snapshot.Snapshot) (*Guest, error) {
 	machine, flushed, err := p.Disks.Add(s.Dir)
 	guest := &Guest{Disks: machine}
 	if err != nil {

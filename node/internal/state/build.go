@@ -10,8 +10,8 @@ import (
 	"github.com/kilnvm/kiln/api"
 )
 
-// A Template is one build. Only its tags, its bakes and their use ever change.
-type Template struct {
+// A Build is a base disk and a recipe. Only its tags, its bakes and their use ever change.
+type Build struct {
 	api.Template
 	Tenant string `json:"tenant"`
 	// Bakes starts with the owner's at the build's own size, which is always there. At
@@ -53,11 +53,11 @@ type Bake struct {
 }
 
 // Bake returns the first of t.Bakes.
-func (t *Template) Bake() Bake { return t.Bakes[0] }
+func (t *Build) Bake() Bake { return t.Bakes[0] }
 
 // Builds lists every tenant's builds.
-func (db *DB) Builds() ([]*Template, error) {
-	builds, err := all[Template](db, templatesBucket)
+func (db *DB) Builds() ([]*Build, error) {
+	builds, err := all[Build](db, buildsBucket)
 	for _, t := range builds {
 		if len(t.Bakes) == 0 {
 			return nil, fmt.Errorf("the record of the template %s is damaged: it names no snapshot", t.Name)
@@ -76,33 +76,35 @@ func (db *DB) Bakes() (bakes []Bake, err error) {
 }
 
 // SaveBuilds adds or replaces some builds and deletes others, all at once.
-func (db *DB) SaveBuilds(save, drop []*Template) error {
+func (db *DB) SaveBuilds(save, drop []*Build) error {
 	return db.update(func(tx *bbolt.Tx) (err error) {
 		for _, t := range save {
-			err = errors.Join(err, put(tx, templatesBucket, t.BuildID, t))
+			err = errors.Join(err, put(tx, buildsBucket, t.BuildID, t))
 		}
 		for _, t := range drop {
-			err = errors.Join(err, tx.Bucket(templatesBucket).Delete([]byte(t.BuildID)))
+			err = errors.Join(err, tx.Bucket(buildsBucket).Delete([]byte(t.BuildID)))
 		}
 		return err
 	})
 }
 
-// A StoredBuild is a bake that the store may hold. The record is
+// A StoredBake is a bake that the store may hold. The record is
 // written before the upload starts and outlives the template, so that whatever
 // reached the store is removed from it in the end.
-type StoredBuild struct {
+type StoredBake struct {
 	Tenant string `json:"tenant"`
 	ID     string `json:"id"`
 }
 
-// StoredBuilds lists them.
-func (db *DB) StoredBuilds() ([]*StoredBuild, error) { return all[StoredBuild](db, buildsBucket) }
+// StoredBakes lists them.
+func (db *DB) StoredBakes() ([]*StoredBake, error) { return all[StoredBake](db, storedBakesBucket) }
 
-// PutStoredBuild adds one.
-func (db *DB) PutStoredBuild(b StoredBuild) error { return db.put(buildsBucket, b.Tenant+"/"+b.ID, b) }
+// PutStoredBake adds one.
+func (db *DB) PutStoredBake(b StoredBake) error {
+	return db.put(storedBakesBucket, b.Tenant+"/"+b.ID, b)
+}
 
-// DeleteStoredBuild removes one.
-func (db *DB) DeleteStoredBuild(b StoredBuild) error {
-	return db.delete(buildsBucket, b.Tenant+"/"+b.ID)
+// DeleteStoredBake removes one.
+func (db *DB) DeleteStoredBake(b StoredBake) error {
+	return db.delete(storedBakesBucket, b.Tenant+"/"+b.ID)
 }
