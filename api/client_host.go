@@ -43,7 +43,7 @@ func (c *Client) ConfirmHostConfig(ctx context.Context, r ConfirmConfigRequest) 
 	return c.do(ctx, request{method: http.MethodPost, path: []string{"host", "config", "confirm"}, value: r})
 }
 
-// UpdateHost writes a bundle into the host's other slot, for the next reboot. Without
+// UpdateHost writes a bundle into the host's other boot slot, for the next reboot. Without
 // force it refuses one that could not resume the host's sandboxes.
 func (c *Client) UpdateHost(ctx context.Context, bundle io.Reader, force bool) (*HostChange, error) {
 	return call[HostChange](ctx, c, request{
@@ -52,7 +52,7 @@ func (c *Client) UpdateHost(ctx context.Context, bundle io.Reader, force bool) (
 	})
 }
 
-// RollbackHost has the next reboot return to the other slot, or withdraws an update
+// RollbackHost has the next reboot return to the other boot slot, or withdraws an update
 // that has not been booted.
 func (c *Client) RollbackHost(ctx context.Context, r ForceRequest) (*HostChange, error) {
 	return call[HostChange](ctx, c, request{method: http.MethodPost, path: []string{"host", "rollback"}, value: r})

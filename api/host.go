@@ -15,7 +15,7 @@ type Host struct {
 	FailedUnits []string   `json:"failed_units,omitempty" doc:"Of systemd."`
 }
 
-// Slot is one of an appliance's two roots.
+// Slot is a boot slot: one of an appliance's two roots.
 type Slot struct {
 	Name        string    `json:"name"`
 	State       SlotState `json:"state" enum:"empty,next,trial,good,failed"`

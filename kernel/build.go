@@ -123,16 +123,16 @@ func localSource(path string) (source, error) {
 
 func debianSource(ctx context.Context, o Options, root string) (source, error) {
 	o.report("looking up Debian's %s", sourcePackage)
-	archive, err := debian.Open(ctx, "amd64", root, o.Progress)
+	mirror, err := debian.Open(ctx, "amd64", root, o.Progress)
 	if err != nil {
 		return source{}, err
 	}
-	pkg, err := archive.Package(sourcePackage)
+	pkg, err := mirror.Package(sourcePackage)
 	if err != nil {
 		return source{}, err
 	}
 	tarball := func(scratch string) (path string, err error) {
-		err = archive.Walk(ctx, pkg, func(name string, content io.Reader) error {
+		err = mirror.Walk(ctx, pkg, func(name string, content io.Reader) error {
 			if !strings.HasPrefix(name, "/usr/src/"+sourcePackage+".tar") {
 				return nil
 			}

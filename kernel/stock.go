@@ -48,11 +48,11 @@ func Stock(ctx context.Context, o Options) (*Kernel, error) {
 
 func fetchStock(ctx context.Context, o Options, dir string) (manifest, error) {
 	o.report("looking up Debian's cloud kernel")
-	archive, err := debian.Open(ctx, "amd64", dir, o.Progress)
+	mirror, err := debian.Open(ctx, "amd64", dir, o.Progress)
 	if err != nil {
 		return manifest{}, err
 	}
-	pkg, err := archive.Package(stockPackage)
+	pkg, err := mirror.Package(stockPackage)
 	if err != nil {
 		return manifest{}, err
 	}
@@ -60,13 +60,13 @@ func fetchStock(ctx context.Context, o Options, dir string) (manifest, error) {
 	if i < 0 {
 		return manifest{}, fmt.Errorf("%s depends on no kernel", stockPackage)
 	}
-	if pkg, err = archive.Package(pkg.Depends[i]); err != nil {
+	if pkg, err = mirror.Package(pkg.Depends[i]); err != nil {
 		return manifest{}, err
 	}
 
 	var builtin []byte
 	var hasImage bool
-	err = archive.Walk(ctx, pkg, func(name string, content io.Reader) (err error) {
+	err = mirror.Walk(ctx, pkg, func(name string, content io.Reader) (err error) {
 		base := path.Base(name)
 		module, _, isModule := strings.Cut(base, ".ko")
 		switch {

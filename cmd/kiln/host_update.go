@@ -14,7 +14,7 @@ func newHostUpdate() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "update BUNDLE",
 		Short: "Move an appliance to another release",
-		Long: `Send a signed bundle to the host's other slot, pause the sandboxes, and reboot. The
+		Long: `Send a signed bundle to the host's other boot slot, pause the sandboxes, and reboot. The
 sandboxes resume once the new release has run a scratch sandbox. If it cannot, the
 host returns to the old release by itself, and the exit status is 1.`,
 		Example: "  kiln host update kiln-2026.3.bundle",
@@ -42,7 +42,7 @@ func newHostRollback() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "rollback",
 		Short: "Return an appliance to its other release",
-		Long: `Reboot into the release in the other slot, as an update does. If that slot holds an
+		Long: `Reboot into the release in the other boot slot, as an update does. If that slot holds an
 update that has not been booted, withdraw it instead.`,
 		Example: "  kiln host rollback",
 		Args:    arity(0, 0),

@@ -44,7 +44,7 @@ type trees struct {
 }
 
 // openTrees makes the trees unless the cache has them for these packages and for
-// Debian's archive as it is now, so an image never misses a security update.
+// Debian's mirror as it is now, so an image never misses a security update.
 func openTrees(ctx context.Context, cacheDir string, packages []string, progress func(string)) (_ *trees, err error) {
 	packages = slices.Compact(slices.Sorted(slices.Values(packages)))
 	sum := sha256.Sum256(fmt.Append(nil, script("bootstrap"), environment, debian.Suite, packages))
@@ -61,7 +61,7 @@ func openTrees(ctx context.Context, cacheDir string, packages []string, progress
 			unlock()
 		}
 	}()
-	state, err := debian.ArchiveState(ctx, filepath.Dir(home))
+	state, err := debian.MirrorState(ctx, filepath.Dir(home))
 	if err != nil {
 		return nil, err
 	}
@@ -107,7 +107,7 @@ func bootstrap(ctx context.Context, dir string, packages []string, progress func
 	}
 	cmd := shell(ctx, script("bootstrap"), packages...)
 	cmd.Dir = partial
-	cmd.Env = append(cmd.Env, "SUITE="+debian.Suite, "MIRROR="+debian.Mirror(), "SECURITY_MIRROR="+debian.SecurityMirror(), "KEYRING="+keyring.Name())
+	cmd.Env = append(cmd.Env, "SUITE="+debian.Suite, "MIRROR="+debian.MirrorURL(), "SECURITY_MIRROR="+debian.SecurityMirrorURL(), "KEYRING="+keyring.Name())
 	cmd.Env = append(cmd.Env, debian.ProxyEnvironment()...)
 	if err := finish(ctx, cmd); err != nil {
 		return err

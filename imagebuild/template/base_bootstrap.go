@@ -53,7 +53,7 @@ func bootstrapBase(ctx context.Context, packages []string, progress func(string)
 		// As --dpkgopt, these would send every essential package through a slow filter.
 		`--extract-hook=printf %s '` + baseNoDocs + `' >"$1/etc/dpkg/dpkg.cfg.d/no-docs"`,
 		`--customize-hook=chroot "$1" ` + baseSetup,
-	}, mode.flags, []string{debian.Suite, "-", "deb " + debian.Mirror() + " " + debian.Suite + " main"}))
+	}, mode.flags, []string{debian.Suite, "-", "deb " + debian.MirrorURL() + " " + debian.Suite + " main"}))
 	progress("building Debian " + debian.Suite + " with mmdebstrap, " + mode.name)
 
 	tree, err := cmd.StdoutPipe()

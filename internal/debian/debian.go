@@ -34,14 +34,14 @@ const (
 	PublicMirror = "https://deb.debian.org/debian"
 )
 
-// Mirror returns the URL of the mirror to use.
-func Mirror() string {
+// MirrorURL returns the URL of the mirror to use.
+func MirrorURL() string {
 	return strings.TrimRight(cmp.Or(strings.TrimSpace(os.Getenv("KILN_DEBIAN_MIRROR")), PublicMirror), "/")
 }
 
-// An Archive is the main component of Suite, for one architecture.
-type Archive struct {
-	mirror   string
+// A Mirror serves the main component of Suite, for one architecture.
+type Mirror struct {
+	url      string
 	scratch  string
 	progress func(string)
 	index    []byte
@@ -50,24 +50,24 @@ type Archive struct {
 // Open fetches and verifies the mirror's package index for the Debian
 // architecture arch. Downloads pass through the folder scratch and leave
 // nothing in it. progress may be nil.
-func Open(ctx context.Context, arch, scratch string, progress func(line string)) (*Archive, error) {
+func Open(ctx context.Context, arch, scratch string, progress func(line string)) (*Mirror, error) {
 	if progress == nil {
 		progress = func(string) {}
 	}
-	a := &Archive{mirror: Mirror(), scratch: scratch, progress: progress}
-	if err := a.loadIndex(ctx, arch); err != nil {
+	m := &Mirror{url: MirrorURL(), scratch: scratch, progress: progress}
+	if err := m.loadIndex(ctx, arch); err != nil {
 		return nil, fmt.Errorf("read Debian's package index: %w; KILN_DEBIAN_MIRROR selects another mirror", err)
 	}
-	return a, nil
+	return m, nil
 }
 
-func (a *Archive) loadIndex(ctx context.Context, arch string) error {
-	dist := a.mirror + "/dists/" + Suite + "/"
-	signed, err := download.Bytes(ctx, a.scratch, download.Request{URL: dist + "InRelease", MaxSize: 16 << 20, Progress: a.progress})
+func (m *Mirror) loadIndex(ctx context.Context, arch string) error {
+	dist := m.url + "/dists/" + Suite + "/"
+	signed, err := download.Bytes(ctx, m.scratch, download.Request{URL: dist + "InRelease", MaxSize: 16 << 20, Progress: m.progress})
 	if err != nil {
 		return err
 	}
-	release, err := a.verifyRelease(signed)
+	release, err := m.verifyRelease(signed)
 	if err != nil {
 		return err
 	}
@@ -75,13 +75,13 @@ func (a *Archive) loadIndex(ctx context.Context, arch string) error {
 	if err != nil {
 		return err
 	}
-	req.Progress = a.progress
+	req.Progress = m.progress
 	// An index's digest names it even while the mirror is being updated.
 	req.URL = dist + path.Dir(name) + "/by-hash/SHA256/" + req.SHA256
-	f, err := download.File(ctx, a.scratch, req)
+	f, err := download.File(ctx, m.scratch, req)
 	if errors.Is(err, download.ErrNotFound) {
 		req.URL = dist + name
-		f, err = download.File(ctx, a.scratch, req)
+		f, err = download.File(ctx, m.scratch, req)
 	}
 	if err != nil {
 		return err
@@ -96,7 +96,7 @@ func (a *Archive) loadIndex(ctx context.Context, arch string) error {
 	if _, err := io.Copy(index, r); err != nil {
 		return fmt.Errorf("unpack %s: %w", name, err)
 	}
-	a.index = index.Bytes()
+	m.index = index.Bytes()
 	return nil
 }
 
@@ -127,11 +127,11 @@ type Package struct {
 }
 
 // Package returns the newest version of the named package.
-func (a *Archive) Package(name string) (Package, error) {
+func (m *Mirror) Package(name string) (Package, error) {
 	var newest stanza
 	var highest version.Version
 	key := []byte("\nPackage: " + name + "\n")
-	for rest := a.index; ; {
+	for rest := m.index; ; {
 		i := bytes.Index(rest, key)
 		if i < 0 {
 			break

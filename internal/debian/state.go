@@ -11,16 +11,16 @@ import (
 	"github.com/kilnvm/kiln/internal/debian/download"
 )
 
-// SecurityMirror returns the URL of the mirror of security updates.
-func SecurityMirror() string {
-	return strings.TrimRight(cmp.Or(strings.TrimSpace(os.Getenv("KILN_DEBIAN_SECURITY_MIRROR")), Mirror()+"-security"), "/")
+// SecurityMirrorURL returns the URL of the mirror of security updates.
+func SecurityMirrorURL() string {
+	return strings.TrimRight(cmp.Or(strings.TrimSpace(os.Getenv("KILN_DEBIAN_SECURITY_MIRROR")), MirrorURL()+"-security"), "/")
 }
 
-// ArchiveState returns a short name that changes whenever Suite or its security
+// MirrorState returns a short name that changes whenever Suite or its security
 // updates do. It is a key for caches, and vouches for nothing.
-func ArchiveState(ctx context.Context, scratch string) (string, error) {
+func MirrorState(ctx context.Context, scratch string) (string, error) {
 	sum := sha256.New()
-	for _, dist := range []string{Mirror() + "/dists/" + Suite, SecurityMirror() + "/dists/" + Suite + "-security"} {
+	for _, dist := range []string{MirrorURL() + "/dists/" + Suite, SecurityMirrorURL() + "/dists/" + Suite + "-security"} {
 		signed, err := download.Bytes(ctx, scratch, download.Request{URL: dist + "/InRelease", MaxSize: 16 << 20})
 		if err != nil {
 			return "", fmt.Errorf("%w; KILN_DEBIAN_MIRROR and KILN_DEBIAN_SECURITY_MIRROR select other mirrors", err)

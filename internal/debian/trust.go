@@ -24,7 +24,7 @@ import (
 var systemKeyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 // verifyRelease returns the signed fields of an InRelease file.
-func (a *Archive) verifyRelease(signed []byte) (stanza, error) {
+func (m *Mirror) verifyRelease(signed []byte) (stanza, error) {
 	block, _ := clearsign.Decode(signed)
 	if block == nil {
 		return nil, errors.New("InRelease is not a signed release file")
@@ -38,8 +38,8 @@ func (a *Archive) verifyRelease(signed []byte) (stanza, error) {
 	case err == nil:
 	case ring.required || !errors.Is(err, pgperrors.ErrUnknownIssuer):
 		return nil, fmt.Errorf("InRelease does not verify against %s: %w", ring.path, err)
-	case strings.HasPrefix(a.mirror, "https://"):
-		a.progress("this host has no signing key for Debian " + Suite + ", so only HTTPS vouches for the mirror")
+	case strings.HasPrefix(m.url, "https://"):
+		m.progress("this host has no signing key for Debian " + Suite + ", so only HTTPS vouches for the mirror")
 	default:
 		return nil, fmt.Errorf("this host has no signing key for Debian %s and the mirror is not HTTPS; install a recent debian-archive-keyring or set KILN_DEBIAN_KEYRING", Suite)
 	}
@@ -54,7 +54,7 @@ func (a *Archive) verifyRelease(signed []byte) (stanza, error) {
 	return release, nil
 }
 
-// A keyring holds the keys that may sign the archive.
+// A keyring holds the keys that may sign a release.
 type keyring struct {
 	path string
 	data []byte
@@ -107,16 +107,16 @@ func Keyring(ctx context.Context, scratch string, progress func(line string)) ([
 	if ring.required {
 		return ring.data, nil
 	}
-	a, err := Open(ctx, "amd64", scratch, progress)
+	m, err := Open(ctx, "amd64", scratch, progress)
 	if err != nil {
 		return nil, err
 	}
-	p, err := a.Package("debian-archive-keyring")
+	p, err := m.Package("debian-archive-keyring")
 	if err != nil {
 		return nil, err
 	}
 	var data []byte
-	err = a.Walk(ctx, p, func(name string, content io.Reader) (err error) {
+	err = m.Walk(ctx, p, func(name string, content io.Reader) (err error) {
 		// One of the .gpg and .pgp names is a link to the other.
 		if strings.HasPrefix(name, "/usr/share/keyrings/debian-archive-keyring.") {
 			data, err = io.ReadAll(content)

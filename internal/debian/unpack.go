@@ -17,10 +17,10 @@ import (
 
 // Walk downloads and verifies p, then calls visit for each regular file in it,
 // with an absolute name such as /boot/vmlinuz.
-func (a *Archive) Walk(ctx context.Context, p Package, visit func(name string, content io.Reader) error) error {
-	a.progress(fmt.Sprintf("downloading %s %s (%.1f MB)", p.Name, p.Version, float64(p.Size)/1e6))
-	deb, err := download.File(ctx, a.scratch, download.Request{
-		URL: a.mirror + "/" + p.Filename, SHA256: p.SHA256, MaxSize: p.Size, Progress: a.progress,
+func (m *Mirror) Walk(ctx context.Context, p Package, visit func(name string, content io.Reader) error) error {
+	m.progress(fmt.Sprintf("downloading %s %s (%.1f MB)", p.Name, p.Version, float64(p.Size)/1e6))
+	deb, err := download.File(ctx, m.scratch, download.Request{
+		URL: m.url + "/" + p.Filename, SHA256: p.SHA256, MaxSize: p.Size, Progress: m.progress,
 	})
 	if err != nil {
 		return err

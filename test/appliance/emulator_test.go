@@ -23,7 +23,7 @@ func emulator(t *testing.T) string {
 	if _, err := os.Stat(dir); err != nil {
 		partial := dir + ".partial"
 		must(t, os.RemoveAll(partial))
-		output(t, exec.Command("mmdebstrap", "--variant=extract", "--include=qemu-system-x86,ovmf,ipxe", debian.Suite, partial, debian.Mirror()))
+		output(t, exec.Command("mmdebstrap", "--variant=extract", "--include=qemu-system-x86,ovmf,ipxe", debian.Suite, partial, debian.MirrorURL()))
 		must(t, os.Rename(partial, dir))
 	}
 	return filepath.Join(dir, "usr")

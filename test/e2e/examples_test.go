@@ -28,7 +28,7 @@ func (w *world) relayDebian(t testing.TB) {
 			http.NotFound(to, r)
 			return
 		}
-		request, _ := http.NewRequestWithContext(r.Context(), http.MethodGet, debian.Mirror()+rest, nil)
+		request, _ := http.NewRequestWithContext(r.Context(), http.MethodGet, debian.MirrorURL()+rest, nil)
 		reply, err := http.DefaultClient.Do(request)
 		if err != nil {
 			http.Error(to, err.Error(), http.StatusBadGateway)

@@ -50,14 +50,14 @@ func (s *Server) hostRoutes() {
 			return nil, s.Appliance.Setup.Confirm(ctx, orZero(in.Body).SHA256, connected)
 		})
 	register(s, route{
-		pattern: "POST /v1/host/update", id: "update-host", scope: api.ScopeOperator, summary: "Write a signed bundle into the other slot, for the next boot",
+		pattern: "POST /v1/host/update", id: "update-host", scope: api.ScopeOperator, summary: "Write a signed bundle into the other boot slot, for the next boot",
 		request: bytesOf("application/octet-stream"),
 	}, func(ctx context.Context, in *updateHost) (*body[api.HostChange], error) {
 		ctx, cancel := s.untilStopping(ctx)
 		defer cancel()
 		return answer(s.Appliance.Update(ctx, in.reader, in.Force))
 	})
-	register(s, route{pattern: "POST /v1/host/rollback", id: "roll-back-host", scope: api.ScopeOperator, summary: "Have the next boot return to the other slot"},
+	register(s, route{pattern: "POST /v1/host/rollback", id: "roll-back-host", scope: api.ScopeOperator, summary: "Have the next boot return to the other boot slot"},
 		func(_ context.Context, in *body[*api.ForceRequest]) (*body[api.HostChange], error) {
 			return answer(s.Appliance.Rollback(orZero(in.Body).Force))
 		})
