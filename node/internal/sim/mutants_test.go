@@ -24,9 +24,14 @@ type mutant struct {
 
 var mutants = []mutant{
 	{
-		"no fencing", "cluster/lease/lease.go",
-		"return g.term, l.now() < g.until", "return g.term, g.term > 0",
+		"no fencing", "node/internal/owner/owner.go",
+		"taken || !held || own != term {", "false && (taken || !held || own != term) {",
 		"runs twice",
+	},
+	{
+		"no write before the answer", "node/internal/sandbox/stored.go",
+		"func publishChange(", "func publishChange(context.Context, *sandbox) error { return nil }\n\nfunc _(",
+		"as acknowledged|was acknowledged|was deleted",
 	},
 	{
 		"no flush of a snapshot", "internal/snapshot/snapshot.go",
