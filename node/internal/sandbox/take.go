@@ -77,6 +77,7 @@ func (t *taker) take(ctx context.Context, tenant, id string, check precondition)
 		// Its former node may have had another retention, and another clock.
 		record.Node, record.Sequence, record.RetainedFrom, record.Store.Status = r.db.NodeID, 0, r.now().UTC(), status
 		sb = r.newSandbox(record)
+		sb.mustRun = record.PausedWithHost() // its former node can no longer resume it
 		err := r.insert([]*sandbox{sb}, api.Event{Type: api.EventMoved, Reason: "taken from the store"}, "")
 		if err != nil {
 			sb.end()

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/store/storetest"
 	"github.com/kilnvm/kiln/node"
 )
@@ -174,6 +176,38 @@ func TestTheCacheMakesRoom(t *testing.T) {
 			h.disk.resize(0)
 			crowd()
 			w.resume(h, id)
+		})
+	})
+}
+
+// A drain's pause is on offer when its node dies, and a call that is no resume takes it.
+func TestWhoeverTakesAHalfMovedSandboxResumesIt(t *testing.T) {
+	simulate(t, pair, 1, func(w *world) {
+		a, b := w.hosts[0], w.hosts[1]
+		id := w.create(a, api.CreateRequest{})
+		var paused atomic.Bool
+		offered, stop := context.WithCancel(w.ctx())
+		defer stop()
+		w.onPoint(func(p crashpoint.Point) {
+			if p == crashpoint.PauseCommitted {
+				paused.Store(true)
+			} else if p == crashpoint.UploadPublished && paused.Load() {
+				stop()
+			}
+		})
+		drained := make(chan error)
+		go func() { drained <- a.api().Drain(w.ctx(), a.id, nil) }()
+		<-offered.Done()
+		if a.cutPower(); <-drained == nil {
+			w.fatalf("the drain was not cut short")
+		}
+		w.must(errorOf(b.itself().UpdateSandbox(w.ctx(), id, api.UpdateRequest{})))
+		w.eventually("the sandbox to run", time.Minute, func() error {
+			s, err := b.api().GetSandbox(w.ctx(), id)
+			if err == nil && s.State != api.StateRunning {
+				return fmt.Errorf("it is %s", s.State)
+			}
+			return err
 		})
 	})
 }
