@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/vmm/standintest"
@@ -38,11 +39,37 @@ func (r *run) perform(c call) {
 		return
 	default:
 		r.logf("%v: %s, through %s", c, s.name, h)
+		if c.rival != "" {
+			defer r.contest(s, c)()
+		}
 		if err = r.operate(client, s, c); err == nil && s.gone && c.operation != opDelete {
 			r.failf("%s was deleted, and %v has succeeded", s.name, c)
 		}
 	}
 	r.judge(s, c, err)
+}
+
+// contest starts a call's rival, and returns the function that waits for it.
+func (r *run) contest(s *sandbox, c call) (wait func()) {
+	client, done := r.entry((c.via+1)%r.nodes).api(), make(chan error)
+	go func() {
+		time.Sleep(c.rivalDelay)
+		if c.rival == opPause {
+			done <- errorOf(client.Pause(r.ctx(), s.id, api.PauseRequest{}))
+		} else {
+			done <- errorOf(client.OnNode(api.ThisNode).Resume(r.ctx(), s.id, api.ResumeRequest{}))
+		}
+	}()
+	s.stored = s.stored && c.rival == opPause
+	return func() {
+		err := <-done
+		r.logf("#%d's rival: %v", c.serial, err)
+		if c.rival == opPause {
+			s.state.set(outcomeOf(err), api.StatePaused)
+		} else {
+			s.started(outcomeOf(err), false)
+		}
+	}
 }
 
 // judge fails on an error that nothing explains.

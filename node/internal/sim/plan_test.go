@@ -3,6 +3,7 @@ package sim
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"time"
 )
 
@@ -59,6 +60,10 @@ type call struct {
 	// choice picks a checkpoint, or what to update.
 	choice int
 
+	// rival is a pause or a resume that the next host gets meanwhile, after rivalDelay.
+	rival      operation
+	rivalDelay time.Duration
+
 	local, boot, recovers, wakes bool
 }
 
@@ -67,7 +72,7 @@ func (c call) String() string {
 	for _, option := range []struct {
 		set  bool
 		text string
-	}{{c.local, "local"}, {c.boot, "without memory"}, {c.recovers, "recovers"}, {c.wakes, "wakes"}, {c.pinned, "pinned"}} {
+	}{{c.local, "local"}, {c.boot, "without memory"}, {c.recovers, "recovers"}, {c.wakes, "wakes"}, {c.pinned, "pinned"}, {c.rival != "", "against a " + string(c.rival)}} {
 		if option.set {
 			text += ", " + option.text
 		}
@@ -82,6 +87,7 @@ const (
 	powerCut    trouble = "power cut"
 	restart     trouble = "restart"
 	deadVMM     trouble = "dead VMM"
+	diskFails   trouble = "database fails"
 	partition   trouble = "partition from the other nodes"
 	brokenLink  trouble = "partition from one node"
 	isolation   trouble = "partition from the nodes and the store"
@@ -158,6 +164,12 @@ func (r *planner) call(s shape, free *[]int) call {
 	if c.operation = pick(r.Rand, among...); !guess.exists && r.IntN(6) > 0 {
 		c.operation = opCreate
 	}
+	if contested := []operation{opCheckpoint, opDeleteCheckpoint, opUpdate, opRotate, opFork, opDelete}; slices.Contains(contested, c.operation) && r.IntN(5) == 0 {
+		c.rival, c.rivalDelay = opPause, time.Duration(r.Int64N(int64(pick(r.Rand, time.Millisecond, 30*time.Millisecond))))
+		if guess.paused = !guess.paused; !guess.paused {
+			c.rival = opResume
+		}
+	}
 	switch c.operation {
 	case opCreate:
 		c.recovers, c.wakes = s.inFleet() && r.IntN(5) < 2, r.IntN(6) == 0
@@ -186,7 +198,7 @@ func (r *planner) call(s shape, free *[]int) call {
 }
 
 func (r *planner) fault(s shape, place int) fault {
-	among := []trouble{crash, crash, crash, powerCut, powerCut, powerCut, restart, deadVMM}
+	among := []trouble{crash, crash, crash, powerCut, powerCut, powerCut, restart, deadVMM, diskFails}
 	if !s.private {
 		among = append(among, storeDown, storeSilent, storeSlow, storeFlaky, storeFlaky)
 	}

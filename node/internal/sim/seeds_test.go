@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -47,7 +48,7 @@ func TestSeeds(t *testing.T) {
 type run struct {
 	*world
 	places [places]*sandbox
-	// shaken means that there has been a fault or a drain since the last audit, and
+	// shaken means that there has been a fault, a drain or a rival since the last audit, and
 	// everShaken that there has been one at all.
 	shaken, everShaken bool
 	mends              []func() // end the faults
@@ -165,7 +166,7 @@ func (r *run) restartWith(adjust func(*node.Config)) {
 }
 
 func (r *run) take(s step) {
-	if s.fault.trouble != "" || slices.ContainsFunc(s.calls, func(c call) bool { return c.operation == opDrain }) {
+	if s.fault.trouble != "" || slices.ContainsFunc(s.calls, func(c call) bool { return c.operation == opDrain || c.rival != "" }) {
 		r.shaken, r.everShaken = true, true
 	}
 	victim := r.victim(s.fault)
@@ -233,6 +234,9 @@ func (r *run) strike(f fault, h *host) (ended []string) {
 		mends = append(mends, h.start)
 	case deadVMM:
 		ended = h.killVMs()
+	case diskFails:
+		h.onCommit(func() error { return syscall.EIO })
+		mends = append(mends, func() { h.onCommit(nil) })
 	case partition:
 		cut(r.hosts...)
 	case brokenLink:
