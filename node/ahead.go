@@ -3,11 +3,8 @@ package node
 import (
 	"context"
 	"fmt"
-	"log/slog"
-	"sync"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -29,18 +26,13 @@ func (c PoolConfig) base() state.Pool {
 	return state.Pool{Tenant: state.DefaultTenant, PoolRequest: api.PoolRequest{Template: api.DefaultTemplate, Min: c.BaseMin, Max: c.BaseMax}}
 }
 
-// workAhead keeps spare slots and pools filled, until u is run.
-func (p *parts) workAhead(u *undo.Stack, config PoolConfig, log *slog.Logger) error {
-	ctx, stop := context.WithCancel(context.Background())
-	var work sync.WaitGroup
-	p.slots = config.Slots
-	work.Go(func() {
-		p.host.KeepSpares(ctx, config.Slots, func(err error) { log.Warn("cannot keep a spare slot", "error", err) })
-	})
-	u.Push(func() {
-		stop()
+// workAhead keeps spare slots and pools filled, until the node stops.
+func (p *parts) workAhead(context.Context) error {
+	p.runJobs(func(ctx context.Context) {
+		p.host.KeepSpares(ctx, p.config.Pool.Slots, func(err error) { p.log.Warn("cannot keep a spare slot", "error", err) })
+	}, func(ctx context.Context) {
+		<-ctx.Done()
 		p.pools.Close()
-		work.Wait()
 	})
 	return p.pools.Start(p.sandboxes.Maintenance.Held)
 }

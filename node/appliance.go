@@ -51,7 +51,7 @@ func (c *Config) keepFleetOfOne() {
 
 // takeUpWork does what a node does unasked at its start. On an appliance, none of it
 // comes before the boot is known to be good.
-func (n *Node) takeUpWork(ctx context.Context, log *slog.Logger) {
+func (n *Node) takeUpWork(ctx context.Context) {
 	withShipped := func(ctx context.Context, use func(context.Context, *templates.Shipped) error) error {
 		shipped, err := templates.OpenShipped(shippedDir)
 		if err != nil {
@@ -65,7 +65,7 @@ func (n *Node) takeUpWork(ctx context.Context, log *slog.Logger) {
 	n.background.Go(func() { n.sandboxes.Maintenance.ResumeMarked(ctx) })
 	if n.appliance != nil {
 		if err := withShipped(ctx, n.catalog.BakeShipped); err != nil && ctx.Err() == nil {
-			log.Error("cannot bake the default template", "error", err)
+			n.log.Error("cannot bake the default template", "error", err)
 		}
 	}
 	n.catalog.Refresh(ctx)

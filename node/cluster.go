@@ -5,10 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
@@ -16,7 +14,6 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/seam"
-	"github.com/kilnvm/kiln/internal/undo"
 )
 
 // ClusterConfig makes a node a member of a fleet, if it has an address for gossip.
@@ -80,8 +77,8 @@ func (c ClusterConfig) secrets() ([]string, error) {
 }
 
 // openCluster joins the fleet, if there is one, as a node that is starting.
-func (p *parts) openCluster(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (err error) {
-	c := config.Cluster
+func (p *parts) openCluster(ctx context.Context) (err error) {
+	c := p.config.Cluster
 	if c.Gossip == "" {
 		return nil
 	}
@@ -92,16 +89,16 @@ func (p *parts) openCluster(ctx context.Context, u *undo.Stack, config Config, l
 	if p.peerListener, err = seam.Or(ctx, net.Listen)("tcp", c.peerAddress()); err != nil {
 		return fmt.Errorf("%w; choose another address for calls between nodes with cluster.peer_listen", err)
 	}
-	u.Push(func() { _ = p.peerListener.Close() })
+	p.undo.Push(func() { _ = p.peerListener.Close() })
 	member.ID, member.Version, member.PeerPort = p.db.NodeID, Version(), addressOf(p.peerListener).AddrPort().Port()
-	member.RosterFile, member.Formats, member.Log = filepath.Join(config.DataDir, "members.json"), p.promisedFormats(), log
+	member.RosterFile, member.Formats, member.Log = p.path("members.json"), p.promisedFormats(), p.log
 	if p.cluster, err = cluster.Open(ctx, member); err != nil {
 		return err
 	}
-	u.Push(func() { _ = p.cluster.Close() })
+	p.undo.Push(func() { _ = p.cluster.Close() })
 	p.peers.Transport = p.cluster.Transport()
 	self, _ := p.cluster.Member(member.ID)
-	log.Info("gossiping", "address", self.Address, "peer_address", self.PeerAddress, "members", len(p.cluster.Members()))
+	p.log.Info("gossiping", "address", self.Address, "peer_address", self.PeerAddress, "members", len(p.cluster.Members()))
 	return nil
 }
 

@@ -60,7 +60,7 @@ func TestTheFileOfSecretsIsFollowed(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer c.Close()
-	go (&parts{cluster: c, fleetKey: encryption.NewFleetKey(encryption.FleetKeyConfig{}, nil)}).followSecrets(t.Context(), config, slog.New(slog.DiscardHandler))
+	go (&parts{config: Config{Cluster: config}, log: slog.New(slog.DiscardHandler), cluster: c, fleetKey: encryption.NewFleetKey(encryption.FleetKeyConfig{}, nil)}).followSecrets(t.Context())
 	for deadline := time.Now().Add(time.Minute); len(c.Keys("test")) != 2; time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatal("the second secret was not taken up")

@@ -1,11 +1,9 @@
 package node
 
 import (
+	"context"
 	"errors"
-	"log/slog"
-	"path/filepath"
 
-	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/network/egress"
 	"github.com/kilnvm/kiln/node/internal/network/egress/policy"
 )
@@ -28,19 +26,20 @@ type EgressConfig struct {
 	LogSize Bytes `toml:"log_size"` // The most that the log takes on disk. Zero means 256 MiB.
 }
 
-func openEgress(u *undo.Stack, config Config, log *slog.Logger) (*egress.Service, error) {
-	c := config.Egress
+func (p *parts) openEgress(context.Context) (err error) {
+	c := p.config.Egress
 	if c.LogSize != 0 && c.LogSize < 1<<20 {
-		return nil, errors.New(`[egress] log_size: it must be at least 1MiB; write it with a unit, like "1GiB"`)
+		return errors.New(`[egress] log_size: it must be at least 1MiB; write it with a unit, like "1GiB"`)
 	}
-	service, err := egress.Open(egress.Config{
+	p.egress, err = egress.Open(egress.Config{
 		Ceiling: policy.CeilingConfig{Allow: c.Allow, Deny: c.Deny, Open: c.Open, ClosedPorts: c.ClosedPorts},
 		DNS:     c.DNS, Source: c.Source, Proxy: c.Proxy,
-		LogDir: filepath.Join(config.DataDir, "egress"), LogSize: int64(c.LogSize), Log: log,
+		LogDir: p.path("egress"), LogSize: int64(c.LogSize), Log: p.log,
 	})
 	if err != nil {
-		return nil, err
+		return err
 	}
-	u.Push(service.Close)
-	return service, nil
+	p.egress.Meter = p.sent
+	p.undo.Push(p.egress.Close)
+	return nil
 }

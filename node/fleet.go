@@ -2,19 +2,16 @@ package node
 
 import (
 	"context"
-	"log/slog"
 	"net/http"
-	"path/filepath"
 
 	"github.com/kilnvm/kiln/cluster"
-	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/owner"
 )
 
 // openFleet lets the node answer for its fleet, if it has one.
-func (p *parts) openFleet(u *undo.Stack, config Config, log *slog.Logger) (err error) {
+func (p *parts) openFleet() (err error) {
 	if p.cluster == nil {
 		return nil
 	}
@@ -23,23 +20,23 @@ func (p *parts) openFleet(u *undo.Stack, config Config, log *slog.Logger) (err e
 		Recover: p.sandboxes.Rescuer.Rescue, EpochOf: p.sandboxes.Directory.EpochOf,
 	}
 	p.fleet, err = fleet.New(fleet.Config{
-		Cluster: p.cluster, Peers: p.peers, DB: p.db, Store: p.objects, Templates: p.catalog, Log: log,
+		Cluster: p.cluster, Peers: p.peers, DB: p.db, Store: p.objects, Templates: p.catalog, Log: p.log,
 		Directory: p.sandboxes.Directory, Sandboxes: p.sandboxes.Manager, MoveAll: p.sandboxes.Maintenance.Drain, Absent: p.watcher.Absent,
 		AwaitTenant: p.tenants.Await, ForgetNode: p.forgetNode,
-		Recent: p.recent, CordonFile: filepath.Join(config.DataDir, "cordoned"),
+		Recent: p.recent, CordonFile: p.path("cordoned"),
 	})
 	if err != nil {
 		return err
 	}
 	p.owner.Join(p.fleet)
 	p.sandboxes.Rescuer.Labels = p.fleet.Labels()
-	background(u, p.watcher.Run)
-	u.Push(p.sandboxes.Interrupt) // lest the watcher wait for a recovery
+	p.runJobs(p.watcher.Run)
+	p.undo.Push(p.sandboxes.Interrupt) // lest the watcher wait for a recovery
 	return nil
 }
 
 // serveFleet opens the listener for other nodes, and has ports forward to them.
-func (n *Node) serveFleet(stopping context.Context, ports *ingress.Server, log *slog.Logger) {
+func (n *Node) serveFleet(stopping context.Context, ports *ingress.Server) {
 	forwarder := n.fleet.Forwarder("ports", ports.Before(nil))
 	ports.Route = func(w http.ResponseWriter, r *http.Request, to ingress.Request, here func(string) error) error {
 		opens := func(ctx context.Context, tenant string) bool {
@@ -49,5 +46,5 @@ func (n *Node) serveFleet(stopping context.Context, ports *ingress.Server, log *
 	}
 	ports.FindSigner = n.fleet.FindSigner
 	n.background.Go(func() { n.fleet.Run(stopping) })
-	n.serveOn(n.peerListener, n.fleet, n.cluster.ServerTLS(), log)
+	n.serveOn(n.peerListener, n.fleet, n.cluster.ServerTLS())
 }

@@ -62,9 +62,9 @@ func (c IngressConfig) describe(l listeners, secure bool) api.Ports {
 	return ports
 }
 
-func (p *parts) newIngress(stopping context.Context, config IngressConfig) *ingress.Server {
+func (p *parts) newIngress(stopping context.Context) *ingress.Server {
 	return &ingress.Server{
-		Domain: config.domain(), Stopping: stopping, Authorize: p.sandboxes.Directory.Authorize,
+		Domain: p.config.Ingress.domain(), Stopping: stopping, Authorize: p.sandboxes.Directory.Authorize,
 		Audit: func(ctx context.Context, entry api.AuditEntry, looks bool) {
 			entry.Forwarded = fleet.Forwarded(ctx)
 			p.audit.Record(ctx, entry, looks)

@@ -15,7 +15,6 @@ import (
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 	"github.com/kilnvm/kiln/node/internal/tenancy/encryption"
@@ -78,12 +77,12 @@ func openKeyring(config Config, tenants *tenancy.Registry, home *keyring.Home, l
 func sealingKeys(secrets []string) ([][]byte, error) { return cluster.Keys(secrets, "the fleet's key") }
 
 // openKeys leaves it to openShared to take the key of a node in a fleet.
-func (p *parts) openKeys(ctx context.Context, config Config, log *slog.Logger) (err error) {
+func (p *parts) openKeys(ctx context.Context) (err error) {
 	home := &keyring.Home{Store: p.objects, Copies: encryption.Copies{DB: p.db}, Hold: p.holdNewFormats}
-	if p.keys, err = openKeyring(config, p.tenants, home, log); err != nil || !config.hasFleetKey() {
+	if p.keys, err = openKeyring(p.config, p.tenants, home, p.log); err != nil || !p.config.hasFleetKey() {
 		return err
 	}
-	secrets, err := config.Cluster.secrets()
+	secrets, err := p.config.Cluster.secrets()
 	if err != nil {
 		return err
 	}
@@ -95,7 +94,7 @@ func (p *parts) openKeys(ctx context.Context, config Config, log *slog.Logger) (
 	if err != nil {
 		return err
 	}
-	settings := encryption.FleetKeyConfig{DB: p.db, Store: p.objects, Log: log, Member: kept[keptStore] != nil, Hold: func() error { return nil }}
+	settings := encryption.FleetKeyConfig{DB: p.db, Store: p.objects, Log: p.log, Member: kept[keptStore] != nil, Hold: func() error { return nil }}
 	if p.cluster == nil {
 		records, err := p.db.Sandboxes()
 		if err != nil {
@@ -120,11 +119,11 @@ func isOutage(err error) bool {
 	return errors.Is(err, store.ErrUnavailable) || errors.Is(err, context.DeadlineExceeded)
 }
 
-// keepKeys follows changes of secrets and keys, until u is run.
-func (p *parts) keepKeys(u *undo.Stack, config Config, log *slog.Logger) {
+// keepKeys follows changes of secrets and keys, until the node stops.
+func (p *parts) keepKeys() {
 	p.upkeep = &encryption.Upkeep{
-		Keys: p.keys, Chunks: p.chunks, Log: log, FleetKey: p.fleetKey, SecretKeys: p.secrets.KeysInUse, Held: p.sandboxes.Maintenance.Held,
-		Scratch: filepath.Join(config.DataDir, "builds", "encrypting"),
+		Keys: p.keys, Chunks: p.chunks, Log: p.log, FleetKey: p.fleetKey, SecretKeys: p.secrets.KeysInUse, Held: p.sandboxes.Maintenance.Held,
+		Scratch: filepath.Join(p.config.DataDir, "builds", "encrypting"),
 		Room: func() error {
 			if p.gate.DiskIsLow() {
 				return errors.New("free some space in the data folder, so that it can be encrypted")
@@ -136,27 +135,27 @@ func (p *parts) keepKeys(u *undo.Stack, config Config, log *slog.Logger) {
 			return record.Name != "" && !record.Deleting
 		},
 	}
-	for name, tenant := range config.Tenants {
+	for name, tenant := range p.config.Tenants {
 		if tenant.Key.ReadUnencrypted {
 			p.upkeep.Unencrypted = append(p.upkeep.Unencrypted, name)
 		}
 	}
-	background(u, p.upkeep.Run)
+	p.runJobs(p.upkeep.Run)
 	if p.fleetKey != nil {
-		background(u, p.fleetKey.Run, func(ctx context.Context) { p.followSecrets(ctx, config.Cluster, log) })
+		p.runJobs(p.fleetKey.Run, p.followSecrets)
 	}
 }
 
 // followSecrets takes up changes to the file of secrets.
-func (p *parts) followSecrets(ctx context.Context, config ClusterConfig, log *slog.Logger) {
+func (p *parts) followSecrets(ctx context.Context) {
 	var last []string
 	for complained := ""; retry.Sleep(ctx, time.Second) == nil; {
-		secrets, err := config.secrets()
+		secrets, err := p.config.Cluster.secrets()
 		if err == nil && slices.Equal(secrets, last) { // so not a file that is half written
 			err = p.setSecrets(secrets)
 		}
 		if err != nil && err.Error() != complained {
-			log.Warn("keeping the fleet's secrets as they were", "error", err)
+			p.log.Warn("keeping the fleet's secrets as they were", "error", err)
 		}
 		last, complained = secrets, fmt.Sprint(err)
 	}

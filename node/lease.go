@@ -3,11 +3,9 @@ package node
 import (
 	"cmp"
 	"errors"
-	"log/slog"
 	"time"
 
 	"github.com/kilnvm/kiln/cluster/lease"
-	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/owner"
 )
 
@@ -24,13 +22,13 @@ func (c ClusterConfig) checkLease() error {
 	return nil
 }
 
-// openOwner lets the node own sandboxes. In a fleet it keeps a lease, until u is run.
-func (p *parts) openOwner(u *undo.Stack, config ClusterConfig, log *slog.Logger) {
+// openOwner lets the node own sandboxes. In a fleet it keeps a lease, until the node stops.
+func (p *parts) openOwner() {
 	if p.cluster != nil {
-		duration, margin := config.leaseTimes()
-		p.lease = lease.New(lease.Config{Store: p.objects, Node: p.db.NodeID, Duration: duration, Margin: margin, Log: log})
-		background(u, p.lease.Run)
+		duration, margin := p.config.Cluster.leaseTimes()
+		p.lease = lease.New(lease.Config{Store: p.objects, Node: p.db.NodeID, Duration: duration, Margin: margin, Log: p.log})
+		p.runJobs(p.lease.Run)
 	}
-	p.owner = owner.New(p.db.NodeID, p.chunks, p.lease, log)
-	u.Push(p.owner.Close)
+	p.owner = owner.New(p.db.NodeID, p.chunks, p.lease, p.log)
+	p.undo.Push(p.owner.Close)
 }

@@ -40,7 +40,6 @@ type Node struct {
 	requests sync.RWMutex
 
 	closing sync.Once
-	undo    undo.Stack
 }
 
 // Start adopts what an earlier node left in config.DataDir, and serves the API. ctx
@@ -59,10 +58,14 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	if err := config.checkPlainHTTP(); err != nil {
 		return nil, err
 	}
+	if config.Now == nil {
+		config.Now = time.Now
+	}
 	log = requestid.Logging(log)
-	n := &Node{servers: map[*trackedListener]*http.Server{}, done: make(chan error, 1)}
+	n := &Node{parts: &parts{config: config, log: log}, servers: map[*trackedListener]*http.Server{}, done: make(chan error, 1)}
 	var u undo.Stack
 	defer u.Run()
+	u.Push(n.undo.Run)
 
 	var secure *tls.Config
 	if config.TLS.Certificate != "" {
@@ -70,18 +73,21 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 			return nil, err
 		}
 	}
-	if n.parts, err = openParts(ctx, &u, config, log); err != nil {
+	if err := config.checkEncrypted(); err != nil {
 		return nil, err
 	}
-	listeners, err := listen(&u, config)
+	if err := n.open(ctx); err != nil {
+		return nil, err
+	}
+	listeners, err := listen(&n.undo, config)
 	if err != nil {
 		return nil, err
 	}
-	if n.url, err = announce(&u, config, listeners.forOperators(), secure); err != nil {
+	if n.url, err = announce(&n.undo, config, listeners.forOperators(), secure); err != nil {
 		return nil, err
 	}
-	n.serve(config, listeners, secure, log)
-	n.undo, u = u, undo.Stack{}
+	n.serve(listeners, secure)
+	u.Keep()
 
 	for _, warning := range n.warnings() {
 		log.Warn(warning)
@@ -93,41 +99,41 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	return n, nil
 }
 
-func (n *Node) serve(config Config, l listeners, secure *tls.Config, log *slog.Logger) {
+func (n *Node) serve(l listeners, secure *tls.Config) {
 	var stopping context.Context
 	stopping, n.stopping = context.WithCancel(context.Background())
 	routes := httpapi.New(httpapi.Config{
 		DB: n.db, Sandboxes: n.sandboxes.Manager, Directory: n.sandboxes.Directory, Held: n.sandboxes.Maintenance.Held,
-		Pools: n.pools, Secrets: n.secrets, Egress: n.egress, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: log, Stopping: stopping,
+		Pools: n.pools, Secrets: n.secrets, Egress: n.egress, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: n.log, Stopping: stopping,
 		Appliance: n.appliance, Metrics: n.metrics, Audit: n.audit, Recent: n.recent, Fleet: n.fleet, Rewrap: n.upkeep.Rewrap,
-		PortURL: func(id string) string { return config.Ingress.portURL(id, l.forPorts(), secure != nil) },
-		Ports:   config.Ingress.describe(l, secure != nil),
+		PortURL: func(id string) string { return n.config.Ingress.portURL(id, l.forPorts(), secure != nil) },
+		Ports:   n.config.Ingress.describe(l, secure != nil),
 	})
 	n.metrics.Watch(n.measure)
-	dialect := n.newE2B(stopping, config, routes.Ports, log)
+	dialect := n.newE2B(stopping, routes.Ports)
 	n.background.Go(dialect.Run)
-	ports := n.newIngress(stopping, config.Ingress)
-	n.background.Go(func() { n.takeUpWork(stopping, log) })
+	ports := n.newIngress(stopping)
+	n.background.Go(func() { n.takeUpWork(stopping) })
 	if n.cluster != nil {
 		dialect.Join(n.fleet, routes)
-		n.serveFleet(stopping, ports, log)
+		n.serveFleet(stopping, ports)
 		n.report(stopping)
 	}
 
 	main := console.Beside(dialect.Beside(routes))
 	if l.operator != nil {
-		n.serveOn(l.operator, ports.RefusePorts(main), secure, log)
+		n.serveOn(l.operator, ports.RefusePorts(main), secure)
 		main = console.Beside(dialect.Beside(routes.ForTenants()))
 	}
 	if l.ingress != nil {
-		n.serveOn(l.ingress, ports.Before(nil), secure, log)
-		n.serveOn(l.main, ports.RefusePorts(main), secure, log)
+		n.serveOn(l.ingress, ports.Before(nil), secure)
+		n.serveOn(l.main, ports.RefusePorts(main), secure)
 	} else {
-		n.serveOn(l.main, ports.Before(main), secure, log)
+		n.serveOn(l.main, ports.Before(main), secure)
 	}
 }
 
-func (n *Node) serveOn(listener net.Listener, handler http.Handler, secure *tls.Config, log *slog.Logger) {
+func (n *Node) serveOn(listener net.Listener, handler http.Handler, secure *tls.Config) {
 	d := &trackedListener{listener: listener, closed: make(chan struct{}), fresh: map[net.Conn]bool{}}
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -142,7 +148,7 @@ func (n *Node) serveOn(listener net.Listener, handler http.Handler, secure *tls.
 		IdleTimeout:       5 * time.Minute,
 		ConnState:         d.track,
 		ConnContext:       httpapi.NoteConnection,
-		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
+		ErrorLog:          slog.NewLogLogger(n.log.Handler(), slog.LevelWarn),
 	}
 	n.servers[d] = server
 	n.background.Go(func() {
@@ -204,7 +210,7 @@ func (n *Node) describe() api.Node {
 	return api.Node{
 		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()),
 		Warnings:     n.warnings(),
-		Acceleration: n.host.Acceleration, Spares: api.Spares{Ready: n.host.Spares(), Target: n.slots},
+		Acceleration: n.host.Acceleration, Spares: api.Spares{Ready: n.host.Spares(), Target: n.config.Pool.Slots},
 		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Directory.Count(""), Refused: n.gate.Refused(),
 	}
 }

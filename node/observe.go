@@ -2,13 +2,11 @@ package node
 
 import (
 	"cmp"
+	"context"
 	"errors"
-	"log/slog"
-	"path/filepath"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/phase"
-	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/observe/audit"
 	"github.com/kilnvm/kiln/node/internal/observe/metrics"
 )
@@ -26,10 +24,10 @@ func (c AuditConfig) check() error {
 	return nil
 }
 
-func (p *parts) openAudit(u *undo.Stack, config Config, log *slog.Logger) (err error) {
-	p.audit, err = audit.Open(filepath.Join(config.DataDir, "audit"), int64(cmp.Or(config.Audit.LogSize, 256<<20)), config.Audit.Reads, log)
+func (p *parts) openAudit(context.Context) (err error) {
+	p.audit, err = audit.Open(p.path("audit"), int64(cmp.Or(p.config.Audit.LogSize, 256<<20)), p.config.Audit.Reads, p.log)
 	if err == nil {
-		u.Push(p.audit.Close)
+		p.undo.Push(p.audit.Close)
 	}
 	return err
 }

@@ -10,9 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
-	"time"
 
-	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/cluster/lease"
 	"github.com/kilnvm/kiln/internal/cgroup"
@@ -45,6 +43,10 @@ import (
 
 // parts is all of a node but its HTTP server.
 type parts struct {
+	config Config
+	log    *slog.Logger
+	undo   undo.Stack // closes what has been opened
+
 	db        *state.DB
 	host      *microvm.Host
 	objects   store.Store
@@ -67,7 +69,6 @@ type parts struct {
 	metrics   *metrics.Registry
 	audit     *audit.Trail
 	recent    *activity.Recent
-	slots     int // how many spares to keep
 
 	cluster      *cluster.Cluster // nil outside a fleet
 	peerListener net.Listener
@@ -77,100 +78,71 @@ type parts struct {
 	shared       *shared // nil outside a fleet
 }
 
-func openParts(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) (_ *parts, err error) {
-	in := func(name string) string { return filepath.Join(config.DataDir, name) }
-	if err := config.checkEncrypted(); err != nil {
-		return nil, err
-	}
-	if err := os.MkdirAll(config.DataDir, 0o700); err != nil {
-		return nil, fmt.Errorf("%w; choose another folder with --data-dir", err)
-	}
-	p := &parts{peers: rpc.New(), metrics: metrics.New()}
-	if p.appliance, err = openAppliance(config, log); err != nil {
-		return nil, err
-	}
-	// The database's lock is the lock on the whole folder, so it comes first.
-	if p.db, err = state.Open(in("kiln.db")); err != nil {
-		return nil, err
-	}
-	u.Push(func() { _ = p.db.Close() })
-	if err := errors.Join(auth.EnsureAdminKey(p.db, in(adminKeyFile)), os.RemoveAll(in("builds")), os.MkdirAll(in("builds"), 0o700)); err != nil {
-		return nil, err
-	}
-	if err := auth.EnsureConfiguredKey(p.db, config.OperatorKeySHA256); err != nil {
-		return nil, err
-	}
-	p.recent = activity.New(p.db.NodeID)
-	if err := p.openAudit(u, config, log); err != nil {
-		return nil, err
-	}
-	if config.Now == nil {
-		config.Now = time.Now
-	}
-	p.db.Now = config.Now
-	if p.tenants, err = tenancy.Open(p.db); err != nil {
-		return nil, err
-	}
-	if err := p.openHost(ctx, u, config); err != nil {
-		return nil, err
-	}
-	if err := p.openCluster(ctx, u, config, log); err != nil {
-		return nil, err
-	}
-	if err := p.openStore(ctx, config, log); err != nil {
-		return nil, err
-	}
-	if err := p.openKeys(ctx, config, log); err != nil {
-		return nil, err
-	}
-	p.chunks = chunkstore.New(p.objects, p.keys)
-	if p.gate, err = openGate(ctx, config, p.host.Slots.Cgroup); err != nil {
-		return nil, err
-	}
-	p.cache, err = snapshots.New(snapshots.Config{Dir: in("snapshots"), Node: p.db.NodeID, Chunks: p.chunks, Disk: p.gate, PrivateStore: config.hasPrivateStore(), Log: log})
-	if err != nil {
-		return nil, err
-	}
-	u.Push(p.cache.Close)
-	if err := p.openShared(ctx, u, config, log); err != nil {
-		return nil, err
-	}
-	if p.egress, err = openEgress(u, config, log); err != nil {
-		return nil, err
-	}
-	p.usage = usage.New(p.db, p.objects, log)
-	p.egress.Meter = p.sent
-	if p.secrets, err = openSecrets(u, config, p, log); err != nil {
-		return nil, err
-	}
-	if err := p.openCatalog(u, config, log); err != nil {
-		return nil, err
-	}
-	if err := p.openSandboxes(ctx, u, config, log); err != nil {
-		return nil, err
-	}
-	if a := p.appliance; a != nil {
-		a.Sandboxes, a.Records, a.Platform = p.sandboxes.Maintenance, p.db.Sandboxes, api.Platform(p.host.Driver.Platform())
-	}
-	if err := p.workAhead(u, config.Pool, log); err != nil {
-		return nil, err
+// open makes the parts, each after those that it needs.
+func (p *parts) open(ctx context.Context) error {
+	p.peers, p.metrics = rpc.New(), metrics.New()
+	for _, step := range []func(context.Context) error{
+		p.openDataDir, p.openAudit, p.openHost, p.openCluster, p.openStore, p.openKeys, p.openSnapshots,
+		p.openShared, p.openEgress, p.openSecrets, p.openCatalog, p.openSandboxes, p.workAhead,
+	} {
+		if err := step(ctx); err != nil {
+			return err
+		}
 	}
 	p.cache.Start(p.sandboxes.Maintenance.Held)
-	background(u, func(ctx context.Context) { p.catalog.KeepTidy(ctx, p.sandboxes.Maintenance.Held) })
-	p.keepKeys(u, config, log)
-	p.keepAccounts(u, log)
-	p.keepShared(u)
-	return p, p.openFleet(u, config, log)
+	p.runJobs(func(ctx context.Context) { p.catalog.KeepTidy(ctx, p.sandboxes.Maintenance.Held) })
+	p.keepKeys()
+	p.keepAccounts()
+	p.keepShared()
+	return p.openFleet()
 }
 
-// background runs jobs until u is run, which waits for them to return.
-func background(u *undo.Stack, jobs ...func(context.Context)) {
+// path names something in the data folder.
+func (p *parts) path(name string) string { return filepath.Join(p.config.DataDir, name) }
+
+func (p *parts) openDataDir(context.Context) (err error) {
+	if err := os.MkdirAll(p.config.DataDir, 0o700); err != nil {
+		return fmt.Errorf("%w; choose another folder with --data-dir", err)
+	}
+	if p.appliance, err = openAppliance(p.config, p.log); err != nil {
+		return err
+	}
+	// The database's lock is the lock on the whole folder, so it comes first.
+	if p.db, err = state.Open(p.path("kiln.db")); err != nil {
+		return err
+	}
+	p.undo.Push(func() { _ = p.db.Close() })
+	if err := errors.Join(auth.EnsureAdminKey(p.db, p.path(adminKeyFile)), os.RemoveAll(p.path("builds")), os.MkdirAll(p.path("builds"), 0o700)); err != nil {
+		return err
+	}
+	if err := auth.EnsureConfiguredKey(p.db, p.config.OperatorKeySHA256); err != nil {
+		return err
+	}
+	p.recent, p.db.Now = activity.New(p.db.NodeID), p.config.Now
+	p.tenants, err = tenancy.Open(p.db)
+	return err
+}
+
+func (p *parts) openSnapshots(ctx context.Context) (err error) {
+	p.chunks = chunkstore.New(p.objects, p.keys)
+	if p.gate, err = openGate(ctx, p.config, p.host.Slots.Cgroup); err != nil {
+		return err
+	}
+	p.cache, err = snapshots.New(snapshots.Config{Dir: p.path("snapshots"), Node: p.db.NodeID, Chunks: p.chunks, Disk: p.gate, PrivateStore: p.config.hasPrivateStore(), Log: p.log})
+	if err == nil {
+		p.undo.Push(p.cache.Close)
+	}
+	return err
+}
+
+// runJobs runs jobs until the node stops, which waits for them to return.
+func (p *parts) runJobs(jobs ...func(context.Context)) {
 	ctx, stop := context.WithCancel(context.Background())
 	var work sync.WaitGroup
 	for _, job := range jobs {
 		work.Go(func() { job(ctx) })
 	}
-	u.Push(func() {
+	p.undo.Push(func() {
 		stop()
 		work.Wait()
 	})

@@ -4,13 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
-	"path/filepath"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
-	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/sandbox/access"
 	"github.com/kilnvm/kiln/node/internal/sandbox/clock"
@@ -53,30 +50,33 @@ func (s SandboxConfig) check() error {
 	return nil
 }
 
-func (p *parts) openSandboxes(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) error {
-	disks, err := disks.Open(filepath.Join(config.DataDir, "machines"), p.db.NodeID, log)
+func (p *parts) openSandboxes(ctx context.Context) error {
+	disks, err := disks.Open(p.path("machines"), p.db.NodeID, p.log)
 	if err != nil {
 		return err
 	}
-	p.openOwner(u, config.Cluster, log)
-	p.pools = pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Disks: disks, Gate: p.gate, Log: log, Base: config.Pool.base()})
+	p.openOwner()
+	p.pools = pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Disks: disks, Gate: p.gate, Log: p.log, Base: p.config.Pool.base()})
 	launcher := &launch.Launcher{
-		Host: p.host, Snapshots: p.cache, Disks: disks, Pools: p.pools, Timeout: config.Sandbox.StartTimeout.Duration, Log: log,
-		Access: &access.Control{Egress: p.egress, Secrets: p.secrets, Limits: config.Limits.resolve(), HasEgress: p.host.Driver.Platform().Network != "user"},
+		Host: p.host, Snapshots: p.cache, Disks: disks, Pools: p.pools, Timeout: p.config.Sandbox.StartTimeout.Duration, Log: p.log,
+		Access: &access.Control{Egress: p.egress, Secrets: p.secrets, Limits: p.config.Limits.resolve(), HasEgress: p.host.Driver.Platform().Network != "user"},
 	}
 	durability := api.DurabilityLocal
 	if p.cluster != nil {
 		durability = api.DurabilityStored
 	}
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
-		DB: p.db, Launcher: launcher, Owner: p.owner, Catalog: p.catalog, Gate: p.gate, Tenants: p.tenants, Log: log,
-		Expiry:     expiry.Policy{Retention: config.Sandbox.Retention.Duration, CheckpointRetention: config.Sandbox.CheckpointRetention.Duration},
+		DB: p.db, Launcher: launcher, Owner: p.owner, Catalog: p.catalog, Gate: p.gate, Tenants: p.tenants, Log: p.log,
+		Expiry:     expiry.Policy{Retention: p.config.Sandbox.Retention.Duration, CheckpointRetention: p.config.Sandbox.CheckpointRetention.Duration},
 		Durability: durability, OnHold: p.appliance.Trial(), Happened: p.metrics.Happened, Created: p.created,
-		Now: config.Now, Clock: clock.Open(filepath.Join(config.DataDir, "clock.json"), config.Now, clock.ThisHost, log),
+		Now: p.config.Now, Clock: clock.Open(p.path("clock.json"), p.config.Now, clock.ThisHost, p.log),
 	})
 	if err != nil {
 		return err
 	}
-	u.Push(p.sandboxes.Close)
+	p.undo.Push(p.sandboxes.Close)
+	if a := p.appliance; a != nil {
+		a.Sandboxes, a.Records, a.Platform = p.sandboxes.Maintenance, p.db.Sandboxes, api.Platform(p.host.Driver.Platform())
+	}
 	return nil
 }

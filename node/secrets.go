@@ -5,14 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
-	"path/filepath"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/textfile"
-	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/secret"
 )
 
@@ -53,23 +50,22 @@ type SecretConfig struct {
 	VaultField string   `toml:"vault_field"` // Empty means value.
 }
 
-func openSecrets(u *undo.Stack, config Config, p *parts, log *slog.Logger) (*secret.Service, error) {
-	settings, err := secretSettings(config, p, log)
+func (p *parts) openSecrets(context.Context) error {
+	settings, err := p.secretSettings()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	service, err := secret.Open(settings)
-	if err == nil {
-		u.Push(service.Close)
+	if p.secrets, err = secret.Open(settings); err == nil {
+		p.undo.Push(p.secrets.Close)
 	}
-	return service, err
+	return err
 }
 
-func secretSettings(config Config, p *parts, log *slog.Logger) (settings secret.Config, err error) {
-	c := config.Secrets
+func (p *parts) secretSettings() (settings secret.Config, err error) {
+	c := p.config.Secrets
 	settings = secret.Config{
-		DB: p.db, Store: p.objects, Keys: p.keys, Log: log, Refresh: cmp.Or(c.Refresh.Duration, 30*time.Second),
-		KeyFile: cmp.Or(c.KeyFile, filepath.Join(config.DataDir, "secrets.key")), MakeKey: c.KeyFile == "",
+		DB: p.db, Store: p.objects, Keys: p.keys, Log: p.log, Refresh: cmp.Or(c.Refresh.Duration, 30*time.Second),
+		KeyFile: cmp.Or(c.KeyFile, p.path("secrets.key")), MakeKey: c.KeyFile == "",
 	}
 	if settings.Refresh < time.Second {
 		return settings, errors.New(`secrets.refresh must be at least "1s"`)

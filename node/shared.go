@@ -60,35 +60,35 @@ type shared struct {
 	changed <-chan struct{}
 }
 
-func (p *parts) openShared(ctx context.Context, u *undo.Stack, config Config, log *slog.Logger) error {
+func (p *parts) openShared(ctx context.Context) error {
 	kept, err := p.db.ReadCopy(membership)
 	if err != nil {
 		return err
 	}
 	if p.cluster == nil {
-		return p.leaveFleet(config, kept, log)
+		return p.leaveFleet(kept)
 	}
 	s := &shared{
-		db: p.db, objects: p.objects, cluster: p.cluster, peers: p.peers, log: log,
+		db: p.db, objects: p.objects, cluster: p.cluster, peers: p.peers, log: p.log,
 		locks: worklock.Locks{Store: p.objects, Node: p.db.NodeID, Lapse: lockLapse}, tally: tenancy.Tally{Every: reportEvery},
 	}
-	if err := s.openKey(ctx, p.fleetKey, config.Store+" "+config.S3.Endpoint, kept); err != nil {
+	if err := s.openKey(ctx, p.fleetKey, p.config.Store+" "+p.config.S3.Endpoint, kept); err != nil {
 		return err
 	}
 	p.shared = s
-	if s.accounts, err = s.openMap(u, "accounts"); err != nil {
+	if s.accounts, err = s.openMap(&p.undo, "accounts"); err != nil {
 		return err
 	}
-	if s.templates, err = s.openMap(u, "templates"); err != nil {
+	if s.templates, err = s.openMap(&p.undo, "templates"); err != nil {
 		return err
 	}
 	if kept[keptJoin] == nil {
-		if err := p.joinFleet(ctx, config, log); err != nil {
+		if err := p.joinFleet(ctx); err != nil {
 			return fmt.Errorf("join the fleet: %w", err)
 		}
 	}
 	err = p.tenants.Share(tenancy.FleetConfig{
-		Records: s.accounts, Locks: s.locks, Log: log, Report: s.report, ReportEvery: reportEvery, Purge: p.purgeStore,
+		Records: s.accounts, Locks: s.locks, Log: p.log, Report: s.report, ReportEvery: reportEvery, Purge: p.purgeStore,
 	})
 	if err != nil {
 		return err
@@ -152,22 +152,16 @@ func (s *shared) forCatalog() *templates.Fleet {
 	return &templates.Fleet{Records: s.templates, Locks: s.locks}
 }
 
-// keepShared follows the fleet until u is run.
-func (p *parts) keepShared(u *undo.Stack) {
+// keepShared follows the fleet until the node stops.
+func (p *parts) keepShared() {
 	s := p.shared
 	if s == nil {
 		return
 	}
-	ctx, stop := context.WithCancel(context.Background())
-	var work sync.WaitGroup
-	for _, job := range []func(context.Context){s.accounts.Run, s.templates.Run, p.tenants.KeepTally, p.settle} {
-		work.Go(func() { job(ctx) })
-	}
-	u.Push(func() {
-		stop()
+	p.runJobs(s.accounts.Run, s.templates.Run, p.tenants.KeepTally, p.settle, func(ctx context.Context) {
+		<-ctx.Done()
 		s.accounts.Close()
 		s.templates.Close()
-		work.Wait()
 	})
 }
 

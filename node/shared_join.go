@@ -4,9 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -23,9 +21,9 @@ import (
 
 // joinFleet makes all that the node has the fleet's. Each step is safe to repeat, and what
 // can be refused comes first.
-func (p *parts) joinFleet(ctx context.Context, config Config, log *slog.Logger) error {
+func (p *parts) joinFleet(ctx context.Context) error {
 	s := p.shared
-	settings, err := secretSettings(config, p, log)
+	settings, err := p.secretSettings()
 	if err != nil {
 		return err
 	}
@@ -43,10 +41,10 @@ func (p *parts) joinFleet(ctx context.Context, config Config, log *slog.Logger) 
 			return err
 		}
 		for _, remark := range remarks {
-			log.Warn(remark)
+			p.log.Warn(remark)
 		}
 	}
-	if err := copyUsage(ctx, filepath.Join(config.DataDir, "store"), p.objects); err != nil {
+	if err := copyUsage(ctx, p.path("store"), p.objects); err != nil {
 		return fmt.Errorf("copy the node's usage: %w", err)
 	}
 	for _, record := range sandboxes {
@@ -57,7 +55,7 @@ func (p *parts) joinFleet(ctx context.Context, config Config, log *slog.Logger) 
 	if !s.accounts.Saved() || !s.templates.Saved() {
 		return errors.New("cannot save the node's copy of what the fleet has; free some space in the data folder")
 	}
-	log.Info("joined the fleet", "fleet", s.key.Own().ID())
+	p.log.Info("joined the fleet", "fleet", s.key.Own().ID())
 	return p.db.WriteCopy(membership, map[string][]byte{keptJoin: []byte("yes")})
 }
 
@@ -140,18 +138,18 @@ func copyUsage(ctx context.Context, folder string, to store.Store) error {
 }
 
 // leaveFleet deals with a node that has been in a fleet, and is started without one.
-func (p *parts) leaveFleet(config Config, kept map[string][]byte, log *slog.Logger) error {
-	if kept[keptStore] != nil && config.hasPrivateStore() {
+func (p *parts) leaveFleet(kept map[string][]byte) error {
+	if kept[keptStore] != nil && p.config.hasPrivateStore() {
 		p.cache.Missing = fmt.Errorf("%w: the snapshot is in the store of the fleet that this node has left; start the node in that fleet again", store.ErrAbsent)
 	}
 	if kept[keptJoin] == nil {
 		return nil
 	}
 	// An appliance must come up whatever its configuration was rolled back to.
-	if !config.hasPrivateStore() && !config.Appliance {
+	if !p.config.hasPrivateStore() && !p.config.Appliance {
 		return errors.New("this node has been in a fleet, whose store it cannot use by itself; give it --gossip again, or leave the fleet for good by starting it without --store")
 	}
-	log.Warn("this node has left its fleet: it keeps the tenants and keys that it last knew, but only the templates that are on its disk. " +
+	p.log.Warn("this node has left its fleet: it keeps the tenants and keys that it last knew, but only the templates that are on its disk. " +
 		"Unless it still has the fleet's store and secret, it has no secrets, and only the snapshots that are on its disk")
 	stored, err := p.db.StoredBakes()
 	for _, bake := range stored {

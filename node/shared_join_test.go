@@ -16,7 +16,7 @@ func TestWhatAFormerFleetHasIsNotCalledDamaged(t *testing.T) {
 	for want, kept := range map[error]map[string][]byte{snapshot.ErrDamaged: nil, store.ErrUnavailable: {keptStore: []byte("s3://fleet")}} {
 		objects, err := store.Open("file://"+t.TempDir(), store.S3Options{})
 		cache, openErr := snapshots.New(snapshots.Config{Dir: t.TempDir(), Node: "abcdef", Chunks: chunkstore.New(objects, nil), Log: log})
-		if err := errors.Join(err, openErr, (&parts{cache: cache}).leaveFleet(Config{}, kept, log)); err != nil {
+		if err := errors.Join(err, openErr, (&parts{cache: cache, log: log}).leaveFleet(kept)); err != nil {
 			t.Fatal(err)
 		}
 		_, _, err = cache.Open(t.Context(), snapshots.Want{Tenant: "acme", ID: "evicted", Uploaded: true})

@@ -3,12 +3,12 @@ package node
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"path/filepath"
 	"strings"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/tenancy/usage"
 )
 
 // S3Config says how to reach an S3 store. Empty fields come from the AWS_* variables.
@@ -43,19 +43,19 @@ const storePatience = 5 * time.Second
 
 // openStore gives the node a store that is unavailable while it is absent or unfit. The
 // node starts without one that is down or absent.
-func (p *parts) openStore(ctx context.Context, config Config, log *slog.Logger) error {
-	history, err := readStoreHistory(ctx, p.db, config, log)
+func (p *parts) openStore(ctx context.Context) error {
+	history, err := readStoreHistory(ctx, p.db, p.config, p.log)
 	if err != nil {
 		return err
 	}
-	guard, err := store.OpenGuard(ctx, history.url, store.S3Options(config.S3), history)
+	guard, err := store.OpenGuard(ctx, history.url, store.S3Options(p.config.S3), history)
 	if err != nil {
 		return err
 	}
-	p.objects = guard
+	p.objects, p.usage = guard, usage.New(p.db, guard, p.log)
 	if history.fromPrivate {
 		if err := history.fetchEvicted(ctx, p.tenants); err != nil {
-			log.Warn("cannot fetch all snapshots from the store in the data folder", "error", err)
+			p.log.Warn("cannot fetch all snapshots from the store in the data folder", "error", err)
 		}
 	}
 	check := func() error {
@@ -70,11 +70,11 @@ func (p *parts) openStore(ctx context.Context, config Config, log *slog.Logger) 
 		}
 	}
 	// An appliance must come up, since only its node can take a better config.
-	if refused := errors.Is(err, store.ErrUnfit) || errors.Is(err, errLeftBehind) && history.fromPrivate; refused && !config.Appliance {
+	if refused := errors.Is(err, store.ErrUnfit) || errors.Is(err, errLeftBehind) && history.fromPrivate; refused && !p.config.Appliance {
 		return err
 	}
 	if err != nil {
-		log.Warn("starting without the store", "error", err)
+		p.log.Warn("starting without the store", "error", err)
 	}
 	return ctx.Err()
 }

@@ -22,8 +22,7 @@ import (
 // A storeRig is the part of a node that opens its store.
 type storeRig struct {
 	*parts
-	t      *testing.T
-	config Config
+	t *testing.T
 	// disk is a store outside the data folder.
 	disk string
 }
@@ -31,7 +30,7 @@ type storeRig struct {
 // newStoreRig starts from what a node of release 1 left, or from nothing if sample is empty.
 func newStoreRig(t *testing.T, sample string) *storeRig {
 	dir := t.TempDir()
-	r := &storeRig{parts: &parts{}, t: t, config: DefaultConfig(), disk: filepath.Join(dir, "store")}
+	r := &storeRig{parts: &parts{config: DefaultConfig(), log: slog.New(slog.DiscardHandler)}, t: t, disk: filepath.Join(dir, "store")}
 	r.config.DataDir, r.config.Store = filepath.Join(dir, "data"), "file://"+r.disk
 	if sample != "" {
 		files, err := fs.Sub(releases.Files, "1/"+sample)
@@ -57,7 +56,7 @@ func (r *storeRig) ok(err error) {
 }
 
 func (r *storeRig) start() error {
-	return r.openStore(r.t.Context(), r.config, slog.New(slog.DiscardHandler))
+	return r.openStore(r.t.Context())
 }
 
 func (r *storeRig) unmount() (mount func()) {

@@ -5,14 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"path/filepath"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
-	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/rootfs"
@@ -72,26 +70,26 @@ func (c Config) checkTemplates() error {
 	return nil
 }
 
-func (p *parts) openCatalog(u *undo.Stack, config Config, log *slog.Logger) error {
-	guest, guestKernel, err := guestFiles(config)
+func (p *parts) openCatalog(context.Context) error {
+	guest, guestKernel, err := guestFiles(p.config)
 	if err != nil {
 		return err
 	}
-	steps, err := dockerfile.OpenCache(filepath.Join(config.DataDir, "steps"), int64(config.Builds.CacheSize))
+	steps, err := dockerfile.OpenCache(p.path("steps"), int64(p.config.Builds.CacheSize))
 	if err != nil {
 		return err
 	}
 	p.catalog, err = templates.New(templates.Config{
-		DB: p.db, Host: p.host, Snapshots: p.cache, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: log,
-		WorkDir: filepath.Join(config.DataDir, "builds"), DefaultSize: config.Sandbox.size(), Guest: guest, Kernel: guestKernel,
-		Images: imageOptions(config), StartTimeout: config.Sandbox.StartTimeout.Duration,
-		Steps: steps, BuilderSize: config.Builds.size(), BuildTimeout: config.Builds.Timeout.Duration,
-		UnusedSize: int64(config.Templates.UnusedSize), MaxSizes: config.Templates.MaxSizes, Fleet: p.shared.forCatalog(),
+		DB: p.db, Host: p.host, Snapshots: p.cache, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: p.log,
+		WorkDir: p.path("builds"), DefaultSize: p.config.Sandbox.size(), Guest: guest, Kernel: guestKernel,
+		Images: imageOptions(p.config), StartTimeout: p.config.Sandbox.StartTimeout.Duration,
+		Steps: steps, BuilderSize: p.config.Builds.size(), BuildTimeout: p.config.Builds.Timeout.Duration,
+		UnusedSize: int64(p.config.Templates.UnusedSize), MaxSizes: p.config.Templates.MaxSizes, Fleet: p.shared.forCatalog(),
 	})
 	if err != nil {
 		return err
 	}
-	u.Push(p.catalog.Close)
+	p.undo.Push(p.catalog.Close)
 	return nil
 }
 
