@@ -50,13 +50,6 @@ type AuditOptions struct {
 
 // Audit yields the node's trail of calls, oldest first. It needs an operator's key.
 func (c *Client) Audit(ctx context.Context, o AuditOptions) iter.Seq2[AuditEntry, error] {
-	query := logQuery(o.Since, o.Until, map[string]string{"tenant": o.Tenant, "key": o.Key, "sandbox": o.Sandbox, "request": o.Request})
-	return sequence(func(emit func(AuditEntry) error) error {
-		return stream(ctx, c, request{method: http.MethodGet, path: []string{"audit"}, query: query}, func(e AuditEntry) error {
-			if e.Error != nil {
-				return e.Error
-			}
-			return emit(e)
-		})
-	})
+	query := queryOf(map[string]string{"tenant": o.Tenant, "key": o.Key, "sandbox": o.Sandbox, "request": o.Request}, map[string]time.Time{"since": o.Since, "until": o.Until})
+	return entries(ctx, c, request{method: http.MethodGet, path: []string{"audit"}, query: query}, func(e AuditEntry) *Error { return e.Error })
 }

@@ -86,12 +86,7 @@ func (c *Client) Node(ctx context.Context) (*Node, error) {
 
 // Metrics returns the node's metrics in Prometheus's text format. It needs an operator's key.
 func (c *Client) Metrics(ctx context.Context) ([]byte, error) {
-	body, err := c.send(ctx, request{method: http.MethodGet, root: "/metrics"})
-	if err != nil {
-		return nil, err
-	}
-	defer body.Close()
-	return io.ReadAll(body)
+	return c.read(ctx, request{method: http.MethodGet, root: "/metrics"})
 }
 
 type request struct {
@@ -106,6 +101,22 @@ type request struct {
 	mediaType string    // of body
 
 	answered func(http.Header) // if set, is shown a successful response's header
+}
+
+// queryOf makes a query of those texts and times that are set.
+func queryOf(texts map[string]string, times map[string]time.Time) url.Values {
+	query := url.Values{}
+	for name, value := range texts {
+		if value != "" {
+			query.Set(name, value)
+		}
+	}
+	for name, at := range times {
+		if !at.IsZero() {
+			query.Set(name, at.Format(time.RFC3339Nano))
+		}
+	}
+	return query
 }
 
 // send returns the body of a successful response.
@@ -229,21 +240,38 @@ func (c *Client) do(ctx context.Context, r request) error {
 
 // call makes a call that returns one JSON value.
 func call[T any](ctx context.Context, c *Client, r request) (*T, error) {
-	body, err := c.send(ctx, r)
+	encoded, err := c.read(ctx, r)
 	if err != nil {
 		return nil, err
-	}
-	defer body.Close()
-	// Reading to the end lets the connection be used again.
-	encoded, err := io.ReadAll(body)
-	if err != nil {
-		return nil, c.broken(ctx, err)
 	}
 	value := new(T)
 	if err := json.Unmarshal(encoded, value); err != nil {
 		return nil, c.garbled(err)
 	}
 	return value, nil
+}
+
+// callValue is call for an answer of which one field is wanted. It is zero after a failure.
+func callValue[T any](ctx context.Context, c *Client, r request) (zero T, _ error) {
+	value, err := call[T](ctx, c, r)
+	if err != nil {
+		return zero, err
+	}
+	return *value, nil
+}
+
+// read returns a response's whole body, which also lets the connection be used again.
+func (c *Client) read(ctx context.Context, r request) ([]byte, error) {
+	body, err := c.send(ctx, r)
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	content, err := io.ReadAll(body)
+	if err != nil {
+		return nil, c.broken(ctx, err)
+	}
+	return content, nil
 }
 
 // broken explains a response that ended early.

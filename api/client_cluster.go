@@ -59,9 +59,6 @@ func (c *Client) RemoveNode(ctx context.Context, node string) error {
 
 // Prefetch returns once each of the chosen nodes has the template ready, or has failed.
 func (c *Client) Prefetch(ctx context.Context, r PrefetchRequest) ([]Prefetched, error) {
-	result, err := call[PrefetchResult](ctx, c, request{method: http.MethodPost, path: []string{"cluster", "prefetch"}, value: r})
-	if err != nil {
-		return nil, err
-	}
-	return result.Nodes, nil
+	result, err := callValue[PrefetchResult](ctx, c, request{method: http.MethodPost, path: []string{"cluster", "prefetch"}, value: r})
+	return result.Nodes, err
 }

@@ -57,11 +57,8 @@ func (c *Client) StatFile(ctx context.Context, id, path string, opts ...FileOpti
 
 // ListFiles describes the files in a folder.
 func (c *Client) ListFiles(ctx context.Context, id, path string, opts ...FileOption) ([]FileInfo, error) {
-	list, err := call[FileList](ctx, c, fileRequest(http.MethodGet, sandboxPath(id, "files", "list"), path, opts))
-	if err != nil {
-		return nil, err
-	}
-	return list.Files, nil
+	list, err := callValue[FileList](ctx, c, fileRequest(http.MethodGet, sandboxPath(id, "files", "list"), path, opts))
+	return list.Files, err
 }
 
 // ReadArchive returns a file or folder, under its base name, as a tar stream. The

@@ -21,14 +21,7 @@ func (c *Client) HostLogs(ctx context.Context, o HostLogOptions) iter.Seq2[HostL
 		"unit": {o.Unit}, "sandbox": {o.Sandbox}, "lines": {strconv.Itoa(o.Lines)},
 		"previous": {strconv.FormatBool(o.Previous)}, "follow": {strconv.FormatBool(o.Follow)},
 	}
-	return sequence(func(emit func(HostLogEntry) error) error {
-		return stream(ctx, c, request{method: http.MethodGet, path: []string{"host", "logs"}, query: query}, func(e HostLogEntry) error {
-			if e.Error != nil {
-				return e.Error
-			}
-			return emit(e)
-		})
-	})
+	return entries(ctx, c, request{method: http.MethodGet, path: []string{"host", "logs"}, query: query}, func(e HostLogEntry) *Error { return e.Error })
 }
 
 // ApplyHostConfig has the host try a config, and returns before it is applied. The host

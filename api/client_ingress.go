@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"net"
@@ -66,10 +67,7 @@ func (c *Client) Dial(ctx context.Context, id string, port int) (*Tunnel, error)
 
 // upgrader is the client's transport for one request, less HTTP/2, which has no Upgrade.
 func (c *Client) upgrader() http.RoundTripper {
-	usual := c.http.Transport
-	if usual == nil {
-		usual = http.DefaultTransport
-	}
+	usual := cmp.Or(c.http.Transport, http.DefaultTransport)
 	transport, ok := usual.(*http.Transport)
 	if !ok {
 		return usual

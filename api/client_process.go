@@ -119,11 +119,8 @@ func (c *Client) StartProcess(ctx context.Context, id string, r ExecRequest) (*P
 
 // ListProcesses returns the commands that a sandbox remembers, oldest first.
 func (c *Client) ListProcesses(ctx context.Context, id string) ([]Process, error) {
-	list, err := call[ProcessList](ctx, c, request{method: http.MethodGet, path: sandboxPath(id, "processes")})
-	if err != nil {
-		return nil, err
-	}
-	return list.Processes, nil
+	list, err := callValue[ProcessList](ctx, c, request{method: http.MethodGet, path: sandboxPath(id, "processes")})
+	return list.Processes, err
 }
 
 // GetProcess describes a process.

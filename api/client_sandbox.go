@@ -34,12 +34,7 @@ func (c *Client) start(ctx context.Context, r request) (*Sandbox, error) {
 
 // ListSandboxes returns one page of sandboxes.
 func (c *Client) ListSandboxes(ctx context.Context, o ListOptions) (*SandboxList, error) {
-	query := url.Values{}
-	for name, value := range map[string]string{"id_prefix": o.IDPrefix, "state": string(o.State), "template": o.Template, "page": o.Page} {
-		if value != "" {
-			query.Set(name, value)
-		}
-	}
+	query := queryOf(map[string]string{"id_prefix": o.IDPrefix, "state": string(o.State), "template": o.Template, "page": o.Page}, nil)
 	for _, key := range slices.Sorted(maps.Keys(o.Labels)) {
 		query.Add("label", key+"="+o.Labels[key])
 	}
@@ -93,16 +88,8 @@ func (c *Client) DeleteSandbox(ctx context.Context, id string) error {
 
 // Console returns the end of a sandbox's serial console. The guest wrote it.
 func (c *Client) Console(ctx context.Context, id string) (string, error) {
-	body, err := c.send(ctx, request{method: http.MethodGet, path: sandboxPath(id, "console")})
-	if err != nil {
-		return "", err
-	}
-	defer body.Close()
-	text, err := io.ReadAll(body)
-	if err != nil {
-		return "", c.broken(ctx, err)
-	}
-	return string(text), nil
+	text, err := c.read(ctx, request{method: http.MethodGet, path: sandboxPath(id, "console")})
+	return string(text), err
 }
 
 // Pause saves a sandbox and stops its VM.
@@ -128,11 +115,8 @@ func (c *Client) Rollback(ctx context.Context, id string, r RollbackRequest) (*S
 
 // Fork copies a sandbox and returns the copies.
 func (c *Client) Fork(ctx context.Context, id string, r ForkRequest) ([]Sandbox, error) {
-	result, err := call[ForkResult](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "fork"), value: r, key: r.IdempotencyKey})
-	if err != nil {
-		return nil, err
-	}
-	return result.Sandboxes, nil
+	result, err := callValue[ForkResult](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "fork"), value: r, key: r.IdempotencyKey})
+	return result.Sandboxes, err
 }
 
 // CreateCheckpoint takes a snapshot of a sandbox, which goes on.
@@ -142,11 +126,8 @@ func (c *Client) CreateCheckpoint(ctx context.Context, id string, r CheckpointRe
 
 // ListCheckpoints returns a sandbox's checkpoints, oldest first.
 func (c *Client) ListCheckpoints(ctx context.Context, id string) ([]Checkpoint, error) {
-	list, err := call[CheckpointList](ctx, c, request{method: http.MethodGet, path: sandboxPath(id, "checkpoints")})
-	if err != nil {
-		return nil, err
-	}
-	return list.Checkpoints, nil
+	list, err := callValue[CheckpointList](ctx, c, request{method: http.MethodGet, path: sandboxPath(id, "checkpoints")})
+	return list.Checkpoints, err
 }
 
 // DeleteCheckpoint deletes the checkpoint that has the given id or name.

@@ -12,11 +12,8 @@ func (c *Client) SetSecret(ctx context.Context, name string, r SecretRequest) (*
 
 // ListSecrets returns the secrets, by name.
 func (c *Client) ListSecrets(ctx context.Context) ([]Secret, error) {
-	list, err := call[SecretList](ctx, c, request{method: http.MethodGet, path: []string{"secrets"}})
-	if err != nil {
-		return nil, err
-	}
-	return list.Secrets, nil
+	list, err := callValue[SecretList](ctx, c, request{method: http.MethodGet, path: []string{"secrets"}})
+	return list.Secrets, err
 }
 
 // GetSecret describes a secret.

@@ -9,6 +9,8 @@ import (
 	"iter"
 	"net/http"
 	"time"
+
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // errDone unwinds a stream whose reader wants no more.
@@ -63,6 +65,18 @@ func stream[T any](ctx context.Context, c *Client, r request, handle func(T) err
 	}
 }
 
+// entries yields the lines of a log, up to one that reports a failure.
+func entries[T any](ctx context.Context, c *Client, r request, failure func(T) *Error) iter.Seq2[T, error] {
+	return sequence(func(emit func(T) error) error {
+		return stream(ctx, c, r, func(entry T) error {
+			if err := failure(entry); err != nil {
+				return err
+			}
+			return emit(entry)
+		})
+	})
+}
+
 const (
 	firstDelay = 20 * time.Millisecond
 	lastDelay  = time.Second
@@ -75,7 +89,7 @@ const (
 // that it has by calling advanced. A node that was never reached is not waited for.
 func (c *Client) persist(ctx context.Context, reached bool, attach func(advanced func()) error) error {
 	var deadline time.Time
-	delay := firstDelay
+	backoff := retry.Backoff{Max: lastDelay}
 	for {
 		began, worked := time.Now(), false
 		err := attach(func() { worked = true })
@@ -85,17 +99,15 @@ func (c *Client) persist(ctx context.Context, reached bool, attach func(advanced
 		link, _ := errors.AsType[*linkError](err)
 		steady := time.Since(began) > steadyAfter && (link == nil || link.connected)
 		if worked || steady || deadline.IsZero() {
-			deadline, delay = time.Now().Add(c.patience), firstDelay
+			deadline, backoff.Next = time.Now().Add(c.patience), firstDelay
 		}
 		if !time.Now().Before(deadline) {
 			return fmt.Errorf("no stream for %s: %w", c.patience, err)
 		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(delay):
+		if err := backoff.Wait(ctx); err != nil {
+			return err
 		}
-		reached, delay = true, min(2*delay, lastDelay)
+		reached = true
 	}
 }
 

@@ -18,11 +18,8 @@ func (c *Client) ListBuilds(ctx context.Context, name string) ([]Template, error
 }
 
 func (c *Client) listTemplates(ctx context.Context, query url.Values) ([]Template, error) {
-	list, err := call[TemplateList](ctx, c, request{method: http.MethodGet, path: []string{"templates"}, query: query})
-	if err != nil {
-		return nil, err
-	}
-	return list.Templates, nil
+	list, err := callValue[TemplateList](ctx, c, request{method: http.MethodGet, path: []string{"templates"}, query: query})
+	return list.Templates, err
 }
 
 // GetTemplate describes a template.

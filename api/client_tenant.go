@@ -3,7 +3,6 @@ package api
 import (
 	"context"
 	"net/http"
-	"net/url"
 	"strings"
 	"time"
 )
@@ -23,11 +22,8 @@ func (c *Client) CreateTenant(ctx context.Context, r CreateTenantRequest) (*Tena
 
 // ListTenants returns every tenant to an operator, and to any other key its own.
 func (c *Client) ListTenants(ctx context.Context) ([]Tenant, error) {
-	list, err := call[TenantList](ctx, c, request{method: http.MethodGet, path: []string{"tenants"}})
-	if err != nil {
-		return nil, err
-	}
-	return list.Tenants, nil
+	list, err := callValue[TenantList](ctx, c, request{method: http.MethodGet, path: []string{"tenants"}})
+	return list.Tenants, err
 }
 
 // GetTenant describes a tenant.
@@ -59,11 +55,8 @@ func (c *Client) CreateKey(ctx context.Context, r CreateKeyRequest) (*Key, error
 
 // ListKeys returns the tenant's keys, oldest first.
 func (c *Client) ListKeys(ctx context.Context) ([]Key, error) {
-	list, err := call[KeyList](ctx, c, request{method: http.MethodGet, path: []string{"keys"}})
-	if err != nil {
-		return nil, err
-	}
-	return list.Keys, nil
+	list, err := callValue[KeyList](ctx, c, request{method: http.MethodGet, path: []string{"keys"}})
+	return list.Keys, err
 }
 
 // RevokeKey deletes a key by its id, and ends the requests that it has open.
@@ -73,15 +66,7 @@ func (c *Client) RevokeKey(ctx context.Context, id string) error {
 
 // Usage sums what was used.
 func (c *Client) Usage(ctx context.Context, o UsageOptions) (*Usage, error) {
-	query := url.Values{}
-	for name, t := range map[string]time.Time{"from": o.From, "to": o.To} {
-		if !t.IsZero() {
-			query.Set(name, t.UTC().Format(time.RFC3339Nano))
-		}
-	}
-	if o.Sandbox != "" {
-		query.Set("sandbox", o.Sandbox)
-	}
+	query := queryOf(map[string]string{"sandbox": o.Sandbox}, map[string]time.Time{"from": o.From.UTC(), "to": o.To.UTC()})
 	if o.BySandbox {
 		query.Set("by", "sandbox")
 	}

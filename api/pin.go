@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
@@ -43,10 +44,7 @@ func (c *Client) pin() error {
 	if !strings.HasPrefix(c.base, "https:") {
 		return fmt.Errorf("a fingerprint protects nothing at %s, which has no TLS; use an https URL", c.base)
 	}
-	usual := c.http.Transport
-	if usual == nil {
-		usual = http.DefaultTransport
-	}
+	usual := cmp.Or(c.http.Transport, http.DefaultTransport)
 	transport, ok := usual.(*http.Transport)
 	if !ok || transport.DialTLSContext != nil || transport.DialTLS != nil { //nolint:staticcheck // either would skip the check
 		return errors.New("a fingerprint needs an *http.Transport that makes its own TLS connections")

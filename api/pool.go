@@ -40,9 +40,6 @@ func (c *Client) SetPool(ctx context.Context, r PoolRequest) error {
 
 // ListPools returns the node's pools. It needs an operator's key.
 func (c *Client) ListPools(ctx context.Context) ([]Pool, error) {
-	list, err := call[PoolList](ctx, c, request{method: http.MethodGet, path: []string{"pools"}})
-	if err != nil {
-		return nil, err
-	}
-	return list.Pools, nil
+	list, err := callValue[PoolList](ctx, c, request{method: http.MethodGet, path: []string{"pools"}})
+	return list.Pools, err
 }
