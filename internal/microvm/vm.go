@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"github.com/google/uuid"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/phase"
@@ -30,16 +31,8 @@ type Identity struct {
 // Renamed returns the same settings for a new guest, with a token and a boot id
 // of its own.
 func (id Identity) Renamed(hostname string) Identity {
-	id.Hostname, id.Token, id.BootID = hostname, rand.Text(), NewBootID()
+	id.Hostname, id.Token, id.BootID = hostname, rand.Text(), uuid.NewString()
 	return id
-}
-
-// NewBootID returns a random UUID, as the kernel's boot id is.
-func NewBootID() string {
-	var b [16]byte
-	rand.Read(b[:])
-	b[6], b[8] = b[6]&0x0f|0x40, b[8]&0x3f|0x80
-	return fmt.Sprintf("%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:])
 }
 
 // A VM is one incarnation of a guest: one VMM process. Capture, Halt, Resume and Stop

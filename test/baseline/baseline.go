@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"github.com/google/uuid"
 
 	"github.com/kilnvm/kiln/internal/bench"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
@@ -54,7 +55,7 @@ func (g *Guest) firstCommand(ctx context.Context) error {
 	token := rand.Text()
 	if _, err := g.control.Wake(ctx, connect.NewRequest(&guestv1.WakeRequest{
 		UnixNanos: time.Now().UnixNano(), Entropy: []byte(rand.Text() + rand.Text()), Restored: true,
-		Token: token, Hostname: strings.ToLower(rand.Text()), BootId: microvm.NewBootID(),
+		Token: token, Hostname: strings.ToLower(rand.Text()), BootId: uuid.NewString(),
 	})); err != nil {
 		return err
 	}

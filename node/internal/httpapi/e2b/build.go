@@ -8,8 +8,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/google/uuid"
+
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 )
 
@@ -87,7 +88,7 @@ func (s *Server) createBuild(c *call) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	id := microvm.NewBootID() // any random UUID
+	id := uuid.NewString()
 	request := api.BuildRequest{Name: name + ":" + id, Tags: tags}
 	if request.Size, err = toSize(asked.CPUCount, asked.MemoryMB); err != nil {
 		return nil, err

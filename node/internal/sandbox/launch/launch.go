@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"github.com/google/uuid"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/template"
@@ -103,7 +104,7 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 	record := g.Record
 	record.Disks, record.StartedFrom = name, api.StartedFromSnapshot
 	if from.Memory == nil {
-		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, microvm.NewBootID()
+		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, uuid.NewString()
 	}
 	vm, err := l.Host.Start(ctx, microvm.Spec{
 		Shape: shapeOf(record), Dir: l.Disks.Dir(name), Snapshot: from.Memory, Identity: record.Identity, Timeout: l.Timeout,
