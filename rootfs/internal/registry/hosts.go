@@ -73,11 +73,12 @@ func (d daemonConfig) insecure(host string) bool {
 	})
 }
 
-func (c *Client) host(host string) Host {
-	if h, ok := c.Hosts[host]; ok || host != name.DefaultRegistry {
-		return h
+// host returns a registry's configuration, and whether there is any.
+func (c *Client) host(host string) (h Host, listed bool) {
+	if h, listed = c.Hosts[host]; !listed && host == name.DefaultRegistry {
+		h, listed = c.Hosts["docker.io"]
 	}
-	return c.Hosts["docker.io"]
+	return h, listed
 }
 
 // endpoint is one place to ask for a repository.
@@ -96,10 +97,12 @@ func (c *Client) endpoints(repo name.Repository) ([]endpoint, error) {
 		return nil, err
 	}
 	at := func(host, path string) endpoint {
-		insecure := c.host(host).Insecure || !c.StrictTLS && daemon.insecure(host)
+		config, _ := c.host(host)
+		insecure := config.Insecure || !c.StrictTLS && daemon.insecure(host)
 		return endpoint{host: host, repo: path, plainHTTP: insecure || isLoopback(host), skipVerify: insecure}
 	}
-	mirrors := c.host(repo.RegistryStr()).Mirrors
+	config, listed := c.host(repo.RegistryStr())
+	mirrors := config.Mirrors
 	if repo.RegistryStr() == name.DefaultRegistry {
 		mirrors = slices.Concat(mirrors, daemon.Mirrors)
 	}
@@ -118,7 +121,7 @@ func (c *Client) endpoints(repo name.Repository) ([]endpoint, error) {
 		all = append(all, e)
 	}
 	own := at(repo.RegistryStr(), repo.RepositoryStr())
-	own.dialled = c.Dial != nil && !c.lists(own.host)
+	own.dialled = c.Dial != nil && !listed
 	if c.Admit != nil && (len(all) > 0 || !own.dialled) {
 		port := cmp.Or((&url.URL{Host: own.host}).Port(), "443")
 		if err := c.Admit(net.JoinHostPort(hostname(own.host), port)); err != nil {
@@ -128,13 +131,6 @@ func (c *Client) endpoints(repo name.Repository) ([]endpoint, error) {
 	return append(all, own), nil
 }
 
-// lists reports whether the configuration names a registry.
-func (c *Client) lists(host string) bool {
-	_, listed := c.Hosts[host]
-	_, hub := c.Hosts["docker.io"]
-	return listed || hub && host == name.DefaultRegistry
-}
-
 // tlsConfig adds a host's own authorities to the system's.
 func (c *Client) tlsConfig(host string) (*tls.Config, error) {
 	roots, err := x509.SystemCertPool()
@@ -142,8 +138,8 @@ func (c *Client) tlsConfig(host string) (*tls.Config, error) {
 		roots = x509.NewCertPool()
 	}
 	config := &tls.Config{RootCAs: roots}
-	if path := c.host(host).CAFile; path != "" {
-		if err := textfile.AddRoots(roots, path); err != nil {
+	if h, _ := c.host(host); h.CAFile != "" {
+		if err := textfile.AddRoots(roots, h.CAFile); err != nil {
 			return nil, fmt.Errorf("read the CA file for %s: %w", host, err)
 		}
 	}

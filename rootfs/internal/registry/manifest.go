@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"io"
-	"net/http"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
@@ -37,12 +36,7 @@ func (s *session) fetchManifest(ctx context.Context, identifier string) ([]byte,
 // cachedManifest asks which manifest the registry would give this caller, and returns the
 // cache's copy or nil. If the registry refuses, the download that follows says why.
 func (s *session) cachedManifest(ctx context.Context, origin, path string) []byte {
-	resp, err := s.request(ctx, http.MethodHead, path, 0)
-	if err != nil {
-		return nil
-	}
-	_ = resp.Body.Close()
-	digest, err := v1.NewHash(resp.Header.Get("Docker-Content-Digest"))
+	digest, err := v1.NewHash(s.head(ctx, path).Get("Docker-Content-Digest"))
 	if err != nil {
 		return nil
 	}

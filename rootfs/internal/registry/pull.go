@@ -233,7 +233,7 @@ func (s *session) fetchLayers(ctx context.Context, layers []v1.Descriptor) (sour
 func (s *session) fetchLayer(ctx context.Context, d v1.Descriptor, progress func(int)) (*os.File, error) {
 	// A manifest can name any digest, so a cached layer is used only if the
 	// registry that it came from would give it to this caller too.
-	if f := s.Cache.Get(ctx, s.endpoint.host, d, func() bool { return s.mayRead(ctx, d) }); f != nil {
+	if f := s.Cache.Get(ctx, s.endpoint.host, d, func() bool { return s.head(ctx, "blobs/"+d.Digest.String()) != nil }); f != nil {
 		progress(int(d.Size))
 		return f, nil
 	}

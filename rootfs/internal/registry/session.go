@@ -162,14 +162,14 @@ func (s *session) Open(ctx context.Context, d v1.Descriptor) (_ io.ReadCloser, e
 	return io.NopCloser(bytes.NewReader(raw)), err
 }
 
-// mayRead asks whether this session could download a blob.
-func (s *session) mayRead(ctx context.Context, d v1.Descriptor) bool {
-	resp, err := s.request(ctx, http.MethodHead, "blobs/"+d.Digest.String(), 0)
+// head returns the header that a download would have, or nil if this session could make none.
+func (s *session) head(ctx context.Context, path string) http.Header {
+	resp, err := s.request(ctx, http.MethodHead, path, 0)
 	if err != nil {
-		return false
+		return nil
 	}
 	_ = resp.Body.Close()
-	return true
+	return resp.Header
 }
 
 // download reads a blob, and resumes where a connection broke.

@@ -75,10 +75,8 @@ func (v *verifier) Read(p []byte) (int, error) {
 
 type readCloser struct {
 	io.Reader
-	close func() error
+	io.Closer
 }
-
-func (r readCloser) Close() error { return r.close() }
 
 func openBlob(ctx context.Context, store Store, d v1.Descriptor) (io.ReadCloser, error) {
 	if err := checkDescriptor(d); err != nil {
@@ -93,7 +91,7 @@ func openBlob(ctx context.Context, store Store, d v1.Descriptor) (io.ReadCloser,
 		_ = rc.Close()
 		return nil, err
 	}
-	return readCloser{r, rc.Close}, nil
+	return readCloser{r, rc}, nil
 }
 
 // ReadLayer gives use the uncompressed stream of layer i. The stream ends
