@@ -144,12 +144,12 @@ func rpcError(err error) error {
 	return connect.NewError(code, errors.New(text(err.Error())))
 }
 
-// reply answers a call whose response is empty.
-func reply[T any](err error) (*connect.Response[T], error) {
+// reply answers a call with message, unless it has failed.
+func reply[T any](message *T, err error) (*connect.Response[T], error) {
 	if err != nil {
 		return nil, rpcError(err)
 	}
-	return connect.NewResponse(new(T)), nil
+	return connect.NewResponse(message), nil
 }
 
 // text makes a file's name fit for protobuf, whose strings must be UTF-8.

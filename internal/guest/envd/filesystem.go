@@ -88,10 +88,7 @@ func (s *fileService) Stat(_ context.Context, req *connect.Request[filesystem.St
 	}
 	path := who.resolve(req.Msg.Path)
 	entry, err := s.entry(path)
-	if err != nil {
-		return nil, rpcError(absent(path, err))
-	}
-	return connect.NewResponse(&filesystem.StatResponse{Entry: entry}), nil
+	return reply(&filesystem.StatResponse{Entry: entry}, absent(path, err))
 }
 
 func (s *fileService) ListDir(ctx context.Context, req *connect.Request[filesystem.ListDirRequest]) (*connect.Response[filesystem.ListDirResponse], error) {
@@ -103,10 +100,7 @@ func (s *fileService) ListDir(ctx context.Context, req *connect.Request[filesyst
 	if err = requireDir(path); err == nil {
 		err = s.list(ctx, list, path, max(req.Msg.Depth, 1))
 	}
-	if err != nil {
-		return nil, rpcError(err)
-	}
-	return connect.NewResponse(list), nil
+	return reply(list, err)
 }
 
 // list does not descend through links, and passes over what vanishes meanwhile.
@@ -147,10 +141,7 @@ func (s *fileService) MakeDir(_ context.Context, req *connect.Request[filesystem
 		return nil, rpcError(err)
 	}
 	entry, err := s.entry(path)
-	if err != nil {
-		return nil, rpcError(err)
-	}
-	return connect.NewResponse(&filesystem.MakeDirResponse{Entry: entry}), nil
+	return reply(&filesystem.MakeDirResponse{Entry: entry}, err)
 }
 
 func (s *fileService) Move(_ context.Context, req *connect.Request[filesystem.MoveRequest]) (*connect.Response[filesystem.MoveResponse], error) {
@@ -175,10 +166,7 @@ func (s *fileService) Move(_ context.Context, req *connect.Request[filesystem.Mo
 		return nil, rpcError(err)
 	}
 	entry, err := s.entry(destination)
-	if err != nil {
-		return nil, rpcError(err)
-	}
-	return connect.NewResponse(&filesystem.MoveResponse{Entry: entry}), nil
+	return reply(&filesystem.MoveResponse{Entry: entry}, err)
 }
 
 func (s *fileService) Remove(_ context.Context, req *connect.Request[filesystem.RemoveRequest]) (*connect.Response[filesystem.RemoveResponse], error) {
@@ -196,5 +184,5 @@ func (s *fileService) Remove(_ context.Context, req *connect.Request[filesystem.
 	} else if errors.Is(absent(path, err), fs.ErrNotExist) {
 		err = nil
 	}
-	return reply[filesystem.RemoveResponse](err)
+	return reply(&filesystem.RemoveResponse{}, err)
 }

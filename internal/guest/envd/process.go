@@ -1,6 +1,7 @@
 package envd
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,8 +37,7 @@ func (s processService) Start(ctx context.Context, req *connect.Request[process.
 		spec.Workdir = who.resolve(config.GetCwd())
 	}
 	if req.Msg.Pty != nil {
-		size := terminalSize(req.Msg.Pty)
-		spec.Terminal = &size
+		spec.Terminal = new(terminalSize(req.Msg.Pty))
 	}
 	if deadline, ok := ctx.Deadline(); ok {
 		spec.Timeout = max(time.Until(deadline), 1)
@@ -90,10 +90,7 @@ func follow(ctx context.Context, header http.Header, p *command.Process, reader 
 			idle.postpone()
 		}
 	}
-	if err == nil {
-		return ctx.Err()
-	}
-	return err
+	return cmp.Or(err, ctx.Err())
 }
 
 func dataEvent(p *command.Process, piece outputlog.Piece) *process.ProcessEvent_DataEvent {
@@ -133,9 +130,7 @@ func (s processService) find(selector *process.ProcessSelector) (*command.Proces
 		if _, ended := p.Exit(); !ended {
 			return p, nil
 		}
-		if found == nil {
-			found = p
-		}
+		found = cmp.Or(found, p)
 	}
 	switch {
 	case found != nil:
@@ -170,7 +165,7 @@ func (s processService) SendInput(ctx context.Context, req *connect.Request[proc
 	if err != nil {
 		return nil, err
 	}
-	return reply[process.SendInputResponse](write(ctx, p, req.Msg.Input))
+	return reply(&process.SendInputResponse{}, write(ctx, p, req.Msg.Input))
 }
 
 func write(ctx context.Context, p *command.Process, input *process.ProcessInput) error {
@@ -212,10 +207,7 @@ func (s processService) StreamInput(ctx context.Context, stream *connect.ClientS
 			err = rpcError(write(ctx, p, message.GetData().Input))
 		}
 	}
-	if err == nil {
-		err = stream.Err()
-	}
-	if err != nil {
+	if err = cmp.Or(err, stream.Err()); err != nil {
 		return nil, err
 	}
 	return connect.NewResponse(&process.StreamInputResponse{}), nil
@@ -229,7 +221,7 @@ func (s processService) CloseStdin(ctx context.Context, req *connect.Request[pro
 	if p.Terminal {
 		return nil, rpcError(refuse("a terminal's input cannot be closed; send it Ctrl-D (0x04)"))
 	}
-	return reply[process.CloseStdinResponse](p.CloseInput(ctx))
+	return reply(&process.CloseStdinResponse{}, p.CloseInput(ctx))
 }
 
 func (s processService) SendSignal(_ context.Context, req *connect.Request[process.SendSignalRequest]) (*connect.Response[process.SendSignalResponse], error) {
@@ -241,7 +233,7 @@ func (s processService) SendSignal(_ context.Context, req *connect.Request[proce
 	if err != nil {
 		return nil, err
 	}
-	return reply[process.SendSignalResponse](p.Signal(unix.Signal(signal)))
+	return reply(&process.SendSignalResponse{}, p.Signal(unix.Signal(signal)))
 }
 
 func (s processService) Update(_ context.Context, req *connect.Request[process.UpdateRequest]) (*connect.Response[process.UpdateResponse], error) {
@@ -252,7 +244,7 @@ func (s processService) Update(_ context.Context, req *connect.Request[process.U
 	if req.Msg.Pty != nil {
 		err = p.Resize(terminalSize(req.Msg.Pty))
 	}
-	return reply[process.UpdateResponse](err)
+	return reply(&process.UpdateResponse{}, err)
 }
 
 func isContextError(err error) bool {
