@@ -58,12 +58,9 @@ func (c *Cluster) seeds(ctx context.Context) (seeds []string, err error) {
 // node in or all have failed. memberlist never looks for those that it has given up.
 func (c *Cluster) joinAny(ctx context.Context) error {
 	addresses, err := c.seeds(ctx)
-	members := c.view.members()
-	for _, m := range members {
-		addresses = append(addresses, m.Address)
-	}
 	living := map[string]bool{}
-	for _, m := range members {
+	for _, m := range c.view.members() {
+		addresses = append(addresses, m.Address)
 		living[m.Address] = living[m.Address] || m.Liveness == Alive
 	}
 	slices.Sort(addresses)

@@ -86,7 +86,7 @@ func encodeManifest(object string, key *keyring.Key, files []file) ([]byte, erro
 	if len(content) > store.MaxSize {
 		return nil, fmt.Errorf("the snapshot is too large: its manifest would exceed %d MiB", store.MaxSize>>20)
 	}
-	return wrap(object, stamp{format, key.ID()}, key, compressor().EncodeAll(content, nil)), nil
+	return wrap(object, stamp{format, key.ID()}, key, compressor.EncodeAll(content, nil)), nil
 }
 
 // readManifest fills in s.files.
@@ -104,7 +104,7 @@ func (a *Store) readManifest(ctx context.Context, s *snapshot) error {
 	if err != nil {
 		return err
 	}
-	content, err := decompressor().DecodeAll(body, nil)
+	content, err := decompressor.DecodeAll(body, nil)
 	if err == nil {
 		err = json.Unmarshal(content, &s.files)
 	}

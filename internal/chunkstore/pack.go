@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
-	"sync"
 
 	"github.com/klauspost/compress/zstd"
 
@@ -35,22 +34,12 @@ const (
 	lookups  = 8
 )
 
-var compressor = sync.OnceValue(func() *zstd.Encoder {
-	e, err := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false),
+// Only wrong options could fail these.
+var (
+	compressor, _ = zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false),
 		zstd.WithWindowSize(frameChunks*chunkSize))
-	if err != nil {
-		panic(err) // the options are constants
-	}
-	return e
-})
-
-var decompressor = sync.OnceValue(func() *zstd.Decoder {
-	d, err := zstd.NewReader(nil, zstd.WithDecoderMaxMemory(store.MaxSize))
-	if err != nil {
-		panic(err) // the options are constants
-	}
-	return d
-})
+	decompressor, _ = zstd.NewReader(nil, zstd.WithDecoderMaxMemory(store.MaxSize))
+)
 
 func appendNumbers(dst []byte, values ...uint64) []byte {
 	for _, value := range values {
@@ -171,7 +160,7 @@ func (p *pack) decodeFrame(frame int, sealed, buffer []byte) ([]byte, error) {
 	if err != nil {
 		return nil, damaged(p.object, err)
 	}
-	chunks, err := decompressor().DecodeAll(compressed, buffer[:0])
+	chunks, err := decompressor.DecodeAll(compressed, buffer[:0])
 	if err != nil {
 		return nil, damaged(p.object, err)
 	}

@@ -278,7 +278,7 @@ func (u *upload) addChunk(ctx context.Context, name chunkName, chunk []byte) pla
 
 func (u *upload) closeFrame() {
 	if len(u.chunks) > 0 {
-		frame := compressor().EncodeAll(u.chunks, nil)
+		frame := compressor.EncodeAll(u.chunks, nil)
 		u.frames, u.size, u.chunks = append(u.frames, frame), u.size+len(frame), u.chunks[:0]
 	}
 }

@@ -43,13 +43,16 @@ func parseVersion(s string) (version int, rest string, ok bool) {
 // nobody can wrap a key of their own choice with a public one.
 func (t transit) label(id string) []byte { return []byte("kiln data key 1 " + t.tenant + " " + id) }
 
-// encrypt uses the key's latest version, and returns its number.
-func (t transit) encrypt(ctx context.Context, id string, secret []byte) (ciphertext string, version int, err error) {
+// wrap encrypts by the key's latest version, and returns its number. The result will be
+// stored, so wrap first shows that it can be opened.
+func (t transit) wrap(ctx context.Context, id string, secret []byte) (ciphertext string, version int, err error) {
 	// Given a token that may, Vault makes a key that is absent. It cannot make one of this type.
 	reply, err := t.call(ctx, "encrypt", map[string]any{"plaintext": secret, "associated_data": t.label(id), "type": "absent"})
 	version, _, ok := parseVersion(reply.Ciphertext)
 	if err == nil && !ok {
 		err = t.notVault()
+	} else if err == nil {
+		_, err = t.decrypt(ctx, id, reply.Ciphertext)
 	}
 	return reply.Ciphertext, version, err
 }
@@ -57,14 +60,6 @@ func (t transit) encrypt(ctx context.Context, id string, secret []byte) (ciphert
 func (t transit) decrypt(ctx context.Context, id, ciphertext string) ([]byte, error) {
 	reply, err := t.call(ctx, "decrypt", map[string]any{"ciphertext": ciphertext, "associated_data": t.label(id)})
 	return reply.Plaintext, err
-}
-
-// wrap is encrypt for what will be stored: it first shows that the result can be opened.
-func (t transit) wrap(ctx context.Context, id string, secret []byte) (ciphertext string, version int, err error) {
-	if ciphertext, version, err = t.encrypt(ctx, id, secret); err == nil {
-		_, err = t.decrypt(ctx, id, ciphertext)
-	}
-	return ciphertext, version, err
 }
 
 // latest returns the key's latest version, if the token and the key can wrap.

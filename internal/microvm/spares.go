@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
@@ -69,19 +70,14 @@ const sparesRetry = 5 * time.Second
 // releases those that are left. Slots.Leftovers must have come first.
 func (h *Host) KeepSpares(ctx context.Context, count int, report func(error)) {
 	for ctx.Err() == nil {
-		taken, retry := h.spares.taken, (<-chan time.Time)(nil)
-		if h.Spares() < count {
-			err := h.addSpare(ctx)
-			if err == nil || ctx.Err() != nil {
-				continue
+		if h.Spares() >= count {
+			select {
+			case <-h.spares.taken:
+			case <-ctx.Done():
 			}
+		} else if err := h.addSpare(ctx); err != nil && ctx.Err() == nil {
 			report(err)
-			taken, retry = nil, time.After(sparesRetry)
-		}
-		select {
-		case <-taken:
-		case <-retry:
-		case <-ctx.Done():
+			_ = retry.Sleep(ctx, sparesRetry)
 		}
 	}
 	var releasing sync.WaitGroup

@@ -1,6 +1,7 @@
 package microvm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,9 +37,7 @@ type Spec struct {
 // Start boots or restores a guest and returns once it can run a command. A
 // failure leaves nothing behind but spec.Dir.
 func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
-	if spec.Timeout == 0 {
-		spec.Timeout = DefaultStartTimeout
-	}
+	spec.Timeout = cmp.Or(spec.Timeout, DefaultStartTimeout)
 	if !spec.Background {
 		defer h.Traffic.Begin()()
 	}

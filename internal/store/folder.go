@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -16,7 +17,10 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/kilnvm/kiln/internal/durable"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // incoming is the subfolder in which objects are written before they get their names.
@@ -27,7 +31,7 @@ const incoming = ".incoming"
 type folder struct {
 	root string
 	// turn queues this process's writers, so that only one polls for the flock.
-	turn chan struct{}
+	turn *semaphore.Weighted
 }
 
 func openFolder(dir string) (Store, error) {
@@ -35,7 +39,7 @@ func openFolder(dir string) (Store, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the store's folder: %w", err)
 	}
-	return &folder{root: root, turn: make(chan struct{}, 1)}, nil
+	return &folder{root: root, turn: semaphore.NewWeighted(1)}, nil
 }
 
 func (f *folder) create() error {
@@ -221,21 +225,15 @@ func tryLock(file *os.File) error {
 }
 
 func (f *folder) locked(ctx context.Context, do func() error) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	limit := time.After(patience)
+	waiting, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
 	stuck := func() error {
-		return fmt.Errorf("%w: another writer has held the lock on %s for %s", ErrUnavailable, f.root, patience)
+		return cmp.Or(ctx.Err(), fmt.Errorf("%w: another writer has held the lock on %s for %s", ErrUnavailable, f.root, patience))
 	}
-	select {
-	case f.turn <- struct{}{}:
-		defer func() { <-f.turn }()
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-limit:
+	if f.turn.Acquire(waiting, 1) != nil {
 		return stuck()
 	}
+	defer f.turn.Release(1)
 	root, err := os.Open(f.root)
 	if err != nil {
 		return unavailable(err)
@@ -251,11 +249,7 @@ func (f *folder) locked(ctx context.Context, do func() error) error {
 		if !errors.Is(err, syscall.EWOULDBLOCK) {
 			return unavailable(fmt.Errorf("lock %s: %w", f.root, err))
 		}
-		select {
-		case <-time.After(time.Millisecond):
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-limit:
+		if retry.Sleep(waiting, time.Millisecond) != nil {
 			return stuck()
 		}
 	}

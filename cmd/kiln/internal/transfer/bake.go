@@ -13,7 +13,7 @@ import (
 
 // Bake has the node bake a template, and gives it what only this machine has: a
 // local image, or the credentials for a registry.
-func Bake(ctx context.Context, c *api.Client, r api.BuildRequest, progress func(string)) (built *api.Template, err error) {
+func Bake(ctx context.Context, c *api.Client, r api.BuildRequest, progress func(string)) (*api.Template, error) {
 	if r.Image == "" {
 		return c.BuildTemplate(ctx, r, nil, progress)
 	}
@@ -31,18 +31,12 @@ func Bake(ctx context.Context, c *api.Client, r api.BuildRequest, progress func(
 		defer speaking.Unlock()
 		progress(line)
 	}
-	err = pipe(
-		func(w io.Writer) error { return rootfs.Export(ctx, r.Image, w, rootfs.Options{Progress: say}) },
-		func(archive io.Reader) (err error) {
-			built, err = c.BuildTemplate(ctx, r, archive, say)
-			return err
-		})
-	return built, err
+	return buildFrom(ctx, c, r, say, func(w io.Writer) error { return rootfs.Export(ctx, r.Image, w, rootfs.Options{Progress: say}) })
 }
 
 // Build has the node build a Dockerfile, which r.Dockerfile lacks only the text of. It
 // sends the context, and this machine's credentials for the registries that the file names.
-func Build(ctx context.Context, c *api.Client, r api.BuildRequest, from Context, stdin io.Reader, progress func(string)) (built *api.Template, err error) {
+func Build(ctx context.Context, c *api.Client, r api.BuildRequest, from Context, stdin io.Reader, progress func(string)) (*api.Template, error) {
 	file, text, err := from.dockerfile(stdin)
 	if err != nil {
 		return nil, err
@@ -73,11 +67,14 @@ func Build(ctx context.Context, c *api.Client, r api.BuildRequest, from Context,
 	if err != nil {
 		return nil, err
 	}
-	err = pipe(
-		func(w io.Writer) error { return from.pack(w, ignored) },
-		func(archive io.Reader) (err error) {
-			built, err = c.BuildTemplate(ctx, r, archive, progress)
-			return err
-		})
+	return buildFrom(ctx, c, r, progress, func(w io.Writer) error { return from.pack(w, ignored) })
+}
+
+// buildFrom sends the archive that produce writes, as it is written.
+func buildFrom(ctx context.Context, c *api.Client, r api.BuildRequest, progress func(string), produce func(io.Writer) error) (built *api.Template, err error) {
+	err = pipe(produce, func(archive io.Reader) (err error) {
+		built, err = c.BuildTemplate(ctx, r, archive, progress)
+		return err
+	})
 	return built, err
 }
