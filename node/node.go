@@ -20,6 +20,7 @@ import (
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/httpapi"
 	"github.com/kilnvm/kiln/node/internal/httpapi/console"
+	"github.com/kilnvm/kiln/node/internal/httpapi/e2b"
 	"github.com/kilnvm/kiln/node/internal/observe/requestid"
 )
 
@@ -110,7 +111,10 @@ func (n *Node) serve(l listeners, secure *tls.Config) {
 		Ports:   n.config.Ingress.describe(l, secure != nil),
 	})
 	n.metrics.Watch(n.measure)
-	dialect := n.newE2B(stopping, routes.Ports)
+	dialect := e2b.New(e2b.Config{
+		Domain: routes.Ports.Domain, DefaultDisk: n.config.Sandbox.size().DiskBytes,
+		Scratch: n.path("builds"), AdmitWrite: n.gate.AdmitWrite, Stopping: stopping, Log: n.log,
+	})
 	n.background.Go(dialect.Run)
 	ports := n.newIngress(stopping)
 	n.background.Go(func() { n.takeUpWork(stopping) })

@@ -16,8 +16,6 @@ type Options struct {
 	// DataDir is the node's data folder, which need not exist yet. It defaults
 	// to the current folder.
 	DataDir string
-	// CacheDir defaults to that of package cache.
-	CacheDir string
 	// Firecracker is the path of the VMM, if the user named one.
 	Firecracker string
 	// Kernel is the file that the config names, if any.
@@ -68,7 +66,7 @@ func fail(found, cost, remedy string) Finding {
 // same names in the same order, unless ctx ends first.
 func Check(ctx context.Context, o Options) []Finding {
 	h := probeHost()
-	fc, fcErr := hostinfo.FindFirecrackerIn(o.CacheDir, o.Firecracker)
+	fc, fcErr := hostinfo.FindFirecracker(o.Firecracker)
 	usesFirecracker := h.suitsFirecracker() && fcErr == nil && fc.Static
 	sys := os.DirFS("/")
 

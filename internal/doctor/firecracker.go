@@ -34,11 +34,10 @@ func ensureFirecracker(ctx context.Context, o Options) error {
 		_, err := hostinfo.FindFirecracker(named)
 		return err
 	}
-	cacheDir, err := cache.Path(o.CacheDir)
+	dir, err := hostinfo.FirecrackerDir()
 	if err != nil {
 		return err
 	}
-	dir := hostinfo.FirecrackerDir(cacheDir)
 	return cache.Ensure(ctx, dir, func() bool { return checkRelease(dir) == nil }, func(partial string) error {
 		if err := fetchRelease(ctx, o, partial); err != nil {
 			return fmt.Errorf("get Firecracker %s: %w; KILN_FIRECRACKER_RELEASE_URL selects a mirror, and KILN_FIRECRACKER a local copy", hostinfo.FirecrackerVersion, err)

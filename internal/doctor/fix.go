@@ -52,7 +52,7 @@ func Fix(ctx context.Context, o Options, wanted ...Need) error {
 		}
 	}
 	if runs && h.suitsFirecracker() {
-		if fc, err := hostinfo.FindFirecrackerIn(o.CacheDir, o.Firecracker); err != nil || !fc.Static {
+		if fc, err := hostinfo.FindFirecracker(o.Firecracker); err != nil || !fc.Static {
 			o.report("warning: there is no usable Firecracker, so %s", emulated)
 			return install(ctx, o, h, []string{qemuPackage})
 		}

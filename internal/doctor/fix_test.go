@@ -164,16 +164,17 @@ func TestFirecrackerDownload(t *testing.T) {
 			standOn(t, laptop)
 			requests := serveRelease(t, c.archive, c.checksums)
 			t.Setenv("KILN_FIRECRACKER_SHA256", c.pin)
-			o := Options{CacheDir: t.TempDir()}
+			o, cached := Options{}, t.TempDir()
+			t.Setenv("KILN_CACHE_DIR", cached)
 			wantError(t, Fix(t.Context(), o, NeedFirecracker), c.want)
 			if c.want != "" {
-				if left, _ := filepath.Glob(filepath.Join(o.CacheDir, "*", "*", "*")); len(left) > 0 {
+				if left, _ := filepath.Glob(filepath.Join(cached, "*", "*", "*")); len(left) > 0 {
 					t.Errorf("left behind: %v", left)
 				}
 				return
 			}
 			before := requests.Load()
-			_, err := hostinfo.FindFirecrackerIn(o.CacheDir, "")
+			_, err := hostinfo.FindFirecracker("")
 			if err := errors.Join(err, Fix(t.Context(), o, NeedFirecracker)); err != nil || requests.Load() != before {
 				t.Errorf("cached: %v, with %d requests", err, requests.Load()-before)
 			}

@@ -81,7 +81,7 @@ func TestFirecrackerSearchOrder(t *testing.T) {
 		}
 	}
 	finds("", release(t, onPath, ""))
-	finds("", release(t, FirecrackerDir(cached), ""))
+	finds("", release(t, filepath.Join(cached, "firecracker", FirecrackerVersion), ""))
 	named := release(t, t.TempDir(), "-v1.16.1-x86_64")
 	t.Setenv("KILN_FIRECRACKER", named.Path)
 	finds("", named)

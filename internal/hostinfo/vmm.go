@@ -46,20 +46,14 @@ func (fc Firecracker) SnapshotFormat() (string, error) {
 	return format, nil
 }
 
-// FirecrackerDir is where the pinned release is kept in a cache folder.
-func FirecrackerDir(cacheDir string) string {
-	return filepath.Join(cacheDir, "firecracker", FirecrackerVersion)
-}
+// FirecrackerDir is where the pinned release is kept in the cache.
+func FirecrackerDir() (string, error) { return cache.Path("", "firecracker", FirecrackerVersion) }
 
 // FindFirecracker returns the Firecracker at path. If path is empty it takes
 // the first of KILN_FIRECRACKER, the pinned release in the cache, and PATH. A
 // jailer of the same version must lie beside it.
-func FindFirecracker(path string) (Firecracker, error) { return FindFirecrackerIn("", path) }
-
-// FindFirecrackerIn is FindFirecracker with another cache folder than the
-// default one, unless cacheDir is empty.
-func FindFirecrackerIn(cacheDir, path string) (Firecracker, error) {
-	path = cmp.Or(path, os.Getenv("KILN_FIRECRACKER"), cachedFirecracker(cacheDir))
+func FindFirecracker(path string) (Firecracker, error) {
+	path = cmp.Or(path, os.Getenv("KILN_FIRECRACKER"), cachedFirecracker())
 	found, err := exec.LookPath(cmp.Or(path, "firecracker"))
 	if err != nil && path == "" {
 		return Firecracker{}, fmt.Errorf("%w: run `kiln doctor --fix`, or set KILN_FIRECRACKER", ErrNoFirecracker)
@@ -88,12 +82,12 @@ func FindFirecrackerIn(cacheDir, path string) (Firecracker, error) {
 	return fc, nil
 }
 
-func cachedFirecracker(cacheDir string) string {
-	cacheDir, err := cache.Path(cacheDir)
+func cachedFirecracker() string {
+	dir, err := FirecrackerDir()
 	if err != nil {
 		return ""
 	}
-	path := filepath.Join(FirecrackerDir(cacheDir), "firecracker")
+	path := filepath.Join(dir, "firecracker")
 	if _, err := os.Stat(path); err != nil {
 		return ""
 	}

@@ -39,8 +39,6 @@ type Host struct {
 	// Driver boots guests, and restores the snapshots that fit it.
 	Driver vmm.Driver
 	Slots  *vmm.Slots
-	// Overhead is the most memory that a VM takes beside its guest's.
-	Overhead int64
 	// Acceleration is "kvm", "nested-kvm" or "emulator".
 	Acceleration string
 	// Warnings say what this host lacks, and what that costs.
@@ -72,7 +70,7 @@ func OpenHost(config HostConfig) (*Host, error) {
 	switch config.VMM {
 	case firecracker.Name, Auto:
 		if err = h.openFirecracker(config, noNamespaces); err == nil {
-			h.Overhead, slots.FirstUID = firecracker.Overhead, config.FirstUID
+			slots.FirstUID = config.FirstUID
 			if h.Acceleration = "kvm"; hostinfo.Virtual() {
 				h.Acceleration = "nested-kvm"
 			}
@@ -87,7 +85,7 @@ func OpenHost(config HostConfig) (*Host, error) {
 		if h.Driver, err = qemu.New(slots.Namespaces); err != nil {
 			return nil, err
 		}
-		h.Overhead, h.Acceleration = qemu.Overhead, "emulator"
+		h.Acceleration = "emulator"
 		h.Warnings = append(h.Warnings, "guests run in QEMU's emulator, which is slow and no security boundary")
 	default:
 		return nil, fmt.Errorf("there is no VMM %q; choose auto, firecracker or qemu", config.VMM)
