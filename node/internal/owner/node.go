@@ -173,11 +173,11 @@ func (n *Node) DropHolding(h Holding) {
 	})
 }
 
-// tidyHoldings removes this node's holdings that a Take which was cut short has left. epochOf
-// returns that of the node's copy of a thing, or 0.
-func (n *Node) tidyHoldings(ctx context.Context, epochOf func(id string) uint64) (err error) {
+// tidyHoldings removes this node's holdings that a Take which was cut short has left, and
+// reports whether none remains. epochOf returns that of the node's copy of a thing, or 0.
+func (n *Node) tidyHoldings(ctx context.Context, epochOf func(id string) uint64) bool {
 	if n.tidy.Swap(true) {
-		return nil
+		return true
 	}
 	holdings, err := n.Holdings(ctx, n.id, "")
 	for _, h := range holdings {
@@ -198,5 +198,5 @@ func (n *Node) tidyHoldings(ctx context.Context, epochOf func(id string) uint64)
 	if err != nil {
 		n.tidy.Store(false)
 	}
-	return err
+	return n.tidy.Load()
 }

@@ -78,9 +78,10 @@ func (w *Watcher) Run(ctx context.Context) {
 	var work sync.WaitGroup
 	defer work.Wait()
 	work.Go(func() {
-		for retry.Sleep(ctx, w.Lease.Period()) == nil {
-			if w.Held() == nil {
-				_ = w.Node.tidyHoldings(ctx, w.EpochOf) // which the next round repeats
+		// A holding may stay in doubt for as long as its thing is not used.
+		for backoff := (retry.Backoff{Next: w.Lease.Period(), Max: census}); backoff.Wait(ctx) == nil; {
+			if w.Held() != nil || w.Node.tidyHoldings(ctx, w.EpochOf) {
+				backoff.Next = w.Lease.Period()
 			}
 		}
 	})

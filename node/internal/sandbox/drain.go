@@ -88,6 +88,7 @@ func (m *Maintenance) drain(ctx context.Context, sb *sandbox, move Mover) Draine
 	if err != nil {
 		return m.takeBack(paused, err)
 	}
+	_ = m.uploader.sync(ctx, sb) // for its receipt, since the node may be switched off next
 	view := paused.View()
 	view.Node, view.State, view.ExpiresAt = to, api.StateRunning, time.Time{}
 	return Drained{Sandbox: view, To: to}
@@ -134,9 +135,7 @@ func (m *Maintenance) handOver(ctx context.Context, sb *sandbox, move Mover) (pa
 		to, err = move(ctx, m.directory.view(stored))
 	}
 	if err == nil {
-		// The node may be switched off next. If this fails, the copy goes at its next use.
-		_ = m.steps.recheck(m.steps.tasks.life, sb)
-		_ = m.uploader.sync(m.steps.tasks.life, sb)
+		_ = m.steps.recheck(m.steps.tasks.life, sb) // if this fails, the copy goes at its next use
 	}
 	return paused, to, err
 }
