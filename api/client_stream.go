@@ -9,8 +9,6 @@ import (
 	"iter"
 	"net/http"
 	"time"
-
-	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // errDone unwinds a stream whose reader wants no more.
@@ -89,7 +87,7 @@ const (
 // that it has by calling advanced. A node that was never reached is not waited for.
 func (c *Client) persist(ctx context.Context, reached bool, attach func(advanced func()) error) error {
 	var deadline time.Time
-	backoff := retry.Backoff{Max: lastDelay}
+	delay := firstDelay
 	for {
 		began, worked := time.Now(), false
 		err := attach(func() { worked = true })
@@ -99,15 +97,17 @@ func (c *Client) persist(ctx context.Context, reached bool, attach func(advanced
 		link, _ := errors.AsType[*linkError](err)
 		steady := time.Since(began) > steadyAfter && (link == nil || link.connected)
 		if worked || steady || deadline.IsZero() {
-			deadline, backoff.Next = time.Now().Add(c.patience), firstDelay
+			deadline, delay = time.Now().Add(c.patience), firstDelay
 		}
 		if !time.Now().Before(deadline) {
 			return fmt.Errorf("no stream for %s: %w", c.patience, err)
 		}
-		if err := backoff.Wait(ctx); err != nil {
-			return err
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(delay):
 		}
-		reached = true
+		reached, delay = true, min(2*delay, lastDelay)
 	}
 }
 
