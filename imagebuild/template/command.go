@@ -15,6 +15,15 @@ func Argv(command string) []string {
 	return []string{"/bin/sh", "-c", command}
 }
 
+// Command undoes Argv. It is a JSON array, and so one line whatever argv holds.
+func Command(argv ...string) string {
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode(argv) // strings always can be
+	return strings.TrimSpace(text.String())
+}
+
 // Check finds the faults that need no machine to be found.
 func (r Recipe) Check() error {
 	for _, command := range []string{r.Start, r.Ready} {

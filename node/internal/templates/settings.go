@@ -1,11 +1,11 @@
 package templates
 
 import (
-	"encoding/json"
 	"slices"
 	"strings"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/template"
 )
 
 // configure gives the template its image's settings.
@@ -47,9 +47,5 @@ func asCommand(argv []string) string {
 	if len(argv) == 0 {
 		return ""
 	}
-	var text strings.Builder
-	encoder := json.NewEncoder(&text)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(argv) // strings always can be
-	return strings.TrimSpace(text.String())
+	return template.Command(argv...)
 }

@@ -32,11 +32,7 @@ type newSandbox struct {
 
 // create returns the handler for one generation of the route.
 func (s *Server) create(defaultTimeout int64) func(*call) (any, error) {
-	return func(c *call) (any, error) {
-		asked, err := decode[newSandbox](c)
-		if err != nil {
-			return nil, err
-		}
+	return withBody(func(c *call, asked newSandbox) (any, error) {
 		request, err := asked.translate(defaultTimeout)
 		if err != nil {
 			return nil, err
@@ -47,7 +43,7 @@ func (s *Server) create(defaultTimeout int64) func(*call) (any, error) {
 			return nil, err
 		}
 		return s.connectionInfo(c, *created)
-	}
+	})
 }
 
 func (n newSandbox) translate(defaultTimeout int64) (r api.CreateRequest, err error) {

@@ -44,7 +44,7 @@ func (s *Server) list(defaultStates string, maxLimit int64) func(*call) (any, er
 				found = append(found, sandbox)
 			}
 		}
-		return pageUpTo(c, maxLimit, found, order == "desc", func(s api.Sandbox) string { return timeKey(s.CreatedAt, s.ID) }, s.summary)
+		return page(c, maxLimit, found, order == "desc", func(s api.Sandbox) string { return timeKey(s.CreatedAt, s.ID) }, s.summary)
 	}
 }
 

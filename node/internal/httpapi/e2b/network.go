@@ -176,14 +176,12 @@ func subtract(whole, part netip.Prefix) (rest []netip.Prefix) {
 	return rest
 }
 
-func updateNetwork(c *call) (any, error) {
-	asked, err := decode[struct {
-		outbound
-		AllowInternetAccess *bool `json:"allow_internet_access"`
-	}](c)
-	if err != nil {
-		return nil, err
-	}
+type networkUpdate struct {
+	outbound
+	AllowInternetAccess *bool `json:"allow_internet_access"`
+}
+
+func updateNetwork(c *call, asked networkUpdate) (_ any, err error) {
 	var request api.UpdateRequest
 	if request.Egress, request.HeaderRules, err = asked.translate(asked.AllowInternetAccess); err == nil {
 		_, err = c.v1.UpdateSandbox(c.ctx, c.id(), request)

@@ -2,7 +2,6 @@ package e2b
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"path"
 	"regexp"
@@ -13,6 +12,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/name"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/template"
 )
 
 // A recipe is a template as an SDK describes it. It is built as a Dockerfile.
@@ -118,7 +118,7 @@ func (r recipe) begin(c *call, s *script, request *api.BuildRequest) error {
 	s.add("FROM %s", image.Name()) // in full, so that it is not taken for a template
 	s.user = "root"
 	s.add("USER root")
-	s.add("RUN %s", jsonArray("/bin/sh", "-c", prepareImage))
+	s.add("RUN %s", template.Command("/bin/sh", "-c", prepareImage))
 	return s.switchUser(defaultUser)
 }
 
@@ -197,7 +197,7 @@ chown "$n:$n" "/home/$0"`
 func (s *script) switchUser(user string) error {
 	if account, _, _ := strings.Cut(user, ":"); user != s.user && account != "root" {
 		s.add("USER root")
-		s.add("RUN %s", jsonArray("/bin/sh", "-c", createUser, account))
+		s.add("RUN %s", template.Command("/bin/sh", "-c", createUser, account))
 	}
 	s.user = user
 	s.add("USER %s", user)
@@ -213,21 +213,12 @@ func (s *script) copy(hash, source, target, owner, mode string) error {
 		flags += " --chmod=" + mode
 	}
 	s.hashes = append(s.hashes, hash)
-	s.add("COPY %s %s", flags, jsonArray(hash+literal.Replace(path.Clean("/"+source)), literal.Replace(target)))
+	s.add("COPY %s %s", flags, template.Command(hash+literal.Replace(path.Clean("/"+source)), literal.Replace(target)))
 	return checkUser(owner)
 }
 
-// jsonArray returns a JSON array, which is one line whatever it holds.
-func jsonArray(all ...string) string {
-	var text strings.Builder
-	encoder := json.NewEncoder(&text)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(all)
-	return strings.TrimSpace(text.String())
-}
-
 // inBash uses no login shell, whose profile would replace the image's PATH.
-func inBash(command string) string { return jsonArray("/bin/bash", "-c", command) }
+func inBash(command string) string { return template.Command("/bin/bash", "-c", command) }
 
 var linePattern = regexp.MustCompile(scriptName + `:([0-9]+)`)
 

@@ -46,6 +46,17 @@ func decode[T any](c *call) (value T, _ error) {
 	return value, nil
 }
 
+// withBody gives a handler the request's decoded body.
+func withBody[T any](do func(*call, T) (any, error)) func(*call) (any, error) {
+	return func(c *call) (any, error) {
+		asked, err := decode[T](c)
+		if err != nil {
+			return nil, err
+		}
+		return do(c, asked)
+	}
+}
+
 // prune drops the fields that are empty, and reports whether value then is.
 func prune(value any) (empty bool) {
 	switch v := value.(type) {
@@ -76,14 +87,9 @@ func (c *call) number(name string, absent int64) (int64, error) {
 
 const maxPage = 100
 
-// page sorts items by their keys and shows one page of them. Its token is a key, so
+// page sorts items by their keys and shows up to maxLimit of them. Its token is a key, so
 // deletions between pages make it skip nothing.
-func page[T any](c *call, items []T, descending bool, key func(T) string, show func(T) object) (any, error) {
-	return pageUpTo(c, maxPage, items, descending, key, show)
-}
-
-// pageUpTo is page for a route whose pages hold up to maxLimit items.
-func pageUpTo[T any](c *call, maxLimit int64, items []T, descending bool, key func(T) string, show func(T) object) (any, error) {
+func page[T any](c *call, maxLimit int64, items []T, descending bool, key func(T) string, show func(T) object) (any, error) {
 	limit, err := c.number("limit", maxLimit)
 	if err != nil || limit < 1 || limit > maxLimit {
 		return nil, invalid("limit is from 1 to %d", maxLimit)

@@ -26,11 +26,11 @@ func (s *Server) sandboxRoutes() {
 	s.handle("POST /sandboxes/{id}/connect", http.StatusOK, s.connect(true))
 	s.handle("POST /v2/sandboxes/{id}/connect", http.StatusOK, s.connect(false))
 	s.handle("POST /sandboxes/{id}/resume", http.StatusCreated, s.connect(true))
-	s.handle("POST /sandboxes/{id}/timeout", http.StatusNoContent, setTimeout)
-	s.handle("POST /sandboxes/{id}/pause", http.StatusNoContent, pause)
-	s.handle("POST /sandboxes/{id}/fork", http.StatusCreated, s.fork)
-	s.handle("PUT /sandboxes/{id}/network", http.StatusNoContent, updateNetwork)
-	s.handle("PUT /sandboxes/{id}/paused-retention", http.StatusNoContent, setRetention)
+	s.handle("POST /sandboxes/{id}/timeout", http.StatusNoContent, withBody(setTimeout))
+	s.handle("POST /sandboxes/{id}/pause", http.StatusNoContent, withBody(pause))
+	s.handle("POST /sandboxes/{id}/fork", http.StatusCreated, withBody(s.fork))
+	s.handle("PUT /sandboxes/{id}/network", http.StatusNoContent, withBody(updateNetwork))
+	s.handle("PUT /sandboxes/{id}/paused-retention", http.StatusNoContent, withBody(setRetention))
 	s.handle("GET /sandboxes/{id}/metrics", http.StatusOK, metrics)
 	s.handle("GET /sandboxes/{id}/logs", http.StatusOK, logs)
 }
@@ -114,17 +114,15 @@ func (s *Server) describe(c *call) (any, error) {
 	return shown, nil
 }
 
+type connectOptions struct {
+	Timeout *int64
+	Memory  *bool
+}
+
 // connect returns the handler for one generation of the route. On the old ones, the SDKs
 // send the usual timeout when their caller names none.
 func (s *Server) connect(old bool) func(*call) (any, error) {
-	return func(c *call) (any, error) {
-		asked, err := decode[struct {
-			Timeout *int64
-			Memory  *bool
-		}](c)
-		if err != nil {
-			return nil, err
-		}
+	return withBody(func(c *call, asked connectOptions) (any, error) {
 		timeout, err := toTimeout(asked.Timeout, usualTimeout)
 		if err != nil {
 			return nil, err
@@ -144,7 +142,7 @@ func (s *Server) connect(old bool) func(*call) (any, error) {
 			return nil, err
 		}
 		return s.connectionInfo(c, *sandbox)
-	}
+	})
 }
 
 // resume shortens a sandbox's life only to a timeout that the caller named, and only once
@@ -164,11 +162,7 @@ func resume(c *call, sandbox *api.Sandbox, boot bool, timeout int64, named bool)
 	return c.v1.UpdateSandbox(c.ctx, c.id(), update)
 }
 
-func setTimeout(c *call) (any, error) {
-	asked, err := decode[struct{ Timeout *int64 }](c)
-	if err != nil {
-		return nil, err
-	}
+func setTimeout(c *call, asked struct{ Timeout *int64 }) (any, error) {
 	if asked.Timeout == nil {
 		return nil, invalid("the request names no timeout; give one in seconds")
 	}
@@ -180,15 +174,11 @@ func setTimeout(c *call) (any, error) {
 	if *asked.Timeout == 0 {
 		*asked.Timeout = 1 // at once, and not never
 	}
-	_, err = c.v1.UpdateSandbox(c.ctx, c.id(), api.UpdateRequest{TimeoutSeconds: asked.Timeout})
+	_, err := c.v1.UpdateSandbox(c.ctx, c.id(), api.UpdateRequest{TimeoutSeconds: asked.Timeout})
 	return nil, err
 }
 
-func setRetention(c *call) (any, error) {
-	asked, err := decode[struct{ PausedRetentionSeconds json.RawMessage }](c)
-	if err != nil {
-		return nil, err
-	}
+func setRetention(c *call, asked struct{ PausedRetentionSeconds json.RawMessage }) (any, error) {
 	retention, err := toRetention(asked.PausedRetentionSeconds)
 	if err == nil {
 		_, err = c.v1.UpdateSandbox(c.ctx, c.id(), api.UpdateRequest{RetentionSeconds: &retention})
@@ -196,14 +186,12 @@ func setRetention(c *call) (any, error) {
 	return nil, err
 }
 
-func pause(c *call) (any, error) {
-	asked, err := decode[struct {
-		Memory              *bool
-		RequireHealthyGuest bool // every pause does
-	}](c)
-	if err != nil {
-		return nil, err
-	}
+type pauseOptions struct {
+	Memory              *bool
+	RequireHealthyGuest bool // every pause does
+}
+
+func pause(c *call, asked pauseOptions) (any, error) {
 	before, err := c.v1.GetSandbox(c.ctx, c.id())
 	if err != nil {
 		return nil, err
@@ -219,14 +207,12 @@ func pause(c *call) (any, error) {
 	return nil, err
 }
 
-func (s *Server) fork(c *call) (any, error) {
-	asked, err := decode[struct {
-		Timeout *int64
-		Count   int
-	}](c)
-	if err != nil {
-		return nil, err
-	}
+type forkOptions struct {
+	Timeout *int64
+	Count   int
+}
+
+func (s *Server) fork(c *call, asked forkOptions) (any, error) {
 	request := api.ForkRequest{Count: asked.Count, IdempotencyKey: c.Header.Get(api.IdempotencyKeyHeader)}
 	parent, err := c.v1.GetSandbox(c.ctx, c.id())
 	if err != nil {

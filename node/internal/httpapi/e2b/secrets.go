@@ -11,13 +11,13 @@ import (
 const secretPrefix = "sec_"
 
 func (s *Server) secretRoutes() {
-	s.handle("POST /secrets", http.StatusCreated, createSecret)
+	s.handle("POST /secrets", http.StatusCreated, withBody(createSecret))
 	s.handle("GET /secrets", http.StatusOK, func(c *call) (any, error) {
 		secrets, err := c.v1.ListSecrets(c.ctx)
 		if err != nil {
 			return nil, err
 		}
-		return page(c, secrets, false, func(s api.Secret) string { return s.Name }, showSecret)
+		return page(c, maxPage, secrets, false, func(s api.Secret) string { return s.Name }, showSecret)
 	})
 	s.handle("GET /secrets/{id}", http.StatusOK, withSecret(func(_ *call, secret api.Secret) (any, error) { return showSecret(secret), nil }))
 	s.handle("POST /secrets/{id}", http.StatusOK, withSecret(func(c *call, secret api.Secret) (any, error) {
@@ -61,14 +61,12 @@ func (v secretValue) set(c *call, name string) (any, error) {
 	return showSecret(*secret), nil
 }
 
-func createSecret(c *call) (any, error) {
-	asked, err := decode[struct {
-		Name string
-		secretValue
-	}](c)
-	if err != nil {
-		return nil, err
-	}
+type newSecret struct {
+	Name string
+	secretValue
+}
+
+func createSecret(c *call, asked newSecret) (any, error) {
 	name := strings.ToLower(asked.Name)
 	if strings.HasPrefix(name, secretPrefix) {
 		return nil, invalid("a secret's name cannot start with %s, as its id does", secretPrefix)

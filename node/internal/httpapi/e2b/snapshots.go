@@ -10,15 +10,13 @@ import (
 	"github.com/kilnvm/kiln/api"
 )
 
+type newSnapshot struct {
+	Name   string
+	Memory *bool
+}
+
 // createSnapshot makes a template of a checkpoint, which it then deletes.
-func createSnapshot(c *call) (any, error) {
-	asked, err := decode[struct {
-		Name   string
-		Memory *bool
-	}](c)
-	if err != nil {
-		return nil, err
-	}
+func createSnapshot(c *call, asked newSnapshot) (any, error) {
 	if isFalse(asked.Memory) {
 		return nil, unsupported("a snapshot without memory", "take a whole one, or pause the sandbox without its memory")
 	}
@@ -60,5 +58,5 @@ func listSnapshots(c *call) (any, error) {
 	all = slices.DeleteFunc(all, func(t api.Template) bool {
 		return !t.FromCheckpoint || sandbox != "" && t.Sandbox != sandbox || name != "" && t.Name != name || tag != "" && !slices.Contains(t.Tags, tag)
 	})
-	return page(c, all, true, func(t api.Template) string { return timeKey(t.CreatedAt, t.BuildID) }, showSnapshot)
+	return page(c, maxPage, all, true, func(t api.Template) string { return timeKey(t.CreatedAt, t.BuildID) }, showSnapshot)
 }

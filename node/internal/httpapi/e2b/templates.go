@@ -23,7 +23,7 @@ func (s *Server) templateRoutes() {
 		if err != nil {
 			return nil, err
 		}
-		return page(c, all, false, func(builds []api.Template) string { return builds[0].Name }, showTemplate)
+		return page(c, maxPage, all, false, func(builds []api.Template) string { return builds[0].Name }, showTemplate)
 	})
 	describe := withBuilds(func(_ *call, builds []api.Template) (any, error) { return showTemplate(builds), nil })
 	s.handle("GET /templates/{id}", http.StatusOK, describe)
@@ -45,9 +45,9 @@ func (s *Server) templateRoutes() {
 	s.handle("PATCH /v2/templates/{id}", http.StatusOK, func(*call) (any, error) {
 		return nil, unsupported("publishing by a tenant", "an operator builds the template with `kiln template build --publish`")
 	})
-	s.handle("POST /templates/tags", http.StatusCreated, assignTags)
-	s.handle("DELETE /templates/tags", http.StatusNoContent, removeTags)
-	s.handle("POST /sandboxes/{id}/snapshots", http.StatusCreated, createSnapshot)
+	s.handle("POST /templates/tags", http.StatusCreated, withBody(assignTags))
+	s.handle("DELETE /templates/tags", http.StatusNoContent, withBody(removeTags))
+	s.handle("POST /sandboxes/{id}/snapshots", http.StatusCreated, withBody(createSnapshot))
 	s.handle("GET /snapshots", http.StatusOK, listSnapshots)
 }
 
@@ -113,7 +113,7 @@ func listBuilds(c *call, builds []api.Template) (any, error) {
 		return text == "" || slices.ContainsFunc(strings.Split(text, ","), func(word string) bool { return slices.Contains(has, word) })
 	}
 	builds = slices.DeleteFunc(builds, func(b api.Template) bool { return !wants("statuses", "ready") || !wants("tags", shownTags(b.Tags)...) })
-	return page(c, builds, true, func(b api.Template) string { return timeKey(b.CreatedAt, b.BuildID) }, showBuild)
+	return page(c, maxPage, builds, true, func(b api.Template) string { return timeKey(b.CreatedAt, b.BuildID) }, showBuild)
 }
 
 func listTags(_ *call, builds []api.Template) (any, error) {
@@ -140,14 +140,12 @@ func deleteTemplate(c *call) (any, error) {
 	return nil, c.v1.DeleteTemplate(c.ctx, name)
 }
 
-func assignTags(c *call) (any, error) {
-	asked, err := decode[struct {
-		Target string
-		Tags   []string
-	}](c)
-	if err != nil {
-		return nil, err
-	}
+type tagAssignment struct {
+	Target string
+	Tags   []string
+}
+
+func assignTags(c *call, asked tagAssignment) (any, error) {
 	t, err := c.v1.GetTemplate(c.ctx, toRef(asked.Target))
 	if err != nil {
 		return nil, err
@@ -176,14 +174,12 @@ func toTags(name string, asked []string) (tags []string, _ error) {
 	return tags, nil
 }
 
-func removeTags(c *call) (any, error) {
-	asked, err := decode[struct {
-		Name string
-		Tags []string
-	}](c)
-	if err != nil {
-		return nil, err
-	}
+type tagRemoval struct {
+	Name string
+	Tags []string
+}
+
+func removeTags(c *call, asked tagRemoval) (any, error) {
 	name, _ := splitRef(toRef(asked.Name))
 	tags, err := toTags(name, asked.Tags)
 	if err != nil {
