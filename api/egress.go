@@ -49,10 +49,11 @@ type EgressDecision struct {
 
 // EgressLogOptions select decisions. Zero fields select all.
 type EgressLogOptions struct {
-	Tenant       string // only an operator sees other tenants
-	Sandbox      string
-	Host         string // a name or an address
-	SourcePort   uint16
-	Since, Until time.Time
-	Denied       bool
+	Tenant     string    `query:"tenant" doc:"An operator sees every tenant unless one is named. Others see only their own."`
+	Sandbox    string    `query:"sandbox" doc:"It may have been deleted."`
+	Host       string    `query:"host" doc:"A name or an address."`
+	SourcePort uint16    `query:"source_port" doc:"The node's port, as an abuse report gives it."`
+	Since      time.Time `query:"since"`
+	Until      time.Time `query:"until"`
+	Denied     bool      `query:"denied" doc:"Only refusals."`
 }

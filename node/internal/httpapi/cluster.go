@@ -96,18 +96,3 @@ func (s *Server) drain(ctx context.Context, _ *nothing) (*huma.StreamResponse, e
 		return err
 	}), nil
 }
-
-func (s *Server) fleetEvents(ctx context.Context, in *readEvents) (*huma.StreamResponse, error) {
-	ctx, cancel := s.untilStopping(ctx)
-	stream, err := s.Fleet.Events(ctx, tenant(ctx), in.Cursor)
-	if err != nil {
-		cancel()
-		return nil, err
-	}
-	return lines(func(send func(any) bool) {
-		defer cancel()
-		if err := stream.Send(ctx, in.Follow, func(e api.Event) bool { return send(e) }); err != nil {
-			send(api.Event{Error: s.problem(ctx, err)})
-		}
-	}), nil
-}

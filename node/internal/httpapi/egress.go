@@ -2,7 +2,6 @@ package httpapi
 
 import (
 	"context"
-	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 
@@ -25,18 +24,8 @@ type checkEgress struct {
 	Sandbox     string `query:"sandbox" doc:"Whose policy to ask. Without one, the default policy."`
 }
 
-type readEgressLog struct {
-	Tenant     string    `query:"tenant" doc:"An operator sees every tenant unless one is named. Others see only their own."`
-	Sandbox    string    `query:"sandbox" doc:"It may have been deleted."`
-	Host       string    `query:"host" doc:"A name or an address."`
-	SourcePort uint16    `query:"source_port" doc:"The node's port, as an abuse report gives it."`
-	Since      time.Time `query:"since"`
-	Until      time.Time `query:"until"`
-	Denied     bool      `query:"denied" doc:"Only refusals."`
-}
-
-func (s *Server) egressLog(ctx context.Context, in *readEgressLog) (*huma.StreamResponse, error) {
-	options := api.EgressLogOptions(*in)
+func (s *Server) egressLog(ctx context.Context, in *api.EgressLogOptions) (*huma.StreamResponse, error) {
+	options := *in
 	if !caller(ctx).Operator {
 		if in.Tenant != "" && in.Tenant != tenant(ctx) {
 			return nil, api.Errorf(api.CodeForbidden, "only an operator's key reads the log of another tenant")

@@ -49,15 +49,15 @@ func (s *Server) fileRoutes() {
 		s.download(protocol.ArchiveRoute, tar))
 	register(s, route{pattern: "PUT " + path + "/archive", id: "write-archive", scope: api.ScopeTenant, wakes: true, summary: "Unpack a tar archive into a folder", request: bytesOf(tar)},
 		s.upload(http.MethodPut, protocol.ArchiveRoute))
-	register(s, route{pattern: "GET " + path + "/stat", id: "stat-file", scope: api.ScopeTenant, wakes: true, summary: "Describe a file"}, s.statFile)
-	register(s, route{pattern: "GET " + path + "/list", id: "list-files", scope: api.ScopeTenant, wakes: true, summary: "List a folder"}, s.listFiles)
+	register(s, route{pattern: "GET " + path + "/stat", id: "stat-file", scope: api.ScopeTenant, wakes: true, summary: "Describe a file"},
+		inGuest(s, api.CodeFileNotFound, statFile))
+	register(s, route{pattern: "GET " + path + "/list", id: "list-files", scope: api.ScopeTenant, wakes: true, summary: "List a folder"},
+		inGuest(s, api.CodeFileNotFound, listFiles))
 	register(s, route{pattern: "DELETE " + path, id: "remove-file", scope: api.ScopeTenant, wakes: true, summary: "Remove a file, or a folder with all in it"},
-		func(ctx context.Context, in *AtPath) (*nothing, error) {
-			return withGuest(ctx, s, in.ID, api.CodeFileNotFound, func(call *guestCall) (*nothing, error) {
-				_, err := call.Filesystem.Remove(call.ctx, asUser(in, &filesystem.RemoveRequest{Path: in.Path}))
-				return nil, err
-			})
-		})
+		inGuest(s, api.CodeFileNotFound, func(call *guestCall, in *AtPath) (*nothing, error) {
+			_, err := call.Filesystem.Remove(call.ctx, asUser(in, &filesystem.RemoveRequest{Path: in.Path}))
+			return nil, err
+		}))
 }
 
 // download copies only the body: no header of the guest's reaches the client.
@@ -84,16 +84,14 @@ func (s *Server) download(route, mediaType string) func(context.Context, *AtPath
 }
 
 func (s *Server) upload(method, route string) func(context.Context, *upload) (*nothing, error) {
-	return func(ctx context.Context, in *upload) (*nothing, error) {
-		return withGuest(ctx, s, in.ID, api.CodeFileNotFound, func(call *guestCall) (*nothing, error) {
-			reply, err := call.transfer(method, route, &in.AtPath, io.NopCloser(in.reader))
-			if err != nil {
-				return nil, err
-			}
-			_, _ = io.CopyN(io.Discard, reply, maxReply)
-			return nil, reply.Close()
-		})
-	}
+	return inGuest(s, api.CodeFileNotFound, func(call *guestCall, in *upload) (*nothing, error) {
+		reply, err := call.transfer(method, route, &in.AtPath, io.NopCloser(in.reader))
+		if err != nil {
+			return nil, err
+		}
+		_, _ = io.CopyN(io.Discard, reply, maxReply)
+		return nil, reply.Close()
+	})
 }
 
 const maxReply = 64 << 10
@@ -124,28 +122,24 @@ func (c *guestCall) transfer(method, route string, in *AtPath, content io.Reader
 	return nil, api.Errorf(cmp.Or(code, api.CodeGuestError), "%.1000s", cmp.Or(refusal.Message, fmt.Sprint("the guest answered ", response.StatusCode)))
 }
 
-func (s *Server) statFile(ctx context.Context, in *AtPath) (*body[api.FileInfo], error) {
-	return withGuest(ctx, s, in.ID, api.CodeFileNotFound, func(call *guestCall) (*body[api.FileInfo], error) {
-		response, err := call.Filesystem.Stat(call.ctx, asUser(in, &filesystem.StatRequest{Path: in.Path}))
-		if err != nil {
-			return nil, err
-		}
-		return answer(fileOf(response.Msg.Entry), nil)
-	})
+func statFile(call *guestCall, in *AtPath) (*body[api.FileInfo], error) {
+	response, err := call.Filesystem.Stat(call.ctx, asUser(in, &filesystem.StatRequest{Path: in.Path}))
+	if err != nil {
+		return nil, err
+	}
+	return answer(fileOf(response.Msg.Entry), nil)
 }
 
-func (s *Server) listFiles(ctx context.Context, in *AtPath) (*body[api.FileList], error) {
-	return withGuest(ctx, s, in.ID, api.CodeFileNotFound, func(call *guestCall) (*body[api.FileList], error) {
-		response, err := call.Filesystem.ListDir(call.ctx, asUser(in, &filesystem.ListDirRequest{Path: in.Path}))
-		if err != nil {
-			return nil, err
-		}
-		list := api.FileList{Files: []api.FileInfo{}}
-		for _, entry := range response.Msg.Entries {
-			list.Files = append(list.Files, fileOf(entry))
-		}
-		return answer(list, nil)
-	})
+func listFiles(call *guestCall, in *AtPath) (*body[api.FileList], error) {
+	response, err := call.Filesystem.ListDir(call.ctx, asUser(in, &filesystem.ListDirRequest{Path: in.Path}))
+	if err != nil {
+		return nil, err
+	}
+	list := api.FileList{Files: []api.FileInfo{}}
+	for _, entry := range response.Msg.Entries {
+		list.Files = append(list.Files, fileOf(entry))
+	}
+	return answer(list, nil)
 }
 
 func fileOf(entry *filesystem.EntryInfo) api.FileInfo {

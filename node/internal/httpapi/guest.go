@@ -36,15 +36,17 @@ func (c *guestCall) Close() {
 	c.Session.Close()
 }
 
-// withGuest runs a call that is over when it returns.
-func withGuest[O any](ctx context.Context, s *Server, id string, missing api.Code, do func(*guestCall) (*O, error)) (*O, error) {
-	call, err := s.callGuest(ctx, id, missing)
-	if err != nil {
-		return nil, err
+// inGuest makes the handler of a route whose call to the guest is over when do returns.
+func inGuest[I interface{ sandboxID() string }, O any](s *Server, missing api.Code, do func(*guestCall, I) (*O, error)) func(context.Context, I) (*O, error) {
+	return func(ctx context.Context, in I) (*O, error) {
+		call, err := s.callGuest(ctx, in.sandboxID(), missing)
+		if err != nil {
+			return nil, err
+		}
+		defer call.Close()
+		output, err := do(call, in)
+		return output, call.explain(err)
 	}
-	defer call.Close()
-	output, err := do(call)
-	return output, call.explain(err)
 }
 
 // explain turns the failure of a call into the API's terms. A guest may lie, so it

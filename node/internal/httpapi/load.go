@@ -1,7 +1,6 @@
 package httpapi
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"io"
@@ -14,12 +13,10 @@ import (
 
 func (s *Server) loadRoutes() {
 	register(s, route{pattern: "GET " + sandboxPath + "/load", id: "get-load", scope: api.ScopeTenant, wakes: true, summary: "Ask the guest for its use of CPU, memory and disk"},
-		func(ctx context.Context, in *InSandbox) (*body[api.Load], error) {
-			return withGuest(ctx, s, in.ID, api.CodeGuestError, readLoad)
-		})
+		inGuest(s, api.CodeGuestError, readLoad))
 }
 
-func readLoad(call *guestCall) (*body[api.Load], error) {
+func readLoad(call *guestCall, _ *InSandbox) (*body[api.Load], error) {
 	response, err := call.Request(call.ctx, http.MethodGet, protocol.LoadRoute, nil, nil)
 	if err != nil {
 		return nil, err

@@ -43,23 +43,25 @@ type readEvents struct {
 }
 
 func (s *Server) events(ctx context.Context, in *readEvents) (*huma.StreamResponse, error) {
-	if s.fleetFor(ctx) != nil {
-		return s.fleetEvents(ctx, in)
+	if f := s.fleetFor(ctx); f != nil {
+		opening, cancel := s.untilStopping(ctx)
+		defer cancel()
+		events, err := f.Events(opening, tenant(ctx), in.Cursor)
+		return stream(ctx, s, func(ctx context.Context, send func(api.Event) bool) error {
+			return events.Send(ctx, in.Follow, send)
+		}), err
 	}
 	page, err := s.DB.Events(tenant(ctx), in.Cursor)
-	return lines(func(send func(any) bool) {
-		ctx, cancel := s.untilStopping(ctx)
-		defer cancel()
-		var err error
+	return stream(ctx, s, func(ctx context.Context, send func(api.Event) bool) (err error) {
 		for err == nil {
 			for _, event := range page.Events {
 				if !send(event) {
-					return
+					return nil
 				}
 			}
 			if page.Changed != nil {
 				if !in.Follow {
-					return
+					return nil
 				}
 				select {
 				case <-page.Changed:
@@ -70,6 +72,6 @@ func (s *Server) events(ctx context.Context, in *readEvents) (*huma.StreamRespon
 				page, err = s.DB.Events(tenant(ctx), page.Cursor)
 			}
 		}
-		send(api.Event{Error: s.problem(ctx, err)})
+		return err
 	}), err
 }

@@ -46,42 +46,39 @@ func (s *Server) processRoutes() {
 			defer o.Close()
 			return answer(o.process, o.each(false, func(api.ProcessEvent) bool { return false }))
 		})
-	register(s, route{pattern: "GET " + all, id: "list-processes", scope: api.ScopeTenant, wakes: true, summary: "List running and lately ended commands"}, s.listProcesses)
-	register(s, route{pattern: "GET " + one, id: "get-process", scope: api.ScopeTenant, wakes: true, summary: "Describe a process"}, s.getProcess)
+	register(s, route{pattern: "GET " + all, id: "list-processes", scope: api.ScopeTenant, wakes: true, summary: "List running and lately ended commands"},
+		inGuest(s, api.CodeGuestError, listProcesses))
+	register(s, route{pattern: "GET " + one, id: "get-process", scope: api.ScopeTenant, wakes: true, summary: "Describe a process"},
+		inGuest(s, api.CodeProcessNotFound, getProcess))
 	register(s, route{pattern: "GET " + one + "/output", id: "read-output", scope: api.ScopeTenant, wakes: true, summary: "Read output from an offset", response: events}, s.readOutput)
-	register(s, route{pattern: "POST " + one + "/input", id: "write-input", scope: api.ScopeTenant, wakes: true, summary: "Write to standard input", request: bytesOf("application/octet-stream")}, s.writeInput)
+	register(s, route{pattern: "POST " + one + "/input", id: "write-input", scope: api.ScopeTenant, wakes: true, summary: "Write to standard input", request: bytesOf("application/octet-stream")},
+		inGuest(s, api.CodeProcessNotFound, writeInput))
 	register(s, route{pattern: "POST " + one + "/signal", id: "signal-process", scope: api.ScopeTenant, wakes: true, summary: "Send a signal"}, s.signal)
 	register(s, route{pattern: "POST " + one + "/resize", id: "resize-terminal", scope: api.ScopeTenant, wakes: true, summary: "Resize the terminal"},
-		func(ctx context.Context, in *toProcess[api.TerminalSize]) (*nothing, error) {
-			return withGuest(ctx, s, in.ID, api.CodeProcessNotFound, func(call *guestCall) (*nothing, error) {
-				_, err := call.Exec.Resize(call.ctx, connect.NewRequest(&guestv1.ResizeRequest{Id: in.Process, Size: terminalSize(in.Body)}))
-				return nil, err
-			})
-		})
+		inGuest(s, api.CodeProcessNotFound, func(call *guestCall, in *toProcess[api.TerminalSize]) (*nothing, error) {
+			_, err := call.Exec.Resize(call.ctx, connect.NewRequest(&guestv1.ResizeRequest{Id: in.Process, Size: terminalSize(in.Body)}))
+			return nil, err
+		}))
 }
 
-func (s *Server) listProcesses(ctx context.Context, in *InSandbox) (*body[api.ProcessList], error) {
-	return withGuest(ctx, s, in.ID, api.CodeGuestError, func(call *guestCall) (*body[api.ProcessList], error) {
-		response, err := call.Exec.List(call.ctx, connect.NewRequest(&guestv1.ListRequest{}))
-		if err != nil {
-			return nil, err
-		}
-		list := api.ProcessList{Processes: []api.Process{}}
-		for _, p := range response.Msg.Processes {
-			list.Processes = append(list.Processes, processOf(p))
-		}
-		return answer(list, nil)
-	})
+func listProcesses(call *guestCall, _ *InSandbox) (*body[api.ProcessList], error) {
+	response, err := call.Exec.List(call.ctx, connect.NewRequest(&guestv1.ListRequest{}))
+	if err != nil {
+		return nil, err
+	}
+	list := api.ProcessList{Processes: []api.Process{}}
+	for _, p := range response.Msg.Processes {
+		list.Processes = append(list.Processes, processOf(p))
+	}
+	return answer(list, nil)
 }
 
-func (s *Server) getProcess(ctx context.Context, in *InProcess) (*body[api.Process], error) {
-	return withGuest(ctx, s, in.ID, api.CodeProcessNotFound, func(call *guestCall) (*body[api.Process], error) {
-		response, err := call.Exec.Get(call.ctx, connect.NewRequest(&guestv1.GetRequest{Id: in.Process}))
-		if err != nil {
-			return nil, err
-		}
-		return answer(processOf(response.Msg), nil)
-	})
+func getProcess(call *guestCall, in *InProcess) (*body[api.Process], error) {
+	response, err := call.Exec.Get(call.ctx, connect.NewRequest(&guestv1.GetRequest{Id: in.Process}))
+	if err != nil {
+		return nil, err
+	}
+	return answer(processOf(response.Msg), nil)
 }
 
 type readOutput struct {
@@ -97,7 +94,7 @@ func (s *Server) readOutput(ctx context.Context, in *readOutput) (*huma.StreamRe
 	return s.relay(ctx, o, in.Follow), err
 }
 
-type writeInput struct {
+type inputStream struct {
 	InProcess
 	Unread
 	Close bool `query:"close" doc:"Close standard input after the body."`
@@ -105,21 +102,19 @@ type writeInput struct {
 
 // writeInput passes each piece on as it comes, so one request can carry a whole
 // interactive session.
-func (s *Server) writeInput(ctx context.Context, in *writeInput) (*nothing, error) {
-	return withGuest(ctx, s, in.ID, api.CodeProcessNotFound, func(call *guestCall) (*nothing, error) {
-		buffer := make([]byte, 256<<10)
-		for {
-			n, err := in.reader.Read(buffer)
-			end := errors.Is(err, io.EOF)
-			if err != nil && !end {
-				return nil, api.Errorf(api.CodeInvalidRequest, "read the input: %v", err)
-			}
-			piece := &guestv1.InputRequest{Id: in.Process, Data: buffer[:n], Close: end && in.Close}
-			if _, err := call.Exec.Input(call.ctx, connect.NewRequest(piece)); err != nil || end {
-				return nil, err
-			}
+func writeInput(call *guestCall, in *inputStream) (*nothing, error) {
+	buffer := make([]byte, 256<<10)
+	for {
+		n, err := in.reader.Read(buffer)
+		end := errors.Is(err, io.EOF)
+		if err != nil && !end {
+			return nil, api.Errorf(api.CodeInvalidRequest, "read the input: %v", err)
 		}
-	})
+		piece := &guestv1.InputRequest{Id: in.Process, Data: buffer[:n], Close: end && in.Close}
+		if _, err := call.Exec.Input(call.ctx, connect.NewRequest(piece)); err != nil || end {
+			return nil, err
+		}
+	}
 }
 
 func (s *Server) signal(ctx context.Context, in *toProcess[api.SignalRequest]) (*nothing, error) {
@@ -130,8 +125,11 @@ func (s *Server) signal(ctx context.Context, in *toProcess[api.SignalRequest]) (
 	if number < 1 || number > 64 {
 		return nil, api.Errorf(api.CodeInvalidRequest, "%.40q is not a signal; use a name such as TERM, or a number from 1 to 64", in.Body.Signal)
 	}
-	return withGuest(ctx, s, in.ID, api.CodeProcessNotFound, func(call *guestCall) (*nothing, error) {
-		_, err := call.Exec.Signal(call.ctx, connect.NewRequest(&guestv1.SignalRequest{Id: in.Process, Signal: int32(number), Group: in.Body.Group}))
+	call, err := s.callGuest(ctx, in.ID, api.CodeProcessNotFound)
+	if err != nil {
 		return nil, err
-	})
+	}
+	defer call.Close()
+	_, err = call.Exec.Signal(call.ctx, connect.NewRequest(&guestv1.SignalRequest{Id: in.Process, Signal: int32(number), Group: in.Body.Group}))
+	return nil, call.explain(err)
 }

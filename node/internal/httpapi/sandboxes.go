@@ -19,6 +19,8 @@ type InSandbox struct {
 	ID string `path:"id"`
 }
 
+func (in InSandbox) sandboxID() string { return in.ID }
+
 // Keyed is the parameter of a request that can be made safe to repeat.
 type Keyed struct {
 	Key string `header:"Idempotency-Key" maxLength:"255" doc:"A repeat with the same key and body gives the first result, as long as that exists."`

@@ -13,6 +13,7 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // keepAlive is short enough for the idle timeouts of common load balancers.
@@ -56,16 +57,11 @@ func lines(produce func(send func(any) bool)) *huma.StreamResponse {
 
 		var beating sync.WaitGroup
 		defer beating.Wait()
-		done := make(chan struct{})
-		defer close(done)
+		open, end := context.WithCancel(context.Background())
+		defer end()
 		beating.Go(func() {
-			for {
-				select {
-				case <-time.After(keepAlive):
-					write([]byte("\n"))
-				case <-done:
-					return
-				}
+			for retry.Sleep(open, keepAlive) == nil {
+				write([]byte("\n"))
 			}
 		})
 		produce(func(value any) bool {
