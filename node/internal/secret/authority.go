@@ -4,7 +4,9 @@ import (
 	"context"
 	"crypto/ecdsa"
 	"crypto/elliptic"
+	"crypto/hkdf"
 	"crypto/rand"
+	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -208,4 +210,24 @@ func (s *Service) issue(ctx context.Context, tenant, host string) (*tls.Certific
 		BasicConstraintsValid: true, KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
 	}, a.certificate, key.Public(), signer)
 	return &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}, err
+}
+
+// DeriveKey returns a key for one purpose, which only the nodes that share the tenant's
+// CA can find. Nothing of the CA's own key can be learnt from it.
+func (s *Service) DeriveKey(ctx context.Context, tenant, purpose string) (key [32]byte, err error) {
+	a, err := s.authority(ctx, tenant)
+	if err != nil {
+		return key, err
+	}
+	signer, err := s.signer(ctx, tenant, a)
+	if err != nil {
+		return key, err
+	}
+	material, err := signer.Bytes()
+	if err != nil {
+		return key, err
+	}
+	derived, err := hkdf.Key(sha256.New, material, nil, purpose, len(key))
+	copy(key[:], derived)
+	return key, err
 }

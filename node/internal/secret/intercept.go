@@ -57,14 +57,9 @@ type interceptor struct {
 }
 
 // Interceptor returns the interceptor of a guest with these bindings. With none, it
-// still holds each request to its connection's host.
-func (s *Service) Interceptor(tenant string, bindings []api.SecretBinding) egress.Interceptor {
-	return s.InterceptorWithRules(tenant, bindings, func() []api.HeaderRule { return nil })
-}
-
-// InterceptorWithRules also sets headers, by what rules returns at each request. They
-// must have passed CheckRules.
-func (s *Service) InterceptorWithRules(tenant string, bindings []api.SecretBinding, rules func() []api.HeaderRule) egress.Interceptor {
+// still holds each request to its connection's host. It also sets headers, by what rules
+// returns at each request. They must have passed CheckRules.
+func (s *Service) Interceptor(tenant string, bindings []api.SecretBinding, rules func() []api.HeaderRule) egress.Interceptor {
 	i := &interceptor{service: s, tenant: tenant, rules: rules}
 	for _, b := range bindings {
 		if !slices.Contains(i.names, b.Secret) {

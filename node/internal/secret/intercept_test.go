@@ -66,9 +66,9 @@ func newRig(t *testing.T, o rigOptions, handler http.HandlerFunc) *rig {
 		r.set(t, value)
 	}
 	guestRoots.AppendCertsFromPEM([]byte(must(r.Prepare(t.Context(), tenant, nil))(t)))
-	interceptor := r.Interceptor(tenant, bound)
+	interceptor := r.Interceptor(tenant, bound, noRules)
 	if o.unbound {
-		interceptor = r.InterceptorWithRules(tenant, nil, func() []api.HeaderRule { return o.rules })
+		interceptor = r.Interceptor(tenant, nil, func() []api.HeaderRule { return o.rules })
 	}
 	route := egress.Route{Host: host, Port: 443, Deny: func(string) { r.denied.Add(1) }, Dial: func(ctx context.Context) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "tcp", server.Listener.Addr().String())
@@ -372,3 +372,5 @@ func TestChangesReachAnOpenConnection(t *testing.T) {
 		t.Errorf("a request that needs no secret got %+v", got)
 	}
 }
+
+func noRules() []api.HeaderRule { return nil }

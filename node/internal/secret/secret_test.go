@@ -155,7 +155,7 @@ func TestBindings(t *testing.T) {
 		t.Errorf("the placeholder is %s", got)
 	}
 	for name, want := range map[string]bool{"x.a.test": true, "x.y.a.test": true, "b.test": true, "a.test": false, "xa.test": false, "x.b.test": false} {
-		if s.Interceptor(tenant, bindings).Wants(name) != want || s.Interceptor("other", bindings).Wants(name) || s.Interceptor(tenant, nil).Wants(name) {
+		if s.Interceptor(tenant, bindings, noRules).Wants(name) != want || s.Interceptor("other", bindings, noRules).Wants(name) || s.Interceptor(tenant, nil, noRules).Wants(name) {
 			t.Errorf("%s is wanted wrongly", name)
 		}
 	}

@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -141,16 +140,13 @@ func (s *Service) List(ctx context.Context, tenant string) ([]api.Secret, error)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	all := map[string]*entry{}
+	maps.Copy(all, s.stored[tenant])
+	maps.Copy(all, s.defined[tenant])
 	list := []api.Secret{}
-	for name, e := range s.stored[tenant] {
-		if s.defined[tenant][name] == nil {
-			list = append(list, e.Secret)
-		}
+	for _, name := range slices.Sorted(maps.Keys(all)) {
+		list = append(list, all[name].Secret)
 	}
-	for _, e := range s.defined[tenant] {
-		list = append(list, e.Secret)
-	}
-	slices.SortFunc(list, func(a, b api.Secret) int { return strings.Compare(a.Name, b.Name) })
 	return list, nil
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"connectrpc.com/connect"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -34,7 +35,7 @@ func (m *machine) Boot(ctx context.Context) (err error) {
 		return err
 	}
 	guest := guestOf(t)
-	guest.Interceptor = c.Secrets.Interceptor(t.Tenant, t.Secrets)
+	guest.Interceptor = c.Secrets.Interceptor(t.Tenant, t.Secrets, func() []api.HeaderRule { return nil })
 	m.vm, err = c.Host.Start(ctx, microvm.Spec{
 		Shape: vmm.Shape{CPUs: t.CPUs, Memory: t.MemoryBytes}, Dir: m.dir, Timeout: c.StartTimeout,
 		Identity: identity, Prepare: func(slot *vmm.Slot) error { return c.Egress.Attach(slot, guest) },

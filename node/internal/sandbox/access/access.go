@@ -71,7 +71,7 @@ func (c *Control) Connect(g Guest, slot *vmm.Slot) error {
 	r := g.Record
 	return c.Egress.Attach(slot, egress.Guest{
 		Tenant: r.Tenant, ID: r.ID, Policy: r.Egress, Limits: c.LimitsOf(r), Fence: g.Fence, Names: r.Names,
-		Interceptor: c.Secrets.InterceptorWithRules(r.Tenant, r.Secrets, func() []api.HeaderRule { return g.Current().HeaderRules }),
+		Interceptor: c.Secrets.Interceptor(r.Tenant, r.Secrets, func() []api.HeaderRule { return g.Current().HeaderRules }),
 	})
 }
 
