@@ -2,7 +2,6 @@ package templates
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -40,9 +39,9 @@ type job struct {
 	err    error // nil means to look at the index again
 }
 
-func (records *job) ended() bool {
+func (j *job) ended() bool {
 	select {
-	case <-records.done:
+	case <-j.done:
 		return true
 	default:
 		return false
@@ -52,17 +51,17 @@ func (records *job) ended() bool {
 func (y *bakery) cancel(which func(jobKey) bool) {
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	for key, records := range y.jobs {
+	for key, j := range y.jobs {
 		if which(key) {
-			records.cancel()
+			j.cancel()
 		}
 	}
 }
 
-func (y *bakery) forget(key jobKey, records *job) {
+func (y *bakery) forget(key jobKey, j *job) {
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	if y.jobs[key] == records {
+	if y.jobs[key] == j {
 		delete(y.jobs, key)
 	}
 }
@@ -79,19 +78,19 @@ func (c *Catalog) Close() {
 // prepare has a missing bake made or fetched, once for all who ask. Nil means to choose again.
 func (c *Catalog) prepare(ctx context.Context, ch choice, noWait bool) error {
 	key := jobKey{ch.build.BuildID, ch.bake.Tenant, ch.bake.Size, ch.bake.ID}
-	records, err := c.jobFor(key, ch)
-	if records == nil {
+	j, err := c.jobFor(key, ch)
+	if j == nil {
 		return err
 	}
-	if noWait && !records.ended() {
+	if noWait && !j.ended() {
 		preparing := api.Errorf(api.CodeTemplatePreparing, "the template %s is being baked for this size, platform or tenant, or fetched; ask again shortly, or let the create wait", ch.build.Name)
 		preparing.RetryAfterSeconds = 1
 		return preparing
 	}
 	select {
-	case <-records.done:
-		c.baking.forget(key, records)
-		return records.err
+	case <-j.done:
+		c.baking.forget(key, j)
+		return j.err
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -105,14 +104,15 @@ func (c *Catalog) jobFor(key jobKey, wanted choice) (*job, error) {
 	if y.closed {
 		return nil, api.Errorf(api.CodeInterrupted, "the node is stopping")
 	}
-	if records := y.jobs[key]; records != nil {
-		return records, nil
+	if j := y.jobs[key]; j != nil {
+		return j, nil
 	}
 	if key.fetch != "" {
 		return c.startJob(key, "fetch the template "+wanted.build.Name, func(ctx context.Context) error { return c.fetchBake(ctx, wanted) }), nil
 	}
+	want := Want{Tenant: key.tenant, Template: key.build, Size: key.size}
 	c.mu.RLock()
-	ch, err := c.choose(Want{Tenant: key.tenant, Template: key.build, Size: key.size})
+	ch, err := c.choose(want)
 	c.mu.RUnlock()
 	if err != nil || ch.bake.ID != "" {
 		return nil, nil //nolint:nilerr // the caller's next choice finds the same
@@ -125,7 +125,11 @@ func (c *Catalog) jobFor(key jobKey, wanted choice) (*job, error) {
 	t.Tenant = key.tenant
 	what := fmt.Sprintf("bake the template %s for this size, platform or tenant", t.Name)
 	if c.Fleet != nil {
-		return c.startJob(key, what, func(ctx context.Context) error { return c.bakeOnce(ctx, t) }), nil
+		baked := func() bool {
+			_, ok := c.Peek(want)
+			return ok
+		}
+		return c.startJob(key, what, func(ctx context.Context) error { return c.bakeOnce(ctx, t, baked) }), nil
 	}
 	b, err := c.begin(t)
 	if err != nil {
@@ -138,27 +142,27 @@ func (c *Catalog) jobFor(key jobKey, wanted choice) (*job, error) {
 func (c *Catalog) startJob(key jobKey, what string, work func(context.Context) error) *job {
 	y := &c.baking
 	ctx, cancel := context.WithCancel(context.Background())
-	records := &job{cancel: cancel, done: make(chan struct{})}
-	y.jobs[key] = records
+	j := &job{cancel: cancel, done: make(chan struct{})}
+	y.jobs[key] = j
 	y.work.Go(func() {
-		defer close(records.done)
+		defer close(j.done)
 		defer cancel()
 		err := work(ctx)
 		if err == nil || ctx.Err() != nil {
-			y.forget(key, records)
+			y.forget(key, j)
 			return
 		}
 		c.Log.Warn("cannot "+what, "tenant", key.tenant, "error", err)
-		records.err = problem.From(fmt.Errorf("%s: %w", what, err), api.CodeBuildFailed)
-		time.AfterFunc(failureKept, func() { y.forget(key, records) })
+		j.err = problem.From(fmt.Errorf("%s: %w", what, err), api.CodeBuildFailed)
+		time.AfterFunc(failureKept, func() { y.forget(key, j) })
 	})
-	return records
+	return j
 }
 
 // otherSizes counts the running jobs of key's build and tenant, but for the size own.
 func (y *bakery) otherSizes(key jobKey, own api.Size) (count int) {
-	for other, records := range y.jobs {
-		if other.build == key.build && other.tenant == key.tenant && other.size != own && other.fetch == "" && !records.ended() {
+	for other, j := range y.jobs {
+		if other.build == key.build && other.tenant == key.tenant && other.size != own && other.fetch == "" && !j.ended() {
 			count++
 		}
 	}
@@ -185,17 +189,6 @@ func (c *Catalog) bakeAgain(ctx context.Context, b *Build) error {
 		}
 		return err
 	})
-}
-
-// withLimits gives work the time, and the share of the disk, that any build has.
-func (b *Build) withLimits(ctx context.Context, work func(context.Context) error) error {
-	watched, stop := b.watch(ctx)
-	defer stop()
-	err := work(watched)
-	if cause := context.Cause(watched); err != nil && cause != nil && !errors.Is(err, cause) {
-		return cause
-	}
-	return err
 }
 
 // bakeOn bakes from the base disk of s, which no guest can have written to.

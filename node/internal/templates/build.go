@@ -15,6 +15,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/template"
 	"github.com/kilnvm/kiln/internal/clone"
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/size"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/kernel"
@@ -148,25 +149,26 @@ func (b *Build) Run(ctx context.Context, log func(string)) (t *api.Template, err
 	return t, err
 }
 
-// watch returns a context that ends when the build has had its time, or the node's disk
-// comes under pressure.
-func (b *Build) watch(ctx context.Context) (_ context.Context, stop func()) {
+// withLimits gives work a context that ends when the build has had its time, or the node's
+// disk comes under pressure.
+func (b *Build) withLimits(ctx context.Context, work func(context.Context) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
 	limit := cmp.Or(time.Duration(b.request.TimeoutSeconds)*time.Second, b.catalog.BuildTimeout)
+	late := time.AfterFunc(limit, func() { cancel(api.Errorf(api.CodeBuildFailed, "the build has timed out after %v", limit)) })
+	defer late.Stop()
 	go func() {
-		for late := time.After(limit); ctx.Err() == nil; {
-			select {
-			case <-late:
-				cancel(api.Errorf(api.CodeBuildFailed, "the build has timed out after %v", limit))
-			case <-time.After(time.Second):
-				if err := b.catalog.Gate.AdmitWrite(); err != nil {
-					cancel(err)
-				}
-			case <-ctx.Done():
+		for retry.Sleep(ctx, time.Second) == nil {
+			if err := b.catalog.Gate.AdmitWrite(); err != nil {
+				cancel(err)
 			}
 		}
 	}()
-	return ctx, func() { cancel(nil) }
+	err := work(ctx)
+	if cause := context.Cause(ctx); err != nil && cause != nil && !errors.Is(err, cause) {
+		return cause
+	}
+	return err
 }
 
 func (b *Build) run(ctx context.Context, log func(string)) (_ *api.Template, err error) {

@@ -158,13 +158,9 @@ func (c *Catalog) storeAndAdd(ctx context.Context, baked *state.Build, like stri
 }
 
 // bakeOnce has one node of this platform bake t, which is a build's view with the tenant
-// and size that are wanted. The node takes room for that only if it is the one.
-func (c *Catalog) bakeOnce(ctx context.Context, t *state.Build) error {
-	want := Want{Tenant: t.Tenant, Template: t.BuildID, Size: t.Size}
-	return c.Fleet.once(ctx, c.bakeLockName(t.BuildID, t.Tenant, t.Size), func() bool {
-		_, baked := c.Peek(want)
-		return baked
-	}, func(ctx context.Context) error {
+// and size that are wanted, unless done. The node takes room for that only if it is the one.
+func (c *Catalog) bakeOnce(ctx context.Context, t *state.Build, done func() bool) error {
+	return c.Fleet.once(ctx, c.bakeLockName(t.BuildID, t.Tenant, t.Size), done, func(ctx context.Context) error {
 		b, err := c.begin(t)
 		if err != nil {
 			return err

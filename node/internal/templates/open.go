@@ -1,7 +1,6 @@
 package templates
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,11 +54,7 @@ func (c *Catalog) choose(want Want) (choice, error) {
 	if err != nil {
 		return choice{}, err
 	}
-	size := api.Size{
-		CPUs:        cmp.Or(want.Size.CPUs, t.CPUs),
-		MemoryBytes: cmp.Or(want.Size.MemoryBytes, t.MemoryBytes),
-		DiskBytes:   cmp.Or(want.Size.DiskBytes, t.DiskBytes),
-	}
+	size := withDefaults(want.Size, t.Size)
 	if err := CheckSize(size); err != nil {
 		return choice{}, api.Errorf(api.CodeInvalidRequest, "%v", err)
 	}

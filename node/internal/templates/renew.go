@@ -30,11 +30,11 @@ func (c *Catalog) awaitRenewal(ctx context.Context, old choice) {
 		y.mu.Unlock()
 		return
 	}
-	records := c.startJob(key, "renew the guest agent of the template "+old.build.Name, func(ctx context.Context) error { return c.renew(ctx, old) })
+	j := c.startJob(key, "renew the guest agent of the template "+old.build.Name, func(ctx context.Context) error { return c.renew(ctx, old) })
 	y.mu.Unlock()
-	defer context.AfterFunc(ctx, records.cancel)()
-	<-records.done
-	y.forget(key, records)
+	defer context.AfterFunc(ctx, j.cancel)()
+	<-j.done
+	y.forget(key, j)
 }
 
 func (c *Catalog) renew(ctx context.Context, old choice) error {
@@ -46,11 +46,5 @@ func (c *Catalog) renew(ctx context.Context, old choice) error {
 		now := c.index.builds[old.build.BuildID]
 		return now == nil || !slices.Contains(now.Bakes, old.bake)
 	}
-	return c.Fleet.once(ctx, c.bakeLockName(t.BuildID, t.Tenant, t.Size), gone, func(ctx context.Context) error {
-		b, err := c.begin(t)
-		if err != nil {
-			return err
-		}
-		return c.bakeAgain(ctx, b)
-	})
+	return c.bakeOnce(ctx, t, gone)
 }

@@ -48,10 +48,7 @@ func (c *Catalog) reuse(ctx context.Context, t *state.Build) (view *api.Template
 		}
 		return c.tagged(next), nil
 	})
-	if err != nil {
-		return nil, err
-	}
-	return view, nil
+	return view, err
 }
 
 // identicalBuild passes over a damaged build, for which building again is the remedy.

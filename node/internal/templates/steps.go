@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
@@ -49,16 +50,14 @@ func (m *stepMachine) Put(ctx context.Context, folder string, archive io.Reader)
 	// The transport may go on reading a body after it has returned, which archive's owner
 	// does not expect. It may do so with a pipe.
 	r, w := io.Pipe()
-	copied := make(chan struct{})
-	go func() {
-		defer close(copied)
+	var copying sync.WaitGroup
+	copying.Go(func() {
 		_, err := io.Copy(w, archive)
 		_ = w.CloseWithError(err)
-	}()
-	err := m.transfer(ctx, http.MethodPut, folder, r, io.Discard)
-	_ = r.Close()
-	<-copied
-	return err
+	})
+	defer copying.Wait()
+	defer r.Close()
+	return m.transfer(ctx, http.MethodPut, folder, r, io.Discard)
 }
 
 func (m *stepMachine) Get(ctx context.Context, folder string, archive io.Writer) error {

@@ -9,7 +9,6 @@ package artifact
 
 import (
 	"encoding/json"
-	"fmt"
 	"runtime"
 	"strings"
 
@@ -118,9 +117,5 @@ func checkEnv(env map[string]string) error {
 // Encode returns the recipe as the artifact's configuration.
 func (r Recipe) Encode() ([]byte, error) {
 	r.Format, r.Architecture = Format, runtime.GOARCH
-	content, err := json.Marshal(r)
-	if err != nil {
-		return nil, fmt.Errorf("encode the recipe: %w", err)
-	}
-	return content, nil
+	return json.Marshal(r)
 }

@@ -2,6 +2,7 @@ package artifact
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"os"
@@ -18,11 +19,7 @@ func compress(w io.Writer, write func(io.Writer) error) error {
 	if err != nil {
 		return err
 	}
-	if err := write(z); err != nil {
-		_ = z.Close()
-		return err
-	}
-	return z.Close()
+	return cmp.Or(write(z), z.Close())
 }
 
 // decompress fails unless read takes all that there is, and r then ends cleanly, which is

@@ -26,29 +26,20 @@ type wrapper struct {
 
 const stanzaType = "kiln-template-1"
 
-func (w wrapper) aead() (cipher.AEAD, error) {
-	block, err := aes.NewCipher(w.key[:])
-	if err != nil {
-		return nil, err
-	}
-	return cipher.NewGCMWithRandomNonce(block)
+// aead cannot fail, since a Key has the length for AES.
+func (w wrapper) aead() cipher.AEAD {
+	block, _ := aes.NewCipher(w.key[:])
+	aead, _ := cipher.NewGCMWithRandomNonce(block)
+	return aead
 }
 
 func (w wrapper) Wrap(fileKey []byte) ([]*age.Stanza, error) {
-	aead, err := w.aead()
-	if err != nil {
-		return nil, err
-	}
-	return []*age.Stanza{{Type: stanzaType, Body: aead.Seal(nil, nil, fileKey, w.recipe)}}, nil
+	return []*age.Stanza{{Type: stanzaType, Body: w.aead().Seal(nil, nil, fileKey, w.recipe)}}, nil
 }
 
 func (w wrapper) Unwrap(stanzas []*age.Stanza) ([]byte, error) {
-	aead, err := w.aead()
-	if err != nil {
-		return nil, err
-	}
 	if len(stanzas) == 1 && stanzas[0].Type == stanzaType {
-		if fileKey, err := aead.Open(nil, nil, stanzas[0].Body, w.recipe); err == nil {
+		if fileKey, err := w.aead().Open(nil, nil, stanzas[0].Body, w.recipe); err == nil {
 			return fileKey, nil
 		}
 	}
