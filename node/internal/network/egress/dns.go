@@ -33,13 +33,11 @@ func (l *link) answerDatagram(packet []byte, path network.Path) {
 	if len(packet) > maxQuery || !l.newQueries.Allow() || query.Unpack(packet) != nil || query.Response {
 		return
 	}
-	select {
-	case l.queries <- struct{}{}:
-	default:
+	if !l.queries.TryAcquire(1) {
 		return
 	}
 	go func() {
-		defer func() { <-l.queries }()
+		defer l.queries.Release(1)
 		reply, size := l.answer(l.life, query), dns.MinMsgSize
 		if options := query.IsEdns0(); options != nil {
 			size = min(int(options.UDPSize()), maxQuery)
@@ -55,16 +53,11 @@ func (l *link) answerStream(ctx context.Context, conn net.Conn) {
 	messages := &dns.Conn{Conn: conn}
 	for l.newQueries.Wait(ctx) == nil && conn.SetDeadline(time.Now().Add(dnsIdle)) == nil {
 		query, err := messages.ReadMsg()
-		if err != nil {
-			return
-		}
-		select {
-		case l.queries <- struct{}{}:
-		case <-ctx.Done():
+		if err != nil || l.queries.Acquire(ctx, 1) != nil {
 			return
 		}
 		reply := l.answer(ctx, query)
-		<-l.queries
+		l.queries.Release(1)
 		if conn.SetDeadline(time.Now().Add(dnsIdle)) != nil || messages.WriteMsg(reply) != nil {
 			return
 		}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"net/http"
 	"time"
@@ -42,22 +41,16 @@ func (f *Fetcher) Close() {
 	f.Client.CloseIdleConnections()
 }
 
-// denial is a refusal as a Fetcher's callers see it.
-type denial string
-
-func (d denial) Error() string      { return string(d) }
-func (denial) Is(target error) bool { return target == fs.ErrPermission }
-
 // Dial connects to HOST:PORT by TCP. A refusal matches fs.ErrPermission.
 func (f *Fetcher) Dial(ctx context.Context, _, address string) (net.Conn, error) {
 	to, err := policy.ParseDestination(address)
 	if err != nil {
-		return nil, denial(err.Error())
+		return nil, refusal(err.Error())
 	}
 	flow, err := f.link.openFlow()
 	if err != nil {
 		f.link.refused(to, err.Error())
-		return nil, denial(err.Error())
+		return nil, refusal(err.Error())
 	}
 	conn, err := flow.dial(ctx, to)
 	if err == nil {
@@ -68,10 +61,7 @@ func (f *Fetcher) Dial(ctx context.Context, _, address string) (net.Conn, error)
 		return &fetchConn{conn, flow}, nil
 	}
 	flow.close()
-	switch {
-	case isRefusal(err):
-		return nil, denial(err.Error())
-	case errors.Is(err, upstream.ErrNoSuchName):
+	if errors.Is(err, upstream.ErrNoSuchName) {
 		return nil, &net.DNSError{Name: to.Name, Err: upstream.ErrNoSuchName.Error(), IsNotFound: true}
 	}
 	return nil, err
@@ -83,11 +73,11 @@ func (f *Fetcher) Dial(ctx context.Context, _, address string) (net.Conn, error)
 func (f *Fetcher) Admit(address string) error {
 	to, err := policy.ParseDestination(address)
 	if err != nil {
-		return denial(err.Error())
+		return refusal(err.Error())
 	}
-	if refusal := f.link.policy.Load().CheckOwn(to); refusal != "" {
-		f.link.refused(to, refusal)
-		return denial(refusal)
+	if reason := f.link.policy.Load().CheckOwn(to); reason != "" {
+		f.link.refused(to, reason)
+		return refusal(reason)
 	}
 	decision := decisionOn(to)
 	decision.Allowed = true

@@ -1,9 +1,11 @@
 package egress
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
 	"slices"
@@ -14,10 +16,11 @@ import (
 	"github.com/kilnvm/kiln/node/internal/network/egress/policy"
 )
 
-// A refusal is an error that the policy or a limit is the cause of.
+// A refusal is an error that the policy or a limit is the cause of. It matches fs.ErrPermission.
 type refusal string
 
-func (r refusal) Error() string { return string(r) }
+func (r refusal) Error() string      { return string(r) }
+func (refusal) Is(target error) bool { return target == fs.ErrPermission }
 
 // A flow is one connection, or one pair of UDP ports, that counts against the limits.
 type flow struct {
@@ -132,10 +135,7 @@ func (f *flow) dial(ctx context.Context, to policy.Destination) (net.Conn, error
 			break
 		}
 	}
-	if failed != nil {
-		return nil, failed
-	}
-	return nil, refused
+	return nil, cmp.Or(failed, refused)
 }
 
 func (f *flow) attempt(ctx context.Context, to policy.Destination, last bool) (net.Conn, error) {
@@ -172,9 +172,9 @@ func (f *flow) pace(limit *rate.Limiter, n int) (err error) {
 	for ; n > 0 && err == nil; n -= chunk {
 		err = limit.WaitN(f.life, min(n, chunk))
 	}
-	if closeUpstream := f.fenced(); closeUpstream != nil {
+	if why := f.fenced(); why != nil {
 		f.end()
-		return closeUpstream
+		return why
 	}
 	return err
 }

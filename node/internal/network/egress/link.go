@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	"github.com/kilnvm/kiln/api"
@@ -44,7 +45,7 @@ type link struct {
 
 	sent, received                    *rate.Limiter // bytes
 	newFlows, newQueries, limitedLogs *rate.Limiter
-	queries                           chan struct{}
+	queries                           *semaphore.Weighted
 	omitted                           atomic.Int64
 
 	policy atomic.Pointer[policy.Policy] // replaced under mu
@@ -60,7 +61,7 @@ func newLink(s *Service, slot *vmm.Slot, diversion *network.Diversion, guest Gue
 		Service: s, guest: guest, slot: slot, diversion: diversion, names: &names{lookedUp: map[netip.Addr]string{}},
 		sent: rate.NewLimiter(rate.Inf, chunk), received: rate.NewLimiter(rate.Inf, chunk),
 		newFlows: rate.NewLimiter(flowsPerSecond, flowBurst), newQueries: rate.NewLimiter(queriesPerSecond, queryBurst),
-		limitedLogs: rate.NewLimiter(limitedLogsPerSecond, limitedLogBurst), queries: make(chan struct{}, maxQueries),
+		limitedLogs: rate.NewLimiter(limitedLogsPerSecond, limitedLogBurst), queries: semaphore.NewWeighted(maxQueries),
 		flows: map[*flow]struct{}{}, datagrams: map[network.Path]*udpFlow{},
 	}
 	l.life, l.end = context.WithCancel(context.Background())

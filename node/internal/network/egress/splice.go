@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"errors"
 	"net"
 	"os"
@@ -102,10 +103,7 @@ func fill(source *batcher, most int) (p pipe, n int, err error) {
 		}
 		return !errors.Is(err, unix.EAGAIN)
 	})
-	if waitErr != nil {
-		err = waitErr
-	}
-	return p, n, err
+	return p, n, cmp.Or(waitErr, err)
 }
 
 func (p pipe) drain(sink syscall.RawConn, n int, pace func(int) error) (err error) {
@@ -120,10 +118,7 @@ func (p pipe) drain(sink syscall.RawConn, n int, pace func(int) error) (err erro
 		}
 		return !errors.Is(err, unix.EAGAIN)
 	})
-	if waitErr != nil {
-		return waitErr
-	}
-	return err
+	return cmp.Or(waitErr, err)
 }
 
 // move never blocks, so Go's scheduler is not told of the call. Told, it would wake its

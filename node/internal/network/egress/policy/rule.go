@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -47,10 +48,7 @@ func ParseDestination(text string) (Destination, error) {
 	if err != nil {
 		return Destination{}, fmt.Errorf("%.300q is not a destination: %w", text, err)
 	}
-	if r.protocol == "" {
-		r.protocol = TCP
-	}
-	return Destination{Protocol: r.protocol, Name: r.name, Addr: r.prefix.Addr(), Port: r.low}, nil
+	return Destination{Protocol: cmp.Or(r.protocol, TCP), Name: r.name, Addr: r.prefix.Addr(), Port: r.low}, nil
 }
 
 // A rule has a name, a prefix, or neither if it is for any host.
