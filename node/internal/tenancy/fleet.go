@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/credential"
 	"github.com/kilnvm/kiln/node/internal/fleet/kv"
 	"github.com/kilnvm/kiln/node/internal/fleet/worklock"
 	"github.com/kilnvm/kiln/node/internal/keylock"
@@ -36,8 +37,8 @@ type FleetConfig struct {
 type fleet struct {
 	FleetConfig
 
-	reporting keylock.Set // held until a report's answer has been acted on
-	unheard   atomic.Bool // the last report got no answer
+	reporting keylock.Mutex // held until a report's answer has been acted on
+	unheard   atomic.Bool   // the last report got no answer
 	wake      chan struct{}
 
 	// templates has the stored bytes of each, by tenant, since a node may hear of one
@@ -205,7 +206,7 @@ func (r *Registry) allKeys() (keys []*state.Key, err error) {
 
 // catchUpFor looks in the store for a key or a tenant that another node may just have made.
 func (r *Registry) catchUpFor(ctx context.Context, secret, as string) {
-	if r.fleet == nil || !auth.IsKey(secret) {
+	if r.fleet == nil || !credential.APIKey.Is(secret) {
 		return
 	}
 	if key, _ := auth.Check(r.key, secret); key == nil {

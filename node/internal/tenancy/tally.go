@@ -139,11 +139,10 @@ func (r *Registry) KeepTally(ctx context.Context) {
 }
 
 func (r *Registry) reportAll(ctx context.Context) {
-	unlock, err := r.fleet.reporting.Lock(ctx, "")
-	if err != nil {
+	if r.fleet.reporting.Lock(ctx) != nil {
 		return
 	}
-	defer unlock()
+	defer r.fleet.reporting.Unlock()
 	report := Report{Held: map[string]api.Holdings{}}
 	r.mu.Lock()
 	for name, a := range r.accounts {
@@ -163,17 +162,17 @@ func (r *Registry) reserveInFleet(want Reservation) (done func()) {
 	if f == nil || f.unheard.Load() || r.Record(want.Tenant).Quota.Holdings == (api.Holdings{}) {
 		return func() {}
 	}
-	unlock, _ := f.reporting.Lock(context.Background(), "")
+	_ = f.reporting.Lock(context.Background())
 	r.mu.Lock()
 	a, err := r.active(want.Tenant)
 	if err != nil || f.unheard.Load() {
 		r.mu.Unlock()
-		return unlock
+		return f.reporting.Unlock
 	}
 	report := Report{Held: map[string]api.Holdings{want.Tenant: a.own()}, Reservation: &ReportedReservation{want.Tenant, want.addTo(a.own(), 1), a.record.Quota.Holdings}}
 	r.mu.Unlock()
 	r.report(context.Background(), report)
-	return unlock
+	return f.reporting.Unlock
 }
 
 // report keeps the last figures if there is no answer.

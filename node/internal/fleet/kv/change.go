@@ -48,11 +48,10 @@ func (m *Map) Change(plan func() (Changes, error)) error {
 
 // commit returns the entry that it has written, if any.
 func (m *Map) commit(ctx context.Context, plan func() (Changes, error)) (*entry, error) {
-	unlock, err := m.writing.Lock(ctx, "")
-	if err != nil {
+	if err := m.writing.Lock(ctx); err != nil {
 		return nil, err
 	}
-	defer unlock()
+	defer m.writing.Unlock()
 	var tried *entry
 	backoff := retry.Backoff{Next: 10 * time.Millisecond, Max: time.Second, Jitter: true}
 	for {

@@ -64,7 +64,7 @@ type Map struct {
 
 	life    context.Context // of changes
 	end     context.CancelFunc
-	writing keylock.Set
+	writing keylock.Mutex
 	wake    chan struct{}
 
 	// applying is held while the position moves and the follower hears of it.

@@ -11,6 +11,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/retry"
@@ -35,14 +36,11 @@ func (l Locks) Do(ctx context.Context, name string, done func() bool, work func(
 		return err
 	}
 	held, lose := context.WithCancelCause(ctx)
-	stopped := make(chan struct{})
-	go func() {
-		defer close(stopped)
-		lose(h.keepRenewing(held))
-	}()
+	var renewing sync.WaitGroup
+	renewing.Go(func() { lose(h.keepRenewing(held)) })
 	err := work(held)
 	lose(nil)
-	<-stopped
+	renewing.Wait()
 	if errors.Is(context.Cause(held), errLost) {
 		if err != nil {
 			return errLost

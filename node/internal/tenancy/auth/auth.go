@@ -43,9 +43,6 @@ func IsAdminKey(key *state.Key) bool { return key.Operator && key.Name == adminK
 // IsConfiguredKey reports whether a key is the one that EnsureConfiguredKey looks after.
 func IsConfiguredKey(key *state.Key) bool { return key.Operator && key.Name == configuredKeyName }
 
-// IsKey reports whether text has the form of a key.
-func IsKey(text string) bool { return credential.APIKey.Is(text) }
-
 // Check finds the key that a caller has shown. find returns nil for an unknown hash.
 func Check(find func(hash string) (*state.Key, error), key string) (*state.Key, error) {
 	found, err := find(hash(key))

@@ -55,7 +55,7 @@ type FleetKey struct {
 	keys       atomic.Pointer[[]*keyring.FleetKey] // the store's, and then former ones
 	encrypting atomic.Bool
 
-	changing keylock.Set // held while the entries in Membership are changed
+	changing keylock.Mutex // held while the entries in Membership are changed
 }
 
 // NewFleetKey makes no network call. The node has no key until AgreeWithStore or LoadCopy
@@ -90,11 +90,10 @@ func (f *FleetKey) Keys(ctx context.Context) ([]*keyring.FleetKey, error) {
 func (f *FleetKey) Encrypting() bool { return f.encrypting.Load() }
 
 func (f *FleetKey) finishEncrypting(ctx context.Context) error {
-	unlock, err := f.changing.Lock(ctx, keptKey)
-	if err != nil {
+	if err := f.changing.Lock(ctx); err != nil {
 		return err
 	}
-	defer unlock()
+	defer f.changing.Unlock()
 	f.encrypting.Store(false)
 	return f.DB.WriteCopy(Membership, map[string][]byte{encrypting: nil})
 }
@@ -115,11 +114,10 @@ func (f *FleetKey) LoadCopy() error {
 // AgreeWithStore takes the key from the store, or makes it there. accept, unless nil, may refuse
 // the key before the node keeps it.
 func (f *FleetKey) AgreeWithStore(ctx context.Context, accept func(*keyring.FleetKey) error) error {
-	unlock, err := f.changing.Lock(ctx, keptKey)
-	if err != nil {
+	if err := f.changing.Lock(ctx); err != nil {
 		return err
 	}
-	defer unlock()
+	defer f.changing.Unlock()
 	kept, err := f.DB.ReadCopy(Membership)
 	if err != nil {
 		return err

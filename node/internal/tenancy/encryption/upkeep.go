@@ -72,14 +72,12 @@ func (u *Upkeep) report(ctx context.Context, problem string, cause error) {
 
 // sleep waits for so long, and then until the node is not held. It reports whether ctx lasts.
 func (u *Upkeep) sleep(ctx context.Context, wait time.Duration) bool {
-	for ; ; wait = time.Second {
-		if retry.Sleep(ctx, wait) != nil {
-			return false
-		}
+	for ; retry.Sleep(ctx, wait) == nil; wait = time.Second {
 		if u.Held() == nil {
 			return true
 		}
 	}
+	return false
 }
 
 // encrypt makes passes over the store until one finds nothing in the clear.
