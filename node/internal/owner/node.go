@@ -174,14 +174,16 @@ func (n *Node) DropHolding(h Holding) {
 }
 
 // tidyHoldings removes this node's holdings that a Take which was cut short has left, and
-// reports whether none remains. epochOf returns that of the node's copy of a thing, or 0.
-func (n *Node) tidyHoldings(ctx context.Context, epochOf func(id string) uint64) bool {
+// reports whether none remains. If that Take did write the record, no other node will recover
+// the thing, so this one does.
+func (w *Watcher) tidyHoldings(ctx context.Context) bool {
+	n := w.Node
 	if n.tidy.Swap(true) {
 		return true
 	}
 	holdings, err := n.Holdings(ctx, n.id, "")
 	for _, h := range holdings {
-		if err != nil || epochOf(h.ID) == h.Epoch {
+		if err != nil || w.EpochOf(h.ID) == h.Epoch {
 			continue
 		}
 		var r *Record
@@ -193,6 +195,9 @@ func (n *Node) tidyHoldings(ctx context.Context, epochOf func(id string) uint64)
 			err = n.index.RemoveHolding(ctx, h, false)
 		default:
 			n.tidy.Store(false) // the record names this node, or may yet
+			if h.Recover && r.Epoch == h.Epoch {
+				_, err = w.Recover(ctx, h)
+			}
 		}
 	}
 	if err != nil {

@@ -80,7 +80,7 @@ func (w *Watcher) Run(ctx context.Context) {
 	work.Go(func() {
 		// A holding may stay in doubt for as long as its thing is not used.
 		for backoff := (retry.Backoff{Next: w.Lease.Period(), Max: census}); backoff.Wait(ctx) == nil; {
-			if w.Held() != nil || w.Node.tidyHoldings(ctx, w.EpochOf) {
+			if w.Held() != nil || w.tidyHoldings(ctx) {
 				backoff.Next = w.Lease.Period()
 			}
 		}

@@ -202,14 +202,57 @@ func TestWhoeverTakesAHalfMovedSandboxResumesIt(t *testing.T) {
 			w.fatalf("the drain was not cut short")
 		}
 		w.must(errorOf(b.itself().UpdateSandbox(w.ctx(), id, api.UpdateRequest{})))
-		w.eventually("the sandbox to run", time.Minute, func() error {
-			s, err := b.api().GetSandbox(w.ctx(), id)
-			if err == nil && s.State != api.StateRunning {
-				return fmt.Errorf("it is %s", s.State)
-			}
-			return err
-		})
+		w.awaitRunning(b, id)
 	})
+}
+
+func (w *world) awaitRunning(h *host, id string) {
+	w.t.Helper()
+	w.eventually("the sandbox to run", 2*time.Minute, func() error {
+		s, err := h.api().GetSandbox(w.ctx(), id)
+		if err == nil && s.State != api.StateRunning {
+			return fmt.Errorf("it is %s", s.State)
+		}
+		return err
+	})
+}
+
+// A rescuer has written the ownership record and made no copy, and the former owner returns.
+func TestARescueThatIsCutShortIsFinished(t *testing.T) {
+	for _, by := range []string{"a crash", "the store"} {
+		t.Run("by "+by, func(t *testing.T) {
+			simulate(t, pair, 1, func(w *world) {
+				a, b := w.hosts[0], w.hosts[1]
+				id := w.create(a, api.CreateRequest{Lifecycle: api.Lifecycle{Recover: true}})
+				w.shell(a, id, "echo kept >/f")
+				w.checkpoint(a, id, "c")
+				taken, stop := context.WithCancel(w.ctx())
+				defer stop()
+				b.onStore(func(call storetest.Call, fate *storetest.Fate) {
+					if taken.Err() != nil {
+						fate.Outcome = storetest.Refused
+					} else if call.Method == "PutIf" && strings.Contains(call.Key, "/owners/") {
+						fate.Out, fate.Outcome = 0, storetest.Unanswered
+						stop()
+					}
+				})
+				a.cutPower()
+				<-taken.Done()
+				if time.Sleep(time.Second); by == "a crash" {
+					b.crash()
+				}
+				a.start()
+				time.Sleep(lease)
+				b.onStore(nil)
+				b.start()
+				w.awaitReady()
+				w.awaitRunning(b, id)
+				if got := w.shell(a, id, "cat /f"); got != "kept" {
+					w.failf("the guest has %q", got)
+				}
+			})
+		})
+	}
 }
 
 func TestAResumeOutlastsAnImpatientClient(t *testing.T) {

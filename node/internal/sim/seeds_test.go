@@ -315,6 +315,9 @@ func (r *run) audit() {
 			time.Sleep(lease) // in which gossip's suspicions end, and each lease is renewed
 		}
 		r.awaitReady()
+		for _, s := range r.all {
+			r.eventually(s.name+" to be deleted", settling, func() error { return r.repeatDelete(s) })
+		}
 		r.eventually("the nodes to be done with the store", settling, r.atRest)
 	}
 	for _, s := range r.all {
@@ -323,13 +326,21 @@ func (r *run) audit() {
 	r.shaken = false
 }
 
-func (r *run) examine(s *sandbox) error {
-	ctx, client := r.ctx(), r.entry(0).api()
+// repeatDelete does what a client must after a delete that has failed, which may have gone part of the way.
+func (r *run) repeatDelete(s *sandbox) error {
 	if s.doomed && !s.deleted {
-		if err := client.DeleteSandbox(ctx, s.id); err != nil && api.CodeOf(err) != api.CodeSandboxNotFound {
+		if err := r.entry(0).api().DeleteSandbox(r.ctx(), s.id); err != nil && api.CodeOf(err) != api.CodeSandboxNotFound {
 			return err
 		}
 		s.deleted = true
+	}
+	return nil
+}
+
+func (r *run) examine(s *sandbox) error {
+	ctx, client := r.ctx(), r.entry(0).api()
+	if err := r.repeatDelete(s); err != nil {
+		return err
 	}
 	var view *api.Sandbox
 	for _, h := range r.hosts {
