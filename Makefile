@@ -62,8 +62,19 @@ quick-packages:
 sdks:
 	@test/sdk/install.sh $(cache)/sdk
 
-# Slow tests for which CI has no time. Each has a quicker counterpart there.
-long := ^Test(CrashesAtRandomMoments)\b
+# Slow tests for which CI has no time, each below what stands in for it there.
+# The named crash points, and the simulation:
+long := CrashesAtRandomMoments
+# The conformance suite's captures of clones:
+long := $(long)|ChangingMemoryStaysRight
+# The same moves in TestWithS3:
+long := $(long)|ASandboxMovesThroughAFolder
+# The change of secret in the package cluster:
+long := $(long)|FleetChangesItsSecret
+# The other tests of Dockerfiles:
+long := $(long)|WhatBuildahGives
+# The other tests of the lab itself:
+long := $(long)|TheLabKeepsBeingInterrupted|KillLeavesNoQEMU
 
 test-slow: build sdks ## The slow tests, and those with a real registry, S3, Vault and E2B's SDKs; RUN=regexp
 	@$(need) test-all

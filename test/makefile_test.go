@@ -87,7 +87,7 @@ func TestAPatternThatMatchesNothingFails(t *testing.T) {
 		"go run ./test/slow -run NoSuchName":           nothing,
 		"go run ./test/onfirecracker -run NoSuchName":  nothing,
 	} {
-		cmd := exec.Command("env", strings.Fields(command)...)
+		cmd := exec.Command("sh", "-c", command)
 		cmd.Dir = ".."
 		if output, err := cmd.CombinedOutput(); (err == nil) != (want == "") || !strings.Contains(string(output), want) {
 			t.Errorf("%s: got %v, want %q, in:\n%s", command, err, want, output)

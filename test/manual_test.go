@@ -24,7 +24,7 @@ func prose(page string) string {
 func TestTheManualsLinksLeadSomewhere(t *testing.T) {
 	top, _ := filepath.Glob("../docs/*.md")
 	below, _ := filepath.Glob("../docs/*/*.md")
-	linked := map[string]bool{}
+	linked, headings := map[string]bool{}, map[string][][]string{}
 	for _, page := range slices.Concat(top, below, []string{"../README.md"}) {
 		for _, match := range link.FindAllStringSubmatch(prose(page), -1) {
 			target := page
@@ -35,7 +35,10 @@ func TestTheManualsLinksLeadSomewhere(t *testing.T) {
 			names := func(title []string) bool {
 				return strings.ReplaceAll(notInSlug.ReplaceAllString(strings.ToLower(title[1]), ""), " ", "-") == match[2]
 			}
-			if _, err := os.Stat(target); err != nil || match[2] != "" && !slices.ContainsFunc(heading.FindAllStringSubmatch(prose(target), -1), names) {
+			if match[2] != "" && headings[target] == nil {
+				headings[target] = heading.FindAllStringSubmatch(prose(target), -1)
+			}
+			if _, err := os.Stat(target); err != nil || match[2] != "" && !slices.ContainsFunc(headings[target], names) {
 				t.Errorf("%s has a broken link: %s", page, match[0])
 			}
 		}

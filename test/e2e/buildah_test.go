@@ -55,7 +55,7 @@ func readComparison(t *testing.T, text string, places *strings.Replacer) compari
 	return c
 }
 
-// quickComparisons are those that `make test-slow` has time for.
+// quickComparisons are those that `make test-long` has time for.
 var quickComparisons = []string{"add-archives", "copy-folders", "multi-stage"}
 
 // bud has buildah build as Docker does, with no container runtime.

@@ -71,7 +71,7 @@ func TestQueued(t *testing.T) {
 func TestQueuedToo(t *testing.T) { TestQueued(t) }
 
 func TestProgramsShareAQueue(t *testing.T) {
-	program := func(q *Queue, fail string) (results []string, err error) {
+	work := func(q *Queue, fail string) (results []string, err error) {
 		cmd := exec.Command(os.Args[0], "-test.v")
 		cmd.Env = append(os.Environ(), q.Env(), "FAIL="+fail)
 		output, err := cmd.Output()
@@ -90,7 +90,7 @@ func TestProgramsShareAQueue(t *testing.T) {
 	for i := range results {
 		programs.Go(func() {
 			var err error
-			if results[i], err = program(q, ""); err != nil {
+			if results[i], err = work(q, ""); err != nil {
 				t.Error(err)
 			}
 		})
@@ -102,7 +102,7 @@ func TestProgramsShareAQueue(t *testing.T) {
 
 	q = serve()
 	defer q.Close()
-	if got, err := program(q, "TestQueued"); err == nil || !slices.Equal(got, []string{"FAIL: TestQueued", "PASS: TestQueuedToo"}) {
+	if got, err := work(q, "TestQueued"); err == nil || !slices.Equal(got, []string{"FAIL: TestQueued", "PASS: TestQueuedToo"}) {
 		t.Errorf("got %q, %v; want a failure that the next test does not hide", got, err)
 	}
 
@@ -110,7 +110,7 @@ func TestProgramsShareAQueue(t *testing.T) {
 	if q.Close() == nil {
 		t.Error("a queue that nobody read passes")
 	}
-	if got, err := program(q, ""); err == nil {
+	if got, err := work(q, ""); err == nil {
 		t.Errorf("a program whose queue has gone passes, with %q", got)
 	}
 }

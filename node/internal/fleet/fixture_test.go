@@ -354,8 +354,8 @@ func (s *flakyStore) through(do func() error) error {
 	return do()
 }
 
-func (s *flakyStore) Get(ctx context.Context, key string) (content []byte, version store.Version, err error) {
-	content, version, err = s.Store.Get(ctx, key)
+func (s *flakyStore) Get(ctx context.Context, key string) ([]byte, store.Version, error) {
+	content, version, err := s.Store.Get(ctx, key)
 	return content, version, s.through(func() error { return err })
 }
 
