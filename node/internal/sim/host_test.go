@@ -202,21 +202,17 @@ func (h *host) awaitStart() {
 	}
 }
 
-// leave returns the node that is to be ended, or nil if there is none. It lets one that
-// is starting finish that first.
-func (h *host) leave() *process {
-	p := h.latest()
-	if p == nil {
-		return nil
+// leave returns the latest node, and whether it falls to the caller to end it. It lets one
+// that is starting finish that first.
+func (h *host) leave() (p *process, mine bool) {
+	if p = h.latest(); p == nil {
+		return nil, false
 	}
 	<-p.started
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if p.leaving {
-		return nil
-	}
-	p.leaving = true
-	return p
+	mine, p.leaving = !p.leaving, true
+	return p, mine
 }
 
 func (p *process) close() {
@@ -227,13 +223,14 @@ func (p *process) close() {
 
 // stop ends the node in good order, and returns when it is gone. Its VMs run on.
 func (h *host) stop() {
-	if p := h.leave(); p != nil {
+	p, mine := h.leave()
+	if mine {
 		p.close()
 		p.die(errDead)
 		p.nic.unplug()
 		close(p.gone)
 	}
-	if p := h.latest(); p != nil {
+	if p != nil {
 		<-p.gone
 	}
 }
@@ -248,8 +245,9 @@ func (h *host) cutPower() { h.kill(true) }
 // from its files, VMs, network and store, and then stops what is left. It returns the
 // names of the guests that have ended.
 func (h *host) kill(powerCut bool) (ended []string) {
-	w, p := h.world, h.leave()
-	if p == nil {
+	w := h.world
+	p, mine := h.leave()
+	if !mine {
 		return nil
 	}
 	synctest.Wait()

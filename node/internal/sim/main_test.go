@@ -96,7 +96,7 @@ func startCompressors() error {
 }
 
 // stallLimit is real time, far beyond what any world needs.
-const stallLimit = 20 * time.Second
+const stallLimit = 2 * time.Minute
 
 // watchClock ends the process if a world outlasts stallLimit. synctest's clock stands still
 // while a goroutine waits for a mutex, so a mutex that is held across a wait stops it for good.

@@ -35,7 +35,8 @@ func TestSeeds(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			defer func() {
 				if t.Failed() {
-					t.Logf("replay it with `make test-sim SEED=%d`", seed)
+					// At once, since a test's own log waits for the last seed.
+					fmt.Printf("seed %d has failed; `make test-sim SEED=%[1]d` replays it\n", seed)
 				}
 			}()
 			p := planOf(seed)
