@@ -82,8 +82,8 @@ func checkNames(names ...string) error {
 
 // Has reports whether a snapshot was uploaded and not deleted. It authenticates
 // the snapshot's record, so it needs the tenant's key, but it reads no data.
-func (a *Store) Has(ctx context.Context, tenant, id string) (bool, error) {
-	_, err := a.find(ctx, tenant, id)
+func (cs *Store) Has(ctx context.Context, tenant, id string) (bool, error) {
+	_, err := cs.find(ctx, tenant, id)
 	if errors.Is(err, store.ErrNotFound) {
 		return false, nil
 	}
@@ -92,14 +92,14 @@ func (a *Store) Has(ctx context.Context, tenant, id string) (bool, error) {
 
 // Delete ends a snapshot and any upload of it. It needs no key and works however
 // damaged the snapshot is. Collect frees the space.
-func (a *Store) Delete(ctx context.Context, tenant, id string) error {
-	objects, err := a.listRecords(ctx, tenant, id)
+func (cs *Store) Delete(ctx context.Context, tenant, id string) error {
+	objects, err := cs.listRecords(ctx, tenant, id)
 	if err != nil {
 		return err
 	}
-	defer a.dirty.Store(tenant, nil)
+	defer cs.dirty.Store(tenant, nil)
 	for _, object := range objects {
-		if err := a.store.Put(ctx, object, tombstone(object)); err != nil {
+		if err := cs.store.Put(ctx, object, tombstone(object)); err != nil {
 			return err
 		}
 	}

@@ -26,14 +26,14 @@ const maxRelists = 10
 //
 // A damaged record hides what it pins, so its tenant is skipped, with ErrDamaged,
 // until that snapshot is deleted or uploaded again.
-func (a *Store) Collect(ctx context.Context) (freed int64, err error) {
-	return a.collect(ctx, tenantsPrefix)
+func (cs *Store) Collect(ctx context.Context) (freed int64, err error) {
+	return cs.collect(ctx, tenantsPrefix)
 }
 
 // collect is Collect for the tenants under a prefix. Those that it leaves unfinished
 // are marked dirty.
-func (a *Store) collect(ctx context.Context, prefix string) (freed int64, err error) {
-	objects, err := a.store.List(ctx, prefix)
+func (cs *Store) collect(ctx context.Context, prefix string) (freed int64, err error) {
+	objects, err := cs.store.List(ctx, prefix)
 	if err != nil {
 		return 0, err
 	}
@@ -49,11 +49,11 @@ func (a *Store) collect(ctx context.Context, prefix string) (freed int64, err er
 	}
 	var failures []error
 	for _, tenant := range slices.Sorted(maps.Keys(tenants)) {
-		c := &collector{Store: a, tenant: tenant, seen: map[string]bool{}, pinned: map[string]bool{}}
+		c := &collector{Store: cs, tenant: tenant, seen: map[string]bool{}, pinned: map[string]bool{}}
 		err := c.run(ctx, tenants[tenant])
 		freed += c.freed.Load()
 		if err != nil || c.yielded {
-			a.dirty.Store(tenant, nil)
+			cs.dirty.Store(tenant, nil)
 		}
 		if err != nil {
 			failures = append(failures, fmt.Errorf("collect for tenant %s: %w", tenant, err))

@@ -26,16 +26,16 @@ const maxGap = 1 << 20
 // reserve, if not nil, is told how many bytes are about to be written.
 //
 // It returns store.ErrNotFound if the snapshot is unknown or deleted.
-func (a *Store) Download(ctx context.Context, tenant, id, dir string, reserve func(bytes int64), bases ...Base) error {
-	err := a.download(ctx, tenant, id, dir, reserve, bases)
+func (cs *Store) Download(ctx context.Context, tenant, id, dir string, reserve func(bytes int64), bases ...Base) error {
+	err := cs.download(ctx, tenant, id, dir, reserve, bases)
 	if errors.Is(err, store.ErrNotFound) {
 		// Encrypt may have put another attempt in the place of the one that was being read.
-		err = a.download(ctx, tenant, id, dir, reserve, bases)
+		err = cs.download(ctx, tenant, id, dir, reserve, bases)
 	}
 	return err
 }
 
-func (a *Store) download(ctx context.Context, tenant, id, dir string, reserve func(int64), bases []Base) (err error) {
+func (cs *Store) download(ctx context.Context, tenant, id, dir string, reserve func(int64), bases []Base) (err error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return err
@@ -43,7 +43,7 @@ func (a *Store) download(ctx context.Context, tenant, id, dir string, reserve fu
 	if len(entries) > 0 {
 		return fmt.Errorf("cannot download into %s: it is not empty", dir)
 	}
-	s, err := a.open(ctx, tenant, id)
+	s, err := cs.open(ctx, tenant, id)
 	if err != nil {
 		return err
 	}
@@ -56,15 +56,15 @@ func (a *Store) download(ctx context.Context, tenant, id, dir string, reserve fu
 	}()
 	missing := s.files
 	for _, b := range bases {
-		if missing, err = a.linkFrom(ctx, b, s, missing, dir); err != nil {
+		if missing, err = cs.linkFrom(ctx, b, s, missing, dir); err != nil {
 			return err
 		}
 	}
 	if reserve != nil {
 		reserve(allocated(missing))
 	}
-	if err := a.fetch(ctx, s, missing, dir); err != nil {
-		return a.unlessDeleted(ctx, s, err)
+	if err := cs.fetch(ctx, s, missing, dir); err != nil {
+		return cs.unlessDeleted(ctx, s, err)
 	}
 	return durable.SyncDir(dir)
 }
@@ -80,13 +80,13 @@ func allocated(files []file) (bytes int64) {
 }
 
 // linkFrom links those of files that a base has locally, and returns the rest.
-func (a *Store) linkFrom(ctx context.Context, b Base, s *snapshot, files []file, dir string) ([]file, error) {
+func (cs *Store) linkFrom(ctx context.Context, b Base, s *snapshot, files []file, dir string) ([]file, error) {
 	if b.Dir == "" || len(files) == 0 {
 		return files, nil
 	}
 	digests := map[string][]byte{}
 	if b.ID != "" {
-		other, err := a.open(ctx, s.tenant, b.ID)
+		other, err := cs.open(ctx, s.tenant, b.ID)
 		if err != nil && !unusable(err) {
 			return nil, err
 		}
@@ -122,7 +122,7 @@ type target struct {
 }
 
 // fetch creates files and fills them pack by pack, so that no pack is read twice.
-func (a *Store) fetch(ctx context.Context, s *snapshot, files []file, dir string) error {
+func (cs *Store) fetch(ctx context.Context, s *snapshot, files []file, dir string) error {
 	targets := make([][]target, len(s.packs))
 	for _, f := range files {
 		out, err := os.OpenFile(filepath.Join(dir, f.Name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
@@ -144,17 +144,17 @@ func (a *Store) fetch(ctx context.Context, s *snapshot, files []file, dir string
 			continue
 		}
 		group.Go(func() error {
-			p, err := a.openPack(ctx, s.tenant, name, s.key)
+			p, err := cs.openPack(ctx, s.tenant, name, s.key)
 			if err != nil {
 				return err
 			}
-			return a.fetchPack(ctx, p, targets[i])
+			return cs.fetchPack(ctx, p, targets[i])
 		})
 	}
 	return group.Wait()
 }
 
-func (a *Store) fetchPack(ctx context.Context, p *pack, targets []target) error {
+func (cs *Store) fetchPack(ctx context.Context, p *pack, targets []target) error {
 	byFrame := map[int][]target{}
 	for _, t := range targets {
 		if !p.holds(t.extent) {
@@ -175,7 +175,7 @@ func (a *Store) fetchPack(ctx context.Context, p *pack, targets []target) error 
 			n++
 		}
 		start, end := p.offsets[frames[0]], p.offsets[frames[n-1]+1]
-		data, err := a.store.GetRange(ctx, p.object, start, end-start)
+		data, err := cs.store.GetRange(ctx, p.object, start, end-start)
 		if err != nil {
 			return needed(p.object, err)
 		}

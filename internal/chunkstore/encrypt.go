@@ -21,12 +21,12 @@ import (
 
 // byKey lists a tenant's records and ownership records by the ID of the key that each says
 // it is under. It needs no key, and passes over what is damaged.
-func (a *Store) byKey(ctx context.Context, tenant string) (map[string][]string, error) {
-	records, err := a.store.List(ctx, objectKey(tenant, recordsFolder, ""))
+func (cs *Store) byKey(ctx context.Context, tenant string) (map[string][]string, error) {
+	records, err := cs.store.List(ctx, objectKey(tenant, recordsFolder, ""))
 	if err != nil {
 		return nil, err
 	}
-	owners, err := a.store.List(ctx, objectKey(tenant, ownersFolder, ""))
+	owners, err := cs.store.List(ctx, objectKey(tenant, ownersFolder, ""))
 	if err != nil {
 		return nil, err
 	}
@@ -37,7 +37,7 @@ func (a *Store) byKey(ctx context.Context, tenant string) (map[string][]string, 
 	for _, object := range slices.Concat(records, owners) {
 		group.Go(func() error {
 			var s stamp
-			data, _, err := a.store.Get(ctx, object.Key)
+			data, _, err := cs.store.Get(ctx, object.Key)
 			if err == nil {
 				_, err = unwrap(object.Key, data, &s)
 			}
@@ -56,14 +56,14 @@ func (a *Store) byKey(ctx context.Context, tenant string) (map[string][]string, 
 }
 
 // KeysInUse lists the IDs of the keys that a tenant's objects are under.
-func (a *Store) KeysInUse(ctx context.Context, tenant string) ([]string, error) {
-	objects, err := a.byKey(ctx, tenant)
+func (cs *Store) KeysInUse(ctx context.Context, tenant string) ([]string, error) {
+	objects, err := cs.byKey(ctx, tenant)
 	return slices.Collect(maps.Keys(objects)), err
 }
 
 // Tenants lists those that have anything in the store.
-func (a *Store) Tenants(ctx context.Context) (tenants []string, err error) {
-	objects, err := a.store.List(ctx, tenantsPrefix)
+func (cs *Store) Tenants(ctx context.Context) (tenants []string, err error) {
+	objects, err := cs.store.List(ctx, tenantsPrefix)
 	for _, object := range objects {
 		tenants = append(tenants, strings.Split(object.Key, "/")[1])
 	}
@@ -76,16 +76,16 @@ func (a *Store) Tenants(ctx context.Context) (tenants []string, err error) {
 //
 // Up to two snapshots at a time pass through scratch, a folder that Encrypt makes and
 // removes. It fails if room does, before any of them.
-func (a *Store) Encrypt(ctx context.Context, tenant, scratch string, room func() error) (found int, err error) {
-	if _, err := a.keys.Find(ctx, tenant, keyring.ClearID); !a.keys.Has(tenant) || errors.Is(err, keyring.ErrKey) {
+func (cs *Store) Encrypt(ctx context.Context, tenant, scratch string, room func() error) (found int, err error) {
+	if _, err := cs.keys.Find(ctx, tenant, keyring.ClearID); !cs.keys.Has(tenant) || errors.Is(err, keyring.ErrKey) {
 		return 0, nil
 	}
-	objects, err := a.byKey(ctx, tenant)
+	objects, err := cs.byKey(ctx, tenant)
 	if err != nil {
 		return 0, err
 	}
 	defer os.RemoveAll(scratch)
-	e := encrypter{Store: a, tenant: tenant, scratch: scratch, done: map[string]string{}}
+	e := encrypter{Store: cs, tenant: tenant, scratch: scratch, done: map[string]string{}}
 	var records []*record
 	var failure error
 	note := func(object string, err error) {
@@ -97,7 +97,7 @@ func (a *Store) Encrypt(ctx context.Context, tenant, scratch string, room func()
 		if path.Base(path.Dir(object)) == ownersFolder {
 			found++
 			note(object, e.owner(ctx, path.Base(object)))
-		} else if r, err := a.readRecord(ctx, object); err != nil {
+		} else if r, err := cs.readRecord(ctx, object); err != nil {
 			return found, err
 		} else if r.State == stored {
 			records = append(records, r)
@@ -116,7 +116,7 @@ func (a *Store) Encrypt(ctx context.Context, tenant, scratch string, room func()
 		note(r.envelope.object, e.snapshot(ctx, r))
 	}
 	if len(records) > 0 {
-		_, err = a.collect(ctx, tenantsPrefix+tenant+"/")
+		_, err = cs.collect(ctx, tenantsPrefix+tenant+"/")
 	}
 	return found, cmp.Or(failure, err)
 }

@@ -78,12 +78,12 @@ func (e envelope) open(key *keyring.Key) ([]byte, error) {
 
 // swap is a conditional write that recognises its own content, which is what it
 // meets when a reply was lost and the request repeated.
-func (a *Store) swap(ctx context.Context, object string, data []byte, from store.Version) (store.Version, error) {
-	version, err := a.store.PutIf(ctx, object, data, from)
+func (cs *Store) swap(ctx context.Context, object string, data []byte, from store.Version) (store.Version, error) {
+	version, err := cs.store.PutIf(ctx, object, data, from)
 	if !errors.Is(err, store.ErrConflict) {
 		return version, err
 	}
-	current, version, getErr := a.store.Get(ctx, object)
+	current, version, getErr := cs.store.Get(ctx, object)
 	if getErr != nil && !errors.Is(getErr, store.ErrNotFound) {
 		return store.Absent, getErr
 	}

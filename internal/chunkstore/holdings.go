@@ -19,7 +19,7 @@ const (
 // removal of a stale one never meets a new one.
 type Holding struct {
 	Node, Tenant, ID string
-	Epoch                 uint64
+	Epoch            uint64
 	// Recover means that others are to take the sandbox if the node dies.
 	Recover bool
 }
@@ -35,14 +35,14 @@ func (h Holding) key() string {
 }
 
 // AddHolding enters a sandbox in both indexes.
-func (a *Store) AddHolding(ctx context.Context, h Holding) error {
+func (cs *Store) AddHolding(ctx context.Context, h Holding) error {
 	if err := checkNames(h.Node, h.Tenant, h.ID); err != nil {
 		return err
 	}
-	if err := a.store.Put(ctx, h.key(), nil); err != nil {
+	if err := cs.store.Put(ctx, h.key(), nil); err != nil {
 		return err
 	}
-	return a.store.Put(ctx, sandboxesPrefix+h.ID, wrap(sandboxesPrefix+h.ID, tenancy{stamp{Format: format}, h.Tenant}, nil, nil))
+	return cs.store.Put(ctx, sandboxesPrefix+h.ID, wrap(sandboxesPrefix+h.ID, tenancy{stamp{Format: format}, h.Tenant}, nil, nil))
 }
 
 type tenancy struct {
@@ -52,24 +52,24 @@ type tenancy struct {
 
 // RemoveHolding takes a sandbox out of its node's index, and if it is gone for good out
 // of the other too.
-func (a *Store) RemoveHolding(ctx context.Context, h Holding, gone bool) error {
+func (cs *Store) RemoveHolding(ctx context.Context, h Holding, gone bool) error {
 	if err := checkNames(h.Node, h.Tenant, h.ID); err != nil {
 		return err
 	}
 	if gone {
-		if err := a.store.Delete(ctx, sandboxesPrefix+h.ID); err != nil {
+		if err := cs.store.Delete(ctx, sandboxesPrefix+h.ID); err != nil {
 			return err
 		}
 	}
-	return a.store.Delete(ctx, h.key())
+	return cs.store.Delete(ctx, h.key())
 }
 
 // TenantOf returns the tenant under which to look for a sandbox, or store.ErrNotFound.
-func (a *Store) TenantOf(ctx context.Context, sandbox string) (string, error) {
+func (cs *Store) TenantOf(ctx context.Context, sandbox string) (string, error) {
 	if err := checkNames(sandbox); err != nil {
 		return "", err
 	}
-	data, _, err := a.store.Get(ctx, sandboxesPrefix+sandbox)
+	data, _, err := cs.store.Get(ctx, sandboxesPrefix+sandbox)
 	if err != nil {
 		return "", err
 	}
@@ -79,15 +79,15 @@ func (a *Store) TenantOf(ctx context.Context, sandbox string) (string, error) {
 }
 
 // Holdings lists what a node may own of one tenant's, or with no tenant of all.
-func (a *Store) Holdings(ctx context.Context, node, tenant string) ([]Holding, error) {
+func (cs *Store) Holdings(ctx context.Context, node, tenant string) ([]Holding, error) {
 	if tenant == "" {
-		return a.listHoldings(ctx, holdingsPrefix+node+"/")
+		return cs.listHoldings(ctx, holdingsPrefix+node+"/")
 	}
-	return a.listHoldings(ctx, holdingsPrefix+node+"/"+tenant+"/")
+	return cs.listHoldings(ctx, holdingsPrefix+node+"/"+tenant+"/")
 }
 
-func (a *Store) listHoldings(ctx context.Context, prefix string) (holdings []Holding, err error) {
-	objects, err := a.store.List(ctx, prefix)
+func (cs *Store) listHoldings(ctx context.Context, prefix string) (holdings []Holding, err error) {
+	objects, err := cs.store.List(ctx, prefix)
 	for _, object := range objects {
 		key, recovers := strings.CutSuffix(object.Key, recoverSuffix)
 		if parts := strings.Split(key, "/"); len(parts) == 4 {
@@ -101,11 +101,11 @@ func (a *Store) listHoldings(ctx context.Context, prefix string) (holdings []Hol
 }
 
 // purgeHoldings takes a tenant's sandboxes out of the indexes.
-func (a *Store) purgeHoldings(ctx context.Context, tenant string) error {
-	holdings, err := a.listHoldings(ctx, holdingsPrefix)
+func (cs *Store) purgeHoldings(ctx context.Context, tenant string) error {
+	holdings, err := cs.listHoldings(ctx, holdingsPrefix)
 	for _, h := range holdings {
 		if h.Tenant == tenant {
-			err = errors.Join(err, a.RemoveHolding(ctx, h, true))
+			err = errors.Join(err, cs.RemoveHolding(ctx, h, true))
 		}
 	}
 	return err

@@ -12,16 +12,16 @@ type Inventory struct {
 }
 
 // Inventory goes by listings alone, and so needs no key.
-func (a *Store) Inventory(ctx context.Context, tenant string) (Inventory, error) {
+func (cs *Store) Inventory(ctx context.Context, tenant string) (Inventory, error) {
 	found := Inventory{map[string]bool{}, map[string]bool{}}
-	records, err := a.store.List(ctx, objectKey(tenant, recordsFolder, ""))
+	records, err := cs.store.List(ctx, objectKey(tenant, recordsFolder, ""))
 	if err != nil {
 		return found, err
 	}
 	for _, record := range records {
 		found.Snapshots[strings.TrimSuffix(path.Base(record.Key), "."+attemptOf(record.Key))] = true
 	}
-	owners, err := a.store.List(ctx, objectKey(tenant, ownersFolder, ""))
+	owners, err := cs.store.List(ctx, objectKey(tenant, ownersFolder, ""))
 	for _, owner := range owners {
 		found.Sandboxes[path.Base(owner.Key)] = true
 	}

@@ -90,9 +90,9 @@ func encodeManifest(object string, key *keyring.Key, files []file) ([]byte, erro
 }
 
 // readManifest fills in s.files.
-func (a *Store) readManifest(ctx context.Context, s *snapshot) error {
+func (cs *Store) readManifest(ctx context.Context, s *snapshot) error {
 	object := objectKey(s.tenant, dataFolder, manifestName(attemptOf(s.object)))
-	data, _, err := a.store.Get(ctx, object)
+	data, _, err := cs.store.Get(ctx, object)
 	if err != nil {
 		return needed(object, err)
 	}
@@ -126,20 +126,20 @@ func needed(object string, err error) error {
 }
 
 // open finds a snapshot and reads its manifest.
-func (a *Store) open(ctx context.Context, tenant, id string) (*snapshot, error) {
-	s, err := a.find(ctx, tenant, id)
+func (cs *Store) open(ctx context.Context, tenant, id string) (*snapshot, error) {
+	s, err := cs.find(ctx, tenant, id)
 	if err != nil {
 		return nil, err
 	}
-	return s, a.unlessDeleted(ctx, s, a.readManifest(ctx, s))
+	return s, cs.unlessDeleted(ctx, s, cs.readManifest(ctx, s))
 }
 
 // unlessDeleted returns err, unless the damage is that s was collected meanwhile.
-func (a *Store) unlessDeleted(ctx context.Context, s *snapshot, err error) error {
+func (cs *Store) unlessDeleted(ctx context.Context, s *snapshot, err error) error {
 	if !errors.Is(err, ErrDamaged) {
 		return err
 	}
-	r, readErr := a.readRecord(ctx, s.object)
+	r, readErr := cs.readRecord(ctx, s.object)
 	if readErr != nil {
 		return readErr
 	}

@@ -1,11 +1,10 @@
 package chunkstore
 
 import (
+	"bytes"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/kilnvm/kiln/internal/store"
 )
@@ -25,8 +24,6 @@ type Ownership struct {
 	// version and counter are those of the object that was last read or written.
 	version store.Version
 	counter uint64
-	// unanswered has the fingerprints of later writes that may have taken effect.
-	unanswered [][sha256.Size]byte
 }
 
 type ownerHeader struct {
@@ -40,17 +37,18 @@ type ownerHeader struct {
 	Nonce string `json:"nonce"`
 }
 
-func (o *Ownership) fingerprint() [sha256.Size]byte {
-	return sha256.Sum256(fmt.Appendf(nil, "%q %d %q %d %s", o.Node, o.Epoch, o.State, o.Term, o.Record))
+// sameAs reports that two records say the same, whatever their versions.
+func (o *Ownership) sameAs(other *Ownership) bool {
+	return o.Node == other.Node && o.Epoch == other.Epoch && o.State == other.State && o.Term == other.Term && bytes.Equal(o.Record, other.Record)
 }
 
 // Owner reads a sandbox's ownership, or returns store.ErrNotFound.
-func (a *Store) Owner(ctx context.Context, tenant, sandbox string) (*Ownership, error) {
+func (cs *Store) Owner(ctx context.Context, tenant, sandbox string) (*Ownership, error) {
 	if err := checkNames(tenant, sandbox); err != nil {
 		return nil, err
 	}
 	object := objectKey(tenant, ownersFolder, sandbox)
-	data, version, err := a.store.Get(ctx, object)
+	data, version, err := cs.store.Get(ctx, object)
 	if err != nil {
 		return nil, err
 	}
@@ -59,7 +57,7 @@ func (a *Store) Owner(ctx context.Context, tenant, sandbox string) (*Ownership, 
 	if err != nil {
 		return nil, err
 	}
-	key, err := a.keys.Find(ctx, tenant, h.Key)
+	key, err := cs.keys.Find(ctx, tenant, h.Key)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", object, err)
 	}
@@ -76,60 +74,37 @@ func (a *Store) Owner(ctx context.Context, tenant, sandbox string) (*Ownership, 
 //
 // After store.ErrUnavailable the write may have taken effect. Calling again, with
 // the same o or an equal one, then succeeds: the same step from the same version
-// by the same node is the same write. With the same o, its fields may also have
-// been changed in between.
-func (a *Store) SetOwner(ctx context.Context, sandbox string, o *Ownership) error {
+// by the same node is the same write.
+func (cs *Store) SetOwner(ctx context.Context, sandbox string, o *Ownership) error {
 	if err := checkNames(o.Tenant, sandbox); err != nil {
 		return err
 	}
-	key, err := a.keys.Current(ctx, o.Tenant)
+	key, err := cs.keys.Current(ctx, o.Tenant)
 	if err != nil {
 		return err
 	}
 	object := objectKey(o.Tenant, ownersFolder, sandbox)
-	for {
-		header := ownerHeader{stamp{format, key.ID()}, o.Node, o.Epoch, o.State, o.Term, o.counter + 1, randomName()}
-		version, err := a.store.PutIf(ctx, object, wrap(object, header, key, o.Record), o.version)
-		if err == nil {
-			o.advance(version)
-			return nil
-		}
-		if !errors.Is(err, store.ErrConflict) {
-			return o.unsure(err)
-		}
-		current, readErr := a.Owner(ctx, o.Tenant, sandbox)
-		switch {
+	header := ownerHeader{stamp{format, key.ID()}, o.Node, o.Epoch, o.State, o.Term, o.counter + 1, randomName()}
+	version, err := cs.store.PutIf(ctx, object, wrap(object, header, key, o.Record), o.version)
+	if errors.Is(err, store.ErrConflict) {
+		switch current, readErr := cs.Owner(ctx, o.Tenant, sandbox); {
 		case errors.Is(readErr, store.ErrNotFound):
-			return err
 		case readErr != nil:
-			return o.unsure(readErr)
-		case current.counter != o.counter+1:
-			return err
-		case current.fingerprint() == o.fingerprint():
-			o.advance(current.version)
-			return nil
-		case !slices.Contains(o.unanswered, current.fingerprint()):
-			return err
+			return readErr
+		case current.counter == o.counter+1 && current.sameAs(o):
+			version, err = current.version, nil
 		}
-		o.advance(current.version)
 	}
-}
-
-func (o *Ownership) advance(version store.Version) {
-	o.version, o.counter, o.unanswered = version, o.counter+1, nil
-}
-
-func (o *Ownership) unsure(err error) error {
-	if sum := o.fingerprint(); !slices.Contains(o.unanswered, sum) {
-		o.unanswered = append(slices.Clip(o.unanswered), sum)
+	if err == nil {
+		o.version, o.counter = version, o.counter+1
 	}
 	return err
 }
 
 // DeleteOwner removes a sandbox's ownership, whoever holds it. It needs no key.
-func (a *Store) DeleteOwner(ctx context.Context, tenant, sandbox string) error {
+func (cs *Store) DeleteOwner(ctx context.Context, tenant, sandbox string) error {
 	if err := checkNames(tenant, sandbox); err != nil {
 		return err
 	}
-	return a.store.Delete(ctx, objectKey(tenant, ownersFolder, sandbox))
+	return cs.store.Delete(ctx, objectKey(tenant, ownersFolder, sandbox))
 }

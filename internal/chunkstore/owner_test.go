@@ -63,6 +63,8 @@ func TestOwnershipAfterLostReply(t *testing.T) {
 				o = &before
 			case "changed":
 				o.State += "x"
+				expect(t, a.SetOwner(ctx, "box", o), store.ErrConflict)
+				o = must(a.Owner(ctx, tenant, "box"))
 			case "overtaken":
 				rival := must(a.Owner(ctx, tenant, "box"))
 				rival.Node = "b"
@@ -71,7 +73,7 @@ func TestOwnershipAfterLostReply(t *testing.T) {
 				continue
 			}
 			expect(t, a.SetOwner(ctx, "box", o), nil)
-			if got := must(a.Owner(ctx, tenant, "box")); got.fingerprint() != o.fingerprint() {
+			if got := must(a.Owner(ctx, tenant, "box")); !got.sameAs(o) {
 				t.Errorf("%s: stored %+v, want %+v", retry, got, o)
 			}
 		}

@@ -110,12 +110,12 @@ type pack struct {
 	offsets []int64
 }
 
-func (a *Store) openPack(ctx context.Context, tenant, name string, key *keyring.Key) (*pack, error) {
+func (cs *Store) openPack(ctx context.Context, tenant, name string, key *keyring.Key) (*pack, error) {
 	p := &pack{object: objectKey(tenant, dataFolder, name), key: key}
 	if !store.ValidName(name) {
 		return nil, damaged(strconv.Quote(p.object), errors.New("that is not a pack's name"))
 	}
-	data, err := a.store.GetRange(ctx, p.object, 0, indexBound(name))
+	data, err := cs.store.GetRange(ctx, p.object, 0, indexBound(name))
 	if err != nil {
 		return nil, needed(p.object, err)
 	}

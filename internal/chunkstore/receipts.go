@@ -12,16 +12,16 @@ const receiptsPrefix = "receipts/"
 func receiptsOf(tenant, id string) string { return receiptsPrefix + tenant + "/" + id + "." }
 
 // AddReceipt writes the receipt for one epoch of an ownership record.
-func (a *Store) AddReceipt(ctx context.Context, tenant, id string, epoch uint64) error {
+func (cs *Store) AddReceipt(ctx context.Context, tenant, id string, epoch uint64) error {
 	if err := checkNames(tenant, id); err != nil {
 		return err
 	}
-	return a.store.Put(ctx, fmt.Sprint(receiptsOf(tenant, id), epoch), nil)
+	return cs.store.Put(ctx, fmt.Sprint(receiptsOf(tenant, id), epoch), nil)
 }
 
 // HasReceipts reports that there is one for each epoch from 1 to last.
-func (a *Store) HasReceipts(ctx context.Context, tenant, id string, last uint64) (bool, error) {
-	objects, err := a.store.List(ctx, receiptsOf(tenant, id))
+func (cs *Store) HasReceipts(ctx context.Context, tenant, id string, last uint64) (bool, error) {
+	objects, err := cs.store.List(ctx, receiptsOf(tenant, id))
 	found := map[string]bool{}
 	for _, object := range objects {
 		found[object.Key] = true
@@ -33,6 +33,6 @@ func (a *Store) HasReceipts(ctx context.Context, tenant, id string, last uint64)
 }
 
 // DeleteReceipts removes all those of an ownership record.
-func (a *Store) DeleteReceipts(ctx context.Context, tenant, id string) error {
-	return a.removeAll(ctx, receiptsOf(tenant, id))
+func (cs *Store) DeleteReceipts(ctx context.Context, tenant, id string) error {
+	return cs.removeAll(ctx, receiptsOf(tenant, id))
 }

@@ -46,12 +46,12 @@ func tombstone(object string) []byte {
 }
 
 // listRecords returns the objects of all attempts at one snapshot.
-func (a *Store) listRecords(ctx context.Context, tenant, id string) ([]string, error) {
+func (cs *Store) listRecords(ctx context.Context, tenant, id string) ([]string, error) {
 	if err := checkNames(tenant, id); err != nil {
 		return nil, err
 	}
 	prefix := objectKey(tenant, recordsFolder, id+".")
-	listed, err := a.store.List(ctx, prefix)
+	listed, err := cs.store.List(ctx, prefix)
 	var objects []string
 	for _, object := range listed {
 		// An id may have dots, so the prefix also matches longer ids.
@@ -63,8 +63,8 @@ func (a *Store) listRecords(ctx context.Context, tenant, id string) ([]string, e
 }
 
 // readRecord returns a record that has been removed as a deleted one.
-func (a *Store) readRecord(ctx context.Context, object string) (*record, error) {
-	data, version, err := a.store.Get(ctx, object)
+func (cs *Store) readRecord(ctx context.Context, object string) (*record, error) {
+	data, version, err := cs.store.Get(ctx, object)
 	if errors.Is(err, store.ErrNotFound) {
 		return &record{State: deleted}, nil
 	}
@@ -90,8 +90,8 @@ type snapshot struct {
 	files  []file // nil until readManifest
 }
 
-func (a *Store) authenticate(ctx context.Context, tenant string, r *record) (*snapshot, error) {
-	key, err := a.keys.Find(ctx, tenant, r.Key)
+func (cs *Store) authenticate(ctx context.Context, tenant string, r *record) (*snapshot, error) {
+	key, err := cs.keys.Find(ctx, tenant, r.Key)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", r.envelope.object, err)
 	}
@@ -103,17 +103,17 @@ func (a *Store) authenticate(ctx context.Context, tenant string, r *record) (*sn
 
 // find returns a stored attempt at a snapshot. Uploads that raced may have left
 // several, and any will do.
-func (a *Store) find(ctx context.Context, tenant, id string) (*snapshot, error) {
-	objects, err := a.listRecords(ctx, tenant, id)
+func (cs *Store) find(ctx context.Context, tenant, id string) (*snapshot, error) {
+	objects, err := cs.listRecords(ctx, tenant, id)
 	if err != nil {
 		return nil, err
 	}
 	failure := fmt.Errorf("snapshot %s: %w", id, store.ErrNotFound)
 	for _, object := range objects {
-		r, err := a.readRecord(ctx, object)
+		r, err := cs.readRecord(ctx, object)
 		if err == nil && r.State == stored {
 			var s *snapshot
-			if s, err = a.authenticate(ctx, tenant, r); err == nil {
+			if s, err = cs.authenticate(ctx, tenant, r); err == nil {
 				return s, nil
 			}
 		}

@@ -22,25 +22,25 @@ type Sweeper struct {
 	// uploads have left. NewSweeper sets it to an hour.
 	Every time.Duration
 
-	archive *Store
-	looked  time.Time     // at sweepObject
-	seen    store.Version // then
+	chunks *Store
+	looked time.Time     // at sweepObject
+	seen   store.Version // then
 }
 
-// NewSweeper returns the sweeper of a's deletions.
-func NewSweeper(a *Store) *Sweeper {
-	return &Sweeper{Every: time.Hour, archive: a, looked: time.Now()}
+// NewSweeper returns the sweeper of cs's deletions.
+func NewSweeper(cs *Store) *Sweeper {
+	return &Sweeper{Every: time.Hour, chunks: cs, looked: time.Now()}
 }
 
-// Sweep collects the tenants from which this archive has deleted, and all tenants if that
+// Sweep collects the tenants from which this chunk store has deleted, and all tenants if that
 // is due and falls to this node. Otherwise it makes no request, so call it often.
 func (s *Sweeper) Sweep(ctx context.Context) error {
-	a := s.archive
+	cs := s.chunks
 	var failures []error
-	for tenant := range a.dirty.Range {
-		a.dirty.Delete(tenant)
-		if _, err := a.collect(ctx, fmt.Sprint(tenantsPrefix, tenant, "/")); err != nil {
-			a.dirty.Store(tenant, nil)
+	for tenant := range cs.dirty.Range {
+		cs.dirty.Delete(tenant)
+		if _, err := cs.collect(ctx, fmt.Sprint(tenantsPrefix, tenant, "/")); err != nil {
+			cs.dirty.Store(tenant, nil)
 			if failures = append(failures, err); !unusable(err) {
 				return errors.Join(failures...)
 			}
@@ -55,7 +55,7 @@ func (s *Sweeper) Sweep(ctx context.Context) error {
 // sweepAll leaves the work to any node that has done it since this one last looked. So
 // one node keeps the job for as long as it lives, and no two clocks need agree.
 func (s *Sweeper) sweepAll(ctx context.Context) error {
-	objects := s.archive.store
+	objects := s.chunks.store
 	_, version, err := objects.Get(ctx, sweepObject)
 	if err != nil && !errors.Is(err, store.ErrNotFound) {
 		return err
@@ -72,6 +72,6 @@ func (s *Sweeper) sweepAll(ctx context.Context) error {
 		return err
 	}
 	s.looked, s.seen = time.Now(), version
-	_, err = s.archive.Collect(ctx)
+	_, err = s.chunks.Collect(ctx)
 	return errors.Join(err, store.Prune(ctx, objects, transient...))
 }

@@ -38,24 +38,24 @@ type Stats struct {
 // If id is already stored, Upload does nothing. After a failure it may be called
 // again, and starts afresh. If Delete or Collect ends it, it returns
 // store.ErrConflict.
-func (a *Store) Upload(ctx context.Context, tenant, id, dir string, bases ...Base) (Stats, error) {
-	earlier, err := a.listRecords(ctx, tenant, id)
+func (cs *Store) Upload(ctx context.Context, tenant, id, dir string, bases ...Base) (Stats, error) {
+	earlier, err := cs.listRecords(ctx, tenant, id)
 	if err != nil {
 		return Stats{}, err
 	}
-	key, err := a.keys.Current(ctx, tenant)
+	key, err := cs.keys.Current(ctx, tenant)
 	if err != nil {
 		return Stats{}, err
 	}
-	done, obsolete, err := a.checkEarlierAttempts(ctx, tenant, key, earlier)
+	done, obsolete, err := cs.checkEarlierAttempts(ctx, tenant, key, earlier)
 	if done || err != nil {
 		return Stats{}, err
 	}
-	u := a.newUpload(tenant, id, key)
+	u := cs.newUpload(tenant, id, key)
 	err = u.run(ctx, dir, bases)
 	if errors.Is(err, store.ErrConflict) {
 		// Another upload of the same snapshot may have won and ended this one.
-		if has, hasErr := a.Has(ctx, tenant, id); has || hasErr != nil {
+		if has, hasErr := cs.Has(ctx, tenant, id); has || hasErr != nil {
 			return Stats{}, hasErr
 		}
 		return Stats{}, fmt.Errorf("the upload of %s was deleted, or taken for abandoned: %w", id, err)
@@ -66,19 +66,19 @@ func (a *Store) Upload(ctx context.Context, tenant, id, dir string, bases ...Bas
 	}
 	for object, version := range obsolete {
 		// The snapshot is stored, whatever becomes of this.
-		_, _ = a.store.PutIf(ctx, object, tombstone(object), version)
+		_, _ = cs.store.PutIf(ctx, object, tombstone(object), version)
 	}
 	return Stats{u.uploaded.Load(), u.reused}, nil
 }
 
 // checkEarlierAttempts looks at earlier attempts. Either one of them succeeded, or it returns
 // those that a success will make obsolete.
-func (a *Store) checkEarlierAttempts(ctx context.Context, tenant string, key *keyring.Key, objects []string) (done bool, obsolete map[string]store.Version, err error) {
+func (cs *Store) checkEarlierAttempts(ctx context.Context, tenant string, key *keyring.Key, objects []string) (done bool, obsolete map[string]store.Version, err error) {
 	obsolete = map[string]store.Version{}
 	for _, object := range objects {
-		r, err := a.readRecord(ctx, object)
+		r, err := cs.readRecord(ctx, object)
 		if errors.Is(err, ErrDamaged) {
-			if _, obsolete[object], err = a.store.Get(ctx, object); err != nil && !errors.Is(err, store.ErrNotFound) {
+			if _, obsolete[object], err = cs.store.Get(ctx, object); err != nil && !errors.Is(err, store.ErrNotFound) {
 				return false, nil, err
 			}
 			continue
@@ -93,9 +93,9 @@ func (a *Store) checkEarlierAttempts(ctx context.Context, tenant string, key *ke
 		if r.State == uploading || (r.Key == keyring.ClearID && key.ID() != keyring.ClearID) {
 			continue
 		}
-		s, err := a.authenticate(ctx, tenant, r)
+		s, err := cs.authenticate(ctx, tenant, r)
 		if err == nil {
-			err = a.readManifest(ctx, s)
+			err = cs.readManifest(ctx, s)
 		}
 		if !errors.Is(err, ErrDamaged) {
 			return err == nil, nil, err
@@ -135,8 +135,8 @@ type upload struct {
 	reused   int64
 }
 
-func (a *Store) newUpload(tenant, id string, key *keyring.Key) *upload {
-	u := &upload{Store: a, tenant: tenant, key: key, attempt: randomName(), chunkIndex: newChunkIndex(), stillWanted: func() error { return nil }}
+func (cs *Store) newUpload(tenant, id string, key *keyring.Key) *upload {
+	u := &upload{Store: cs, tenant: tenant, key: key, attempt: randomName(), chunkIndex: newChunkIndex(), stillWanted: func() error { return nil }}
 	u.object = objectKey(tenant, recordsFolder, id+"."+u.attempt)
 	return u
 }
