@@ -87,7 +87,7 @@ const (
 	powerCut    trouble = "power cut"
 	restart     trouble = "restart"
 	deadVMM     trouble = "dead VMM"
-	diskFails   trouble = "database fails"
+	diskFull    trouble = "no room for the database"
 	partition   trouble = "partition from the other nodes"
 	brokenLink  trouble = "partition from one node"
 	isolation   trouble = "partition from the nodes and the store"
@@ -198,7 +198,7 @@ func (r *planner) call(s shape, free *[]int) call {
 }
 
 func (r *planner) fault(s shape, place int) fault {
-	among := []trouble{crash, crash, crash, powerCut, powerCut, powerCut, restart, deadVMM, diskFails}
+	among := []trouble{crash, crash, crash, powerCut, powerCut, powerCut, restart, deadVMM, diskFull}
 	if !s.private {
 		among = append(among, storeDown, storeSilent, storeSlow, storeFlaky, storeFlaky)
 	}

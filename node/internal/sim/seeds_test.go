@@ -235,8 +235,8 @@ func (r *run) strike(f fault, h *host) (ended []string) {
 		mends = append(mends, h.start)
 	case deadVMM:
 		ended = h.killVMs()
-	case diskFails:
-		h.onCommit(func() error { return syscall.EIO })
+	case diskFull:
+		h.onCommit(func() error { return syscall.ENOSPC })
 		mends = append(mends, func() { h.onCommit(nil) })
 	case partition:
 		cut(r.hosts...)
