@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 func FuzzConfig(f *testing.F) {

@@ -14,8 +14,8 @@ import (
 	"sync/atomic"
 	"testing"
 
-	ti "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	ti "github.com/kilnvm/kiln/test/testimage"
 )
 
 func TestAnArtifactComesBackAsItWentOrNotAtAll(t *testing.T) {

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	ti "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	ti "github.com/kilnvm/kiln/test/testimage"
 )
 
 // The names here resolve nowhere, so whatever succeeds went through Dial.

@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/kilnvm/kiln/internal/testenv"
-	ti "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	"github.com/kilnvm/kiln/test/testenv"
+	ti "github.com/kilnvm/kiln/test/testimage"
 )
 
 func must(t testing.TB, err error) {

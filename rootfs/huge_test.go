@@ -13,9 +13,9 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/stream"
 
-	"github.com/kilnvm/kiln/internal/testenv"
-	"github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	"github.com/kilnvm/kiln/test/testenv"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 // TestHugeImage converts one 20 GiB file, numbered every 64 KiB so that no part

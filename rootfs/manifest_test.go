@@ -10,8 +10,8 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/empty"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 
-	ti "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	ti "github.com/kilnvm/kiln/test/testimage"
 )
 
 // Docker Hub counts each GET of a manifest as a pull, and no HEAD.

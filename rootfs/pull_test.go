@@ -14,9 +14,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/kilnvm/kiln/internal/testenv"
-	ti "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	"github.com/kilnvm/kiln/test/testenv"
+	ti "github.com/kilnvm/kiln/test/testimage"
 )
 
 var small = ti.New(ti.Layer{ti.File("a", "1")})

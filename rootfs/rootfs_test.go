@@ -17,8 +17,8 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/static"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
-	ti "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	ti "github.com/kilnvm/kiln/test/testimage"
 )
 
 func read(t *testing.T, path string) []byte {

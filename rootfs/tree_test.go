@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	ti "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	ti "github.com/kilnvm/kiln/test/testimage"
 )
 
 func applyDisk(t *testing.T, path string, limits rootfs.Limits) (*rootfs.Tree, error) {

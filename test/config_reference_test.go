@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/size"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/node"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // commentsIn returns a package's comments on struct types, by TYPE, and on their fields, by TYPE.FIELD.

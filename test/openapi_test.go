@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // A document is as much of OpenAPI as the reference and the check of compatibility read.

@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/chunkstore"
-	"github.com/kilnvm/kiln/internal/ownertest"
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/test/ownertest"
 )
 
 // The clock in these tests is synctest's, so an hour takes a moment.

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
-	img "github.com/kilnvm/kiln/internal/testimage"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 func TestAChangeRerunsOnlyWhatDependsOnIt(t *testing.T) {

@@ -16,8 +16,8 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
-	img "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 func check(t testing.TB, err error) {

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	img "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 func TestWhatAMachineSendsIsHostile(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
-	img "github.com/kilnvm/kiln/internal/testimage"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 func TestFaultsAreRefusedByLineBeforeAnyWork(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/internal/keyring"
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 func FuzzManifestName(f *testing.F) {

@@ -12,8 +12,8 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
 	"github.com/kilnvm/kiln/internal/microvm"
-	"github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 // TestBootedGuest covers what only PID 1 of a real guest does.

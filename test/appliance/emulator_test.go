@@ -10,7 +10,7 @@ import (
 
 	"github.com/kilnvm/kiln/internal/cache"
 	"github.com/kilnvm/kiln/internal/debian"
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // emulator returns the /usr of Debian's QEMU, firmware and iPXE. Like the lab, the

@@ -16,9 +16,9 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
 	"github.com/kilnvm/kiln/imagebuild/template"
-	"github.com/kilnvm/kiln/internal/testenv"
-	"github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	"github.com/kilnvm/kiln/test/testenv"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 func timeConversion(b *testing.B, image string) (time.Duration, *rootfs.Image) {

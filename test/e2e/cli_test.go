@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // cli runs a command line that must succeed, and returns its output, trimmed.

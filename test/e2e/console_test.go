@@ -5,7 +5,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 func TestWebConsole(t *testing.T) {

@@ -15,7 +15,7 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
-	img "github.com/kilnvm/kiln/internal/testimage"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 // A vault is a folder of the host that hostile paths aim at. It holds the file "kept".

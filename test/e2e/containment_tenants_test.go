@@ -18,8 +18,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	img "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/test/probe"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 // With the guards off, the intruder has a key of the owner's own tenant, and its tokens.

@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/test/probe"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 // A trial does something forbidden, and returns the effect that it had outside the guest

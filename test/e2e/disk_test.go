@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/rootfs"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // smallDisk mounts an empty ext4 of 1 GiB until the test ends. remount takes it off and

@@ -12,8 +12,8 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 func TestADockerfileBuildThatFailsLeavesNothing(t *testing.T) {

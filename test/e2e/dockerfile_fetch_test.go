@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
-	img "github.com/kilnvm/kiln/internal/testimage"
+	"github.com/kilnvm/kiln/test/testenv"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 func TestADockerfileFetchesUnderItsPolicy(t *testing.T) {

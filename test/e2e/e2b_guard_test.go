@@ -11,9 +11,9 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
-	"github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/test/testenv"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 // asSDK makes a request as an SDK would, with headers given as name, value.

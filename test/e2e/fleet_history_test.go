@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/ownertest"
+	"github.com/kilnvm/kiln/test/ownertest"
 )
 
 // A chronicle records a fleet from outside: each ownership record as the store accepts it,

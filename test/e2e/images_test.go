@@ -11,9 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
-	img "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/test/testenv"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 func TestAnImageKeepsItsSettingsAndMetadata(t *testing.T) {

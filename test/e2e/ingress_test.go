@@ -21,7 +21,7 @@ import (
 	"github.com/coder/websocket"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // The ports of guestServers.

@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 	"github.com/kilnvm/kiln/node"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // startInProcess runs a node inside the test, where the race detector sees it and

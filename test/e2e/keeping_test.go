@@ -15,8 +15,8 @@ import (
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/test/releases"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // The sample's sandboxes are long past their dates, and are only in the node's private store.

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // A busy machine only makes things slower, so a limit is shown by a least time. That

@@ -16,9 +16,9 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 	"github.com/kilnvm/kiln/node"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // A testNode is a `kiln node` process. It keeps its address across restarts.

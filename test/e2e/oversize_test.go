@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
-	img "github.com/kilnvm/kiln/internal/testimage"
+	"github.com/kilnvm/kiln/test/testenv"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 // A schema is as much of JSON Schema as it takes to find each field.

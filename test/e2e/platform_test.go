@@ -12,7 +12,7 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // rewriteHistory replaces text in all of a stopped node's records and manifests, as if

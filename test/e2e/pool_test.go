@@ -16,8 +16,8 @@ import (
 	"github.com/kilnvm/kiln/internal/bench"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/snapshot"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // awaitSpares waits until the node has nothing left to prepare.

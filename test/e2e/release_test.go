@@ -18,8 +18,8 @@ import (
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/test/releases"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // A sample is the folders data and store as a release left them, for the one tenant of

@@ -12,7 +12,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/store/storetest"
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 func TestAStoreThatIsUnmountedAndThenReplaced(t *testing.T) {

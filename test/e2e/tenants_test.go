@@ -17,9 +17,9 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/store/storetest"
-	"github.com/kilnvm/kiln/internal/testenv"
-	"github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/test/testenv"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 func TestTenants(t *testing.T) {

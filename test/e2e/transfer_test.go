@@ -17,9 +17,9 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/store/storetest"
-	"github.com/kilnvm/kiln/internal/testenv"
-	img "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs"
+	"github.com/kilnvm/kiln/test/testenv"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 // A shipment is a template that one of two nodes with the same store has pushed.

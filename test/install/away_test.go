@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/node"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 func TestTarball(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 
 	"github.com/kilnvm/kiln/imagebuild/template"
 	"github.com/kilnvm/kiln/internal/cache"
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // TestGuides runs the guides' commands word for word, in a lab that has only the package.

@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 // patience bounds each wait. An emulated host on a busy machine is slow.

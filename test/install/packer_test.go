@@ -17,7 +17,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/cache"
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 func TestTheAWSTemplateIsValid(t *testing.T) {

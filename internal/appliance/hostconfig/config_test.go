@@ -10,7 +10,7 @@ import (
 
 	"github.com/pelletier/go-toml/v2"
 
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 var key = `operator_key_sha256 = "` + strings.Repeat("aB", 32) + "\"\n"

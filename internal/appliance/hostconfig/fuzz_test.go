@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 var unitLine = regexp.MustCompile(`^(|\[[A-Za-z0-9]+\]|[A-Za-z0-9]+=[ -\[\]-~]*)$`)

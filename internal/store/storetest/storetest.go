@@ -27,7 +27,7 @@ import (
 
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // S3 starts SeaweedFS until the test ends, and returns what store.Open needs for

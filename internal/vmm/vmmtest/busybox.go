@@ -5,8 +5,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kilnvm/kiln/internal/testenv"
-	"github.com/kilnvm/kiln/internal/testimage"
+	"github.com/kilnvm/kiln/test/testenv"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 // BusyboxLayer holds this machine's static busybox with its commands in /bin, and

@@ -28,12 +28,12 @@ import (
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
-	"github.com/kilnvm/kiln/internal/testenv"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/internal/vmm/qemu"
-	"github.com/kilnvm/kiln/internal/vmm/standintest"
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/rootfs"
+	"github.com/kilnvm/kiln/test/standintest"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // Shape is big enough for most tests.

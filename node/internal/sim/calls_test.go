@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/vmm/standintest"
+	"github.com/kilnvm/kiln/test/standintest"
 )
 
 // perform makes a call, and tells the model of its outcome. No other call of the step is

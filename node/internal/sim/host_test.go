@@ -16,9 +16,9 @@ import (
 	"github.com/kilnvm/kiln/internal/seam"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/store/storetest"
-	"github.com/kilnvm/kiln/internal/vmm/standintest"
 	"github.com/kilnvm/kiln/node"
 	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/test/standintest"
 )
 
 // The nodes' lease is short, since fake time costs real time in ticks.

@@ -17,8 +17,8 @@ import (
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/store/storetest"
-	"github.com/kilnvm/kiln/internal/vmm/standintest"
 	"github.com/kilnvm/kiln/node"
+	"github.com/kilnvm/kiln/test/standintest"
 )
 
 var (

@@ -22,7 +22,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/store/storetest"
-	"github.com/kilnvm/kiln/internal/testimage"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 // A shape is a kind of world.

@@ -15,8 +15,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/kilnvm/kiln/internal/testenv"
-	ti "github.com/kilnvm/kiln/internal/testimage"
+	"github.com/kilnvm/kiln/test/testenv"
+	ti "github.com/kilnvm/kiln/test/testimage"
 )
 
 func must(t *testing.T, err error) {

@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kilnvm/kiln/internal/testenv"
-	ti "github.com/kilnvm/kiln/internal/testimage"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
+	"github.com/kilnvm/kiln/test/testenv"
+	ti "github.com/kilnvm/kiln/test/testimage"
 )
 
 // Layers are parted by an empty line.

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // A text is refused with its name, or planned so that each stage follows its parent.

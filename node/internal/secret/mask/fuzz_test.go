@@ -9,7 +9,7 @@ import (
 	"testing"
 	"testing/iotest"
 
-	"github.com/kilnvm/kiln/internal/testenv"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 func wantHidden(t *testing.T, seen []byte) {
