@@ -66,9 +66,9 @@ func (d *Driver) Open(config microvm.HostConfig) (host *microvm.Host, err error)
 	return host, err
 }
 
-// Platform implements vmm.Driver.
+// Platform implements vmm.Driver. It names taps, without which a node takes no egress policy.
 func (*Driver) Platform() vmm.Platform {
-	return vmm.Platform{VMM: Name, Version: "1", Format: "1", Network: "user"}
+	return vmm.Platform{VMM: Name, Version: "1", Format: "1", Network: "tap"}
 }
 
 // Prepare implements vmm.Driver.

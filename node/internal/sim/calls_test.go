@@ -83,6 +83,8 @@ func (r *run) judge(s *sandbox, c call, err error) {
 	switch living := s != nil && !s.doomed && c.operation != opCreate && c.operation != opDrain; {
 	case strings.Contains(err.Error(), standintest.Corrupt), living && code == api.CodeSnapshotDamaged:
 		r.failf("%v has met damage: %v", c, err)
+	case code == api.CodeInvalidRequest:
+		r.failf("%v tests nothing: %v", c, err)
 	case r.shaken:
 	case living && code == api.CodeSandboxNotFound && !c.pinned, outcomeOf(err) != refused && code != api.CodeSandboxElsewhere:
 		r.failf("%v has failed in a sound world: %v", c, err)

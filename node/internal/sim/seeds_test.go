@@ -447,7 +447,8 @@ func (r *run) clear(p plan) {
 			r.must(h.itself().SetPool(r.ctx(), api.PoolRequest{Template: api.DefaultTemplate}))
 		}
 	}
-	r.eventually("the hosts to be as they were", settling, func() error {
+	// A fetch that has outlasted its caller is kept for ten minutes, for a repeat.
+	r.eventually("the hosts to be as they were", 10*time.Minute+settling, func() error {
 		for i, h := range r.hosts {
 			spares := 0
 			if p.pools {
