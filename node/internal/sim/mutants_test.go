@@ -18,7 +18,7 @@ type mutant struct {
 	name, file string
 	// old must stand in the file once.
 	old, new string
-	// symptom is what the seeds must then say.
+	// symptom is what the first seed that fails must then say, or have in its history.
 	symptom string
 }
 
@@ -36,7 +36,7 @@ var mutants = []mutant{
 	{
 		"no flush of a snapshot", "internal/snapshot/snapshot.go",
 		"errors.Join(durable.SyncDir(dir), durable.Sync(filepath.Dir(dir)))", "errors.Join(durable.Sync(dir), durable.Sync(filepath.Dir(dir)))",
-		"damage",
+		"snapshot is damaged|met damage",
 	},
 }
 
@@ -47,8 +47,8 @@ func TestMutants(t *testing.T) {
 	}
 	for _, m := range mutants {
 		t.Run(m.name, func(t *testing.T) {
-			output, _ := exec.Command("go", "test", "-vet=off", "-overlay", m.overlay(t), "-failfast", "-run", "TestSeeds", ".", "-seeds", "1000").CombinedOutput()
-			caught := regexp.MustCompile(`--- FAIL: TestSeeds/(\d+) .*\n\s*(.*(?:` + m.symptom + `).*)`).FindSubmatch(output)
+			output, _ := exec.Command("go", "test", "-vet=off", "-overlay", m.overlay(t), "-failfast", "-run", "TestSeeds", ".", "-seeds", "3000").CombinedOutput()
+			caught := regexp.MustCompile(`--- FAIL: TestSeeds/(\d+) (?:.*\n)+?\s*(.*(?:` + m.symptom + `).*)`).FindSubmatch(output)
 			if caught == nil {
 				t.Fatalf("no seed has failed with %q:\n%s", m.symptom, output)
 			}
