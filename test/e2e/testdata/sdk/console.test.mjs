@@ -94,7 +94,9 @@ test("a terminal runs a shell, with its keys and a full-screen editor", async ()
   await page.keyboard.press("c");
   await page.keyboard.up("Control");
   await page.keyboard.type("vi /tmp/note\n");
-  await see("- /tmp/note", ".terminal");
+  // The shell asks where the cursor is. A late answer goes to vi, which then shows a complaint
+  // in place of the file's name.
+  await see("~   ", ".terminal");
   await page.keyboard.type("ixz");
   await page.keyboard.press("ArrowLeft");
   await page.keyboard.type("y");
