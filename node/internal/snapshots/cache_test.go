@@ -159,6 +159,7 @@ func TestImpatientCallersShareOneFetch(t *testing.T) {
 
 func TestABorrowedCopyGoesUnlessARecordComesToNameIt(t *testing.T) {
 	withFixture(t, func(f *fixture) {
+		f.PrivateStore = true // so that no fetch evicts another to make room
 		f.Start(func() error { return nil })
 		used, kept, left, removed := f.uploaded(), f.uploaded(), f.uploaded(), f.uploaded()
 		gone, cancel := context.WithCancel(f.t.Context())
