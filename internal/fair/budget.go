@@ -1,0 +1,44 @@
+// Package fair shares what a host has only so much of among parties, which are usually
+// tenants. A Budget is for what is refused when it runs out, and Turns for what is waited for.
+//
+// Neither needs to know the parties beforehand, and both take memory only for those that
+// hold something or wait.
+package fair
+
+import "sync"
+
+// A Budget lets a party hold at most three quarters of what the others leave. So a party
+// that is alone can use most of it, a newcomer finds room, and parties that all want more
+// come to hold equal amounts as they release and take.
+type Budget struct {
+	mu   sync.Mutex
+	free int64
+	held map[string]int64
+}
+
+// NewBudget returns a budget of size units.
+func NewBudget(size int64) *Budget { return &Budget{free: size, held: map[string]int64{}} }
+
+// Take gives a party n units, unless it would then hold more than its share. A party that
+// holds nothing may have the last unit. Only the first call of release counts.
+func (b *Budget) Take(party string, n int64) (release func(), ok bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	held := b.held[party]
+	if n > b.free || held+n > max(1, (held+b.free)*3/4) {
+		return nil, false
+	}
+	b.add(party, n)
+	return sync.OnceFunc(func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.add(party, -n)
+	}), true
+}
+
+func (b *Budget) add(party string, n int64) {
+	b.free -= n
+	if b.held[party] += n; b.held[party] == 0 {
+		delete(b.held, party)
+	}
+}
