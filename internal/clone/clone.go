@@ -44,6 +44,21 @@ func File(dst, src *os.File) error {
 	return Rewrite(dst, src)
 }
 
+// Probe returns why files in dir cannot be copied by reflink, or nil if they can.
+func Probe(dir string) error {
+	src, err := sparse.Scratch(dir)
+	if err != nil {
+		return err
+	}
+	defer src.Close()
+	dst, err := sparse.Scratch(dir)
+	if err != nil {
+		return err
+	}
+	defer dst.Close()
+	return unix.IoctlFileClone(int(dst.Fd()), int(src.Fd()))
+}
+
 // Rewrite is File without the reflink, so dst gets blocks of its own, in order.
 func Rewrite(dst, src *os.File) error { return sparse.Copy(dst, src, 256<<10) }
 

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/kilnvm/kiln/internal/sparse"
+	"github.com/kilnvm/kiln/internal/clone"
 )
 
 const (
@@ -31,19 +31,9 @@ func nearestExisting(dir string) string {
 
 func checkReflink(dataDir string) Finding {
 	dir := nearestExisting(dataDir)
-	var files [2]*os.File
-	for i := range files {
-		f, err := sparse.Scratch(dir)
-		if err != nil {
-			return fail(fmt.Sprintf("cannot write in %s: %v", dir, errors.Unwrap(err)),
-				"the node cannot keep its state", "choose a writable folder with --data-dir")
-		}
-		defer f.Close()
-		files[i] = f
-	}
-	_, err := files[0].Write(make([]byte, 4096))
-	if err == nil {
-		err = unix.IoctlFileClone(int(files[1].Fd()), int(files[0].Fd()))
+	err := clone.Probe(dir)
+	if denied, ok := errors.AsType[*fs.PathError](err); ok {
+		return fail(fmt.Sprintf("cannot write in %s: %v", dir, denied.Err), "the node cannot keep its state", "choose a writable folder with --data-dir")
 	}
 	if err != nil {
 		return warn(fmt.Sprintf("%s cannot clone files: %v", dir, err),

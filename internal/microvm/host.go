@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"slices"
 
+	"github.com/kilnvm/kiln/internal/clone"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/internal/network"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -43,6 +44,8 @@ type Host struct {
 	Acceleration string
 	// Warnings say what this host lacks, and what that costs.
 	Warnings []string
+	// Reflink says that a copy of a disk takes no room until one of the two is written.
+	Reflink bool
 	// DiskLimit is that of a guest that boots. A snapshot passes its own on, so a
 	// template that was baked with the usual limit restores with no more to do.
 	DiskLimit vmm.DiskLimit
@@ -94,6 +97,7 @@ func OpenHost(config HostConfig) (*Host, error) {
 	if h.Slots, err = vmm.OpenSlots(slots); err != nil {
 		return nil, err
 	}
+	h.Reflink = clone.Probe(slots.Dir) == nil
 	if noNamespaces != nil {
 		h.Warnings = append(h.Warnings, fmt.Sprintf("guests are on QEMU's user networking, which allows no egress (%v)", noNamespaces))
 	}
@@ -170,5 +174,5 @@ func (h *Host) Adopt(ctx context.Context, slot *vmm.Slot, platform vmm.Platform,
 	if err != nil {
 		return nil, err
 	}
-	return newVM(slot, machine, platform, shape, identity), nil
+	return h.newVM(slot, machine, platform, shape, identity), nil
 }

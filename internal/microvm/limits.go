@@ -17,7 +17,7 @@ func (vm *VM) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
 	ctx, cancel := vm.callContext(ctx)
 	defer cancel()
 	vm.shape.DiskLimit = vmm.DiskLimit{} // a failure may leave either, or one on each disk
-	if err := vm.machine.LimitDisks(ctx, limit); err != nil {
+	if err := vm.controls.do(ctx, func(m vmm.Machine) error { return m.LimitDisks(ctx, limit) }); err != nil {
 		return vm.Slot.Process.Explain(fmt.Errorf("limit the disks: %w", err))
 	}
 	vm.shape.DiskLimit = limit

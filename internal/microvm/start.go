@@ -99,7 +99,7 @@ func (h *Host) start(ctx context.Context, place *prepared, platform vmm.Platform
 		return nil, err
 	}
 	phase.End(ctx, "vmm")
-	vm := newVM(slot, machine, platform, machineSpec.Shape, spec.Identity)
+	vm := h.newVM(slot, machine, platform, machineSpec.Shape, spec.Identity)
 	ctx, cancel := slot.Process.Bind(ctx)
 	defer cancel()
 	if spec.Snapshot == nil {

@@ -1,9 +1,12 @@
 package microvm
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"connectrpc.com/connect"
@@ -35,22 +38,24 @@ func (id Identity) Renamed(hostname string) Identity {
 	return id
 }
 
-// A VM is one incarnation of a guest: one VMM process. Capture, Halt, Resume and Stop
+// A VM is one incarnation of a guest: one VMM process. Capture, Resume and Stop
 // must not be called concurrently.
 type VM struct {
 	*Agent
 	Slot     *vmm.Slot
 	Platform vmm.Platform
 
-	machine  vmm.Machine
+	controls *controls
 	shape    vmm.Shape
 	identity Identity
+	reflink  bool
+	saveSize atomic.Pointer[vmm.SaveSize]
 }
 
-func newVM(slot *vmm.Slot, machine vmm.Machine, platform vmm.Platform, shape vmm.Shape, identity Identity) *VM {
+func (h *Host) newVM(slot *vmm.Slot, machine vmm.Machine, platform vmm.Platform, shape vmm.Shape, identity Identity) *VM {
 	agent := newAgent(machine.Dial, identity.Token)
 	slot.Own(agent)
-	return &VM{Agent: agent, Slot: slot, machine: machine, Platform: platform, shape: shape, identity: identity}
+	return &VM{Agent: agent, Slot: slot, controls: newControls(machine), Platform: platform, shape: shape, identity: identity, reflink: h.Reflink}
 }
 
 // wake gives the guest its identity. token is the one that it answers to so far.
@@ -87,6 +92,10 @@ type CaptureOptions struct {
 	DiskOnly bool
 	// Template has the guest forget its finished processes first.
 	Template bool
+	// Patience, if set, is how long the guest has to freeze its workload and sync its disk. The
+	// capture then goes on without that, as it does for a guest that is halted. It loses
+	// nothing, but its disk alone is as after a power cut.
+	Patience time.Duration
 }
 
 // Capture writes a snapshot into dir, an empty folder. Whether or not it
@@ -97,18 +106,21 @@ type CaptureOptions struct {
 func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (seal func() (*snapshot.Snapshot, error), err error) {
 	ctx, cancel := vm.Slot.Process.Bind(ctx)
 	defer cancel()
-	if err := vm.quiesce(ctx, options.Template); err != nil {
+	if err := vm.quiesce(ctx, options); err != nil {
 		return nil, err
 	}
 	manifest := snapshot.Manifest{Taken: time.Now().UTC(), Shape: vm.shape, Platform: vm.Platform}
 	if options.DiskOnly {
-		err = vm.machine.Pause(ctx)
+		err = vm.Halt(ctx)
 	} else {
 		manifest.Token = vm.identity.Token
 		if origin, err := snapshot.Open(vm.Slot.Dir); err == nil {
 			manifest.WorkingSet = origin.WorkingSet
 		}
-		err = vm.machine.Save(ctx, dir)
+		err = vm.controls.do(ctx, func(m vmm.Machine) error {
+			vm.controls.setHalted(true)
+			return m.Save(ctx, dir)
+		})
 	}
 	if err != nil {
 		return nil, vm.Slot.Process.Explain(err)
@@ -120,20 +132,18 @@ func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (
 	return func() (*snapshot.Snapshot, error) { return snapshot.Seal(dir, manifest) }, nil
 }
 
-func (vm *VM) quiesce(ctx context.Context, forget bool) error {
-	ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
+func (vm *VM) quiesce(ctx context.Context, options CaptureOptions) error {
+	limited, cancel := context.WithTimeout(ctx, cmp.Or(options.Patience, DefaultStartTimeout))
 	defer cancel()
-	if _, err := vm.control.Quiesce(ctx, connect.NewRequest(&guestv1.QuiesceRequest{Template: forget})); err != nil {
-		return vm.Slot.Process.Explain(fmt.Errorf("quiesce the guest: %w", err))
+	err := vm.ask(limited, func(ctx context.Context) error {
+		_, err := vm.control.Quiesce(ctx, connect.NewRequest(&guestv1.QuiesceRequest{Template: options.Template}))
+		return err
+	})
+	needless := !options.DiskOnly && (options.Patience > 0 || errors.Is(err, ErrHalted))
+	if err == nil || needless && ctx.Err() == nil {
+		return nil
 	}
-	return nil
-}
-
-// Halt stops the guest's CPUs until Resume, which must also come before a Capture.
-func (vm *VM) Halt(ctx context.Context) error {
-	ctx, cancel := vm.callContext(ctx)
-	defer cancel()
-	return vm.Slot.Process.Explain(vm.machine.Pause(ctx))
+	return vm.Slot.Process.Explain(fmt.Errorf("quiesce the guest: %w", err))
 }
 
 // Resume lets the guest go on after a Capture or a Halt. It is harmless at other times.
@@ -142,9 +152,9 @@ func (vm *VM) Resume(ctx context.Context) error { return vm.resume(ctx, vm.ident
 func (vm *VM) resume(ctx context.Context, token string) error {
 	ctx, cancel := vm.callContext(ctx)
 	defer cancel()
-	err := vm.machine.Resume(ctx)
+	err := vm.unhalt(ctx)
 	if phase.End(ctx, "vmm"); err == nil {
-		err = vm.wake(ctx, token, false)
+		err = vm.ask(ctx, func(ctx context.Context) error { return vm.wake(ctx, token, false) })
 	}
 	return vm.Slot.Process.Explain(err)
 }

@@ -41,10 +41,10 @@ func (vm *VM) Park(ctx context.Context) error {
 	ctx, cancel := vm.callContext(ctx)
 	defer cancel()
 	vm.warmUp(ctx)
-	if err := vm.quiesce(ctx, true); err != nil {
+	if err := vm.quiesce(ctx, CaptureOptions{Template: true}); err != nil {
 		return err
 	}
-	return vm.Slot.Process.Explain(vm.machine.Pause(ctx))
+	return vm.Halt(ctx)
 }
 
 // Assume lets a parked guest go on as somebody else. Nothing else may be using it.

@@ -78,6 +78,14 @@ func (f File) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// Allocated is the room that a file takes, less its holes, or zero if there is no such file.
+// What it shares with other files is counted in full.
+func Allocated(path string) int64 {
+	var stat unix.Stat_t
+	_ = unix.Stat(path, &stat)
+	return min(stat.Blocks*512, stat.Size)
+}
+
 func allZero(p []byte) bool {
 	for len(p) > 0 {
 		n := min(len(p), len(zeros))

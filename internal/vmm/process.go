@@ -29,6 +29,8 @@ type Handle interface {
 	Terminate() error
 	// Forget lets go of the VMM, which runs on.
 	Forget()
+	// Usage measures the VMM.
+	Usage() Usage
 }
 
 // A Process is a VMM.
@@ -54,7 +56,10 @@ func NewProcess(h Handle) (p *Process, ended func(reason string)) {
 }
 
 // A pidHandle holds a VMM by a pidfd, whether or not it is our child.
-type pidHandle struct{ pidfd, output *os.File }
+type pidHandle struct {
+	pid           int
+	pidfd, output *os.File
+}
 
 // Spawn starts a VMM in the slot's namespace and cgroup, in a session of its
 // own, so that it outlives the node.
@@ -160,7 +165,7 @@ func candidates(s *Slot) []int {
 // watch follows a VMM until it ends. child is nil for one that we did not start.
 func watch(s *Slot, pid, pidfd int, output *os.File, child *exec.Cmd) *Process {
 	_ = unix.SetNonblock(pidfd, true) // so that waiting takes no thread
-	h := pidHandle{os.NewFile(uintptr(pidfd), "pidfd"), output}
+	h := pidHandle{pid, os.NewFile(uintptr(pidfd), "pidfd"), output}
 	p, ended := NewProcess(h)
 	p.PID = pid
 	p.Console.Follow(output)
@@ -279,14 +284,6 @@ func (p *Process) Kill() {
 func (p *Process) KillBecause(reason string) {
 	p.motive.Store(&reason)
 	p.Kill()
-}
-
-// PrivateMemory is how many bytes the host would get back if the process ended.
-func (p *Process) PrivateMemory() int64 {
-	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/statm", p.PID))
-	var virtual, resident, shared int64
-	_, _ = fmt.Sscan(string(content), &virtual, &resident, &shared)
-	return (resident - shared) * int64(os.Getpagesize())
 }
 
 // ExitError is the end of a VMM.

@@ -49,6 +49,8 @@ type Machine interface {
 	// Save stops the CPUs and writes MemoryFile and StateFile into dir. Even
 	// after a failure they stay stopped, and the private disk still, until Resume.
 	Save(ctx context.Context, dir string) error
+	// SaveSize estimates a Save of a guest with so much memory, from what its VMM uses.
+	SaveSize(memory int64, usage Usage) SaveSize
 	// Resume starts the CPUs if they are stopped.
 	Resume(ctx context.Context) error
 	// LimitDisks replaces the limit on each disk.

@@ -194,6 +194,22 @@ func (m *machine) Save(ctx context.Context, dir string) error {
 	})
 }
 
+// Usage counts the files in the guest's memory.
+func (m *machine) Usage() vmm.Usage {
+	m.vm.mu.Lock()
+	defer m.vm.mu.Unlock()
+	var usage vmm.Usage
+	for _, content := range m.vm.memory.Files {
+		usage.Private += int64(len(content))
+	}
+	return usage
+}
+
+// SaveSize allows for base64.
+func (*machine) SaveSize(_ int64, usage vmm.Usage) vmm.SaveSize {
+	return vmm.SaveSize{Written: usage.Private*4/3 + 4096}
+}
+
 func (m *machine) Dial(context.Context) (net.Conn, error) {
 	if err := errors.Join(context.Cause(m.driver.life), context.Cause(m.vm.life)); err != nil {
 		return nil, err

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/kilnvm/kiln/internal/clone"
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
@@ -40,6 +41,9 @@ func (m *machine) firstDiffBase(spec vmm.Spec) error {
 }
 
 func (m *machine) Save(ctx context.Context, dir string) error {
+	if err := m.Pause(ctx); err != nil {
+		return err
+	}
 	memory, err := m.createInJail(capturedMemory)
 	if err != nil {
 		return err
@@ -58,9 +62,6 @@ func (m *machine) Save(ctx context.Context, dir string) error {
 	} else if err != nil {
 		return err
 	}
-	if err := m.Pause(ctx); err != nil {
-		return err
-	}
 	if err := os.RemoveAll(base); err != nil {
 		return err
 	}
@@ -73,6 +74,15 @@ func (m *machine) Save(ctx context.Context, dir string) error {
 		return err
 	}
 	return os.Link(published, base)
+}
+
+// SaveSize goes by faults, since a page that the guest has given back stays dirty.
+func (m *machine) SaveSize(memory int64, usage vmm.Usage) vmm.SaveSize {
+	base := filepath.Join(m.slot.Dir, diffBase)
+	if _, err := os.Stat(base); err != nil {
+		return vmm.SaveSize{Written: memory + vmm.StateSize}
+	}
+	return vmm.SaveSize{Written: min(max(usage.Private, usage.Faulted), memory) + vmm.StateSize, Cloned: sparse.Allocated(base)}
 }
 
 func cloneBase(dst *os.File, path string) error {

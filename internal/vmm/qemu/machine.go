@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/clone"
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
@@ -148,10 +149,24 @@ func (m *machine) Save(ctx context.Context, dir string) error {
 	if err != nil {
 		return err
 	}
-	if _, err := os.Stat(filepath.Join(m.slot.Dir, vmm.StateFile)); err == nil {
-		return vmm.Link(dir, m.slot.Dir, vmm.MemoryFile) // restored, so never written
+	if m.wasRestored() {
+		return vmm.Link(dir, m.slot.Dir, vmm.MemoryFile) // which is never written
 	}
 	return clone.Path(filepath.Join(dir, vmm.MemoryFile), filepath.Join(m.slot.Dir, vmm.MemoryFile))
+}
+
+func (m *machine) wasRestored() bool {
+	_, err := os.Stat(filepath.Join(m.slot.Dir, vmm.StateFile))
+	return err == nil
+}
+
+func (m *machine) SaveSize(memory int64, usage vmm.Usage) vmm.SaveSize {
+	file := sparse.Allocated(filepath.Join(m.slot.Dir, vmm.MemoryFile))
+	if !m.wasRestored() {
+		return vmm.SaveSize{Written: vmm.StateSize, Cloned: file}
+	}
+	// The stream gives every page a header, also those of zeros.
+	return vmm.SaveSize{Written: min(file+usage.Private, memory) + memory/256 + vmm.StateSize}
 }
 
 // migrate runs a migration over a socket, which every QEMU release accepts.

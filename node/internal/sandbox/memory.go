@@ -18,7 +18,7 @@ func (k *housekeeper) guardMemory() {
 		var most int64
 		for _, sb := range k.steps.table.all() {
 			if _, vm := sb.current(); vm != nil {
-				if private := vm.Slot.Process.PrivateMemory(); private > most {
+				if private := vm.Usage().Private; private > most {
 					largest, most = vm, private
 				}
 			}

@@ -15,13 +15,13 @@ import (
 	"runtime"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
@@ -191,8 +191,8 @@ func (c *Cache) LastUsed(id string) (time.Time, bool) {
 func Size(dir string, except ...string) (bytes int64) {
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
-		if info, err := entry.Info(); err == nil && !slices.Contains(except, entry.Name()) {
-			bytes += min(info.Sys().(*syscall.Stat_t).Blocks*512, info.Size())
+		if !slices.Contains(except, entry.Name()) {
+			bytes += sparse.Allocated(filepath.Join(dir, entry.Name()))
 		}
 	}
 	return bytes

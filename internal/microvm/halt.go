@@ -1,0 +1,100 @@
+package microvm
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// ErrHalted ends a call that needs the guest to answer, once its CPUs are stopped.
+var ErrHalted = errors.New("the guest is halted")
+
+// A controls is a VM's machine, and what is known of its CPUs. No guest can keep a caller
+// waiting here, since the turn is never held during a call to the guest.
+type controls struct {
+	machine vmm.Machine
+	turn    *semaphore.Weighted
+
+	mu      sync.Mutex
+	running context.Context // ends when the CPUs stop
+	stop    context.CancelFunc
+}
+
+func newControls(machine vmm.Machine) *controls {
+	c := &controls{machine: machine, turn: semaphore.NewWeighted(1)}
+	c.running, c.stop = context.WithCancel(context.Background())
+	return c
+}
+
+// do runs f as the only call to the machine.
+func (c *controls) do(ctx context.Context, f func(vmm.Machine) error) error {
+	if err := c.turn.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer c.turn.Release(1)
+	return f(c.machine)
+}
+
+func (c *controls) setHalted(halted bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if halted {
+		c.stop()
+	} else if c.running.Err() != nil {
+		c.running, c.stop = context.WithCancel(context.Background())
+	}
+}
+
+func (c *controls) current() context.Context {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.running
+}
+
+// Halted reports that the guest's CPUs have been stopped, by Halt or by a Capture.
+func (vm *VM) Halted() bool { return vm.controls.current().Err() != nil }
+
+// Halt stops the guest's CPUs, and its disks with them, until Resume. It may be called at
+// any time, and needs nothing of the guest.
+func (vm *VM) Halt(ctx context.Context) error {
+	ctx, cancel := vm.callContext(ctx)
+	defer cancel()
+	return vm.Slot.Process.Explain(vm.controls.do(ctx, func(m vmm.Machine) error {
+		err := m.Pause(ctx)
+		if err == nil {
+			vm.controls.setHalted(true)
+		}
+		return err
+	}))
+}
+
+// unhalt starts the guest's CPUs.
+func (vm *VM) unhalt(ctx context.Context) error {
+	return vm.controls.do(ctx, func(m vmm.Machine) error {
+		err := m.Resume(ctx)
+		if err == nil {
+			vm.controls.setHalted(false)
+		}
+		return err
+	})
+}
+
+// ask runs a call to the guest, which fails with ErrHalted if the guest is or becomes so.
+func (vm *VM) ask(ctx context.Context, call func(context.Context) error) error {
+	running := vm.controls.current()
+	if running.Err() != nil {
+		return ErrHalted
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(running, cancel)()
+	err := call(ctx)
+	if err != nil && running.Err() != nil {
+		return ErrHalted
+	}
+	return err
+}

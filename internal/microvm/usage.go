@@ -1,0 +1,37 @@
+package microvm
+
+import (
+	"path/filepath"
+
+	"github.com/kilnvm/kiln/internal/sparse"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// Usage is what a VM takes of its host. All of it is measured from outside the guest.
+type Usage struct {
+	vmm.Usage
+	// Disk is how many bytes its private disk holds, with those that it shares by reflink.
+	Disk int64
+	// Capture is the most that the host's disk would lose if the VM were now swapped for a
+	// snapshot. Scratch is what that needs beside it, only while it lasts.
+	Capture, Scratch int64
+}
+
+// Usage may be called at any time, and waits for nothing.
+func (vm *VM) Usage() Usage {
+	u := Usage{Usage: vm.Slot.Process.Usage(), Disk: sparse.Allocated(filepath.Join(vm.Slot.MachineDir(), vmm.DiskFile))}
+	// In mid-capture the files are of no use for an estimate, and the last one holds.
+	if c := vm.controls; c.turn.TryAcquire(1) {
+		vm.saveSize.Store(new(c.machine.SaveSize(vm.shape.Memory, u.Usage)))
+		c.turn.Release(1)
+	}
+	size := vm.saveSize.Load()
+	if size == nil {
+		size = &vmm.SaveSize{Written: u.Private}
+	}
+	if u.Capture, u.Scratch = size.Written, size.Cloned; !vm.reflink {
+		u.Capture = min(size.Written+size.Cloned, max(size.Written, vm.shape.Memory))
+		u.Scratch = u.Capture + u.Disk
+	}
+	return u
+}
