@@ -188,6 +188,7 @@ func (n *Node) close(last func() error) (err error) {
 			d.close()
 		}
 		n.stopping()
+		n.queue.Stop()
 		ctx, cancel := context.WithTimeout(context.Background(), stopGrace)
 		defer cancel()
 		var servers errgroup.Group

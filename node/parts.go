@@ -56,6 +56,7 @@ type parts struct {
 	chunks    *chunkstore.Store
 	cache     *snapshots.Cache
 	gate      *admission.Gate
+	queue     *admission.Queue
 	tenants   *tenancy.Registry
 	usage     *usage.Ledger
 	egress    *egress.Service
@@ -128,6 +129,7 @@ func (p *parts) openSnapshots(ctx context.Context) (err error) {
 	if p.gate, err = openGate(ctx, p.config, p.host.Slots.Cgroup); err != nil {
 		return err
 	}
+	p.queue = admission.NewQueue(p.gate, p.tenants)
 	p.cache, err = snapshots.New(snapshots.Config{Dir: p.path("snapshots"), Node: p.db.NodeID, Chunks: p.chunks, Disk: p.gate, PrivateStore: p.config.hasPrivateStore(), Log: p.log})
 	if err == nil {
 		p.undo.Push(p.cache.Close)

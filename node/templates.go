@@ -80,7 +80,7 @@ func (p *parts) openCatalog(context.Context) error {
 		return err
 	}
 	p.catalog, err = templates.New(templates.Config{
-		DB: p.db, Host: p.host, Snapshots: p.cache, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Tenants: p.tenants, Log: p.log,
+		DB: p.db, Host: p.host, Snapshots: p.cache, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Queue: p.queue, Tenants: p.tenants, Log: p.log,
 		WorkDir: p.path("builds"), DefaultSize: p.config.Sandbox.size(), Guest: guest, Kernel: guestKernel,
 		Images: imageOptions(p.config), StartTimeout: p.config.Sandbox.StartTimeout.Duration,
 		Steps: steps, BuilderSize: p.config.Builds.size(), BuildTimeout: p.config.Builds.Timeout.Duration,

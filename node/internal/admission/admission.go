@@ -130,6 +130,17 @@ func (g *Gate) Admit(vm api.Size, count int) error {
 	return nil
 }
 
+// CouldHold refuses VMs that would not fit even if no other ran.
+func (g *Gate) CouldHold(vm api.Size, count int) error {
+	host := g.measure()
+	host.Memory.Used, host.Disk.Used = 0, 0
+	empty := New(g.policy, func() Host { return host })
+	if err := empty.Admit(vm, count); err != nil {
+		return api.Errorf(api.CodeOf(err), "the node is too small for this, even with nothing else on it: %v", err)
+	}
+	return nil
+}
+
 // Count adds a VM that already runs, whether or not there is room for it.
 func (g *Gate) Count(vm api.Size) {
 	g.mu.Lock()

@@ -40,6 +40,7 @@ type Config struct {
 	Owner    *owner.Node
 	Catalog  *templates.Catalog
 	Gate     *admission.Gate
+	Queue    *admission.Queue
 	Tenants  *tenancy.Registry
 	Expiry   expiry.Policy
 	Log      *slog.Logger
@@ -78,7 +79,7 @@ type tasks struct {
 // and sweeps away every VM, disk and snapshot that none does.
 func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	r := &recorder{
-		db: c.DB, table: newTable(), room: &room{gate: c.Gate, tenants: c.Tenants, snapshots: c.Launcher.Snapshots},
+		db: c.DB, table: newTable(), room: &room{gate: c.Gate, queue: c.Queue, tenants: c.Tenants, snapshots: c.Launcher.Snapshots},
 		launcher: c.Launcher, owner: c.Owner, tasks: &tasks{}, log: c.Log, happened: c.Happened, now: c.Now,
 	}
 	r.tasks.life, r.tasks.end = context.WithCancel(context.Background())

@@ -14,6 +14,7 @@ import (
 // room counts what sandboxes take, of their tenants' quotas and of the node.
 type room struct {
 	gate      *admission.Gate
+	queue     *admission.Queue
 	tenants   *tenancy.Registry
 	snapshots *snapshots.Cache
 	hold      atomic.Pointer[api.Error] // see Maintenance.Hold
@@ -64,6 +65,7 @@ func (r *room) occupy(record *state.Sandbox) {
 func (r *room) vacate(record *state.Sandbox) {
 	r.gate.Release(record.Size, 1)
 	r.tenants.Release(reservationOf(record, 1))
+	r.queue.Wake()
 }
 
 // admitSnapshots promises the tenant's room for the snapshots that next has gained.

@@ -34,6 +34,7 @@ type Config struct {
 	Host      *microvm.Host
 	Snapshots *snapshots.Cache
 	Gate      *admission.Gate
+	Queue     *admission.Queue
 	Tenants   *tenancy.Registry
 	Egress    *egress.Service
 	Secrets   *secret.Service

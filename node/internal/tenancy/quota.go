@@ -43,6 +43,21 @@ func (r *Registry) Admit(want Reservation) error {
 	return err
 }
 
+// CouldHold refuses a reservation that would not fit even if its tenant held nothing else.
+func (r *Registry) CouldHold(want Reservation) error {
+	return checkQuota(r.Record(want.Tenant).Quota.Holdings, api.Holdings{}, want.addTo(api.Holdings{}, 1))
+}
+
+// Memory is how much a tenant's VMs have been promised on this node.
+func (r *Registry) Memory(tenant string) int64 {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if a := r.accounts[tenant]; a != nil {
+		return a.used.MemoryBytes
+	}
+	return 0
+}
+
 // CheckActive refuses a tenant that is suspended, or is being or has been deleted.
 func (r *Registry) CheckActive(tenant string) error {
 	r.mu.Lock()
