@@ -14,6 +14,7 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/account"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+	"github.com/kilnvm/kiln/internal/guest/sysinit"
 )
 
 // freezePatience is how long Quiesce waits for the last task to stop. A capture
@@ -35,6 +36,10 @@ type system interface {
 	Frozen()
 	Thawing(restored bool)
 	Sync() error
+	FreezeDisk() error
+	FreeExtents(limit int) ([]sysinit.Extent, error)
+	ThawDisk() error
+	Reclaim() error
 	Scratch() (*os.File, error)
 }
 
@@ -52,7 +57,12 @@ func (a *agent) Wake(ctx context.Context, req *connect.Request[guestv1.WakeReque
 			fmt.Errorf("host name %q: use at most 64 letters, digits, dots, hyphens and underscores", w.Hostname))
 	}
 
-	var errs []error
+	if a.diskFrozen && !w.Restored && w.Stamp != 0 && w.Stamp < a.wakeStamp {
+		return nil, errOvertaken()
+	}
+	a.wakeStamp = w.Stamp
+
+	errs := []error{a.thawDisk()} // first, since other steps write to it
 	if w.UnixNanos != 0 {
 		errs = append(errs, a.system.SetClock(time.Unix(0, w.UnixNanos)))
 	}

@@ -75,6 +75,33 @@ func TestWakeAfterARestore(t *testing.T) {
 	wantCode(t, "a bad host name", l.wake(t, "", &guestv1.WakeRequest{Hostname: "a\nb"}), connect.CodeInvalidArgument)
 }
 
+// The node punches holes in a frozen disk, and any call may be held up on its way.
+func TestTheDiskIsFrozenOnlyBetweenAFreezeAndItsWake(t *testing.T) {
+	l := newLocal(t)
+	freeze := func(stamp int64) error {
+		_, err := l.rpc.FreezeDisk(t.Context(), connect.NewRequest(&guestv1.FreezeDiskRequest{WakeStamp: stamp}))
+		return err
+	}
+	must(t, l.wake(t, "", &guestv1.WakeRequest{Stamp: 20}))
+	must(t, freeze(20))
+	must(t, freeze(20))
+	wantCode(t, "a late Wake", l.wake(t, "", &guestv1.WakeRequest{Stamp: 10}), connect.CodeAborted)
+	equal(t, "steps", strings.Join(l.noted.steps, ", "), "freeze")
+
+	for name, wake := range map[string]*guestv1.WakeRequest{
+		"the next Wake":             {Stamp: 30, Hostname: "box"},
+		"a restore on another host": {Stamp: 5, Hostname: "box", Restored: true},
+		"a Wake of release 1":       {Hostname: "box"},
+	} {
+		must(t, l.wake(t, "", &guestv1.WakeRequest{Stamp: 20}))
+		l.noted.steps = nil
+		must(t, freeze(20))
+		must(t, l.wake(t, "", wake))
+		wantCode(t, "a late freeze after "+name, freeze(20), connect.CodeAborted)
+		equal(t, "steps with "+name, strings.Join(l.noted.steps, ", "), "freeze, thaw, host name")
+	}
+}
+
 // Every page of the agent stays in every guest's memory, and every init
 // function runs at each boot.
 func TestImportsStayLight(t *testing.T) {

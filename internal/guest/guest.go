@@ -66,8 +66,11 @@ type agent struct {
 	// addresses are where the workload's ports are looked for.
 	addresses []netip.Addr
 
-	control sync.Mutex // keeps Wake and Quiesce apart
-	warm    sync.Once  // a template's clones would only dirty pages by doing it again
+	warm sync.Once // a template's clones would only dirty pages by doing it again
+
+	control    sync.Mutex // keeps Wake apart from what it undoes, and guards the rest
+	wakeStamp  int64      // of the last Wake
+	diskFrozen bool
 }
 
 func newAgent(s system, accounts *account.DB, commands *command.Table) *agent {

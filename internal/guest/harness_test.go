@@ -21,6 +21,7 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
 	"github.com/kilnvm/kiln/internal/guest/protocol/process/processconnect"
+	"github.com/kilnvm/kiln/internal/guest/sysinit"
 )
 
 // notedSystem notes what Control asks of the machine, and leaves this one alone.
@@ -52,9 +53,14 @@ func (s *notedSystem) Reseed([]byte) error      { return s.note("entropy") }
 func (s *notedSystem) SetBootID(string) error   { return s.note("boot id") }
 func (s *notedSystem) SetHostname(string) error { return s.note("host name") }
 func (s *notedSystem) Sync() error              { return s.note("sync") }
+func (s *notedSystem) FreezeDisk() error        { return s.note("freeze") }
+func (s *notedSystem) ThawDisk() error          { return s.note("thaw") }
+func (s *notedSystem) Reclaim() error           { return s.note("reclaim") }
 func (s *notedSystem) Frozen()                  {}
 func (s *notedSystem) Trust(string)             {}
 func (s *notedSystem) Thawing(bool)             {}
+
+func (s *notedSystem) FreeExtents(int) ([]sysinit.Extent, error) { return nil, nil }
 
 // A local is the agent's server in this process, running commands on this
 // machine as the current user, who is called "tester" and lives in home.

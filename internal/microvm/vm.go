@@ -15,6 +15,7 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/uptime"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
@@ -38,18 +39,19 @@ func (id Identity) Renamed(hostname string) Identity {
 	return id
 }
 
-// A VM is one incarnation of a guest: one VMM process. Capture, Resume and Stop
+// A VM is one incarnation of a guest: one VMM process. Capture, Trim, Resume and Stop
 // must not be called concurrently.
 type VM struct {
 	*Agent
 	Slot     *vmm.Slot
 	Platform vmm.Platform
 
-	controls *controls
-	shape    vmm.Shape
-	identity Identity
-	reflink  bool
-	saveSize atomic.Pointer[vmm.SaveSize]
+	controls  *controls
+	shape     vmm.Shape
+	identity  Identity
+	reflink   bool
+	wakeStamp int64 // of the last Wake
+	saveSize  atomic.Pointer[vmm.SaveSize]
 }
 
 func (h *Host) newVM(slot *vmm.Slot, machine vmm.Machine, platform vmm.Platform, shape vmm.Shape, identity Identity) *VM {
@@ -62,8 +64,9 @@ func (h *Host) newVM(slot *vmm.Slot, machine vmm.Machine, platform vmm.Platform,
 func (vm *VM) wake(ctx context.Context, token string, restored bool) error {
 	entropy := make([]byte, 64)
 	rand.Read(entropy)
+	vm.wakeStamp = int64(uptime.Now())
 	request := connect.NewRequest(&guestv1.WakeRequest{
-		UnixNanos: time.Now().UnixNano(), Entropy: entropy, Restored: restored,
+		UnixNanos: time.Now().UnixNano(), Entropy: entropy, Restored: restored, Stamp: vm.wakeStamp,
 		Token: vm.identity.Token, Hostname: vm.identity.Hostname, BootId: vm.identity.BootID,
 		Env: vm.identity.Env, User: vm.identity.User, Workdir: vm.identity.Workdir, CaCertificate: vm.identity.CA,
 	})

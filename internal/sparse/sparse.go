@@ -27,6 +27,19 @@ func NextData(f *os.File, offset int64) (start, end int64, err error) {
 	return start, end, err
 }
 
+// Punch frees the blocks of a range, which then reads as zeros. It leaves a hole alone, since
+// even there a punch costs the file system a transaction.
+func Punch(f *os.File, offset, length int64) error {
+	start, err := f.Seek(offset, unix.SEEK_DATA)
+	if errors.Is(err, unix.ENXIO) || err == nil && start >= offset+length {
+		return nil
+	}
+	if err := unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, length); err != nil {
+		return &os.PathError{Op: "punch a hole in", Path: f.Name(), Err: err}
+	}
+	return nil
+}
+
 // Copy fills the empty file dst with the content of src, in pieces of the given size. It
 // leaves a hole for each hole of src, and for each piece that is all zeros.
 func Copy(dst, src *os.File, pieceSize int64) error {

@@ -188,6 +188,19 @@ func (a agent) Quiesce(ctx context.Context, r *connect.Request[guestv1.QuiesceRe
 	})
 }
 
+// FreezeDisk finds nothing free, since the disk's file shrinks with each deletion.
+func (a agent) FreezeDisk(ctx context.Context, r *connect.Request[guestv1.FreezeDiskRequest]) (*connect.Response[guestv1.FreezeDiskResponse], error) {
+	return connect.NewResponse(&guestv1.FreezeDiskResponse{}), a.serve(ctx, r.Header(), false, func() error {
+		a.vm.memory.Frozen = true
+		return nil
+	})
+}
+
+// Reclaim has no cache to drop.
+func (a agent) Reclaim(ctx context.Context, r *connect.Request[guestv1.ReclaimRequest]) (*connect.Response[guestv1.ReclaimResponse], error) {
+	return connect.NewResponse(&guestv1.ReclaimResponse{}), a.serve(ctx, r.Header(), false, func() error { return nil })
+}
+
 func (a agent) Start(ctx context.Context, r *connect.Request[guestv1.StartRequest], stream *connect.ServerStream[guestv1.Event]) error {
 	argv := r.Msg.GetCommand().GetArgv()
 	if len(argv) != 3 || argv[1] != "-c" {

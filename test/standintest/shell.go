@@ -58,6 +58,11 @@ func (a agent) run(words []string) (printed []byte, err error) {
 		for _, path := range slices.Sorted(maps.Keys(a.holder(strings.Join(arguments, "") + "/"))) {
 			printed = fmt.Appendln(printed, path)
 		}
+	case "rm":
+		for _, path := range arguments {
+			delete(a.holder(path), path)
+		}
+		err = a.vm.saveDisk()
 	case "reboot":
 		time.AfterFunc(100*time.Millisecond, func() { a.vm.exit("the guest stopped: its kernel rebooted") })
 	default:

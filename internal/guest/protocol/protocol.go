@@ -4,7 +4,10 @@ package protocol
 
 // Revision is what this agent reports from Wake. It grows with the protocol, and is 3 in
 // release 1.
-const Revision = 3
+const Revision = 4
+
+// MaxFreeExtents bounds the answer to FreezeDisk.
+const MaxFreeExtents = 1 << 16
 
 // Port is where the agent listens on the control link.
 const Port = 49983

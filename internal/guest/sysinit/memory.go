@@ -1,6 +1,7 @@
 package sysinit
 
 import (
+	"errors"
 	"os"
 	"strconv"
 	"strings"
@@ -23,6 +24,12 @@ func Memory() (MemoryInfo, error) {
 		}
 	}
 	return info, err
+}
+
+// Reclaim drops the clean caches and compacts what is left. The kernel reports only free
+// pieces of some megabytes to the VMM.
+func (s *System) Reclaim() error {
+	return errors.Join(sysctl("vm/drop_caches", "3"), sysctl("vm/compact_memory", "1"))
 }
 
 // A plan divides the guest's memory, so that the workload runs out before the

@@ -24,7 +24,7 @@ import (
 // devicePatience is how long a disk or a network interface may take to appear.
 const devicePatience = 10 * time.Second
 
-// A System is a booted guest. Only Sync and Scratch may be called concurrently.
+// A System is a booted guest. Only Sync, Scratch and Reclaim may be called concurrently.
 type System struct {
 	// Listener is on the control link, in a network namespace of its own.
 	Listener net.Listener

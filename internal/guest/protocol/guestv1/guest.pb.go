@@ -128,7 +128,7 @@ func (x StartFailure_Reason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use StartFailure_Reason.Descriptor instead.
 func (StartFailure_Reason) EnumDescriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{7, 0}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{12, 0}
 }
 
 type WakeRequest struct {
@@ -156,6 +156,10 @@ type WakeRequest struct {
 	// A PEM certificate for the workload to trust, in place of the one that an
 	// earlier Wake gave. Empty leaves things as they are.
 	CaCertificate string `protobuf:"bytes,10,opt,name=ca_certificate,json=caCertificate,proto3" json:"ca_certificate,omitempty"`
+	// The host's uptime in nanoseconds, which names this call and orders it
+	// among others. A Wake from before the one that a FreezeDisk followed has
+	// been held up on its way, and does not thaw the disk.
+	Stamp         int64 `protobuf:"varint,11,opt,name=stamp,proto3" json:"stamp,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -258,6 +262,13 @@ func (x *WakeRequest) GetCaCertificate() string {
 		return x.CaCertificate
 	}
 	return ""
+}
+
+func (x *WakeRequest) GetStamp() int64 {
+	if x != nil {
+		return x.Stamp
+	}
+	return 0
 }
 
 type WakeResponse struct {
@@ -387,6 +398,222 @@ func (*QuiesceResponse) Descriptor() ([]byte, []int) {
 	return file_kiln_guest_proto_rawDescGZIP(), []int{3}
 }
 
+type FreezeDiskRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The stamp of the last Wake. If another has come since, it was meant to undo
+	// this call, which therefore fails.
+	WakeStamp     int64 `protobuf:"varint,1,opt,name=wake_stamp,json=wakeStamp,proto3" json:"wake_stamp,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FreezeDiskRequest) Reset() {
+	*x = FreezeDiskRequest{}
+	mi := &file_kiln_guest_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FreezeDiskRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FreezeDiskRequest) ProtoMessage() {}
+
+func (x *FreezeDiskRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FreezeDiskRequest.ProtoReflect.Descriptor instead.
+func (*FreezeDiskRequest) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *FreezeDiskRequest) GetWakeStamp() int64 {
+	if x != nil {
+		return x.WakeStamp
+	}
+	return 0
+}
+
+type FreezeDiskResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The largest free extents, at most 65,536.
+	Free          []*Extent `protobuf:"bytes,1,rep,name=free,proto3" json:"free,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FreezeDiskResponse) Reset() {
+	*x = FreezeDiskResponse{}
+	mi := &file_kiln_guest_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FreezeDiskResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FreezeDiskResponse) ProtoMessage() {}
+
+func (x *FreezeDiskResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FreezeDiskResponse.ProtoReflect.Descriptor instead.
+func (*FreezeDiskResponse) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *FreezeDiskResponse) GetFree() []*Extent {
+	if x != nil {
+		return x.Free
+	}
+	return nil
+}
+
+// Extent is a range of a disk, in bytes.
+type Extent struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Offset        int64                  `protobuf:"varint,1,opt,name=offset,proto3" json:"offset,omitempty"`
+	Length        int64                  `protobuf:"varint,2,opt,name=length,proto3" json:"length,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Extent) Reset() {
+	*x = Extent{}
+	mi := &file_kiln_guest_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Extent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Extent) ProtoMessage() {}
+
+func (x *Extent) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Extent.ProtoReflect.Descriptor instead.
+func (*Extent) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Extent) GetOffset() int64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *Extent) GetLength() int64 {
+	if x != nil {
+		return x.Length
+	}
+	return 0
+}
+
+type ReclaimRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReclaimRequest) Reset() {
+	*x = ReclaimRequest{}
+	mi := &file_kiln_guest_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReclaimRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReclaimRequest) ProtoMessage() {}
+
+func (x *ReclaimRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReclaimRequest.ProtoReflect.Descriptor instead.
+func (*ReclaimRequest) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{7}
+}
+
+type ReclaimResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReclaimResponse) Reset() {
+	*x = ReclaimResponse{}
+	mi := &file_kiln_guest_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReclaimResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReclaimResponse) ProtoMessage() {}
+
+func (x *ReclaimResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReclaimResponse.ProtoReflect.Descriptor instead.
+func (*ReclaimResponse) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{8}
+}
+
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// argv[0] is looked up in the command's own PATH.
@@ -410,7 +637,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_kiln_guest_proto_msgTypes[4]
+	mi := &file_kiln_guest_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -422,7 +649,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[4]
+	mi := &file_kiln_guest_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -435,7 +662,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{4}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Command) GetArgv() []string {
@@ -504,7 +731,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_kiln_guest_proto_msgTypes[5]
+	mi := &file_kiln_guest_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -516,7 +743,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[5]
+	mi := &file_kiln_guest_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -529,7 +756,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{5}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *TerminalSize) GetCols() uint32 {
@@ -558,7 +785,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[6]
+	mi := &file_kiln_guest_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -570,7 +797,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[6]
+	mi := &file_kiln_guest_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -583,7 +810,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{6}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StartRequest) GetId() string {
@@ -617,7 +844,7 @@ type StartFailure struct {
 
 func (x *StartFailure) Reset() {
 	*x = StartFailure{}
-	mi := &file_kiln_guest_proto_msgTypes[7]
+	mi := &file_kiln_guest_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -629,7 +856,7 @@ func (x *StartFailure) String() string {
 func (*StartFailure) ProtoMessage() {}
 
 func (x *StartFailure) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[7]
+	mi := &file_kiln_guest_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -642,7 +869,7 @@ func (x *StartFailure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartFailure.ProtoReflect.Descriptor instead.
 func (*StartFailure) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{7}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *StartFailure) GetReason() StartFailure_Reason {
@@ -671,7 +898,7 @@ type Process struct {
 
 func (x *Process) Reset() {
 	*x = Process{}
-	mi := &file_kiln_guest_proto_msgTypes[8]
+	mi := &file_kiln_guest_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -683,7 +910,7 @@ func (x *Process) String() string {
 func (*Process) ProtoMessage() {}
 
 func (x *Process) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[8]
+	mi := &file_kiln_guest_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -696,7 +923,7 @@ func (x *Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Process.ProtoReflect.Descriptor instead.
 func (*Process) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{8}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Process) GetId() string {
@@ -776,7 +1003,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_kiln_guest_proto_msgTypes[9]
+	mi := &file_kiln_guest_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -788,7 +1015,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[9]
+	mi := &file_kiln_guest_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -801,7 +1028,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{9}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -852,7 +1079,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_kiln_guest_proto_msgTypes[10]
+	mi := &file_kiln_guest_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -864,7 +1091,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[10]
+	mi := &file_kiln_guest_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -877,7 +1104,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{10}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Output) GetStream() Stream {
@@ -912,7 +1139,7 @@ type Gap struct {
 
 func (x *Gap) Reset() {
 	*x = Gap{}
-	mi := &file_kiln_guest_proto_msgTypes[11]
+	mi := &file_kiln_guest_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -924,7 +1151,7 @@ func (x *Gap) String() string {
 func (*Gap) ProtoMessage() {}
 
 func (x *Gap) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[11]
+	mi := &file_kiln_guest_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -937,7 +1164,7 @@ func (x *Gap) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Gap.ProtoReflect.Descriptor instead.
 func (*Gap) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{11}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Gap) GetOffset() uint64 {
@@ -969,7 +1196,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_kiln_guest_proto_msgTypes[12]
+	mi := &file_kiln_guest_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -981,7 +1208,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[12]
+	mi := &file_kiln_guest_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -994,7 +1221,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{12}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Event) GetEvent() isEvent_Event {
@@ -1080,7 +1307,7 @@ type OutputRequest struct {
 
 func (x *OutputRequest) Reset() {
 	*x = OutputRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[13]
+	mi := &file_kiln_guest_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1092,7 +1319,7 @@ func (x *OutputRequest) String() string {
 func (*OutputRequest) ProtoMessage() {}
 
 func (x *OutputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[13]
+	mi := &file_kiln_guest_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1105,7 +1332,7 @@ func (x *OutputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputRequest.ProtoReflect.Descriptor instead.
 func (*OutputRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{13}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *OutputRequest) GetId() string {
@@ -1138,7 +1365,7 @@ type GetRequest struct {
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[14]
+	mi := &file_kiln_guest_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1150,7 +1377,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[14]
+	mi := &file_kiln_guest_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1163,7 +1390,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{14}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetRequest) GetId() string {
@@ -1181,7 +1408,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[15]
+	mi := &file_kiln_guest_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1193,7 +1420,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[15]
+	mi := &file_kiln_guest_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1206,7 +1433,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{15}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{20}
 }
 
 type ListResponse struct {
@@ -1218,7 +1445,7 @@ type ListResponse struct {
 
 func (x *ListResponse) Reset() {
 	*x = ListResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[16]
+	mi := &file_kiln_guest_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1230,7 +1457,7 @@ func (x *ListResponse) String() string {
 func (*ListResponse) ProtoMessage() {}
 
 func (x *ListResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[16]
+	mi := &file_kiln_guest_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1243,7 +1470,7 @@ func (x *ListResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListResponse.ProtoReflect.Descriptor instead.
 func (*ListResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{16}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListResponse) GetProcesses() []*Process {
@@ -1265,7 +1492,7 @@ type InputRequest struct {
 
 func (x *InputRequest) Reset() {
 	*x = InputRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[17]
+	mi := &file_kiln_guest_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1277,7 +1504,7 @@ func (x *InputRequest) String() string {
 func (*InputRequest) ProtoMessage() {}
 
 func (x *InputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[17]
+	mi := &file_kiln_guest_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1290,7 +1517,7 @@ func (x *InputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputRequest.ProtoReflect.Descriptor instead.
 func (*InputRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{17}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *InputRequest) GetId() string {
@@ -1322,7 +1549,7 @@ type InputResponse struct {
 
 func (x *InputResponse) Reset() {
 	*x = InputResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[18]
+	mi := &file_kiln_guest_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1334,7 +1561,7 @@ func (x *InputResponse) String() string {
 func (*InputResponse) ProtoMessage() {}
 
 func (x *InputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[18]
+	mi := &file_kiln_guest_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1347,7 +1574,7 @@ func (x *InputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputResponse.ProtoReflect.Descriptor instead.
 func (*InputResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{18}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{23}
 }
 
 type ResizeRequest struct {
@@ -1360,7 +1587,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[19]
+	mi := &file_kiln_guest_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1372,7 +1599,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[19]
+	mi := &file_kiln_guest_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1385,7 +1612,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{19}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ResizeRequest) GetId() string {
@@ -1410,7 +1637,7 @@ type ResizeResponse struct {
 
 func (x *ResizeResponse) Reset() {
 	*x = ResizeResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[20]
+	mi := &file_kiln_guest_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1422,7 +1649,7 @@ func (x *ResizeResponse) String() string {
 func (*ResizeResponse) ProtoMessage() {}
 
 func (x *ResizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[20]
+	mi := &file_kiln_guest_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1435,7 +1662,7 @@ func (x *ResizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeResponse.ProtoReflect.Descriptor instead.
 func (*ResizeResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{20}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{25}
 }
 
 type SignalRequest struct {
@@ -1450,7 +1677,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[21]
+	mi := &file_kiln_guest_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1462,7 +1689,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[21]
+	mi := &file_kiln_guest_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1475,7 +1702,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{21}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *SignalRequest) GetId() string {
@@ -1507,7 +1734,7 @@ type SignalResponse struct {
 
 func (x *SignalResponse) Reset() {
 	*x = SignalResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[22]
+	mi := &file_kiln_guest_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1519,7 +1746,7 @@ func (x *SignalResponse) String() string {
 func (*SignalResponse) ProtoMessage() {}
 
 func (x *SignalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[22]
+	mi := &file_kiln_guest_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1532,14 +1759,14 @@ func (x *SignalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalResponse.ProtoReflect.Descriptor instead.
 func (*SignalResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{22}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{27}
 }
 
 var File_kiln_guest_proto protoreflect.FileDescriptor
 
 const file_kiln_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x10kiln/guest.proto\x12\rkiln.guest.v1\"\xf1\x02\n" +
+	"\x10kiln/guest.proto\x12\rkiln.guest.v1\"\x87\x03\n" +
 	"\vWakeRequest\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x18\n" +
@@ -1552,7 +1779,8 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\aworkdir\x18\b \x01(\tR\aworkdir\x12\x1a\n" +
 	"\brestored\x18\t \x01(\bR\brestored\x12%\n" +
 	"\x0eca_certificate\x18\n" +
-	" \x01(\tR\rcaCertificate\x1a6\n" +
+	" \x01(\tR\rcaCertificate\x12\x14\n" +
+	"\x05stamp\x18\v \x01(\x03R\x05stamp\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"*\n" +
@@ -1560,7 +1788,17 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\brevision\x18\x01 \x01(\rR\brevision\",\n" +
 	"\x0eQuiesceRequest\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\bR\btemplate\"\x11\n" +
-	"\x0fQuiesceResponse\"\xc2\x02\n" +
+	"\x0fQuiesceResponse\"2\n" +
+	"\x11FreezeDiskRequest\x12\x1d\n" +
+	"\n" +
+	"wake_stamp\x18\x01 \x01(\x03R\twakeStamp\"?\n" +
+	"\x12FreezeDiskResponse\x12)\n" +
+	"\x04free\x18\x01 \x03(\v2\x15.kiln.guest.v1.ExtentR\x04free\"8\n" +
+	"\x06Extent\x12\x16\n" +
+	"\x06offset\x18\x01 \x01(\x03R\x06offset\x12\x16\n" +
+	"\x06length\x18\x02 \x01(\x03R\x06length\"\x10\n" +
+	"\x0eReclaimRequest\"\x11\n" +
+	"\x0fReclaimResponse\"\xc2\x02\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\tR\x04argv\x121\n" +
 	"\x03env\x18\x02 \x03(\v2\x1f.kiln.guest.v1.Command.EnvEntryR\x03env\x12\x18\n" +
@@ -1647,10 +1885,13 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\x06Stream\x12\x16\n" +
 	"\x12STREAM_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rSTREAM_STDOUT\x10\x01\x12\x11\n" +
-	"\rSTREAM_STDERR\x10\x022\x94\x01\n" +
+	"\rSTREAM_STDERR\x10\x022\xb1\x02\n" +
 	"\aControl\x12?\n" +
 	"\x04Wake\x12\x1a.kiln.guest.v1.WakeRequest\x1a\x1b.kiln.guest.v1.WakeResponse\x12H\n" +
-	"\aQuiesce\x12\x1d.kiln.guest.v1.QuiesceRequest\x1a\x1e.kiln.guest.v1.QuiesceResponse2\xd1\x03\n" +
+	"\aQuiesce\x12\x1d.kiln.guest.v1.QuiesceRequest\x1a\x1e.kiln.guest.v1.QuiesceResponse\x12Q\n" +
+	"\n" +
+	"FreezeDisk\x12 .kiln.guest.v1.FreezeDiskRequest\x1a!.kiln.guest.v1.FreezeDiskResponse\x12H\n" +
+	"\aReclaim\x12\x1d.kiln.guest.v1.ReclaimRequest\x1a\x1e.kiln.guest.v1.ReclaimResponse2\xd1\x03\n" +
 	"\x04Exec\x12<\n" +
 	"\x05Start\x12\x1b.kiln.guest.v1.StartRequest\x1a\x14.kiln.guest.v1.Event0\x01\x12>\n" +
 	"\x06Output\x12\x1c.kiln.guest.v1.OutputRequest\x1a\x14.kiln.guest.v1.Event0\x01\x128\n" +
@@ -1673,73 +1914,83 @@ func file_kiln_guest_proto_rawDescGZIP() []byte {
 }
 
 var file_kiln_guest_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_kiln_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_kiln_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_kiln_guest_proto_goTypes = []any{
-	(Stream)(0),              // 0: kiln.guest.v1.Stream
-	(StartFailure_Reason)(0), // 1: kiln.guest.v1.StartFailure.Reason
-	(*WakeRequest)(nil),      // 2: kiln.guest.v1.WakeRequest
-	(*WakeResponse)(nil),     // 3: kiln.guest.v1.WakeResponse
-	(*QuiesceRequest)(nil),   // 4: kiln.guest.v1.QuiesceRequest
-	(*QuiesceResponse)(nil),  // 5: kiln.guest.v1.QuiesceResponse
-	(*Command)(nil),          // 6: kiln.guest.v1.Command
-	(*TerminalSize)(nil),     // 7: kiln.guest.v1.TerminalSize
-	(*StartRequest)(nil),     // 8: kiln.guest.v1.StartRequest
-	(*StartFailure)(nil),     // 9: kiln.guest.v1.StartFailure
-	(*Process)(nil),          // 10: kiln.guest.v1.Process
-	(*Exit)(nil),             // 11: kiln.guest.v1.Exit
-	(*Output)(nil),           // 12: kiln.guest.v1.Output
-	(*Gap)(nil),              // 13: kiln.guest.v1.Gap
-	(*Event)(nil),            // 14: kiln.guest.v1.Event
-	(*OutputRequest)(nil),    // 15: kiln.guest.v1.OutputRequest
-	(*GetRequest)(nil),       // 16: kiln.guest.v1.GetRequest
-	(*ListRequest)(nil),      // 17: kiln.guest.v1.ListRequest
-	(*ListResponse)(nil),     // 18: kiln.guest.v1.ListResponse
-	(*InputRequest)(nil),     // 19: kiln.guest.v1.InputRequest
-	(*InputResponse)(nil),    // 20: kiln.guest.v1.InputResponse
-	(*ResizeRequest)(nil),    // 21: kiln.guest.v1.ResizeRequest
-	(*ResizeResponse)(nil),   // 22: kiln.guest.v1.ResizeResponse
-	(*SignalRequest)(nil),    // 23: kiln.guest.v1.SignalRequest
-	(*SignalResponse)(nil),   // 24: kiln.guest.v1.SignalResponse
-	nil,                      // 25: kiln.guest.v1.WakeRequest.EnvEntry
-	nil,                      // 26: kiln.guest.v1.Command.EnvEntry
+	(Stream)(0),                // 0: kiln.guest.v1.Stream
+	(StartFailure_Reason)(0),   // 1: kiln.guest.v1.StartFailure.Reason
+	(*WakeRequest)(nil),        // 2: kiln.guest.v1.WakeRequest
+	(*WakeResponse)(nil),       // 3: kiln.guest.v1.WakeResponse
+	(*QuiesceRequest)(nil),     // 4: kiln.guest.v1.QuiesceRequest
+	(*QuiesceResponse)(nil),    // 5: kiln.guest.v1.QuiesceResponse
+	(*FreezeDiskRequest)(nil),  // 6: kiln.guest.v1.FreezeDiskRequest
+	(*FreezeDiskResponse)(nil), // 7: kiln.guest.v1.FreezeDiskResponse
+	(*Extent)(nil),             // 8: kiln.guest.v1.Extent
+	(*ReclaimRequest)(nil),     // 9: kiln.guest.v1.ReclaimRequest
+	(*ReclaimResponse)(nil),    // 10: kiln.guest.v1.ReclaimResponse
+	(*Command)(nil),            // 11: kiln.guest.v1.Command
+	(*TerminalSize)(nil),       // 12: kiln.guest.v1.TerminalSize
+	(*StartRequest)(nil),       // 13: kiln.guest.v1.StartRequest
+	(*StartFailure)(nil),       // 14: kiln.guest.v1.StartFailure
+	(*Process)(nil),            // 15: kiln.guest.v1.Process
+	(*Exit)(nil),               // 16: kiln.guest.v1.Exit
+	(*Output)(nil),             // 17: kiln.guest.v1.Output
+	(*Gap)(nil),                // 18: kiln.guest.v1.Gap
+	(*Event)(nil),              // 19: kiln.guest.v1.Event
+	(*OutputRequest)(nil),      // 20: kiln.guest.v1.OutputRequest
+	(*GetRequest)(nil),         // 21: kiln.guest.v1.GetRequest
+	(*ListRequest)(nil),        // 22: kiln.guest.v1.ListRequest
+	(*ListResponse)(nil),       // 23: kiln.guest.v1.ListResponse
+	(*InputRequest)(nil),       // 24: kiln.guest.v1.InputRequest
+	(*InputResponse)(nil),      // 25: kiln.guest.v1.InputResponse
+	(*ResizeRequest)(nil),      // 26: kiln.guest.v1.ResizeRequest
+	(*ResizeResponse)(nil),     // 27: kiln.guest.v1.ResizeResponse
+	(*SignalRequest)(nil),      // 28: kiln.guest.v1.SignalRequest
+	(*SignalResponse)(nil),     // 29: kiln.guest.v1.SignalResponse
+	nil,                        // 30: kiln.guest.v1.WakeRequest.EnvEntry
+	nil,                        // 31: kiln.guest.v1.Command.EnvEntry
 }
 var file_kiln_guest_proto_depIdxs = []int32{
-	25, // 0: kiln.guest.v1.WakeRequest.env:type_name -> kiln.guest.v1.WakeRequest.EnvEntry
-	26, // 1: kiln.guest.v1.Command.env:type_name -> kiln.guest.v1.Command.EnvEntry
-	7,  // 2: kiln.guest.v1.Command.terminal:type_name -> kiln.guest.v1.TerminalSize
-	6,  // 3: kiln.guest.v1.StartRequest.command:type_name -> kiln.guest.v1.Command
-	1,  // 4: kiln.guest.v1.StartFailure.reason:type_name -> kiln.guest.v1.StartFailure.Reason
-	11, // 5: kiln.guest.v1.Process.exit:type_name -> kiln.guest.v1.Exit
-	0,  // 6: kiln.guest.v1.Output.stream:type_name -> kiln.guest.v1.Stream
-	10, // 7: kiln.guest.v1.Event.process:type_name -> kiln.guest.v1.Process
-	12, // 8: kiln.guest.v1.Event.output:type_name -> kiln.guest.v1.Output
-	13, // 9: kiln.guest.v1.Event.gap:type_name -> kiln.guest.v1.Gap
-	11, // 10: kiln.guest.v1.Event.exit:type_name -> kiln.guest.v1.Exit
-	10, // 11: kiln.guest.v1.ListResponse.processes:type_name -> kiln.guest.v1.Process
-	7,  // 12: kiln.guest.v1.ResizeRequest.size:type_name -> kiln.guest.v1.TerminalSize
-	2,  // 13: kiln.guest.v1.Control.Wake:input_type -> kiln.guest.v1.WakeRequest
-	4,  // 14: kiln.guest.v1.Control.Quiesce:input_type -> kiln.guest.v1.QuiesceRequest
-	8,  // 15: kiln.guest.v1.Exec.Start:input_type -> kiln.guest.v1.StartRequest
-	15, // 16: kiln.guest.v1.Exec.Output:input_type -> kiln.guest.v1.OutputRequest
-	16, // 17: kiln.guest.v1.Exec.Get:input_type -> kiln.guest.v1.GetRequest
-	17, // 18: kiln.guest.v1.Exec.List:input_type -> kiln.guest.v1.ListRequest
-	19, // 19: kiln.guest.v1.Exec.Input:input_type -> kiln.guest.v1.InputRequest
-	21, // 20: kiln.guest.v1.Exec.Resize:input_type -> kiln.guest.v1.ResizeRequest
-	23, // 21: kiln.guest.v1.Exec.Signal:input_type -> kiln.guest.v1.SignalRequest
-	3,  // 22: kiln.guest.v1.Control.Wake:output_type -> kiln.guest.v1.WakeResponse
-	5,  // 23: kiln.guest.v1.Control.Quiesce:output_type -> kiln.guest.v1.QuiesceResponse
-	14, // 24: kiln.guest.v1.Exec.Start:output_type -> kiln.guest.v1.Event
-	14, // 25: kiln.guest.v1.Exec.Output:output_type -> kiln.guest.v1.Event
-	10, // 26: kiln.guest.v1.Exec.Get:output_type -> kiln.guest.v1.Process
-	18, // 27: kiln.guest.v1.Exec.List:output_type -> kiln.guest.v1.ListResponse
-	20, // 28: kiln.guest.v1.Exec.Input:output_type -> kiln.guest.v1.InputResponse
-	22, // 29: kiln.guest.v1.Exec.Resize:output_type -> kiln.guest.v1.ResizeResponse
-	24, // 30: kiln.guest.v1.Exec.Signal:output_type -> kiln.guest.v1.SignalResponse
-	22, // [22:31] is the sub-list for method output_type
-	13, // [13:22] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	30, // 0: kiln.guest.v1.WakeRequest.env:type_name -> kiln.guest.v1.WakeRequest.EnvEntry
+	8,  // 1: kiln.guest.v1.FreezeDiskResponse.free:type_name -> kiln.guest.v1.Extent
+	31, // 2: kiln.guest.v1.Command.env:type_name -> kiln.guest.v1.Command.EnvEntry
+	12, // 3: kiln.guest.v1.Command.terminal:type_name -> kiln.guest.v1.TerminalSize
+	11, // 4: kiln.guest.v1.StartRequest.command:type_name -> kiln.guest.v1.Command
+	1,  // 5: kiln.guest.v1.StartFailure.reason:type_name -> kiln.guest.v1.StartFailure.Reason
+	16, // 6: kiln.guest.v1.Process.exit:type_name -> kiln.guest.v1.Exit
+	0,  // 7: kiln.guest.v1.Output.stream:type_name -> kiln.guest.v1.Stream
+	15, // 8: kiln.guest.v1.Event.process:type_name -> kiln.guest.v1.Process
+	17, // 9: kiln.guest.v1.Event.output:type_name -> kiln.guest.v1.Output
+	18, // 10: kiln.guest.v1.Event.gap:type_name -> kiln.guest.v1.Gap
+	16, // 11: kiln.guest.v1.Event.exit:type_name -> kiln.guest.v1.Exit
+	15, // 12: kiln.guest.v1.ListResponse.processes:type_name -> kiln.guest.v1.Process
+	12, // 13: kiln.guest.v1.ResizeRequest.size:type_name -> kiln.guest.v1.TerminalSize
+	2,  // 14: kiln.guest.v1.Control.Wake:input_type -> kiln.guest.v1.WakeRequest
+	4,  // 15: kiln.guest.v1.Control.Quiesce:input_type -> kiln.guest.v1.QuiesceRequest
+	6,  // 16: kiln.guest.v1.Control.FreezeDisk:input_type -> kiln.guest.v1.FreezeDiskRequest
+	9,  // 17: kiln.guest.v1.Control.Reclaim:input_type -> kiln.guest.v1.ReclaimRequest
+	13, // 18: kiln.guest.v1.Exec.Start:input_type -> kiln.guest.v1.StartRequest
+	20, // 19: kiln.guest.v1.Exec.Output:input_type -> kiln.guest.v1.OutputRequest
+	21, // 20: kiln.guest.v1.Exec.Get:input_type -> kiln.guest.v1.GetRequest
+	22, // 21: kiln.guest.v1.Exec.List:input_type -> kiln.guest.v1.ListRequest
+	24, // 22: kiln.guest.v1.Exec.Input:input_type -> kiln.guest.v1.InputRequest
+	26, // 23: kiln.guest.v1.Exec.Resize:input_type -> kiln.guest.v1.ResizeRequest
+	28, // 24: kiln.guest.v1.Exec.Signal:input_type -> kiln.guest.v1.SignalRequest
+	3,  // 25: kiln.guest.v1.Control.Wake:output_type -> kiln.guest.v1.WakeResponse
+	5,  // 26: kiln.guest.v1.Control.Quiesce:output_type -> kiln.guest.v1.QuiesceResponse
+	7,  // 27: kiln.guest.v1.Control.FreezeDisk:output_type -> kiln.guest.v1.FreezeDiskResponse
+	10, // 28: kiln.guest.v1.Control.Reclaim:output_type -> kiln.guest.v1.ReclaimResponse
+	19, // 29: kiln.guest.v1.Exec.Start:output_type -> kiln.guest.v1.Event
+	19, // 30: kiln.guest.v1.Exec.Output:output_type -> kiln.guest.v1.Event
+	15, // 31: kiln.guest.v1.Exec.Get:output_type -> kiln.guest.v1.Process
+	23, // 32: kiln.guest.v1.Exec.List:output_type -> kiln.guest.v1.ListResponse
+	25, // 33: kiln.guest.v1.Exec.Input:output_type -> kiln.guest.v1.InputResponse
+	27, // 34: kiln.guest.v1.Exec.Resize:output_type -> kiln.guest.v1.ResizeResponse
+	29, // 35: kiln.guest.v1.Exec.Signal:output_type -> kiln.guest.v1.SignalResponse
+	25, // [25:36] is the sub-list for method output_type
+	14, // [14:25] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_kiln_guest_proto_init() }
@@ -1747,7 +1998,7 @@ func file_kiln_guest_proto_init() {
 	if File_kiln_guest_proto != nil {
 		return
 	}
-	file_kiln_guest_proto_msgTypes[12].OneofWrappers = []any{
+	file_kiln_guest_proto_msgTypes[17].OneofWrappers = []any{
 		(*Event_Process)(nil),
 		(*Event_Output)(nil),
 		(*Event_Gap)(nil),
@@ -1759,7 +2010,7 @@ func file_kiln_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kiln_guest_proto_rawDesc), len(file_kiln_guest_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   25,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -42,6 +42,10 @@ const (
 	ControlWakeProcedure = "/kiln.guest.v1.Control/Wake"
 	// ControlQuiesceProcedure is the fully-qualified name of the Control's Quiesce RPC.
 	ControlQuiesceProcedure = "/kiln.guest.v1.Control/Quiesce"
+	// ControlFreezeDiskProcedure is the fully-qualified name of the Control's FreezeDisk RPC.
+	ControlFreezeDiskProcedure = "/kiln.guest.v1.Control/FreezeDisk"
+	// ControlReclaimProcedure is the fully-qualified name of the Control's Reclaim RPC.
+	ControlReclaimProcedure = "/kiln.guest.v1.Control/Reclaim"
 	// ExecStartProcedure is the fully-qualified name of the Exec's Start RPC.
 	ExecStartProcedure = "/kiln.guest.v1.Exec/Start"
 	// ExecOutputProcedure is the fully-qualified name of the Exec's Output RPC.
@@ -66,6 +70,12 @@ type ControlClient interface {
 	// Quiesce precedes every capture: it freezes the workload and syncs the
 	// private disk.
 	Quiesce(context.Context, *connect.Request[guestv1.QuiesceRequest]) (*connect.Response[guestv1.QuiesceResponse], error)
+	// FreezeDisk syncs the private disk, stops all writes to it until the next
+	// Wake, and says which parts of it are free. Since revision 4.
+	FreezeDisk(context.Context, *connect.Request[guestv1.FreezeDiskRequest]) (*connect.Response[guestv1.FreezeDiskResponse], error)
+	// Reclaim drops the clean page cache, and gathers free memory into the large
+	// pieces that free page reporting needs. Since revision 4.
+	Reclaim(context.Context, *connect.Request[guestv1.ReclaimRequest]) (*connect.Response[guestv1.ReclaimResponse], error)
 }
 
 // NewControlClient constructs a client for the kiln.guest.v1.Control service. By default, it uses
@@ -91,13 +101,27 @@ func NewControlClient(httpClient connect.HTTPClient, baseURL string, opts ...con
 			connect.WithSchema(controlMethods.ByName("Quiesce")),
 			connect.WithClientOptions(opts...),
 		),
+		freezeDisk: connect.NewClient[guestv1.FreezeDiskRequest, guestv1.FreezeDiskResponse](
+			httpClient,
+			baseURL+ControlFreezeDiskProcedure,
+			connect.WithSchema(controlMethods.ByName("FreezeDisk")),
+			connect.WithClientOptions(opts...),
+		),
+		reclaim: connect.NewClient[guestv1.ReclaimRequest, guestv1.ReclaimResponse](
+			httpClient,
+			baseURL+ControlReclaimProcedure,
+			connect.WithSchema(controlMethods.ByName("Reclaim")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
 // controlClient implements ControlClient.
 type controlClient struct {
-	wake    *connect.Client[guestv1.WakeRequest, guestv1.WakeResponse]
-	quiesce *connect.Client[guestv1.QuiesceRequest, guestv1.QuiesceResponse]
+	wake       *connect.Client[guestv1.WakeRequest, guestv1.WakeResponse]
+	quiesce    *connect.Client[guestv1.QuiesceRequest, guestv1.QuiesceResponse]
+	freezeDisk *connect.Client[guestv1.FreezeDiskRequest, guestv1.FreezeDiskResponse]
+	reclaim    *connect.Client[guestv1.ReclaimRequest, guestv1.ReclaimResponse]
 }
 
 // Wake calls kiln.guest.v1.Control.Wake.
@@ -110,6 +134,16 @@ func (c *controlClient) Quiesce(ctx context.Context, req *connect.Request[guestv
 	return c.quiesce.CallUnary(ctx, req)
 }
 
+// FreezeDisk calls kiln.guest.v1.Control.FreezeDisk.
+func (c *controlClient) FreezeDisk(ctx context.Context, req *connect.Request[guestv1.FreezeDiskRequest]) (*connect.Response[guestv1.FreezeDiskResponse], error) {
+	return c.freezeDisk.CallUnary(ctx, req)
+}
+
+// Reclaim calls kiln.guest.v1.Control.Reclaim.
+func (c *controlClient) Reclaim(ctx context.Context, req *connect.Request[guestv1.ReclaimRequest]) (*connect.Response[guestv1.ReclaimResponse], error) {
+	return c.reclaim.CallUnary(ctx, req)
+}
+
 // ControlHandler is an implementation of the kiln.guest.v1.Control service.
 type ControlHandler interface {
 	// Wake follows every boot, restore and capture, even a failed capture. It is
@@ -118,6 +152,12 @@ type ControlHandler interface {
 	// Quiesce precedes every capture: it freezes the workload and syncs the
 	// private disk.
 	Quiesce(context.Context, *connect.Request[guestv1.QuiesceRequest]) (*connect.Response[guestv1.QuiesceResponse], error)
+	// FreezeDisk syncs the private disk, stops all writes to it until the next
+	// Wake, and says which parts of it are free. Since revision 4.
+	FreezeDisk(context.Context, *connect.Request[guestv1.FreezeDiskRequest]) (*connect.Response[guestv1.FreezeDiskResponse], error)
+	// Reclaim drops the clean page cache, and gathers free memory into the large
+	// pieces that free page reporting needs. Since revision 4.
+	Reclaim(context.Context, *connect.Request[guestv1.ReclaimRequest]) (*connect.Response[guestv1.ReclaimResponse], error)
 }
 
 // NewControlHandler builds an HTTP handler from the service implementation. It returns the path on
@@ -139,12 +179,28 @@ func NewControlHandler(svc ControlHandler, opts ...connect.HandlerOption) (strin
 		connect.WithSchema(controlMethods.ByName("Quiesce")),
 		connect.WithHandlerOptions(opts...),
 	)
+	controlFreezeDiskHandler := connect.NewUnaryHandler(
+		ControlFreezeDiskProcedure,
+		svc.FreezeDisk,
+		connect.WithSchema(controlMethods.ByName("FreezeDisk")),
+		connect.WithHandlerOptions(opts...),
+	)
+	controlReclaimHandler := connect.NewUnaryHandler(
+		ControlReclaimProcedure,
+		svc.Reclaim,
+		connect.WithSchema(controlMethods.ByName("Reclaim")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/kiln.guest.v1.Control/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case ControlWakeProcedure:
 			controlWakeHandler.ServeHTTP(w, r)
 		case ControlQuiesceProcedure:
 			controlQuiesceHandler.ServeHTTP(w, r)
+		case ControlFreezeDiskProcedure:
+			controlFreezeDiskHandler.ServeHTTP(w, r)
+		case ControlReclaimProcedure:
+			controlReclaimHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -160,6 +216,14 @@ func (UnimplementedControlHandler) Wake(context.Context, *connect.Request[guestv
 
 func (UnimplementedControlHandler) Quiesce(context.Context, *connect.Request[guestv1.QuiesceRequest]) (*connect.Response[guestv1.QuiesceResponse], error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("kiln.guest.v1.Control.Quiesce is not implemented"))
+}
+
+func (UnimplementedControlHandler) FreezeDisk(context.Context, *connect.Request[guestv1.FreezeDiskRequest]) (*connect.Response[guestv1.FreezeDiskResponse], error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("kiln.guest.v1.Control.FreezeDisk is not implemented"))
+}
+
+func (UnimplementedControlHandler) Reclaim(context.Context, *connect.Request[guestv1.ReclaimRequest]) (*connect.Response[guestv1.ReclaimResponse], error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("kiln.guest.v1.Control.Reclaim is not implemented"))
 }
 
 // ExecClient is a client for the kiln.guest.v1.Exec service.
