@@ -76,8 +76,7 @@ func follow(ctx context.Context, header http.Header, p *command.Process, reader 
 	for err == nil && ctx.Err() == nil {
 		switch piece, state := reader.Next(); {
 		case state == outputlog.Ended:
-			exit, _ := p.Exit()
-			return send(&process.ProcessEvent{Event: &process.ProcessEvent_End{End: endEvent(exit)}})
+			return sendEnd(p, send)
 		case state == outputlog.Empty:
 			select {
 			case <-reader.Ready():
@@ -101,6 +100,21 @@ func dataEvent(p *command.Process, piece outputlog.Piece) *process.ProcessEvent_
 		return &process.ProcessEvent_DataEvent{Output: &process.ProcessEvent_DataEvent_Stderr{Stderr: piece.Data}}
 	}
 	return &process.ProcessEvent_DataEvent{Output: &process.ProcessEvent_DataEvent_Stdout{Stdout: piece.Data}}
+}
+
+// outOfMemoryNote is the last of a command's stderr, since that is all that Python's SDK puts
+// in the text of its exception.
+const outOfMemoryNote = "kiln: the sandbox ran out of memory; build its template with more\n"
+
+func sendEnd(p *command.Process, send func(*process.ProcessEvent) error) error {
+	exit, _ := p.Exit()
+	if exit.OutOfMemory && !exit.TimedOut && !p.Terminal {
+		note := dataEvent(p, outputlog.Piece{Stream: outputlog.Stderr, Data: []byte(outOfMemoryNote)})
+		if err := send(&process.ProcessEvent{Event: &process.ProcessEvent_Data{Data: note}}); err != nil {
+			return err
+		}
+	}
+	return send(&process.ProcessEvent{Event: &process.ProcessEvent_End{End: endEvent(exit)}})
 }
 
 func endEvent(exit command.Exit) *process.ProcessEvent_EndEvent {

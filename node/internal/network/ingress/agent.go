@@ -132,10 +132,12 @@ func (t target) refuse(w http.ResponseWriter, p *api.Error) {
 		status, answer = http.StatusBadGateway, map[string]any{"message": message, "sandboxId": t.id, "detail": p.Detail}
 	}
 	switch p.Code {
-	case api.CodeUnauthorized, api.CodeSandboxNotFound, api.CodeSandboxPaused, api.CodeSandboxFailed:
+	case api.CodeUnauthorized, api.CodeSandboxNotFound, api.CodeSandboxPaused:
 		if !t.signed || p.Code != api.CodeUnauthorized {
 			reword("The sandbox was not found")
 		}
+	case api.CodeSandboxFailed:
+		reword("The sandbox was not found: " + p.Detail) // the SDKs show only the message
 	case api.CodePortClosed:
 		reword("The sandbox is running but port is not open")
 	}

@@ -6,10 +6,13 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/kilnvm/kiln/api"
 )
 
 var toAgent = []string{"E2b-Sandbox-Id: " + id, "E2b-Sandbox-Port: 49983"}
@@ -93,5 +96,13 @@ func TestAnAnswerThatBreaksOffResetsTheClient(t *testing.T) {
 	defer response.Body.Close()
 	if _, err := io.ReadAll(response.Body); !errors.Is(err, syscall.ECONNRESET) {
 		t.Errorf("the client's read ended with %v", err)
+	}
+}
+
+func TestAnSDKIsToldWhyItsSandboxFailed(t *testing.T) {
+	w := httptest.NewRecorder()
+	target{sdk: true}.refuse(w, api.Errorf(api.CodeSandboxFailed, "the host ran out of memory"))
+	if want := `"message":"The sandbox was not found: the host ran out of memory"`; w.Code != http.StatusBadGateway || !strings.Contains(w.Body.String(), want) {
+		t.Errorf("got %d %s", w.Code, w.Body)
 	}
 }
