@@ -135,6 +135,11 @@ func (c *Client) DeleteCheckpoint(ctx context.Context, id, checkpoint string) er
 	return c.do(ctx, request{method: http.MethodDelete, path: sandboxPath(id, "checkpoints", checkpoint)})
 }
 
+// History returns what has happened to a sandbox, which may have been deleted.
+func (c *Client) History(ctx context.Context, id string) (*History, error) {
+	return call[History](ctx, c, request{method: http.MethodGet, path: sandboxPath(id, "events")})
+}
+
 // Events yields the events after cursor, or from now on if cursor is empty. With
 // follow it goes on until ctx ends, and reattaches when its connection breaks.
 func (c *Client) Events(ctx context.Context, cursor string, follow bool) iter.Seq2[Event, error] {

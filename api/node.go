@@ -69,7 +69,7 @@ const (
 
 // Event is one step in a sandbox's life, and one line of /v1/events.
 type Event struct {
-	Cursor     string    `json:"cursor" doc:"Resumes the stream after this event."`
+	Cursor     string    `json:"cursor" doc:"Resumes the stream after this event. Empty in a history."`
 	Time       time.Time `json:"time"`
 	Type       string    `json:"type"`
 	Sandbox    string    `json:"sandbox" doc:"Empty in an event about a node."`

@@ -178,6 +178,7 @@ func TestCLILifeCycle(t *testing.T) {
 	n.cli(t, append([]string{"rm", id}, copies...)...)
 	n.cli(t, "template", "rm", "cli")
 	wantText(t, n.cli(t, "events", "--cursor", cursor, "--follow=false", id), api.EventCreated, api.EventRolledBack, api.EventDeleted)
+	wantText(t, n.cli(t, "events", id), api.EventCreated, api.EventRolledBack, api.EventDeleted)
 }
 
 func TestCLIFindsTheLocalNode(t *testing.T) {

@@ -117,6 +117,7 @@ func New(config Config) (*Fleet, error) {
 	takenCall.serve(f)
 	listCall.serve(f)
 	eventsCall.serve(f)
+	historyCall.serve(f)
 	prefetchCall.serve(f)
 	signerCall.serve(f)
 	activityCall.serve(f)

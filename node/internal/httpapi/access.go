@@ -60,8 +60,9 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 		r.Header.Set("Content-Type", "application/json")
 	}
 	defer cutIfAccessLost(call.Context, w)()
-	if err := s.dispatch(w, r.WithContext(context.WithValue(call.Context, callerKey{}, call.Key)), route); err != nil {
-		writeProblem(w, s.problem(call.Context, err))
+	ctx = context.WithValue(call.Context, callerKey{}, call.Key)
+	if err := s.dispatch(w, r.WithContext(ctx), route); err != nil {
+		writeProblem(w, s.problem(ctx, err))
 	}
 }
 

@@ -47,6 +47,14 @@ func (s *Server) observe(w http.ResponseWriter, r *http.Request, route route) (*
 // auditAs names the sandbox that a call has made.
 func auditAs(ctx context.Context, id string) { ctx.Value(observerKey{}).(*observer).entry.Sandbox = id }
 
+// sandboxNamed returns the id in a call's path or query, if it is a valid one.
+func sandboxNamed(ctx context.Context) string {
+	if o, ok := ctx.Value(observerKey{}).(*observer); ok {
+		return o.entry.Sandbox
+	}
+	return ""
+}
+
 func (o *observer) answered(status int) {
 	if e := &o.entry; e.Status == 0 {
 		took := time.Since(e.Time)

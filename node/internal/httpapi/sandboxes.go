@@ -2,6 +2,7 @@ package httpapi
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net/http"
 	"strings"
@@ -111,6 +112,9 @@ func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*started
 	}
 	created, err := create(ctx, tenant(ctx), request)
 	auditAs(ctx, created.ID)
+	if missing, ok := errors.AsType[*api.Error](err); ok && missing.Code == api.CodeSandboxNotFound && request.Checkpoint != nil {
+		err = s.explainDeletion(ctx, request.Checkpoint.Sandbox, missing)
+	}
 	return &startedSandbox{created.Phases, created}, err
 }
 

@@ -103,6 +103,7 @@ func New(config Config) *Server {
 
 	s.sandboxRoutes()
 	s.checkpointRoutes()
+	s.historyRoutes()
 	s.processRoutes()
 	s.fileRoutes()
 	s.loadRoutes()
@@ -223,7 +224,7 @@ func (s *Server) problem(ctx context.Context, err error) *api.Error {
 	if p.Status == http.StatusInternalServerError && ctx.Err() == nil {
 		s.Log.ErrorContext(ctx, "a request failed", "error", p.Detail)
 	}
-	return s.nameOldest(ctx, p)
+	return s.nameOldest(ctx, s.explainDeletion(ctx, sandboxNamed(ctx), p))
 }
 
 // Problem is api.Error as huma wants an error.

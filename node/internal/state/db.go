@@ -37,7 +37,7 @@ var (
 type DB struct {
 	// NodeID is chosen when the file is made.
 	NodeID string
-	// EventHistory is how many events are kept. Set it before any is written.
+	// EventHistory is how many of each tenant's events are kept. Set it before any is written.
 	EventHistory uint64
 	// Now is the clock for tenants and usage. Set it before any is written.
 	Now func() time.Time
@@ -202,3 +202,9 @@ func (db *DB) delete(bucket []byte, key string) error {
 
 // sequenceKey sorts as the number does.
 func sequenceKey(n uint64) string { return fmt.Sprintf("%016x", n) }
+
+// sequenceOf undoes sequenceKey.
+func sequenceOf(key []byte) uint64 {
+	n, _ := strconv.ParseUint(string(key), 16, 64)
+	return n
+}

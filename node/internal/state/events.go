@@ -1,7 +1,10 @@
 package state
 
 import (
+	"bytes"
+	"cmp"
 	"encoding/json"
+	"slices"
 	"sort"
 	"strconv"
 	"strings"
@@ -33,13 +36,22 @@ func (db *DB) appendEvents(tx *bbolt.Tx, tenant string, events []api.Event) erro
 		if err := put(tx, eventsBucket, sequenceKey(sequence), event{e, tenant}); err != nil {
 			return err
 		}
-		if sequence > db.EventHistory {
-			if err := bucket.Delete([]byte(sequenceKey(sequence - db.EventHistory))); err != nil {
-				return err
-			}
-		}
 	}
-	return nil
+	return db.indexEvents(tx)
+}
+
+// readEvent returns nil if the log no longer has that event of a tenant's. The index may still
+// name one that release 1 has removed, after an update was undone.
+func readEvent(tx *bbolt.Tx, tenant string, key []byte) (*api.Event, error) {
+	content := tx.Bucket(eventsBucket).Get(key)
+	if content == nil {
+		return nil, nil
+	}
+	var e event
+	if err := json.Unmarshal(content, &e); err != nil || e.Tenant != tenant {
+		return nil, err
+	}
+	return &e.Event, nil
 }
 
 // EventPage is a stretch of the log.
@@ -59,47 +71,71 @@ func (db *DB) Events(tenant, after string) (page EventPage, err error) {
 	db.mu.Lock()
 	page.Changed = db.changed
 	db.mu.Unlock()
-	err = db.bolt.View(func(tx *bbolt.Tx) error {
-		bucket := tx.Bucket(eventsBucket)
-		newest := bucket.Sequence()
+	err = db.viewEvents(func(tx *bbolt.Tx) error {
+		newest, index := tx.Bucket(eventsBucket).Sequence(), findIndex(tx, tenant)
 		sequence, err := db.parseCursor(after, newest)
 		if err != nil {
 			return err
 		}
-		if newest-sequence > eventPageSize {
-			newest, page.Changed = sequence+eventPageSize, nil
+		if sequence < dropped(tx, index) {
+			return expired(after)
 		}
-		page.Cursor = db.cursor(newest)
-		for sequence++; sequence <= newest; sequence++ {
-			content := bucket.Get([]byte(sequenceKey(sequence)))
-			if content == nil {
-				return expired(after)
+		if page.Cursor = db.cursor(newest); index == nil {
+			return nil
+		}
+		keys := index.inOrder.Cursor()
+		for key, _ := keys.Seek([]byte(sequenceKey(sequence + 1))); key != nil; key, _ = keys.Next() {
+			if len(page.Events) == eventPageSize {
+				page.Cursor, page.Changed = page.Events[eventPageSize-1].Cursor, nil
+				break
 			}
-			var e event
-			if err := json.Unmarshal(content, &e); err != nil {
-				return err
+			e, err := readEvent(tx, tenant, key)
+			if e == nil {
+				return cmp.Or(err, expired(after))
 			}
-			if e.Tenant == tenant {
-				page.Events = append(page.Events, e.Event)
-			}
+			page.Events = append(page.Events, *e)
 		}
 		return nil
 	})
 	return page, err
 }
 
-// CursorAt returns the cursor from which Events gives what has happened since a time.
-func (db *DB) CursorAt(since time.Time) (cursor string, err error) {
-	err = db.bolt.View(func(tx *bbolt.Tx) error {
-		bucket := tx.Bucket(eventsBucket)
-		// The events that are no longer kept count as earlier.
-		earlier := uint64(sort.Search(int(bucket.Sequence()), func(i int) bool {
-			var e event
-			return json.Unmarshal(bucket.Get([]byte(sequenceKey(uint64(i)+1))), &e) == nil && !e.Time.Before(since)
-		}))
-		if cursor = db.cursor(earlier); earlier > 0 && bucket.Get([]byte(sequenceKey(earlier))) == nil {
-			return expired(db.cursor(earlier - 1))
+// History returns the latest events of a tenant's sandbox, oldest first, and at most limit of
+// them. The sandbox may have left or been deleted.
+func (db *DB) History(tenant, id string, limit int) (events []api.Event, err error) {
+	err = db.viewEvents(func(tx *bbolt.Tx) error {
+		index := findIndex(tx, tenant)
+		if index == nil {
+			return nil
 		}
+		prefix, keys := sandboxKey(id, nil), index.bySandbox.Cursor()
+		last := keys.Prev
+		if beyond, _ := keys.Seek(sandboxKey(id, []byte{0xff})); beyond == nil {
+			last = keys.Last
+		}
+		for key, _ := last(); bytes.HasPrefix(key, prefix) && len(events) < limit; key, _ = keys.Prev() {
+			e, err := readEvent(tx, tenant, key[len(prefix):])
+			if e == nil {
+				return err
+			}
+			events = append(events, *e)
+		}
+		return nil
+	})
+	slices.Reverse(events)
+	return events, err
+}
+
+// CursorAt returns the cursor from which Events gives what has happened since a time. It has
+// expired for a tenant that may have lost any of that.
+func (db *DB) CursorAt(since time.Time) (cursor string, err error) {
+	err = db.viewEvents(func(tx *bbolt.Tx) error {
+		log := tx.Bucket(eventsBucket)
+		cursor = db.cursor(uint64(sort.Search(int(log.Sequence()), func(i int) bool {
+			var e event
+			key, content := log.Cursor().Seek([]byte(sequenceKey(uint64(i) + 1)))
+			return key == nil || json.Unmarshal(content, &e) == nil && !e.Time.Before(since)
+		})))
 		return nil
 	})
 	return cursor, err

@@ -58,11 +58,8 @@ func (db *DB) DeleteTenant(name string) error {
 				return err
 			}
 		}
-		// A gap in the log would expire other tenants' cursors.
-		for _, key := range ownedBy(tx.Bucket(eventsBucket), name) {
-			if err := tx.Bucket(eventsBucket).Put(key, []byte("{}")); err != nil {
-				return err
-			}
+		if err := db.deleteEvents(tx, name); err != nil {
+			return err
 		}
 		return tx.Bucket(tenantsBucket).Delete([]byte(name))
 	})

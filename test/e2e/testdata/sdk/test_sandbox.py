@@ -17,6 +17,8 @@ class Life(Case):
         with self.assertRaises(e2b.CommandExitException) as failed:
             sh(box, "echo no >&2; exit 3")
         self.assertEqual((failed.exception.exit_code, failed.exception.stderr), (3, "no\n"))
+        with self.assertRaisesRegex(e2b.CommandExitException, "out of memory"):
+            sh(box, "tail /dev/zero")
         cat = box.commands.run("cat", background=True, stdin=True, timeout=PATIENCE)
         self.assertIn(cat.pid, [p.pid for p in box.commands.list()])
         box.commands.send_stdin(cat.pid, "typed")
@@ -38,6 +40,9 @@ class Life(Case):
         self.assertEqual((box.kill(), box.is_running(), fetch(link)[0]), (False, False, 401))
         with self.assertRaises(e2b.SandboxNotFoundException):
             box.get_info()
+        status, answer = fetch(f"{os.environ['E2B_API_URL']}/sandboxes/{box.sandbox_id}", X_API_Key=os.environ["E2B_API_KEY"])
+        self.assertEqual(status, 404)
+        self.assertRegex(answer, r"was deleted at \d{4}-.*a call asked for it")
 
     def test_memory_goes_through_a_pause_a_fork_and_a_snapshot(self):
         box = self.create(metadata={"a b": "c&d=%"}, network={"allow_public_traffic": False, "mask_request_host": "app:${PORT}"})
