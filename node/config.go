@@ -60,6 +60,9 @@ type Config struct {
 	Sockets []net.Listener `toml:"-"`
 	// Now is the clock for timeouts, retention and usage. Nil means the real one.
 	Now func() time.Time `toml:"-"`
+	// ShutdownProgress, if set, hears when Shutdown begins to pause sandboxes and after each pause:
+	// how many are paused, of how many, and within which time the next should be.
+	ShutdownProgress func(paused, total int, next time.Duration) `toml:"-"`
 }
 
 // AdmissionConfig says how much the node promises. Zero caps and reserves are

@@ -15,9 +15,10 @@ import (
 // The next node on the data folder resumes them.
 func (n *Node) Shutdown(ctx context.Context) error {
 	n.sandboxes.Maintenance.Hold(api.Errorf(api.CodeHostBusy, "the host is stopping; try again when it is back, or on another node"))
-	_ = n.sandboxes.Maintenance.PauseAll(ctx)
+	pauseAll := func() error { return n.sandboxes.Maintenance.PauseAll(ctx, n.config.ShutdownProgress) }
+	_ = pauseAll()
 	// The second round tries the failures again, and finds what was starting meanwhile.
-	return n.close(func() error { return n.sandboxes.Maintenance.PauseAll(ctx) })
+	return n.close(pauseAll)
 }
 
 // firstRequestGrace is how long a stopping node waits for a client that has only

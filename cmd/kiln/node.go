@@ -72,6 +72,7 @@ Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
 			}
 
 			systemd := notify.Open(log)
+			config.ShutdownProgress = systemd.Pausing
 			n, err := node.Start(cmd.Context(), config, log)
 			if err != nil {
 				return err

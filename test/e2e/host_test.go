@@ -2,12 +2,14 @@ package e2e
 
 import (
 	"fmt"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node"
@@ -18,7 +20,10 @@ import (
 func TestSandboxesPauseAndResumeWithTheHost(t *testing.T) {
 	testenv.Slow(t)
 	n := newNode(t, "")
-	n.start(t, asIfTheHostStops(t)...)
+	socket := filepath.Join(t.TempDir(), "s")
+	systemd := must(net.ListenPacket("unixgram", socket))(t)
+	defer systemd.Close()
+	n.start(t, append(asIfTheHostStops(t), "NOTIFY_SOCKET="+socket)...)
 	n.bakeBusybox(t)
 	running, paused := n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})
 	running.startKeeper("running")
@@ -26,6 +31,13 @@ func TestSandboxesPauseAndResumeWithTheHost(t *testing.T) {
 
 	n.stop(syscall.SIGTERM)
 	equal(t, "the VMMs that the shutdown would end", len(n.vmPIDs()), 0)
+	check(t, systemd.SetDeadline(time.Now().Add(patience)))
+	for _, want := range []string{"READY=1", "STOPPING=1", "Paused 0 of 1 sandboxes\nEXTEND_TIMEOUT_USEC=6", "Paused 1 of 1 sandboxes\nEXTEND_TIMEOUT_USEC=6"} {
+		message := make([]byte, 256)
+		length, _, err := systemd.ReadFrom(message)
+		check(t, err)
+		wantText(t, string(message[:length]), want)
+	}
 	n.start(t)
 	running.expect(askKeeper, "running")
 	equal(t, "the state of what its owner had paused", paused.get().State, api.StatePaused)

@@ -19,6 +19,7 @@ import (
 	"github.com/kilnvm/kiln/internal/appliance/bootslot"
 	"github.com/kilnvm/kiln/internal/appliance/hostsetup"
 	"github.com/kilnvm/kiln/internal/uptime"
+	"github.com/kilnvm/kiln/node/internal/sandbox/shutdown"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -26,7 +27,7 @@ import (
 type Sandboxes interface {
 	Hold(why *api.Error)
 	Held() error
-	PauseAll(ctx context.Context) error
+	PauseAll(ctx context.Context, progress shutdown.Progress) error
 	ResumeMarked(ctx context.Context)
 }
 
@@ -153,7 +154,7 @@ func (a *Appliance) Reboot(ctx context.Context, force bool) error {
 		return nil
 	}
 	a.Sandboxes.Hold(api.Errorf(api.CodeHostBusy, "the host is rebooting; try again when it is back, or on another node"))
-	err := a.Sandboxes.PauseAll(ctx)
+	err := a.Sandboxes.PauseAll(ctx, nil)
 	if err != nil && !force {
 		err = api.Errorf(api.CodeHostRefused, "the host has not rebooted, because not every sandbox could be paused; "+
 			"mend that, or force the reboot and lose their processes: %.2000v", err)

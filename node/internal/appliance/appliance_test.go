@@ -13,6 +13,7 @@ import (
 	"github.com/kilnvm/kiln/internal/appliance/bootslot"
 	"github.com/kilnvm/kiln/internal/appliance/bootslot/bootslottest"
 	"github.com/kilnvm/kiln/internal/appliance/hostsetup"
+	"github.com/kilnvm/kiln/node/internal/sandbox/shutdown"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -34,7 +35,7 @@ func (r *rig) Hold(why *api.Error) { r.hold = why }
 
 func (r *rig) Held() error { return r.hold }
 
-func (r *rig) PauseAll(context.Context) error {
+func (r *rig) PauseAll(context.Context, shutdown.Progress) error {
 	r.steps = append(r.steps, "pause")
 	return r.pauseFault
 }

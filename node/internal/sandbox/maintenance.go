@@ -15,6 +15,7 @@ import (
 	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/sandbox/shutdown"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -37,12 +38,23 @@ func (m *Maintenance) Held() error { return m.steps.room.held() }
 
 // PauseAll pauses the running sandboxes because the host is about to stop, and marks
 // them for ResumeMarked. It tries them all.
-func (m *Maintenance) PauseAll(ctx context.Context) error {
+func (m *Maintenance) PauseAll(ctx context.Context, progress shutdown.Progress) error {
 	defer m.storeRecoverable(ctx)
-	return m.each(ctx, func(record *state.Sandbox) bool { return record.State == api.StateRunning },
-		func(ctx context.Context, sb *sandbox) error {
-			return m.steps.pause(ctx, sb, pause{reason: "the host is stopping", withHost: true})
-		})
+	running := func(record *state.Sandbox) bool { return record.State == api.StateRunning }
+	pauseWithHost := func(ctx context.Context, sb *sandbox) error {
+		return m.steps.pause(ctx, sb, pause{reason: "the host is stopping", withHost: true})
+	}
+	var pauses []shutdown.Pause
+	var starting []*sandbox
+	for _, sb := range m.steps.table.all() {
+		if record, vm := sb.current(); vm != nil {
+			do := func() error { return m.operateIf(ctx, sb, running, pauseWithHost) }
+			pauses = append(pauses, shutdown.Pause{Tenant: record.Tenant, Bytes: vm.Usage().Capture, Do: do})
+		} else {
+			starting = append(starting, sb) // for all that is known without its lock
+		}
+	}
+	return errors.Join(shutdown.Run(ctx, pauses, progress), m.each(ctx, starting, running, pauseWithHost))
 }
 
 // stopPatience is how long a host that stops waits for the store.
@@ -74,7 +86,7 @@ func (m *Maintenance) storeRecoverable(ctx context.Context) {
 func (m *Maintenance) ResumeMarked(ctx context.Context) {
 	var lost sync.Map
 	for backoff := (retry.Backoff{Next: time.Second, Max: time.Minute}); m.Held() == nil; {
-		err := m.each(ctx, func(record *state.Sandbox) bool {
+		err := m.each(ctx, m.steps.table.all(), func(record *state.Sandbox) bool {
 			_, hopeless := lost.Load(record.ID)
 			return record.PausedWithHost() && !hopeless
 		}, func(ctx context.Context, sb *sandbox) error {
@@ -96,28 +108,32 @@ func (m *Maintenance) ResumeMarked(ctx context.Context) {
 	}
 }
 
-// each operates on the sandboxes that are wanted, a few at a time.
-func (m *Maintenance) each(ctx context.Context, wanted func(*state.Sandbox) bool, do func(context.Context, *sandbox) error) error {
-	all := m.steps.table.all()
+// each is operateIf for many sandboxes, a few at a time.
+func (m *Maintenance) each(ctx context.Context, all []*sandbox, wanted func(*state.Sandbox) bool, do func(context.Context, *sandbox) error) error {
 	failures := make([]error, len(all))
 	var group errgroup.Group
 	group.SetLimit(runtime.NumCPU())
 	for i, sb := range all {
 		group.Go(func() error {
-			// The record is read under the lock, since a resume may be under way.
-			err := m.steps.exclusively(ctx, sb, func(life context.Context, sb *sandbox) error {
-				if !wanted(sb.get()) || ctx.Err() != nil {
-					return ctx.Err()
-				}
-				return do(life, sb)
-			})
-			if unlessGone(err) != nil {
-				failures[i] = fmt.Errorf("sandbox %s: %w", sb.id, err)
-			}
+			failures[i] = m.operateIf(ctx, sb, wanted, do)
 			return nil
 		})
 	}
 	return errors.Join(group.Wait(), errors.Join(failures...))
+}
+
+// operateIf reads the record under the sandbox's lock, since a resume may be under way.
+func (m *Maintenance) operateIf(ctx context.Context, sb *sandbox, wanted func(*state.Sandbox) bool, do func(context.Context, *sandbox) error) error {
+	err := m.steps.exclusively(ctx, sb, func(life context.Context, sb *sandbox) error {
+		if !wanted(sb.get()) || ctx.Err() != nil {
+			return ctx.Err()
+		}
+		return do(life, sb)
+	})
+	if unlessGone(err) != nil {
+		return fmt.Errorf("sandbox %s: %w", sb.id, err)
+	}
+	return nil
 }
 
 // Purge deletes a tenant's sandboxes. It leaves what they have in the store to the

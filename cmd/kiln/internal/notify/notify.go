@@ -1,10 +1,11 @@
-// Package notify is a node's dealings with systemd: readiness, the watchdog, passed
-// sockets and the journal. Outside systemd it does nothing.
+// Package notify is a node's dealings with systemd: readiness, the watchdog, time to stop,
+// passed sockets and the journal. Outside systemd it does nothing.
 package notify
 
 import (
 	"context"
 	"crypto/tls"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
@@ -50,6 +51,12 @@ func (s *Systemd) Ready(url string) (stopping func()) {
 		feeder.Wait()
 		s.send(daemon.SdNotifyStopping)
 	}
+}
+
+// Pausing shows how far a node that stops has come, and asks for the time that its next step may
+// take. systemd keeps a limit that is later.
+func (s *Systemd) Pausing(paused, total int, next time.Duration) {
+	s.send(fmt.Sprintf("STATUS=Paused %d of %d sandboxes\nEXTEND_TIMEOUT_USEC=%d", paused, total, next.Microseconds()))
 }
 
 func (s *Systemd) feed(ctx context.Context, url string) {
