@@ -72,13 +72,14 @@ func (d *Diversion) Prohibit(path Path) error {
 	if err != nil {
 		return err
 	}
-	return d.ns.Do(func() error {
-		conn, err := net.DialIP("ip4:icmp", nil, &net.IPAddr{IP: path.Guest.Addr().AsSlice()})
-		if err != nil {
-			return err
-		}
-		defer conn.Close()
-		_, err = conn.Write(message)
+	var conn net.Conn
+	if err := d.ns.Do(func() (err error) {
+		conn, err = net.DialIP("ip4:icmp", nil, &net.IPAddr{IP: path.Guest.Addr().AsSlice()})
 		return err
-	})
+	}); err != nil {
+		return err
+	}
+	defer conn.Close()
+	_, err = conn.Write(message)
+	return err
 }

@@ -11,6 +11,7 @@ import (
 	"os"
 	"runtime"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -55,7 +56,7 @@ func New(owner int) (*Namespace, error) {
 func Bare(owner int) (*Namespace, error) {
 	var ns Namespace
 	unshare := func() error { return os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWNET)) }
-	err := onThread(unshare, func() (err error) {
+	err := onThread(unshare, func(func()) (err error) {
 		if ns.file, err = os.Open(threadNamespace); err != nil {
 			return err
 		}
@@ -101,51 +102,60 @@ func (ns *Namespace) Close() {
 func (ns *Namespace) Path() string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.file.Fd()) }
 
 // Do runs f on a thread inside the namespace. Sockets and processes that f
-// makes on its own goroutine belong to the namespace.
+// makes on its own goroutine belong to the namespace. f holds the thread, so
+// it must not wait for a guest.
 func (ns *Namespace) Do(f func() error) error {
-	return onThread(func() error { return enter(ns.file) }, f)
+	return onThread(ns.enter, func(func()) error { return f() })
 }
 
-// DialAgent connects to the guest agent.
+func (ns *Namespace) enter() error { return enter(ns.file) }
+
+// DialAgent connects to the guest agent. Only the socket is made inside the namespace,
+// so the wait for a silent guest takes no thread.
 func (ns *Namespace) DialAgent(ctx context.Context) (conn net.Conn, err error) {
-	dialer := net.Dialer{
-		KeepAlive: -1, // the link cannot fail, and probes would wake an idle guest
-		// A socket made outside the namespace has no such device, and so can
-		// never reach the guest's address on the host's own network.
-		Control: func(_, _ string, raw syscall.RawConn) error {
-			var bindErr error
-			err := raw.Control(func(fd uintptr) { bindErr = unix.BindToDevice(int(fd), ControlTap) })
-			return errors.Join(err, bindErr)
-		},
-	}
-	address := net.JoinHostPort(protocol.ControlLink.GuestIP, strconv.Itoa(protocol.Port))
-	err = ns.Do(func() (err error) {
-		conn, err = dialer.DialContext(ctx, "tcp4", address)
+	err = onThread(ns.enter, func(leave func()) (err error) {
+		dialer := net.Dialer{
+			KeepAlive: -1, // the link cannot fail, and probes would wake an idle guest
+			// This runs on the dialling goroutine, between socket and connect.
+			Control: func(_, _ string, raw syscall.RawConn) error {
+				leave()
+				// A socket made outside the namespace has no such device, and so can
+				// never reach the guest's address on the host's own network.
+				var bindErr error
+				err := raw.Control(func(fd uintptr) { bindErr = unix.BindToDevice(int(fd), ControlTap) })
+				return errors.Join(err, bindErr)
+			},
+		}
+		conn, err = dialer.DialContext(ctx, "tcp4", net.JoinHostPort(protocol.ControlLink.GuestIP, strconv.Itoa(protocol.Port)))
 		return err
 	})
 	return conn, err
 }
 
-// onThread runs f on a thread that move has taken to another namespace.
-func onThread(move, f func() error) error {
+// onThread runs f on a thread that move has taken to another namespace. f may give the
+// thread back early, by calling leave on its own goroutine.
+func onThread(move func() error, f func(leave func()) error) error {
 	result := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
 		home, err := os.Open(threadNamespace)
-		if err == nil {
-			defer home.Close()
-			err = move()
-		}
 		if err != nil {
 			runtime.UnlockOSThread()
 			result <- err
 			return
 		}
-		err = f()
-		// A thread that cannot go home stays locked, and ends with the goroutine.
-		if enter(home) == nil {
-			runtime.UnlockOSThread()
+		moveErr := move()
+		leave := sync.OnceFunc(func() {
+			// A thread that cannot go home stays locked, and ends with the goroutine.
+			if moveErr != nil || enter(home) == nil {
+				runtime.UnlockOSThread()
+			}
+			_ = home.Close()
+		})
+		if err = moveErr; err == nil {
+			err = f(leave)
 		}
+		leave()
 		result <- err
 	}()
 	return <-result
