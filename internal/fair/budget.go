@@ -1,7 +1,8 @@
 // Package fair shares what a host has only so much of among parties, which are usually
-// tenants. A Budget is for what is refused when it runs out, and Turns for what is waited for.
+// tenants. A Budget is for what is refused when it runs out, Turns for what is waited for,
+// and a Ring for what gives way to something newer.
 //
-// Neither needs to know the parties beforehand, and both take memory only for those that
+// None needs to know the parties beforehand, and each takes memory only for those that
 // hold something or wait.
 package fair
 
@@ -34,6 +35,13 @@ func (b *Budget) Take(party string, n int64) (release func(), ok bool) {
 		defer b.mu.Unlock()
 		b.add(party, -n)
 	}), true
+}
+
+// Free is how much no party holds.
+func (b *Budget) Free() int64 {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.free
 }
 
 func (b *Budget) add(party string, n int64) {

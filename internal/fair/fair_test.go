@@ -164,3 +164,61 @@ func TestEqualPartiesAlternate(t *testing.T) {
 		}
 	})
 }
+
+func TestARingDropsTheOldestOfTheLargestParty(t *testing.T) {
+	type entry struct {
+		item  *Item[int]
+		party string
+		size  int64
+	}
+	for seed := range uint64(100) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		size := 1 + random.Int64N(100)
+		ring := NewRing[int](size)
+		var model []entry // oldest first
+		for value := range 300 {
+			var dropped, want []int
+			party, n := strconv.Itoa(random.IntN(1+random.IntN(12))), 1+random.Int64N(1+int64(seed%4))
+			switch i, action := random.IntN(max(len(model), 1)), random.IntN(5); {
+			case action > 1 || len(model) == 0:
+				var item *Item[int]
+				item, dropped = ring.Add(party, value, n)
+				model = append(model, entry{item, party, n})
+			case action == 1:
+				dropped, model[i].size = ring.Grow(model[i].item, n), model[i].size+n
+			default:
+				ring.Remove(model[i].item)
+				ring.Remove(model[i].item)
+				model = slices.Delete(model, i, i+1)
+			}
+			for {
+				has, total, most := map[string]int64{}, int64(0), int64(0)
+				for _, e := range model {
+					has[e.party] += e.size
+					total, most = total+e.size, max(most, has[e.party])
+				}
+				if total <= size {
+					break
+				}
+				i := slices.IndexFunc(model, func(e entry) bool { return has[e.party] == most })
+				want = append(want, model[i].item.Value)
+				model = slices.Delete(model, i, i+1)
+			}
+			var kept []int
+			for _, e := range model {
+				if e.party == party {
+					kept = append(kept, e.item.Value)
+				}
+			}
+			if got := slices.Collect(ring.Of(party)); !slices.Equal(dropped, want) || !slices.Equal(got, kept) {
+				t.Fatalf("seed %d: dropped %v and kept %v, want %v and %v", seed, dropped, got, want, kept)
+			}
+		}
+		for _, e := range model {
+			ring.Remove(e.item)
+		}
+		if ring.free != size || len(ring.shares)+len(ring.largest) != 0 {
+			t.Fatalf("seed %d: something is left: %+v", seed, ring)
+		}
+	}
+}
