@@ -25,6 +25,8 @@ type Spec struct {
 	// Snapshot has the memory to restore. Nil means a cold boot.
 	Snapshot *snapshot.Snapshot
 	Identity Identity
+	// Tenant is whose turn a restore waits for. Empty means the node's own.
+	Tenant string
 	// Timeout bounds the start. Zero means DefaultStartTimeout.
 	Timeout time.Duration
 	// Prepare, if set, is given the slot before any guest runs in it.
@@ -46,7 +48,7 @@ func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 		if driver, err = h.DriverFor(spec.Snapshot.Platform); err != nil {
 			return nil, err
 		}
-		done, err := h.Traffic.awaitTurn(ctx)
+		done, err := h.Traffic.awaitTurn(ctx, spec.Tenant)
 		if err != nil {
 			return nil, err
 		}

@@ -4,15 +4,16 @@ import (
 	"context"
 	"sync"
 	"time"
+
+	"github.com/kilnvm/kiln/internal/fair"
 )
 
 // Traffic shares the host's CPUs among starts and captures, each of which takes about
-// one. Restores queue for them, and work done ahead of need waits for a lull.
+// one. Restores queue for them by tenant, and work done ahead of need waits for a lull.
 type Traffic struct {
 	// room is the count from which on there is no lull.
-	room int
-	// restoring has a token for each restore that has had its turn.
-	restoring chan struct{}
+	room      int
+	restoring *fair.Turns
 
 	mu     sync.Mutex
 	busy   int
@@ -25,21 +26,18 @@ const maxLinger = 2 * time.Second
 
 // newTraffic leaves half of the CPUs to the guests that already run.
 func newTraffic(cpus int) *Traffic {
-	return &Traffic{room: max(cpus/2, 1), restoring: make(chan struct{}, 2*cpus), linger: maxLinger}
+	return &Traffic{room: max(cpus/2, 1), restoring: fair.NewTurns(2 * cpus), linger: maxLinger}
 }
 
 // awaitTurn lets the first restores of a burst finish early, where sharing the CPUs
 // would have them all finish last. A turn runs out, so that a guest that does not
 // answer holds up nobody.
-func (t *Traffic) awaitTurn(ctx context.Context) (done func(), err error) {
-	select {
-	case t.restoring <- struct{}{}:
-	case <-ctx.Done():
-		return nil, ctx.Err()
+func (t *Traffic) awaitTurn(ctx context.Context, tenant string) (done func(), err error) {
+	if done, err = t.restoring.Wait(ctx, tenant); err != nil {
+		return nil, err
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	done = sync.OnceFunc(func() { <-t.restoring })
 	time.AfterFunc(2*t.linger, done)
 	return done, nil
 }

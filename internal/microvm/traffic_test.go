@@ -12,13 +12,26 @@ func TestAStuckRestoreLosesItsTurn(t *testing.T) {
 		traffic, start := newTraffic(1), time.Now()
 		traffic.scaleLinger(10 * time.Millisecond)
 		for i, want := range []time.Duration{0, 0, 0, 40 * time.Millisecond} {
-			done, err := traffic.awaitTurn(t.Context())
+			done, err := traffic.awaitTurn(t.Context(), "")
 			if err != nil || time.Since(start) != want {
 				t.Errorf("turn %d came after %v, with %v", i, time.Since(start), err)
 			}
 			if i == 0 { // the others never end
 				done()
 			}
+		}
+	})
+}
+
+func TestARestoreDoesNotQueueBehindAnotherTenantsBurst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		traffic, start := newTraffic(1), time.Now()
+		for range 100 {
+			go func() { _, _ = traffic.awaitTurn(t.Context(), "noisy") }()
+		}
+		synctest.Wait()
+		if _, err := traffic.awaitTurn(t.Context(), "quiet"); err != nil || time.Since(start) > 2*maxLinger {
+			t.Errorf("its turn came after %v, with %v", time.Since(start), err)
 		}
 	})
 }

@@ -6,14 +6,15 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/sandbox/clock"
 	"github.com/kilnvm/kiln/node/internal/sandbox/expiry"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -28,8 +29,6 @@ const (
 	// storeAfter spares the store a pause that is resumed at once, and a sandbox that is
 	// deleted at once.
 	storeAfter = 2 * time.Second
-	// uploadsAtOnce bounds the uploads that nobody is waiting for.
-	uploadsAtOnce = 2
 	// recordsAtOnce bounds the ownership records that one job reads or writes at a time.
 	recordsAtOnce = 8
 )
@@ -44,7 +43,8 @@ type housekeeper struct {
 	// its node can be told from one that never was.
 	recordAll bool
 
-	uploads, records *semaphore.Weighted
+	// Tenants take turns at the uploads that nobody is waiting for, and at the writes of records.
+	uploads, records *fair.Turns
 }
 
 // chores is the progress of what the node does to one sandbox unasked.
@@ -62,7 +62,7 @@ type chore struct {
 // changed. The rest have only deadlines of days, and take turns, so that a tick costs the
 // same however many are paused.
 func (k *housekeeper) run() {
-	k.uploads, k.records = semaphore.NewWeighted(uploadsAtOnce), semaphore.NewWeighted(recordsAtOnce)
+	k.uploads, k.records = fair.NewTurns(snapshots.TransfersAtOnce()/2), fair.NewTurns(recordsAtOnce)
 	table := k.steps.table
 	var resting []*sandbox
 	for retry.Sleep(k.steps.tasks.life, tick) == nil {
@@ -105,10 +105,11 @@ func (k *housekeeper) visit(sb *sandbox) bool {
 			turns = k.records // which wait for no snapshot
 		}
 		k.start(sb, &sb.chores.store, func() error {
-			if err := turns.Acquire(life, 1); err != nil {
+			done, err := turns.Wait(life, record.Tenant)
+			if err != nil {
 				return err
 			}
-			defer turns.Release(1)
+			defer done()
 			return k.uploader.sync(life, sb)
 		})
 	}

@@ -12,14 +12,12 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/kilnvm/kiln/internal/chunkstore"
+	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
@@ -45,10 +43,11 @@ type Cache struct {
 	// takes that for damage. Change it before any other use.
 	Missing error
 
-	life    context.Context // of fetches
-	end     context.CancelFunc
-	work    sync.WaitGroup
-	uploads *semaphore.Weighted
+	life context.Context // of fetches
+	end  context.CancelFunc
+	work sync.WaitGroup
+
+	uploads, fetches *fair.Turns // by tenant
 
 	evicting sync.Mutex
 
@@ -70,7 +69,8 @@ type hold struct {
 func New(config Config) (*Cache, error) {
 	c := &Cache{
 		Config: config, Missing: fmt.Errorf("%w: the store has lost it", snapshot.ErrDamaged),
-		uploads: semaphore.NewWeighted(int64(max(minUploads, runtime.NumCPU()))), held: map[string]*hold{}, copies: map[string]*storedCopy{},
+		uploads: fair.NewTurns(TransfersAtOnce()), fetches: fair.NewTurns(2 * TransfersAtOnce()),
+		held: map[string]*hold{}, copies: map[string]*storedCopy{},
 	}
 	c.life, c.end = context.WithCancel(context.Background())
 	return c, os.MkdirAll(c.Dir, 0o700)

@@ -8,6 +8,8 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -22,6 +24,7 @@ import (
 const each = 64 << 10
 
 // A fixture's disk has room for four snapshots, and its store takes a second for each range.
+// Any other call for the tenant "noisy" takes a minute.
 type fixture struct {
 	*Cache
 	t      *testing.T
@@ -54,6 +57,8 @@ func withFixture(t *testing.T, test func(*fixture)) {
 			if call.Method == "GetRange" {
 				fate.Back = time.Second
 				f.ranges.Add(1)
+			} else if strings.Contains(call.Key, "/noisy/") {
+				fate.Back = time.Minute
 			}
 			return fate
 		}}
@@ -97,6 +102,31 @@ func (f *fixture) wantHere(when, want string, snapshots ...Want) {
 	if fmt.Sprint(here) != want {
 		f.t.Errorf("%s, the copies are %v, want %s", when, here, want)
 	}
+}
+
+func TestTenantsTakeTurnsAtTransfers(t *testing.T) {
+	withFixture(t, func(f *fixture) {
+		want := f.uploaded()
+		for name, transfer := range map[string]func(tenant, id string) error{
+			"upload": func(tenant, _ string) error { return f.Upload(f.t.Context(), tenant, want.ID) },
+			"fetch":  func(tenant, id string) error { return f.download(f.t.Context(), Want{Tenant: tenant, ID: id}) },
+		} {
+			var backlog sync.WaitGroup
+			var ended atomic.Int64
+			for i := range 10 * TransfersAtOnce() {
+				backlog.Go(func() {
+					_ = transfer("noisy", fmt.Sprint("absent", i))
+					ended.Add(1)
+				})
+			}
+			synctest.Wait()
+			f.check(transfer("acme", want.ID))
+			if n := int(ended.Load()); n == 0 || n > 2*TransfersAtOnce() {
+				t.Errorf("one %s ended after %d of another tenant's, want it in the second round", name, n)
+			}
+			backlog.Wait()
+		}
+	})
 }
 
 func TestRoomIsMadeFromTheOldestCopiesThatAreStoredAndIdle(t *testing.T) {

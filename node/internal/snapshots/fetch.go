@@ -100,6 +100,11 @@ func (c *Cache) joinFetch(want Want) *fetch {
 }
 
 func (c *Cache) download(ctx context.Context, want Want) error {
+	done, err := c.fetches.Wait(ctx, want.Tenant)
+	if err != nil {
+		return err
+	}
+	defer done()
 	var u undo.Stack
 	defer u.Run()
 	c.Evict() // even a folder takes room

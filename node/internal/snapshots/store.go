@@ -2,22 +2,24 @@ package snapshots
 
 import (
 	"context"
+	"runtime"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/retry"
 )
 
-// minUploads is how many uploads a small host runs at once. A larger runs one for each
-// CPU. Each holds some packs in memory, which admission does not count.
-const minUploads = 4
+// TransfersAtOnce is how many uploads a host runs at once, each of which keeps about one CPU
+// busy. It runs twice as many fetches. Each holds some packs in memory, which admission does not count.
+func TransfersAtOnce() int { return max(4, runtime.NumCPU()) }
 
 // Upload copies a snapshot to the store, less what the bases there already hold.
 func (c *Cache) Upload(ctx context.Context, tenant, id string, baseIDs ...string) error {
-	if err := c.uploads.Acquire(ctx, 1); err != nil {
+	done, err := c.uploads.Wait(ctx, tenant)
+	if err != nil {
 		return err
 	}
-	defer c.uploads.Release(1)
+	defer done()
 	s, release, err := c.Open(ctx, Want{Tenant: tenant, ID: id, Memory: true})
 	if err != nil {
 		return err

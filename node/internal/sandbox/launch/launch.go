@@ -107,7 +107,7 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, uuid.NewString()
 	}
 	vm, err := l.Host.Start(ctx, microvm.Spec{
-		Shape: shapeOf(record), Dir: l.Disks.Dir(name), Snapshot: from.Memory, Identity: record.Identity, Timeout: l.Timeout,
+		Shape: shapeOf(record), Dir: l.Disks.Dir(name), Snapshot: from.Memory, Identity: record.Identity, Tenant: record.Tenant, Timeout: l.Timeout,
 		Prepare: func(slot *vmm.Slot) error { return l.Access.Connect(g, slot) },
 	})
 	flushErr := flushed()
