@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/fair"
 )
 
 const (
@@ -20,13 +21,8 @@ type Recent struct {
 	node string
 
 	mu     sync.Mutex
-	starts []start  // oldest first
-	builds []*Build // oldest first
-}
-
-type start struct {
-	api.Start
-	tenant string
+	starts *fair.Ring[api.Start] // by tenant
+	builds []*Build              // oldest first
 }
 
 // A Tenant is told from an earlier one of its name by when it was made.
@@ -38,15 +34,15 @@ type Tenant struct {
 func (t Tenant) owns(name string, at time.Time) bool { return name == t.Name && !at.Before(t.Since) }
 
 // New is for the node with the given id.
-func New(node string) *Recent { return &Recent{node: node} }
+func New(node string) *Recent { return &Recent{node: node, starts: fair.NewRing[api.Start](maxStarts)} }
 
 // Started notes a create.
 func (r *Recent) Started(s api.Sandbox, took time.Duration) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.starts = append(r.starts[max(len(r.starts)+1-maxStarts, 0):], start{tenant: s.Tenant, Start: api.Start{
+	r.starts.Add(s.Tenant, api.Start{
 		Time: s.CreatedAt, Sandbox: s.ID, Template: s.Template, StartedFrom: s.StartedFrom, Seconds: took.Seconds(),
-	}})
+	}, 1)
 }
 
 // Of returns a tenant's share.
@@ -54,9 +50,9 @@ func (r *Recent) Of(t Tenant) api.Activity {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	a := api.Activity{Starts: []api.Start{}, Builds: []api.BuildLog{}}
-	for _, s := range r.starts {
-		if t.owns(s.tenant, s.Time) {
-			a.Starts = append(a.Starts, s.Start)
+	for s := range r.starts.Of(t.Name) {
+		if t.owns(t.Name, s.Time) {
+			a.Starts = append(a.Starts, s)
 		}
 	}
 	for _, b := range r.builds {

@@ -57,6 +57,17 @@ func TestAllThatIsKeptIsBounded(t *testing.T) {
 	}
 }
 
+func TestOneTenantsStartsDoNotPushOutAnothers(t *testing.T) {
+	r := New("node00")
+	r.Started(api.Sandbox{Tenant: owner.Name}, time.Second)
+	for range 2 * maxStarts {
+		r.Started(api.Sandbox{Tenant: "noisy"}, time.Second)
+	}
+	if quiet, noisy := len(r.Of(owner).Starts), len(r.Of(Tenant{Name: "noisy"}).Starts); quiet != 1 || noisy != maxStarts-1 {
+		t.Errorf("they have %d and %d starts", quiet, noisy)
+	}
+}
+
 func TestNeitherAStrangerNorASuccessorSeesIt(t *testing.T) {
 	r := New("node00")
 	r.Started(api.Sandbox{Tenant: owner.Name, CreatedAt: time.Now()}, time.Second)

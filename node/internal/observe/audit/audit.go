@@ -4,11 +4,11 @@ package audit
 import (
 	"cmp"
 	"context"
-	"iter"
 	"log/slog"
 	"net/http"
 	"path/filepath"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/time/rate"
 
@@ -32,8 +32,9 @@ type Trail struct {
 // Open takes up the trail in a folder. With reads, it also keeps the calls that only look
 // at the node's records.
 func Open(dir string, bound int64, reads bool, log *slog.Logger) (*Trail, error) {
-	lines, err := linelog.Open[api.AuditEntry](dir, bound)
-	ports, portsErr := linelog.Open[api.AuditEntry](filepath.Join(dir, "ports"), bound)
+	timeOf := func(e api.AuditEntry) time.Time { return e.Time }
+	lines, err := linelog.Open(dir, bound, timeOf)
+	ports, portsErr := linelog.Open(filepath.Join(dir, "ports"), bound, timeOf)
 	return &Trail{lines: lines, ports: ports, reads: reads, log: log, refusals: rate.NewLimiter(refusalsPerSecond, refusalBurst)}, cmp.Or(err, portsErr)
 }
 
@@ -68,7 +69,7 @@ func (t *Trail) Record(ctx context.Context, e api.AuditEntry, looks bool) {
 	if e.Port != 0 {
 		lines = t.ports
 	}
-	if err := lines.Append(e); err != nil {
+	if err := lines.Append(e.Tenant, e); err != nil {
 		t.log.ErrorContext(ctx, "cannot write to the audit trail", "error", err)
 	}
 }
@@ -76,36 +77,9 @@ func (t *Trail) Record(ctx context.Context, e api.AuditEntry, looks bool) {
 // Read yields the selected calls, oldest first, until yield returns false.
 func (t *Trail) Read(ctx context.Context, o api.AuditOptions, yield func(api.AuditEntry) bool) error {
 	is := func(wanted, value string) bool { return wanted == "" || wanted == value }
-	selected := func(lines *linelog.Log[api.AuditEntry], err *error) iter.Seq[api.AuditEntry] {
-		return func(yield func(api.AuditEntry) bool) {
-			*err = lines.Each(ctx, func(e api.AuditEntry) bool {
-				wanted := is(o.Tenant, e.Tenant) && is(o.Key, e.Key) && is(o.Sandbox, e.Sandbox) && is(o.Request, e.Request) &&
-					!e.Time.Before(o.Since) && (o.Until.IsZero() || e.Time.Before(o.Until))
-				return !wanted || yield(e)
-			})
-		}
-	}
-	var err, portsErr error
-	merge(selected(t.lines, &err), selected(t.ports, &portsErr), yield)
-	return cmp.Or(err, portsErr)
-}
-
-// merge yields the entries of two logs by their times.
-func merge(first, second iter.Seq[api.AuditEntry], yield func(api.AuditEntry) bool) {
-	next, stop := iter.Pull(second)
-	defer stop()
-	other, more := next()
-	for e := range first {
-		for ; more && other.Time.Before(e.Time); other, more = next() {
-			if !yield(other) {
-				return
-			}
-		}
-		if !yield(e) {
-			return
-		}
-	}
-	for more && yield(other) {
-		other, more = next()
-	}
+	return linelog.Each(ctx, o.Tenant, func(e api.AuditEntry) bool {
+		wanted := is(o.Tenant, e.Tenant) && is(o.Key, e.Key) && is(o.Sandbox, e.Sandbox) && is(o.Request, e.Request) &&
+			!e.Time.Before(o.Since) && (o.Until.IsZero() || e.Time.Before(o.Until))
+		return !wanted || yield(e)
+	}, t.lines, t.ports)
 }

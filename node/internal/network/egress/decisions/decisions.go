@@ -18,20 +18,20 @@ type Log struct {
 
 // Open takes up the log in a folder.
 func Open(dir string, bound int64) (*Log, error) {
-	lines, err := linelog.Open[api.EgressDecision](dir, bound)
+	lines, err := linelog.Open(dir, bound, func(d api.EgressDecision) time.Time { return d.Time })
 	return &Log{lines}, err
 }
 
 // Add appends a decision, with the present time.
 func (l *Log) Add(d api.EgressDecision) error {
 	d.Time = time.Now().UTC()
-	return l.Append(d)
+	return l.Append(d.Tenant, d)
 }
 
 // Read yields the selected decisions, oldest first, until yield returns false.
 func (l *Log) Read(ctx context.Context, o api.EgressLogOptions, yield func(api.EgressDecision) bool) error {
 	o.Host = strings.ToLower(strings.TrimSuffix(o.Host, "."))
-	return l.Each(ctx, func(d api.EgressDecision) bool { return !selects(o, d) || yield(d) })
+	return linelog.Each(ctx, o.Tenant, func(d api.EgressDecision) bool { return !selects(o, d) || yield(d) }, l.Log)
 }
 
 func selects(o api.EgressLogOptions, d api.EgressDecision) bool {
