@@ -34,7 +34,7 @@ func (p *parts) openEgress(context.Context) (err error) {
 	p.egress, err = egress.Open(egress.Config{
 		Ceiling: policy.CeilingConfig{Allow: c.Allow, Deny: c.Deny, Open: c.Open, ClosedPorts: c.ClosedPorts},
 		DNS:     c.DNS, Source: c.Source, Proxy: c.Proxy,
-		LogDir: p.path("egress"), LogSize: int64(c.LogSize), Log: p.log,
+		Flows: p.descriptors.flows(), LogDir: p.path("egress"), LogSize: int64(c.LogSize), Log: p.log,
 	})
 	if err != nil {
 		return err

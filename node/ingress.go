@@ -69,9 +69,7 @@ func (p *parts) newIngress(stopping context.Context) *ingress.Server {
 			entry.Forwarded = fleet.Forwarded(ctx)
 			p.audit.Record(ctx, entry, looks)
 		},
-		FindSigner: func(_ context.Context, signature ingress.Signature) string {
-			return p.sandboxes.Directory.Signer(signature)
-		},
+		FindSigner: p.sandboxes.Directory.Signer,
 		Open: func(ctx context.Context, tenant, id string, port int) (ingress.Port, error) {
 			return p.sandboxes.Manager.OpenPort(ctx, tenant, id, port)
 		},

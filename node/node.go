@@ -21,6 +21,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/httpapi"
 	"github.com/kilnvm/kiln/node/internal/httpapi/console"
 	"github.com/kilnvm/kiln/node/internal/httpapi/e2b"
+	"github.com/kilnvm/kiln/node/internal/network/inbound"
 	"github.com/kilnvm/kiln/node/internal/observe/requestid"
 )
 
@@ -32,6 +33,7 @@ type Node struct {
 	*parts
 	url     string
 	servers map[*trackedListener]*http.Server
+	inbound *inbound.Guard
 	done    chan error
 
 	stopping   context.CancelFunc
@@ -67,6 +69,11 @@ func Start(ctx context.Context, config Config, log *slog.Logger) (_ *Node, err e
 	var u undo.Stack
 	defer u.Run()
 	u.Push(n.undo.Run)
+
+	if n.descriptors, err = openFileLimit(); err != nil {
+		return nil, err
+	}
+	n.inbound = inbound.NewGuard(n.descriptors.inbound())
 
 	var secure *tls.Config
 	if config.TLS.Certificate != "" {
@@ -154,6 +161,7 @@ func (n *Node) serveOn(listener net.Listener, handler http.Handler, secure *tls.
 		ConnContext:       httpapi.NoteConnection,
 		ErrorLog:          slog.NewLogLogger(n.log.Handler(), slog.LevelWarn),
 	}
+	n.inbound.Watch(server)
 	n.servers[d] = server
 	n.background.Go(func() {
 		defer close(d.closed)
@@ -189,6 +197,7 @@ func (n *Node) close(last func() error) (err error) {
 		}
 		n.stopping()
 		n.queue.Stop()
+		n.inbound.Stop()
 		ctx, cancel := context.WithTimeout(context.Background(), stopGrace)
 		defer cancel()
 		var servers errgroup.Group

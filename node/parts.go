@@ -43,9 +43,10 @@ import (
 
 // parts is all of a node but its HTTP server.
 type parts struct {
-	config Config
-	log    *slog.Logger
-	undo   undo.Stack // closes what has been opened
+	config      Config
+	log         *slog.Logger
+	descriptors descriptors
+	undo        undo.Stack // closes what has been opened
 
 	db        *state.DB
 	host      *microvm.Host

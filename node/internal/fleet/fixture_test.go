@@ -313,7 +313,7 @@ func (n sandboxes) ListAbsent(ctx context.Context, tenant, node string, _ api.Li
 	return list, nil
 }
 
-func (sandboxes) Signer(ingress.Signature) string { return "" }
+func (sandboxes) Signer(context.Context, string, ingress.Signature) string { return "" }
 
 func (n sandboxes) Drain(ctx context.Context, move sandbox.Mover, report func(sandbox.Drained)) error {
 	for _, r := range n.world.find(func(r *record) bool { return r.Node == n.self }) {

@@ -19,9 +19,11 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/keylock"
+	"github.com/kilnvm/kiln/node/internal/network/inbound"
 	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/owner"
@@ -34,7 +36,7 @@ import (
 // Directory is what the fleet needs of a sandbox.Directory.
 type Directory interface {
 	Has(id string) bool
-	Signer(ingress.Signature) string
+	Signer(ctx context.Context, client string, s ingress.Signature) string
 	TenantOf(ctx context.Context, id string) (string, error)
 	Locate(ctx context.Context, tenant, id string) (sandbox.Whereabouts, error)
 	DropIfStale(ctx context.Context, tenant, id string)
@@ -92,6 +94,9 @@ type Fleet struct {
 	hints  hints
 	intake intake
 	keys   keylock.Set // by the object of each idempotency key
+	// Clients with no key take turns at asking the other nodes for a link's signer, and the
+	// store for a sandbox's tenant.
+	searches, lookups *fair.Turns
 
 	mu     sync.Mutex
 	living map[string]lifetime // of the members that calls are bound to
@@ -102,9 +107,12 @@ type lifetime struct {
 	end context.CancelFunc
 }
 
+const keylessAtOnce = 8
+
 // New registers the calls that other nodes make of this one.
 func New(config Config) (*Fleet, error) {
 	f := &Fleet{Config: config, self: config.Cluster.ID(), living: map[string]lifetime{}}
+	f.searches, f.lookups = fair.NewTurns(keylessAtOnce), fair.NewTurns(keylessAtOnce)
 	f.stopping, f.stop = context.WithCancel(context.Background())
 	f.stopped, f.finish = context.WithCancel(context.Background())
 	_, err := os.Stat(f.CordonFile)
@@ -128,6 +136,9 @@ func New(config Config) (*Fleet, error) {
 func (f *Fleet) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if _, ok := f.Cluster.Peer(r); !ok {
 		panic(http.ErrAbortHandler) // the connection has outlived its secret
+	}
+	if r.Header.Get(envelopeHeader) == "" { // else it is a client's, who has yet to be let in
+		inbound.Trust(r.Context())
 	}
 	f.Peers.Mux.ServeHTTP(w, r)
 }

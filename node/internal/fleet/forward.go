@@ -11,9 +11,11 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"slices"
+	"time"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol/duplex"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
+	"github.com/kilnvm/kiln/node/internal/network/inbound"
 	"github.com/kilnvm/kiln/node/internal/network/relay"
 )
 
@@ -85,6 +87,9 @@ var errCarried = errors.New("carried")
 // only if it has not answered. The body is unread after a rpc.Unreachable that was not Sent.
 func (fw *Forwarder) forward(w http.ResponseWriter, r *http.Request, node string, served func(by string)) error {
 	f := fw.fleet
+	if err := inbound.Pass(r.Context()); err != nil {
+		return err
+	}
 	ctx, release, err := f.whileUp(r.Context(), node)
 	if err != nil {
 		return err
@@ -101,6 +106,8 @@ func (fw *Forwarder) forward(w http.ResponseWriter, r *http.Request, node string
 			by := response.Header.Get(servedByHeader)
 			if response.StatusCode < http.StatusBadRequest && by != "" {
 				served(by)
+			} else if response.StatusCode >= http.StatusBadRequest { // which anyone can have, and not read
+				_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(inbound.Stall))
 			}
 			if response.Header.Del(servedByHeader); Forwarded(ctx) {
 				response.Header.Set(servedByHeader, by)

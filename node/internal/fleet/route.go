@@ -10,6 +10,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
+	"github.com/kilnvm/kiln/node/internal/network/inbound"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
@@ -31,6 +32,8 @@ type Target struct {
 	Opens  func(ctx context.Context, tenant string) bool
 	// Wakes means that the request resumes a sandbox that has api.Lifecycle.AutoResume.
 	Wakes bool
+
+	client string // whose turn a look in the store takes, if there is no tenant
 }
 
 // ToSandbox has a sandbox's node serve a request. If that is this node, or there is none,
@@ -38,6 +41,7 @@ type Target struct {
 // error only if it has not answered, and so does ToSandbox. After an owner.MovedError,
 // here must leave r as it was, for the next node.
 func (fw *Forwarder) ToSandbox(w http.ResponseWriter, r *http.Request, t Target, here func(tenant string) error) error {
+	t.client = inbound.ClientOf(r.RemoteAddr)
 	err := fw.toSandbox(w, r, t, here)
 	if p := coded(err); t.Tenant == "" && p != nil && p.Status >= http.StatusInternalServerError && p.Status != http.StatusBadGateway {
 		// Anyone can ask, so the addresses of nodes and the store's words are left out.
@@ -114,6 +118,9 @@ func (f *Fleet) find(ctx context.Context, t Target, lost *rpc.Unreachable) (node
 	if t.Tenant == "" && !t.Opens(ctx, tenant) {
 		return f.self, "", nil
 	}
+	if err := inbound.Admit(ctx, tenant); err != nil {
+		return "", "", err
+	}
 	if s := at.Sandbox; t.Wakes && s.AutoResume && isStored(s) {
 		s, err = f.resumeStored(ctx, s, resumption{sandboxRef: sandboxRef{tenant, t.ID}, Wake: true})
 		if isMove(err) {
@@ -137,12 +144,21 @@ func (f *Fleet) locate(ctx context.Context, t Target) (at sandbox.Whereabouts, t
 		if f.Directory.Has(t.ID) {
 			return at, "", api.Errorf(api.CodeSandboxNotFound, "the request was not let in")
 		}
-		if tenant, err = f.Directory.TenantOf(ctx, t.ID); err != nil {
+		if tenant, err = f.tenantOf(ctx, t); err != nil {
 			return at, "", err
 		}
 	}
 	at, err = f.Directory.Locate(ctx, tenant, t.ID)
 	return at, tenant, err
+}
+
+func (f *Fleet) tenantOf(ctx context.Context, t Target) (string, error) {
+	done, err := f.lookups.Wait(ctx, t.client)
+	if err != nil {
+		return "", err
+	}
+	defer done()
+	return f.Directory.TenantOf(ctx, t.ID)
 }
 
 type sandboxRef struct {

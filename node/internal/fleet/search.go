@@ -11,20 +11,26 @@ import (
 	"github.com/kilnvm/kiln/node/internal/network/ingress"
 )
 
-var signerCall = call[ingress.Signature, string]{"signer", func(f *Fleet, _ context.Context, s ingress.Signature) (string, error) {
-	return f.Directory.Signer(s), nil
+var signerCall = call[ingress.Signature, string]{"signer", func(f *Fleet, ctx context.Context, s ingress.Signature) (string, error) {
+	return f.Directory.Signer(ctx, "another node", s), nil
 }}
 
 // FindSigner returns the id of the sandbox that a signed link is for, or "". Unless that
 // is this node's, it asks all the others.
-func (f *Fleet) FindSigner(ctx context.Context, s ingress.Signature) string {
-	id := f.Directory.Signer(s)
+func (f *Fleet) FindSigner(ctx context.Context, client string, s ingress.Signature) string {
+	id := f.Directory.Signer(ctx, client, s)
 	if id != "" {
 		return id
 	}
+	done, err := f.searches.Wait(ctx, client)
+	if err != nil {
+		return ""
+	}
+	defer done()
 	ctx, found := promptly(ctx)
 	defer found()
-	for _, a := range gather(f.members(isAlive), func(node string) (string, error) {
+	others := f.members(func(m cluster.Member) bool { return isAlive(m) && m.ID != f.self })
+	for _, a := range gather(others, func(node string) (string, error) {
 		id, err := signerCall.on(ctx, f, node, s)
 		if id != "" {
 			found()

@@ -11,7 +11,9 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/fleet"
+	"github.com/kilnvm/kiln/node/internal/network/inbound"
 	"github.com/kilnvm/kiln/node/internal/observe/requestid"
+	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
@@ -51,6 +53,9 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 		observer.entry.Tenant, observer.entry.Key = call.Key.Tenant, call.Key.ID()
 		err = s.permit(r, route, call.Key.Scope(), operators)
 	}
+	if err == nil {
+		err = inbound.Admit(ctx, partyOf(call.Key))
+	}
 	if err != nil {
 		writeProblem(w, s.problem(r.Context(), err))
 		return
@@ -64,6 +69,14 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 	if err := s.dispatch(w, r.WithContext(ctx), route); err != nil {
 		writeProblem(w, s.problem(ctx, err))
 	}
+}
+
+// partyOf gives operators a share of their own, so that they can act on a tenant that has used its up.
+func partyOf(key *state.Key) string {
+	if key.Operator {
+		return "the operators"
+	}
+	return key.Tenant
 }
 
 // permit decides before anything of the request is parsed or looked up.

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/time/rate"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/owner"
@@ -29,8 +29,8 @@ type Directory struct {
 	uploader *uploader
 	expiry   expiry.Policy
 	clock    *clock.Clock
-	// strangers bounds the reads of the store that requests with no key can cause.
-	strangers *rate.Limiter
+	// searches keeps those for a link's signer, which anyone can cause, to a part of the CPUs.
+	searches *fair.Turns
 }
 
 // view is a sandbox as the API shows it under the present settings.
@@ -119,7 +119,7 @@ func (d *Directory) CheckEgress(ctx context.Context, tenant, id, destination str
 			return verdict, err
 		}
 	}
-	return d.recorder.launcher.Access.CheckEgress(ctx, record.Egress, destination)
+	return d.recorder.launcher.Access.CheckEgress(ctx, tenant, record.Egress, destination)
 }
 
 // A Place is a kind of Whereabouts.
@@ -220,13 +220,10 @@ func (d *Directory) ListAbsent(ctx context.Context, tenant, node string, options
 }
 
 // TenantOf returns the tenant of any sandbox that the store knows, for a request that
-// comes with no key. Such requests share a limit.
+// comes with no key.
 func (d *Directory) TenantOf(ctx context.Context, id string) (string, error) {
 	if !ids.Valid(id) {
 		return "", notFound(id)
-	}
-	if !d.strangers.Allow() {
-		return "", api.Errorf(api.CodeRateLimited, "this node is asked for too many sandboxes that it has not heard of; try again")
 	}
 	tenant, err := d.recorder.owner.TenantOf(ctx, id)
 	if errors.Is(err, store.ErrNotFound) {
@@ -236,10 +233,16 @@ func (d *Directory) TenantOf(ctx context.Context, id string) (string, error) {
 }
 
 // Signer returns the id of the sandbox whose agent token made a signature, or "". Such
-// a link names no sandbox, so each is tried.
-func (d *Directory) Signer(signature ingress.Signature) string {
+// a link names no sandbox, so each is tried, in the client's turn.
+func (d *Directory) Signer(ctx context.Context, client string, signature ingress.Signature) string {
+	done, err := d.searches.Wait(ctx, client)
+	if err != nil {
+		return ""
+	}
+	defer done()
+	isBy := signature.Verifier()
 	for _, sb := range d.recorder.table.all() {
-		if access.Opens(sb.get(), api.AgentPort, ingress.Proof{Signature: signature}) {
+		if record := sb.get(); record.State != state.Deleted && isBy(access.AgentToken(record)) {
 			return sb.id
 		}
 	}

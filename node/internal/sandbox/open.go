@@ -15,12 +15,12 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"runtime"
 	"sync"
 	"time"
 
-	"golang.org/x/time/rate"
-
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/owner"
@@ -87,7 +87,7 @@ func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	steps := lifecycle{r}
 	uploads := &uploader{recorder: r, snapshots: c.Launcher.Snapshots, catalog: c.Catalog}
 	taker := &taker{recorder: r, uploader: uploads}
-	directory := &Directory{recorder: r, uploader: uploads, expiry: c.Expiry, clock: c.Clock, strangers: rate.NewLimiter(50, 200)}
+	directory := &Directory{recorder: r, uploader: uploads, expiry: c.Expiry, clock: c.Clock, searches: fair.NewTurns(max(runtime.NumCPU()/4, 1))}
 	c.DB.View = directory.view
 	if err := adopt(ctx, steps); err != nil {
 		r.tasks.end()

@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/network/inbound"
 )
 
 // What a tenant may have waiting on a node.
@@ -92,6 +93,10 @@ func (s *Server) receive(c *call) (err error) {
 	if u == nil || u.receiving || u.hash != c.PathValue("hash") {
 		all.mu.Unlock()
 		return api.Errorf(api.CodeForbidden, "the link has been used, or has expired; build again")
+	}
+	if err := inbound.Admit(c.ctx, u.tenant); err != nil { // the ticket stands in for a key
+		all.mu.Unlock()
+		return err
 	}
 	u.receiving = true
 	all.mu.Unlock()

@@ -115,7 +115,7 @@ func (l *link) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 }
 
 func (l *link) answerStandIn(ctx context.Context, reply *dns.Msg, name string) error {
-	_, err := l.resolver.Lookup(ctx, name)
+	_, err := l.resolver.Lookup(ctx, l.guest.Tenant, name)
 	if errors.Is(err, upstream.ErrNoSuchName) {
 		reply.Rcode = dns.RcodeNameError
 		return nil
@@ -136,7 +136,7 @@ func (l *link) addStandIn(reply *dns.Msg, name string) {
 
 func (l *link) forward(ctx context.Context, reply *dns.Msg, name string) error {
 	question := reply.Question[0]
-	theirs, err := l.resolver.Ask(ctx, name, question.Qtype)
+	theirs, err := l.resolver.Ask(ctx, l.guest.Tenant, name, question.Qtype)
 	if err != nil {
 		return err
 	}
@@ -153,7 +153,7 @@ func (l *link) forward(ctx context.Context, reply *dns.Msg, name string) error {
 	}
 	// Through a stand-in, the guest reaches a host that has only IPv6.
 	if question.Qtype == dns.TypeA && reply.Rcode == dns.RcodeSuccess && !found {
-		if _, err := l.resolver.Lookup(ctx, name); err == nil {
+		if _, err := l.resolver.Lookup(ctx, l.guest.Tenant, name); err == nil {
 			l.addStandIn(reply, name)
 		}
 	}

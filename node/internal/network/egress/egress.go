@@ -18,13 +18,12 @@ import (
 	"log/slog"
 	"net"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/network/egress/decisions"
 	"github.com/kilnvm/kiln/node/internal/network/egress/policy"
@@ -37,6 +36,7 @@ type Config struct {
 	DNS     []string // empty means the host's
 	Source  []string
 	Proxy   string
+	Flows   int64 // of all guests together
 	LogDir  string
 	LogSize int64 // zero means 256 MiB
 	Log     *slog.Logger
@@ -56,12 +56,12 @@ type Service struct {
 	warnings rate.Sometimes
 
 	links sync.Map     // *vmm.Slot to *link
-	room  atomic.Int64 // how many more flows all guests together may open
+	room  *fair.Budget // for flows, by tenant
 }
 
 // Open checks the settings and opens the log.
 func Open(config Config) (*Service, error) {
-	s := &Service{log: config.Log, warnings: rate.Sometimes{Interval: time.Minute}}
+	s := &Service{log: config.Log, room: fair.NewBudget(config.Flows), warnings: rate.Sometimes{Interval: time.Minute}}
 	var errs [3]error
 	s.ceiling, errs[0] = policy.NewCeiling(config.Ceiling)
 	s.resolver, errs[1] = upstream.NewResolver(config.DNS)
@@ -69,14 +69,8 @@ func Open(config Config) (*Service, error) {
 	if err := cmp.Or(errs[:]...); err != nil {
 		return nil, fmt.Errorf("[egress] %w", err)
 	}
-	// A flow holds two sockets and, while it is busy, up to two pipes. The node keeps
-	// a quarter of its descriptors for itself even then.
-	var files unix.Rlimit
-	err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files)
-	if err == nil {
-		s.room.Store(int64(files.Cur / 8))
-		s.Decisions, err = decisions.Open(config.LogDir, cmp.Or(config.LogSize, 256<<20))
-	}
+	var err error
+	s.Decisions, err = decisions.Open(config.LogDir, cmp.Or(config.LogSize, 256<<20))
 	return s, err
 }
 
@@ -170,7 +164,7 @@ func (s *Service) Validate(asked *api.EgressPolicy) error {
 }
 
 // Check judges a destination as a connection to it would be judged, and dials nothing.
-func (s *Service) Check(ctx context.Context, asked *api.EgressPolicy, destination string) (api.EgressVerdict, error) {
+func (s *Service) Check(ctx context.Context, tenant string, asked *api.EgressPolicy, destination string) (api.EgressVerdict, error) {
 	rules, err := s.ceiling.Compile(asked)
 	if err != nil {
 		return api.EgressVerdict{}, err
@@ -183,7 +177,7 @@ func (s *Service) Check(ctx context.Context, asked *api.EgressPolicy, destinatio
 	if refusal != "" {
 		return api.EgressVerdict{Reason: refusal}, nil
 	}
-	candidates, err := s.candidates(ctx, to)
+	candidates, err := s.candidates(ctx, tenant, to)
 	if err != nil {
 		return api.EgressVerdict{Reason: "the policy admits the name, but " + err.Error()}, nil
 	}
@@ -198,11 +192,11 @@ func (s *Service) Check(ctx context.Context, asked *api.EgressPolicy, destinatio
 }
 
 // candidates gives a destination each of the addresses that it has.
-func (s *Service) candidates(ctx context.Context, to policy.Destination) (all []policy.Destination, err error) {
+func (s *Service) candidates(ctx context.Context, tenant string, to policy.Destination) (all []policy.Destination, err error) {
 	if to.Name == "" {
 		return []policy.Destination{to}, nil
 	}
-	addrs, err := s.resolver.Lookup(ctx, to.Name)
+	addrs, err := s.resolver.Lookup(ctx, tenant, to.Name)
 	if err != nil {
 		return nil, fmt.Errorf("%s has no address: %w", to.Name, err)
 	}

@@ -278,13 +278,13 @@ func TestUDP(t *testing.T) {
 	_, err = refused.Read(make([]byte, 1))
 	want(t, "a refusal is told", errors.Is(err, syscall.EHOSTUNREACH), true)
 
-	room, address := r.room.Load(), r.at("a.test", port)
+	room, address := r.room.Free(), r.at("a.test", port)
 	for range maxUDPFlows + 20 {
 		conn, err := r.open("udp", address)
 		check(t, err)
 		want(t, "a new flow works", echoes(conn, "x"), true)
 	}
-	want(t, "the flows that are held", room+1-r.room.Load(), maxUDPFlows)
+	want(t, "the flows that are held", room+1-r.room.Free(), maxUDPFlows)
 }
 
 func TestLimits(t *testing.T) {

@@ -29,12 +29,12 @@ func newFetcher(t *testing.T, config Config, asked *api.EgressPolicy) (*rig, *Fe
 	config.DNS = []string{conn.LocalAddr().String()}
 	r.Service = openService(t, config)
 	r.Meter = func(_, _ string, bytes int64) { r.metered.Add(bytes) }
-	room := r.room.Load()
+	room := r.room.Free()
 	f, err := r.Fetcher(Guest{Tenant: "acme", ID: "template:web", Policy: asked})
 	check(t, err)
 	t.Cleanup(func() {
 		f.Close()
-		eventually(t, "every flow to end", func() bool { return r.room.Load() == room })
+		eventually(t, "every flow to end", func() bool { return r.room.Free() == room })
 	})
 	return r, f
 }
@@ -96,4 +96,21 @@ func TestTheOperatorsOwnServersPassOnlyTheGuestsRules(t *testing.T) {
 	check(t, f.Admit("127.0.0.2:5000"))
 	want(t, "another port is refused", errors.Is(f.Admit("127.0.0.2:5001"), fs.ErrPermission), true)
 	want(t, "the decisions logged", len(r.logged()), 2)
+}
+
+func TestFlowsAreSharedAmongTenants(t *testing.T) {
+	service, address := openService(t, Config{Flows: 40}), fmt.Sprint("127.0.0.1:", serve(t, echo))
+	// Each call is one more sandbox, which opens as many connections as it can.
+	fill := func(tenant string) (n int) {
+		guest, err := service.Fetcher(Guest{Tenant: tenant, Policy: allow("127.0.0.1"), Limits: api.Limits{Connections: 20}})
+		check(t, err)
+		t.Cleanup(guest.Close)
+		for ; ; n++ {
+			if _, err := guest.Dial(t.Context(), "tcp", address); err != nil {
+				want(t, "the error is a refusal", errors.Is(err, fs.ErrPermission), true)
+				return n
+			}
+		}
+	}
+	want(t, "the connections of four sandboxes", fmt.Sprint(fill("noisy"), fill("noisy"), fill("noisy"), fill("quiet")), "20 10 0 7")
 }

@@ -68,6 +68,7 @@ func newNamespace(t testing.TB) *network.Namespace {
 func openService(t testing.TB, config Config) *Service {
 	t.Helper()
 	config.Source, config.LogDir, config.Log = []string{"127.0.0.1"}, t.TempDir(), slog.Default()
+	config.Flows = cmp.Or(config.Flows, 10_000)
 	config.Ceiling.Open = []string{"127.0.0.1", "203.0.113.0/24"}
 	service, err := Open(config)
 	check(t, err)
@@ -98,11 +99,11 @@ func newRig(t testing.TB, config Config, guest Guest) *rig {
 	config.DNS = []string{conn.LocalAddr().String()}
 	r.Service = openService(t, config)
 	r.Meter = func(_, _ string, bytes int64) { r.metered.Add(bytes) }
-	room := r.room.Load()
+	room := r.room.Free()
 	check(t, r.Attach(r.slot, guest))
 	t.Cleanup(func() {
 		r.slot.Abandon()
-		eventually(t, "every flow to end", func() bool { return r.room.Load() == room })
+		eventually(t, "every flow to end", func() bool { return r.room.Free() == room })
 	})
 	return r
 }

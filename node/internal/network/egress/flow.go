@@ -14,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/kilnvm/kiln/node/internal/network/egress/policy"
+	"github.com/kilnvm/kiln/node/internal/network/egress/upstream"
 )
 
 // A refusal is an error that the policy or a limit is the cause of. It matches fs.ErrPermission.
@@ -25,9 +26,10 @@ func (refusal) Is(target error) bool { return target == fs.ErrPermission }
 // A flow is one connection, or one pair of UDP ports, that counts against the limits.
 type flow struct {
 	*link
-	life context.Context
-	end  context.CancelFunc // closes its sockets
-	wide bool               // few others were open when it began
+	life    context.Context
+	end     context.CancelFunc // closes its sockets
+	release func()             // gives back its room
+	wide    bool               // few others were open when it began
 
 	// These are written under link.mu.
 	admitted []policy.Destination
@@ -44,11 +46,11 @@ func (l *link) openFlow() (*flow, error) {
 	if len(l.flows) >= l.maxFlows {
 		return nil, refusal(fmt.Sprintf("the sandbox is at its limit of %d connections", l.maxFlows))
 	}
-	if l.room.Add(-1) < 0 {
-		l.room.Add(1)
-		return nil, refusal("the node has no room for more connections; its operator can raise the limit on open files")
+	release, ok := l.room.Take(l.guest.Tenant, 1)
+	if !ok {
+		return nil, refusal("the tenant has its share of the node's connections; close some, or ask the operator to raise the limit on open files")
 	}
-	f := &flow{link: l, wide: len(l.flows) < maxWideFlows}
+	f := &flow{link: l, release: release, wide: len(l.flows) < maxWideFlows}
 	f.life, f.end = context.WithCancel(l.life)
 	l.flows[f] = struct{}{}
 	return f, nil
@@ -59,10 +61,8 @@ func (f *flow) close() {
 	f.end()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if _, open := f.flows[f]; open {
-		delete(f.flows, f)
-		f.room.Add(1)
-	}
+	delete(f.flows, f)
+	f.release()
 }
 
 // admit asks the policy, and notes the destination for the next policy to judge.
@@ -113,7 +113,7 @@ func (f *flow) dial(ctx context.Context, to policy.Destination) (net.Conn, error
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	defer context.AfterFunc(f.life, cancel)()
-	candidates, err := f.candidates(ctx, to)
+	candidates, err := f.candidates(ctx, f.guest.Tenant, to)
 	if err != nil {
 		d := decisionOn(to)
 		d.Allowed, d.Reason = true, err.Error()
@@ -144,7 +144,11 @@ func (f *flow) attempt(ctx context.Context, to policy.Destination, last bool) (n
 		ctx, cancel = context.WithTimeout(ctx, attemptTimeout)
 		defer cancel()
 	}
-	conn, err := f.dialer.Dial(ctx, to.Protocol, netip.AddrPortFrom(to.Addr, to.Port))
+	conn, err := f.dialer.Dial(ctx, f.guest.Tenant, to.Protocol, netip.AddrPortFrom(to.Addr, to.Port))
+	if errors.Is(err, upstream.ErrNoPort) {
+		f.refused(to, err.Error())
+		return nil, refusal(err.Error())
+	}
 	d := decisionOn(to)
 	d.Allowed = true
 	if err == nil {

@@ -17,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/internal/network"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/network/egress/policy"
+	"github.com/kilnvm/kiln/node/internal/network/egress/upstream"
 )
 
 // What one guest can make the node hold and do, beside its api.Limits.
@@ -111,7 +112,7 @@ func (l *link) fenced() error {
 
 // hangUpOn closes a connection to a server, and behind a fence drops what is unsent.
 func (l *link) hangUpOn(server net.Conn) error {
-	if tcp, ok := server.(*net.TCPConn); ok && l.fenced() != nil {
+	if tcp, ok := server.(*upstream.TCPConn); ok && l.fenced() != nil {
 		_ = tcp.SetLinger(0)
 	}
 	return server.Close()

@@ -5,16 +5,18 @@ import (
 	"crypto/subtle"
 	"encoding/base64"
 	"encoding/json"
+	"hash"
+	"io"
 	"net/http"
 	"regexp"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/credential"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/node/internal/network/inbound"
 )
 
 // The E2B SDKs call the guest agent as one more port. They get only envd's routes: the
@@ -39,13 +41,23 @@ type Signature struct {
 }
 
 // IsBy reports whether token made the signature.
-func (s Signature) IsBy(token string) bool {
-	parts := []string{s.Path, s.Operation, s.User, token}
-	if s.Expiry != "" {
-		parts = append(parts, s.Expiry)
+func (s Signature) IsBy(token string) bool { return s.Verifier()(token) }
+
+// Verifier returns IsBy for many tokens, at a cost for each that a long path does not raise.
+func (s Signature) Verifier() func(token string) bool {
+	start := sha256.New().(hash.Cloner)
+	_, _ = io.WriteString(start, s.Path+":"+s.Operation+":"+s.User+":")
+	return func(token string) bool {
+		if s.Expiry != "" {
+			token += ":" + s.Expiry
+		}
+		whole, err := start.Clone()
+		if err != nil {
+			return false
+		}
+		_, _ = io.WriteString(whole, token)
+		return subtle.ConstantTimeCompare([]byte(s.Value), []byte("v1_"+base64.RawStdEncoding.EncodeToString(whole.Sum(nil)))) == 1
 	}
-	sum := sha256.Sum256([]byte(strings.Join(parts, ":")))
-	return subtle.ConstantTimeCompare([]byte(s.Value), []byte("v1_"+base64.RawStdEncoding.EncodeToString(sum[:]))) == 1
 }
 
 var errUnsigned = api.Errorf(api.CodeUnauthorized, "the link's signature is missing or wrong, or its sandbox is gone")
@@ -72,11 +84,7 @@ func (s *Server) admitToAgent(r *http.Request, t *target, shown *Proof) error {
 	if shown.Signature.Value == "" {
 		return errUnsigned
 	}
-	if !s.misses.left() {
-		return api.Errorf(api.CodeRateLimited, "this node is sent too many links with wrong signatures; try again, or add the headers %s and %s", e2bSandboxHeader, e2bPortHeader)
-	}
-	if t.id = s.FindSigner(r.Context(), shown.Signature); t.id == "" {
-		s.misses.spend()
+	if t.id = s.FindSigner(r.Context(), inbound.ClientOf(r.RemoteAddr), shown.Signature); t.id == "" {
 		return errUnsigned
 	}
 	return nil
@@ -84,7 +92,7 @@ func (s *Server) admitToAgent(r *http.Request, t *target, shown *Proof) error {
 
 func (s Signature) check() error {
 	// A colon in the user would let one link's text be read as another's.
-	if len(s.Path)+len(s.User) > 8<<10 || strings.Contains(s.User, ":") {
+	if len(s.Path)+len(s.User) > 8<<10 || len(s.Expiry)+len(s.Value) > 128 || strings.Contains(s.User, ":") {
 		return errUnsigned
 	}
 	if seconds, err := strconv.ParseInt(s.Expiry, 10, 64); s.Expiry != "" && (err != nil || seconds < time.Now().Unix()) {
@@ -94,30 +102,6 @@ func (s Signature) check() error {
 }
 
 var errExpired = api.Errorf(api.CodeUnauthorized, "signature is already expired") // envd's words
-
-// A missBudget bounds the searches for a signer that find none, since anyone can cause them.
-type missBudget struct {
-	mu     sync.Mutex
-	second int64
-	spent  int
-}
-
-const missesPerSecond = 20
-
-func (b *missBudget) left() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if now := time.Now().Unix(); now != b.second {
-		b.second, b.spent = now, 0
-	}
-	return b.spent < missesPerSecond
-}
-
-func (b *missBudget) spend() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.spent++
-}
 
 // refuse answers in the form that the sender reads. The SDKs tell a sandbox that is gone
 // from a port that is closed by the words of a 502.

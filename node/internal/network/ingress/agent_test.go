@@ -46,6 +46,7 @@ func TestTheAgentTakesItsTokenInOnePlace(t *testing.T) {
 
 func TestSignedLinks(t *testing.T) {
 	r := newRig(t, dump)
+	padded := strings.Repeat("0", 1000) + "99999999999" // which a search would hash for each sandbox
 	link := func(route, signed, query string) string {
 		sum := sha256.Sum256([]byte(strings.Replace(signed, "TOKEN", token, 1)))
 		return route + "?" + query + "&signature=" + url.QueryEscape("v1_"+base64.RawStdEncoding.EncodeToString(sum[:]))
@@ -58,6 +59,7 @@ func TestSignedLinks(t *testing.T) {
 		{200, "a:read::TOKEN:99999999999", "path=a&signature_expiration=99999999999"},
 		{401, "a:read::TOKEN:1", "path=a&signature_expiration=1"},
 		{401, "a:read::TOKEN:1", "path=a"},
+		{401, "a:read::TOKEN:" + padded, "path=a&signature_expiration=" + padded},
 		{401, "a:read::TOKEN", "path=b"},
 		{401, "a:read::TOKEN", "path=a&username=root"},
 		{401, "a:write::TOKEN", "path=a"},
@@ -71,16 +73,6 @@ func TestSignedLinks(t *testing.T) {
 	if got := r.get(t, link("/envs", "a:read::TOKEN", "path=a"), toAgent...); got.status == http.StatusOK {
 		t.Error("a signature opens another route")
 	}
-}
-
-func TestSearchesThatFindNothingAreBounded(t *testing.T) {
-	r := newRig(t, dump)
-	for range 100 * missesPerSecond {
-		if r.get(t, "/files?path=a&signature=v1_wrong").status == http.StatusTooManyRequests {
-			return
-		}
-	}
-	t.Error("no search was refused")
 }
 
 func TestAnAnswerThatBreaksOffResetsTheClient(t *testing.T) {

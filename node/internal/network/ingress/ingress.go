@@ -9,6 +9,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/credential"
+	"github.com/kilnvm/kiln/node/internal/network/inbound"
 	"github.com/kilnvm/kiln/node/internal/network/relay"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
@@ -30,8 +31,9 @@ type Server struct {
 	// Authorize returns the tenant of a sandbox whose port is public or opened by
 	// proof. It changes nothing.
 	Authorize func(id string, port int, proof Proof) (tenant string, err error)
-	// FindSigner returns the id of the sandbox that a signed link is for, or "".
-	FindSigner func(context.Context, Signature) string
+	// FindSigner returns the id of the sandbox that a signed link is for, or "". Anyone can
+	// cause a search, so clients take turns.
+	FindSigner func(ctx context.Context, client string, s Signature) string
 	// Open may resume the sandbox.
 	Open func(ctx context.Context, tenant, id string, port int) (Port, error)
 	// Audit hears once of each call to api.AgentPort and api.InterpreterPort that this node
@@ -42,8 +44,6 @@ type Server struct {
 	// Route, in a fleet, passes a request to the sandbox's node. If that is this one it
 	// calls here, with the sandbox's tenant if the request is let in and else with "".
 	Route func(w http.ResponseWriter, r *http.Request, to Request, here func(tenant string) error) error
-
-	misses missBudget
 }
 
 // A Request is what a client has asked for, and shown.
@@ -62,6 +62,11 @@ func (s *Server) Before(next http.Handler) http.Handler {
 		switch t, ok := route(r, s.Domain); {
 		case ok:
 			t.call, r = s.beginCall(w, r, t)
+			if t.port != agentPort { // which is never public
+				var stop func()
+				w, r, stop = relay.CutIfStalled(w, r, inbound.Stall)
+				defer stop()
+			}
 			if err := s.serve(w, r, t); err != nil {
 				t.refuse(w, problem.From(err, api.CodeInternal))
 			}
@@ -105,6 +110,9 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, t target) error {
 	here := func(tenant string) error {
 		if tenant == "" {
 			return refusal
+		}
+		if err := inbound.Admit(r.Context(), tenant); err != nil {
+			return err
 		}
 		t.call.admitted(tenant, t.id, shown)
 		return s.open(w, r, t, tenant, number)

@@ -69,7 +69,7 @@ func startRig(t *testing.T, start func(*httptest.Server), application http.Handl
 			}
 			return "tenant", nil
 		},
-		FindSigner: func(_ context.Context, s Signature) string { return map[bool]string{true: id}[s.IsBy(token)] },
+		FindSigner: func(_ context.Context, _ string, s Signature) string { return map[bool]string{true: id}[s.IsBy(token)] },
 		Open: func(ctx context.Context, _, _ string, _ int) (Port, error) {
 			r.opened.Add(1)
 			r.open.Add(1)

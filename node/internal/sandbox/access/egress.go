@@ -33,9 +33,9 @@ func (c *Control) chooseEgress(record *state.Sandbox, asked *api.EgressPolicy) e
 const noEgress = "this node cannot make network namespaces, so its sandboxes reach nothing (`kiln doctor` says why)"
 
 // CheckEgress asks a policy about a destination. Nil is the default one.
-func (c *Control) CheckEgress(ctx context.Context, p *api.EgressPolicy, destination string) (api.EgressVerdict, error) {
+func (c *Control) CheckEgress(ctx context.Context, tenant string, p *api.EgressPolicy, destination string) (api.EgressVerdict, error) {
 	if !c.HasEgress {
 		return api.EgressVerdict{Reason: noEgress}, nil
 	}
-	return c.Egress.Check(ctx, p, destination)
+	return c.Egress.Check(ctx, tenant, p, destination)
 }

@@ -26,11 +26,16 @@ import (
 type Dialer struct {
 	sources []netip.Addr
 	proxy   *url.URL
+	ports   *ports
 }
 
 // NewDialer takes at most one source address of each family, and a proxy's URL or "".
 func NewDialer(sources []string, proxyURL string) (*Dialer, error) {
-	d := &Dialer{}
+	ports, err := hostPorts()
+	if err != nil {
+		return nil, err
+	}
+	d := &Dialer{ports: ports}
 	for _, source := range sources {
 		addr, err := netip.ParseAddr(source)
 		if err != nil || slices.ContainsFunc(d.sources, func(other netip.Addr) bool { return other.Is4() == addr.Is4() }) {
@@ -46,7 +51,6 @@ func NewDialer(sources []string, proxyURL string) (*Dialer, error) {
 	if proxyURL == "" {
 		return d, nil
 	}
-	var err error
 	if d.proxy, err = url.Parse(proxyURL); err != nil || d.proxy.Port() == "" || d.proxy.Scheme != "socks5" && d.proxy.Scheme != "http" {
 		// The URL is left out, since it may hold a password.
 		return nil, errors.New("proxy: write socks5://[USER:PASSWORD@]HOST:PORT or http://[USER:PASSWORD@]HOST:PORT")
@@ -54,16 +58,16 @@ func NewDialer(sources []string, proxyURL string) (*Dialer, error) {
 	return d, nil
 }
 
-// Dial returns a *net.TCPConn or a *net.UDPConn. Its errors are fit for a guest to read.
-func (d *Dialer) Dial(ctx context.Context, network string, to netip.AddrPort) (net.Conn, error) {
+// Dial returns a *TCPConn if the network is "tcp". Its errors are fit for a guest to read.
+func (d *Dialer) Dial(ctx context.Context, tenant, network string, to netip.AddrPort) (net.Conn, error) {
 	if d.proxy == nil {
-		conn, err := d.direct(ctx, network, to)
+		conn, err := d.direct(ctx, tenant, network, to)
 		return conn, withoutAddresses(err)
 	}
 	if network != "tcp" {
 		return nil, errors.New("the node's upstream proxy carries no UDP")
 	}
-	conn, err := d.dialProxy(ctx)
+	conn, err := d.dialProxy(ctx, tenant)
 	if err != nil {
 		return nil, fmt.Errorf("the node's upstream proxy: %w", withoutAddresses(err))
 	}
@@ -93,7 +97,7 @@ func withoutAddresses(err error) error {
 	return err
 }
 
-func (d *Dialer) direct(ctx context.Context, network string, to netip.AddrPort) (net.Conn, error) {
+func (d *Dialer) direct(ctx context.Context, tenant, network string, to netip.AddrPort) (net.Conn, error) {
 	var dialer net.Dialer
 	if len(d.sources) > 0 {
 		i := slices.IndexFunc(d.sources, func(source netip.Addr) bool { return source.Is4() == to.Addr().Is4() })
@@ -115,10 +119,10 @@ func (d *Dialer) direct(ctx context.Context, network string, to netip.AddrPort) 
 			})
 		}
 	}
-	return dialer.DialContext(ctx, network, to.String())
+	return d.ports.dial(ctx, &dialer, tenant, network, to)
 }
 
-func (d *Dialer) dialProxy(ctx context.Context) (conn net.Conn, err error) {
+func (d *Dialer) dialProxy(ctx context.Context, tenant string) (conn net.Conn, err error) {
 	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", d.proxy.Hostname())
 	if err != nil {
 		return nil, err
@@ -128,7 +132,7 @@ func (d *Dialer) dialProxy(ctx context.Context) (conn net.Conn, err error) {
 		return nil, err
 	}
 	for _, addr := range addrs {
-		if conn, err = d.direct(ctx, "tcp", netip.AddrPortFrom(addr.Unmap(), uint16(port))); err == nil {
+		if conn, err = d.direct(ctx, tenant, "tcp", netip.AddrPortFrom(addr.Unmap(), uint16(port))); err == nil {
 			break
 		}
 	}

@@ -11,15 +11,20 @@ import (
 	"time"
 
 	"github.com/miekg/dns"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/kilnvm/kiln/internal/fair"
 )
 
 // ErrNoSuchName is a server's word that a name does not exist.
 var ErrNoSuchName = errors.New("there is no such name")
 
+var errBusy = errors.New("the tenant has its share of the node's DNS queries under way")
+
 const (
 	queryTimeout = 2 * time.Second
-	longestTTL   = 60 // seconds
-	cacheSize    = 4096
+	// maxQueries is how many the node has under way, and as many as systemd-resolved takes.
+	maxQueries = 2048
 )
 
 // A Resolver asks the upstream DNS servers. Unlike the host's own resolver it knows no
@@ -27,19 +32,15 @@ const (
 type Resolver struct {
 	servers []string // empty means the host's
 
-	mu    sync.Mutex
-	cache map[string]cached
-}
-
-type cached struct {
-	addrs   []netip.Addr
-	expires time.Time
+	cache   *cache
+	asking  singleflight.Group
+	queries *fair.Budget // by tenant
 }
 
 // NewResolver takes addresses with or without a port. With none, it follows the host's
 // /etc/resolv.conf as that changes.
 func NewResolver(servers []string) (*Resolver, error) {
-	r := &Resolver{cache: map[string]cached{}}
+	r := &Resolver{cache: newCache(cacheSize), queries: fair.NewBudget(maxQueries)}
 	for _, server := range servers {
 		if addr, err := netip.ParseAddr(server); err == nil {
 			server = netip.AddrPortFrom(addr, 53).String()
@@ -67,68 +68,93 @@ func (r *Resolver) currentServers() ([]string, error) {
 	return servers, nil
 }
 
-// Ask returns the first answer of a server that has one, which may be that the name
-// does not exist.
-func (r *Resolver) Ask(ctx context.Context, name string, kind uint16) (*dns.Msg, error) {
+// Ask returns a server's answer, which may be that the name does not exist. The caller may change it.
+func (r *Resolver) Ask(ctx context.Context, tenant, name string, kind uint16) (*dns.Msg, error) {
+	return r.answer(ctx, question{tenant: tenant, name: name, kind: kind}, r.exchange)
+}
+
+// Lookup returns a name's addresses, IPv4 first.
+func (r *Resolver) Lookup(ctx context.Context, tenant, name string) (addrs []netip.Addr, err error) {
+	reply, err := r.answer(ctx, question{tenant: tenant, name: name, bothFamilies: true}, r.askBothFamilies)
+	if err != nil {
+		return nil, err
+	}
+	for _, record := range reply.Answer {
+		if addr, ok := AddrOf(record); ok && len(addrs) < 32 {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs, nil
+}
+
+// answer calls find unless the cache has the answer, or the same question is under way.
+func (r *Resolver) answer(ctx context.Context, q question, find func(question) (*dns.Msg, error)) (*dns.Msg, error) {
+	if reply := r.cache.get(q); reply != nil {
+		return reply, nil
+	}
+	select {
+	case found := <-r.asking.DoChan(fmt.Sprint(q), func() (any, error) {
+		reply, err := find(q)
+		if err == nil {
+			r.cache.put(q, reply)
+		}
+		return reply, err
+	}):
+		if found.Err != nil {
+			return nil, found.Err
+		}
+		return found.Val.(*dns.Msg).Copy(), nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// exchange returns the first answer of a server that has one.
+func (r *Resolver) exchange(q question) (*dns.Msg, error) {
+	release, ok := r.queries.Take(q.tenant, 1)
+	if !ok {
+		return nil, errBusy
+	}
+	defer release()
 	servers, err := r.currentServers()
 	if err != nil {
 		return nil, err
 	}
-	query := new(dns.Msg).SetQuestion(dns.Fqdn(name), kind).SetEdns0(1232, false)
+	query := new(dns.Msg).SetQuestion(dns.Fqdn(q.name), q.kind).SetEdns0(1232, false)
 	for range 2 {
 		for _, server := range servers {
-			reply, _, err := (&dns.Client{Timeout: queryTimeout}).ExchangeContext(ctx, query, server)
+			reply, _, err := (&dns.Client{Timeout: queryTimeout}).Exchange(query, server)
 			if reply != nil && reply.Truncated {
-				reply, _, err = (&dns.Client{Net: "tcp", Timeout: queryTimeout}).ExchangeContext(ctx, query, server)
+				reply, _, err = (&dns.Client{Net: "tcp", Timeout: queryTimeout}).Exchange(query, server)
 			}
 			if err == nil && (reply.Rcode == dns.RcodeSuccess || reply.Rcode == dns.RcodeNameError) {
 				return reply, nil
-			}
-			if ctx.Err() != nil {
-				return nil, ctx.Err()
 			}
 		}
 	}
 	return nil, errors.New("no DNS server gave an answer")
 }
 
-// Lookup returns a name's addresses, IPv4 first. The caller must not change them.
-func (r *Resolver) Lookup(ctx context.Context, name string) ([]netip.Addr, error) {
-	r.mu.Lock()
-	entry := r.cache[name]
-	r.mu.Unlock()
-	if time.Now().Before(entry.expires) {
-		return entry.addrs, nil
-	}
-
+// askBothFamilies joins two answers in one that has an address. That is kept even if one
+// family had no answer, so that a server which drops such queries delays few connections.
+func (r *Resolver) askBothFamilies(q question) (*dns.Msg, error) {
 	var replies [2]*dns.Msg
 	var errs [2]error
 	var asking sync.WaitGroup
 	for i, kind := range []uint16{dns.TypeA, dns.TypeAAAA} {
-		asking.Go(func() { replies[i], errs[i] = r.Ask(ctx, name, kind) })
+		asking.Go(func() { replies[i], errs[i] = r.Ask(context.Background(), q.tenant, q.name, kind) })
 	}
 	asking.Wait()
-	var addrs []netip.Addr
-	ttl := uint32(longestTTL)
+	both := new(dns.Msg)
 	for _, reply := range replies {
-		for _, record := range cmp.Or(reply, &dns.Msg{}).Answer {
-			ttl = min(ttl, record.Header().Ttl)
-			if addr, ok := AddrOf(record); ok && len(addrs) < 32 {
-				addrs = append(addrs, addr)
-			}
+		both.Answer = append(both.Answer, cmp.Or(reply, &dns.Msg{}).Answer...)
+	}
+	for _, record := range both.Answer {
+		if _, ok := AddrOf(record); ok {
+			return both, nil
 		}
 	}
-	if len(addrs) == 0 {
-		return nil, cmp.Or(errs[0], errs[1], ErrNoSuchName)
-	}
-
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if len(r.cache) >= cacheSize {
-		clear(r.cache)
-	}
-	r.cache[name] = cached{addrs, time.Now().Add(time.Duration(ttl) * time.Second)}
-	return addrs, nil
+	return nil, cmp.Or(errs[0], errs[1], ErrNoSuchName)
 }
 
 // AddrOf returns the address in an A or AAAA record.
