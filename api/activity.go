@@ -8,8 +8,8 @@ import (
 	"time"
 )
 
-// Activity is what a tenant has lately done, oldest first. A node forgets its share when
-// it restarts.
+// Activity is what a tenant has lately done, oldest first. When a node restarts, it
+// forgets all but the builds that came by E2B's routes.
 type Activity struct {
 	Starts     []Start    `json:"starts"`
 	Builds     []BuildLog `json:"builds"`
@@ -38,6 +38,7 @@ type BuildLog struct {
 	Node      string    `json:"node"`
 	Template  string    `json:"template"`
 	State     string    `json:"state" doc:"running, succeeded or failed."`
+	Waiting   bool      `json:"waiting,omitempty" doc:"It is running, and waits for room or for its files."`
 	StartedAt time.Time `json:"started_at"`
 	EndedAt   time.Time `json:"ended_at,omitzero"`
 }

@@ -24,6 +24,9 @@ type BuildRequest struct {
 
 	ReadyTimeoutSeconds int64 `json:"ready_timeout_seconds,omitempty" minimum:"0" maximum:"86400" doc:"The default is 300."`
 	TimeoutSeconds      int64 `json:"timeout_seconds,omitempty" minimum:"0" doc:"Of the whole build. The node has a default, which is also the most."`
+	NoCache             bool  `json:"no_cache,omitempty" doc:"Bake anew, even if an earlier build is the same. A Dockerfile's steps all run."`
+	// WaitForRoomSeconds is how long the build may wait for room. It goes in the query.
+	WaitForRoomSeconds int64 `json:"-"`
 	Size
 }
 

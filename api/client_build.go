@@ -8,12 +8,14 @@ import (
 	"io"
 	"mime/multipart"
 	"net/http"
+	"net/url"
+	"strconv"
 )
 
 // BuildTemplate bakes a template. archive, unless nil, is uploaded: it is the context of
 // r.Dockerfile as a tar archive, or else an OCI archive. log, unless nil, hears each line of progress.
 func (c *Client) BuildTemplate(ctx context.Context, r BuildRequest, archive io.Reader, log func(line string)) (*Template, error) {
-	req := request{method: http.MethodPost, path: []string{"templates"}}
+	req := request{method: http.MethodPost, path: []string{"templates"}, query: waitQuery(r.WaitForRoomSeconds)}
 	if archive == nil {
 		req.value = r
 	} else {
@@ -23,6 +25,13 @@ func (c *Client) BuildTemplate(ctx context.Context, r BuildRequest, archive io.R
 		}
 	}
 	return outcome(ctx, c, req, log, func(e BuildEvent) (string, *Template, *Error) { return e.Log, e.Template, e.Error })
+}
+
+func waitQuery(seconds int64) url.Values {
+	if seconds == 0 {
+		return nil
+	}
+	return url.Values{"wait_for_room_seconds": {strconv.FormatInt(seconds, 10)}}
 }
 
 // buildForm puts the form's framing round archive, which is read only as it is sent.

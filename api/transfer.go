@@ -37,6 +37,8 @@ type PullRequest struct {
 	Egress      *EgressPolicy   `json:"egress,omitempty" doc:"Where the node may connect for this, and the start command too."`
 	Secrets     []SecretBinding `json:"secrets,omitempty" maxItems:"64" doc:"A pulled template gets no secrets but these."`
 	Publish     bool            `json:"publish,omitempty" doc:"Make it available to all tenants; for operators."`
+	// WaitForRoomSeconds is as a build's.
+	WaitForRoomSeconds int64 `json:"-"`
 }
 
 // PushTemplate has the node send a build to a registry. log, unless nil, hears
@@ -49,7 +51,7 @@ func (c *Client) PushTemplate(ctx context.Context, name string, r PushRequest, l
 // PullTemplate has the node fetch a pushed build. log, unless nil, hears each
 // line of progress.
 func (c *Client) PullTemplate(ctx context.Context, r PullRequest, log func(line string)) (*Template, error) {
-	req := request{method: http.MethodPost, path: []string{"templates", "pull"}, value: r}
+	req := request{method: http.MethodPost, path: []string{"templates", "pull"}, query: waitQuery(r.WaitForRoomSeconds), value: r}
 	return outcome(ctx, c, req, log, func(e BuildEvent) (string, *Template, *Error) { return e.Log, e.Template, e.Error })
 }
 

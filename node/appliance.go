@@ -59,12 +59,12 @@ func (n *Node) takeUpWork(ctx context.Context) {
 		}
 		return use(ctx, shipped)
 	}
-	if !n.appliance.EndTrial(ctx, func(ctx context.Context) error { return withShipped(ctx, n.catalog.SelfTest) }) {
+	if !n.appliance.EndTrial(ctx, func(ctx context.Context) error { return withShipped(ctx, n.catalog.Builder.SelfTest) }) {
 		return
 	}
 	n.background.Go(func() { n.sandboxes.Maintenance.ResumeMarked(ctx) })
 	if n.appliance != nil {
-		if err := withShipped(ctx, n.catalog.BakeShipped); err != nil && ctx.Err() == nil {
+		if err := withShipped(ctx, n.catalog.Builder.BakeShipped); err != nil && ctx.Err() == nil {
 			n.log.Error("cannot bake the default template", "error", err)
 		}
 	}

@@ -120,8 +120,10 @@ func (n *Node) serve(l listeners, secure *tls.Config) {
 	n.metrics.Watch(n.measure)
 	dialect := e2b.New(e2b.Config{
 		Domain: routes.Ports.Domain, DefaultDisk: n.config.Sandbox.size().DiskBytes,
-		Scratch: n.path("builds"), AdmitWrite: n.gate.AdmitWrite, Stopping: stopping, Log: n.log,
+		Builds: n.recent.Builds, Uploads: n.uploads, Stopping: stopping, Log: n.log,
+		TenantMade: func(tenant string) time.Time { return n.tenants.Record(tenant).CreatedAt },
 	})
+	dialect.Resume(routes)
 	n.background.Go(dialect.Run)
 	ports := n.newIngress(stopping)
 	n.background.Go(func() { n.takeUpWork(stopping) })

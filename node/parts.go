@@ -24,6 +24,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/appliance"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
+	"github.com/kilnvm/kiln/node/internal/httpapi/e2b/uploads"
 	"github.com/kilnvm/kiln/node/internal/network/egress"
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/observe/audit"
@@ -63,6 +64,7 @@ type parts struct {
 	egress    *egress.Service
 	secrets   *secret.Service
 	catalog   *templates.Catalog
+	uploads   *uploads.Store
 	owner     *owner.Node
 	pools     *pool.Set
 	sandboxes *sandbox.Sandboxes
@@ -120,7 +122,11 @@ func (p *parts) openDataDir(context.Context) (err error) {
 	if err := auth.EnsureConfiguredKey(p.db, p.config.OperatorKeySHA256); err != nil {
 		return err
 	}
-	p.recent, p.db.Now = activity.New(p.db.NodeID), p.config.Now
+	builds, err := activity.OpenBuilds(p.db.NodeID, p.path("build-logs"), p.log)
+	if err != nil {
+		return err
+	}
+	p.recent, p.db.Now = activity.New(builds), p.config.Now
 	p.tenants, err = tenancy.Open(p.db)
 	return err
 }

@@ -12,7 +12,9 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/kernel"
+	"github.com/kilnvm/kiln/node/internal/httpapi/e2b/uploads"
 	"github.com/kilnvm/kiln/node/internal/templates"
+	"github.com/kilnvm/kiln/node/internal/templates/scratch"
 	"github.com/kilnvm/kiln/rootfs"
 )
 
@@ -79,12 +81,18 @@ func (p *parts) openCatalog(context.Context) error {
 	if err != nil {
 		return err
 	}
+	space := scratch.New(p.gate)
+	if p.uploads, err = uploads.Open(p.path("uploads"), p.path("builds"), space); err != nil {
+		return err
+	}
 	p.catalog, err = templates.New(templates.Config{
-		DB: p.db, Host: p.host, Snapshots: p.cache, Egress: p.egress, Secrets: p.secrets, Gate: p.gate, Queue: p.queue, Tenants: p.tenants, Log: p.log,
-		WorkDir: p.path("builds"), DefaultSize: p.config.Sandbox.size(), Guest: guest, Kernel: guestKernel,
-		Images: imageOptions(p.config), StartTimeout: p.config.Sandbox.StartTimeout.Duration,
-		Steps: steps, BuilderSize: p.config.Builds.size(), BuildTimeout: p.config.Builds.Timeout.Duration,
+		DB: p.db, Host: p.host, Snapshots: p.cache, Secrets: p.secrets, Gate: p.gate, Queue: p.queue, Tenants: p.tenants, Log: p.log,
 		UnusedSize: int64(p.config.Templates.UnusedSize), MaxSizes: p.config.Templates.MaxSizes, Fleet: p.shared.forCatalog(),
+		Building: templates.BuilderConfig{
+			Egress: p.egress, Scratch: space, WorkDir: p.path("builds"), DefaultSize: p.config.Sandbox.size(), Guest: guest, Kernel: guestKernel,
+			Images: imageOptions(p.config), StartTimeout: p.config.Sandbox.StartTimeout.Duration,
+			Steps: steps, StepSize: p.config.Builds.size(), Timeout: p.config.Builds.Timeout.Duration,
+		},
 	})
 	if err != nil {
 		return err

@@ -18,8 +18,14 @@ func (b *buildFlags) add(flags *pflag.FlagSet) {
 	flags.Var(bytesFlag(&b.request.MemoryBytes), "memory", "memory of each sandbox, such as 512MiB or 2G")
 	flags.Var(bytesFlag(&b.request.DiskBytes), "disk", "room for what each sandbox writes")
 	flags.BoolVar(&b.request.Publish, "publish", false, "make it available to all tenants")
+	flags.BoolVar(&b.request.NoCache, "no-cache", false, "run every step and bake anew, even if nothing has changed")
+	addWaitForRoomFlag(flags, &b.request.WaitForRoomSeconds)
 	addSecretFlag(flags, &b.request.Secrets)
 	addJSONFlag(flags)
+}
+
+func addWaitForRoomFlag(flags *pflag.FlagSet, seconds *int64) {
+	flags.Var(secondsFlag(seconds), "wait-for-room", "wait this long if the node or the tenant's quota is full")
 }
 
 func (b *buildFlags) bake(cmd *cobra.Command, c *api.Client) error {
@@ -63,6 +69,7 @@ it has succeeded, and interrupting the command cancels it.
 				return err
 			}
 			b.request.Dockerfile, d.context.Dir = &d.file, args[1]
+			d.file.NoCache, b.request.NoCache = b.request.NoCache, false // where every release looks for it
 			built, err := transfer.Build(cmd.Context(), c, b.request, d.context, cmd.InOrStdin(), progress(cmd))
 			if err != nil {
 				return err

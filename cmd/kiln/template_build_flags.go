@@ -30,7 +30,6 @@ func newDockerfileFlags(builder *api.Size) *dockerfileFlags {
 	d.set.StringVar(&d.file.Platform, "platform", "", "insist on `OS/ARCH`, such as linux/amd64")
 	d.set.Var(argFlag(d.file.Args), "build-arg", "give an ARG its value; a NAME alone takes it from the environment")
 	d.set.StringArrayVar(&d.secrets, "build-secret", nil, "offer RUN --mount=type=secret a secret: `id=ID,src=FILE` or id=ID,env=VARIABLE")
-	d.set.BoolVar(&d.file.NoCache, "no-cache", false, "run every step, and bake anew")
 	d.set.IntVar(&builder.CPUs, "build-cpus", 0, "virtual CPUs for RUN")
 	d.set.Var(bytesFlag(&builder.MemoryBytes), "build-memory", "memory for RUN")
 	d.set.Var(bytesFlag(&builder.DiskBytes), "build-disk", "room for what a stage's RUN steps write")

@@ -67,6 +67,7 @@ a snapshot of its own unless it can use the one that was pushed.`,
 	flags := cmd.Flags()
 	flags.StringArrayVar(&request.Tags, "tag", nil, "give it another `TAG` too")
 	flags.BoolVar(&request.Publish, "publish", false, "make it available to all tenants")
+	addWaitForRoomFlag(flags, &request.WaitForRoomSeconds)
 	addSecretFlag(flags, &request.Secrets)
 	addEgressFlags(flags, &request.Egress)
 	addJSONFlag(flags)

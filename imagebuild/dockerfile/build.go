@@ -64,7 +64,14 @@ func (b *build) run(ctx context.Context) (*stage, error) {
 	if err != nil {
 		return nil, err
 	}
-	order, err := f.Plan(func(name, platform string) (*plan.Image, error) { return b.resolve(ctx, name, platform) })
+	images := map[string]string{} // their ids, by name and platform
+	order, err := f.Plan(func(name, platform string) (*plan.Image, error) {
+		image, err := b.resolve(ctx, name, platform)
+		if err == nil {
+			images[name+" "+platform] = image.ID
+		}
+		return image, err
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -81,6 +88,15 @@ func (b *build) run(ctx context.Context) (*stage, error) {
 	}
 	if err := b.checkContext(steps); err != nil {
 		return nil, err
+	}
+	if b.Resolved != nil {
+		all, err := b.digest(ctx, nil, files.Selection{Pattern: "/", Literal: true})
+		if err != nil {
+			return nil, fmt.Errorf("the context: %w", err)
+		}
+		if err := b.Resolved(stepcache.Key(images, all)); err != nil {
+			return nil, err
+		}
 	}
 	done := 0
 	for _, planned := range order {
@@ -124,6 +140,9 @@ func (b *build) start(planned *plan.Stage) *stage {
 // tree returns a stage's files. They stay at hand until those of a few others are asked for.
 func (b *build) tree(ctx context.Context, s *stage) (*rootfs.Tree, error) {
 	if s.tree == nil {
+		if err := b.Admit(); err != nil {
+			return nil, err
+		}
 		tree, err := rootfs.NewTree(b.Dir, b.Limits)
 		if err != nil {
 			return nil, err
@@ -176,7 +195,7 @@ func (b *build) step(ctx context.Context, s *stage, step plan.Step, title string
 		if b.Log(title + " (cached)"); s.tree != nil {
 			err = layer.Read(func(r io.Reader) error { return s.tree.Apply(ctx, r) })
 		}
-	} else {
+	} else if err = b.Admit(); err == nil {
 		b.Log(title)
 		// Only a layer that the tree has taken is kept.
 		layer, err = b.store(key, a.do, func(r io.Reader) error {

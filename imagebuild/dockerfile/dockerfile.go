@@ -65,6 +65,13 @@ type Options struct {
 	HTTP *http.Client
 	// Log receives the steps and their output, a line at a time.
 	Log func(line string)
+
+	// Resolved, unless nil, is called before the first step, with a digest of the images and
+	// of the context's files, less their times. Its error ends the build.
+	Resolved func(digest string) error
+	// Admit, unless nil, is called before whatever the cache cannot spare the build: a step,
+	// a download, or the unpacking of an image. Its error ends the build.
+	Admit func() error
 }
 
 // Check finds the faults that need no image or context to be found. It returns the names
@@ -93,6 +100,9 @@ type Image struct {
 // and every error starts with the file and line to blame, if there is one.
 func Build(ctx context.Context, file api.Dockerfile, opts Options) (*Image, error) {
 	b := &build{Options: opts, file: file, stages: map[*plan.Stage]*stage{}, stored: map[string]bool{}}
+	if b.Admit == nil {
+		b.Admit = func() error { return nil }
+	}
 	target, err := b.run(ctx)
 	if err != nil {
 		b.close()

@@ -128,6 +128,9 @@ func (b *build) digest(ctx context.Context, from *plan.Stage, selection files.Se
 
 // download returns a URL's content, which lasts until temporary is run, and its digest.
 func (b *build) download(ctx context.Context, source plan.Source, temporary *undo.Stack) (item files.Item, digest string, err error) {
+	if err := b.Admit(); err != nil {
+		return item, "", err
+	}
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, source.URL, nil)
 	if err != nil {
 		return item, "", err

@@ -25,8 +25,7 @@ func NewBudget(size int64) *Budget { return &Budget{free: size, held: map[string
 func (b *Budget) Take(party string, n int64) (release func(), ok bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	held := b.held[party]
-	if n > b.free || held+n > max(1, (held+b.free)*3/4) {
+	if !Allows(b.held[party], n, b.free) {
 		return nil, false
 	}
 	b.add(party, n)
@@ -43,6 +42,10 @@ func (b *Budget) Free() int64 {
 	defer b.mu.Unlock()
 	return b.free
 }
+
+// Allows is a budget's rule, for what is counted elsewhere: whether a party that holds some
+// may take n of what is free.
+func Allows(held, n, free int64) bool { return n <= free && held+n <= max(1, (held+free)*3/4) }
 
 func (b *Budget) add(party string, n int64) {
 	b.free -= n

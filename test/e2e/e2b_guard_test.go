@@ -91,7 +91,7 @@ func TestTheE2BRoutesKeepToKeysAndTokens(t *testing.T) {
 		link := expect(201, "GET /templates/from-image/files/"+hash, "", key, n.key)["url"].(string)
 		expect(403, "PUT "+link+"x", "")
 		expect(200, "PUT "+link, tarOf(t, "../../note", "copied"))
-		expect(403, "PUT "+link, "again")
+		expect(200, "PUT "+link, tarOf(t, "note", "a used link changes nothing"))
 		equal(t, "another tenant's view of the upload", expect(201, "GET /templates/from-image/files/"+hash, "", key, stranger)["present"], false)
 		expect(404, "GET "+build+"/status", "", key, stranger)
 
@@ -100,7 +100,7 @@ func TestTheE2BRoutesKeepToKeysAndTokens(t *testing.T) {
 		expect(202, "POST /v2"+build, fmt.Sprintf(`{"fromImage": %q, "steps": [{"type": "COPY", "args": ["note", "/srv/"], "filesHash": %q}]}`, image, hash), key, n.key)
 		var last map[string]any
 		eventually(t, func() error {
-			if last = expect(200, "GET "+build+"/status", "", key, n.key); last["status"] == "building" {
+			if last = expect(200, "GET "+build+"/status", "", key, n.key); last["status"] == "building" || last["status"] == "waiting" {
 				return fmt.Errorf("%v", last)
 			}
 			return nil

@@ -1,15 +1,18 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
-	"io"
 	"net/http"
+	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	img "github.com/kilnvm/kiln/test/testimage"
 )
 
 // race runs attempt several times at once, and counts those that no quota refused.
@@ -64,12 +67,16 @@ func quotasHold(t *testing.T, n *testNode) {
 		check(t, c.DeleteSandbox(ctx, s.ID))
 	}
 
-	// A build holds its place while its image is still arriving.
+	// A build holds its place while it works.
 	c.limit(t, api.Holdings{Builds: 1})
-	image, sending := io.Pipe()
+	working, cancel := context.WithCancel(ctx)
+	defer cancel()
+	image := must(os.Open(strings.TrimPrefix(img.New(vmmtest.BusyboxLayer(t)).Archive(t), "oci-archive:")))(t)
+	defer image.Close()
 	first := make(chan error)
-	go func() { first <- failure(c.BuildTemplate(ctx, api.BuildRequest{Name: "first"}, image, nil)) }()
-	must(sending.Write(make([]byte, 64<<10)))(t)
+	go func() {
+		first <- failure(c.BuildTemplate(working, api.BuildRequest{Name: "first", Ready: "false"}, image, nil))
+	}()
 	awaitUsed := func(want api.Holdings) {
 		eventually(t, func() error {
 			if used := c.used(t); used != want {
@@ -80,7 +87,7 @@ func quotasHold(t *testing.T, n *testNode) {
 	}
 	awaitUsed(api.Holdings{Builds: 1, CPUs: 1, MemoryBytes: 128 << 20})
 	wantError(t, failure(c.bake(t, api.BuildRequest{Name: "second"}, vmmtest.Busybox(t))), api.CodeQuotaExceeded, "builds")
-	sending.CloseWithError(io.ErrClosedPipe)
+	cancel()
 	<-first
 	awaitUsed(api.Holdings{})
 }

@@ -17,6 +17,16 @@ import (
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
 
+type inBuild struct {
+	Unread
+	Patient
+}
+
+// Patient is how long a request may wait for room.
+type Patient struct {
+	WaitForRoomSeconds int64 `query:"wait_for_room_seconds" minimum:"0" maximum:"3600"`
+}
+
 func (s *Server) buildRoutes() {
 	request := schemaOf[api.BuildRequest](s)
 	register(s, route{
@@ -33,7 +43,7 @@ func (s *Server) buildRoutes() {
 	}, s.buildTemplate)
 }
 
-func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma.StreamResponse, error) {
+func (s *Server) buildTemplate(ctx context.Context, in *inBuild) (*huma.StreamResponse, error) {
 	request, archive, err := readBuild(&in.Unread)
 	if err != nil {
 		return nil, api.Errorf(api.CodeInvalidRequest, "read the build request: %.500v", err)
@@ -41,34 +51,39 @@ func (s *Server) buildTemplate(ctx context.Context, in *struct{ Unread }) (*huma
 	if err := s.Catalog.CheckChange(tenant(ctx), caller(ctx).Operator, request.Name, request.Publish); err != nil {
 		return nil, err
 	}
-	if err := s.Tenants.CheckStorage(tenant(ctx)); err != nil {
-		return nil, err
-	}
 	if request.Checkpoint != nil {
-		if archive != nil || !reflect.DeepEqual(request, api.BuildRequest{Name: request.Name, Checkpoint: request.Checkpoint}) {
+		if err := s.Tenants.CheckStorage(tenant(ctx)); err != nil {
+			return nil, err
+		}
+		if archive != nil || !reflect.DeepEqual(request, api.BuildRequest{Name: request.Name, Checkpoint: request.Checkpoint, NoCache: request.NoCache}) {
 			return nil, api.Errorf(api.CodeInvalidRequest, "a checkpoint fixes a template's image, commands, secrets and size; give only the name with it")
 		}
 		t, err := s.Sandboxes.MakeTemplate(ctx, tenant(ctx), request.Name, *request.Checkpoint)
 		return lines(func(send func(any) bool) { send(api.BuildEvent{Template: t}) }), err
 	}
-	build, err := s.Catalog.Begin(tenant(ctx), caller(ctx).Operator, request)
+	request.WaitForRoomSeconds = in.WaitForRoomSeconds
+	order, err := s.Catalog.Builder.Order(tenant(ctx), caller(ctx).Operator, request)
 	if err != nil {
 		return nil, err
 	}
-	if archive != nil {
-		err = build.Receive(archive)
-	}
+	tracked, err := s.track(ctx, request.Name)
 	if err != nil {
-		build.Close()
-		return nil, problem.From(err, api.CodeInvalidRequest)
+		order.Cancel()
+		return nil, err
+	}
+	if archive != nil {
+		receiving, cancel := s.untilStopping(ctx)
+		defer cancel()
+		if err := order.Receive(receiving, archive); err != nil {
+			order.Cancel()
+			refusal := problem.From(err, api.CodeInvalidRequest)
+			tracked.end(api.BuildEvent{Error: refusal})
+			return nil, refusal
+		}
 	}
 	// Until the body has been read to its end, the server does not notice a client leaving.
 	_, _ = io.CopyN(io.Discard, in.reader, maxBody)
-
-	return s.streamBuild(ctx, request.Name, api.CodeBuildFailed, func(ctx context.Context, log func(string)) (*api.Template, error) {
-		defer build.Close()
-		return build.Run(ctx, log)
-	}), nil
+	return s.streamBuild(ctx, tracked, api.CodeBuildFailed, order.Run)
 }
 
 // readBuild returns the request and, if one follows it, the unread archive.

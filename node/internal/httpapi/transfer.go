@@ -9,11 +9,17 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 type inPush struct {
 	Name string `path:"name" doc:"NAME, NAME:TAG or a build id."`
 	Body api.PushRequest
+}
+
+type inPull struct {
+	Patient
+	Body api.PullRequest
 }
 
 func (s *Server) transferRoutes() {
@@ -36,7 +42,7 @@ func (s *Server) pushTemplate(ctx context.Context, in *inPush) (*huma.StreamResp
 		ctx, cancel := s.untilStopping(ctx)
 		defer cancel()
 		log := func(line string) { send(api.PushEvent{Log: vmm.Printable(line)}) }
-		pushed, err := s.Catalog.Push(ctx, tenant(ctx), caller(ctx).Operator, t.BuildID, in.Body, log)
+		pushed, err := s.Catalog.Builder.Push(ctx, tenant(ctx), caller(ctx).Operator, t.BuildID, in.Body, log)
 		if err != nil {
 			send(api.PushEvent{Error: cmp.Or(accessLost(ctx), problem.From(err, api.CodeRegistryError))})
 			return
@@ -46,14 +52,20 @@ func (s *Server) pushTemplate(ctx context.Context, in *inPush) (*huma.StreamResp
 	}), nil
 }
 
-func (s *Server) pullTemplate(ctx context.Context, in *body[api.PullRequest]) (*huma.StreamResponse, error) {
+func (s *Server) pullTemplate(ctx context.Context, in *inPull) (*huma.StreamResponse, error) {
 	if err := s.Catalog.CheckChange(tenant(ctx), caller(ctx).Operator, in.Body.Name, in.Body.Publish); err != nil {
 		return nil, err
 	}
 	if err := s.Tenants.CheckStorage(tenant(ctx)); err != nil {
 		return nil, err
 	}
-	return s.streamBuild(ctx, cmp.Or(in.Body.Name, in.Body.Reference), api.CodeRegistryError, func(ctx context.Context, log func(string)) (*api.Template, error) {
-		return s.Catalog.Pull(ctx, tenant(ctx), caller(ctx).Operator, in.Body, log)
-	}), nil
+	tracked, err := s.track(ctx, cmp.Or(in.Body.Name, in.Body.Reference))
+	if err != nil {
+		return nil, err
+	}
+	in.Body.WaitForRoomSeconds = in.WaitForRoomSeconds
+	return s.streamBuild(ctx, tracked, api.CodeRegistryError, func(ctx context.Context, p templates.Progress) (*api.Template, error) {
+		p.Room(false) // a pull's refusal is a line of its stream
+		return s.Catalog.Builder.Pull(ctx, tenant(ctx), caller(ctx).Operator, in.Body, p.Log)
+	})
 }

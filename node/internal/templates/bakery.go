@@ -11,7 +11,6 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/problem"
-	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -21,8 +20,10 @@ const failureKept = 10 * time.Minute
 // bakery holds the bakes that creates have asked for. One goes on if its creates leave,
 // so a caller with a short timeout gets there in the end.
 type bakery struct {
+	catalog *Catalog
+
 	mu     sync.Mutex
-	jobs   map[jobKey]*job // under way, or failed and not yet heard of
+	jobs   map[jobKey]*job // under way, or failed and not yet heard of; a nil error means to look at the index again
 	closed bool
 	work   sync.WaitGroup
 }
@@ -31,21 +32,6 @@ type jobKey struct {
 	build, tenant string
 	size          api.Size
 	fetch         string // the id of a bake that is only to be fetched
-}
-
-type job struct {
-	cancel context.CancelFunc
-	done   chan struct{}
-	err    error // nil means to look at the index again
-}
-
-func (j *job) ended() bool {
-	select {
-	case <-j.done:
-		return true
-	default:
-		return false
-	}
 }
 
 func (y *bakery) cancel(which func(jobKey) bool) {
@@ -76,39 +62,42 @@ func (c *Catalog) Close() {
 }
 
 // prepare has a missing bake made or fetched, once for all who ask. Nil means to choose again.
-func (c *Catalog) prepare(ctx context.Context, ch choice, noWait bool) error {
+func (y *bakery) prepare(ctx context.Context, ch choice, until time.Time, noWait bool) error {
 	key := jobKey{ch.build.BuildID, ch.bake.Tenant, ch.bake.Size, ch.bake.ID}
-	j, err := c.jobFor(key, ch)
+	j, err := y.jobFor(key, ch, until)
 	if j == nil {
 		return err
 	}
+	ctx, leave := context.WithCancelCause(ctx)
+	defer leave(nil)
+	heard := func(bool) {}
 	if noWait && !j.ended() {
 		preparing := api.Errorf(api.CodeTemplatePreparing, "the template %s is being baked for this size, platform or tenant, or fetched; ask again shortly, or let the create wait", ch.build.Name)
-		preparing.RetryAfterSeconds = 1
-		return preparing
+		if preparing.RetryAfterSeconds = 1; y.catalog.Fleet != nil {
+			return preparing
+		}
+		// A lone node knows at once whether the bake has room.
+		heard = func(bool) { leave(preparing) }
 	}
-	select {
-	case <-j.done:
-		c.baking.forget(key, j)
-		return j.err
-	case <-ctx.Done():
-		return ctx.Err()
+	if err = j.await(ctx, until, heard); ctx.Err() == nil && j.ended() {
+		y.forget(key, j)
 	}
+	return err
 }
 
 // jobFor joins a job or starts one. It returns none if that is no longer needed.
-func (c *Catalog) jobFor(key jobKey, wanted choice) (*job, error) {
-	y := &c.baking
+func (y *bakery) jobFor(key jobKey, wanted choice, until time.Time) (*job, error) {
+	c := y.catalog
 	y.mu.Lock()
 	defer y.mu.Unlock()
 	if y.closed {
 		return nil, api.Errorf(api.CodeInterrupted, "the node is stopping")
 	}
-	if j := y.jobs[key]; j != nil {
-		return j, nil
+	if j := y.jobs[key]; j != nil && (j.extend(until) || c.Fleet != nil && !until.After(time.Now())) {
+		return j, nil // in a fleet, a create that did not wait has yet to hear of a refusal
 	}
 	if key.fetch != "" {
-		return c.startJob(key, "fetch the template "+wanted.build.Name, func(ctx context.Context) error { return c.fetchBake(ctx, wanted) }), nil
+		return y.start(key, "fetch the template "+wanted.build.Name, until, func(ctx context.Context, _ *job) error { return c.fetchBake(ctx, wanted) }), nil
 	}
 	want := Want{Tenant: key.tenant, Template: key.build, Size: key.size}
 	c.mu.RLock()
@@ -123,36 +112,28 @@ func (c *Catalog) jobFor(key jobKey, wanted choice) (*job, error) {
 	}
 	t := ch.view(key.tenant)
 	t.Tenant = key.tenant
+	baked := func() bool {
+		_, ok := c.Peek(want)
+		return ok
+	}
 	what := fmt.Sprintf("bake the template %s for this size, platform or tenant", t.Name)
-	if c.Fleet != nil {
-		baked := func() bool {
-			_, ok := c.Peek(want)
-			return ok
-		}
-		return c.startJob(key, what, func(ctx context.Context) error { return c.bakeOnce(ctx, t, baked) }), nil
-	}
-	b, err := c.begin(t)
-	if err != nil {
-		return nil, err
-	}
-	return c.startJob(key, what, func(ctx context.Context) error { return c.bakeAgain(ctx, b) }), nil
+	return y.start(key, what, until, func(ctx context.Context, j *job) error { return c.Builder.bakeOnce(ctx, j, t, baked) }), nil
 }
 
-// startJob is called with the bakery's lock held.
-func (c *Catalog) startJob(key jobKey, what string, work func(context.Context) error) *job {
-	y := &c.baking
+// start is called with the bakery's lock held.
+func (y *bakery) start(key jobKey, what string, until time.Time, work func(context.Context, *job) error) *job {
 	ctx, cancel := context.WithCancel(context.Background())
-	j := &job{cancel: cancel, done: make(chan struct{})}
+	j := newJob(cancel, until)
 	y.jobs[key] = j
 	y.work.Go(func() {
 		defer close(j.done)
 		defer cancel()
-		err := work(ctx)
+		err := work(ctx, j)
 		if err == nil || ctx.Err() != nil {
 			y.forget(key, j)
 			return
 		}
-		c.Log.Warn("cannot "+what, "tenant", key.tenant, "error", err)
+		y.catalog.Log.Warn("cannot "+what, "tenant", key.tenant, "error", err)
 		j.err = problem.From(fmt.Errorf("%s: %w", what, err), api.CodeBuildFailed)
 		time.AfterFunc(failureKept, func() { y.forget(key, j) })
 	})
@@ -169,10 +150,29 @@ func (y *bakery) otherSizes(key jobKey, own api.Size) (count int) {
 	return count
 }
 
-// bakeAgain runs the recipe of b's build for b's tenant and size, on today's VMM, kernel
-// and guest agent. It closes b, since the room that b took may be just what a create needs.
-func (c *Catalog) bakeAgain(ctx context.Context, b *Build) error {
-	defer b.Close()
+// bakeOnce has one node of this platform bake t, which is a build's view with the tenant and size
+// that are wanted, unless done. The node takes room for that only if it is the one, and has given
+// it back when j ends, since it may be just what a create needs.
+func (r *Builder) bakeOnce(ctx context.Context, j *job, t *state.Build, done func() bool) error {
+	b, err := r.newBuild(t)
+	if err != nil {
+		return err
+	}
+	defer b.close()
+	return j.withRoom(ctx, b, func() error {
+		return r.catalog.Fleet.once(ctx, r.catalog.bakeLockName(t.BuildID, t.Tenant, t.Size), done, func(ctx context.Context) error {
+			if err := j.admit(ctx, b, 0); err != nil {
+				return err
+			}
+			return b.bakeAgain(ctx)
+		})
+	})
+}
+
+// bakeAgain runs the recipe of b's template for its tenant and size, on today's VMM, kernel
+// and guest agent.
+func (b *build) bakeAgain(ctx context.Context) error {
+	c := b.catalog
 	t, buildID := b.template, b.template.BuildID
 	return b.withLimits(ctx, func(ctx context.Context) error {
 		first, s, release, err := c.openBase(ctx, t.Tenant, buildID)
@@ -192,7 +192,7 @@ func (c *Catalog) bakeAgain(ctx context.Context, b *Build) error {
 }
 
 // bakeOn bakes from the base disk of s, which no guest can have written to.
-func (b *Build) bakeOn(ctx context.Context, s *snapshot.Snapshot) error {
+func (b *build) bakeOn(ctx context.Context, s *snapshot.Snapshot) error {
 	log := func(line string) { b.catalog.Log.Debug("baking", "template", b.template.Name, "step", line) }
 	if err := vmm.Link(b.dir, s.Dir, vmm.BaseFile); err != nil {
 		return err
@@ -203,94 +203,11 @@ func (b *Build) bakeOn(ctx context.Context, s *snapshot.Snapshot) error {
 	return b.bake(ctx, log)
 }
 
-// bakeOf describes the snapshot that Build.bake has left in baked.
-func (c *Catalog) bakeOf(baked *state.Build, first bool) state.Bake {
-	shared, agent := vmm.SharedFiles, agentRevision
-	if baked.FromCheckpoint {
-		agent = 0
-	}
-	if first {
-		shared = []string{vmm.KernelFile, vmm.InitramfsFile}
-	}
-	return state.Bake{
-		ID: baked.BuildID, Tenant: baked.Tenant, Size: baked.Size, Kernel: baked.Kernel, Platform: baked.Platform,
-		Bytes: snapshots.Size(c.Snapshots.Path(baked.BuildID), shared...), Agent: agent,
-	}
-}
-
-// addBake gives a build a bake, in place of an outdated one or of the tenant's least
-// lately used size.
-func (c *Catalog) addBake(buildID string, baked *state.Build) error {
-	return c.edit(func() (change, error) {
-		t, err := c.index.find(baked.Tenant, buildID)
-		if err != nil {
-			return change{}, err
-		}
-		t = edited(t)
-		i := c.replacedBake(t, baked)
-		if i < 0 {
-			i, t.Bakes = len(t.Bakes), append(t.Bakes, state.Bake{})
-		}
-		added := c.bakeOf(baked, i == 0)
-		t.Bakes[i] = added
-		t.Kernel, t.Platform = t.Bake().Kernel, t.Bake().Platform
-
-		if added.Size != t.Size {
-			others := slices.DeleteFunc(slices.Clone(t.Bakes), func(b state.Bake) bool {
-				return b.Tenant != added.Tenant || b.Size == t.Size || b == added || c.Fleet != nil && c.outdated(t, b)
-			})
-			slices.SortStableFunc(others, func(a, b state.Bake) int { return c.lastUsed(t, b).Compare(c.lastUsed(t, a)) })
-			beyond := others[min(len(others), c.MaxSizes-1):]
-			t.Bakes = slices.DeleteFunc(t.Bakes, func(b state.Bake) bool { return slices.Contains(beyond, b) })
-		}
-		return change{save: []*state.Build{t}}, nil
-	})
-}
-
-// maxPlatforms is for how many platforms a fleet keeps a size of a build, beside its first bake.
-const maxPlatforms = 8
-
-// replacedBake returns the index of the bake that baked replaces, or -1. A fleet keeps those
-// of other platforms, for its other nodes.
-func (c *Catalog) replacedBake(t, baked *state.Build) int {
-	alike := func(b state.Bake) bool { return b.Tenant == baked.Tenant && b.Size == baked.Size }
-	if c.Fleet == nil {
-		return slices.IndexFunc(t.Bakes, alike)
-	}
-	var others []int
-	for i, b := range t.Bakes {
-		switch {
-		case !alike(b):
-		case b.Foreign || !c.outdated(t, b):
-			return i
-		case i > 0:
-			others = append(others, i)
-		}
-	}
-	if len(others) >= maxPlatforms {
-		t.Bakes = slices.Delete(t.Bakes, others[0], others[0]+1)
-	}
-	return -1
-}
-
-// dropBakes removes some of a build's bakes, but never its first.
-func (c *Catalog) dropBakes(buildID string, which func(state.Bake) bool) error {
-	return c.edit(func() (change, error) {
-		t := c.index.builds[buildID]
-		if t == nil || !slices.ContainsFunc(t.Bakes[1:], which) {
-			return change{}, nil
-		}
-		next := edited(t)
-		next.Bakes = slices.DeleteFunc(next.Bakes, func(b state.Bake) bool { return b != t.Bake() && which(b) })
-		return change{save: []*state.Build{next}}, nil
-	})
-}
-
 // Refresh drops the bakes that were made for another platform, and makes anew the first
 // of each build that has a tag, so that most creates need not wait. In a fleet it drops
 // none, and readies only the builds that this node has had. Then it renews old agents.
 func (c *Catalog) Refresh(ctx context.Context) {
-	defer c.renewAgents(ctx)
+	defer c.baking.renewAgents(ctx)
 	for _, t := range c.all() {
 		var err error
 		if c.Fleet == nil {
@@ -300,7 +217,7 @@ func (c *Catalog) Refresh(ctx context.Context) {
 		switch {
 		case err != nil || len(t.Tags) == 0:
 		case c.Fleet == nil && c.outdated(t, t.Bake()):
-			err = c.prepare(ctx, choice{t, state.Bake{Tenant: t.Tenant, Size: t.Size}}, false)
+			err = c.baking.prepare(ctx, choice{t, state.Bake{Tenant: t.Tenant, Size: t.Size}}, time.Time{}, false)
 		case c.Fleet != nil && stale:
 			_, err = c.Prefetch(ctx, Want{Tenant: t.Tenant, Template: t.BuildID})
 		}

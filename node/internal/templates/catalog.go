@@ -3,6 +3,8 @@
 // A build is a base disk and a recipe, and never changes. Tags give builds names. A
 // bake is a snapshot of a build: for one size, on one platform, and, if commands ran in
 // it, for one tenant. A build comes with one bake, and gets others as creates need them.
+//
+// A Catalog keeps and finds them. Its Builder makes them.
 package templates
 
 import (
@@ -14,18 +16,14 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
-	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/keylock"
-	"github.com/kilnvm/kiln/node/internal/network/egress"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
-	"github.com/kilnvm/kiln/rootfs"
 )
 
 // Config is what a catalog works with.
@@ -36,39 +34,23 @@ type Config struct {
 	Gate      *admission.Gate
 	Queue     *admission.Queue
 	Tenants   *tenancy.Registry
-	Egress    *egress.Service
 	Secrets   *secret.Service
 	Log       *slog.Logger
 
-	// WorkDir gets a folder for each build under way.
-	WorkDir string
-	// DefaultSize fills in what a build leaves out.
-	DefaultSize api.Size
-	// Guest is the path of kiln-guest.
-	Guest string
-	// Kernel returns the guest kernel, fetching it if need be.
-	Kernel func(ctx context.Context, progress func(string)) (*kernel.Kernel, error)
-	// Images is how images are pulled and converted.
-	Images rootfs.Options
-	// StartTimeout bounds a boot.
-	StartTimeout time.Duration
-	// BuildTimeout bounds a build that a request has asked for.
-	BuildTimeout time.Duration
-	// BuilderSize is the least that a Dockerfile's steps get unasked.
-	BuilderSize api.Size
-	// Steps is the cache of Dockerfile builds.
-	Steps *dockerfile.Cache
 	// UnusedSize bounds the bytes of each tenant's unused builds.
 	UnusedSize int64
 	// MaxSizes is how many sizes of a build, beside its own, are kept for each tenant.
 	MaxSizes int
 	// Fleet is nil outside a fleet.
 	Fleet *Fleet
+	// Building is for the builder.
+	Building BuilderConfig
 }
 
 // Catalog is safe for concurrent use.
 type Catalog struct {
 	Config
+	Builder *Builder
 
 	// changing is held from reading the index to committing a change of it. Its holder
 	// may read the index without mu, so a create never waits for a flush.
@@ -76,14 +58,15 @@ type Catalog struct {
 	mu       sync.RWMutex
 	index    index
 
-	baking  bakery
+	baking  *bakery
 	storing keylock.Set // by bake id
 	untidy  atomic.Bool // something has changed since Tidy last succeeded
 }
 
 // New returns a catalog of the builds in config.DB, and charges them to their tenants.
 func New(config Config) (*Catalog, error) {
-	c := &Catalog{Config: config, index: newIndex(), baking: bakery{jobs: map[jobKey]*job{}}}
+	c := &Catalog{Config: config, index: newIndex()}
+	c.Builder, c.baking = newBuilder(c, config.Building), &bakery{catalog: c, jobs: map[jobKey]*job{}}
 	builds, err := c.DB.Builds()
 	if err != nil {
 		return nil, err

@@ -48,7 +48,7 @@ func newShelf(t testing.TB) *shelf {
 	steps, err := dockerfile.OpenCache(filepath.Join(dir, "steps"), 1<<20)
 	s.check(err)
 	s.open(Config{
-		DB: db, Snapshots: snapshots, Steps: steps, Log: log, Host: &microvm.Host{Driver: idleDriver{}},
+		DB: db, Snapshots: snapshots, Building: BuilderConfig{Steps: steps}, Log: log, Host: &microvm.Host{Driver: idleDriver{}},
 		Gate: gate, UnusedSize: 1 << 30, MaxSizes: 2,
 	})
 	_, err = s.Tenants.Create(api.CreateTenantRequest{Name: "acme"})

@@ -32,7 +32,7 @@ func (c *Catalog) Tidy(ctx context.Context) (err error) {
 		return nil
 	}
 	if c.Gate.DiskIsLow() {
-		c.Steps.Clear()
+		c.Builder.Steps.Clear()
 	}
 	if err = c.reportUse(); err == nil {
 		err = c.collect()
@@ -129,7 +129,7 @@ func (c *Catalog) Purge(ctx context.Context, tenant string) error {
 // Forget is the part of Purge that changes nothing for other nodes.
 func (c *Catalog) Forget(_ context.Context, tenant string) error {
 	c.baking.cancel(func(key jobKey) bool { return key.tenant == tenant })
-	if err := c.Steps.Purge(tenant); err != nil {
+	if err := c.Builder.forget(tenant); err != nil {
 		return err
 	}
 	stored, err := c.DB.StoredBakes()

@@ -17,14 +17,14 @@ import (
 
 // checkDockerfile returns the size of the VM for the steps of a build whose template has
 // the size own.
-func (c *Catalog) checkDockerfile(request api.BuildRequest, own api.Size) (api.Size, error) {
+func (r *Builder) checkDockerfile(request api.BuildRequest, own api.Size) (api.Size, error) {
 	if request.Image != "" || request.Credentials != nil {
 		return api.Size{}, api.Errorf(api.CodeInvalidRequest, "a Dockerfile names its own images; leave the image out, and give credentials as logins")
 	}
 	if _, err := dockerfile.Check(*request.Dockerfile); err != nil {
 		return api.Size{}, err
 	}
-	builder := withDefaults(request.Builder, larger(own, c.BuilderSize))
+	builder := withDefaults(request.Builder, larger(own, r.StepSize))
 	if err := CheckSize(builder); err != nil {
 		return api.Size{}, api.Errorf(api.CodeInvalidRequest, "the VM for RUN has the bounds of a sandbox: %v", err)
 	}
@@ -39,22 +39,32 @@ func larger(a, b api.Size) api.Size {
 	return api.Size{CPUs: max(a.CPUs, b.CPUs), MemoryBytes: max(a.MemoryBytes, b.MemoryBytes), DiskBytes: max(a.DiskBytes, b.DiskBytes)}
 }
 
-// runDockerfile takes the Dockerfile's steps and writes the base disk, unless an earlier build
-// turns out to be the same: it then returns that one, with this one's tags.
-func (b *Build) runDockerfile(ctx context.Context, log func(string)) (*api.Template, error) {
-	c, t := b.catalog, b.template
-	fetch, err := c.newFetcher(t, !b.anonymous)
+// runDockerfile takes the Dockerfile's steps and writes the build's files, unless an earlier build
+// turns out to be the same: it then returns that one.
+func (b *build) runDockerfile(ctx context.Context, log func(string)) (same *result, err error) {
+	t, endTurn := b.template, func() {}
+	if !b.admitted {
+		if endTurn, err = b.awaitReading(ctx, t.Tenant); err != nil {
+			return nil, err
+		}
+		defer endTurn()
+	}
+	fetch, err := b.newFetcher(t, b.operator)
 	if err != nil {
 		return nil, err
 	}
 	defer fetch.Close()
 	options := dockerfile.Options{
-		Dir: b.dir, Cache: c.Steps, Tenant: t.Tenant, Limits: c.Images.Limits, Machine: &stepMachine{build: b, log: log},
-		Template: b.parent, HTTP: fetch.Client, Log: log,
+		Dir: b.dir, Cache: b.Steps, Tenant: t.Tenant, Limits: b.Images.Limits, Machine: &stepMachine{build: b, log: log},
+		Template: b.parent, HTTP: fetch.Client, Log: log, Resolved: b.joinEqual,
 		Registry: func(host string) rootfs.Options { return fetch.images(b.request.Logins[host], log) },
+		Admit: func() error {
+			defer endTurn()
+			return b.needRoom(ctx)
+		},
 	}
-	if b.upload != "" {
-		upload, err := os.Open(b.upload)
+	if b.upload.path != "" {
+		upload, err := os.Open(b.upload.path)
 		if err != nil {
 			return nil, err
 		}
@@ -69,16 +79,11 @@ func (b *Build) runDockerfile(ctx context.Context, log func(string)) (*api.Templ
 	if err := b.configure(image.Digest, image.Config); err != nil {
 		return nil, err
 	}
-	if t.Fingerprint, err = b.fingerprint(ctx, log); err != nil {
-		return nil, err
+	if same, err = b.lookUp(ctx, image.Digest, log); same != nil || err != nil {
+		return same, err
 	}
-	if !b.request.Dockerfile.NoCache {
-		if same, err := c.reuse(ctx, t); err != nil {
-			return nil, err
-		} else if same != nil {
-			log("Nothing has changed since the build " + same.BuildID)
-			return same, nil
-		}
+	if err := options.Admit(); err != nil {
+		return nil, err
 	}
 	log("Writing the disk")
 	if err := image.WriteDisk(ctx, filepath.Join(b.dir, vmm.BaseFile)); err != nil {
@@ -89,7 +94,7 @@ func (b *Build) runDockerfile(ctx context.Context, log func(string)) (*api.Templ
 
 // parent finds the template that a FROM names. What is being built is passed over, so that
 // a template called node can be FROM the image node, and stay so.
-func (b *Build) parent(ctx context.Context, ref string) (*dockerfile.Template, error) {
+func (b *build) parent(ctx context.Context, ref string) (*dockerfile.Template, error) {
 	name, tag := splitRef(ref)
 	switch own := name == b.template.Name && slices.Contains(b.template.Tags, tag); {
 	case own && name == api.DefaultTemplate:

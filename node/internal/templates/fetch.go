@@ -21,12 +21,12 @@ func guestOf(t *state.Build) egress.Guest {
 // newFetcher acts under t's egress policy, until it is closed. Only an operator's
 // visits to registries may use the node's own credentials, and go straight out unless
 // t states a policy.
-func (c *Catalog) newFetcher(t *state.Build, operator bool) (*fetcher, error) {
-	way, err := c.Egress.Fetcher(guestOf(t))
+func (r *Builder) newFetcher(t *state.Build, operator bool) (*fetcher, error) {
+	way, err := r.Egress.Fetcher(guestOf(t))
 	if err != nil {
 		return nil, err
 	}
-	f := &fetcher{way, c.Images}
+	f := &fetcher{way, r.Images}
 	if f.options.Anonymous = !operator; !operator || t.Egress != nil {
 		f.options.Dial, f.options.Admit = way.Dial, way.Admit
 	}

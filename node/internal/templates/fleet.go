@@ -157,18 +157,6 @@ func (c *Catalog) storeAndAdd(ctx context.Context, baked *state.Build, like stri
 	return add(baked)
 }
 
-// bakeOnce has one node of this platform bake t, which is a build's view with the tenant
-// and size that are wanted, unless done. The node takes room for that only if it is the one.
-func (c *Catalog) bakeOnce(ctx context.Context, t *state.Build, done func() bool) error {
-	return c.Fleet.once(ctx, c.bakeLockName(t.BuildID, t.Tenant, t.Size), done, func(ctx context.Context) error {
-		b, err := c.begin(t)
-		if err != nil {
-			return err
-		}
-		return c.bakeAgain(ctx, b)
-	})
-}
-
 func (c *Catalog) bakeLockName(buildID, tenant string, size api.Size) string {
 	p := c.Host.Driver.Platform()
 	p.Version = "" // snapshots go by the format

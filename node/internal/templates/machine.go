@@ -14,15 +14,11 @@ import (
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/secret"
-	"github.com/kilnvm/kiln/node/internal/state"
 )
 
 // machine is the template.Machine of one build.
 type machine struct {
-	catalog  *Catalog
-	template *state.Build
-	dir      string
-
+	*build
 	vm       *microvm.VM
 	snapshot string
 }
@@ -37,8 +33,8 @@ func (m *machine) Boot(ctx context.Context) (err error) {
 	guest := guestOf(t)
 	guest.Interceptor = c.Secrets.Interceptor(t.Tenant, t.Secrets, func() []api.HeaderRule { return nil })
 	m.vm, err = c.Host.Start(ctx, microvm.Spec{
-		Shape: vmm.Shape{CPUs: t.CPUs, Memory: t.MemoryBytes}, Dir: m.dir, Timeout: c.StartTimeout,
-		Identity: identity, Prepare: func(slot *vmm.Slot) error { return c.Egress.Attach(slot, guest) },
+		Shape: vmm.Shape{CPUs: t.CPUs, Memory: t.MemoryBytes}, Dir: m.dir, Timeout: m.StartTimeout,
+		Identity: identity, Prepare: func(slot *vmm.Slot) error { return m.Egress.Attach(slot, guest) },
 	})
 	return err
 }
@@ -76,6 +72,9 @@ func execute(ctx context.Context, vm *microvm.VM, command *guestv1.Command, outp
 
 func (m *machine) Capture(ctx context.Context) error {
 	defer m.catalog.Snapshots.ReserveCapture(m.template.MemoryBytes, m.vm.Slot.MachineDir())()
+	if err := m.catalog.Gate.AdmitWrite(); err != nil {
+		return err
+	}
 	id, err := m.catalog.Snapshots.Add()
 	if err != nil {
 		return err

@@ -157,10 +157,12 @@ func (c *Catalog) Tag(tenant, ref string, tags ...string) (view api.Template, er
 		if err != nil {
 			return change{}, err
 		}
-		t = edited(t)
-		t.Tags, err = addTags(t.Tags, tags...)
-		view = c.seenBy(tenant, t).Template
-		return c.tagged(t), err
+		next := edited(t)
+		next.Tags, err = addTags(t.Tags, tags...)
+		if view = c.seenBy(tenant, next).Template; err != nil || slices.Equal(next.Tags, t.Tags) {
+			return change{}, err
+		}
+		return c.tagged(next), nil
 	})
 	return view, err
 }

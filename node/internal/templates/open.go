@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/keyring"
@@ -27,6 +28,8 @@ type Want struct {
 	Boot bool
 	// NoWait has Open answer template_preparing instead of waiting for a bake.
 	NoWait bool
+	// Patience is how long that bake may wait for room.
+	Patience time.Duration
 }
 
 // roundSize rounds up, since memory comes in whole huge pages.
@@ -102,6 +105,7 @@ func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Build, s *snaps
 	if c.Fleet != nil {
 		_, _ = c.Find(ctx, want.Tenant, want.Template)
 	}
+	until := time.Now().Add(want.Patience)
 	for mended := false; ; {
 		ch, letGo, err := c.hold(want)
 		if err != nil {
@@ -109,7 +113,7 @@ func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Build, s *snaps
 		}
 		if ch.bake.ID == "" || c.needsFetch(ch.bake.ID) {
 			letGo()
-			if err := c.prepare(ctx, ch, want.NoWait); err != nil {
+			if err := c.baking.prepare(ctx, ch, until, want.NoWait); err != nil {
 				return nil, nil, nil, err
 			}
 			continue

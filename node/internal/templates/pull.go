@@ -25,16 +25,16 @@ import (
 const defaultMaxDisk = 128 << 30
 
 // Pull makes a build of what Push has put in a registry.
-func (c *Catalog) Pull(ctx context.Context, tenant string, operator bool, request api.PullRequest, log func(string)) (*api.Template, error) {
+func (r *Builder) Pull(ctx context.Context, tenant string, operator bool, request api.PullRequest, log func(string)) (*api.Template, error) {
 	t := &state.Build{Tenant: tenant, Egress: request.Egress, Template: api.Template{Published: request.Publish}}
 	var err error
 	if t.Name, t.Tags, err = parseNames(request.Name, request.Tags...); err != nil {
 		return nil, err
 	}
-	if t.Secrets, err = c.Secrets.Bind(ctx, tenant, nil, request.Secrets); err != nil {
+	if t.Secrets, err = r.catalog.Secrets.Bind(ctx, tenant, nil, request.Secrets); err != nil {
 		return nil, err
 	}
-	fetch, err := c.newFetcher(t, operator)
+	fetch, err := r.newFetcher(t, operator)
 	if err != nil {
 		return nil, err
 	}
@@ -42,7 +42,7 @@ func (c *Catalog) Pull(ctx context.Context, tenant string, operator bool, reques
 	oci, err := rootfs.OpenArtifact(ctx, request.Reference, fetch.images(request.Credentials, log))
 	if err == nil {
 		defer oci.Close()
-		err = c.pull(ctx, t, oci, log)
+		err = r.pull(ctx, t, oci, time.Duration(request.WaitForRoomSeconds)*time.Second, log)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("pull %s: %w", request.Reference, err)
@@ -50,12 +50,13 @@ func (c *Catalog) Pull(ctx context.Context, tenant string, operator bool, reques
 	return &t.Template, nil
 }
 
-func (c *Catalog) pull(ctx context.Context, t *state.Build, oci *rootfs.Artifact, log func(string)) error {
+func (r *Builder) pull(ctx context.Context, t *state.Build, oci *rootfs.Artifact, patience time.Duration, log func(string)) error {
+	c := r.catalog
 	p, err := artifact.Read(oci)
 	if err != nil {
 		return err
 	}
-	if err := c.accept(t, p); err != nil {
+	if err := r.accept(t, p); err != nil {
 		return err
 	}
 	t.Image, t.Pulled = oci.Reference, true
@@ -66,11 +67,11 @@ func (c *Catalog) pull(ctx context.Context, t *state.Build, oci *rootfs.Artifact
 		}
 		return api.Errorf(api.CodeInterrupted, "the node's copy was deleted just now; pull again")
 	}
-	b, err := c.begin(t)
+	b, err := r.begin(ctx, t, patience)
 	if err != nil {
 		return err
 	}
-	defer b.Close()
+	defer b.close()
 	if err := b.withLimits(ctx, func(ctx context.Context) error { return b.unpack(ctx, oci, p, log) }); err != nil {
 		return err
 	}
@@ -82,14 +83,14 @@ func (c *Catalog) pull(ctx context.Context, t *state.Build, oci *rootfs.Artifact
 }
 
 // unpack gives the build the artifact's disk, and its snapshot or else a new one.
-func (b *Build) unpack(ctx context.Context, oci *rootfs.Artifact, p *artifact.Artifact, log func(string)) error {
+func (b *build) unpack(ctx context.Context, oci *rootfs.Artifact, p *artifact.Artifact, log func(string)) error {
 	t := b.template
-	key, unusable := b.catalog.snapshotKey(ctx, t, p)
+	key, unusable := b.snapshotKey(ctx, t, p)
 	if unusable != "" && t.FromCheckpoint {
 		return needsSnapshot(unusable)
 	}
 	err := oci.Read(ctx, p.DiskLayer, func(r io.Reader) error {
-		return unpackError("disk", artifact.ReadDisk(r, filepath.Join(b.dir, vmm.BaseFile), p.DiskBytes, b.room(ctx)))
+		return unpackError("disk", artifact.ReadDisk(r, filepath.Join(b.dir, vmm.BaseFile), p.DiskBytes, b.mayWrite(ctx)))
 	})
 	if err == nil && unusable == "" {
 		if err = b.unseal(ctx, oci, p, key); errors.Is(err, artifact.ErrUnwanted) {
@@ -115,7 +116,7 @@ func (b *Build) unpack(ctx context.Context, oci *rootfs.Artifact, p *artifact.Ar
 }
 
 // accept fills in t from a recipe, and holds that to the bounds of any other build.
-func (c *Catalog) accept(t *state.Build, p *artifact.Artifact) error {
+func (r *Builder) accept(t *state.Build, p *artifact.Artifact) error {
 	t.Size, t.Start, t.Ready, t.ReadyTimeoutSeconds = roundSize(p.Size), p.Start, p.Ready, p.ReadyTimeoutSeconds
 	t.Env, t.User, t.Workdir, t.Config, t.FromCheckpoint = p.Env, p.User, p.Workdir, p.Config, p.FromCheckpoint
 	// Caches are keyed by this, so it is a digest that the node checks itself.
@@ -124,7 +125,7 @@ func (c *Catalog) accept(t *state.Build, p *artifact.Artifact) error {
 		return api.Errorf(api.CodeImageInvalid, "its recipe: %.500v", err)
 	}
 	// Compression cannot make a disk much larger.
-	if most := cmp.Or(c.Images.Limits.Size, defaultMaxDisk); p.DiskBytes > most || p.DiskLayer.Size > p.DiskBytes+p.DiskBytes/100+1<<20 {
+	if most := cmp.Or(r.Images.Limits.Size, defaultMaxDisk); p.DiskBytes > most || p.DiskLayer.Size > p.DiskBytes+p.DiskBytes/100+1<<20 {
 		return api.Errorf(api.CodeTooLarge, "its disk is larger than it says, or than the limit of %s (images.max_size)", size.Format(most))
 	}
 	if t.FromCheckpoint && t.Published {
@@ -160,14 +161,14 @@ func sameBindings(a, b []api.SecretBinding) bool {
 }
 
 // snapshotKey returns the key to an artifact's snapshot, or why this node has no use for it.
-func (c *Catalog) snapshotKey(ctx context.Context, t *state.Build, p *artifact.Artifact) (key artifact.Key, unusable string) {
+func (r *Builder) snapshotKey(ctx context.Context, t *state.Build, p *artifact.Artifact) (key artifact.Key, unusable string) {
 	if p.Snapshot == nil {
 		return key, "it was pushed without a snapshot"
 	}
-	if mismatch := vmm.Platform(p.Snapshot.Platform).Mismatch(c.Host.Driver.Platform()); mismatch != "" {
+	if mismatch := vmm.Platform(p.Snapshot.Platform).Mismatch(r.catalog.Host.Driver.Platform()); mismatch != "" {
 		return key, fmt.Sprintf("its snapshot needs %.500s", mismatch)
 	}
-	key, err := c.artifactKey(ctx, t.Tenant)
+	key, err := r.artifactKey(ctx, t.Tenant)
 	switch {
 	case err != nil:
 		return key, fmt.Sprintf("there is no key to its snapshot: %v", err)
@@ -182,7 +183,7 @@ func needsSnapshot(unusable string) error {
 }
 
 // unseal stands in for a bake: it gives the build the snapshot that came with it.
-func (b *Build) unseal(ctx context.Context, oci *rootfs.Artifact, p *artifact.Artifact, key artifact.Key) error {
+func (b *build) unseal(ctx context.Context, oci *rootfs.Artifact, p *artifact.Artifact, key artifact.Key) error {
 	t, cache := b.template, b.catalog.Snapshots
 	id, err := cache.Add()
 	if err != nil {
@@ -194,7 +195,7 @@ func (b *Build) unseal(ctx context.Context, oci *rootfs.Artifact, p *artifact.Ar
 			wanted := func(s artifact.Sealed) bool {
 				return sameBindings(s.Secrets, t.Secrets) && (t.FromCheckpoint || s.Agent >= agentRevision)
 			}
-			if sealed, err = artifact.ReadSnapshot(r, key, oci.Config, cache.Path(id), wanted, b.room(ctx)); errors.Is(err, artifact.ErrUnwanted) {
+			if sealed, err = artifact.ReadSnapshot(r, key, oci.Config, cache.Path(id), wanted, b.mayWrite(ctx)); errors.Is(err, artifact.ErrUnwanted) {
 				return err
 			}
 			return unpackError("snapshot", err)

@@ -19,13 +19,13 @@ import (
 
 // artifactKey is the same on all nodes that share the tenant's CA. Those are also the only
 // ones where a snapshot that has read that CA is right.
-func (c *Catalog) artifactKey(ctx context.Context, tenant string) (artifact.Key, error) {
-	return c.Secrets.DeriveKey(ctx, tenant, "kiln template snapshot 1")
+func (r *Builder) artifactKey(ctx context.Context, tenant string) (artifact.Key, error) {
+	return r.catalog.Secrets.DeriveKey(ctx, tenant, "kiln template snapshot 1")
 }
 
 // Push uploads one of the tenant's own builds to a registry. It counts as a build.
-func (c *Catalog) Push(ctx context.Context, tenant string, operator bool, ref string, request api.PushRequest, log func(string)) (*api.Pushed, error) {
-	t, s, release, err := c.openBase(ctx, tenant, ref)
+func (r *Builder) Push(ctx context.Context, tenant string, operator bool, ref string, request api.PushRequest, log func(string)) (*api.Pushed, error) {
+	t, s, release, err := r.catalog.openBase(ctx, tenant, ref)
 	if err != nil {
 		return nil, err
 	}
@@ -36,12 +36,12 @@ func (c *Catalog) Push(ctx context.Context, tenant string, operator bool, ref st
 	case t.FromCheckpoint && request.DiskOnly:
 		return nil, api.Errorf(api.CodeInvalidRequest, "the template %s was made from a checkpoint, and is nothing without its snapshot", t.Name)
 	}
-	b, err := c.begin(&state.Build{Tenant: tenant, Template: api.Template{Name: t.Name}, Egress: request.Egress})
+	b, err := r.begin(ctx, &state.Build{Tenant: tenant, Template: api.Template{Name: t.Name}, Egress: request.Egress}, 0)
 	if err != nil {
 		return nil, err
 	}
-	defer b.Close()
-	fetch, err := c.newFetcher(b.template, operator)
+	defer b.close()
+	fetch, err := r.newFetcher(b.template, operator)
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +61,7 @@ func (c *Catalog) Push(ctx context.Context, tenant string, operator bool, ref st
 }
 
 // pack writes the layers of t, whose first bake is s, in the build's folder.
-func (b *Build) pack(ctx context.Context, t *state.Build, s *snapshot.Snapshot, withSnapshot bool, log func(string)) (*rootfs.Artifact, error) {
+func (b *build) pack(ctx context.Context, t *state.Build, s *snapshot.Snapshot, withSnapshot bool, log func(string)) (*rootfs.Artifact, error) {
 	r := recipeOf(t)
 	log("Compressing the disk")
 	disk, err := b.writeLayer(ctx, artifact.DiskType, func(w io.Writer) (err error) {
@@ -81,7 +81,7 @@ func (b *Build) pack(ctx context.Context, t *state.Build, s *snapshot.Snapshot, 
 	if err := s.Check(true); err != nil {
 		return nil, damaged(t, err)
 	}
-	key, err := b.catalog.artifactKey(ctx, t.Tenant)
+	key, err := b.artifactKey(ctx, t.Tenant)
 	if err != nil {
 		return nil, fmt.Errorf("get the key that seals the snapshot, which --disk-only leaves out: %w", err)
 	}
@@ -114,19 +114,19 @@ func recipeOf(t *state.Build) artifact.Recipe {
 	return r
 }
 
-func (b *Build) writeLayer(ctx context.Context, mediaType string, write func(io.Writer) error) (rootfs.Blob, error) {
+func (b *build) writeLayer(ctx context.Context, mediaType string, write func(io.Writer) error) (rootfs.Blob, error) {
 	f, err := os.CreateTemp(b.dir, "layer-")
 	if err != nil {
 		return rootfs.Blob{}, err
 	}
 	sum := sha256.New()
-	w := &diskCheckingWriter{w: io.MultiWriter(f, sum), room: b.room(ctx)}
+	w := &diskCheckingWriter{w: io.MultiWriter(f, sum), room: b.mayWrite(ctx)}
 	err = errors.Join(write(w), f.Close())
 	return rootfs.Blob{MediaType: mediaType, Digest: fmt.Sprintf("sha256:%x", sum.Sum(nil)), Size: w.written, Path: f.Name()}, err
 }
 
-// room returns what says whether a long write may go on.
-func (b *Build) room(ctx context.Context) func() error {
+// mayWrite returns what says whether a long write may go on.
+func (b *build) mayWrite(ctx context.Context) func() error {
 	return func() error {
 		if err := ctx.Err(); err != nil {
 			return err

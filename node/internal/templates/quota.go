@@ -1,31 +1,6 @@
 package templates
 
-import (
-	"github.com/kilnvm/kiln/node/internal/state"
-	"github.com/kilnvm/kiln/node/internal/tenancy"
-)
-
-func reservationOf(t *state.Build) tenancy.Reservation {
-	return tenancy.Reservation{Tenant: t.Tenant, Size: t.Size, Builds: 1}
-}
-
-// admit promises room for a build, in the tenant's quota and on the node.
-func (c *Catalog) admit(t *state.Build) error {
-	if err := c.Tenants.Admit(reservationOf(t)); err != nil {
-		return err
-	}
-	c.Snapshots.Evict()
-	err := c.Gate.Admit(t.Size, 1)
-	if err != nil {
-		c.Tenants.Release(reservationOf(t))
-	}
-	return err
-}
-
-func (c *Catalog) release(t *state.Build) {
-	c.Gate.Release(t.Size, 1)
-	c.Tenants.Release(reservationOf(t))
-}
+import "github.com/kilnvm/kiln/node/internal/state"
 
 func subjectOf(t *state.Build) state.Subject {
 	return state.Subject{Tenant: t.Tenant, Template: t.Name}

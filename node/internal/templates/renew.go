@@ -3,6 +3,7 @@ package templates
 import (
 	"context"
 	"slices"
+	"time"
 )
 
 // agentRevision must grow when kiln-guest gets a fix that new sandboxes of old templates
@@ -11,34 +12,35 @@ const agentRevision = 1
 
 // renewAgents bakes again, one at a time, what this node has of the tagged builds with an
 // older guest agent. The old bake serves until the new one is there, and stays if that fails.
-func (c *Catalog) renewAgents(ctx context.Context) {
+func (y *bakery) renewAgents(ctx context.Context) {
+	c := y.catalog
 	for _, t := range c.all() {
 		for _, b := range t.Bakes {
 			if ctx.Err() != nil || b.Agent >= agentRevision || t.FromCheckpoint || len(t.Tags) == 0 || c.outdated(t, b) || c.needsFetch(b.ID) {
 				continue
 			}
-			c.awaitRenewal(ctx, choice{t, b})
+			y.awaitRenewal(ctx, choice{t, b})
 		}
 	}
 }
 
 // awaitRenewal runs renew as a job, which logs its failure and ends with its build or tenant.
-func (c *Catalog) awaitRenewal(ctx context.Context, old choice) {
-	y, key := &c.baking, jobKey{build: old.build.BuildID, tenant: old.bake.Tenant, size: old.bake.Size}
+func (y *bakery) awaitRenewal(ctx context.Context, old choice) {
+	key := jobKey{build: old.build.BuildID, tenant: old.bake.Tenant, size: old.bake.Size}
 	y.mu.Lock()
 	if y.closed || y.jobs[key] != nil {
 		y.mu.Unlock()
 		return
 	}
-	j := c.startJob(key, "renew the guest agent of the template "+old.build.Name, func(ctx context.Context) error { return c.renew(ctx, old) })
+	j := y.start(key, "renew the guest agent of the template "+old.build.Name, time.Time{}, func(ctx context.Context, j *job) error { return y.renew(ctx, j, old) })
 	y.mu.Unlock()
 	defer context.AfterFunc(ctx, j.cancel)()
 	<-j.done
 	y.forget(key, j)
 }
 
-func (c *Catalog) renew(ctx context.Context, old choice) error {
-	t := old.view(old.bake.Tenant)
+func (y *bakery) renew(ctx context.Context, j *job, old choice) error {
+	c, t := y.catalog, old.view(old.bake.Tenant)
 	t.Tenant = old.bake.Tenant
 	gone := func() bool {
 		c.mu.RLock()
@@ -46,5 +48,5 @@ func (c *Catalog) renew(ctx context.Context, old choice) error {
 		now := c.index.builds[old.build.BuildID]
 		return now == nil || !slices.Contains(now.Bakes, old.bake)
 	}
-	return c.bakeOnce(ctx, t, gone)
+	return c.Builder.bakeOnce(ctx, j, t, gone)
 }

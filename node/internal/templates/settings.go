@@ -9,7 +9,7 @@ import (
 )
 
 // configure gives the template its image's settings.
-func (b *Build) configure(digest string, config api.ImageConfig) error {
+func (b *build) configure(digest string, config api.ImageConfig) error {
 	t := b.template
 	t.ImageDigest, t.Config, t.User, t.Workdir, t.Env = digest, &config, config.User, config.WorkingDir, map[string]string{}
 	for _, variable := range config.Env {

@@ -11,7 +11,6 @@ import (
 	"strings"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/clone"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -43,8 +42,8 @@ func OpenShipped(dir string) (*Shipped, error) {
 
 // BakeShipped makes the default template from s, unless it has been made from s
 // already, or the operator has baked another.
-func (c *Catalog) BakeShipped(ctx context.Context, s *Shipped) error {
-	return c.Fleet.once(ctx, "shipped", func() bool { return c.hasShipped(s) }, func(ctx context.Context) error { return c.bakeShipped(ctx, s) })
+func (r *Builder) BakeShipped(ctx context.Context, s *Shipped) error {
+	return r.catalog.Fleet.once(ctx, "shipped", func() bool { return r.catalog.hasShipped(s) }, func(ctx context.Context) error { return r.bakeShipped(ctx, s) })
 }
 
 // hasShipped reports that there is no call to bake s. In a fleet that has ever had it, a
@@ -58,37 +57,28 @@ func (c *Catalog) hasShipped(s *Shipped) bool {
 	return t.Image != shippedImage || ofS(t.Template) || c.Fleet != nil && slices.ContainsFunc(c.List(t.Tenant, t.Name, true), ofS)
 }
 
-func (c *Catalog) bakeShipped(ctx context.Context, s *Shipped) error {
-	b, err := c.Begin(state.DefaultTenant, true, api.BuildRequest{Name: api.DefaultTemplate, Image: shippedImage, Publish: true})
+func (r *Builder) bakeShipped(ctx context.Context, s *Shipped) error {
+	o, err := r.Order(state.DefaultTenant, true, api.BuildRequest{Name: api.DefaultTemplate, Image: shippedImage, Publish: true})
 	if err != nil {
 		return err
 	}
-	defer b.Close()
-	b.shipped = s
-	if _, err = b.Run(ctx, func(string) {}); err == nil {
-		c.Log.Info("template baked", "template", api.DefaultTemplate)
+	o.build.shipped = s
+	if _, err = o.Run(ctx, Progress{Log: func(string) {}, Room: func(bool) {}}); err == nil {
+		r.catalog.Log.Info("template baked", "template", api.DefaultTemplate)
 	}
 	return err
 }
 
-func (b *Build) takeShipped() error {
-	base := filepath.Join(b.dir, vmm.BaseFile)
-	if err := clone.Path(base, b.shipped.Disk); err != nil {
-		return err
-	}
-	return b.describe(base, &b.shipped.Image)
-}
-
 // SelfTest takes a guest of s through a sandbox's life: boot, a command, a capture, a
 // restore, another command. It records nothing, and leaves nothing.
-func (c *Catalog) SelfTest(ctx context.Context, s *Shipped) (err error) {
-	dir, err := os.MkdirTemp(c.WorkDir, "scratch-")
+func (r *Builder) SelfTest(ctx context.Context, s *Shipped) (err error) {
+	dir, err := os.MkdirTemp(r.WorkDir, "scratch-")
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(dir)
 	booted, captured, restored := filepath.Join(dir, "booted"), filepath.Join(dir, "captured"), filepath.Join(dir, "restored")
-	b := &Build{catalog: c, dir: booted, shipped: s, template: &state.Build{}}
+	b := &build{Builder: r, dir: booted, shipped: s, template: &state.Build{}}
 	b.template.DiskBytes = minDisk
 	if err := errors.Join(os.Mkdir(booted, 0o700), os.Mkdir(captured, 0o700), os.Mkdir(restored, 0o700), b.takeShipped(), b.writeBootFiles(ctx, func(string) {})); err != nil {
 		return err
@@ -96,9 +86,9 @@ func (c *Catalog) SelfTest(ctx context.Context, s *Shipped) (err error) {
 
 	m := &machine{}
 	defer func() { err = errors.Join(err, m.stop()) }()
-	spec := microvm.Spec{Shape: vmm.Shape{CPUs: 1, Memory: minMemory}, Dir: booted, Timeout: c.StartTimeout, Identity: microvm.Identity{}.Renamed("scratch")}
+	spec := microvm.Spec{Shape: vmm.Shape{CPUs: 1, Memory: minMemory}, Dir: booted, Timeout: r.StartTimeout, Identity: microvm.Identity{}.Renamed("scratch")}
 	run := func(script string) (err error) {
-		if m.vm, err = c.Host.Start(ctx, spec); err != nil {
+		if m.vm, err = r.catalog.Host.Start(ctx, spec); err != nil {
 			return fmt.Errorf("start a scratch sandbox: %w", err)
 		}
 		var output strings.Builder

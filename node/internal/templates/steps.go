@@ -22,7 +22,7 @@ import (
 // stepMachine is the dockerfile.Machine of one build. It is never captured, and gets none
 // of the template's secrets.
 type stepMachine struct {
-	build *Build
+	build *build
 	log   func(string)
 	vm    *microvm.VM
 }
@@ -31,17 +31,17 @@ func (m *stepMachine) dir() string { return filepath.Join(m.build.dir, "steps") 
 
 func (m *stepMachine) Boot(ctx context.Context, disk string) (err error) {
 	b, c := m.build, m.build.catalog
-	m.log(fmt.Sprintf("  booting a VM with %s of memory and %s of disk", size.Format(b.builder.MemoryBytes), size.Format(b.builder.DiskBytes)))
+	m.log(fmt.Sprintf("  booting a VM with %s of memory and %s of disk", size.Format(b.stepSize.MemoryBytes), size.Format(b.stepSize.DiskBytes)))
 	if err := errors.Join(os.Mkdir(m.dir(), 0o700), os.Rename(disk, filepath.Join(m.dir(), vmm.BaseFile))); err != nil {
 		return err
 	}
-	if _, err := c.writeBootFiles(ctx, m.dir(), b.builder.DiskBytes, m.log); err != nil {
+	if _, err := b.writeBootFilesIn(ctx, m.dir(), b.stepSize.DiskBytes, m.log); err != nil {
 		return err
 	}
 	guest := guestOf(b.template)
 	m.vm, err = c.Host.Start(ctx, microvm.Spec{
-		Shape: vmm.Shape{CPUs: b.builder.CPUs, Memory: b.builder.MemoryBytes}, Dir: m.dir(), Timeout: c.StartTimeout,
-		Identity: microvm.Identity{}.Renamed("build"), Prepare: func(slot *vmm.Slot) error { return c.Egress.Attach(slot, guest) },
+		Shape: vmm.Shape{CPUs: b.stepSize.CPUs, Memory: b.stepSize.MemoryBytes}, Dir: m.dir(), Timeout: b.StartTimeout,
+		Identity: microvm.Identity{}.Renamed("build"), Prepare: func(slot *vmm.Slot) error { return b.Egress.Attach(slot, guest) },
 	})
 	return err
 }
@@ -83,7 +83,7 @@ func (m *stepMachine) transfer(ctx context.Context, method, folder string, in io
 func (m *stepMachine) Exec(ctx context.Context, argv []string, input []byte, output io.Writer) (int, error) {
 	exit, err := execute(ctx, m.vm, &guestv1.Command{Argv: argv, Input: input}, output)
 	if exit.GetCode() != 0 && exit.GetOutOfMemory() {
-		err = fmt.Errorf("exited with status %d, out of its %s of memory; raise --build-memory", exit.Code, size.Format(m.build.builder.MemoryBytes))
+		err = fmt.Errorf("exited with status %d, out of its %s of memory; raise --build-memory", exit.Code, size.Format(m.build.stepSize.MemoryBytes))
 	}
 	return int(exit.GetCode()), err
 }

@@ -29,7 +29,7 @@ func (r *Registry) Enter(ctx context.Context, secret, as string) (*Call, error) 
 	// The key is read under the lock, so a revocation either comes first or finds the call.
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	key, err := auth.Check(r.key, secret)
+	key, err := r.callersKey(ctx, secret)
 	if err != nil {
 		return nil, err
 	}
@@ -57,6 +57,26 @@ func (r *Registry) Enter(ctx context.Context, secret, as string) (*Call, error) 
 	call.Context, call.cancel = context.WithCancelCause(ctx)
 	a.calls[call] = true
 	return call, nil
+}
+
+type hashKey struct{}
+
+// WithKeyHash has a request, made within the process, go on with the work of a caller who was
+// let in earlier. It stands for that caller's key, unless the key has been revoked.
+func WithKeyHash(ctx context.Context, hash string) context.Context {
+	return context.WithValue(ctx, hashKey{}, hash)
+}
+
+func (r *Registry) callersKey(ctx context.Context, secret string) (*state.Key, error) {
+	hash, ok := ctx.Value(hashKey{}).(string)
+	if !ok {
+		return auth.Check(r.key, secret)
+	}
+	key, err := r.key(hash)
+	if err == nil && key == nil {
+		return nil, api.Errorf(api.CodeUnauthorized, "the API key that began this has been revoked")
+	}
+	return key, err
 }
 
 type countedKey struct{}

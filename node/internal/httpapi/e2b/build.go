@@ -2,16 +2,18 @@ package e2b
 
 import (
 	"cmp"
-	"context"
-	"io"
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/google/uuid"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/fleet"
+	"github.com/kilnvm/kiln/node/internal/observe/activity"
+	"github.com/kilnvm/kiln/node/internal/problem"
+	"github.com/kilnvm/kiln/node/internal/tenancy/auth"
 )
 
 // An SDK builds in four steps: it announces the build, uploads the files of each COPY,
@@ -89,7 +91,7 @@ func (s *Server) createBuild(c *call) (any, error) {
 		return nil, err
 	}
 	id := uuid.NewString()
-	request := api.BuildRequest{Name: name + ":" + id, Tags: tags}
+	request := api.BuildRequest{Name: name + ":" + tags[0], Tags: tags}
 	if request.Size, err = toSize(asked.CPUCount, asked.MemoryMB); err != nil {
 		return nil, err
 	}
@@ -97,9 +99,32 @@ func (s *Server) createBuild(c *call) (any, error) {
 		request.DiskBytes = min(asked.MinFreeDiskMB, 1<<30) << 20
 	}
 	return s.onTemplateNode(c, name, func() (any, error) {
-		shown := object{"templateID": name, "buildID": id, "public": false, "names": []string{name}, "aliases": []string{name}, "tags": shownTags(tags)}
-		return shown, s.builds.add(id, &build{tenant: tenant, request: request})
+		b, err := s.Builds.Begin(tenant, name)
+		if err != nil {
+			return nil, asLimit(problem.From(err, api.CodeInternal), "builds")
+		}
+		b.SetWaiting(true)
+		if err := b.Keep(id, order{ID: id, Tenant: tenant, Request: request}); err != nil {
+			b.End(api.BuildEvent{Error: problem.From(err, api.CodeInternal)})
+			return nil, err
+		}
+		return object{"templateID": name, "buildID": id, "public": false, "names": []string{name}, "aliases": []string{name}, "tags": shownTags(tags)}, nil
 	})
+}
+
+func (s *Server) tenant(name string) activity.Tenant {
+	return activity.Tenant{Name: name, Since: s.TenantMade(name)}
+}
+
+var errNoBuild = api.Errorf(api.CodeTemplateNotFound, "there is no such build, or the node that had it has left; build again")
+
+// findBuild returns nil unless the tracker has the build that a request names.
+func (s *Server) findBuild(c *call, tenant string) *activity.Build {
+	if id := c.PathValue("build"); uuidPattern.MatchString(id) {
+		b, _ := s.Builds.Find(s.tenant(tenant), id)
+		return b
+	}
+	return nil
 }
 
 func (s *Server) startBuild(c *call, tenant string) (any, error) {
@@ -107,49 +132,21 @@ func (s *Server) startBuild(c *call, tenant string) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := s.builds.find(tenant, c.PathValue("build"))
+	b := s.findBuild(c, tenant)
 	if b == nil {
 		return nil, errNoBuild
 	}
-	request := b.request
-	script, err := asked.translate(c, &request)
-	if err != nil {
-		return nil, err
-	}
-	files, err := s.uploads.open(tenant, script.hashes)
-	if err != nil {
-		return nil, err
-	}
-	return nil, s.builds.run(b, script, func() error {
-		archive, w := io.Pipe()
-		defer archive.Close()
-		go func() { w.CloseWithError(writeContext(w, files)) }()
-		built, err := c.v1.BuildTemplate(s.Stopping, request, archive, b.log)
-		if err == nil {
-			s.dropOldIDs(s.Stopping, c.v1, request.Name, built.BuildID)
+	return nil, s.unlessStarted(c.ctx, b, func(o order) error {
+		script, err := asked.translate(c, &o.Request)
+		if err != nil {
+			return err
 		}
-		return err
+		logins := o.Request.Logins
+		o.Request.Logins, o.HadLogin = nil, logins != nil
+		o.KeyHash, o.Uploads, o.Steps = auth.Hash(keyOf(c.Request)), script.hashes, script.steps
+		return s.start(b, o, logins, v1Of(c.Request))
 	})
 }
-
-// dropOldIDs leaves a build one id, and none if it has no other tag. Or else the ids would
-// keep every build from being collected.
-func (s *Server) dropOldIDs(ctx context.Context, v1 *api.Client, ref, newest string) {
-	name, id := splitRef(ref)
-	builds, err := v1.ListBuilds(ctx, name)
-	for _, b := range builds {
-		for _, tag := range b.Tags {
-			if tag != id && uuidPattern.MatchString(tag) && (b.BuildID == newest || len(shownTags(b.Tags)) == 0) {
-				err = cmp.Or(err, v1.UntagTemplate(ctx, name, tag))
-			}
-		}
-	}
-	if err != nil {
-		s.Log.Warn("cannot untag a template's earlier builds", "template", name, "error", err)
-	}
-}
-
-var errNoBuild = api.Errorf(api.CodeTemplateNotFound, "there is no such build, or the node that had it has restarted or left; build again")
 
 func (s *Server) buildStatus(c *call, tenant string) (any, error) {
 	offset, err := c.number("logsOffset", 0)
@@ -157,16 +154,41 @@ func (s *Server) buildStatus(c *call, tenant string) (any, error) {
 		return nil, err
 	}
 	id := c.PathValue("build")
-	b := s.builds.find(tenant, id)
+	shown := object{"templateID": c.id(), "buildID": id, "status": "ready", "logs": []string{}, "logEntries": []logEntry{}}
+	b := s.findBuild(c, tenant)
 	if b == nil {
-		if _, err := c.v1.GetTemplate(c.ctx, strings.ToLower(c.id())+":"+id); api.CodeOf(err) == api.CodeTemplateNotFound {
-			return nil, errNoBuild
-		} else if err != nil {
-			return nil, err
+		if _, err = c.v1.GetTemplate(c.ctx, strings.ToLower(c.id())+":"+id); api.CodeOf(err) == api.CodeTemplateNotFound {
+			err = errNoBuild
 		}
-		b = &build{status: statusReady}
+		return shown, err
 	}
-	shown := b.show(offset)
-	shown["templateID"], shown["buildID"] = c.id(), id
-	return shown, nil
+	state, last := b.State()
+	switch shown["logEntries"] = logPage(b.Log(), int(offset), state.StartedAt); {
+	case last.Error != nil:
+		var o order
+		err = b.Order(&o)
+		shown["status"], shown["reason"] = "error", object{"message": last.Error.Detail, "step": stepOf(o.Steps, last.Error), "logEntries": []logEntry{}}
+	case state.Waiting:
+		shown["status"] = "waiting"
+	case state.State == api.BuildRunning:
+		shown["status"] = "building"
+	}
+	return shown, err
+}
+
+type logEntry struct {
+	Timestamp time.Time `json:"timestamp"`
+	Level     string    `json:"level"`
+	Message   string    `json:"message"`
+}
+
+// logPage stands in for each line that has gone, since an SDK counts the lines that it gets to
+// find its next offset.
+func logPage(log *activity.Log, offset int, began time.Time) []logEntry {
+	missed, lines := log.Read(offset, maxPage)
+	entries := slices.Repeat([]logEntry{{began, "debug", "(no longer kept)"}}, min(missed, maxPage))
+	for _, line := range lines {
+		entries = append(entries, logEntry{line.Time, "info", line.Text})
+	}
+	return entries[:min(len(entries), maxPage)]
 }

@@ -11,10 +11,14 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/fleet"
+	"github.com/kilnvm/kiln/node/internal/httpapi/e2b/uploads"
+	"github.com/kilnvm/kiln/node/internal/keylock"
+	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/observe/requestid"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
@@ -28,21 +32,25 @@ type Config struct {
 	Domain string
 	// DefaultDisk is the size of a template that asks for none.
 	DefaultDisk int64
-	// Scratch is a folder for uploads, which have no names in it.
-	Scratch string
-	// AdmitWrite fails when the disk is low.
-	AdmitWrite func() error
-	// Stopping ends when the node begins to stop, and takes builds with it.
+	// Builds tracks builds, and Uploads has their files.
+	Builds  *activity.Builds
+	Uploads *uploads.Store
+	// TenantMade says when a tenant was made.
+	TenantMade func(tenant string) time.Time
+	// Stopping ends when the node begins to stop. The next node goes on with its builds.
 	Stopping context.Context
 	Log      *slog.Logger
 }
 
-// Server holds what outlasts a request: builds, and their files.
+// Server also runs the builds, which outlast their requests.
 type Server struct {
 	Config
-	mux     *http.ServeMux
-	builds  builds
-	uploads uploads
+	mux *http.ServeMux
+
+	starting, tagging keylock.Set // by build, and by template
+	running           sync.WaitGroup
+	closing           sync.Mutex
+	closed            bool // no more may be added to running
 
 	fleet     *fleet.Fleet // nil outside one
 	forwarder *fleet.Forwarder
@@ -71,22 +79,9 @@ func (s *Server) Join(f *fleet.Fleet, v1 http.Handler) {
 	s.fleet, s.forwarder = f, f.Forwarder("e2b", s.Beside(v1))
 }
 
-// Run drops old builds and uploads, and returns when the node stops and its builds have ended.
-func (s *Server) Run() {
-	for {
-		select {
-		case now := <-time.After(time.Minute):
-			s.builds.expire(now)
-			s.uploads.expire(now)
-		case <-s.Stopping.Done():
-			s.builds.close()
-			s.uploads.expire(time.Now().Add(2 * keepTime))
-			return
-		}
-	}
-}
-
 type v1Key struct{}
+
+func v1Of(r *http.Request) http.Handler { return r.Context().Value(v1Key{}).(http.Handler) }
 
 // Beside serves the SDKs' routes by way of v1, and passes all others to it.
 func (s *Server) Beside(v1 http.Handler) http.Handler {
@@ -119,7 +114,7 @@ func (s *Server) handle(pattern string, status int, do func(*call) (any, error))
 		c := &call{Request: r, ctx: r.Context(), w: w, status: status}
 		var value any
 		var err error
-		if c.v1, err = localClient(r, r.Context().Value(v1Key{}).(http.Handler), s.Log); err == nil {
+		if c.v1, err = localClient(r, v1Of(r), s.Log); err == nil {
 			value, err = do(c)
 		}
 		switch {

@@ -15,12 +15,24 @@ import (
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
+func keyOf(r *http.Request) string {
+	bearer, _ := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
+	return strings.TrimSpace(cmp.Or(r.Header.Get("X-API-Key"), bearer))
+}
+
+// backgroundClient calls v1 for a request that has been answered. It has no key, so each call's
+// context must come from tenancy.WithKeyHash.
+func backgroundClient(v1 http.Handler, log *slog.Logger) (*api.Client, error) {
+	transport := &localTransport{handler: v1, log: log}
+	transport.counted.Store(true)
+	return api.NewClient("http://localhost", "", api.WithHTTPClient(&http.Client{Transport: transport}))
+}
+
 // localClient calls v1 with r's key.
 func localClient(r *http.Request, v1 http.Handler, log *slog.Logger) (*api.Client, error) {
-	bearer, _ := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
 	transport := &localTransport{handler: v1, client: r.RemoteAddr, log: log}
 	transport.counted.Store(fleet.Forwarded(r.Context()))
-	c, err := api.NewClient("http://localhost", cmp.Or(r.Header.Get("X-API-Key"), bearer), api.WithHTTPClient(&http.Client{Transport: transport}))
+	c, err := api.NewClient("http://localhost", keyOf(r), api.WithHTTPClient(&http.Client{Transport: transport}))
 	if err != nil {
 		return nil, api.Errorf(api.CodeUnauthorized, "%v", err)
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/template"
+	"github.com/kilnvm/kiln/node/internal/httpapi/e2b/uploads"
 )
 
 // A recipe is a template as an SDK describes it. It is built as a Dockerfile.
@@ -205,7 +206,7 @@ func (s *script) switchUser(user string) error {
 }
 
 func (s *script) copy(hash, source, target, owner, mode string) error {
-	if !hashPattern.MatchString(hash) || mode != "" && !modePattern.MatchString(mode) {
+	if !uploads.IsHash(hash) || mode != "" && !modePattern.MatchString(mode) {
 		return fmt.Errorf("it needs the hash of its files, and a mode in octal or none")
 	}
 	flags := "--chown=" + owner
@@ -222,11 +223,12 @@ func inBash(command string) string { return template.Command("/bin/bash", "-c", 
 
 var linePattern = regexp.MustCompile(scriptName + `:([0-9]+)`)
 
-// stepOf names the step that failed, from which an SDK finds the line of its user's code.
-func (s *script) stepOf(failure error) string {
+// stepOf names the step that failed, from which an SDK finds the line of its user's code. steps
+// are a script's.
+func stepOf(steps []string, failure error) string {
 	if match := linePattern.FindStringSubmatch(failure.Error()); match != nil {
-		if line, _ := strconv.Atoi(match[1]); line >= 1 && line <= len(s.steps) {
-			return s.steps[line-1]
+		if line, _ := strconv.Atoi(match[1]); line >= 1 && line <= len(steps) {
+			return steps[line-1]
 		}
 	}
 	return "finalize"

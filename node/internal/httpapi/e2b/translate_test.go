@@ -7,8 +7,10 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/observe/activity"
 )
 
 func TestAllowBeatsDeny(t *testing.T) {
@@ -62,28 +64,28 @@ func TestNoStepCanWriteAnInstructionOfItsOwn(t *testing.T) {
 }
 
 func TestAFailureIsTracedToItsStep(t *testing.T) {
-	s := &script{steps: []string{"base", "1", "1", "2"}}
+	steps := []string{"base", "1", "1", "2"}
 	for text, want := range map[string]string{"steps:3: RUN failed": "1", "steps:1: no image": "base", "steps:9": "finalize", "not ready": "finalize"} {
-		if got := s.stepOf(errors.New(text)); got != want {
+		if got := stepOf(steps, errors.New(text)); got != want {
 			t.Errorf("%q is of the step %s, want %s", text, got, want)
 		}
 	}
 }
 
 func TestALongLogKeepsItsOffsets(t *testing.T) {
-	b, line := &build{}, strings.Repeat("x", 4<<10)
+	b, line := &activity.Log{}, strings.Repeat("x", 4<<10)
 	for range 999 {
-		b.log(line)
+		b.Add(line)
 	}
-	b.log("last")
-	var lines []logLine
+	b.Add("last")
+	var lines []logEntry
 	for {
-		more := b.show(int64(len(lines)))["logEntries"].([]logLine)
+		more := logPage(b, len(lines), time.Time{})
 		if lines = append(lines, more...); len(more) == 0 {
 			break
 		}
 	}
-	if len(lines) != 1000 || lines[999].Message != "last" || b.bytes > maxLog {
-		t.Errorf("a poller got %d lines, of which %d bytes are kept", len(lines), b.bytes)
+	if len(lines) != 1000 || lines[999].Message != "last" || lines[0].Level != "debug" {
+		t.Errorf("a poller got %d lines, of which the first is %.40v", len(lines), lines[0])
 	}
 }

@@ -1,5 +1,5 @@
-// Package activity remembers, in memory only, a node's latest starts and the logs of its
-// latest builds.
+// Package activity remembers a node's latest starts, and tracks its builds. Only a build that
+// goes on without its caller, as E2B's do, outlives the node.
 package activity
 
 import (
@@ -13,16 +13,15 @@ import (
 
 const (
 	maxStarts = 1000
-	maxEnded  = 100 // builds; admission bounds those that run
+	maxEnded  = 100 // builds in a listing
 )
 
 // Recent is safe for concurrent use.
 type Recent struct {
-	node string
+	Builds *Builds
 
 	mu     sync.Mutex
 	starts *fair.Ring[api.Start] // by tenant
-	builds []*Build              // oldest first
 }
 
 // A Tenant is told from an earlier one of its name by when it was made.
@@ -33,8 +32,10 @@ type Tenant struct {
 
 func (t Tenant) owns(name string, at time.Time) bool { return name == t.Name && !at.Before(t.Since) }
 
-// New is for the node with the given id.
-func New(node string) *Recent { return &Recent{node: node, starts: fair.NewRing[api.Start](maxStarts)} }
+// New returns a Recent that has no starts yet.
+func New(builds *Builds) *Recent {
+	return &Recent{Builds: builds, starts: fair.NewRing[api.Start](maxStarts)}
+}
 
 // Started notes a create.
 func (r *Recent) Started(s api.Sandbox, took time.Duration) {
@@ -47,17 +48,16 @@ func (r *Recent) Started(s api.Sandbox, took time.Duration) {
 
 // Of returns a tenant's share.
 func (r *Recent) Of(t Tenant) api.Activity {
+	a := api.Activity{Starts: []api.Start{}, Builds: []api.BuildLog{}}
+	for _, b := range r.Builds.where(func(b record) bool { return t.owns(b.Tenant, b.StartedAt) }) {
+		a.Builds = append(a.Builds, b.read().BuildLog)
+	}
+	a.Builds = latest(a.Builds)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	a := api.Activity{Starts: []api.Start{}, Builds: []api.BuildLog{}}
 	for s := range r.starts.Of(t.Name) {
 		if t.owns(t.Name, s.Time) {
 			a.Starts = append(a.Starts, s)
-		}
-	}
-	for _, b := range r.builds {
-		if t.owns(b.tenant, b.view.StartedAt) {
-			a.Builds = append(a.Builds, b.view)
 		}
 	}
 	return a
@@ -72,14 +72,15 @@ func Merge(parts []api.Activity) api.Activity {
 	slices.SortFunc(all.Starts, func(a, b api.Start) int { return a.Time.Compare(b.Time) })
 	slices.SortFunc(all.Builds, func(a, b api.BuildLog) int { return a.StartedAt.Compare(b.StartedAt) })
 	all.Starts = all.Starts[max(len(all.Starts)-maxStarts, 0):]
-	all.Builds = latest(all.Builds, func(b api.BuildLog) bool { return b.State == api.BuildRunning })
+	all.Builds = latest(all.Builds)
 	return all
 }
 
 // latest drops all but the last maxEnded of the builds that have ended.
-func latest[T any](builds []T, running func(T) bool) []T {
+func latest(builds []api.BuildLog) []api.BuildLog {
+	running := func(b api.BuildLog) bool { return b.State == api.BuildRunning }
 	excess := len(slices.DeleteFunc(slices.Clone(builds), running)) - maxEnded
-	return slices.DeleteFunc(builds, func(b T) bool {
+	return slices.DeleteFunc(builds, func(b api.BuildLog) bool {
 		if running(b) {
 			return false
 		}

@@ -2,109 +2,129 @@ package activity
 
 import (
 	"context"
-	"fmt"
-	"slices"
+	"encoding/json"
+	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/state/ids"
+	"github.com/kilnvm/kiln/internal/fair"
 )
 
-// A build keeps the end of its log. An empty line is not free to keep.
-const maxLog, lineCost = 256 << 10, 32
-
-// A Build is the log of one build or pull. recent.mu guards its fields.
+// A Build is the state and the log of one caller's build or pull.
 type Build struct {
-	recent *Recent
-	tenant string
-	view   api.BuildLog
+	builds  *Builds
+	log     Log
+	ended   chan struct{}
+	release func() // gives back its place among those under way
+	warning sync.Once
+	place   *fair.Item[*Build] // among those that have ended; guarded by the tracker's lock
 
-	lines   []string
-	dropped int // lines before those
-	size    int
-	last    api.BuildEvent
-	changed chan struct{} // closed and replaced at each change
+	mu       sync.Mutex // guards the rest, and the build's file
+	record   record
+	appended int  // bytes of lines that the file has gained since it was written
+	gone     bool // the tracker has dropped it
 }
 
-// Begin notes that a template is being built. End must follow.
-func (r *Recent) Begin(tenant, template string) *Build {
-	b := &Build{recent: r, tenant: tenant, changed: make(chan struct{}), view: api.BuildLog{
-		ID: ids.New(r.node), Node: r.node, Template: fmt.Sprintf("%.256s", template), State: api.BuildRunning, StartedAt: time.Now().UTC(),
-	}}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.builds = append(r.builds, b)
-	return b
+// A record is all of a build but its log.
+type record struct {
+	api.BuildLog
+	Tenant string         `json:"tenant"`
+	Last   api.BuildEvent `json:"last"`
+	// Alias and Order are Keep's.
+	Alias string          `json:"alias"`
+	Order json.RawMessage `json:"order"`
 }
 
-func (b *Build) change(edit func()) {
-	b.recent.mu.Lock()
-	defer b.recent.mu.Unlock()
-	edit()
-	close(b.changed)
-	b.changed = make(chan struct{})
+func (b *Build) read() record {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.record
 }
 
-// Log adds a line.
-func (b *Build) Log(line string) {
-	b.change(func() {
-		b.lines, b.size = append(b.lines, line), b.size+len(line)+lineCost
-		for b.size > maxLog {
-			b.size -= len(b.lines[0]) + lineCost
-			b.lines[0], b.lines, b.dropped = "", b.lines[1:], b.dropped+1
-		}
-	})
+// State returns how the build stands and, once it has ended, its last event.
+func (b *Build) State() (api.BuildLog, api.BuildEvent) {
+	r := b.read()
+	return r.BuildLog, r.Last
 }
 
-// End adds the last event, which has a template or an error.
-func (b *Build) End(last api.BuildEvent) {
-	b.change(func() {
-		b.last, b.view.EndedAt, b.view.State = last, time.Now().UTC(), api.BuildSucceeded
-		if last.Error != nil {
-			b.view.State = api.BuildFailed
-		}
-		b.recent.builds = latest(b.recent.builds, func(b *Build) bool { return b.view.State == api.BuildRunning })
-	})
-}
+// Log is for reading. Print writes to it.
+func (b *Build) Log() *Log { return &b.log }
 
-// Find returns one of a tenant's builds.
-func (r *Recent) Find(t Tenant, id string) (*Build, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, b := range r.builds {
-		if b.view.ID == id && t.owns(b.tenant, b.view.StartedAt) {
-			return b, nil
-		}
+// Print adds a line to the log.
+func (b *Build) Print(text string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	line := Line{time.Now().UTC(), text}
+	if b.log.add(line); b.isStored() {
+		b.warn(b.appendToFile(line))
 	}
-	return nil, api.Errorf(api.CodeNotFound, "there is no build log %.80q; a node keeps its latest %d until it restarts, and /v1/activity lists them", id, maxEnded)
 }
 
-// Send passes on the log until send returns false. With follow it waits for the build's end.
+// SetWaiting says whether the build waits, for room or for its files.
+func (b *Build) SetWaiting(waiting bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.record.Waiting = waiting
+}
+
+// End adds the last event, which has a template or an error. Only the first call counts.
+func (b *Build) End(last api.BuildEvent) {
+	if b.end(last) {
+		b.builds.keepEnded(b)
+	}
+}
+
+func (b *Build) end(last api.BuildEvent) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	r := &b.record
+	if r.State != api.BuildRunning {
+		return false
+	}
+	r.Last, r.EndedAt, r.State, r.Waiting = last, time.Now().UTC(), api.BuildSucceeded, false
+	if last.Error != nil {
+		r.State = api.BuildFailed
+	}
+	if b.isStored() {
+		b.warn(b.writeFile())
+	}
+	b.release()
+	close(b.ended)
+	return true
+}
+
+// Send passes on the log and any last event, until send returns false. With follow it waits
+// for the build's end.
 func (b *Build) Send(ctx context.Context, follow bool, send func(api.BuildEvent) bool) error {
-	for sent := 0; ; {
-		b.recent.mu.Lock()
-		lines, missed := slices.Clone(b.lines[max(sent-b.dropped, 0):]), b.dropped-sent
-		last, running, changed := b.last, b.view.State == api.BuildRunning, b.changed
-		sent = b.dropped + len(b.lines)
-		b.recent.mu.Unlock()
-		if missed > 0 {
-			lines = slices.Insert(lines, 0, fmt.Sprintf("(%d lines are no longer kept)", missed))
-		}
-		for _, line := range lines {
-			if !send(api.BuildEvent{Log: line}) {
-				return nil
+	until, stop := context.WithCancel(ctx)
+	defer stop()
+	go func() {
+		defer stop()
+		if follow {
+			select {
+			case <-b.ended:
+			case <-until.Done():
 			}
 		}
-		if !running {
-			send(last)
-		}
-		if !running || !follow {
-			return nil
-		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
+	}()
+	b.log.Follow(until.Done(), func(text string) bool { return send(api.BuildEvent{Log: text}) })
+	if r := b.read(); r.State != api.BuildRunning {
+		send(r.Last)
+		return nil
 	}
+	return ctx.Err()
+}
+
+type buildKey struct{}
+
+// WithBuild marks a request, made within the process, as the work of a build that its maker
+// has begun and will end.
+func WithBuild(ctx context.Context, b *Build) context.Context {
+	return context.WithValue(ctx, buildKey{}, b)
+}
+
+// BuildOf returns the build of WithBuild, or nil.
+func BuildOf(ctx context.Context) *Build {
+	b, _ := ctx.Value(buildKey{}).(*Build)
+	return b
 }

@@ -28,13 +28,13 @@ var hashPattern = regexp.MustCompile(`^[0-9a-fA-F]{64}$`)
 // IsHash reports whether text could be the hash of a key.
 func IsHash(text string) bool { return hashPattern.MatchString(text) }
 
-// With 160 random bits, a plain hash is enough to store a key.
-func hash(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }
+// Hash is what is stored of a key. With 160 random bits, a plain hash is enough.
+func Hash(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }
 
 // NewKey returns a new secret, and the start of its record.
 func NewKey() (string, state.Key) {
 	secret := credential.APIKey.New()
-	return secret, state.Key{Hash: hash(secret)}
+	return secret, state.Key{Hash: Hash(secret)}
 }
 
 // IsAdminKey reports whether a key is the one that EnsureAdminKey looks after.
@@ -45,7 +45,7 @@ func IsConfiguredKey(key *state.Key) bool { return key.Operator && key.Name == c
 
 // Check finds the key that a caller has shown. find returns nil for an unknown hash.
 func Check(find func(hash string) (*state.Key, error), key string) (*state.Key, error) {
-	found, err := find(hash(key))
+	found, err := find(Hash(key))
 	// A configured hash could be that of a guessable word.
 	if err == nil && (found == nil || !credential.APIKey.Is(key)) {
 		return nil, api.Errorf(api.CodeUnauthorized, "the API key is missing, unknown or revoked; send `Authorization: Bearer KEY` or set KILN_API_KEY (the operator's key is admin.key in the node's data folder)")
@@ -77,7 +77,7 @@ func EnsureAdminKey(db *state.DB, path string) error {
 	if err != nil {
 		return err
 	}
-	return ensure(db, adminKeyName, hash(key))
+	return ensure(db, adminKeyName, Hash(key))
 }
 
 // EnsureConfiguredKey makes the key with the given hash an operator's, and revokes the

@@ -1,0 +1,181 @@
+package templates
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/dockerfile"
+	"github.com/kilnvm/kiln/internal/fair"
+	"github.com/kilnvm/kiln/kernel"
+	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/node/internal/network/egress"
+	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates/scratch"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
+	"github.com/kilnvm/kiln/rootfs"
+)
+
+// BuilderConfig is what a builder works with, beside its catalog.
+type BuilderConfig struct {
+	Egress *egress.Service
+	// Scratch bounds uploads.
+	Scratch *scratch.Space
+
+	// WorkDir gets a folder for each build under way.
+	WorkDir string
+	// DefaultSize fills in what a build leaves out.
+	DefaultSize api.Size
+	// Guest is the path of kiln-guest.
+	Guest string
+	// Kernel returns the guest kernel, fetching it if need be.
+	Kernel func(ctx context.Context, progress func(string)) (*kernel.Kernel, error)
+	// Images is how images are pulled and converted.
+	Images rootfs.Options
+	// StartTimeout bounds a boot.
+	StartTimeout time.Duration
+	// Timeout bounds a build that a request has asked for.
+	Timeout time.Duration
+	// StepSize is the least that a Dockerfile's steps get unasked.
+	StepSize api.Size
+	// Steps is the cache of Dockerfile builds.
+	Steps *dockerfile.Cache
+}
+
+// A Builder makes a catalog's builds and bakes, and pushes and pulls them. It is safe for
+// concurrent use.
+type Builder struct {
+	BuilderConfig
+	catalog *Catalog
+
+	// admitting is held while room is taken, so that a tenant's builds see each other's.
+	admitting sync.Mutex
+
+	mu      sync.Mutex
+	jobs    map[string]*buildJob   // those that may be joined, by what goes into them
+	held    map[string]api.Size    // the room of each tenant's builds
+	readers map[string]*fair.Turns // each tenant's turns at reading a Dockerfile's context
+}
+
+func newBuilder(c *Catalog, config BuilderConfig) *Builder {
+	return &Builder{BuilderConfig: config, catalog: c, jobs: map[string]*buildJob{}, held: map[string]api.Size{}, readers: map[string]*fair.Turns{}}
+}
+
+// maxReaders bounds the contexts that a tenant has unpacked without room, to learn whether
+// there is anything to do. The turns are the tenant's own, since a slow registry prolongs one.
+const maxReaders = 4
+
+func (r *Builder) awaitReading(ctx context.Context, tenant string) (done func(), err error) {
+	r.mu.Lock()
+	turns := r.readers[tenant]
+	if turns == nil {
+		turns = fair.NewTurns(maxReaders)
+		r.readers[tenant] = turns
+	}
+	r.mu.Unlock()
+	return turns.Wait(ctx, tenant)
+}
+
+// forget removes what a tenant's builds have left.
+func (r *Builder) forget(tenant string) error {
+	r.mu.Lock()
+	delete(r.readers, tenant)
+	r.mu.Unlock()
+	return r.Steps.Purge(tenant)
+}
+
+// newBuild returns a build of t that has a folder, and no room yet.
+func (r *Builder) newBuild(t *state.Build) (*build, error) {
+	dir, err := os.MkdirTemp(r.WorkDir, "build-")
+	if err != nil {
+		return nil, err
+	}
+	return &build{Builder: r, template: t, dir: dir, room: tenancy.Reservation{Tenant: t.Tenant, Size: t.Size, Builds: 1}}, nil
+}
+
+// begin returns a build of t that has room, for which it waits as long as patience.
+func (r *Builder) begin(ctx context.Context, t *state.Build, patience time.Duration) (*build, error) {
+	b, err := r.newBuild(t)
+	if err != nil {
+		return nil, err
+	}
+	if err := b.admit(ctx, patience); err != nil {
+		b.close()
+		return nil, err
+	}
+	return b, nil
+}
+
+// take promises room for a build: in the tenant's quota, in its share, and on the node.
+func (r *Builder) take(room tenancy.Reservation) error {
+	c := r.catalog
+	if err := c.Tenants.Admit(room); err != nil {
+		return err
+	}
+	c.Snapshots.Evict()
+	r.admitting.Lock()
+	defer r.admitting.Unlock()
+	err := r.checkShare(room)
+	if err == nil {
+		err = c.Gate.Admit(room.Size, 1)
+	}
+	if err != nil {
+		c.Tenants.Release(room)
+		return err
+	}
+	r.count(room, 1)
+	return nil
+}
+
+func (r *Builder) release(room tenancy.Reservation) {
+	r.count(room, -1)
+	r.catalog.Gate.Release(room.Size, 1)
+	r.catalog.Tenants.Release(room)
+	r.catalog.Queue.Wake()
+}
+
+func (r *Builder) count(room tenancy.Reservation, sign int64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	held := r.held[room.Tenant]
+	held.CPUs += int(sign) * room.Size.CPUs
+	held.MemoryBytes += sign * room.Size.MemoryBytes
+	held.DiskBytes += sign * room.Size.DiskBytes
+	if r.held[room.Tenant] = held; held == (api.Size{}) {
+		delete(r.held, room.Tenant)
+	}
+}
+
+// checkShare holds a tenant's builds to a fair share of the room that all else leaves. Its
+// first build may have all of that. What does not fit at all is for the gate to refuse.
+func (r *Builder) checkShare(room tenancy.Reservation) error {
+	left := r.catalog.Gate.Capacity()
+	r.mu.Lock()
+	held := r.held[room.Tenant]
+	r.mu.Unlock()
+	for _, resource := range []struct {
+		name               string
+		held, needed, left int64
+	}{
+		{"CPUs", int64(held.CPUs), int64(room.Size.CPUs), left.CPU.Admissible},
+		{"memory", held.MemoryBytes, room.Size.MemoryBytes, left.Memory.Admissible},
+		{"disk", held.DiskBytes, room.Size.DiskBytes, left.Disk.Admissible},
+	} {
+		if resource.held > 0 && resource.needed > 0 && resource.needed <= resource.left && !fair.Allows(resource.held, resource.needed, resource.left) {
+			return api.Errorf(api.CodeQuotaExceeded, "the tenant's builds have their share of the node's %s; wait for one to end, as --wait-for-room does", resource.name)
+		}
+	}
+	return nil
+}
+
+// admit gives the build its room.
+func (b *build) admit(ctx context.Context, patience time.Duration) error {
+	err := b.catalog.Queue.Admit(ctx, admission.Request{Reservation: b.room, Patience: patience}, func() error { return b.take(b.room) })
+	if b.admitted = err == nil; admission.LacksRoom(err) && b.room.Size != b.template.Size {
+		return fmt.Errorf("%w; the VM for RUN is larger than the template, and --build-cpus, --build-memory and --build-disk can make it smaller", err)
+	}
+	return err
+}
