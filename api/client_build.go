@@ -8,8 +8,6 @@ import (
 	"io"
 	"mime/multipart"
 	"net/http"
-	"net/url"
-	"strconv"
 )
 
 // BuildTemplate bakes a template. archive, unless nil, is uploaded: it is the context of
@@ -25,13 +23,6 @@ func (c *Client) BuildTemplate(ctx context.Context, r BuildRequest, archive io.R
 		}
 	}
 	return outcome(ctx, c, req, log, func(e BuildEvent) (string, *Template, *Error) { return e.Log, e.Template, e.Error })
-}
-
-func waitQuery(seconds int64) url.Values {
-	if seconds == 0 {
-		return nil
-	}
-	return url.Values{"wait_for_room_seconds": {strconv.FormatInt(seconds, 10)}}
 }
 
 // buildForm puts the form's framing round archive, which is read only as it is sent.

@@ -18,7 +18,15 @@ func sandboxPath(id string, below ...string) []string {
 
 // CreateSandbox returns once a command can run in the new sandbox.
 func (c *Client) CreateSandbox(ctx context.Context, r CreateRequest) (*Sandbox, error) {
-	return c.start(ctx, request{method: http.MethodPost, path: []string{"sandboxes"}, value: r, key: r.IdempotencyKey})
+	return c.start(ctx, request{method: http.MethodPost, path: []string{"sandboxes"}, query: waitQuery(r.WaitForRoomSeconds), value: r, key: r.IdempotencyKey})
+}
+
+// waitQuery is the query of a request that may wait for room.
+func waitQuery(seconds int64) url.Values {
+	if seconds == 0 {
+		return nil
+	}
+	return url.Values{"wait_for_room_seconds": {strconv.FormatInt(seconds, 10)}}
 }
 
 // start makes a call whose answer has phases.
@@ -99,7 +107,7 @@ func (c *Client) Pause(ctx context.Context, id string, r PauseRequest) (*Sandbox
 
 // Resume starts a paused sandbox again.
 func (c *Client) Resume(ctx context.Context, id string, r ResumeRequest) (*Sandbox, error) {
-	return c.start(ctx, request{method: http.MethodPost, path: sandboxPath(id, "resume"), value: r})
+	return c.start(ctx, request{method: http.MethodPost, path: sandboxPath(id, "resume"), query: waitQuery(r.WaitForRoomSeconds), value: r})
 }
 
 // DropCache takes a paused sandbox's files out of the host's memory, for measuring a
@@ -110,12 +118,12 @@ func (c *Client) DropCache(ctx context.Context, id string) error {
 
 // Rollback replaces a sandbox by one of its checkpoints.
 func (c *Client) Rollback(ctx context.Context, id string, r RollbackRequest) (*Sandbox, error) {
-	return call[Sandbox](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "rollback"), value: r})
+	return call[Sandbox](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "rollback"), query: waitQuery(r.WaitForRoomSeconds), value: r})
 }
 
 // Fork copies a sandbox and returns the copies.
 func (c *Client) Fork(ctx context.Context, id string, r ForkRequest) ([]Sandbox, error) {
-	result, err := callValue[ForkResult](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "fork"), value: r, key: r.IdempotencyKey})
+	result, err := callValue[ForkResult](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "fork"), query: waitQuery(r.WaitForRoomSeconds), value: r, key: r.IdempotencyKey})
 	return result.Sandboxes, err
 }
 

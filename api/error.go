@@ -14,7 +14,7 @@ type Error struct {
 	Detail string `json:"detail" doc:"The cause and the remedy, for people."`
 	Retry  Retry  `json:"retry" doc:"Whether to send the same request again: here after a wait, elsewhere, or never."`
 
-	RetryAfterSeconds int64 `json:"retry_after_seconds,omitempty" doc:"With rate_limited and template_preparing; the header Retry-After has the same."`
+	RetryAfterSeconds int64 `json:"retry_after_seconds,omitempty" doc:"With rate_limited and template_preparing, and after a wait for room; the header Retry-After has the same."`
 
 	// RequestID is the answer's RequestIDHeader, by which an operator finds the call in the log.
 	RequestID string `json:"-"`

@@ -3,7 +3,7 @@ package api
 import "time"
 
 // Node describes a node and its room for more. Only an operator sees its warnings,
-// spares, capacity and refusals, and the sandboxes of all tenants.
+// spares, capacity, queue and refusals, and the sandboxes of all tenants.
 type Node struct {
 	ID           string            `json:"id"`
 	Version      string            `json:"version"`
@@ -14,6 +14,7 @@ type Node struct {
 	Capacity     Capacity          `json:"capacity,omitzero" required:"false"`
 	Sandboxes    map[State]int     `json:"sandboxes" doc:"How many are in each state."`
 	Refused      map[Code]int      `json:"refused,omitempty" doc:"Requests refused for lack of room since the node started, by error code."`
+	Waiting      int               `json:"waiting,omitempty" doc:"Requests that wait for room. In a fleet, one may wait on several nodes."`
 	State        NodeState         `json:"state,omitempty" doc:"In a fleet: ready, cordoned or draining."`
 	Labels       map[string]string `json:"labels,omitempty" doc:"In a fleet, what creates are placed by."`
 	Ports        Ports             `json:"ports"`

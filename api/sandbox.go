@@ -148,6 +148,8 @@ type CreateRequest struct {
 
 	// IdempotencyKey travels as a header.
 	IdempotencyKey string `json:"-"`
+	// WaitForRoomSeconds is how long to wait if the node or the quota is full. It travels in the query.
+	WaitForRoomSeconds int64 `json:"-"`
 }
 
 // UpdateRequest changes the fields that it sets.
@@ -193,6 +195,9 @@ type PauseRequest struct {
 // running sandbox does nothing.
 type ResumeRequest struct {
 	Boot bool `json:"boot,omitempty" doc:"Boot from the disk, giving up the memory and the processes."`
+
+	// WaitForRoomSeconds is as for a create.
+	WaitForRoomSeconds int64 `json:"-"`
 }
 
 // ForkRequest makes copies of a running or paused sandbox: all of them, or none.
@@ -206,6 +211,8 @@ type ForkRequest struct {
 
 	// IdempotencyKey travels as a header.
 	IdempotencyKey string `json:"-"`
+	// WaitForRoomSeconds is as for a create.
+	WaitForRoomSeconds int64 `json:"-"`
 }
 
 // ForkResult lists the copies.
@@ -249,4 +256,7 @@ type CheckpointList struct {
 type RollbackRequest struct {
 	Checkpoint string `json:"checkpoint" doc:"Its id, its name, or latest."`
 	Boot       bool   `json:"boot,omitempty" doc:"Boot from the checkpoint's disk."`
+
+	// WaitForRoomSeconds is as for a create.
+	WaitForRoomSeconds int64 `json:"-"`
 }

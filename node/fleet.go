@@ -29,6 +29,7 @@ func (p *parts) openFleet() (err error) {
 		return err
 	}
 	p.owner.Join(p.fleet)
+	p.sandboxes.Manager.WakeInFleet = p.fleet.Wake
 	p.sandboxes.Rescuer.Labels = p.fleet.Labels()
 	p.runJobs(p.watcher.Run)
 	p.undo.Push(p.sandboxes.Interrupt) // lest the watcher wait for a recovery

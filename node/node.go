@@ -119,7 +119,7 @@ func (n *Node) serve(l listeners, secure *tls.Config) {
 	})
 	n.metrics.Watch(n.measure)
 	dialect := e2b.New(e2b.Config{
-		Domain: routes.Ports.Domain, DefaultDisk: n.config.Sandbox.size().DiskBytes,
+		Domain: routes.Ports.Domain, DefaultDisk: n.config.Sandbox.size().DiskBytes, WaitForRoom: n.config.Sandbox.waitForRoom(),
 		Builds: n.recent.Builds, Uploads: n.uploads, Stopping: stopping, Log: n.log,
 		TenantMade: func(tenant string) time.Time { return n.tenants.Record(tenant).CreatedAt },
 	})
@@ -227,7 +227,7 @@ func (n *Node) describe() api.Node {
 		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()),
 		Warnings:     n.warnings(),
 		Acceleration: n.host.Acceleration, Spares: api.Spares{Ready: n.host.Spares(), Target: n.config.Pool.Slots},
-		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Directory.Count(""), Refused: n.gate.Refused(),
+		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Directory.Count(""), Refused: n.gate.Refused(), Waiting: n.queue.Len(),
 	}
 }
 

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,6 +25,7 @@ type SandboxConfig struct {
 	Memory              Bytes    `toml:"memory"`               // Of a template that states none.
 	Disk                Bytes    `toml:"disk"`                 // Of a template that states none.
 	StartTimeout        Duration `toml:"start_timeout"`        // For a boot or a restore.
+	WaitForRoom         Duration `toml:"wait_for_room"`        // For E2B's routes, and for a call that wakes a paused sandbox. Zero means 40s, which leaves 20 of the SDKs' 60 for the start.
 	Retention           Duration `toml:"retention"`            // How long a paused or failed sandbox is kept, unless it or its tenant has a retention. Zero means until it is deleted.
 	CheckpointRetention Duration `toml:"checkpoint_retention"` // How long rolling checkpoints are kept. A sandbox's newest ten always stay.
 }
@@ -37,7 +39,14 @@ func (s SandboxConfig) size() api.Size {
 	return api.Size{CPUs: s.CPUs, MemoryBytes: int64(s.Memory), DiskBytes: int64(s.Disk)}
 }
 
+func (s SandboxConfig) waitForRoom() time.Duration {
+	return cmp.Or(s.WaitForRoom.Duration, 40*time.Second)
+}
+
 func (s SandboxConfig) check() error {
+	if wait := s.waitForRoom(); wait < time.Second || wait > time.Hour {
+		return errors.New("sandbox.wait_for_room is from 1s to 1h")
+	}
 	if min(s.StartTimeout.Duration, s.CheckpointRetention.Duration) <= 0 {
 		return errors.New("sandbox.start_timeout and sandbox.checkpoint_retention must be above zero")
 	}
@@ -68,7 +77,7 @@ func (p *parts) openSandboxes(ctx context.Context) error {
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		DB: p.db, Launcher: launcher, Owner: p.owner, Catalog: p.catalog, Gate: p.gate, Queue: p.queue, Tenants: p.tenants, Log: p.log,
 		Expiry:     expiry.Policy{Retention: p.config.Sandbox.Retention.Duration, CheckpointRetention: p.config.Sandbox.CheckpointRetention.Duration},
-		Durability: durability, OnHold: p.appliance.Trial(), Happened: p.metrics.Happened, Created: p.created,
+		Durability: durability, WakePatience: p.config.Sandbox.waitForRoom(), OnHold: p.appliance.Trial(), Happened: p.metrics.Happened, Created: p.created,
 		Now: p.config.Now, Clock: clock.Open(p.path("clock.json"), p.config.Now, clock.ThisHost, p.log),
 	})
 	if err != nil {

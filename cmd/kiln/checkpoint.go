@@ -94,5 +94,6 @@ What it has done since is lost, unless a later checkpoint holds it.`,
 		}),
 	}
 	cmd.Flags().BoolVar(&request.Boot, "boot", false, "boot from the checkpoint's disk, with no processes")
+	addWaitForRoomFlag(cmd.Flags(), &request.WaitForRoomSeconds)
 	return cmd
 }

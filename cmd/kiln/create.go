@@ -49,6 +49,7 @@ by default "base". The first create of a size waits for the template to be baked
 	flags.BoolVar(&request.NoPool, "no-pool", false, "restore the snapshot even if a warm pool has a guest")
 	flags.StringVar(&request.IdempotencyKey, "idempotency-key", "", "a repeat with the same `KEY` returns the same sandbox")
 	flags.BoolVar(&request.NoWait, "no-wait", false, "if the template must be baked first, start that and fail")
+	addWaitForRoomFlag(flags, &request.WaitForRoomSeconds)
 	addSizeFlags(flags, &request.Size)
 	addPlacementFlags(flags, &request.Placement)
 	env.add(flags)

@@ -183,6 +183,10 @@ func addWaitFlag(flags *pflag.FlagSet, to *api.Durability) {
 	flags.Var(choice(to, api.DurabilityLocal, api.DurabilityStored), "wait", "return once it is on the node's disk, or in a store that outlives the host; the default is local, but for a pause in a fleet")
 }
 
+func addWaitForRoomFlag(flags *pflag.FlagSet, seconds *int64) {
+	flags.Var(secondsFlag(seconds), "wait-for-room", "if the node or the quota is full, wait this long in turn, up to 1h")
+}
+
 func addJSONFlag(flags *pflag.FlagSet) { flags.Bool("json", false, "print JSON") }
 
 func addJSONLinesFlag(flags *pflag.FlagSet) {

@@ -33,6 +33,7 @@ func newFork() *cobra.Command {
 	flags.VarP(labelsFlag(&request.Labels), "label", "l", "label the copies, over the labels that they inherit")
 	flags.BoolVar(&request.Boot, "boot", false, "boot the copies from the disk, with no processes")
 	flags.StringVar(&request.IdempotencyKey, "idempotency-key", "", "a repeat with the same `KEY` returns the same copies")
+	addWaitForRoomFlag(flags, &request.WaitForRoomSeconds)
 	addJSONFlag(flags)
 	return cmd
 }

@@ -40,5 +40,6 @@ func newResume() *cobra.Command {
 		}),
 	}
 	cmd.Flags().BoolVar(&request.Boot, "boot", false, "boot from the disk, giving up the processes; also revives a failed sandbox")
+	addWaitForRoomFlag(cmd.Flags(), &request.WaitForRoomSeconds)
 	return cmd
 }

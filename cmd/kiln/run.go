@@ -45,6 +45,7 @@ func newRun() *cobra.Command {
 	flags := cmd.Flags()
 	flags.VarP(labelsFlag(&create.Labels), "label", "l", "label the sandbox")
 	flags.BoolVar(&create.Boot, "boot", false, "boot the template's disk instead of restoring its memory")
+	addWaitForRoomFlag(flags, &create.WaitForRoomSeconds)
 	addSizeFlags(flags, &create.Size)
 	addAccessFlags(flags, &create.Access)
 	addSecretFlag(flags, &create.Secrets)

@@ -37,7 +37,7 @@ func newStatus() *cobra.Command {
 				{"Sandboxes", counts(n.Sandboxes)},
 			}
 			if n.Scope == api.ScopeOperator {
-				facts = append(facts, []string{"Refused", counts(n.Refused)}, []string{"Spare slots", fmt.Sprintf("%d of %d", n.Spares.Ready, n.Spares.Target)})
+				facts = append(facts, []string{"Waiting for room", fmt.Sprint(n.Waiting)}, []string{"Refused", counts(n.Refused)}, []string{"Spare slots", fmt.Sprintf("%d of %d", n.Spares.Ready, n.Spares.Target)})
 			}
 			for _, warning := range n.Warnings {
 				facts = append(facts, []string{"Warning", warning})

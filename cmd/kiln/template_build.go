@@ -24,10 +24,6 @@ func (b *buildFlags) add(flags *pflag.FlagSet) {
 	addJSONFlag(flags)
 }
 
-func addWaitForRoomFlag(flags *pflag.FlagSet, seconds *int64) {
-	flags.Var(secondsFlag(seconds), "wait-for-room", "wait this long if the node or the tenant's quota is full")
-}
-
 func (b *buildFlags) bake(cmd *cobra.Command, c *api.Client) error {
 	built, err := transfer.Bake(cmd.Context(), c, b.request, progress(cmd))
 	if err != nil {

@@ -141,14 +141,20 @@ func (q *Queue) Admit(ctx context.Context, r Request, try func() error) error {
 			q.mu.Unlock()
 			w.tried <- struct{}{}
 		case <-over:
-			return tryLater(refusal, "no room came in "+r.Patience.Round(time.Second).String())
+			return TimedOut(refusal)
 		case <-q.stopped:
-			return api.Errorf(api.CodeHostBusy, "the node stopped while the request waited for room; try again when it is back, or on another node")
+			return ErrStopped
 		case <-ctx.Done():
 			return ctx.Err()
 		}
 	}
 }
+
+// ErrStopped ends the waits on a node that stops.
+var ErrStopped error = api.Errorf(api.CodeHostBusy, "the node stopped while the request waited for room; try again when it is back, or on another node")
+
+// TimedOut is the error of a request whose patience is over, given its last refusal.
+func TimedOut(refusal error) error { return tryLater(refusal, "no room came in time") }
 
 func tryLater(refusal error, why string) error {
 	err := api.Errorf(api.CodeOf(refusal), "%s: %v", why, refusal)

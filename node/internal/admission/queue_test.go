@@ -240,7 +240,7 @@ func TestWhatCouldNeverFitIsRefusedAtOnce(t *testing.T) {
 func TestEveryEndOfAWaitFreesItsPlace(t *testing.T) {
 	withFullNode(t, func(t *testing.T, n *fullNode) {
 		n.wait("z", 4)
-		n.wantRefusal(n.ask(t.Context(), "a", 1, time.Minute), api.CodeNoCapacity, "no room came in 1m0s")
+		n.wantRefusal(n.ask(t.Context(), "a", 1, time.Minute), api.CodeNoCapacity, "no room came in time")
 
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()

@@ -13,6 +13,7 @@ import (
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
@@ -24,7 +25,8 @@ type order struct {
 	Request api.CreateRequest `json:"request"`
 	Key     string            `json:"key,omitempty"`
 	// Claim means that other nodes may get the same order, so its key must be claimed.
-	Claim bool `json:"claim,omitempty"`
+	Claim bool  `json:"claim,omitempty"`
+	Turn  *turn `json:"turn,omitempty"`
 }
 
 // started carries the phases that a sandbox's own JSON leaves out.
@@ -44,6 +46,9 @@ var createCall = call[order, started]{"create", func(f *Fleet, ctx context.Conte
 	return pack(f.createHere(ctx, o))
 }}
 
+// createInTurnCall has a name of its own, since a node that knows no turns would ignore one.
+var createInTurnCall = call[order, started]{"create-in-turn", createCall.do}
+
 func (f *Fleet) createHere(ctx context.Context, o order) (s api.Sandbox, err error) {
 	f.AwaitTenant(ctx, o.Tenant)
 	o.Request.IdempotencyKey = o.Key
@@ -58,48 +63,72 @@ func (f *Fleet) createHere(ctx context.Context, o order) (s api.Sandbox, err err
 	if earlier, err := f.Sandboxes.CheckCreate(o.Tenant, o.Request); earlier != nil || err != nil {
 		return *cmp.Or(earlier, &s), err
 	}
-	var u undo.Stack
-	defer u.Run()
+	var claimed, arriving undo.Stack
+	defer claimed.Run()
+	defer arriving.Run()
 	id := ids.New(f.self)
-	if o.Claim {
-		release, err := f.claim(ctx, o, id)
-		if err != nil {
-			return s, err
+	begin := func() error {
+		if o.Claim {
+			release, err := f.claim(ctx, o, id)
+			if err != nil {
+				return err
+			}
+			claimed.Push(release)
+			phase.End(ctx, "claim")
 		}
-		u.Push(release)
-		phase.End(ctx, "claim")
+		if !hasLabels(f.Labels(), o.Request.Placement.Labels) {
+			return api.Errorf(api.CodeNodeNotFound, "node %s does not have the labels %s; `kiln cluster ls` shows each node's", f.self, formatLabels(o.Request.Placement.Labels))
+		}
+		arrived, err := f.expectArrival()
+		if err == nil {
+			arriving.Push(arrived)
+		}
+		return err
 	}
-	if !hasLabels(f.Labels(), o.Request.Placement.Labels) {
-		return s, api.Errorf(api.CodeNodeNotFound, "node %s does not have the labels %s; `kiln cluster ls` shows each node's", f.self, formatLabels(o.Request.Placement.Labels))
-	}
-	arrived, err := f.expectArrival()
-	if err != nil {
+	if o.Turn != nil {
+		ctx = f.inTurn(ctx, o.Turn, begin)
+	} else if err := begin(); err != nil {
 		return s, err
 	}
-	defer arrived()
 	if s, err = f.Sandboxes.CreateAs(ctx, o.Tenant, id, o.Request); err == nil {
-		u.Keep()
+		claimed.Keep()
 	}
 	return s, err
 }
 
 // Create makes a sandbox on the node that the request names, or else on the first of a
-// few well-placed ones that admits it.
+// few well-placed ones that admits it. It waits for room as ctx says.
 func (f *Fleet) Create(ctx context.Context, tenant string, request api.CreateRequest) (api.Sandbox, error) {
 	o := order{Tenant: tenant, Request: request, Key: request.IdempotencyKey}
-	o.Request.Placement.Node = "" // a repeat may formatLabels the same node otherwise
+	o.Request.Placement.Node = "" // a repeat may name the same node otherwise
+	s := start{on: func(ctx context.Context, node string, t *turn) (api.Sandbox, error) {
+		if t == nil {
+			return unpack(createCall.on(ctx, f, node, o))
+		}
+		o := o
+		o.Turn = t
+		return unpack(createInTurnCall.on(ctx, f, node, o))
+	}}
 	if request.Placement.Node != "" {
 		node, err := f.Resolve(request.Placement.Node)
 		if err != nil {
 			return api.Sandbox{}, err
 		}
-		return unpack(createCall.on(ctx, f, node, o))
+		s.now = func(ctx context.Context) (api.Sandbox, error) { return s.on(ctx, node, nil) }
+		s.want.Prefer, s.onlyPrefer = node, func(context.Context) bool { return true }
+		return f.startInTurn(ctx, s)
 	}
 	o.Claim = o.Key != ""
-	want, err := f.wantFor(ctx, tenant, request)
-	if err != nil && !o.Claim { // a repeat outlives its template
+	var err error
+	if s.want, err = f.wantFor(ctx, tenant, request); err != nil && !o.Claim { // a repeat outlives its template
 		return api.Sandbox{}, err
 	}
+	s.now = func(ctx context.Context) (api.Sandbox, error) { return f.place(ctx, o, s.want) }
+	return f.startInTurn(ctx, s)
+}
+
+// place puts an order to one node after another.
+func (f *Fleet) place(ctx context.Context, o order, want cluster.Want) (api.Sandbox, error) {
 	var refusal error
 	for m := range f.Cluster.Place(ctx, want) {
 		storeDown := api.CodeOf(refusal) == api.CodeStoreUnavailable
@@ -109,7 +138,7 @@ func (f *Fleet) Create(ctx context.Context, tenant string, request api.CreateReq
 		s, next, err := f.createOn(ctx, m.ID, o)
 		switch code := api.CodeOf(err); {
 		case next:
-			refusal = cmp.Or(refusal, err)
+			refusal = telling(refusal, err)
 		case code == api.CodeStoreUnavailable && !storeDown:
 			refusal = err // it may be cut off alone, or others may have the template
 		case code == api.CodeCheckpointNotFound && refusal != nil, code == api.CodeSandboxNotFound && refusal != nil:
@@ -125,6 +154,14 @@ func (f *Fleet) Create(ctx context.Context, tenant string, request api.CreateReq
 		}
 	}
 	return api.Sandbox{}, f.placementError(ctx, want, refusal)
+}
+
+// telling chooses between two refusals: the first, unless only the second is worth a wait.
+func telling(first, second error) error {
+	if admission.LacksRoom(second) && !admission.LacksRoom(first) && api.CodeOf(first) != api.CodeStoreUnavailable {
+		return second
+	}
+	return cmp.Or(first, second)
 }
 
 // createOn puts an order to one node. next says that another may be tried.

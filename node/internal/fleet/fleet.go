@@ -94,6 +94,7 @@ type Fleet struct {
 	hints  hints
 	intake intake
 	keys   keylock.Set // by the object of each idempotency key
+	turns  sync.Map    // has what answers a confirmCall, by the id of each turn
 	// Clients with no key take turns at asking the other nodes for a link's signer, and the
 	// store for a sandbox's tenant.
 	searches, lookups *fair.Turns
@@ -120,7 +121,10 @@ func New(config Config) (*Fleet, error) {
 		return nil, err
 	}
 	createCall.serve(f)
+	createInTurnCall.serve(f)
 	resumeCall.serve(f)
+	resumeInTurnCall.serve(f)
+	confirmCall.serve(f)
 	getCall.serve(f)
 	takenCall.serve(f)
 	listCall.serve(f)

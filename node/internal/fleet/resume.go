@@ -1,11 +1,13 @@
 package fleet
 
 import (
-	"cmp"
 	"context"
+	"fmt"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
 
@@ -13,7 +15,8 @@ type resumption struct {
 	sandboxRef
 	Request api.ResumeRequest `json:"request"`
 	// Wake means that traffic asks for it, and no client.
-	Wake bool `json:"wake,omitempty"`
+	Wake bool  `json:"wake,omitempty"`
+	Turn *turn `json:"turn,omitempty"`
 }
 
 var resumeCall = call[resumption, started]{"resume", func(f *Fleet, ctx context.Context, r resumption) (s started, err error) {
@@ -24,6 +27,23 @@ var resumeCall = call[resumption, started]{"resume", func(f *Fleet, ctx context.
 	}
 	defer arrived()
 	return pack(f.resumeHere(ctx, r))
+}}
+
+// resumeInTurnCall has a name of its own, as createInTurnCall has.
+var resumeInTurnCall = call[resumption, started]{"resume-in-turn", func(f *Fleet, ctx context.Context, r resumption) (started, error) {
+	f.AwaitTenant(ctx, r.Tenant)
+	var arriving undo.Stack
+	defer arriving.Run()
+	return pack(f.resumeHere(f.inTurn(ctx, r.Turn, func() error {
+		if f.Directory.Has(r.ID) { // a cordon is no reason to refuse one's own
+			return nil
+		}
+		arrived, err := f.expectArrival()
+		if err == nil {
+			arriving.Push(arrived)
+		}
+		return err
+	}), r))
 }}
 
 func (f *Fleet) resumeHere(ctx context.Context, r resumption) (api.Sandbox, error) {
@@ -39,16 +59,50 @@ func isStored(s api.Sandbox) bool {
 
 // Resume serves a resume that ToSandbox has brought to this node. A sandbox that the
 // store has goes to another node if this one lacks it, is cordoned, or refuses.
+// It waits for room as ctx says.
 func (f *Fleet) Resume(ctx context.Context, tenant, id string, request api.ResumeRequest) (api.Sandbox, error) {
-	s, err := f.Directory.Get(ctx, tenant, id)
+	return f.resume(ctx, resumption{sandboxRef: sandboxRef{tenant, id}, Request: request})
+}
+
+// Wake is Resume for a call to a sandbox's guest. If the sandbox then runs on another node,
+// the error is an owner.MovedError, so that the call follows.
+func (f *Fleet) Wake(ctx context.Context, tenant, id string) error {
+	s, err := f.resume(ctx, resumption{sandboxRef: sandboxRef{tenant, id}, Wake: true})
+	if err == nil && s.Node != f.self {
+		return &owner.MovedError{Node: s.Node, Detail: fmt.Sprintf("the sandbox was woken on node %s, which had room; call again", s.Node)}
+	}
+	return err
+}
+
+func (f *Fleet) resume(ctx context.Context, r resumption) (api.Sandbox, error) {
+	s, err := f.Directory.Get(ctx, r.Tenant, r.ID)
 	if err != nil {
 		return s, err
 	}
-	r := resumption{sandboxRef: sandboxRef{tenant, id}, Request: request}
-	if !isStored(s) {
-		return f.resumeHere(ctx, r)
-	}
-	return f.resumeStored(ctx, s, r)
+	want := wantLike(s, r.Request.Boot || s.DiskOnly)
+	want.Prefer = s.Node
+	return f.startInTurn(ctx, start{
+		want: want,
+		now: func(ctx context.Context) (api.Sandbox, error) {
+			if !isStored(s) {
+				return f.resumeHere(ctx, r)
+			}
+			return f.resumeStored(ctx, s, r)
+		},
+		onlyPrefer: func(ctx context.Context) bool { // its upload may be under way
+			if !f.Directory.Has(r.ID) {
+				return false
+			}
+			s, err := f.Directory.Get(ctx, r.Tenant, r.ID)
+			return err != nil || !isStored(s)
+		},
+		on: func(ctx context.Context, node string, t *turn) (api.Sandbox, error) {
+			if t == nil {
+				return unpack(resumeCall.on(ctx, f, node, r))
+			}
+			return unpack(resumeInTurnCall.on(ctx, f, node, resumption{r.sandboxRef, r.Request, r.Wake, t}))
+		},
+	})
 }
 
 func (f *Fleet) resumeStored(ctx context.Context, s api.Sandbox, r resumption) (api.Sandbox, error) {
@@ -80,7 +134,9 @@ func (f *Fleet) placeResume(ctx context.Context, r resumption, want cluster.Want
 		if !refused(err) && api.CodeOf(err) != api.CodeNodeUnreachable {
 			return s, err
 		}
-		refusal = cmp.Or(refusal, err)
+		if api.CodeOf(refusal) != api.CodeNodeCordoned || !f.Directory.Has(r.ID) {
+			refusal = telling(refusal, err)
+		}
 	}
 	return api.Sandbox{}, f.placementError(ctx, want, refusal)
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
+	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/network/inbound"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
@@ -126,7 +127,9 @@ func (f *Fleet) find(ctx context.Context, t Target, lost *rpc.Unreachable) (node
 		if isMove(err) {
 			return f.self, tenant, nil // it lost a race, and here will say so too
 		}
-		return s.Node, tenant, err
+		if !admission.LacksRoom(err) { // for which the call will wait
+			return s.Node, tenant, err
+		}
 	}
 	if self, _ := f.Cluster.Member(f.self); at.Place == sandbox.Stored && !self.Fits(at.Sandbox.Platform) {
 		// A fork or a rollback needs a node of the sandbox's platform.

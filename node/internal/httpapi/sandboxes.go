@@ -6,10 +6,12 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/admission"
 )
 
 const sandboxPath = "/v1/sandboxes/{id}"
@@ -25,6 +27,26 @@ func (in InSandbox) sandboxID() string { return in.ID }
 // Keyed is the parameter of a request that can be made safe to repeat.
 type Keyed struct {
 	Key string `header:"Idempotency-Key" maxLength:"255" doc:"A repeat with the same key and body gives the first result, as long as that exists."`
+}
+
+// Patient is the parameter of a request that can wait for room. It is no part of the body, so
+// a repeat may change it, and a node of release 1 to which the request is forwarded ignores it.
+type Patient struct {
+	WaitForRoomSeconds int64 `query:"wait_for_room_seconds" minimum:"0" maximum:"3600" doc:"How long to wait in turn if the node, or the tenant's quota, is full. The default is to refuse at once."`
+}
+
+func (p Patient) patiently(ctx context.Context) context.Context {
+	if p.WaitForRoomSeconds == 0 {
+		return ctx
+	}
+	return admission.WithWait(ctx, admission.For(time.Duration(p.WaitForRoomSeconds)*time.Second))
+}
+
+// toStart is a request that may start a sandbox's VM.
+type toStart[T any] struct {
+	InSandbox
+	Patient
+	Body *T
 }
 
 // toSandbox is a request with a body that may be left out.
@@ -67,31 +89,36 @@ func (s *Server) sandboxRoutes() {
 	transition(s, route{pattern: "PATCH " + sandboxPath, id: "update-sandbox", scope: api.ScopeTenant, summary: "Change labels and life cycle"}, s.Sandboxes.Update)
 	transition(s, route{pattern: "POST " + sandboxPath + "/pause", id: "pause-sandbox", scope: api.ScopeTenant, summary: "Pause a sandbox"}, s.Sandboxes.Pause)
 	register(s, route{pattern: "POST " + sandboxPath + "/resume", id: "resume-sandbox", scope: api.ScopeTenant, summary: "Resume a sandbox"},
-		func(ctx context.Context, in *toSandbox[api.ResumeRequest]) (*startedSandbox, error) {
+		func(ctx context.Context, in *toStart[api.ResumeRequest]) (*startedSandbox, error) {
 			resume := s.Sandboxes.Resume
 			if f := s.fleetFor(ctx); f != nil {
 				resume = f.Resume
 			}
-			resumed, err := resume(ctx, tenant(ctx), in.ID, orZero(in.Body))
+			resumed, err := resume(in.patiently(ctx), tenant(ctx), in.ID, orZero(in.Body))
 			return &startedSandbox{resumed.Phases, resumed}, err
 		})
-	transition(s, route{pattern: "POST " + sandboxPath + "/rollback", id: "roll-back-sandbox", scope: api.ScopeTenant, summary: "Go back to a checkpoint"}, s.Sandboxes.Rollback)
+	register(s, route{pattern: "POST " + sandboxPath + "/rollback", id: "roll-back-sandbox", scope: api.ScopeTenant, summary: "Go back to a checkpoint"},
+		func(ctx context.Context, in *toStart[api.RollbackRequest]) (*body[api.Sandbox], error) {
+			return answer(s.Sandboxes.Rollback(in.patiently(ctx), tenant(ctx), in.ID, orZero(in.Body)))
+		})
 
 	register(s, route{pattern: "POST " + sandboxPath + "/fork", id: "fork-sandbox", scope: api.ScopeTenant, summary: "Make copies of a sandbox", status: http.StatusCreated},
 		func(ctx context.Context, in *struct {
 			InSandbox
 			Keyed
+			Patient
 			Body *api.ForkRequest
 		}) (*body[api.ForkResult], error) {
 			request := orZero(in.Body)
 			request.IdempotencyKey = in.Key
-			children, err := s.Sandboxes.Fork(ctx, tenant(ctx), in.ID, request)
+			children, err := s.Sandboxes.Fork(in.patiently(ctx), tenant(ctx), in.ID, request)
 			return answer(api.ForkResult{Sandboxes: children}, err)
 		})
 }
 
 type createSandbox struct {
 	Keyed
+	Patient
 	Body *api.CreateRequest
 }
 
@@ -110,7 +137,7 @@ func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*started
 	if s.Fleet != nil {
 		create = s.Fleet.Create
 	}
-	created, err := create(ctx, tenant(ctx), request)
+	created, err := create(in.patiently(ctx), tenant(ctx), request)
 	auditAs(ctx, created.ID)
 	if missing, ok := errors.AsType[*api.Error](err); ok && missing.Code == api.CodeSandboxNotFound && request.Checkpoint != nil {
 		err = s.explainDeletion(ctx, request.Checkpoint.Sandbox, missing)

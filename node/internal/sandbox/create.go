@@ -14,6 +14,7 @@ import (
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/templates"
@@ -72,8 +73,13 @@ func (m *Manager) CreateAs(ctx context.Context, tenant, id string, request api.C
 	if err := cmp.Or(access.Choose(ctx, model, request.Access), access.BindSecrets(ctx, model, request.Secrets)); err != nil {
 		return api.Sandbox{}, err
 	}
-	if err := m.steps.room.admit(&room, model, 1); err != nil {
+	t := m.steps.room.ticketFor(ctx)
+	defer t.release()
+	if err := t.await(ctx, model, 1); err != nil {
 		return api.Sandbox{}, err
+	}
+	if t.use(&room); t.wait.Left() > 0 {
+		phase.End(ctx, "room")
 	}
 	model.ID = id
 	records, err := m.steps.spawn(ctx, &room, model, from, 1, crashpoint.CreateStarted, crashpoint.CreateCommitted)
@@ -102,6 +108,7 @@ func (m *Manager) origin(ctx context.Context, u *undo.Stack, tenant string, requ
 	}
 	t, s, release, err := m.catalog.Open(ctx, templates.Want{
 		Tenant: tenant, Template: cmp.Or(request.Template, api.DefaultTemplate), Size: request.Size, Boot: request.Boot, NoWait: request.NoWait,
+		Patience: admission.WaitOf(ctx).Left(),
 	})
 	if err != nil {
 		return nil, from, err
@@ -129,23 +136,25 @@ func (m *Manager) Fork(ctx context.Context, tenant, id string, request api.ForkR
 	}
 	var model *state.Sandbox
 	var from launch.Source
-	_, err = m.taker.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) (err error) {
-		room.Run() // that of an attempt on a copy which turned out to be stale
+	t := m.steps.room.ticketFor(ctx)
+	defer t.release()
+	err = m.operateInTurn(ctx, t, tenant, id, func(ctx context.Context, steps lifecycle, sb *sandbox) (err error) {
 		model = offspring(sb.get())
 		model.Labels, model.Request = merge(model.Labels, request.Labels), key
 		model.TimeoutSeconds = cmp.Or(request.TimeoutSeconds, model.TimeoutSeconds)
 		if err := cmp.Or(checkLabels(model.Labels), sb.verifyOffer(ctx)); err != nil {
 			return err
 		}
-		if err := m.steps.room.admit(&room, model, count); err != nil {
+		if err := t.take(ctx, model, count); err != nil {
 			return err
 		}
-		from, err = m.steps.fork(ctx, &opened, sb, model, request.Boot)
+		from, err = steps.fork(ctx, &opened, sb, model, request.Boot)
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
+	t.use(&room)
 	records, err := m.steps.spawn(ctx, &room, model, from, count, crashpoint.ForkStarted, crashpoint.ForkCommitted)
 	for _, record := range records {
 		views = append(views, m.directory.view(record))

@@ -40,7 +40,7 @@ func TestNothingIsDueByADoubtfulClock(t *testing.T) {
 	r := &recorder{db: db, table: newTable(), room: &room{gate: gate, tenants: tenants}, owner: owner.New(db.NodeID, nil, nil, log), tasks: &tasks{life: t.Context()}, now: now}
 	policy := expiry.Policy{Retention: 30 * day, CheckpointRetention: 7 * day}
 	steady := clock.Open(filepath.Join(t.TempDir(), "clock.json"), now, func() clock.Host { return host }, log)
-	keeper, directory := &housekeeper{steps: lifecycle{r}, expiry: policy, clock: steady}, &Directory{recorder: r, expiry: policy, clock: steady}
+	keeper, directory := &housekeeper{steps: lifecycle{recorder: r}, expiry: policy, clock: steady}, &Directory{recorder: r, expiry: policy, clock: steady}
 	const keptWhole = 10
 	timed := &state.Sandbox{Lifecycle: api.Lifecycle{TimeoutSeconds: 7200}}
 	enter(timed, api.StateRunning, now())

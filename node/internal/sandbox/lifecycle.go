@@ -32,7 +32,10 @@ import (
 //	paused ◄───────── running ────────────────────────► failed
 //	       ─────────►         ◄────────────────────────
 //	     resume, rollback        resume by boot, rollback
-type lifecycle struct{ *recorder }
+type lifecycle struct {
+	*recorder
+	ticket *ticket // nil unless a client has asked for a start
+}
 
 // spawn makes count running sandboxes like model, all or none, in room that u holds.
 func (l lifecycle) spawn(ctx context.Context, u *undo.Stack, model *state.Sandbox, from launch.Source, count int, started, committed crashpoint.Point) ([]*state.Sandbox, error) {
@@ -132,7 +135,7 @@ func (l lifecycle) restart(ctx context.Context, sb *sandbox, from launch.Source,
 	var u undo.Stack
 	defer u.Run()
 	if record := sb.get(); record.State != api.StateRunning {
-		if err := l.room.admit(&u, record, 1); err != nil {
+		if err := l.admit(ctx, &u, record); err != nil {
 			return err
 		}
 	}

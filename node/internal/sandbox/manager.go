@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/phase"
@@ -18,13 +19,18 @@ import (
 // sandbox here if that is on offer, runs a step of the life cycle, and waits for the store
 // where the answer depends on it.
 type Manager struct {
-	steps      lifecycle
-	taker      *taker
-	uploader   *uploader
-	directory  *Directory
-	catalog    *templates.Catalog
-	durability api.Durability
-	created    func(api.Sandbox, phase.List)
+	// WakeInFleet, which a fleet sets, wakes a sandbox on whichever node first has room. If
+	// that is another, the error is an owner.MovedError.
+	WakeInFleet func(ctx context.Context, tenant, id string) error
+
+	steps        lifecycle
+	taker        *taker
+	uploader     *uploader
+	directory    *Directory
+	catalog      *templates.Catalog
+	durability   api.Durability
+	wakePatience time.Duration
+	created      func(api.Sandbox, phase.List)
 
 	requests keylock.Set // by idempotency key
 }
@@ -78,12 +84,17 @@ func (m *Manager) Resume(ctx context.Context, tenant, id string, request api.Res
 	ctx, timer := phase.Start(ctx)
 	var fetched undo.Stack
 	defer fetched.Run()
-	if err := m.taker.takeToResume(ctx, &fetched, tenant, id, request.Boot); err != nil {
-		return view, err
-	}
-	_, err = m.taker.operate(ctx, tenant, id, func(life context.Context, sb *sandbox) error {
-		err := m.steps.resume(phase.Carry(life, ctx), sb, request.Boot, "")
-		view = m.directory.view(sb.get())
+	t := m.steps.room.ticketFor(ctx)
+	defer t.release()
+	err = m.inTurn(ctx, t, id, func(steps lifecycle) error {
+		if err := m.taker.takeToResume(ctx, &fetched, t, tenant, id, request.Boot); err != nil {
+			return err
+		}
+		_, err := m.taker.operate(ctx, tenant, id, func(life context.Context, sb *sandbox) error {
+			err := steps.resume(phase.Carry(life, ctx), sb, request.Boot, "")
+			view = m.directory.view(sb.get())
+			return err
+		})
 		return err
 	})
 	view.Phases = timer.Phases.String()
@@ -92,8 +103,10 @@ func (m *Manager) Resume(ctx context.Context, tenant, id string, request api.Res
 
 // Rollback replaces a sandbox by one of its checkpoints.
 func (m *Manager) Rollback(ctx context.Context, tenant, id string, request api.RollbackRequest) (view api.Sandbox, err error) {
-	_, err = m.taker.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
-		err := m.steps.rollBack(ctx, sb, request.Checkpoint, request.Boot)
+	t := m.steps.room.ticketFor(ctx)
+	defer t.release()
+	err = m.operateInTurn(ctx, t, tenant, id, func(ctx context.Context, steps lifecycle, sb *sandbox) error {
+		err := steps.rollBack(ctx, sb, request.Checkpoint, request.Boot)
 		if view = m.directory.view(sb.get()); err != nil || !sb.owner.CanBeTaken() {
 			return err
 		}

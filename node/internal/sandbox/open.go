@@ -48,6 +48,8 @@ type Config struct {
 	// Durability is what a client gets unasked. With api.DurabilityStored a pause and a delete
 	// wait for the store, and the store is told of each sandbox that lasts.
 	Durability api.Durability
+	// WakePatience is how long a call that wakes a sandbox waits for room.
+	WakePatience time.Duration
 	// OnHold, if set, is the reason for a Hold that begins with Open.
 	OnHold *api.Error
 	// Happened hears the type of each event, and Created of each sandbox that a create makes.
@@ -84,7 +86,7 @@ func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	}
 	r.tasks.life, r.tasks.end = context.WithCancel(context.Background())
 	r.room.hold.Store(c.OnHold)
-	steps := lifecycle{r}
+	steps := lifecycle{recorder: r}
 	uploads := &uploader{recorder: r, snapshots: c.Launcher.Snapshots, catalog: c.Catalog}
 	taker := &taker{recorder: r, uploader: uploads}
 	directory := &Directory{recorder: r, uploader: uploads, expiry: c.Expiry, clock: c.Clock, searches: fair.NewTurns(max(runtime.NumCPU()/4, 1))}
@@ -98,7 +100,7 @@ func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	r.tasks.Go(keeper.recheckEachTerm)
 	r.tasks.Go(keeper.guardMemory)
 	return &Sandboxes{
-		Manager:     &Manager{steps: steps, taker: taker, uploader: uploads, directory: directory, catalog: c.Catalog, durability: c.Durability, created: c.Created},
+		Manager:     &Manager{steps: steps, taker: taker, uploader: uploads, directory: directory, catalog: c.Catalog, durability: c.Durability, wakePatience: c.WakePatience, created: c.Created},
 		Maintenance: &Maintenance{steps: steps, taker: taker, uploader: uploads, directory: directory},
 		Directory:   directory, Rescuer: &Rescuer{taker: taker}, recorder: r,
 	}, nil

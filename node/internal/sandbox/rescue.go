@@ -30,7 +30,7 @@ func (r *Rescuer) Rescue(ctx context.Context, h owner.Holding) (again bool, err 
 }
 
 func (r *Rescuer) rescue(ctx context.Context, h owner.Holding) error {
-	steps := lifecycle{r.taker.recorder}
+	steps := lifecycle{recorder: r.taker.recorder}
 	if sb, err := steps.table.find(ctx, h.Tenant, h.ID); err == nil {
 		if err := steps.recheck(ctx, sb); !errors.Is(err, errNotHere) {
 			return err

@@ -8,6 +8,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -22,6 +23,31 @@ type Session struct {
 
 // Use opens a session, resuming the sandbox first if it was made to be.
 func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) {
+	patiently := admission.WithWait(ctx, admission.For(m.wakePatience))
+	if m.WakeInFleet == nil {
+		return m.useHere(patiently, tenant, id)
+	}
+	if session, err := m.useHere(ctx, tenant, id); !admission.LacksRoom(err) {
+		return session, err
+	}
+	if err := m.WakeInFleet(patiently, tenant, id); err != nil {
+		return nil, err
+	}
+	return m.useHere(patiently, tenant, id)
+}
+
+func (m *Manager) useHere(ctx context.Context, tenant, id string) (session *Session, err error) {
+	t := m.steps.room.ticketFor(ctx)
+	defer t.release()
+	t.wakes = true
+	err = m.inTurn(ctx, t, id, func(steps lifecycle) (err error) {
+		session, err = m.tryUse(ctx, steps, tenant, id)
+		return err
+	})
+	return session, err
+}
+
+func (m *Manager) tryUse(ctx context.Context, steps lifecycle, tenant, id string) (*Session, error) {
 	var fetched undo.Stack
 	defer fetched.Run()
 	sb, err := m.steps.table.find(ctx, tenant, id)
@@ -36,14 +62,14 @@ func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) 
 		} else if record := s.Sandbox; record.State == api.StatePaused && !wakesOnUse(record) {
 			return nil, notRunning(record)
 		}
-		if err := m.taker.takeToResume(ctx, &fetched, tenant, id, false); err != nil {
+		if err := m.taker.takeToResume(ctx, &fetched, steps.ticket, tenant, id, false); err != nil {
 			return nil, err
 		}
 	}
 	var session *Session
 	_, err = m.taker.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
 		if wakesOnUse(sb.get()) {
-			if err := m.steps.resume(ctx, sb, false, "a request came"); err != nil {
+			if err := steps.resume(ctx, sb, false, "a request came"); err != nil {
 				return err
 			}
 		}
@@ -112,9 +138,9 @@ func (s *Session) Ended(ctx context.Context) error {
 	}
 }
 
-// Wake resumes a sandbox as a call to its guest would.
+// Wake resumes a sandbox on this node as a call to its guest would.
 func (m *Manager) Wake(ctx context.Context, tenant, id string) (api.Sandbox, error) {
-	session, err := m.Use(ctx, tenant, id)
+	session, err := m.useHere(ctx, tenant, id)
 	if err != nil {
 		return api.Sandbox{}, err
 	}

@@ -120,15 +120,13 @@ func (t *taker) ifOfferedOrOrphan(ctx context.Context, s stored) error {
 // takeToResume takes a stored sandbox only once it is known to fit and its pause has been
 // fetched. So a node that would refuse it leaves it with the one that has the local copy, and
 // rivals cannot keep taking it from under each other's fetches. u lets go of the pause.
-func (t *taker) takeToResume(ctx context.Context, u *undo.Stack, tenant, id string, boot bool) error {
+func (t *taker) takeToResume(ctx context.Context, u *undo.Stack, room *ticket, tenant, id string, boot bool) error {
 	_, err := t.findOrTake(ctx, tenant, id, func(ctx context.Context, s stored) error {
 		if err := t.ifOffered(ctx, s); err != nil {
 			return err
 		}
-		var room undo.Stack
-		defer room.Run()
 		record := s.Sandbox
-		if err := t.recorder.room.admit(&room, record, 1); err != nil {
+		if err := room.take(ctx, record, 1); err != nil {
 			return err
 		}
 		_, err := t.recorder.launcher.OpenSource(ctx, u, launch.Want{Record: record, Snapshot: record.Pause, Boot: boot || record.Pause.DiskOnly, Borrow: true})

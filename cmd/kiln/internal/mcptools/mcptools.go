@@ -126,6 +126,9 @@ func summariseAll(all []api.Sandbox) summaries {
 	return list
 }
 
+// roomSeconds is how long a call waits for room. The rest of its time is for the start.
+func (t tools) roomSeconds() int64 { return int64(min(t.Wait*2/3, time.Hour).Seconds()) }
+
 func (t tools) create(ctx context.Context, in struct {
 	Template string            `json:"template,omitempty" jsonschema:"Leave it out for the usual one."`
 	Env      map[string]string `json:"env,omitempty" jsonschema:"Variables for every command."`
@@ -145,6 +148,8 @@ func (t tools) create(ctx context.Context, in struct {
 	return summarise(t.node.CreateSandbox(ctx, api.CreateRequest{
 		Template: template.BuildID, Env: in.Env, Labels: t.labels(), Secrets: t.Secrets, Access: api.Access{Egress: scope.egress},
 		Lifecycle: api.Lifecycle{IdleSeconds: idleSeconds, AutoResume: true, RetentionSeconds: retentionSeconds},
+
+		WaitForRoomSeconds: t.roomSeconds(),
 	}))
 }
 
@@ -182,7 +187,7 @@ func (t tools) fork(ctx context.Context, in struct {
 	inSandbox
 	Count int `json:"count,omitempty" jsonschema:"How many copies; 1 by default, and at most 100."`
 }) (summaries, error) {
-	children, err := t.node.Fork(ctx, in.ID, api.ForkRequest{Count: in.Count, Labels: t.labels()})
+	children, err := t.node.Fork(ctx, in.ID, api.ForkRequest{Count: in.Count, Labels: t.labels(), WaitForRoomSeconds: t.roomSeconds()})
 	return summariseAll(children), err
 }
 

@@ -33,7 +33,11 @@ func With(ctx context.Context, c *api.Client, r api.CreateRequest, use func(*api
 	// A create that is abandoned may still succeed, with nobody to learn the id.
 	creating, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(patience, cancel) })()
+	grace := patience
+	if r.WaitForRoomSeconds > 0 {
+		grace = time.Second // it is far more likely to stand in the queue
+	}
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(grace, cancel) })()
 	r.TimeoutSeconds, r.OnTimeout = int64(lease.Seconds()), api.OnTimeoutDelete
 	sandbox, err := c.CreateSandbox(creating, r)
 	if err != nil {

@@ -37,7 +37,7 @@ func (s *Server) create(defaultTimeout int64) func(*call) (any, error) {
 		if err != nil {
 			return nil, err
 		}
-		request.IdempotencyKey = c.Header.Get(api.IdempotencyKeyHeader)
+		request.IdempotencyKey, request.WaitForRoomSeconds = c.Header.Get(api.IdempotencyKeyHeader), c.waitSeconds
 		created, err := c.v1.CreateSandbox(c.ctx, request)
 		if err != nil {
 			return nil, err

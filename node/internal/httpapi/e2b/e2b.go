@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/httpapi/e2b/uploads"
 	"github.com/kilnvm/kiln/node/internal/keylock"
@@ -32,6 +33,8 @@ type Config struct {
 	Domain string
 	// DefaultDisk is the size of a template that asks for none.
 	DefaultDisk int64
+	// WaitForRoom is how long a create, a resume or a fork waits for room.
+	WaitForRoom time.Duration
 	// Builds tracks builds, and Uploads has their files.
 	Builds  *activity.Builds
 	Uploads *uploads.Store
@@ -103,6 +106,8 @@ type call struct {
 	ctx context.Context
 	w   http.ResponseWriter
 	v1  *api.Client
+	// waitSeconds is how long it waits for room.
+	waitSeconds int64
 	// status is that of success, and 0 once another node has answered.
 	status int
 }
@@ -111,7 +116,7 @@ type call struct {
 // one status of success for most.
 func (s *Server) handle(pattern string, status int, do func(*call) (any, error)) {
 	s.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
-		c := &call{Request: r, ctx: r.Context(), w: w, status: status}
+		c := &call{Request: r, ctx: r.Context(), w: w, waitSeconds: int64(s.WaitForRoom.Seconds()), status: status}
 		var value any
 		var err error
 		if c.v1, err = localClient(r, v1Of(r), s.Log); err == nil {
@@ -144,6 +149,12 @@ func writeError(w http.ResponseWriter, err error) {
 		code = "idempotency_request_mismatch"
 	case api.CodeUnauthorized:
 		message = "the API key is missing, wrong or revoked; `eval \"$(kiln env)\"` sets E2B_API_KEY"
+	}
+	if admission.LacksRoom(p) && p.RetryAfterSeconds > 0 {
+		// Harbor tries again on these words. The SDKs must not: they would do so within the
+		// same 60 s, and end with a timeout in place of this answer.
+		message = "the maximum number of concurrent sandboxes has been reached, and " + message
+		p.Status, p.Retry = http.StatusTooManyRequests, api.RetryNever
 	}
 	if p.RetryAfterSeconds > 0 {
 		w.Header().Set("Retry-After", strconv.FormatInt(p.RetryAfterSeconds, 10))

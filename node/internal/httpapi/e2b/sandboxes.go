@@ -155,7 +155,7 @@ func resume(c *call, sandbox *api.Sandbox, boot bool, timeout int64, named bool)
 			return nil, err
 		}
 	}
-	resumed, err := c.v1.Resume(c.ctx, c.id(), api.ResumeRequest{Boot: boot})
+	resumed, err := c.v1.Resume(c.ctx, c.id(), api.ResumeRequest{Boot: boot, WaitForRoomSeconds: c.waitSeconds})
 	if err != nil || !named || resumed.TimeoutSeconds == timeout {
 		return resumed, err
 	}
@@ -213,7 +213,7 @@ type forkOptions struct {
 }
 
 func (s *Server) fork(c *call, asked forkOptions) (any, error) {
-	request := api.ForkRequest{Count: asked.Count, IdempotencyKey: c.Header.Get(api.IdempotencyKeyHeader)}
+	request := api.ForkRequest{Count: asked.Count, IdempotencyKey: c.Header.Get(api.IdempotencyKeyHeader), WaitForRoomSeconds: c.waitSeconds}
 	parent, err := c.v1.GetSandbox(c.ctx, c.id())
 	if err != nil {
 		return nil, err

@@ -35,6 +35,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	gauge("kiln_node_info", "Always 1.", 1, prometheus.Labels{"node": n.ID, "version": n.Version, "vmm": n.Platform.VMM, "acceleration": n.Acceleration})
 	gauge("kiln_node_warnings", "What `kiln status` warns of.", len(n.Warnings), nil)
 	gauge("kiln_spare_slots", "Places for a VM that are prepared.", n.Spares.Ready, nil)
+	gauge("kiln_waiting_requests", "Requests that wait for room.", n.Waiting, nil)
 	gauge("kiln_unstored_sandboxes", "Sandboxes of which the store lacks a snapshot or a change.", s.Unstored, nil)
 	for state, count := range n.Sandboxes {
 		gauge("kiln_sandboxes", "Sandboxes on this node.", count, prometheus.Labels{"state": string(state)})
