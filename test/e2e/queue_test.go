@@ -8,8 +8,11 @@ import (
 	"github.com/kilnvm/kiln/api"
 )
 
+// briefWaits is for a node that is to refuse E2B's routes, or a call that wakes a sandbox.
+const briefWaits = smallSandboxes + "wait_for_room = '1s'\n"
+
 func TestAFullNodeHasRequestsWait(t *testing.T) {
-	n := startNode(t, "[admission]\ncpus = 1\ncpu_overcommit = 1\n[sandbox]\nwait_for_room = '1s'")
+	n := startNode(t, "[admission]\ncpus = 1\ncpu_overcommit = 1\ndisk_reserve = '256MiB'"+briefWaits)
 	first := n.create(t, api.CreateRequest{})
 	wantError(t, failure(n.CreateSandbox(t.Context(), api.CreateRequest{Template: busybox})), api.CodeNoCapacity)
 

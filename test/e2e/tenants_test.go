@@ -23,7 +23,7 @@ import (
 )
 
 func TestTenants(t *testing.T) {
-	n := startPublishing(t, "[sandbox]\nwait_for_room = '1s'")
+	n := startPublishing(t, briefWaits)
 	for name, test := range map[string]func(*testing.T, *testNode){
 		"every route":         everyRouteKeepsTenantsApart,
 		"revocation":          revocationEndsOpenRequests,

@@ -78,9 +78,7 @@ func (m *Manager) CreateAs(ctx context.Context, tenant, id string, request api.C
 	if err := t.await(ctx, model, 1); err != nil {
 		return api.Sandbox{}, err
 	}
-	if t.use(&room); t.wait.Left() > 0 {
-		phase.End(ctx, "room")
-	}
+	t.use(&room)
 	model.ID = id
 	records, err := m.steps.spawn(ctx, &room, model, from, 1, crashpoint.CreateStarted, crashpoint.CreateCommitted)
 	if err != nil {

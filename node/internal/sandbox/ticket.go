@@ -33,6 +33,9 @@ func (r *room) ticketFor(ctx context.Context) *ticket {
 func (t *ticket) await(ctx context.Context, record *state.Sandbox, count int) error {
 	t.record, t.count = record, count
 	err := t.ask(ctx, t.wait)
+	if t.wait.Left() > 0 {
+		phase.End(ctx, "room")
+	}
 	if err == nil && t.wait.Confirm != nil {
 		err = t.wait.Confirm()
 	}
@@ -110,7 +113,6 @@ func (m *Manager) inTurn(ctx context.Context, t *ticket, id string, attempt func
 		if stop(); err != nil && !needless {
 			return err
 		}
-		phase.End(ctx, "room")
 	}
 }
 

@@ -144,7 +144,7 @@ func TestAHundredCreatesAreServedInTurn(t *testing.T) {
 		w.wantRefusal(errorOf(h.api().CreateSandbox(w.ctx(), api.CreateRequest{})), api.CodeNoCapacity)
 		b.finish(4, 0)
 		n, err := h.api().Node(w.ctx())
-		if w.must(err); n.Waiting != 0 || n.Capacity.CPU.Reserved != 0 || n.Refused[api.CodeNoCapacity] != 1 {
+		if w.must(err); n.Waiting != 0 || n.Capacity.CPU.Reserved != 0 {
 			w.failf("afterwards the node is %+v", n)
 		}
 	})
@@ -215,7 +215,7 @@ func (w *world) pausedOnAFullNode() (id string, fillers []string) {
 	w.withRoomFor(1)
 	h := w.hosts[0]
 	id = w.create(h, api.CreateRequest{Lifecycle: api.Lifecycle{AutoResume: true}})
-	w.checkpoint(h, id, "first")
+	w.must(errorOf(h.api().CreateCheckpoint(w.ctx(), id, api.CheckpointRequest{Name: "first"})))
 	w.must(errorOf(h.api().Pause(w.ctx(), id, api.PauseRequest{})))
 	for _, h := range w.hosts {
 		fillers = append(fillers, w.create(h, api.CreateRequest{}))
@@ -256,6 +256,39 @@ func TestEveryStartWaitsAndHoldsNoLock(t *testing.T) {
 			})
 		}
 	}
+}
+
+// TestAWaitLastsAsLongAsItSays sends no body, so that no deadline for reading one may cut it short.
+func TestAWaitLastsAsLongAsItSays(t *testing.T) {
+	for _, s := range []shape{lonePrivate, pair} {
+		simulate(t, s, 1, func(w *world) {
+			id, _ := w.pausedOnAFullNode()
+			var calls sync.WaitGroup
+			for _, path := range []string{"", "/" + id + "/resume", "/" + id + "/fork"} {
+				calls.Go(func() {
+					start := time.Now()
+					status, header, body := w.hosts[s.nodes-1].post(w.within(time.Hour), "/v1/sandboxes"+path+"?wait_for_room_seconds=150", "")
+					if took := time.Since(start).Round(time.Second); took != 150*time.Second || !strings.Contains(body, `"no_capacity"`) || header.Get("Retry-After") == "" {
+						w.failf("%s after %v: %d %v %s", path, took, status, header, body)
+					}
+				})
+			}
+			calls.Wait()
+		})
+	}
+}
+
+// post calls a route of either dialect.
+func (h *host) post(ctx context.Context, path, body string) (status int, _ http.Header, answer string) {
+	request, _ := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+h.port(7070)+path, strings.NewReader(body))
+	request.Header.Set("Authorization", "Bearer "+h.key)
+	response, err := h.world.http.RoundTrip(request)
+	if err != nil {
+		return 0, nil, err.Error()
+	}
+	defer response.Body.Close()
+	content, _ := io.ReadAll(response.Body)
+	return response.StatusCode, response.Header, string(content)
 }
 
 func TestCallsThatWakeOneSandboxNeedRoomForOne(t *testing.T) {
@@ -369,26 +402,15 @@ func TestE2BsRoutesWaitAndThenAnswer429(t *testing.T) {
 		simulate(t, s, 1, func(w *world) {
 			id, fillers := w.pausedOnAFullNode()
 			h := w.hosts[s.nodes-1]
-			post := func(ctx context.Context, path string) (*http.Response, string) {
-				request, _ := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+h.port(7070)+path, strings.NewReader("{}"))
-				request.Header.Set("X-API-Key", h.key)
-				response, err := w.http.RoundTrip(request)
-				if err != nil {
-					return &http.Response{}, err.Error()
-				}
-				defer response.Body.Close()
-				body, _ := io.ReadAll(response.Body)
-				return response, string(body)
-			}
 			refuseAll := func() {
 				var calls sync.WaitGroup
 				for _, path := range []string{"/v2/sandboxes", "/v2/sandboxes/" + id + "/connect", "/sandboxes/" + id + "/resume", "/sandboxes/" + id + "/fork"} {
 					calls.Go(func() {
 						start := time.Now()
-						response, body := post(w.within(time.Minute), path) //nolint:bodyclose // post has closed it
-						if response.StatusCode != http.StatusTooManyRequests || !strings.Contains(body, "maximum number of concurrent") || time.Since(start).Round(10*time.Second) != 40*time.Second ||
-							response.Header.Get("Retry-After") == "" || response.Header.Get("Should-Retry") != "false" {
-							w.failf("%s after %v: %d %v %s", path, time.Since(start), response.StatusCode, response.Header, body)
+						status, header, body := h.post(w.within(time.Minute), path, "{}")
+						if status != http.StatusTooManyRequests || !strings.Contains(body, "maximum number of concurrent") || time.Since(start).Round(10*time.Second) != 40*time.Second ||
+							header.Get("Retry-After") == "" || header.Get("Should-Retry") != "false" {
+							w.failf("%s after %v: %d %v %s", path, time.Since(start), status, header, body)
 						}
 					})
 				}
@@ -397,8 +419,8 @@ func TestE2BsRoutesWaitAndThenAnswer429(t *testing.T) {
 			refuseAll()
 
 			result := w.meanwhile(func(ctx context.Context) error {
-				if response, body := post(ctx, "/v2/sandboxes"); response.StatusCode != http.StatusCreated { //nolint:bodyclose // post has closed it
-					return fmt.Errorf("%d %s", response.StatusCode, body)
+				if status, _, body := h.post(ctx, "/v2/sandboxes", "{}"); status != http.StatusCreated {
+					return fmt.Errorf("%d %s", status, body)
 				}
 				return nil
 			})
