@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"reflect"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -19,6 +20,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/problem"
@@ -58,6 +60,9 @@ type node struct {
 	refuse atomic.Pointer[func() error]
 	serve  atomic.Pointer[func(http.ResponseWriter, *http.Request) error]
 	starts atomic.Int64
+	// waiting counts the creates in its queue, which are never served. With release1 it has none.
+	waiting  atomic.Int64
+	release1 atomic.Bool
 }
 
 // newWorld starts nodes with the label name=a, name=b and so on.
@@ -120,7 +125,7 @@ func (w *world) add() *node {
 			http.Error(w, p.Detail, p.Status)
 		}
 	})
-	forwarder, n.server = n.Forwarder("test", dialect), &http.Server{Handler: n.Fleet, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, 0)}
+	forwarder, n.server = n.Forwarder("test", dialect), &http.Server{Handler: n, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, 0)}
 	front := httptest.NewServer(dialect)
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
@@ -140,6 +145,14 @@ func (w *world) add() *node {
 	w.nodes = append(w.nodes, n)
 	w.settle()
 	return n
+}
+
+func (n *node) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if n.release1.Load() && strings.HasSuffix(r.URL.Path, "-in-turn") {
+		http.NotFound(w, r)
+	} else {
+		n.Fleet.ServeHTTP(w, r)
+	}
 }
 
 // settle waits until gossip has told the living nodes all that is so.
@@ -273,7 +286,12 @@ func (n sandboxes) CheckCreate(tenant string, request api.CreateRequest) (*api.S
 	return new(made[0].View()), nil
 }
 
-func (n sandboxes) CreateAs(_ context.Context, tenant, id string, request api.CreateRequest) (api.Sandbox, error) {
+func (n sandboxes) CreateAs(ctx context.Context, tenant, id string, request api.CreateRequest) (api.Sandbox, error) {
+	if admission.WaitOf(ctx).Left() > 0 {
+		n.waiting.Add(1)
+		<-ctx.Done()
+		return api.Sandbox{}, ctx.Err()
+	}
 	if err := n.start(); err != nil {
 		return api.Sandbox{}, err
 	}

@@ -22,11 +22,6 @@ type inBuild struct {
 	Patient
 }
 
-// Patient is how long a request may wait for room.
-type Patient struct {
-	WaitForRoomSeconds int64 `query:"wait_for_room_seconds" minimum:"0" maximum:"3600"`
-}
-
 func (s *Server) buildRoutes() {
 	request := schemaOf[api.BuildRequest](s)
 	register(s, route{

@@ -348,6 +348,27 @@ func TestAFleetServesCreatesOnWhicheverNodeHasRoom(t *testing.T) {
 	})
 }
 
+func TestACreateThatNeedsABakeWaits(t *testing.T) {
+	for _, s := range []shape{lonePrivate, trio} {
+		simulate(t, s, 1, func(w *world) {
+			_, fillers := w.pausedOnAFullNode()
+			c := w.hosts[0].api()
+			for i, id := range fillers { // so that each node is once the only one with room
+				var made *api.Sandbox
+				result := w.meanwhile(func(ctx context.Context) (err error) {
+					made, err = c.CreateSandbox(ctx, api.CreateRequest{Size: api.Size{MemoryBytes: int64(i+2) << 27}, WaitForRoomSeconds: 600})
+					return err
+				})
+				w.must(c.DeleteSandbox(w.ctx(), id))
+				time.Sleep(5 * time.Second)
+				if w.must(result()); made.Node != w.hosts[i].id {
+					w.failf("the sandbox is on %s", made.Node)
+				}
+			}
+		})
+	}
+}
+
 func TestARepeatMayWaitOtherwise(t *testing.T) {
 	for _, s := range []shape{lonePrivate, trio} {
 		simulate(t, s, 1, func(w *world) {
