@@ -75,6 +75,8 @@ long := $(long)|FleetChangesItsSecret
 long := $(long)|WhatBuildahGives
 # The other tests of the lab itself:
 long := $(long)|TheLabKeepsBeingInterrupted|KillLeavesNoQEMU
+# The simulation of pressure, and the tests of each share:
+long := $(long)|NoisyNeighbour
 
 test-slow: build sdks ## The slow tests, and those with a real registry, S3, Vault and E2B's SDKs; RUN=regexp
 	@$(need) test-all
@@ -102,6 +104,14 @@ test-fleet: build sdks ## Fleets of real nodes under partitions, deaths and outa
 	@$(need) test-all
 	@test/tools.sh $(cache)/tools weed
 	KILN_TEST_FLEET=1 $(slow_tests) -run '^TestFleet.*$(RUN)' ./test/e2e
+
+.PHONY: test-neighbours test-neighbours-lab
+test-neighbours: build ## One tenant's noise against another's work on a small host, as root; RUN=regexp picks noises
+	@$(need) test-all
+	$(slow_tests) -run '^TestNoisyNeighbour$$/$(RUN)' ./test/e2e
+
+test-neighbours-lab: ## The same on Firecracker
+	$(MAKE) --no-print-directory test-lab RUN=TestNoisyNeighbour
 
 test-sdk: build sdks ## Only those with E2B's SDKs
 	@$(need) test-all

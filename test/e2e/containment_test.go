@@ -133,13 +133,7 @@ func newArena(t *testing.T) *arena {
 	a.env = []string{"KILN_CLUSTER_SECRET=" + a.fleetSecret}
 	a.start(t)
 
-	self := must(os.Executable())(t)
-	program := must(elf.Open(self))(t)
-	defer program.Close()
-	if program.Section(".interp") != nil {
-		t.Fatal("this program also runs in guests, which have no C library; build it with CGO_ENABLED=0")
-	}
-	image := testimage.New(testimage.Layer{testimage.HostFile(probe.Path[1:], self)}).Layout(t)
+	image := testimage.New(testimage.Layer{testimage.HostFile(probe.Path[1:], probeProgram(t))}).Layout(t)
 	must(a.bake(t, api.BuildRequest{Name: probeTemplate, Publish: true, Size: api.Size{MemoryBytes: 192 << 20, DiskBytes: 64 << 20}}, image))(t)
 	first := a.create(t, api.CreateRequest{Template: probeTemplate})
 	first.start(api.ExecRequest{Command: []string{probe.Path}})
@@ -147,6 +141,17 @@ func newArena(t *testing.T) *arena {
 	a.probing = &api.CheckpointRef{Sandbox: first.ID, Checkpoint: first.checkpoint(api.CheckpointRequest{Wait: api.DurabilityStored}).ID}
 	first.pause(api.PauseRequest{})
 	return a
+}
+
+// probeProgram returns the path of this very program.
+func probeProgram(t testing.TB) string {
+	self := must(os.Executable())(t)
+	program := must(elf.Open(self))(t)
+	defer program.Close()
+	if program.Section(".interp") != nil {
+		t.Fatal("this program also runs in guests, which have no C library; build it with CGO_ENABLED=0")
+	}
+	return self
 }
 
 // probed makes a sandbox in which the probe takes orders, and finds its VMM.

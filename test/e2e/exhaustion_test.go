@@ -135,7 +135,7 @@ func TestACappedNodeOutlivesItsGuests(t *testing.T) {
 }
 
 // capWithCgroupV1 starts the node, and so its VMs, in a memory cgroup below the test's.
-func capWithCgroupV1(t *testing.T, n *testNode, limit int64) {
+func capWithCgroupV1(t testing.TB, n *testNode, limit int64) {
 	_, rest, _ := strings.Cut(string(must(os.ReadFile("/proc/self/cgroup"))(t)), ":memory:")
 	own, _, _ := strings.Cut(rest, "\n")
 	group := cgroup.Group("/sys/fs/cgroup/memory" + own).Child(fmt.Sprint("kiln-test-", os.Getpid()))

@@ -17,6 +17,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 	"github.com/kilnvm/kiln/test/testenv"
 )
 
@@ -57,6 +58,7 @@ open = ["203.0.113.0/24", "198.51.100.0/24", "2001:db8:1::/64"]
 func newWorld(t testing.TB) *world {
 	t.Helper()
 	testenv.Guests(t)
+	vmmtest.Kernel(t) // which a node in a world could not download
 	w := &world{host: newNamespace(t), remote: newNamespace(t), records: map[string][]netip.Addr{}}
 	check(t, w.host.do(func() error {
 		pair := netlink.NewVeth(netlink.NewLinkAttrs())
@@ -135,6 +137,16 @@ func (w *world) wasAsked(name string) bool {
 	return slices.Contains(w.asked, dns.Fqdn(name))
 }
 
+// askedUnder counts the DNS server's queries for names in a domain.
+func (w *world) askedUnder(domain string) int {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return len(slices.DeleteFunc(slices.Clone(w.asked), func(name string) bool { return !dns.IsSubDomain(domain, name) }))
+}
+
+// silentDomain has the names for which the DNS server never answers.
+const silentDomain = "silent.test."
+
 func (w *world) answer(to dns.ResponseWriter, query *dns.Msg) {
 	question, reply := query.Question[0], new(dns.Msg).SetReply(query)
 	reply.RecursionAvailable = true
@@ -142,6 +154,9 @@ func (w *world) answer(to dns.ResponseWriter, query *dns.Msg) {
 	w.asked = append(w.asked, strings.ToLower(question.Name))
 	addresses, known := w.records[strings.ToLower(question.Name)]
 	w.mu.Unlock()
+	if dns.IsSubDomain(silentDomain, question.Name) {
+		return
+	}
 	if !known {
 		reply.Rcode = dns.RcodeNameError
 	}

@@ -1,12 +1,15 @@
 package probe
 
 import (
+	"crypto/rand"
 	"errors"
 	"os"
 	"runtime"
 	"runtime/debug"
 	"sync"
+	"time"
 
+	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
 )
 
@@ -16,6 +19,23 @@ func spin() error {
 	go func() {
 		for n := 0; ; n++ {
 			_ = n
+		}
+	}()
+	return nil
+}
+
+// lookUp waits for no answer.
+func lookUp(server, domain string, perSecond int) error {
+	conn, err := dial("udp", server)
+	if err != nil {
+		return err
+	}
+	go func() {
+		for range time.Tick(time.Second / 10) {
+			for range perSecond / 10 {
+				query, _ := new(dns.Msg).SetQuestion(rand.Text()+"."+domain, dns.TypeA).Pack()
+				_, _ = conn.Write(query)
+			}
 		}
 	}()
 	return nil

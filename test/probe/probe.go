@@ -30,6 +30,7 @@ const (
 	Connect  Action = "connect"   // join this connection to Address
 	Hold     Action = "hold"      // open Count connections to Address, and keep them
 	Datagram Action = "datagram"  // send Data to Address, from each of Count sockets
+	LookUp   Action = "look-up"   // ask Address for Count new names a second in the domain Data, for good
 	Frame    Action = "frame"     // put Data on eth0 as it is
 	Control  Action = "control"   // the same on the link that is the node's
 	Usurp    Action = "usurp"     // take the agent's place, and pass the node's calls to Address
@@ -139,6 +140,8 @@ func (o Order) carryOut() (net.Conn, error) {
 			}
 			return err
 		})
+	case LookUp:
+		return nil, lookUp(o.Address, string(o.Data), o.Count)
 	case Frame:
 		return nil, sendFrame("eth0", o.Data)
 	case Control:
