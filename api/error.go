@@ -89,6 +89,7 @@ const (
 	CodeNoCapacity        Code = "no_capacity"
 	CodeMemoryPressure    Code = "memory_pressure"
 	CodeDiskPressure      Code = "disk_pressure"
+	CodeSandboxHeld       Code = "sandbox_held" // it stands still until there is room for it to grow
 	CodeStoreUnavailable  Code = "store_unavailable"
 	CodeKeyUnavailable    Code = "key_unavailable"
 	CodeSecretUnavailable Code = "secret_unavailable"
@@ -148,7 +149,7 @@ var statuses = func() map[Code]int {
 		},
 		http.StatusServiceUnavailable: {
 			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable, CodeSecretUnavailable,
-			CodeTemplatePreparing, CodeSandboxUnavailable,
+			CodeTemplatePreparing, CodeSandboxUnavailable, CodeSandboxHeld,
 			CodeHostBusy, CodeNodeCordoned, CodeNodeUnreachable,
 		},
 	} {

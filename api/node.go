@@ -56,6 +56,9 @@ const (
 	EventPaused            = "sandbox.paused"
 	EventStored            = "sandbox.stored"
 	EventResumed           = "sandbox.resumed"
+	EventSlowed            = "sandbox.slowed"   // for lack of room
+	EventHeld              = "sandbox.held"     // likewise
+	EventReleased          = "sandbox.released" // from either
 	EventRolledBack        = "sandbox.rolled_back"
 	EventFailed            = "sandbox.failed"
 	EventDeleted           = "sandbox.deleted"

@@ -67,6 +67,7 @@ type Sandbox struct {
 	DiskOnly    bool            `json:"disk_only,omitempty" doc:"It was paused without its memory."`
 	Durability  Durability      `json:"durability,omitempty" doc:"Of a paused sandbox: local or stored."`
 	Failure     *Failure        `json:"failure,omitempty"`
+	Pressure    *Pressure       `json:"pressure,omitempty" doc:"What the node is doing to it for lack of room."`
 	Recovered   *Recovery       `json:"recovered,omitempty" doc:"The latest time that it came back from a checkpoint by itself."`
 
 	EffectiveRetentionSeconds int64 `json:"effective_retention_seconds,omitempty" doc:"Its own retention, or else its tenant's, or else its node's. Zero means that it is kept until it is deleted."`
@@ -92,6 +93,33 @@ type Lifecycle struct {
 	RetentionSeconds          int64  `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"Delete it once it has been paused or failed for this long. -1 means never. Zero leaves it to the tenant's setting, and then the node's, which by default keep it."`
 	Recover                   bool   `json:"recover,omitempty" doc:"In a fleet: if its node dies, go on from its last stored checkpoint on another. It stands still while its node cannot reach the store. The checkpoint interval is then 60 by default."`
 }
+
+// Pressure is what a node does to a sandbox while room is short. It ends by itself.
+type Pressure struct {
+	Action PressureAction `json:"action" doc:"slowed or held, in a running sandbox; or paused."`
+	Cause  PressureCause  `json:"cause" doc:"disk or memory, which the host is short of; or disk_quota, the tenant's."`
+	Since  time.Time      `json:"since"`
+}
+
+// PressureAction says how hard a sandbox is restrained.
+type PressureAction string
+
+// The actions.
+const (
+	PressureSlowed PressureAction = "slowed" // its disks have a lower limit
+	PressureHeld   PressureAction = "held"   // its CPUs are stopped
+	PressurePaused PressureAction = "paused"
+)
+
+// PressureCause says what is short.
+type PressureCause string
+
+// The causes.
+const (
+	PressureDisk      PressureCause = "disk"
+	PressureDiskQuota PressureCause = "disk_quota"
+	PressureMemory    PressureCause = "memory"
+)
 
 // Recovery says how a sandbox came back. What it did after the checkpoint was lost.
 type Recovery struct {

@@ -36,6 +36,7 @@ type Holdings struct {
 	Running     int64 `json:"running,omitempty" minimum:"0" doc:"Running sandboxes."`
 	CPUs        int64 `json:"cpus,omitempty" minimum:"0" doc:"Of running sandboxes and builds."`
 	MemoryBytes int64 `json:"memory_bytes,omitempty" minimum:"0" doc:"Of running sandboxes and builds."`
+	DiskBytes   int64 `json:"disk_bytes,omitempty" minimum:"0" doc:"What the disks of running and failed sandboxes hold. Past this quota, those that grow are held."`
 	StoredBytes int64 `json:"stored_bytes,omitempty" minimum:"0" doc:"Of pauses, checkpoints and templates, before sharing and compression."`
 	Builds      int64 `json:"builds,omitempty" minimum:"0" doc:"Templates being baked."`
 }

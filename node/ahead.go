@@ -31,7 +31,7 @@ func (p *parts) workAhead(context.Context) error {
 	p.runJobs(func(ctx context.Context) {
 		p.host.KeepSpares(ctx, p.config.Pool.Slots, func(err error) { p.log.Warn("cannot keep a spare slot", "error", err) })
 	}, func(ctx context.Context) {
-		<-ctx.Done()
+		p.pools.Shed(ctx)
 		p.pools.Close()
 	})
 	return p.pools.Start(p.sandboxes.Maintenance.Held)

@@ -13,6 +13,7 @@ import (
 	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
 	"github.com/kilnvm/kiln/internal/appliance/hostsetup"
 	"github.com/kilnvm/kiln/node/internal/appliance"
+	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
@@ -63,6 +64,11 @@ func (n *Node) takeUpWork(ctx context.Context) {
 		return
 	}
 	n.background.Go(func() { n.sandboxes.Maintenance.ResumeMarked(ctx) })
+	var move sandbox.Mover
+	if n.fleet != nil {
+		move = n.fleet.Move
+	}
+	n.background.Go(func() { n.sandboxes.Maintenance.BringBack(ctx, move) })
 	if n.appliance != nil {
 		if err := withShipped(ctx, n.catalog.Builder.BakeShipped); err != nil && ctx.Err() == nil {
 			n.log.Error("cannot bake the default template", "error", err)

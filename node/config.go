@@ -71,10 +71,10 @@ type AdmissionConfig struct {
 	CPUs             int     `toml:"cpus"`              // Zero means all that the node may run on.
 	Memory           Bytes   `toml:"memory"`            // Zero means the host's, or the limit of the node's cgroup.
 	CPUOvercommit    float64 `toml:"cpu_overcommit"`    // How many times over the CPUs are promised.
-	MemoryOvercommit float64 `toml:"memory_overcommit"` // How many times over the memory is promised. With 1, no sandbox is lost for lack of it.
+	MemoryOvercommit float64 `toml:"memory_overcommit"` // How many times over the memory is promised. What exceeds it must fit on the disk.
 	DiskOvercommit   float64 `toml:"disk_overcommit"`   // How many times over the disk is promised.
-	MemoryReserve    Bytes   `toml:"memory_reserve"`    // Kept free. Zero means a quarter of the memory, up to 1 GiB.
-	DiskReserve      Bytes   `toml:"disk_reserve"`      // Kept free. Zero means a tenth of the disk, up to 2 GiB.
+	MemoryReserve    Bytes   `toml:"memory_reserve"`    // Kept free. Zero means a 32nd of the memory; on a small host a quarter, up to 1 GiB.
+	DiskReserve      Bytes   `toml:"disk_reserve"`      // Kept free. Zero means a 32nd of the disk; on a small one a tenth, up to 2 GiB.
 }
 
 // Bytes is written as people type it: "512MiB", "2G".

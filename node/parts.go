@@ -137,7 +137,7 @@ func (p *parts) openSnapshots(ctx context.Context) (err error) {
 		return err
 	}
 	p.queue = admission.NewQueue(p.gate, p.tenants)
-	p.cache, err = snapshots.New(snapshots.Config{Dir: p.path("snapshots"), Node: p.db.NodeID, Chunks: p.chunks, Disk: p.gate, PrivateStore: p.config.hasPrivateStore(), Log: p.log})
+	p.cache, err = snapshots.New(snapshots.Config{Dir: p.path("snapshots"), Node: p.db.NodeID, Chunks: p.chunks, Disk: p.gate.Disk, PrivateStore: p.config.hasPrivateStore(), Log: p.log})
 	if err == nil {
 		p.undo.Push(p.cache.Close)
 	}
@@ -164,7 +164,7 @@ func (p *parts) warnings() []string {
 
 func openGate(ctx context.Context, config Config, vms cgroup.Group) (*admission.Gate, error) {
 	a := config.Admission
-	meter := admission.Meter{CPUs: a.CPUs, Memory: int64(a.Memory), DataDir: config.DataDir, Cgroups: cgroup.MemoryLimited(), VMs: vms}
+	meter := &admission.Meter{CPUs: a.CPUs, Memory: int64(a.Memory), DataDir: config.DataDir, Cgroups: cgroup.MemoryLimited(), VMs: vms}
 	gate := admission.New(admission.Policy{
 		CPURatio: a.CPUOvercommit, MemoryRatio: a.MemoryOvercommit, DiskRatio: a.DiskOvercommit,
 		MemoryReserve: int64(a.MemoryReserve), DiskReserve: int64(a.DiskReserve),
@@ -173,5 +173,7 @@ func openGate(ctx context.Context, config Config, vms cgroup.Group) (*admission.
 		return gate, nil
 	}
 	// Overcommitted guests then run out among themselves, and the node does not.
-	return gate, vms.Set("memory.max", gate.GuestMemory())
+	memory, _ := gate.Rooms()
+	high, most := memory.GuestLimits()
+	return gate, errors.Join(vms.Set("memory.high", high), vms.Set("memory.max", most))
 }

@@ -64,6 +64,9 @@ func (p *parts) openSandboxes(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if !p.host.Reflink {
+		disks.Reserve = p.cache.Reserve
+	}
 	p.openOwner()
 	p.pools = pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Disks: disks, Gate: p.gate, Log: p.log, Base: p.config.Pool.base()})
 	launcher := &launch.Launcher{

@@ -24,7 +24,7 @@ func newTenant() *cobra.Command {
 // quotaFields has each field of a quota by the name of its flag.
 func quotaFields(q *api.Quota) map[string]*int64 {
 	return map[string]*int64{
-		"running": &q.Running, "cpus": &q.CPUs, "memory": &q.MemoryBytes, "stored": &q.StoredBytes,
+		"running": &q.Running, "cpus": &q.CPUs, "memory": &q.MemoryBytes, "disk": &q.DiskBytes, "stored": &q.StoredBytes,
 		"builds": &q.Builds, "requests-per-minute": &q.RequestsPerMinute,
 	}
 }
@@ -33,6 +33,7 @@ func addQuotaFlags(flags *pflag.FlagSet, q *api.Quota) {
 	flags.Int64Var(&q.Running, "running", 0, "the most sandboxes running at once; 0 is no bound, here and in the other quotas")
 	flags.Int64Var(&q.CPUs, "cpus", 0, "the most vCPUs in running sandboxes and builds")
 	flags.Var(bytesFlag(&q.MemoryBytes), "memory", "the most memory in running sandboxes and builds")
+	flags.Var(bytesFlag(&q.DiskBytes), "disk", "the most that the disks of running sandboxes hold")
 	flags.Var(bytesFlag(&q.StoredBytes), "stored", "the most in pauses, checkpoints and templates")
 	flags.Int64Var(&q.Builds, "builds", 0, "the most builds at once")
 	flags.Int64Var(&q.RequestsPerMinute, "requests-per-minute", 0, "the most API requests")
@@ -82,12 +83,13 @@ func newTenantLs() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			header := []string{"NAME", "STATE", "RUNNING", "CPUS", "MEMORY", "STORED", "BUILDS"}
+			header := []string{"NAME", "STATE", "RUNNING", "CPUS", "MEMORY", "STORED", "BUILDS", "DISK"}
 			return printList(cmd, tenants, header, func(t api.Tenant) []string {
 				u, q := t.Used, t.Quota
 				return []string{
 					t.Name, string(t.State), outOf(u.Running, q.Running, count), outOf(u.CPUs, q.CPUs, count),
 					outOf(u.MemoryBytes, q.MemoryBytes, size.Format), outOf(u.StoredBytes, q.StoredBytes, size.Format), outOf(u.Builds, q.Builds, count),
+					outOf(u.DiskBytes, q.DiskBytes, size.Format),
 				}
 			})
 		}),

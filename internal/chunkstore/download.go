@@ -23,10 +23,10 @@ const maxGap = 1 << 20
 // empty, and is left empty on failure. The files are verified, sparse and synced.
 // One that equals a base's local file becomes a hard link to it, and so has that
 // file's mode; the others have mode 0644.
-// reserve, if not nil, is told how many bytes are about to be written.
+// reserve, if not nil, is told how many bytes are about to be written, and may refuse them.
 //
 // It returns store.ErrNotFound if the snapshot is unknown or deleted.
-func (cs *Store) Download(ctx context.Context, tenant, id, dir string, reserve func(bytes int64), bases ...Base) error {
+func (cs *Store) Download(ctx context.Context, tenant, id, dir string, reserve func(bytes int64) error, bases ...Base) error {
 	err := cs.download(ctx, tenant, id, dir, reserve, bases)
 	if errors.Is(err, store.ErrNotFound) {
 		// Encrypt may have put another attempt in the place of the one that was being read.
@@ -35,7 +35,7 @@ func (cs *Store) Download(ctx context.Context, tenant, id, dir string, reserve f
 	return err
 }
 
-func (cs *Store) download(ctx context.Context, tenant, id, dir string, reserve func(int64), bases []Base) (err error) {
+func (cs *Store) download(ctx context.Context, tenant, id, dir string, reserve func(int64) error, bases []Base) (err error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return err
@@ -61,7 +61,9 @@ func (cs *Store) download(ctx context.Context, tenant, id, dir string, reserve f
 		}
 	}
 	if reserve != nil {
-		reserve(allocated(missing))
+		if err := reserve(allocated(missing)); err != nil {
+			return err
+		}
 	}
 	if err := cs.fetch(ctx, s, missing, dir); err != nil {
 		return cs.unlessDeleted(ctx, s, err)

@@ -12,6 +12,8 @@ import (
 type Usage struct {
 	// Private is how many bytes of memory the host would get back if it ended.
 	Private int64
+	// Resident adds the pages of files that it has mapped, such as its snapshot's memory.
+	Resident int64
 	// Faulted counts the bytes of all pages that it has faulted in, also those given back since.
 	Faulted int64
 	// Written counts the bytes that it has written to files, also over what was there.
@@ -37,7 +39,10 @@ func (h pidHandle) Usage() Usage {
 	}
 	const clockTick = 10 * time.Millisecond
 	page := int64(os.Getpagesize())
-	u := Usage{Private: (statm[1] - statm[2]) * page, Faulted: (stat[7] + stat[9]) * page, CPU: time.Duration(stat[11]+stat[12]) * clockTick}
+	u := Usage{
+		Private: (statm[1] - statm[2]) * page, Resident: statm[1] * page,
+		Faulted: (stat[7] + stat[9]) * page, CPU: time.Duration(stat[11]+stat[12]) * clockTick,
+	}
 	if len(io) > 11 { // the kernel may be built without it
 		u.Written = io[11]
 	}

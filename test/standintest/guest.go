@@ -59,6 +59,16 @@ func (vm *VM) Working() bool {
 	return !vm.stopped && !vm.memory.Frozen
 }
 
+// Memory is the size of the files in the guest's memory.
+func (vm *VM) Memory() (bytes int64) {
+	vm.mu.Lock()
+	defer vm.mu.Unlock()
+	for _, content := range vm.memory.Files {
+		bytes += int64(len(content))
+	}
+	return bytes
+}
+
 // Kill ends the VM, as a signal to its VMM would.
 func (vm *VM) Kill() { vm.exit("the VMM was killed") }
 

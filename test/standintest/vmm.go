@@ -194,15 +194,9 @@ func (m *machine) Save(ctx context.Context, dir string) error {
 	})
 }
 
-// Usage counts the files in the guest's memory.
 func (m *machine) Usage() vmm.Usage {
-	m.vm.mu.Lock()
-	defer m.vm.mu.Unlock()
-	var usage vmm.Usage
-	for _, content := range m.vm.memory.Files {
-		usage.Private += int64(len(content))
-	}
-	return usage
+	memory := m.vm.Memory()
+	return vmm.Usage{Private: memory, Resident: memory}
 }
 
 // SaveSize allows for base64.

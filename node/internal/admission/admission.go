@@ -4,6 +4,7 @@
 package admission
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"sync"
@@ -15,86 +16,93 @@ import (
 // Usage is the real state of one resource.
 type Usage struct{ Total, Used int64 }
 
+// Free is what is left.
+func (u Usage) Free() int64 { return u.Total - u.Used }
+
 // Host is the real state of the machine.
-type Host struct{ CPU, Memory, Disk Usage }
+type Host struct {
+	CPU, Memory, Disk Usage
+	// Mapped is the part of the free memory that holds files which processes have mapped.
+	Mapped int64
+	// Stall is the share of the last seconds in which tasks waited for memory.
+	Stall float64
+}
 
 // Policy says how much may be promised.
 type Policy struct {
 	// The ratios multiply what is left of each total after its reserve.
 	CPURatio, MemoryRatio, DiskRatio float64
-	// The reserves are kept free for the host itself. Zero means a quarter of the
-	// memory up to 1 GiB, and a tenth of the disk up to 2 GiB.
+	// The reserves are kept free for the host itself. Zero means a 32nd of each. A small
+	// host keeps more: a quarter of its memory up to 1 GiB, and a tenth of its disk up to 2 GiB.
 	MemoryReserve, DiskReserve int64
 }
 
 // Gate keeps the count. It is safe for concurrent use.
 type Gate struct {
+	Disk *Disk
+
 	policy  Policy
 	measure func() Host
 
 	mu       sync.Mutex
 	reserved struct{ cpus, memory, disk int64 }
+
+	refusals sync.Mutex
 	refused  map[api.Code]int
 }
 
 // New returns a gate that calls measure for each decision.
 func New(policy Policy, measure func() Host) *Gate {
 	host := measure()
-	if policy.MemoryReserve == 0 {
-		policy.MemoryReserve = min(host.Memory.Total/4, 1<<30)
-	}
-	if policy.DiskReserve == 0 {
-		policy.DiskReserve = min(host.Disk.Total/10, 2<<30)
-	}
-	return &Gate{policy: policy, measure: measure, refused: map[api.Code]int{}}
+	policy.MemoryReserve = cmp.Or(policy.MemoryReserve, max(min(host.Memory.Total/4, 1<<30), host.Memory.Total/32))
+	policy.DiskReserve = cmp.Or(policy.DiskReserve, max(min(host.Disk.Total/10, 2<<30), host.Disk.Total/32))
+	g := &Gate{policy: policy, measure: measure, refused: map[api.Code]int{}}
+	g.Disk = &Disk{reserve: policy.DiskReserve, measure: func() Usage { return measure().Disk }, refuse: g.refuse}
+	return g
 }
 
-// floor is the part of the memory reserve that running guests may not grow into.
-func (g *Gate) floor() int64 { return min(g.policy.MemoryReserve/2, 512<<20) }
-
-// Starved reports that refusing is no longer enough, and a VM must go.
-func (g *Gate) Starved() bool { return pressed(g.measure().Memory, g.floor()) }
-
-// Slack is how many times its reserve is free of memory or of disk, whichever is less.
-func (g *Gate) Slack() float64 {
+// Rooms measures the memory and the disk at once.
+func (g *Gate) Rooms() (MemoryRoom, DiskRoom) {
 	host := g.measure()
-	times := func(usage Usage, reserve int64) float64 { return float64(usage.Total-usage.Used) / float64(reserve) }
-	return min(times(host.Memory, g.policy.MemoryReserve), times(host.Disk, g.policy.DiskReserve))
+	return g.memory(host), g.Disk.room(host.Disk)
 }
-
-// GuestMemory is a hard limit for all VMs together, for when they grow faster than
-// Starved is looked at.
-func (g *Gate) GuestMemory() int64 { return max(g.measure().Memory.Total-g.floor()/2, 0) }
 
 // Capacity reports each resource.
 func (g *Gate) Capacity() api.Capacity {
 	host := g.measure()
+	disk := g.Disk.room(host.Disk)
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.capacity(host)
+	room := g.capacity(host)
+	if g.memory(host).Pressed() {
+		room.Memory.Admissible = 0
+	}
+	if disk.Headroom < 0 {
+		room.Disk.Admissible = 0
+	}
+	return room
 }
 
+// capacity goes by promises alone.
 func (g *Gate) capacity(host Host) api.Capacity {
-	resource := func(usage Usage, reserve int64, ratio float64, reserved int64) api.Resource {
-		r := api.Resource{Total: usage.Total, Used: usage.Used, Reserved: reserved}
-		if reserve == 0 || !pressed(usage, reserve) {
-			r.Admissible = max(int64(float64(usage.Total-reserve)*ratio)-reserved, 0)
-		}
-		return r
+	resource := func(usage Usage, most float64, reserved int64) api.Resource {
+		return api.Resource{Total: usage.Total, Used: usage.Used, Reserved: reserved, Admissible: max(int64(most)-reserved, 0)}
 	}
+	p := g.policy
+	memory := float64(host.Memory.Total - p.MemoryReserve)
+	// If all guests use what they were promised, the disk must hold what the memory cannot.
+	savable := memory + float64(max(host.Disk.Free()-p.DiskReserve, 0))
 	return api.Capacity{
-		CPU:    resource(host.CPU, 0, g.policy.CPURatio, g.reserved.cpus),
-		Memory: resource(host.Memory, g.policy.MemoryReserve, g.policy.MemoryRatio, g.reserved.memory),
-		Disk:   resource(host.Disk, g.policy.DiskReserve, g.policy.DiskRatio, g.reserved.disk),
+		CPU:    resource(host.CPU, float64(host.CPU.Total)*p.CPURatio, g.reserved.cpus),
+		Memory: resource(host.Memory, min(memory*p.MemoryRatio, savable), g.reserved.memory),
+		Disk:   resource(host.Disk, float64(host.Disk.Total-p.DiskReserve)*p.DiskRatio, g.reserved.disk),
 	}
 }
-
-func pressed(usage Usage, reserve int64) bool { return usage.Total-usage.Used < reserve }
 
 // Refused counts refusals by their codes.
 func (g *Gate) Refused() map[api.Code]int {
-	g.mu.Lock()
-	defer g.mu.Unlock()
+	g.refusals.Lock()
+	defer g.refusals.Unlock()
 	return maps.Clone(g.refused)
 }
 
@@ -102,15 +110,17 @@ func (g *Gate) Refused() map[api.Code]int {
 // by Release.
 func (g *Gate) Admit(vm api.Size, count int) error {
 	host := g.measure()
+	if memory := g.memory(host); memory.Thrashing {
+		return g.refuse(api.CodeMemoryPressure, "the node's guests are waiting for memory; pause or delete sandboxes, or use another node")
+	} else if memory.Pressed() {
+		return g.refuse(api.CodeMemoryPressure, "the node has %s of memory free, less than its reserve of %s; pause or delete sandboxes, or use another node",
+			size.Format(memory.Free), size.Format(memory.Reserve))
+	}
+	if disk := g.Disk.room(host.Disk); disk.Headroom < 0 {
+		return g.Disk.pressure(disk)
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if pressed(host.Memory, g.policy.MemoryReserve) {
-		return g.refuse(api.CodeMemoryPressure, "the node has %s of memory free, less than its reserve of %s; pause or delete sandboxes, or use another node",
-			size.Format(host.Memory.Total-host.Memory.Used), size.Format(g.policy.MemoryReserve))
-	}
-	if err := g.checkDisk(host); err != nil {
-		return err
-	}
 	room, n := g.capacity(host), int64(count)
 	for _, r := range []struct {
 		name         string
@@ -161,32 +171,30 @@ func (g *Gate) add(vm api.Size, n int64) {
 	g.reserved.disk += n * vm.DiskBytes
 }
 
-// AdmitWrite refuses work that writes much, such as a capture, under disk pressure.
-func (g *Gate) AdmitWrite() error {
-	host := g.measure()
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.checkDisk(host)
-}
-
-func (g *Gate) checkDisk(host Host) error {
-	if !pressed(host.Disk, g.policy.DiskReserve) {
-		return nil
-	}
-	return g.refuse(api.CodeDiskPressure, "the node has %s of disk free, less than its reserve of %s; delete sandboxes, checkpoints or templates, or use another node",
-		size.Format(host.Disk.Total-host.Disk.Used), size.Format(g.policy.DiskReserve))
-}
-
-// SpareDisk is how much can be written before there is disk pressure.
+// SpareDisk is how much a write of unknown size, such as a build's, may still take. It leaves
+// some headroom to the guests that run.
 func (g *Gate) SpareDisk() int64 {
-	disk := g.measure().Disk
-	return disk.Total - disk.Used - g.policy.DiskReserve
+	room := g.Disk.Room()
+	return room.Headroom - room.Reserve/2
 }
 
-// DiskIsLow reports that pressure is near: less than twice the reserve is free.
-func (g *Gate) DiskIsLow() bool { return g.SpareDisk() < g.policy.DiskReserve }
+// AdmitWrite refuses to go on with such a write once there is none to spare.
+func (g *Gate) AdmitWrite() error {
+	if g.SpareDisk() < 0 {
+		return g.Disk.pressure(g.Disk.Room())
+	}
+	return nil
+}
+
+// DiskIsLow reports that there is less headroom than the reserve.
+func (g *Gate) DiskIsLow() bool {
+	room := g.Disk.Room()
+	return room.Headroom < room.Reserve
+}
 
 func (g *Gate) refuse(code api.Code, format string, args ...any) error {
+	g.refusals.Lock()
+	defer g.refusals.Unlock()
 	g.refused[code]++
 	return api.Errorf(code, format, args...)
 }

@@ -14,7 +14,7 @@ var small = api.Size{CPUs: 1, MemoryBytes: gib, DiskBytes: 10 * gib}
 
 func newGate(host *Host) *Gate {
 	*host = Host{CPU: Usage{Total: 4}, Memory: Usage{Total: 9 * gib}, Disk: Usage{Total: 102 * gib}}
-	return New(Policy{CPURatio: 8, MemoryRatio: 1.5, DiskRatio: 10}, func() Host { return *host })
+	return New(Policy{CPURatio: 8, MemoryRatio: 1.5, DiskRatio: 10, DiskReserve: 2 * gib}, func() Host { return *host })
 }
 
 func TestConcurrentAdmissionsStopAtTheLimit(t *testing.T) {
@@ -54,10 +54,6 @@ func TestRealPressureOverridesPromises(t *testing.T) {
 	if err := g.Admit(small, 1); api.CodeOf(err) != api.CodeMemoryPressure || g.Capacity().Memory.Admissible != 0 || g.AdmitWrite() != nil {
 		t.Errorf("under memory pressure: %v, %+v", err, g.Capacity())
 	}
-	starved := g.Starved()
-	if host.Memory.Used += gib / 2; starved || !g.Starved() {
-		t.Error("the node should starve at half of its reserve, and not before")
-	}
 	host.Memory.Used, host.Disk.Used = 0, 99*gib
 	if !g.DiskIsLow() || g.AdmitWrite() != nil {
 		t.Error("3 GiB free should be low, and not yet pressure")
@@ -65,5 +61,61 @@ func TestRealPressureOverridesPromises(t *testing.T) {
 	host.Disk.Used = 100*gib + 1
 	if err := g.Admit(small, 1); api.CodeOf(err) != api.CodeDiskPressure || api.CodeOf(g.AdmitWrite()) != api.CodeDiskPressure {
 		t.Errorf("under disk pressure: %v", err)
+	}
+}
+
+func TestReservesGrowWithTheHost(t *testing.T) {
+	for _, c := range []struct{ total, memory, disk int64 }{{gib, gib / 4, gib / 10}, {24 * gib, gib, 2 * gib}, {1536 * gib, 48 * gib, 48 * gib}} {
+		memory, disk := New(Policy{}, func() Host { return Host{Memory: Usage{Total: c.total}, Disk: Usage{Total: c.total}} }).Rooms()
+		if memory.Reserve != c.memory || disk.Reserve != c.disk {
+			t.Errorf("of %d, the reserves are %d and %d, want %d and %d", c.total, memory.Reserve, disk.Reserve, c.memory, c.disk)
+		}
+	}
+}
+
+func TestNoMoreIsAdmittedThanCouldBeSaved(t *testing.T) {
+	var host Host
+	g := newGate(&host)
+	host.Disk.Used = 98 * gib
+	// The memory holds 8 GiB, and the disk 2 above its reserve.
+	if err := g.Admit(small, 11); api.CodeOf(err) != api.CodeNoCapacity {
+		t.Errorf("more than memory and disk hold: %v", err)
+	}
+	if err := g.Admit(small, 10); err != nil {
+		t.Error(err)
+	}
+	g.Release(small, 10)
+	g.Disk.Owe(2*gib + 1)
+	if err := g.Admit(small, 1); api.CodeOf(err) != api.CodeDiskPressure || g.Capacity().Disk.Admissible != 0 {
+		t.Errorf("with the rest of the disk kept for pauses: %v", err)
+	}
+}
+
+func TestStallsArePressureOnlyWhereMemoryIsShort(t *testing.T) {
+	var host Host
+	g := newGate(&host)
+	host.Stall = 0.5
+	if err := g.Admit(small, 1); err != nil {
+		t.Errorf("a guest stalls on an empty host: %v", err)
+	}
+	host.Mapped = 8 * gib
+	if err := g.Admit(small, 1); api.CodeOf(err) != api.CodeMemoryPressure {
+		t.Errorf("guests stall on a host that is full of mapped pages: %v", err)
+	}
+}
+
+func TestAClaimCountsWhatIsStillToBeWritten(t *testing.T) {
+	var host Host
+	d := newGate(&host).Disk
+	d.Owe(10 * gib)
+	for _, forPause := range []bool{false, true} {
+		host.Disk.Used = 0
+		claim := d.Claim(Write{Bytes: 10 * gib, ForPause: forPause, Written: func() int64 { return host.Disk.Used }})
+		before := d.Room().Headroom
+		host.Disk.Used = 7 * gib
+		if want := map[bool]int64{false: 80 * gib, true: 90 * gib}[forPause]; before != want || d.Room().Headroom != want {
+			t.Errorf("for a pause %v: the headroom goes from %d to %d, want %d throughout", forPause, before, d.Room().Headroom, want)
+		}
+		claim.Release()
 	}
 }

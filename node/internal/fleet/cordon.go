@@ -113,7 +113,7 @@ func (f *Fleet) Drain(ctx context.Context, report func(api.DrainEvent)) error {
 		}
 	}
 	var stayed []*api.Error
-	err = f.MoveAll(ctx, f.move, func(d sandbox.Drained) {
+	err = f.MoveAll(ctx, f.Move, func(d sandbox.Drained) {
 		e := api.DrainEvent{Sandbox: d.Sandbox.ID, Node: cmp.Or(d.To, f.self), State: d.Sandbox.State, Error: coded(d.Err)}
 		if d.To != "" {
 			e.State = api.StateRunning

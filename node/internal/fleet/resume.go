@@ -141,8 +141,8 @@ func (f *Fleet) placeResume(ctx context.Context, r resumption, want cluster.Want
 	return api.Sandbox{}, f.placementError(ctx, want, refusal)
 }
 
-// move resumes a stored sandbox on another node, and returns that node's id.
-func (f *Fleet) move(ctx context.Context, s api.Sandbox) (string, error) {
+// Move resumes a stored sandbox on another node, and returns that node's id.
+func (f *Fleet) Move(ctx context.Context, s api.Sandbox) (string, error) {
 	want := wantLike(s, s.DiskOnly)
 	want.Not = []string{f.self}
 	moved, err := f.placeResume(ctx, resumption{sandboxRef: sandboxRef{s.Tenant, s.ID}}, want, nil)

@@ -65,6 +65,7 @@ func (r *recorder) insert(sandboxes []*sandbox, e api.Event, committed crashpoin
 func (r *recorder) show(sb *sandbox) {
 	record, vm := sb.current()
 	sb.lastUse, sb.chores.lastRolling = r.now(), r.now()
+	sb.restraint = restraintIn(record)
 	r.room.countSnapshots(record)
 	r.markStored(&state.Sandbox{}, record)
 	r.table.add(sb)
@@ -182,6 +183,7 @@ func (r *recorder) commit(sb *sandbox, c change) error {
 		if vm == nil {
 			r.room.vacate(old)
 		}
+		sb.locked(func() { sb.restraint = restraint{} })
 	}
 	if old.Disks != next.Disks {
 		r.launcher.Disks.Remove(old.Disks)

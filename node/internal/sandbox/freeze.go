@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,14 +18,16 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
-// A running guest is stopped for two reasons: for a capture, and behind a shut fence. The
+// A running guest is stopped for a capture, behind a shut fence, and by the guard. The
 // caller of these steps holds sb.operating.
 
 // A capture is a request for a snapshot of a running sandbox.
 type capture struct {
 	diskOnly bool
-	// last leaves the guest frozen, so that it does nothing that the snapshot lacks.
-	last     bool
+	// last, for a pause, leaves the guest frozen, so that it does nothing that the snapshot
+	// lacks. It gets the claim of room, which must last until the VM's own files are gone.
+	last     *undo.Stack
+	patience time.Duration // see microvm.CaptureOptions
 	captured crashpoint.Point
 }
 
@@ -34,33 +37,40 @@ func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next
 	var vm, halted *microvm.VM
 	sb.locked(func() { vm, halted = sb.vm, sb.halted })
 	cache := l.launcher.Snapshots
-	defer cache.ReserveCapture(next.MemoryBytes, vm.Slot.MachineDir())()
-	if err := l.room.gate.AdmitWrite(); err != nil {
-		return nil, state.Snapshot{}, err
-	}
 	id, err := cache.Add()
 	if err != nil {
 		return nil, state.Snapshot{}, err
+	}
+	u.Push(func() { cache.Remove(id) })
+	release, err := l.reserveCapture(ctx, sb, cache.Path(id), c)
+	if err != nil {
+		return nil, state.Snapshot{}, err
+	}
+	if c.last != nil {
+		c.last.Push(release)
+	} else {
+		defer release()
 	}
 	defer l.launcher.Host.Traffic.Begin()()
 	if halted == vm {
 		l.thaw(sb, vm)
 	}
-	seal, err := vm.Capture(ctx, cache.Path(id), microvm.CaptureOptions{DiskOnly: c.diskOnly})
+	seal, err := vm.Capture(ctx, cache.Path(id), microvm.CaptureOptions{DiskOnly: c.diskOnly, Patience: c.patience})
 	if err == nil {
 		crashpoint.Reach(c.captured)
 	}
-	if c.last {
+	if c.last != nil {
 		u.Push(func() { l.thaw(sb, vm) })
 	} else {
 		l.thaw(sb, vm)
 	}
-	u.Push(func() { cache.Remove(id) })
 	var s *snapshot.Snapshot
 	if err == nil {
 		s, err = seal()
 	}
-	if err != nil {
+	if errors.Is(err, microvm.ErrHalted) {
+		return nil, state.Snapshot{}, cmp.Or(sb.held(), err)
+	} else if err != nil {
 		// A VMM reports a full disk only in words.
 		return nil, state.Snapshot{}, errors.Join(fmt.Errorf("capture the sandbox: %w", err), l.room.gate.AdmitWrite())
 	}
@@ -68,12 +78,34 @@ func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next
 	return s, state.Snapshot{ID: id, Taken: l.now().UTC(), DiskOnly: c.diskOnly, Platform: api.Platform(s.Platform), Bytes: snapshots.Size(s.Dir, vmm.SharedFiles...)}, nil
 }
 
-// thaw lets a guest go on. One that does not answer is not given up, since its
-// memory may be all that there is of somebody's work.
+// reserveCapture claims the room for a snapshot in dir. A pause has room kept for it, and any
+// other capture takes from its tenant's share.
+func (l lifecycle) reserveCapture(ctx context.Context, sb *sandbox, dir string, c capture) (release func(), err error) {
+	record, vm := sb.current()
+	usage := vm.Usage()
+	if c.last != nil {
+		return l.launcher.Snapshots.ReserveForPause(ctx, dir, usage.Capture+usage.Scratch)
+	}
+	if err := cmp.Or(sb.held(), l.room.shares.Admit(record.Tenant)); err != nil {
+		return nil, err
+	}
+	if release, err = l.launcher.Snapshots.Reserve(dir, usage.Capture+usage.Scratch); err == nil {
+		l.room.shares.Charge(sb.id, max(usage.Capture, usage.Scratch))
+	}
+	return release, err
+}
+
+// thaw lets a guest go on, unless it is held. One that does not answer is not given up, since
+// its memory may be all that there is of somebody's work.
 func (l lifecycle) thaw(sb *sandbox, vm *microvm.VM) {
-	err := vm.Resume(sb.life)
+	var err error
+	if sb.verdict().Halt {
+		err = vm.Halt(sb.life)
+	} else {
+		err = vm.Resume(sb.life)
+	}
 	sb.locked(func() { sb.halted = nil })
-	if err == nil || sb.life.Err() != nil || vm.Slot.Process.Err() != nil {
+	if err == nil || errors.Is(err, microvm.ErrHalted) || sb.life.Err() != nil || vm.Slot.Process.Err() != nil {
 		return
 	}
 	l.log.Warn("the guest does not answer; trying again", "sandbox", sb.id, "error", err)

@@ -24,8 +24,6 @@ const (
 	tick = 250 * time.Millisecond
 	// restingPerTick gives each of 10,000 paused sandboxes a look every 25 s.
 	restingPerTick = 100
-	// retryAfter is the wait after a chore has failed.
-	retryAfter = 5 * time.Second
 	// storeAfter spares the store a pause that is resumed at once, and a sandbox that is
 	// deleted at once.
 	storeAfter = 2 * time.Second
@@ -45,17 +43,6 @@ type housekeeper struct {
 
 	// Tenants take turns at the uploads that nobody is waiting for, and at the writes of records.
 	uploads, records *fair.Turns
-}
-
-// chores is the progress of what the node does to one sandbox unasked.
-type chores struct {
-	lifecycle, store, fence chore
-	lastRolling             time.Time
-}
-
-type chore struct {
-	running   bool
-	notBefore time.Time
 }
 
 // run looks at each tick at the sandboxes that run, are ahead of the store or have just
@@ -91,12 +78,12 @@ func (k *housekeeper) visit(sb *sandbox) bool {
 	k.visitFence(sb)
 	due := k.due(sb) != nil
 	if due {
-		k.start(sb, &sb.chores.lifecycle, func() error { return k.steps.exclusively(sb.life, sb, k.doDue) })
+		sb.start(&sb.chores.lifecycle, func() error { return k.steps.exclusively(sb.life, sb, k.doDue) })
 	}
 	record := sb.get()
 	unrecorded := k.recordAll && !record.Store.Begun && record.State != state.Deleted
 	if unrecorded && k.steps.now().Sub(record.CreatedAt).Abs() > storeAfter {
-		k.start(sb, &sb.chores.store, func() error { return k.uploader.begin(life, sb) })
+		sb.start(&sb.chores.store, func() error { return k.uploader.begin(life, sb) })
 	}
 	behind := k.uploader.isBehind(record) || sb.owner.IsTaken()
 	if next := k.uploader.next(record); behind && (next == nil || k.steps.now().Sub(next.Taken) > storeAfter) {
@@ -104,7 +91,7 @@ func (k *housekeeper) visit(sb *sandbox) bool {
 		if next == nil {
 			turns = k.records // which wait for no snapshot
 		}
-		k.start(sb, &sb.chores.store, func() error {
+		sb.start(&sb.chores.store, func() error {
 			done, err := turns.Wait(life, record.Tenant)
 			if err != nil {
 				return err
@@ -127,31 +114,11 @@ func (k *housekeeper) visitFence(sb *sandbox) {
 	if shut {
 		k.steps.launcher.Access.Egress.Cut(vm.Slot)
 	}
-	k.start(sb, &sb.chores.fence, func() error {
+	sb.start(&sb.chores.fence, func() error {
 		if err := k.steps.exclusively(k.steps.tasks.life, sb, k.steps.followFence); !errors.Is(err, errNoLease) && !errors.Is(err, errNoFleet) {
 			return err
 		}
 		return nil
-	})
-}
-
-// start does a chore in the background, unless it is under way or has just failed.
-func (k *housekeeper) start(sb *sandbox, c *chore, do func() error) {
-	sb.mu.Lock()
-	defer sb.mu.Unlock()
-	if c.running || time.Now().Before(c.notBefore) {
-		return
-	}
-	c.running = true
-	k.steps.tasks.Go(func() {
-		err := do()
-		sb.mu.Lock()
-		defer sb.mu.Unlock()
-		c.running = false
-		if unlessGone(err) != nil && k.steps.tasks.life.Err() == nil {
-			k.steps.log.Warn("background work failed; trying again", "sandbox", sb.id, "error", err)
-			c.notBefore = time.Now().Add(retryAfter)
-		}
 	})
 }
 
@@ -182,9 +149,9 @@ func (k *housekeeper) due(sb *sandbox) func(context.Context) error {
 	case tenant.Suspended:
 		return k.clearDate(sb, record)
 	case expired && running && (record.OnTimeout == api.OnTimeoutPause || record.OnTimeout == api.OnTimeoutPauseDisk):
-		return func(ctx context.Context) error {
-			return l.pause(ctx, sb, pause{diskOnly: record.OnTimeout == api.OnTimeoutPauseDisk, reason: "it timed out"})
-		}
+		// A guest that is held cannot sync its disk, so its memory is kept.
+		p := pause{diskOnly: record.OnTimeout == api.OnTimeoutPauseDisk && !sb.restraint.verdict.Halt, reason: "it timed out"}
+		return func(ctx context.Context) error { return l.pause(ctx, sb, p) }
 	case expired && running:
 		return func(context.Context) error { return l.delete(sb, "it timed out") }
 	case expired:

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"runtime"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -83,23 +84,36 @@ type pause struct {
 	reason string
 	// withHost means that the sandbox is to run again as soon as it can.
 	withHost bool
+	// forMemory adds that it is to wait until the host has room.
+	forMemory bool
 }
+
+// guestPatience is how long a pause that the node has decided on waits for the guest to sync its
+// disk. No guest can put such a pause off.
+const guestPatience = 5 * time.Second
 
 // pause swaps a running sandbox's VM for a snapshot.
 func (l lifecycle) pause(ctx context.Context, sb *sandbox, p pause) error {
 	sb.locked(func() { sb.pausing = true })
 	defer sb.locked(func() { sb.pausing = false })
-	var u undo.Stack
+	var u, claimed undo.Stack
+	defer claimed.Run()
 	defer u.Run()
 	next := sb.get().Clone()
-	_, s, err := l.capture(ctx, &u, sb, next, capture{diskOnly: p.diskOnly, last: true, captured: crashpoint.PauseCaptured})
+	c := capture{diskOnly: p.diskOnly, last: &claimed, captured: crashpoint.PauseCaptured}
+	if p.reason != "" && !p.diskOnly {
+		c.patience = guestPatience
+	}
+	_, s, err := l.capture(ctx, &u, sb, next, c)
 	if err != nil {
 		return err
 	}
 	crashpoint.Reach(crashpoint.PauseSealed)
 	s.WithHost = p.withHost
 	next.Disks, next.Pause = "", &s
-	enter(next, api.StatePaused, l.now())
+	if enter(next, api.StatePaused, l.now()); p.forMemory {
+		next.Pressure = &api.Pressure{Action: api.PressurePaused, Cause: api.PressureMemory, Since: s.Taken}
+	}
 	err = l.commit(sb, change{record: next, events: event(api.EventPaused, p.reason), overQuota: p.reason != "", committed: crashpoint.PauseCommitted})
 	if err == nil {
 		u.Keep()
@@ -114,7 +128,7 @@ func (l lifecycle) resume(ctx context.Context, sb *sandbox, boot bool, reason st
 	var from launch.Source
 	switch record := sb.get(); record.State {
 	case api.StateRunning:
-		return l.followFence(ctx, sb)
+		return cmp.Or(l.followFence(ctx, sb), l.letGo(ctx, sb))
 	case api.StateFailed:
 		if !boot || record.Disks == "" {
 			return notRunning(record)

@@ -88,7 +88,7 @@ func (m *Maintenance) ResumeMarked(ctx context.Context) {
 	for backoff := (retry.Backoff{Next: time.Second, Max: time.Minute}); m.Held() == nil; {
 		err := m.each(ctx, m.steps.table.all(), func(record *state.Sandbox) bool {
 			_, hopeless := lost.Load(record.ID)
-			return record.PausedWithHost() && !hopeless
+			return record.PausedWithHost() && !pausedForMemory(record) && !hopeless
 		}, func(ctx context.Context, sb *sandbox) error {
 			err := m.steps.resume(ctx, sb, false, "the host is back")
 			if unlessGone(err) == nil || problem.From(err, api.CodeInternal).Status == http.StatusServiceUnavailable {

@@ -55,7 +55,7 @@ func (m *Manager) Pause(ctx context.Context, tenant, id string, request api.Paus
 			return err
 		}
 		// The node's own pause becomes the caller's, and so lasts.
-		next.Pause.WithHost, next.Pause.Stored, next.RetainedFrom = false, false, m.steps.now().UTC()
+		next.Pause.WithHost, next.Pause.Stored, next.Pressure, next.RetainedFrom = false, false, nil, m.steps.now().UTC()
 		if err := m.steps.commit(sb, change{record: next}); err != nil || !next.Store.Offered {
 			return err
 		}

@@ -5,7 +5,7 @@
 //   - lifecycle has the steps of a life. Start reading there.
 //   - uploader keeps the store up to date, and taker brings sandboxes from it.
 //   - Manager serves requests that change a sandbox, and Directory those that only ask.
-//   - housekeeper, Maintenance and Rescuer act when no client has asked.
+//   - housekeeper, guard, Maintenance and Rescuer act when no client has asked.
 //
 // Who may run a sandbox is for package owner to say, and where a snapshot's bytes are for
 // package snapshots.
@@ -68,6 +68,7 @@ type Sandboxes struct {
 	Rescuer     *Rescuer
 
 	recorder *recorder
+	guard    *guard
 }
 
 // tasks are all that runs in the background.
@@ -98,11 +99,12 @@ func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	keeper := &housekeeper{steps: steps, uploader: uploads, expiry: c.Expiry, clock: c.Clock, recordAll: c.Durability == api.DurabilityStored}
 	r.tasks.Go(keeper.run)
 	r.tasks.Go(keeper.recheckEachTerm)
-	r.tasks.Go(keeper.guardMemory)
+	guard := &guard{steps: steps}
+	r.tasks.Go(guard.run)
 	return &Sandboxes{
 		Manager:     &Manager{steps: steps, taker: taker, uploader: uploads, directory: directory, catalog: c.Catalog, durability: c.Durability, wakePatience: c.WakePatience, created: c.Created},
 		Maintenance: &Maintenance{steps: steps, taker: taker, uploader: uploads, directory: directory},
-		Directory:   directory, Rescuer: &Rescuer{taker: taker}, recorder: r,
+		Directory:   directory, Rescuer: &Rescuer{taker: taker}, recorder: r, guard: guard,
 	}, nil
 }
 
@@ -166,6 +168,7 @@ func (r *recorder) recordLostVM(record *state.Sandbox) {
 func (s *Sandboxes) Close() {
 	s.Interrupt()
 	s.recorder.tasks.Wait()
+	s.guard.haltSlowed()
 	for _, sb := range s.recorder.table.all() {
 		if _, vm := sb.current(); vm != nil {
 			vm.Slot.Abandon()

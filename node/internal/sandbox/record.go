@@ -13,6 +13,9 @@ import (
 
 // enter puts a record into a state, and restarts its clock.
 func enter(record *state.Sandbox, s api.State, now time.Time) {
+	if s != record.State {
+		record.Pressure = nil
+	}
 	record.State, record.Failure, record.ExpiresAt = s, nil, time.Time{}
 	if s != api.StateRunning {
 		record.ExpiresAt = state.Never

@@ -6,6 +6,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/node/internal/sandbox/pressure"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
@@ -17,6 +18,7 @@ type room struct {
 	queue     *admission.Queue
 	tenants   *tenancy.Registry
 	snapshots *snapshots.Cache
+	shares    pressure.Disk
 	hold      atomic.Pointer[api.Error] // see Maintenance.Hold
 }
 
@@ -41,6 +43,9 @@ func (r *room) admit(u *undo.Stack, record *state.Sandbox, count int) error {
 		if err := r.tenants.CheckStorage(record.Tenant); err != nil {
 			return err
 		}
+	}
+	if err := r.shares.Admit(record.Tenant); err != nil {
+		return err
 	}
 	reservation := reservationOf(record, count)
 	if err := r.tenants.Admit(reservation); err != nil {

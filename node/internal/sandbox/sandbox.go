@@ -39,6 +39,9 @@ type sandbox struct {
 	lastUse time.Time
 	upload  upload
 	chores  chores
+
+	restraint restraint
+	comeback  comeback
 }
 
 func (sb *sandbox) current() (*state.Sandbox, *microvm.VM) {
@@ -114,6 +117,9 @@ func unlessGone(err error) error {
 func notRunning(record *state.Sandbox) error {
 	switch record.State {
 	case api.StatePaused:
+		if pausedForMemory(record) {
+			return api.Errorf(api.CodeSandboxPaused, "the sandbox was paused, with nothing lost, since the host is short of memory; it goes on when there is room, or at the next call")
+		}
 		return api.Errorf(api.CodeSandboxPaused, "the sandbox is paused; resume it with `kiln resume %s`", record.ID)
 	case api.StateFailed:
 		if record.LostOn != "" {

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -55,6 +56,9 @@ func (m *Manager) tryUse(ctx context.Context, steps lifecycle, tenant, id string
 		if session := sb.openSession(); session != nil {
 			return session, nil
 		}
+		if err := sb.awaitRelease(ctx); err != nil {
+			return nil, err
+		}
 	} else if errors.Is(err, errNotHere) {
 		// Only a sandbox that will run here is worth taking from the store.
 		if s, err := readStored(ctx, m.steps.owner, tenant, id); err != nil {
@@ -80,7 +84,7 @@ func (m *Manager) tryUse(ctx context.Context, steps lifecycle, tenant, id string
 			return nil
 		}
 		if sb.get().State == api.StateRunning {
-			return errNoLease
+			return cmp.Or[error](sb.held(), errNoLease)
 		}
 		return notRunning(sb.get())
 	})
@@ -95,7 +99,7 @@ func wakesOnUse(record *state.Sandbox) bool {
 func (sb *sandbox) openSession() *Session {
 	sb.mu.Lock()
 	defer sb.mu.Unlock()
-	if sb.vm == nil || sb.pausing || sb.halted == sb.vm || sb.owner.Fence() != nil {
+	if sb.vm == nil || sb.pausing || sb.halted == sb.vm || sb.restraint.verdict.Halt || sb.owner.Fence() != nil {
 		return nil
 	}
 	sb.calls++
@@ -130,7 +134,7 @@ func (s *Session) Ended(ctx context.Context) error {
 		if s.sandbox.life.Err() != nil && s.sandbox.recorder.tasks.life.Err() == nil {
 			return notFound(record.ID)
 		}
-		return nil
+		return s.sandbox.held()
 	case nil:
 		return notRunning(record)
 	default:

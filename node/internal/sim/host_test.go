@@ -17,7 +17,6 @@ import (
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/store/storetest"
 	"github.com/kilnvm/kiln/node"
-	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/test/standintest"
 )
 
@@ -30,6 +29,7 @@ type host struct {
 	name    string
 	address netip.Addr
 	disk    *disk
+	memory  memory
 	vms     *standintest.Host
 	id, key string
 	// adjust, if set, changes the config of the nodes that start from now on.
@@ -122,10 +122,7 @@ func (h *host) standIns(p *process) context.Context {
 	ctx = seam.With(ctx, p.nic.listen)
 	ctx = seam.With(ctx, p.nic.dial)
 	ctx = seam.With(ctx, p.nic.gossip(h.port(7946)))
-	ctx = seam.With(ctx, func() admission.Host {
-		total, used := h.disk.usage()
-		return admission.Host{CPU: admission.Usage{Total: 64}, Memory: admission.Usage{Total: 64 << 30}, Disk: admission.Usage{Total: total, Used: min(used, total)}}
-	})
+	ctx = seam.With(ctx, h.measure)
 	if h.world.private {
 		return ctx
 	}

@@ -88,6 +88,8 @@ const (
 	restart     trouble = "restart"
 	deadVMM     trouble = "dead VMM"
 	diskFull    trouble = "no room for the database"
+	diskShort   trouble = "something else fills the disk"
+	memoryShort trouble = "something else takes the memory"
 	partition   trouble = "partition from the other nodes"
 	brokenLink  trouble = "partition from one node"
 	isolation   trouble = "partition from the nodes and the store"
@@ -198,7 +200,7 @@ func (r *planner) call(s shape, free *[]int) call {
 }
 
 func (r *planner) fault(s shape, place int) fault {
-	among := []trouble{crash, crash, crash, powerCut, powerCut, powerCut, restart, deadVMM, diskFull}
+	among := []trouble{crash, crash, crash, powerCut, powerCut, powerCut, restart, deadVMM, diskFull, diskShort, memoryShort}
 	if !s.private {
 		among = append(among, storeDown, storeSilent, storeSlow, storeFlaky, storeFlaky)
 	}

@@ -55,6 +55,8 @@ type run struct {
 	mends              []func() // end the faults
 	// templates has the snapshots that each host had before there was any sandbox.
 	templates [][]string
+	// evicted means that a disk has been so full that its host may have dropped them.
+	evicted bool
 
 	mu  sync.Mutex // guards the rest
 	all []*sandbox
@@ -238,6 +240,13 @@ func (r *run) strike(f fault, h *host) (ended []string) {
 	case diskFull:
 		h.onCommit(func() error { return syscall.ENOSPC })
 		mends = append(mends, func() { h.onCommit(nil) })
+	case diskShort:
+		h.disk.leaveFree(100 << 20)
+		r.evicted = true
+		mends = append(mends, func() { h.disk.resize(0) })
+	case memoryShort:
+		h.memory.set(1<<30, 0)
+		mends = append(mends, func() { h.memory.set(memoryTotal, 0) })
 	case partition:
 		cut(r.hosts...)
 	case brokenLink:
@@ -455,6 +464,9 @@ func (r *run) clear(p plan) {
 				spares = 1
 			}
 			snapshots, slots := h.disk.names("snapshots"), h.disk.names("slots")
+			if r.evicted && len(snapshots) == 0 {
+				snapshots = r.templates[i]
+			}
 			if vms, machines := len(h.vms.VMs()), h.disk.names("machines"); vms+len(machines) > 0 || len(slots) > spares || !slices.Equal(snapshots, r.templates[i]) {
 				return fmt.Errorf("%s has %d VMs, the slots %v, the machines %v and the snapshots %v", h, vms, slots, machines, snapshots)
 			}

@@ -20,6 +20,7 @@ import (
 	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/sparse"
+	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
@@ -29,7 +30,7 @@ type Config struct {
 	Dir, Node string
 	Chunks    *chunkstore.Store
 	// Disk is the one that Dir is on.
-	Disk Disk
+	Disk *admission.Disk
 	// PrivateStore means that the store shares the data folder's fate. It then makes no
 	// copy needless, though what it holds can be fetched.
 	PrivateStore bool
@@ -51,10 +52,9 @@ type Cache struct {
 
 	evicting sync.Mutex
 
-	mu       sync.Mutex
-	held     map[string]*hold
-	copies   map[string]*storedCopy
-	reserved int64
+	mu     sync.Mutex
+	held   map[string]*hold
+	copies map[string]*storedCopy
 }
 
 // A hold keeps a folder in place while somebody uses it.

@@ -15,13 +15,15 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/store/storetest"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/admission"
 )
 
-const each = 64 << 10
+const each, reserve = 64 << 10, 10
 
 // A fixture's disk has room for four snapshots, and its store takes a second for each range.
 // Any other call for the tenant "noisy" takes a minute.
@@ -31,8 +33,16 @@ type fixture struct {
 	ranges atomic.Int64
 }
 
-func (f *fixture) SpareDisk() int64 { return int64(4-f.folders()) * each }
-func (f *fixture) DiskIsLow() bool  { return f.SpareDisk() < 0 }
+func (f *fixture) measure() admission.Host {
+	return admission.Host{Disk: admission.Usage{Total: 4*each + 3*reserve, Used: int64(f.folders()) * each}}
+}
+
+func (f *fixture) reserve(bytes int64) (release func()) {
+	f.t.Helper()
+	release, err := f.Reserve(f.t.TempDir(), bytes)
+	f.check(err)
+	return release
+}
 
 func (f *fixture) folders() int {
 	disks, _ := filepath.Glob(filepath.Join(f.Dir, "*", vmm.DiskFile))
@@ -63,8 +73,9 @@ func withFixture(t *testing.T, test func(*fixture)) {
 			return fate
 		}}
 		var err error
-		f.Cache, err = New(Config{Dir: t.TempDir(), Node: "abcdef", Chunks: chunkstore.New(slow, nil), Disk: f, Log: slog.New(slog.DiscardHandler)})
+		f.Cache, err = New(Config{Dir: t.TempDir(), Node: "abcdef", Chunks: chunkstore.New(slow, nil), Log: slog.New(slog.DiscardHandler)})
 		f.check(err)
+		f.Disk = admission.New(admission.Policy{DiskReserve: reserve}, f.measure).Disk
 		defer f.Close()
 		test(f)
 	})
@@ -136,17 +147,40 @@ func TestRoomIsMadeFromTheOldestCopiesThatAreStoredAndIdle(t *testing.T) {
 			f.MarkStored(s.ID)
 		}
 		letGo := f.Hold(all[1].ID)
-		release := f.Reserve(each)
+		release := f.reserve(each)
 		f.wantHere("after one reservation", "[true true false true]", all...)
 		letGo()
-		f.Reserve(each)()
+		f.reserve(each)()
 		f.wantHere("after another beside it", "[true false false true]", all...)
 		release()
-		f.Reserve(2 * each)()
+		f.reserve(2 * each)()
 		f.wantHere("once both are released", "[true false false true]", all...)
 		f.PrivateStore = true
-		f.Reserve(100 * each)()
+		if _, err := f.Reserve(t.TempDir(), 3*each); api.CodeOf(err) != api.CodeDiskPressure {
+			t.Errorf("a write that does not fit: %v", err)
+		}
 		f.wantHere("with a private store", "[true false false true]", all...)
+	})
+}
+
+func TestAPauseHasTheRoomThatIsKeptForItAndWaitsForItsTurn(t *testing.T) {
+	withFixture(t, func(f *fixture) {
+		f.Disk.Owe(4 * each)
+		if _, err := f.Reserve(t.TempDir(), 100); api.CodeOf(err) != api.CodeDiskPressure {
+			t.Errorf("a write into the room for pauses: %v", err)
+		}
+		release, err := f.ReserveForPause(f.t.Context(), t.TempDir(), 3*each)
+		f.check(err)
+		began := time.Now()
+		time.AfterFunc(time.Minute, release)
+		release, err = f.ReserveForPause(f.t.Context(), t.TempDir(), 3*each)
+		if f.check(err); time.Since(began) < time.Minute {
+			t.Error("two pauses have the same room")
+		}
+		release()
+		if _, err := f.ReserveForPause(f.t.Context(), t.TempDir(), 5*each); api.CodeOf(err) != api.CodeDiskPressure {
+			t.Errorf("a pause that would fill the disk: %v", err)
+		}
 	})
 }
 

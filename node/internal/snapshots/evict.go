@@ -1,19 +1,14 @@
 package snapshots
 
 import (
+	"context"
 	"slices"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/admission"
 )
-
-// Disk says how full the cache's disk is.
-type Disk interface {
-	// SpareDisk is how much can be written before the host's reserve is touched.
-	SpareDisk() int64
-	// DiskIsLow reports that the reserve is near.
-	DiskIsLow() bool
-}
 
 // A storedCopy is the folder of a snapshot that the store has too, and so may be evicted.
 type storedCopy struct {
@@ -36,30 +31,50 @@ func (c *Cache) MarkStored(id string) {
 	}
 }
 
-// Reserve evicts copies until so many bytes can be written, beside those of other
-// reservations. It does what it can: only the write shows whether that was enough, since
-// files may share their blocks. Call release once the bytes are written.
-func (c *Cache) Reserve(bytes int64) (release func()) {
-	add := func(bytes int64) {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.reserved += bytes
+// Reserve claims room for so many bytes in dir, and evicts copies to make it. Call release
+// once the bytes are written.
+func (c *Cache) Reserve(dir string, bytes int64) (release func(), err error) {
+	if bytes == 0 {
+		return func() {}, nil
 	}
-	add(bytes)
-	c.Evict()
-	return func() { add(-bytes) }
+	claim := c.claim(dir, bytes, false)
+	if !c.makeRoomFor(claim) {
+		return nil, claim.Refuse()
+	}
+	return claim.Release, nil
 }
 
-// ReserveCapture is Reserve for a snapshot of a VM, whose disks are in a folder. Without
-// reflink, the VMM's own file of the memory is copied once more.
-func (c *Cache) ReserveCapture(memoryBytes int64, disks string) (release func()) {
-	return c.Reserve(2*memoryBytes + Size(disks, vmm.SharedFiles...))
+// ReserveForPause is Reserve in the room that is kept for pauses. That holds the scratch files
+// of only one, so it waits for its turn if it must.
+func (c *Cache) ReserveForPause(ctx context.Context, dir string, bytes int64) (release func(), err error) {
+	claim := c.claim(dir, bytes, true)
+	for first := claim.IsFirst(); !c.makeRoomFor(claim); first = claim.IsFirst() {
+		if first || retry.Sleep(ctx, 100*time.Millisecond) != nil {
+			return nil, claim.Refuse()
+		}
+	}
+	return claim.Release, nil
 }
 
-// Evict removes copies that nobody holds, the least lately used first, until the disk is
-// not low and has room for what is reserved. With none to remove, it costs nothing.
-func (c *Cache) Evict() {
-	if !c.needsRoom() {
+func (c *Cache) claim(dir string, bytes int64, forPause bool) *admission.Claim {
+	return c.Disk.Claim(admission.Write{Bytes: bytes, ForPause: forPause, Written: func() int64 { return Size(dir, vmm.SharedFiles...) }})
+}
+
+func (c *Cache) makeRoomFor(claim *admission.Claim) bool {
+	c.evictWhile(func() bool { return c.Disk.Room().Rationed() || !claim.Fits() })
+	return claim.Fits()
+}
+
+// Evict removes copies until no guest's disk need be rationed for their sake.
+func (c *Cache) Evict() { c.evictWhile(func() bool { return c.Disk.Room().Rationed() }) }
+
+// evictWhile removes copies that nobody holds, the least lately used first. With none to
+// remove, it costs nothing.
+func (c *Cache) evictWhile(short func() bool) {
+	c.mu.Lock()
+	evictable := len(c.copies) > 0 && !c.PrivateStore
+	c.mu.Unlock()
+	if !evictable || !short() {
 		return
 	}
 	c.evicting.Lock()
@@ -69,16 +84,9 @@ func (c *Cache) Evict() {
 		used[id], _ = c.LastUsed(id)
 	}
 	slices.SortFunc(ids, func(a, b string) int { return used[a].Compare(used[b]) })
-	for ; len(ids) > 0 && c.needsRoom(); ids = ids[1:] {
+	for ; len(ids) > 0 && short(); ids = ids[1:] {
 		c.evict(ids[0])
 	}
-}
-
-func (c *Cache) needsRoom() bool {
-	c.mu.Lock()
-	evictable, reserved := len(c.copies) > 0 && !c.PrivateStore, c.reserved
-	c.mu.Unlock()
-	return evictable && (c.Disk.DiskIsLow() || reserved > 0 && c.Disk.SpareDisk() < reserved)
 }
 
 // idle lists the copies that are wanted and that nobody holds.

@@ -114,7 +114,13 @@ func (c *Cache) download(ctx context.Context, want Want) error {
 	}
 	u.Push(func() { c.Remove(temporary) })
 	u.Push(c.Hold(want.Like))
-	reserve := func(bytes int64) { u.Push(c.Reserve(bytes)) }
+	reserve := func(bytes int64) error {
+		release, err := c.Reserve(c.Path(temporary), bytes)
+		if err == nil {
+			u.Push(release)
+		}
+		return err
+	}
 	err = c.Chunks.Download(ctx, want.Tenant, want.ID, c.Path(temporary), reserve, c.base(want.Like))
 	if errors.Is(err, store.ErrNotFound) {
 		err = c.Missing

@@ -43,6 +43,7 @@ type Sandbox struct {
 	// ExpiresAt is the end of a running sandbox's timeout. See Never for any other.
 	ExpiresAt time.Time     `json:"expires_at,omitzero"`
 	Failure   *api.Failure  `json:"failure,omitempty"`
+	Pressure  *api.Pressure `json:"pressure,omitempty"` // replaced, never changed
 	Recovered *api.Recovery `json:"recovered,omitempty"`
 
 	// Sequence orders a node's sandboxes. Save assigns it.
@@ -123,8 +124,8 @@ type Snapshot struct {
 	Uploaded bool `json:"uploaded,omitempty"`
 	// Stored means that the ownership record also leads to it.
 	Stored bool `json:"stored,omitempty"`
-	// WithHost marks a pause that was made because the host stopped or was drained. The
-	// node ends it unasked.
+	// WithHost marks a pause that was made because the host stopped, was drained or lacked
+	// memory. The node ends it unasked.
 	WithHost bool `json:"with_host,omitempty"`
 }
 
@@ -198,7 +199,7 @@ func (s *Sandbox) View() api.Sandbox {
 	view := api.Sandbox{
 		ID: s.ID, Tenant: s.Tenant, Node: s.Node, State: s.State, Template: s.Template, BuildID: s.BuildID, BakeID: s.BakeID, Parent: s.Parent,
 		Labels: s.Labels, NodeLabels: s.NodeLabels, Size: s.Size, Lifecycle: s.Lifecycle, Access: s.Access, Secrets: s.Secrets,
-		Platform: s.Platform, StartedFrom: s.StartedFrom, CreatedAt: s.CreatedAt, Failure: s.Failure, Recovered: s.Recovered,
+		Platform: s.Platform, StartedFrom: s.StartedFrom, CreatedAt: s.CreatedAt, Failure: s.Failure, Recovered: s.Recovered, Pressure: s.Pressure,
 	}
 	if s.State == api.StateRunning {
 		view.ExpiresAt = s.ExpiresAt

@@ -71,15 +71,17 @@ func execute(ctx context.Context, vm *microvm.VM, command *guestv1.Command, outp
 }
 
 func (m *machine) Capture(ctx context.Context) error {
-	defer m.catalog.Snapshots.ReserveCapture(m.template.MemoryBytes, m.vm.Slot.MachineDir())()
-	if err := m.catalog.Gate.AdmitWrite(); err != nil {
-		return err
-	}
 	id, err := m.catalog.Snapshots.Add()
 	if err != nil {
 		return err
 	}
 	m.snapshot = id
+	usage := m.vm.Usage()
+	release, err := m.catalog.Snapshots.Reserve(m.catalog.Snapshots.Path(id), usage.Capture+usage.Scratch)
+	if err != nil {
+		return err
+	}
+	defer release()
 	seal, err := m.vm.Capture(ctx, m.catalog.Snapshots.Path(id), microvm.CaptureOptions{Template: true})
 	if err != nil {
 		return err

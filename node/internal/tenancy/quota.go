@@ -130,14 +130,35 @@ func IsOutOfStorage(refusal *api.Error) bool {
 	return refusal.Code == api.CodeQuotaExceeded && strings.Contains(refusal.Detail, freeStorage)
 }
 
-// CheckStorage refuses a tenant whose quota of stored bytes is used up.
+// CheckStorage refuses a tenant whose quota of stored bytes, or of disk, is used up.
 func (r *Registry) CheckStorage(tenant string) error {
 	t, err := r.Get(tenant)
 	if limit := t.Quota.StoredBytes; limit > 0 && t.Used.StoredBytes >= limit {
 		return api.Errorf(api.CodeQuotaExceeded, "the tenant's quota of stored bytes is %s, with %s in use; %s, or ask the operator for more",
 			size.Format(limit), size.Format(t.Used.StoredBytes), freeStorage)
 	}
+	if limit := t.Quota.DiskBytes; limit > 0 && t.Used.DiskBytes >= limit {
+		return api.Errorf(api.CodeQuotaExceeded, "the tenant's quota of disk is %s, with %s in use; delete files or sandboxes, or ask the operator for more",
+			size.Format(limit), size.Format(t.Used.DiskBytes))
+	}
 	return err
+}
+
+// A DiskQuota is a tenant's limit for its running disks, and what they hold on all nodes.
+type DiskQuota struct{ Limit, Used int64 }
+
+// CountDisks sets what the disks of each tenant's sandboxes hold on this node. It returns the
+// quotas of those tenants that have one.
+func (r *Registry) CountDisks(held map[string]int64) map[string]DiskQuota {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	quotas := map[string]DiskQuota{}
+	for name, a := range r.accounts {
+		if a.used.DiskBytes = held[name]; a.record.Quota.DiskBytes > 0 && held[name] > 0 {
+			quotas[name] = DiskQuota{a.record.Quota.DiskBytes, held[name] + a.elsewhere.DiskBytes}
+		}
+	}
+	return quotas
 }
 
 // AdmitStored sets how much a sandbox or template stores, if the quota allows.
@@ -184,7 +205,7 @@ func (a *account) store(subject state.Subject, bytes int64) {
 func combine(a, b api.Holdings, f func(a, b int64) int64) api.Holdings {
 	return api.Holdings{
 		Running: f(a.Running, b.Running), CPUs: f(a.CPUs, b.CPUs), MemoryBytes: f(a.MemoryBytes, b.MemoryBytes),
-		StoredBytes: f(a.StoredBytes, b.StoredBytes), Builds: f(a.Builds, b.Builds),
+		DiskBytes: f(a.DiskBytes, b.DiskBytes), StoredBytes: f(a.StoredBytes, b.StoredBytes), Builds: f(a.Builds, b.Builds),
 	}
 }
 

@@ -10,23 +10,32 @@ import (
 
 	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
 // Set is safe for concurrent use.
 type Set struct {
+	// Reserve, if set, claims the room for a copy. With reflink there is no need.
+	Reserve func(dir string, bytes int64) (release func(), err error)
+
 	dir, node string
 	log       *slog.Logger
 }
 
 // Open uses dir, making it if need be.
 func Open(dir, node string, log *slog.Logger) (*Set, error) {
-	return &Set{dir, node, log}, os.MkdirAll(dir, 0o700)
+	return &Set{dir: dir, node: node, log: log}, os.MkdirAll(dir, 0o700)
 }
 
 // Dir is where a VM's disks are.
 func (s *Set) Dir(name string) string { return filepath.Join(s.dir, name) }
+
+// Size is the room that a VM's private disk takes.
+func (s *Set) Size(name string) int64 {
+	return sparse.Allocated(filepath.Join(s.Dir(name), vmm.DiskFile))
+}
 
 // Add copies the disks of a snapshot or a VM. Until a record names the copy, the
 // next start of the node sweeps it away.
@@ -36,6 +45,13 @@ func (s *Set) Dir(name string) string { return filepath.Join(s.dir, name) }
 func (s *Set) Add(from string) (name string, flushed func() error, err error) {
 	name = ids.New(s.node)
 	dir := s.Dir(name)
+	if s.Reserve != nil {
+		release, err := s.Reserve(dir, sparse.Allocated(filepath.Join(from, vmm.DiskFile)))
+		if err != nil {
+			return "", nil, err
+		}
+		defer release()
+	}
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return "", nil, err
 	}

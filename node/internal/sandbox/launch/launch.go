@@ -92,9 +92,8 @@ func (l *Launcher) takeFromPool(ctx context.Context, u *undo.Stack, g access.Gue
 }
 
 func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, from Source) (*microvm.VM, error) {
-	release := l.Snapshots.Reserve(snapshots.Size(from.Disks, append([]string{vmm.MemoryFile, vmm.StateFile}, vmm.SharedFiles...)...))
 	name, flushed, err := l.Disks.Add(from.Disks)
-	if release(); err != nil {
+	if err != nil {
 		return nil, err
 	}
 	u.Push(func() { l.Disks.Remove(name) })

@@ -22,9 +22,6 @@ const (
 	recheck = 3 * time.Second
 	// retryAfter is the wait after a guest could not be made.
 	retryAfter = time.Minute
-
-	// In multiples of the host's reserves. Creates are refused below 1.
-	shedBelow, fillAbove = 1.5, 2
 )
 
 // A Guest is parked, on disks of its own that are flushed.
@@ -185,8 +182,9 @@ func (p *pool) fillStep(ctx context.Context, record state.Pool) (added bool, err
 	if now := p.view(); now.Ready >= now.Target {
 		return false, nil
 	}
-	if p.Gate.Slack() < fillAbove {
-		return false, blockedError{errors.New("the host has less than twice its reserve of memory or disk free")}
+	// It takes more room to fill a pool than to keep it, lest it be filled and shed in turn.
+	if memory, disk := p.Gate.Rooms(); memory.Low() || memory.Free < 2*memory.Reserve || disk.Headroom < disk.Reserve*5/2 {
+		return false, blockedError{errors.New("the host is near its reserve of memory or disk")}
 	}
 	guest, err := p.restore(ctx, t, s)
 	if err != nil {

@@ -13,9 +13,11 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/sandbox/disks"
@@ -146,18 +148,23 @@ func (s *Set) Take(from *snapshot.Snapshot) *Guest {
 	return nil
 }
 
-// Shed drops all guests if the host's reserves are near, and reports whether that
-// freed anything.
-func (s *Set) Shed() (freed bool) {
-	stocked := slices.DeleteFunc(s.all(), func(p *pool) bool { return p.view().Ready == 0 })
-	if len(stocked) == 0 || s.Gate.Slack() >= shedBelow {
-		return false
+// shedEvery is how often the host's room is looked at while there are guests.
+const shedEvery = 250 * time.Millisecond
+
+// Shed drops all guests whenever the host's reserves are near, until ctx ends.
+func (s *Set) Shed(ctx context.Context) {
+	for retry.Sleep(ctx, shedEvery) == nil {
+		stocked := slices.DeleteFunc(s.all(), func(p *pool) bool { return p.view().Ready == 0 })
+		if len(stocked) == 0 {
+			continue
+		}
+		if memory, disk := s.Gate.Rooms(); memory.Low() || disk.Rationed() {
+			for _, p := range stocked {
+				p.trim(0)
+			}
+			s.Log.Warn("the pools were emptied, because the host is short of memory or disk")
+		}
 	}
-	for _, p := range stocked {
-		p.trim(0)
-	}
-	s.Log.Warn("the pools were emptied, because the host is short of memory or disk")
-	return true
 }
 
 // Purge removes a tenant's pools.

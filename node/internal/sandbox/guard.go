@@ -1,0 +1,146 @@
+package sandbox
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/retry"
+	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/node/internal/sandbox/pressure"
+)
+
+const (
+	// closeWatch is how often the guests are measured while room is near its end, and
+	// calmWatch how often at other times. The host itself is measured at least each tick.
+	closeWatch, calmWatch = 100 * time.Millisecond, time.Second
+	// fastestTick is the most of a host's disk or memory that guests are taken to fill in one.
+	fastestTick = 2 << 30
+	// idleAfter is how long a guest must have had no call, and under a tenth of a CPU, to be idle.
+	idleAfter = 30 * time.Second
+)
+
+// A guard keeps running guests from using up the host's disk and memory. It measures them,
+// has package pressure judge, and has each verdict enforced.
+type guard struct {
+	steps  lifecycle
+	memory pressure.Memory
+	// seen has the last look at each running sandbox.
+	seen map[*sandbox]sighting
+}
+
+type sighting struct {
+	pressure.Guest
+	at, busy time.Time
+}
+
+func (g *guard) run() {
+	gate := g.steps.room.gate
+	var last time.Time
+	for wait, restraining := tick, false; retry.Sleep(g.steps.tasks.life, wait) == nil; {
+		wait = tick
+		if near := restraining || isNear(gate.Rooms()); near || time.Since(last) >= calmWatch {
+			last, restraining = time.Now(), g.watch()
+			if near || restraining {
+				wait = max(closeWatch, time.Since(last)) // thousands of guests take a while to measure
+			}
+		}
+	}
+}
+
+func isNear(memory admission.MemoryRoom, disk admission.DiskRoom) bool {
+	return memory.Thrashing || memory.Free < 4*memory.Reserve+fastestTick || disk.Headroom < 4*disk.Reserve+fastestTick
+}
+
+// watch judges all guests once, and reports whether any is restrained or has a quota to keep.
+func (g *guard) watch() (restraining bool) {
+	room, now := g.steps.room, time.Now()
+	sandboxes, guests, disks := g.measure(now)
+	var owed, scratch int64
+	for _, guest := range guests {
+		owed, scratch = owed+guest.Capture, max(scratch, guest.Scratch)
+	}
+	room.gate.Disk.Owe(owed + scratch)
+	// The host comes second, so that a guest which has just gone is not counted in it alone.
+	memory, disk := room.gate.Rooms()
+	quotas := room.tenants.CountDisks(disks)
+	forDisk := room.shares.Judge(now, disk, quotas, guests, func(id string) bool { return g.steps.table.get(id) != nil })
+	forMemory := g.memory.Judge(now, memory, guests)
+	for i, sb := range sandboxes {
+		verdict := forDisk[i].And(forMemory[i])
+		restraining = restraining || verdict.Action != ""
+		g.enforce(sb, guests[i], verdict)
+	}
+	for _, quota := range quotas {
+		restraining = restraining || quota.Limit-quota.Used < fastestTick
+	}
+	return restraining
+}
+
+// measure looks at each running sandbox. It also adds up the disks of each tenant.
+func (g *guard) measure(now time.Time) (sandboxes []*sandbox, guests []pressure.Guest, disks map[string]int64) {
+	seen, disks := make(map[*sandbox]sighting, len(g.seen)), map[string]int64{}
+	for _, sb := range g.steps.table.all() {
+		s, known := g.seen[sb]
+		sb.mu.Lock()
+		record, vm, was, called, lastUse := sb.record, sb.vm, sb.restraint.verdict, sb.calls > 0, sb.lastUse
+		sb.mu.Unlock()
+		switch {
+		case vm != nil:
+			usage := vm.Usage()
+			if s.VM != record.Disks || called || usage.CPU-s.CPU > max(now.Sub(s.at)/10, 20*time.Millisecond) {
+				s.busy = now
+			}
+			idle := now.Sub(s.busy) >= idleAfter && g.steps.now().Sub(lastUse) >= idleAfter
+			s.Guest, s.at = pressure.Guest{ID: sb.id, Tenant: record.Tenant, VM: record.Disks, Usage: usage, Idle: idle}, now
+		case known && was.Action == api.PressurePaused:
+			// Its record says paused a moment before its memory is free.
+		default:
+			if record.Disks != "" {
+				disks[record.Tenant] += g.steps.launcher.Disks.Size(record.Disks)
+			}
+			continue
+		}
+		s.Was = was
+		seen[sb], sandboxes, guests = s, append(sandboxes, sb), append(guests, s.Guest)
+		disks[record.Tenant] += s.Disk
+	}
+	g.seen = seen
+	return sandboxes, guests, disks
+}
+
+// enforce starts what a verdict asks for. A halt waits for no other operation, since a guest
+// can make those last.
+func (g *guard) enforce(sb *sandbox, guest pressure.Guest, verdict pressure.Verdict) {
+	var vm *microvm.VM
+	var needed bool
+	sb.locked(func() {
+		// It may have been let go on, paused or rolled back since it was measured.
+		if r := &sb.restraint; sb.vm != nil && sb.record.Disks == guest.VM && r.verdict == guest.Was {
+			vm, r.verdict = sb.vm, verdict
+			needed = verdict.Action != "" || verdict.Rate > 0 || sb.record.Pressure != nil || r.slowed || r.wantsTrim(guest.Usage) || r.wantsReclaim(guest.Usage) || vm.Halted() && sb.halted != vm
+		}
+	})
+	if vm != nil && verdict.Halt && !vm.Halted() {
+		sb.start(&sb.chores.halt, func() error { return vm.Halt(sb.life) })
+	}
+	if needed {
+		sb.start(&sb.chores.restrain, func() error { return g.steps.exclusively(sb.life, sb, g.steps.restrain) })
+	}
+}
+
+// haltSlowed stops the guests that would fill the disk while there is no node. The next node
+// lets them go on.
+func (g *guard) haltSlowed() {
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	defer cancel()
+	for _, sb := range slices.DeleteFunc(g.steps.table.all(), func(sb *sandbox) bool { return sb.verdict().Action != api.PressureSlowed }) {
+		if _, vm := sb.current(); vm != nil {
+			if err := vm.Halt(ctx); err != nil {
+				g.steps.log.Warn("cannot halt a guest that is filling the disk", "sandbox", sb.id, "error", err)
+			}
+		}
+	}
+}
