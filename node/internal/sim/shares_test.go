@@ -3,10 +3,13 @@ package sim
 import (
 	"crypto/sha256"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"net/url"
+	"os"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -14,7 +17,9 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/store/storetest"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 // visit asks with no key. It returns the code of the node's refusal, or "" for the guest's answer.
@@ -115,5 +120,52 @@ func TestAClientWithNoKeyCannotStall(t *testing.T) {
 		if a.stop(); time.Since(start) > 10*time.Second {
 			w.failf("the stop took %v", time.Since(start))
 		}
+	})
+}
+
+func TestABackgroundUploadDoesNotQueueBehindAnotherTenants(t *testing.T) {
+	image := testimage.New(testimage.Layer{testimage.File("f", "")}).Archive(t)
+	simulate(t, lone, 1, func(w *world) {
+		h := w.hosts[0]
+		_, err := h.api().CreateTenant(w.ctx(), api.CreateTenantRequest{Name: "noisy"})
+		w.must(err)
+		noisy := h.api().AsTenant("noisy")
+		archive, err := os.Open(strings.TrimPrefix(image, "oci-archive:"))
+		w.must(err)
+		defer archive.Close()
+		_, err = noisy.BuildTemplate(w.ctx(), api.BuildRequest{Name: api.DefaultTemplate}, archive, nil)
+		w.must(err)
+		h.onStore(func(call storetest.Call, fate *storetest.Fate) {
+			if strings.Contains(call.Key, "/noisy/") {
+				fate.Back = 10 * time.Second
+			}
+		})
+		var backlog []string
+		for range 3 * snapshots.TransfersAtOnce() {
+			s, err := noisy.CreateSandbox(w.ctx(), api.CreateRequest{})
+			w.must(err)
+			_, err = noisy.Pause(w.ctx(), s.ID, api.PauseRequest{})
+			w.must(err)
+			backlog = append(backlog, s.ID)
+		}
+		time.Sleep(5 * time.Second)
+		quiet := w.create(h, api.CreateRequest{})
+		_, err = h.api().Pause(w.ctx(), quiet, api.PauseRequest{})
+		w.must(err)
+		isStored := func(c *api.Client, id string) bool {
+			s, err := c.GetSandbox(w.ctx(), id)
+			w.must(err)
+			return s.Durability == api.DurabilityStored
+		}
+		w.eventually("the other tenant's upload", time.Hour, func() error {
+			if !isStored(h.api(), quiet) {
+				return errors.New("it is not stored")
+			}
+			return nil
+		})
+		if left := slices.DeleteFunc(slices.Clone(backlog), func(id string) bool { return isStored(noisy, id) }); len(left) < len(backlog)/2 {
+			w.failf("it waited for all but %d of %d uploads", len(left), len(backlog))
+		}
+		h.onStore(nil)
 	})
 }

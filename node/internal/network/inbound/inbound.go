@@ -31,7 +31,7 @@ const (
 type Limits struct {
 	// Requests bounds those that have been let in, and Passed those that another node is to let in.
 	Requests, Passed int64
-	// Waiting bounds the connections that have neither.
+	// Waiting bounds the connections that have neither, and the streams of HTTP/2 that are not yet let in.
 	Waiting int64
 }
 
@@ -42,7 +42,7 @@ type Guard struct {
 
 	mu      sync.Mutex
 	conns   map[net.Conn]*conn
-	waiting *fair.Ring[*conn]
+	waiting *fair.Ring[*waiter]
 	stopped bool
 }
 
@@ -50,21 +50,16 @@ type Guard struct {
 func NewGuard(limits Limits) *Guard {
 	return &Guard{
 		requests: fair.NewBudget(limits.Requests), passed: fair.NewBudget(limits.Passed),
-		conns: map[net.Conn]*conn{}, waiting: fair.NewRing[*conn](limits.Waiting),
+		conns: map[net.Conn]*conn{}, waiting: fair.NewRing[*waiter](limits.Waiting),
 	}
 }
 
 // A conn's fields are guarded by Guard.mu.
 type conn struct {
-	guard *Guard
-	// cut closes it, and ends its requests' contexts.
-	cut func()
+	*waiter
 	// party is the tenant that it last served, or else its client.
 	party    string
 	admitted int // requests under way
-	place    *fair.Item[*conn]
-	deadline *time.Timer
-	gone     bool // it is closed, or a handler has taken it over
 }
 
 type connKey struct{}
@@ -81,9 +76,7 @@ func (g *Guard) Watch(server *http.Server) {
 		g.follow(socket, state, server.IdleTimeout)
 	}
 	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		req := &request{conn: r.Context().Value(connKey{}).(*conn), from: r.RemoteAddr}
-		defer req.end()
-		handler.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), requestKey{}, req)))
+		g.serve(w, r, handler)
 	})
 }
 
@@ -93,14 +86,14 @@ func (g *Guard) accept(ctx context.Context, socket net.Conn) context.Context {
 		raw = secure.NetConn() // TLS would wait to say goodbye
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	c := &conn{guard: g, party: ClientOf(socket.RemoteAddr().String()), cut: func() {
+	c := &conn{party: ClientOf(socket.RemoteAddr().String()), waiter: &waiter{guard: g, cut: func() {
 		cancel()
 		_ = raw.Close()
-	}}
+	}}}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.conns[socket], c.deadline = c, time.AfterFunc(patience, c.cut)
-	c.wait(patience)
+	g.conns[socket] = c
+	c.waitIfUnused(patience)
 	return context.WithValue(ctx, connKey{}, c)
 }
 
@@ -110,9 +103,9 @@ func (g *Guard) follow(socket net.Conn, state http.ConnState, idle time.Duration
 	switch c := g.conns[socket]; {
 	case c == nil:
 	case state == http.StateActive:
-		c.wait(patience)
+		c.waitIfUnused(patience)
 	case state == http.StateIdle:
-		c.wait(idle + patience) // the server's own close is more polite
+		c.waitIfUnused(idle + patience) // the server's own close is more polite
 	case state == http.StateClosed || state == http.StateHijacked:
 		c.stopWaiting()
 		c.gone = true
@@ -120,29 +113,9 @@ func (g *Guard) follow(socket net.Conn, state http.ConnState, idle time.Duration
 	}
 }
 
-// wait makes a connection its party's newest waiting one, unless it is in use.
-func (c *conn) wait(limit time.Duration) {
-	if c.admitted > 0 || c.gone {
-		return
-	}
-	g := c.guard
-	if g.stopped {
-		limit = lastWords
-	}
-	c.deadline.Reset(limit)
-	g.waiting.Remove(c.place)
-	var dropped []*conn
-	c.place, dropped = g.waiting.Add(c.party, c, 1)
-	for _, other := range dropped {
-		other.gone = true
-		other.deadline.Reset(0)
-	}
-}
-
-func (c *conn) stopWaiting() {
-	if !c.gone { // else it may be about to be cut
-		c.deadline.Stop()
-		c.guard.waiting.Remove(c.place)
+func (c *conn) waitIfUnused(limit time.Duration) {
+	if c.admitted == 0 {
+		c.wait(c.party, limit)
 	}
 }
 
@@ -152,7 +125,7 @@ func (g *Guard) Stop() {
 	defer g.mu.Unlock()
 	g.stopped = true
 	for _, c := range g.conns {
-		c.wait(lastWords)
+		c.waitIfUnused(lastWords)
 	}
 }
 

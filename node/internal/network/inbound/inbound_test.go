@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -23,9 +24,10 @@ const idle = 5 * time.Minute
 // its tenant, if it has one, and its path what the handler does.
 type rig struct {
 	*Guard
-	t       *testing.T
-	server  *http.Server
-	accepts chan net.Conn
+	t        *testing.T
+	server   *http.Server
+	accepts  chan net.Conn
+	handlers atomic.Int64 // that are running
 }
 
 func (r *rig) Accept() (net.Conn, error) {
@@ -40,6 +42,12 @@ func (r *rig) Addr() net.Addr { return &net.TCPAddr{} }
 func (r *rig) Close() error {
 	close(r.accepts)
 	return nil
+}
+
+func (r *rig) ServeHTTP(w http.ResponseWriter, request *http.Request) {
+	r.handlers.Add(1)
+	defer r.handlers.Add(-1)
+	handle(w, request)
 }
 
 func handle(w http.ResponseWriter, r *http.Request) {
@@ -73,7 +81,7 @@ func withRig(t *testing.T, test func(*rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{Guard: NewGuard(Limits{Requests: 40, Passed: 40, Waiting: 20}), t: t, accepts: make(chan net.Conn)}
 		r.server = &http.Server{
-			Handler: http.HandlerFunc(handle), IdleTimeout: idle, Protocols: new(http.Protocols),
+			Handler: r, IdleTimeout: idle, Protocols: new(http.Protocols),
 			ConnContext: func(ctx context.Context, _ net.Conn) context.Context { return ctx }, ConnState: func(net.Conn, http.ConnState) {},
 		}
 		r.server.Protocols.SetHTTP1(true)
@@ -173,21 +181,34 @@ func TestAStallAtAPortEnds(t *testing.T) {
 	}
 }
 
-func TestAStallInHTTP2Ends(t *testing.T) {
-	withRig(t, func(r *rig) {
-		transport := &http.Transport{Protocols: new(http.Protocols), DialContext: func(context.Context, string, string) (net.Conn, error) {
-			return r.send("192.0.2.1", ""), nil
-		}}
-		transport.Protocols.SetUnencryptedHTTP2(true)
-		transport.HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 1 << 10}
-		response, err := (&http.Client{Transport: transport}).Get("http://x/large")
+// overHTTP2 returns a way to ask on one connection, and read nothing of the answer.
+func (r *rig) overHTTP2() (ask func(target string)) {
+	transport := &http.Transport{Protocols: new(http.Protocols), DialContext: func(context.Context, string, string) (net.Conn, error) {
+		return r.send("192.0.2.1", ""), nil
+	}}
+	transport.Protocols.SetUnencryptedHTTP2(true)
+	transport.HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 1 << 10}
+	return func(target string) {
+		response, err := (&http.Client{Transport: transport}).Get("http://x" + target)
 		if err != nil {
 			r.t.Fatal(err)
 		}
-		defer response.Body.Close()
-		before := r.open()
-		if time.Sleep(patience + time.Second); before != 1 || r.open() != 0 {
-			r.t.Errorf("%d and then %d connections are open", before, r.open())
+		r.t.Cleanup(func() { _ = response.Body.Close() })
+	}
+}
+
+func TestStreamsThatAreNotLetInAreBoundedAndEnd(t *testing.T) {
+	withRig(t, func(r *rig) {
+		ask := r.overHTTP2()
+		ask("/hold?acme")
+		for range 50 {
+			ask("/hold")
+			ask("/large")
+		}
+		time.Sleep(patience / 2)
+		early := r.handlers.Load()
+		if time.Sleep(patience); early != 21 || r.handlers.Load() != 1 || r.open() != 1 {
+			r.t.Errorf("%d and then %d handlers run, on %d connections", early, r.handlers.Load(), r.open())
 		}
 	})
 }

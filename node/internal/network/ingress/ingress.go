@@ -62,7 +62,7 @@ func (s *Server) Before(next http.Handler) http.Handler {
 		switch t, ok := route(r, s.Domain); {
 		case ok:
 			t.call, r = s.beginCall(w, r, t)
-			if t.port != agentPort { // which is never public
+			if t.port != agentPort || r.URL.Query().Has("signature") { // whatever may be open to strangers
 				var stop func()
 				w, r, stop = relay.CutIfStalled(w, r, inbound.Stall)
 				defer stop()
