@@ -120,7 +120,7 @@ func (n *Node) serve(l listeners, secure *tls.Config) {
 	n.metrics.Watch(n.measure)
 	dialect := e2b.New(e2b.Config{
 		Domain: routes.Ports.Domain, DefaultDisk: n.config.Sandbox.size().DiskBytes, WaitForRoom: n.config.Sandbox.waitForRoom(),
-		Builds: n.recent.Builds, Uploads: n.uploads, Stopping: stopping, Log: n.log,
+		Builds: n.recent.Builds, Uploads: n.uploads, AdmitWrite: n.gate.AdmitWrite, Stopping: stopping, Log: n.log,
 		TenantMade: func(tenant string) time.Time { return n.tenants.Record(tenant).CreatedAt },
 	})
 	dialect.Resume(routes)

@@ -22,6 +22,9 @@ type Options struct {
 	// CacheDir is the folder below which pulled layers and manifests are kept. Empty means
 	// KILN_CACHE_DIR, or else the user's cache folder.
 	CacheDir string
+	// Tenant is for whom the pull is made. When the cache is full, the tenant whose pulls
+	// have put most there gives way.
+	Tenant string
 	// Platform is OS/ARCH[/VARIANT], as in "linux/amd64". Empty means this machine's.
 	Platform string
 	// Credentials are for the image's own registry, never its mirrors. Nil
@@ -140,7 +143,11 @@ func (o Options) puller(platform v1.Platform, limits Limits, p *progress) (*regi
 	if client.Cache, err = layercache.Open(dir, limits.CacheSize); err == nil {
 		client.Manifests, err = layercache.OpenManifests(dir, min(limits.CacheSize, maxManifestCache))
 	}
-	return client, err
+	if err != nil {
+		return nil, err
+	}
+	client.Cache.Tenant, client.Manifests.Tenant = o.Tenant, o.Tenant
+	return client, nil
 }
 
 func (o Options) client(p *progress) *registry.Client {

@@ -50,14 +50,9 @@ func (s *Server) streamBuild(ctx context.Context, b trackedBuild, failure api.Co
 	case <-accepted:
 	case <-time.After(refusalTime):
 	case <-ended:
-	}
-	select {
-	case <-accepted:
-	case <-ended:
 		if last.Error != nil && refusals[last.Error.Code] {
 			return nil, last.Error
 		}
-	default:
 	}
 	return lines(func(send func(any) bool) {
 		b.Log().Follow(ended, func(line string) bool { return send(api.BuildEvent{Log: line}) })
@@ -72,12 +67,17 @@ var refusals = map[api.Code]bool{api.CodeNoCapacity: true, api.CodeMemoryPressur
 func (s *Server) runBuild(ctx context.Context, b trackedBuild, failure api.Code, run buildFunc, accept func()) api.BuildEvent {
 	ctx, cancel := s.untilStopping(ctx)
 	defer cancel()
-	t, err := run(ctx, templates.Progress{
+	progress := templates.Progress{
 		Log: func(line string) { b.Print(vmm.Printable(line)) },
 		Room: func(waiting bool) {
 			b.SetWaiting(waiting)
 			accept()
 		},
+	}
+	var t *api.Template
+	err := problem.Contain(s.Log, func() (err error) {
+		t, err = run(ctx, progress)
+		return err
 	})
 	if s.Metrics.Built(err == nil); err != nil {
 		state, _ := b.State()

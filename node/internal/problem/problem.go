@@ -4,6 +4,8 @@ package problem
 import (
 	"context"
 	"errors"
+	"log/slog"
+	"runtime/debug"
 	"syscall"
 
 	"github.com/kilnvm/kiln/api"
@@ -56,4 +58,16 @@ func From(err error, otherwise api.Code) *api.Error {
 		return api.Errorf(api.CodePlatformMismatch, "%s; use a node that matches, or give up the memory and boot from the disk (--boot, or \"boot\": true)", text)
 	}
 	return api.Errorf(otherwise, "%s", text)
+}
+
+// Contain returns a panic of do as its error, as the HTTP server spares the node a handler's.
+// It is for a request's work that has a goroutine of its own.
+func Contain(log *slog.Logger, do func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			log.Error("a request panicked", "cause", cause, "stack", string(debug.Stack()))
+			err = api.Errorf(api.CodeInternal, "the node has met a fault of its own; its log has the details")
+		}
+	}()
+	return do()
 }

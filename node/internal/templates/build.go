@@ -83,9 +83,6 @@ func (b *build) dropUpload() {
 	}
 }
 
-// watchDiskEvery is short enough that a fast disk takes in only a small part of its reserve meanwhile.
-const watchDiskEvery = 100 * time.Millisecond
-
 // withLimits gives work a context that ends when the build has had its time, or the node's
 // disk comes under pressure.
 func (b *build) withLimits(ctx context.Context, work func(context.Context) error) error {
@@ -96,7 +93,7 @@ func (b *build) withLimits(ctx context.Context, work func(context.Context) error
 	defer late.Stop()
 	go func() {
 		for retry.Sleep(ctx, watchDiskEvery) == nil {
-			if err := b.catalog.Gate.AdmitWrite(); err != nil {
+			if err := b.disk.admitWrite(b.catalog.Gate); err != nil {
 				cancel(err)
 			}
 		}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
+	"github.com/kilnvm/kiln/node/internal/problem"
 )
 
 // A buildJob is the work for one order, and for those that join it. Each order starts its own,
@@ -37,21 +38,25 @@ func (r *Builder) start(ctx context.Context, b *build, until time.Time) *buildJo
 	go func() {
 		defer close(j.done)
 		defer b.close()
-		j.err = j.withRoom(ctx, b, func() error {
-			err := b.withLimits(ctx, func(ctx context.Context) (err error) {
-				j.result, err = b.run(ctx, j.log.Add)
-				return err
-			})
-			if j.joined != nil { // whatever else has ended the attempt
-				return errJoined
-			}
-			return err
+		j.err = problem.Contain(r.catalog.Log, func() error {
+			return j.withRoom(ctx, b, func() error { return j.attempt(ctx, b) })
 		})
 		if j.err != nil {
 			r.unlist(j)
 		}
 	}()
 	return j
+}
+
+func (j *buildJob) attempt(ctx context.Context, b *build) error {
+	err := b.withLimits(ctx, func(ctx context.Context) (err error) {
+		j.result, err = b.run(ctx, j.log.Add)
+		return err
+	})
+	if j.joined != nil { // whatever else has ended the attempt
+		return errJoined
+	}
+	return err
 }
 
 // joinEqual returns errJoined if an equal build is under way. Otherwise later ones may join b.

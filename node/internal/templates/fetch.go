@@ -27,6 +27,7 @@ func (r *Builder) newFetcher(t *state.Build, operator bool) (*fetcher, error) {
 		return nil, err
 	}
 	f := &fetcher{way, r.Images}
+	f.options.Tenant = t.Tenant
 	if f.options.Anonymous = !operator; !operator || t.Egress != nil {
 		f.options.Dial, f.options.Admit = way.Dial, way.Admit
 	}

@@ -7,11 +7,13 @@
 package layercache
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -19,18 +21,23 @@ import (
 	"time"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/rootfs/internal/source"
 )
 
 const (
-	partialPrefix = "partial-"
+	partialPrefix   = "partial-"
+	tenantAttribute = "user.kiln.tenant"
 	// A download that has not grown for this long has lost its process.
 	abandonedAfter = time.Hour
 )
 
 // Cache is a folder of layers.
 type Cache struct {
+	// Tenant is whom the entries that Put makes count against. It may be empty.
+	Tenant string
+
 	dir   string
 	limit int64
 }
@@ -43,7 +50,7 @@ func Open(dir string, limit int64) (*Cache, error) { return open(dir, "layers-v1
 func OpenManifests(dir string, limit int64) (*Cache, error) { return open(dir, "manifests-v1", limit) }
 
 func open(dir, name string, limit int64) (*Cache, error) {
-	c := &Cache{filepath.Join(dir, name), limit}
+	c := &Cache{dir: filepath.Join(dir, name), limit: limit}
 	err := os.MkdirAll(dir, 0o755)
 	if err == nil {
 		err = os.MkdirAll(c.dir, 0o700) // layers may be private
@@ -84,6 +91,7 @@ func (c *Cache) Put(ctx context.Context, origin string, d v1.Descriptor, r io.Re
 		return nil, err
 	}
 	if err = copyVerified(ctx, f, r, d); err == nil {
+		_ = unix.Fsetxattr(int(f.Fd()), tenantAttribute, []byte(c.Tenant), 0) // without it, the entry is nobody's
 		err = os.Rename(f.Name(), c.path(origin, d))
 	}
 	if err != nil {
@@ -104,10 +112,11 @@ func copyVerified(ctx context.Context, w io.Writer, r io.Reader, d v1.Descriptor
 }
 
 // Trim removes abandoned downloads, and the least recently used layers beyond
-// the limit. What it cannot remove waits for the next call.
+// the limit: first those of the tenant that has most. What it cannot remove waits
+// for the next call.
 func (c *Cache) Trim() {
 	entries, _ := os.ReadDir(c.dir)
-	var layers []fs.FileInfo
+	shares := map[string]*share{}
 	for _, e := range entries {
 		info, err := e.Info()
 		switch {
@@ -117,17 +126,39 @@ func (c *Cache) Trim() {
 				_ = os.Remove(filepath.Join(c.dir, e.Name()))
 			}
 		default:
-			layers = append(layers, info)
+			tenant := c.tenantOf(info.Name())
+			if shares[tenant] == nil {
+				shares[tenant] = &share{}
+			}
+			shares[tenant].layers = append(shares[tenant].layers, info)
 		}
 	}
-	slices.SortFunc(layers, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
-	left := c.limit
-	for _, info := range layers {
-		// Even a tiny file takes a block.
-		if size := max(info.Size(), 4096); size <= left {
-			left -= size
+	all := slices.Collect(maps.Values(shares))
+	for _, s := range all {
+		slices.SortFunc(s.layers, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	}
+	for left := c.limit; len(all) > 0; all = slices.DeleteFunc(all, func(s *share) bool { return len(s.layers) == 0 }) {
+		s := slices.MinFunc(all, func(a, b *share) int { return cmp.Compare(a.kept+a.next(), b.kept+b.next()) })
+		if size := s.next(); size <= left {
+			left, s.kept = left-size, s.kept+size
 		} else {
-			_ = os.Remove(filepath.Join(c.dir, info.Name()))
+			_ = os.Remove(filepath.Join(c.dir, s.layers[0].Name()))
 		}
+		s.layers = s.layers[1:]
 	}
+}
+
+// A share is one tenant's layers that Trim has yet to decide on, the newest first.
+type share struct {
+	layers []fs.FileInfo
+	kept   int64
+}
+
+// next is the size of the first. Even a tiny file takes a block.
+func (s *share) next() int64 { return max(s.layers[0].Size(), 4096) }
+
+func (c *Cache) tenantOf(name string) string {
+	var tenant [255]byte
+	n, _ := unix.Getxattr(filepath.Join(c.dir, name), tenantAttribute, tenant[:])
+	return string(tenant[:max(n, 0)])
 }

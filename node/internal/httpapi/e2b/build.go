@@ -141,6 +141,11 @@ func (s *Server) startBuild(c *call, tenant string) (any, error) {
 		if err != nil {
 			return err
 		}
+		if r := o.Request; len(r.Dockerfile.Text)+len(r.Start)+len(r.Ready) > smallOrder {
+			if err := s.AdmitWrite(); err != nil {
+				return asLimit(problem.From(err, api.CodeInternal), "builds")
+			}
+		}
 		logins := o.Request.Logins
 		o.Request.Logins, o.HadLogin = nil, logins != nil
 		o.KeyHash, o.Uploads, o.Steps = auth.Hash(keyOf(c.Request)), script.hashes, script.steps

@@ -38,6 +38,8 @@ type Config struct {
 	// Builds tracks builds, and Uploads has their files.
 	Builds  *activity.Builds
 	Uploads *uploads.Store
+	// AdmitWrite fails when the disk is low.
+	AdmitWrite func() error
 	// TenantMade says when a tenant was made.
 	TenantMade func(tenant string) time.Time
 	// Stopping ends when the node begins to stop. The next node goes on with its builds.

@@ -21,6 +21,8 @@ const (
 	buildPatience = time.Hour
 	// maxRuns bounds the starts of a build, which may be what keeps ending the node.
 	maxRuns = 5
+	// smallOrder is how much of a build's text may be stored on a low disk, to wait for room there.
+	smallOrder = 16 << 10
 	// maxIDs leaves a build room for other tags than its ids.
 	maxIDs = 56
 )

@@ -29,7 +29,8 @@ type Builds struct {
 	underWay  *fair.Budget
 
 	mu    sync.Mutex
-	all   []*Build // oldest first
+	all   []*Build          // oldest first
+	byID  map[string]*Build // and by alias
 	ended *fair.Ring[*Build]
 }
 
@@ -47,7 +48,7 @@ func (s *Builds) Begin(tenant, template string) (*Build, error) {
 	}}}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.all = append(s.all, b)
+	s.all, s.byID[b.record.ID] = append(s.all, b), b
 	return b, nil
 }
 
@@ -61,13 +62,25 @@ func (s *Builds) where(matches func(record) bool) (found []*Build) {
 
 // Find returns one of a tenant's builds, by its id or its alias.
 func (s *Builds) Find(t Tenant, id string) (*Build, error) {
-	found := s.where(func(r record) bool {
-		return (r.ID == id || r.Order != nil && r.Alias == id) && t.owns(r.Tenant, r.StartedAt)
-	})
-	if len(found) == 0 {
-		return nil, api.Errorf(api.CodeNotFound, "there is no build log %.80q; a node keeps its latest, and /v1/activity lists them", id)
+	s.mu.Lock()
+	b := s.byID[id]
+	s.mu.Unlock()
+	if b != nil {
+		if r := b.read(); t.owns(r.Tenant, r.StartedAt) {
+			return b, nil
+		}
 	}
-	return found[0], nil
+	return nil, api.Errorf(api.CodeNotFound, "there is no build log %.80q; a node keeps its latest, and /v1/activity lists them", id)
+}
+
+// addAlias does nothing for a build that has been dropped.
+func (s *Builds) addAlias(b *Build) {
+	r := b.read()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.byID[r.ID] == b {
+		s.byID[r.Alias] = b
+	}
 }
 
 // Unfinished lists the builds that have an order, and have not ended.
@@ -80,7 +93,7 @@ func (s *Builds) keepEnded(b *Build) {
 	r := b.read()
 	var dropped []*Build
 	s.mu.Lock()
-	if slices.Contains(s.all, b) { // unless its tenant has been purged
+	if s.byID[r.ID] == b { // unless its tenant has been purged
 		b.place, dropped = s.ended.Add(r.Tenant, b, int64(max(b.log.bytes()+len(r.Order), minCost)))
 	}
 	s.mu.Unlock()
@@ -90,7 +103,10 @@ func (s *Builds) keepEnded(b *Build) {
 }
 
 func (s *Builds) drop(b *Build) error {
+	r := b.read()
 	s.mu.Lock()
+	delete(s.byID, r.ID)
+	delete(s.byID, r.Alias)
 	s.all = slices.DeleteFunc(s.all, func(other *Build) bool { return other == b })
 	s.ended.Remove(b.place)
 	s.mu.Unlock()

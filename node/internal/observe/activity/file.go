@@ -31,7 +31,7 @@ type header struct {
 // OpenBuilds returns the tracker of the node with the given id, with the builds that it has
 // kept in dir.
 func OpenBuilds(node, dir string, log *slog.Logger) (*Builds, error) {
-	s := &Builds{node: node, dir: dir, log: log, underWay: fair.NewBudget(maxUnderWay), ended: fair.NewRing[*Build](maxKept)}
+	s := &Builds{node: node, dir: dir, log: log, byID: map[string]*Build{}, underWay: fair.NewBudget(maxUnderWay), ended: fair.NewRing[*Build](maxKept)}
 	if err := errors.Join(os.MkdirAll(dir, 0o700), durable.Sync(filepath.Dir(dir))); err != nil {
 		return nil, err
 	}
@@ -77,7 +77,7 @@ func (s *Builds) load(name string) error {
 	} else if release, ok := s.underWay.Take(h.Tenant, 1); ok {
 		b.release = release
 	}
-	s.all = append(s.all, b)
+	s.all, s.byID[h.ID], s.byID[h.Alias] = append(s.all, b), b, b
 	return nil
 }
 
@@ -88,10 +88,18 @@ func (b *Build) Keep(alias string, order any) error {
 	if err != nil {
 		return err
 	}
+	if err := b.keep(alias, encoded); err != nil {
+		return err
+	}
+	b.builds.addAlias(b)
+	return nil
+}
+
+func (b *Build) keep(alias string, order json.RawMessage) (err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	was := b.record
-	if b.record.Alias, b.record.Order = alias, encoded; b.isStored() {
+	if b.record.Alias, b.record.Order = alias, order; b.isStored() {
 		err = b.writeFile()
 	}
 	if err != nil {
