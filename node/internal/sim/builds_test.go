@@ -283,6 +283,49 @@ func TestAFloodOfBuildsLeavesRoomForAnotherTenant(t *testing.T) {
 	})
 }
 
+func TestATenantsBuildsTakeTurnsAndHoldUpNoOthers(t *testing.T) {
+	simulate(t, lonePrivate, 1, func(w *world) {
+		const cpus = 64
+		w.admitCPUs(2 * cpus)
+		noisy, quiet := w.builder("noisy"), w.builder("quiet")
+		w.must(errors.Join(atOnce(cpus+3, func(i int) error {
+			if i > 0 {
+				request := copying(fmt.Sprint("flood", i))
+				return noisy.build(w.ctx(), request, request.Name).err
+			}
+			time.Sleep(time.Second)
+			if vms := len(w.hosts[0].vms.VMs()); vms != cpus {
+				return fmt.Errorf("the flood has %d VMs", vms)
+			}
+			e := quiet.build(w.ctx(), copying("web"), "")
+			if strings.Contains(e.log, "Waiting") {
+				return fmt.Errorf("the other tenant's log is %q", e.log)
+			}
+			return e.err
+		})...))
+	})
+}
+
+func TestABakeWaitsForRoomAsLongAsItsCreates(t *testing.T) {
+	simulate(t, lonePrivate, 1, func(w *world) {
+		w.admitCPUs(1)
+		h := w.hosts[0]
+		id := w.create(h, api.CreateRequest{})
+		time.AfterFunc(time.Minute, func() { _ = h.api().DeleteSandbox(context.Background(), id) })
+		requests := []api.CreateRequest{{}, {NoWait: true}, {WaitForRoomSeconds: 10}, {}, {WaitForRoomSeconds: 80}}
+		for i, err := range atOnce(len(requests), func(i int) error {
+			time.Sleep(time.Duration(i) * time.Second)
+			requests[i].MemoryBytes = 256 << 20
+			_, err := h.api().CreateSandbox(w.ctx(), requests[i])
+			return err
+		}) {
+			if patient := i == len(requests)-1; patient != (err == nil) || !patient && api.CodeOf(err) != api.CodeNoCapacity {
+				w.failf("%+v got %v", requests[i], err)
+			}
+		}
+	})
+}
+
 func TestABuildStopsWhenTheDiskRunsShort(t *testing.T) {
 	simulate(t, lonePrivate, 1, func(w *world) {
 		b, disk := w.builder("acme"), w.hosts[0].disk

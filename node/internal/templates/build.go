@@ -55,6 +55,7 @@ type build struct {
 	operator bool
 	stepSize api.Size // of the VM for a Dockerfile's steps
 	upload   upload
+	endWork  func()   // ends its turn at working, once it has one
 	shipped  *Shipped // if set, it stands for the image
 }
 
@@ -72,6 +73,9 @@ func (b *build) close() {
 	}
 	if b.admitted {
 		b.release(b.room)
+	}
+	if b.endWork != nil {
+		b.endWork()
 	}
 }
 
@@ -129,15 +133,19 @@ func (b *build) run(ctx context.Context, log func(string)) (same *result, err er
 	return c.baked(t)
 }
 
-// needRoom comes before all of an order's work. It does not wait.
-func (b *build) needRoom(ctx context.Context) error {
-	if b.admitted {
+// beginWork comes before all of an order's work. It waits for a turn, but not for room.
+func (b *build) beginWork(ctx context.Context, log func(string)) (err error) {
+	if b.endWork != nil {
 		return nil
 	}
 	if err := b.catalog.Tenants.CheckStorage(b.room.Tenant); err != nil {
 		return err
 	}
-	return b.job.admit(ctx, b, 0)
+	if err := b.job.admit(ctx, b, 0); err != nil {
+		return err
+	}
+	b.endWork, err = b.working.wait(ctx, b.room.Tenant, func() { log("Waiting for the tenant's other builds") })
+	return err
 }
 
 // lookUp gives the build its fingerprint, and returns an earlier build that has the same, or nil.

@@ -8,7 +8,6 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
-	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/node/internal/network/egress"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -49,40 +48,35 @@ type Builder struct {
 	BuilderConfig
 	catalog *Catalog
 
-	disk diskWatch
+	// A Dockerfile's context is unpacked in a turn at reading, to learn whether there is anything
+	// to do. An order that has room works in a turn at working.
+	reading, working *turns
+	disk             diskWatch
 	// admitting is held while room is taken, so that a tenant's builds see each other's.
 	admitting sync.Mutex
 
-	mu      sync.Mutex
-	jobs    map[string]*buildJob   // those that may be joined, by what goes into them
-	held    map[string]api.Size    // the room of each tenant's builds
-	readers map[string]*fair.Turns // each tenant's turns at reading a Dockerfile's context
+	mu   sync.Mutex
+	jobs map[string]*buildJob // those that may be joined, by what goes into them
+	held map[string]api.Size  // the room of each tenant's builds
 }
+
+const (
+	maxReading = 4
+	// minWorking is for a small host. On a larger one, a tenant has a turn for each CPU.
+	minWorking = 2
+)
 
 func newBuilder(c *Catalog, config BuilderConfig) *Builder {
-	return &Builder{BuilderConfig: config, catalog: c, jobs: map[string]*buildJob{}, held: map[string]api.Size{}, readers: map[string]*fair.Turns{}}
-}
-
-// maxReaders bounds the contexts that a tenant has unpacked without room, to learn whether
-// there is anything to do. The turns are the tenant's own, since a slow registry prolongs one.
-const maxReaders = 4
-
-func (r *Builder) awaitReading(ctx context.Context, tenant string) (done func(), err error) {
-	r.mu.Lock()
-	turns := r.readers[tenant]
-	if turns == nil {
-		turns = fair.NewTurns(maxReaders)
-		r.readers[tenant] = turns
+	return &Builder{
+		BuilderConfig: config, catalog: c, jobs: map[string]*buildJob{}, held: map[string]api.Size{},
+		reading: newTurns(maxReading), working: newTurns(max(minWorking, int(c.Gate.Capacity().CPU.Total))),
 	}
-	r.mu.Unlock()
-	return turns.Wait(ctx, tenant)
 }
 
 // forget removes what a tenant's builds have left.
 func (r *Builder) forget(tenant string) error {
-	r.mu.Lock()
-	delete(r.readers, tenant)
-	r.mu.Unlock()
+	r.reading.forget(tenant)
+	r.working.forget(tenant)
 	return r.Steps.Purge(tenant)
 }
 

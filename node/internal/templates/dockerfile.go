@@ -42,12 +42,12 @@ func larger(a, b api.Size) api.Size {
 // runDockerfile takes the Dockerfile's steps and writes the build's files, unless an earlier build
 // turns out to be the same: it then returns that one.
 func (b *build) runDockerfile(ctx context.Context, log func(string)) (same *result, err error) {
-	t, endTurn := b.template, func() {}
+	t, endReading := b.template, func() {}
 	if !b.admitted {
-		if endTurn, err = b.awaitReading(ctx, t.Tenant); err != nil {
+		if endReading, err = b.reading.wait(ctx, t.Tenant, func() {}); err != nil {
 			return nil, err
 		}
-		defer endTurn()
+		defer endReading()
 	}
 	fetch, err := b.newFetcher(t, b.operator)
 	if err != nil {
@@ -59,8 +59,8 @@ func (b *build) runDockerfile(ctx context.Context, log func(string)) (same *resu
 		Template: b.parent, HTTP: fetch.Client, Log: log, Resolved: b.joinEqual,
 		Registry: func(host string) rootfs.Options { return fetch.images(b.request.Logins[host], log) },
 		Admit: func() error {
-			defer endTurn()
-			return b.needRoom(ctx)
+			endReading()
+			return b.beginWork(ctx, log)
 		},
 	}
 	if b.upload.path != "" {

@@ -35,7 +35,7 @@ func (b *build) runImage(ctx context.Context, log func(string)) (same *result, e
 			return same, err
 		}
 	}
-	if err := b.needRoom(ctx); err != nil {
+	if err := b.beginWork(ctx, log); err != nil {
 		return nil, err
 	}
 	group, preparing := errgroup.WithContext(ctx)

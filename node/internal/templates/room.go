@@ -1,6 +1,7 @@
 package templates
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -21,7 +22,7 @@ func (r *Builder) take(room tenancy.Reservation) error {
 	c.Snapshots.Evict()
 	r.admitting.Lock()
 	defer r.admitting.Unlock()
-	err := r.checkShare(room)
+	err := cmp.Or(c.Gate.AdmitWrite(), r.checkShare(room))
 	if err == nil {
 		err = c.Gate.Admit(room.Size, 1)
 	}

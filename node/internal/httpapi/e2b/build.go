@@ -101,7 +101,7 @@ func (s *Server) createBuild(c *call) (any, error) {
 	return s.onTemplateNode(c, name, func() (any, error) {
 		b, err := s.Builds.Begin(tenant, name)
 		if err != nil {
-			return nil, asLimit(problem.From(err, api.CodeInternal), "builds")
+			return nil, buildLimit(err)
 		}
 		b.SetWaiting(true)
 		if err := b.Keep(id, order{ID: id, Tenant: tenant, Request: request}); err != nil {
@@ -143,7 +143,7 @@ func (s *Server) startBuild(c *call, tenant string) (any, error) {
 		}
 		if r := o.Request; len(r.Dockerfile.Text)+len(r.Start)+len(r.Ready) > smallOrder {
 			if err := s.AdmitWrite(); err != nil {
-				return asLimit(problem.From(err, api.CodeInternal), "builds")
+				return buildLimit(err)
 			}
 		}
 		logins := o.Request.Logins

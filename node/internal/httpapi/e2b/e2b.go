@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/httpapi/e2b/uploads"
 	"github.com/kilnvm/kiln/node/internal/keylock"
@@ -144,19 +143,13 @@ func writeJSON(w http.ResponseWriter, status int, value any) {
 
 // writeError repeats the status in the body, where the JavaScript SDK looks for it.
 func writeError(w http.ResponseWriter, err error) {
-	p := problem.From(err, api.CodeInternal)
+	p := asLimit(problem.From(err, api.CodeInternal), "sandboxes")
 	code, message := string(p.Code), p.Detail
 	switch p.Code {
 	case api.CodeIdempotencyMismatch:
 		code = "idempotency_request_mismatch"
 	case api.CodeUnauthorized:
 		message = "the API key is missing, wrong or revoked; `eval \"$(kiln env)\"` sets E2B_API_KEY"
-	}
-	if admission.LacksRoom(p) && p.RetryAfterSeconds > 0 {
-		// Harbor tries again on these words. The SDKs must not: they would do so within the
-		// same 60 s, and end with a timeout in place of this answer.
-		message = "the maximum number of concurrent sandboxes has been reached, and " + message
-		p.Status, p.Retry = http.StatusTooManyRequests, api.RetryNever
 	}
 	if p.RetryAfterSeconds > 0 {
 		w.Header().Set("Retry-After", strconv.FormatInt(p.RetryAfterSeconds, 10))

@@ -7,10 +7,8 @@ import (
 	"net/url"
 	"time"
 
-	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/httpapi/e2b/uploads"
 	"github.com/kilnvm/kiln/node/internal/network/inbound"
-	"github.com/kilnvm/kiln/node/internal/problem"
 )
 
 // offerUpload returns a link that works with no key.
@@ -37,7 +35,7 @@ func (s *Server) receive(c *call) error {
 		return err
 	}
 	if err := s.Uploads.Put(c.ctx, ticket, uploadBody{c}); err != nil {
-		return asLimit(problem.From(err, api.CodeInternal), "uploads")
+		return buildLimit(err)
 	}
 	return nil
 }

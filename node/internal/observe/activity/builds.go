@@ -39,9 +39,7 @@ type Builds struct {
 func (s *Builds) Begin(tenant, template string) (*Build, error) {
 	release, ok := s.underWay.Take(tenant, 1)
 	if !ok {
-		refusal := api.Errorf(api.CodeQuotaExceeded, "the tenant has its share of the %d builds that a node may have under way; let some end first", maxUnderWay)
-		refusal.RetryAfterSeconds = 5
-		return nil, refusal
+		return nil, api.Errorf(api.CodeQuotaExceeded, "the tenant has its share of the %d builds that a node may have under way; let some end first", maxUnderWay)
 	}
 	b := &Build{builds: s, ended: make(chan struct{}), release: release, record: record{Tenant: tenant, BuildLog: api.BuildLog{
 		ID: ids.New(s.node), Node: s.node, Template: fmt.Sprintf("%.256s", template), State: api.BuildRunning, StartedAt: time.Now().UTC(),
