@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"maps"
 	"os"
 	"slices"
@@ -47,7 +48,9 @@ func newLs() *cobra.Command {
 
 func sandboxRow(s api.Sandbox) []string {
 	state := string(s.State)
-	if s.Durability != "" {
+	if p := s.Pressure; p != nil {
+		state += fmt.Sprintf(" (%s for %s)", p.Action, p.Cause)
+	} else if s.Durability != "" {
 		state += " (" + string(s.Durability) + ")"
 	}
 	return []string{

@@ -36,7 +36,7 @@ func smallDisk(t *testing.T) (dir string, remount func()) {
 }
 
 // fill makes a file, in place of any before it, that leaves so much of its disk free.
-func fill(t *testing.T, path string, free int64) {
+func fill(t testing.TB, path string, free int64) {
 	_ = os.Remove(path)
 	f := must(os.Create(path))(t)
 	defer f.Close()
@@ -53,7 +53,7 @@ func TestAFullDisk(t *testing.T) {
 	testenv.Slow(t)
 	config := fmt.Sprintf("store = 'file://%s'\n", t.TempDir()) + smallSandboxes + "[admission]\ncpu_overcommit = 100\n"
 	dir, _ := smallDisk(t)
-	// With next to no reserve, writes really fail instead of being refused.
+	// With next to no reserve, small writes really fail instead of being refused.
 	n := newNode(t, config+"disk_reserve = '1'\n")
 	n.dataDir = filepath.Join(dir, "data")
 	n.start(t)

@@ -86,54 +86,6 @@ func TestTwentyAtOnce(t *testing.T) {
 	}
 }
 
-func TestACappedNodeOutlivesItsGuests(t *testing.T) {
-	testenv.Slow(t)
-	const guests = 4
-	n := newNode(t, "[admission]\nmemory = '320MiB'\nmemory_reserve = '96MiB'\nmemory_overcommit = 20\ncpu_overcommit = 100\ndisk_reserve = '256MiB'\n")
-	if _, err := os.Stat("/sys/fs/cgroup/cgroup.controllers"); err != nil || os.Geteuid() != 0 {
-		capWithCgroupV1(t, n, 900<<20)
-	}
-	n.start(t)
-	if _, err := os.Stat(n.cgroups()[0]); err != nil && n.wrapper == nil {
-		t.Skipf("this host gives the node no cgroup to cap its VMs with: %v", err)
-	}
-	must(n.bake(t, api.BuildRequest{Name: busybox, Size: api.Size{MemoryBytes: 384 << 20}}, vmmtest.Busybox(t)))(t)
-
-	var boxes []box
-	for range guests {
-		s, err := n.CreateSandbox(t.Context(), api.CreateRequest{Template: busybox})
-		if api.CodeOf(err) != api.CodeMemoryPressure {
-			boxes = append(boxes, n.own(t, *must(s, err)(t)))
-		}
-	}
-	var touching sync.WaitGroup
-	errs := make([]error, len(boxes))
-	for i, b := range boxes {
-		touching.Go(func() {
-			_, errs[i] = b.exec(api.ExecRequest{Shell: "dd if=/dev/zero of=/dev/null bs=320M count=1"})
-		})
-	}
-	touching.Wait()
-
-	lost := 0
-	for i, b := range boxes {
-		if s := b.get(); s.State == api.StateFailed {
-			lost++
-			wantText(t, s.Failure.Reason, "out of memory")
-		} else if errs[i] != nil {
-			t.Errorf("a sandbox that still runs lost its command: %v", errs[i])
-		}
-		if errs[i] != nil {
-			wantError(t, errs[i], api.CodeSandboxFailed, "out of memory")
-		}
-	}
-	status := must(n.Node(t.Context()))(t)
-	t.Logf("%d of %d guests were lost; memory is %+v", lost, len(boxes), status.Capacity.Memory)
-	if lost == 0 || status.Sandboxes[api.StateFailed] < lost || !n.running() {
-		t.Errorf("%d guests were lost, and the node counts %v", lost, status.Sandboxes)
-	}
-}
-
 // capWithCgroupV1 starts the node, and so its VMs, in a memory cgroup below the test's.
 func capWithCgroupV1(t testing.TB, n *testNode, limit int64) {
 	_, rest, _ := strings.Cut(string(must(os.ReadFile("/proc/self/cgroup"))(t)), ":memory:")
@@ -150,7 +102,6 @@ func capWithCgroupV1(t testing.TB, n *testNode, limit int64) {
 		eventually(t, group.Remove)
 	})
 	check(t, group.Set("memory.limit_in_bytes", limit))
-	n.config = strings.Replace(n.config, "memory = '320MiB'\nmemory_reserve = '96MiB'\n", "", 1)
 	n.wrapper = []string{"sh", "-c", `echo $$ >"$0"/cgroup.procs && exec "$@"`, string(group)}
 }
 

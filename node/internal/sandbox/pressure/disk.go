@@ -121,7 +121,7 @@ type limit struct {
 }
 
 func (d *Disk) hostLimit(g *growth) limit {
-	left := func(s share) int64 { return min(s.sandbox-g.taken, s.tenant-d.tenants[g.tenant]) }
+	left := func(s share) int64 { return min(s.sandbox-(g.taken-g.admitted), s.tenant-d.tenants[g.tenant]) }
 	s := shareOf(d.room)
 	return limit{
 		cause: api.PressureDisk, growing: g.disk+g.memory > 0, left: left(s), grace: left(graceOf(d.room)),

@@ -18,6 +18,8 @@ type growth struct {
 	rate float64
 	// taken is their sum since the rationing began.
 	taken int64
+	// admitted is the part of taken that its VM needed to start, and so counts only for its tenant.
+	admitted int64
 	// slowUntil is when a guest that is slowed has been calm for long enough.
 	slowUntil time.Time
 }
@@ -31,6 +33,7 @@ func (g *growth) follow(guest Guest) (doubt int64) {
 		// What the new VM's disk holds was there before. A pause's memory stays on the disk.
 		last = guest.Usage
 		last.Capture = min(g.last.Capture, guest.Capture)
+		g.admitted += guest.Capture - last.Capture
 	}
 	g.vm, g.last = guest.VM, guest.Usage
 	g.disk, g.memory = guest.Disk-last.Disk, guest.Capture-last.Capture
@@ -43,6 +46,6 @@ func (g *growth) settle(passed time.Duration, rationed bool) {
 		g.rate += (1 - math.Exp(-passed.Seconds())) * (float64(max(g.disk, 0))/passed.Seconds() - g.rate)
 	}
 	if g.taken += g.disk + g.memory; !rationed {
-		g.taken = 0
+		g.taken, g.admitted = 0, 0
 	}
 }

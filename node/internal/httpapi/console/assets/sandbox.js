@@ -21,6 +21,7 @@ function facts(s) {
     Durability: s.durability,
     Egress: [s.egress?.mode, ...(s.egress?.allow ?? [])].join(" "),
     Labels: pairs(s.labels),
+    Pressure: s.pressure && `${s.pressure.action} for lack of ${s.pressure.cause.replace("_", " ")}`,
     Failure: s.failure?.reason,
   });
   return h("dl", {}, entries.map(([name, value]) => value && [h("dt", {}, name), h("dd", {}, value)]));
