@@ -24,7 +24,7 @@ const stopFilling = "touch /dev/shm/stop; until [ -e /dev/shm/stopped ]; do slee
 func (h *smallHost) fillDisk(t testing.TB, noisy customer) (hog box, ballast string) {
 	hog = noisy.create(t, api.CreateRequest{Size: api.Size{DiskBytes: 2 * smallHostDisk}})
 	ballast = filepath.Join(filepath.Dir(h.dataDir), "ballast")
-	fill(t, ballast, smallHostDisk*3/10+350<<20)
+	fill(t, ballast, smallHostDisk*3/10+300<<20)
 	t.Cleanup(func() { _ = syscall.Unlink(ballast) })
 	hog.start(api.ExecRequest{Shell: filling})
 	hog.awaitPressure(api.PressureHeld, api.PressureDisk)
@@ -63,7 +63,7 @@ func (b box) wantEvents(types ...string) {
 func (b box) wantFilled() {
 	b.t.Helper()
 	b.sh(`sync; echo 3 >/proc/sys/vm/drop_caches; test ! -e /dev/shm/failed && ! dmesg | grep 'I/O error' &&
-		md5sum </piece | cmp - /sum && cat /piece /piece /piece /piece >/dev/shm/want && for f in /fill/*; do cmp $f /dev/shm/want || exit; done`)
+		md5sum </piece | cmp - /sum && cat /piece /piece /piece /piece | md5sum - /fill/* | cut -c1-32 | uniq | wc -l | grep -x 1`)
 }
 
 func TestAGuestThatFillsTheDiskLosesNothing(t *testing.T) {

@@ -42,7 +42,7 @@ func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next
 		return nil, state.Snapshot{}, err
 	}
 	u.Push(func() { cache.Remove(id) })
-	release, err := l.reserveCapture(ctx, sb, cache.Path(id), c)
+	release, err := l.reserveCapture(ctx, sb, id, c)
 	if err != nil {
 		return nil, state.Snapshot{}, err
 	}
@@ -78,21 +78,28 @@ func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next
 	return s, state.Snapshot{ID: id, Taken: l.now().UTC(), DiskOnly: c.diskOnly, Platform: api.Platform(s.Platform), Bytes: snapshots.Size(s.Dir, vmm.SharedFiles...)}, nil
 }
 
-// reserveCapture claims the room for a snapshot in dir. A pause has room kept for it, and any
+// reserveCapture claims the room for a snapshot. A pause has room kept for it, and any
 // other capture takes from its tenant's share.
-func (l lifecycle) reserveCapture(ctx context.Context, sb *sandbox, dir string, c capture) (release func(), err error) {
+func (l lifecycle) reserveCapture(ctx context.Context, sb *sandbox, id string, c capture) (release func(), err error) {
 	record, vm := sb.current()
-	usage := vm.Usage()
+	usage, cache := vm.Usage(), l.launcher.Snapshots
+	most := usage.Capture + usage.Scratch
 	if c.last != nil {
-		return l.launcher.Snapshots.ReserveForPause(ctx, dir, usage.Capture+usage.Scratch)
+		return cache.ReserveForPause(ctx, cache.Path(id), most)
 	}
 	if err := cmp.Or(sb.held(), l.room.shares.Admit(record.Tenant)); err != nil {
 		return nil, err
 	}
-	if release, err = l.launcher.Snapshots.Reserve(dir, usage.Capture+usage.Scratch); err == nil {
-		l.room.shares.Charge(sb.id, max(usage.Capture, usage.Scratch))
+	unclaim, err := cache.Reserve(cache.Path(id), most)
+	if err != nil {
+		return nil, err
 	}
-	return release, err
+	// Only the disk itself knows what the snapshot shares.
+	before := l.room.gate.Disk.Room().Free
+	return func() {
+		l.room.shares.Charge(sb.id, id, min(max(before-l.room.gate.Disk.Room().Free, 0), most))
+		unclaim()
+	}, nil
 }
 
 // thaw lets a guest go on, unless it is held. One that does not answer is not given up, since

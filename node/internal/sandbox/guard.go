@@ -37,13 +37,11 @@ type sighting struct {
 }
 
 func (g *guard) run() {
-	gate := g.steps.room.gate
 	var last time.Time
-	for wait, restraining := tick, false; retry.Sleep(g.steps.tasks.life, wait) == nil; {
-		wait = tick
-		if near := restraining || isNear(gate.Rooms()); near || time.Since(last) >= calmWatch {
-			last, restraining = time.Now(), g.watch()
-			if near || restraining {
+	for wait, near := tick, false; retry.Sleep(g.steps.tasks.life, wait) == nil; {
+		if wait = tick; near || time.Since(last) >= calmWatch || isNear(g.steps.room.gate.Rooms()) {
+			last = time.Now()
+			if near = g.watch(); near {
 				wait = max(closeWatch, time.Since(last)) // thousands of guests take a while to measure
 			}
 		}
@@ -54,8 +52,8 @@ func isNear(memory admission.MemoryRoom, disk admission.DiskRoom) bool {
 	return memory.Thrashing || memory.Free < 4*memory.Reserve+fastestTick || disk.Headroom < 4*disk.Reserve+fastestTick
 }
 
-// watch judges all guests once, and reports whether any is restrained or has a quota to keep.
-func (g *guard) watch() (restraining bool) {
+// watch judges all guests once, and reports whether any is restrained or near a limit.
+func (g *guard) watch() (near bool) {
 	room, now := g.steps.room, time.Now()
 	sandboxes, guests, disks := g.measure(now)
 	var owed, scratch int64
@@ -68,15 +66,16 @@ func (g *guard) watch() (restraining bool) {
 	quotas := room.tenants.CountDisks(disks)
 	forDisk := room.shares.Judge(now, disk, quotas, guests, func(id string) bool { return g.steps.table.get(id) != nil })
 	forMemory := g.memory.Judge(now, memory, guests)
+	near = len(guests) > 0 && isNear(memory, disk)
 	for i, sb := range sandboxes {
 		verdict := forDisk[i].And(forMemory[i])
-		restraining = restraining || verdict.Action != ""
+		near = near || verdict.Action != ""
 		g.enforce(sb, guests[i], verdict)
 	}
 	for _, quota := range quotas {
-		restraining = restraining || quota.Limit-quota.Used < fastestTick
+		near = near || quota.Limit-quota.Used < fastestTick
 	}
-	return restraining
+	return near
 }
 
 // measure looks at each running sandbox. It also adds up the disks of each tenant.

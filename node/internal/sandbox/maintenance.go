@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/problem"
@@ -48,13 +49,28 @@ func (m *Maintenance) PauseAll(ctx context.Context, progress shutdown.Progress) 
 	var starting []*sandbox
 	for _, sb := range m.steps.table.all() {
 		if record, vm := sb.current(); vm != nil {
-			do := func() error { return m.operateIf(ctx, sb, running, pauseWithHost) }
+			do := func() error {
+				defer m.keepHalting(vm)()
+				return m.operateIf(ctx, sb, running, pauseWithHost)
+			}
 			pauses = append(pauses, shutdown.Pause{Tenant: record.Tenant, Bytes: vm.Usage().Capture, Do: do})
 		} else {
 			starting = append(starting, sb) // for all that is known without its lock
 		}
 	}
 	return errors.Join(shutdown.Run(ctx, pauses, progress), m.each(ctx, starting, running, pauseWithHost))
+}
+
+// keepHalting ends each wait for a guest that does not answer, so that no operation which is
+// ahead of its pause lasts.
+func (m *Maintenance) keepHalting(vm *microvm.VM) (stop func()) {
+	ctx, stop := context.WithCancel(m.steps.tasks.life)
+	m.steps.tasks.Go(func() {
+		for retry.Sleep(ctx, guestPatience) == nil {
+			_ = vm.Halt(ctx) // the pause reports a VMM that fails
+		}
+	})
+	return stop
 }
 
 // stopPatience is how long a host that stops waits for the store.

@@ -100,6 +100,7 @@ func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	r.tasks.Go(keeper.run)
 	r.tasks.Go(keeper.recheckEachTerm)
 	guard := &guard{steps: steps}
+	guard.watch() // nothing may be admitted before it is known what the adopted VMs take
 	r.tasks.Go(guard.run)
 	return &Sandboxes{
 		Manager:     &Manager{steps: steps, taker: taker, uploader: uploads, directory: directory, catalog: c.Catalog, durability: c.Durability, wakePatience: c.WakePatience, created: c.Created},

@@ -35,7 +35,8 @@ func (d *Directory) Unstored() int {
 	return len(slices.DeleteFunc(d.recorder.table.all(), func(sb *sandbox) bool { return !d.uploader.isBehind(sb.get()) }))
 }
 
-// Warnings says when the clock holds back expiry, and what to delete when the disk is low.
+// Warnings says when the clock holds back expiry, what waits for room, and what to delete
+// when the disk is low.
 func (d *Directory) Warnings() (warnings []string) {
 	if now := d.clock.Read(); now.Doubt() != "" {
 		held := 0
@@ -47,6 +48,17 @@ func (d *Directory) Warnings() (warnings []string) {
 		}
 		if held > 0 {
 			warnings = append(warnings, fmt.Sprintf("expiry is held for %d of the sandboxes, since %s; it goes on once a time daemon keeps the clock steady, or the node has itself measured the whole time", held, now.Doubt()))
+		}
+	}
+	waiting := map[api.PressureCause]int{}
+	for _, record := range d.records("") {
+		if p := record.Pressure; p != nil && p.Action != api.PressureSlowed {
+			waiting[p.Cause]++
+		}
+	}
+	for _, cause := range []api.PressureCause{api.PressureDisk, api.PressureMemory} {
+		if waiting[cause] > 0 {
+			warnings = append(warnings, fmt.Sprintf("%s, so %d of the sandboxes are held or paused; they go on when there is room", shortages[cause], waiting[cause]))
 		}
 	}
 	if d.recorder.room.gate.DiskIsLow() {

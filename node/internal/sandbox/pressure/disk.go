@@ -83,12 +83,12 @@ func (d *Disk) follow(now time.Time, room admission.DiskRoom, guests []Guest, ex
 	for i, guest := range guests {
 		g := d.sandboxes[guest.ID]
 		if g == nil {
-			g = &growth{tenant: guest.Tenant}
+			g = &growth{tenant: guest.Tenant, snapshots: map[string]int64{}}
 			d.sandboxes[guest.ID] = g
 		}
 		if first { // it ran under the last node, which alone knew how it had grown
 			if g.last = guest.Usage; guest.Was.Halt {
-				g.taken = guest.Disk
+				g.taken = min(guest.Disk, max(shareOf(room).sandbox, 0))
 			}
 		}
 		doubts[i], running[guest.ID] = g.follow(guest), true
@@ -166,12 +166,23 @@ func rateFor(left int64) int64 {
 }
 
 // Charge counts a snapshot that a running sandbox has left on the disk.
-func (d *Disk) Charge(id string, bytes int64) {
+func (d *Disk) Charge(id, snapshot string, bytes int64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if g := d.sandboxes[id]; g != nil && d.room.Rationed() {
+		g.snapshots[snapshot] = bytes
 		g.taken += bytes
 		d.tenants[g.tenant] += bytes
+	}
+}
+
+// Refund is for a snapshot that has gone.
+func (d *Disk) Refund(id, snapshot string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if g := d.sandboxes[id]; g != nil {
+		g.taken -= g.snapshots[snapshot]
+		delete(g.snapshots, snapshot)
 	}
 }
 

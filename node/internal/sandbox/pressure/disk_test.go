@@ -207,3 +207,18 @@ func TestAHoldLastsThroughARestart(t *testing.T) {
 	h.run(time.Minute)
 	wantHistory(t, hog, api.PressureSlowed, api.PressureHeld)
 }
+
+func TestCheckpointsCountUntilTheyAreDeleted(t *testing.T) {
+	h := &host{free: 5 * gib, reserve: 2 * gib}
+	w := h.add("one", 0)
+	h.run(time.Second)
+	h.free -= 5 * gib / 2
+	h.Charge(w.ID, "first", 5*gib/2)
+	if h.run(time.Second); api.CodeOf(h.Admit("one")) != api.CodeDiskPressure || h.Admit("two") != nil {
+		t.Errorf("the tenant gets %v, and another %v", h.Admit("one"), h.Admit("two"))
+	}
+	h.Refund(w.ID, "first")
+	if h.run(time.Second); h.Admit("one") != nil {
+		t.Error(h.Admit("one"))
+	}
+}

@@ -20,6 +20,8 @@ type growth struct {
 	taken int64
 	// admitted is the part of taken that its VM needed to start, and so counts only for its tenant.
 	admitted int64
+	// snapshots has the parts of taken that its checkpoints and forks took.
+	snapshots map[string]int64
 	// slowUntil is when a guest that is slowed has been calm for long enough.
 	slowUntil time.Time
 }
@@ -47,5 +49,6 @@ func (g *growth) settle(passed time.Duration, rationed bool) {
 	}
 	if g.taken += g.disk + g.memory; !rationed {
 		g.taken, g.admitted = 0, 0
+		clear(g.snapshots)
 	}
 }
