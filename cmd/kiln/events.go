@@ -56,10 +56,13 @@ func printEvents(cmd *cobra.Command, events iter.Seq2[api.Event, error]) error {
 // printHistory takes its cursor before the histories, so that no event falls between the two.
 // One that is in both is printed once.
 func printHistory(cmd *cobra.Command, c *api.Client, ids []string, follow bool) error {
-	ctx := cmd.Context()
-	before, err := c.ListSandboxes(ctx, api.ListOptions{Limit: 1})
-	if err != nil {
-		return err
+	ctx, cursor := cmd.Context(), ""
+	if follow {
+		page, err := c.ListSandboxes(ctx, api.ListOptions{Limit: 1})
+		if err != nil {
+			return err
+		}
+		cursor = page.Cursor
 	}
 	return printEvents(cmd, func(yield func(api.Event, error) bool) {
 		printed, living := map[string]bool{}, map[string]bool{}
@@ -84,7 +87,7 @@ func printHistory(cmd *cobra.Command, c *api.Client, ids []string, follow bool) 
 		if !follow || len(living) == 0 {
 			return
 		}
-		for e, err := range c.Events(ctx, before.Cursor, true) {
+		for e, err := range c.Events(ctx, cursor, true) {
 			wanted := err != nil || living[e.Sandbox] && !printed[eventKey(e)]
 			if e.Type == api.EventDeleted {
 				delete(living, e.Sandbox)

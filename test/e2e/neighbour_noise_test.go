@@ -115,11 +115,11 @@ func floodConnectionsIn(t testing.TB, _ *smallHost, noisy customer) {
 	awaitAtLeast(t, 600, "tries", func() int64 { return held.Load() + refused.Load() })
 }
 
-// About 100 wrong links a second come with no key, from the address of the quiet tenant's.
+// About 100 wrong links a second come with no key, from the quiet tenant's own address.
 func floodSignedLinks(t testing.TB, h *smallHost, _ customer) {
 	var answered atomic.Int64
 	keepUp(t, 2, 20*time.Millisecond, func(ctx context.Context) {
-		if _, _, err := h.fetch(ctx, linkToRead("/kept/any", rand.Text())); err == nil {
+		if _, _, err := h.near.fetch(ctx, linkToRead("/kept/any", rand.Text())); err == nil {
 			answered.Add(1)
 		}
 	})
@@ -137,7 +137,7 @@ func floodDNS(t testing.TB, h *smallHost, noisy customer) {
 // Each build differs from all others, so none joins another.
 func floodBuilds(t testing.TB, h *smallHost, noisy customer) {
 	image, before := vmmtest.Busybox(t), len(h.vmPIDs())
-	keepUp(t, 4, time.Second, func(context.Context) {
+	keepUp(t, 12, time.Second, func(context.Context) {
 		_, _ = noisy.bake(t, api.BuildRequest{Name: "flood", Ready: ": " + rand.Text()}, image)
 	})
 	awaitAtLeast(t, 1, "VMs", func() int { return len(h.vmPIDs()) - before })
@@ -148,7 +148,7 @@ func stallBodies(t testing.TB, h *smallHost, _ customer) {
 	const clients, start = 1000, "POST /v1/sandboxes HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{"
 	var stalled atomic.Int64
 	keepUp(t, clients, 10*time.Second, func(ctx context.Context) {
-		conn, err := h.host.dial(ctx, strings.TrimPrefix(h.url, "http://"))
+		conn, err := h.far.DialContext(ctx, "tcp", strings.TrimPrefix(h.url, "http://"))
 		if err != nil {
 			return
 		}
@@ -175,8 +175,8 @@ func stallInGuests(t testing.TB, h *smallHost, noisy customer) {
 		check(t, syscall.Kill(added[0], syscall.SIGSTOP))
 		var sent atomic.Int64
 		trace := &httptrace.ClientTrace{WroteHeaders: func() { sent.Add(1) }}
-		keepUp(t, clients, 10*time.Second, func(ctx context.Context) {
-			_, _, _ = h.fetch(httptrace.WithClientTrace(ctx, trace), "/", api.SandboxHeader, b.ID, api.PortHeader, "80")
+		keepUp(t, clients, 3*time.Second, func(ctx context.Context) {
+			_, _, _ = h.far.fetch(httptrace.WithClientTrace(ctx, trace), "/", api.SandboxHeader, b.ID, api.PortHeader, "80")
 		})
 		awaitAtLeast(t, clients, "requests", sent.Load)
 	}

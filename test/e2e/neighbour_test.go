@@ -37,7 +37,7 @@ func TestNoisyNeighbour(t *testing.T) {
 	for _, noise := range noises {
 		t.Run(noise.name, func(t *testing.T) {
 			start := time.Now()
-			noise.make(t, h, h.customer(t, "noisy", api.Quota{}))
+			noise.make(t, h, h.noisyTenant(t))
 			t.Logf("the noise is at its height after %v", time.Since(start).Round(time.Second))
 			for range 2 {
 				quiet.work(t)
@@ -66,7 +66,7 @@ func BenchmarkNoisyNeighbour(b *testing.B) {
 			for range 5 {
 				quiet.time(b, &calm)
 			}
-			noise.make(b, h, h.customer(b, "noisy", api.Quota{}))
+			noise.make(b, h, h.noisyTenant(b))
 			for b.Loop() {
 				quiet.time(b, &loud)
 			}
@@ -91,8 +91,14 @@ func middle(times []time.Duration) float64 {
 type smallHost struct {
 	*world
 	*testNode
-	// direct reaches the node from its own namespace, and so with no connection in between.
-	direct *http.Client
+	// near reaches the node from the quiet tenant's address, and far from the noisy one's.
+	near, far outsider
+}
+
+// An outsider calls a node from an address on the node's own loopback.
+type outsider struct {
+	*http.Transport
+	url string
 }
 
 const (
@@ -118,10 +124,26 @@ func newSmallHost(t testing.TB) *smallHost {
 	layer := append(vmmtest.BusyboxLayer(t), testimage.HostFile(probe.Path[1:], probeProgram(t)))
 	must(n.bake(t, api.BuildRequest{Name: noisyTemplate, Publish: true, Size: api.Size{MemoryBytes: 192 << 20}}, testimage.New(layer).Layout(t)))(t)
 
-	dial := func(ctx context.Context, _, address string) (net.Conn, error) { return w.host.dial(ctx, address) }
-	transport := &http.Transport{DialContext: dial}
-	t.Cleanup(transport.CloseIdleConnections)
-	return &smallHost{w, n, &http.Client{Transport: transport}}
+	from := func(address string) outsider {
+		dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: net.ParseIP(address)}}
+		transport := &http.Transport{DialContext: func(ctx context.Context, network, address string) (conn net.Conn, err error) {
+			err = w.host.do(func() (err error) {
+				conn, err = dialer.DialContext(ctx, network, address)
+				return err
+			})
+			return conn, err
+		}}
+		t.Cleanup(transport.CloseIdleConnections)
+		return outsider{transport, n.url}
+	}
+	return &smallHost{w, n, from("127.0.0.1"), from("127.0.0.2")}
+}
+
+// noisyTenant lasts until the test ends.
+func (h *smallHost) noisyTenant(t testing.TB) customer {
+	noisy := h.customer(t, "noisy", api.Quota{})
+	noisy.Client = must(api.NewClient(noisy.url, noisy.key, api.WithHTTPClient(&http.Client{Transport: h.far.Transport})))(t)
+	return noisy
 }
 
 func hasCgroupV2() bool {
@@ -144,15 +166,15 @@ func smallXFS(t testing.TB, size int64) (dir string) {
 }
 
 // fetch makes a request with no key, and with headers given as name, value.
-func (h *smallHost) fetch(ctx context.Context, path string, headers ...string) (status int, body string, err error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, h.url+path, nil)
+func (o outsider) fetch(ctx context.Context, path string, headers ...string) (status int, body string, err error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, o.url+path, nil)
 	if err != nil {
 		return 0, "", err
 	}
 	for pair := range slices.Chunk(headers, 2) {
 		request.Header.Set(pair[0], pair[1])
 	}
-	response, err := h.direct.Do(request)
+	response, err := o.RoundTrip(request)
 	if err != nil {
 		return 0, "", err
 	}
@@ -193,7 +215,7 @@ func (h *smallHost) moveIn(t testing.TB) *quietTenant {
 	return q
 }
 
-// work makes each kind of call once, and none of them twice.
+// work makes each kind of call, and repeats none that fails.
 func (q *quietTenant) work(t testing.TB) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
@@ -207,7 +229,7 @@ func (q *quietTenant) work(t testing.TB) {
 
 	wantContent := func(how, path string, headers ...string) {
 		t.Helper()
-		if status, body, err := q.host.fetch(ctx, path, headers...); err != nil || body != string(content) {
+		if status, body, err := q.host.near.fetch(ctx, path, headers...); err != nil || body != string(content) {
 			t.Errorf("%s gave %d, %v: %.300q", how, status, err, body)
 		}
 	}
@@ -217,11 +239,11 @@ func (q *quietTenant) work(t testing.TB) {
 	q.host.resolve(name+".test", quietSite)
 	home.expect("wget -qO- http://"+name+".test/", name+".test")
 
-	visitor := q.create(t, api.CreateRequest{})
-	visitor.startKeeper(name)
-	visitor.cycle()
-	visitor.expect(askKeeper, name)
-	visitor.delete()
+	brief := q.create(t, api.CreateRequest{})
+	brief.startKeeper(name)
+	brief.cycle()
+	brief.expect(askKeeper, name)
+	brief.delete()
 	equal(t, "the sandboxes listed", len(must(q.ListSandboxes(ctx, api.ListOptions{}))(t).Sandboxes), 1)
 }
 
@@ -253,7 +275,7 @@ func (q *quietTenant) time(t testing.TB, to *timings) {
 		to.exec = append(to.exec, time.Since(start))
 	}
 	start := time.Now()
-	visitor := q.create(t, api.CreateRequest{})
+	brief := q.create(t, api.CreateRequest{})
 	to.create = append(to.create, time.Since(start))
-	visitor.delete()
+	brief.delete()
 }
