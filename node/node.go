@@ -112,7 +112,7 @@ func (n *Node) serve(l listeners, secure *tls.Config) {
 	stopping, n.stopping = context.WithCancel(context.Background())
 	routes := httpapi.New(httpapi.Config{
 		DB: n.db, Sandboxes: n.sandboxes.Manager, Directory: n.sandboxes.Directory, Held: n.sandboxes.Maintenance.Held,
-		Pools: n.pools, Secrets: n.secrets, Egress: n.egress, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Log: n.log, Stopping: stopping,
+		Pools: n.pools, Secrets: n.secrets, Egress: n.egress, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Refusals: &n.refusals, Log: n.log, Stopping: stopping,
 		Appliance: n.appliance, Metrics: n.metrics, Audit: n.audit, Recent: n.recent, Fleet: n.fleet, Rewrap: n.upkeep.Rewrap,
 		PortURL: func(id string) string { return n.config.Ingress.portURL(id, l.forPorts(), secure != nil) },
 		Ports:   n.config.Ingress.describe(l, secure != nil),
@@ -227,7 +227,7 @@ func (n *Node) describe() api.Node {
 		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()),
 		Warnings:     n.warnings(),
 		Acceleration: n.host.Acceleration, Spares: api.Spares{Ready: n.host.Spares(), Target: n.config.Pool.Slots},
-		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Directory.Count(""), Refused: n.gate.Refused(), Waiting: n.queue.Len(),
+		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Directory.Count(""), Refused: n.refusals.ByCode(), Waiting: n.queue.Len(),
 	}
 }
 

@@ -59,6 +59,7 @@ type parts struct {
 	cache     *snapshots.Cache
 	gate      *admission.Gate
 	queue     *admission.Queue
+	refusals  admission.Refusals
 	tenants   *tenancy.Registry
 	usage     *usage.Ledger
 	egress    *egress.Service

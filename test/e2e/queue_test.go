@@ -17,13 +17,13 @@ func TestAFullNodeHasRequestsWait(t *testing.T) {
 	wantError(t, failure(n.CreateSandbox(t.Context(), api.CreateRequest{Template: busybox})), api.CodeNoCapacity)
 
 	t.Run("E2B's SDKs", func(t *testing.T) {
-		// Had an SDK tried again, it would have timed out.
 		said := n.sdk(t, `python -c 'import e2b
-try: e2b.Sandbox.create("`+busybox+`", request_timeout=3)
+try: e2b.Sandbox.create("`+busybox+`")
 except e2b.RateLimitException as e: print(e)'
 		node --input-type=module -e 'import { Sandbox, RateLimitError } from "e2b"
-await Sandbox.create("`+busybox+`", { requestTimeoutMs: 3000 }).catch((e) => console.log(e instanceof RateLimitError && e.message))'`)
+await Sandbox.create("`+busybox+`").catch((e) => console.log(e instanceof RateLimitError && e.message))'`)
 		equal(t, "the answers that Harbor tries again on", strings.Count(said, "maximum number of concurrent"), 2)
+		equal(t, "the refusals, if neither SDK has tried again", must(n.Node(t.Context()))(t).Refused[api.CodeNoCapacity], 3)
 	})
 
 	var output strings.Builder

@@ -6,7 +6,6 @@ package admission
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"sync"
 
 	"github.com/kilnvm/kiln/api"
@@ -46,9 +45,6 @@ type Gate struct {
 
 	mu       sync.Mutex
 	reserved struct{ cpus, memory, disk int64 }
-
-	refusals sync.Mutex
-	refused  map[api.Code]int
 }
 
 // New returns a gate that calls measure for each decision.
@@ -56,8 +52,8 @@ func New(policy Policy, measure func() Host) *Gate {
 	host := measure()
 	policy.MemoryReserve = cmp.Or(policy.MemoryReserve, max(min(host.Memory.Total/4, 1<<30), host.Memory.Total/32))
 	policy.DiskReserve = cmp.Or(policy.DiskReserve, max(min(host.Disk.Total/10, 2<<30), host.Disk.Total/32))
-	g := &Gate{policy: policy, measure: measure, refused: map[api.Code]int{}}
-	g.Disk = &Disk{reserve: policy.DiskReserve, measure: func() Usage { return measure().Disk }, refuse: g.refuse}
+	g := &Gate{policy: policy, measure: measure}
+	g.Disk = &Disk{reserve: policy.DiskReserve, measure: func() Usage { return measure().Disk }}
 	return g
 }
 
@@ -99,21 +95,14 @@ func (g *Gate) capacity(host Host) api.Capacity {
 	}
 }
 
-// Refused counts refusals by their codes.
-func (g *Gate) Refused() map[api.Code]int {
-	g.refusals.Lock()
-	defer g.refusals.Unlock()
-	return maps.Clone(g.refused)
-}
-
 // Admit promises room for count VMs of one size, or for none. Each is given back
 // by Release.
 func (g *Gate) Admit(vm api.Size, count int) error {
 	host := g.measure()
 	if memory := g.memory(host); memory.Thrashing {
-		return g.refuse(api.CodeMemoryPressure, "the node's guests are waiting for memory; pause or delete sandboxes, or use another node")
+		return api.Errorf(api.CodeMemoryPressure, "the node's guests are waiting for memory; pause or delete sandboxes, or use another node")
 	} else if memory.Pressed() {
-		return g.refuse(api.CodeMemoryPressure, "the node has %s of memory free, less than its reserve of %s; pause or delete sandboxes, or use another node",
+		return api.Errorf(api.CodeMemoryPressure, "the node has %s of memory free, less than its reserve of %s; pause or delete sandboxes, or use another node",
 			size.Format(memory.Free), size.Format(memory.Reserve))
 	}
 	if disk := g.Disk.room(host.Disk); disk.Headroom < 0 {
@@ -132,7 +121,7 @@ func (g *Gate) Admit(vm api.Size, count int) error {
 		{"disk", n * vm.DiskBytes, room.Disk.Admissible, size.Format},
 	} {
 		if r.needed > r.left {
-			return g.refuse(api.CodeNoCapacity, "the node has no %s to spare: %s needed, %s admissible; pause or delete sandboxes, use another node, or raise admission.%[1]s_overcommit",
+			return api.Errorf(api.CodeNoCapacity, "the node has no %s to spare: %s needed, %s admissible; pause or delete sandboxes, use another node, or raise admission.%[1]s_overcommit",
 				r.name, r.format(r.needed), r.format(r.left))
 		}
 	}
@@ -143,8 +132,8 @@ func (g *Gate) Admit(vm api.Size, count int) error {
 // CouldHold refuses VMs that would not fit even if no other ran.
 func (g *Gate) CouldHold(vm api.Size, count int) error {
 	host := g.measure()
-	host.Memory.Used, host.Disk.Used = 0, 0
-	empty := New(g.policy, func() Host { return host })
+	idle := Host{CPU: Usage{Total: host.CPU.Total}, Memory: Usage{Total: host.Memory.Total}, Disk: Usage{Total: host.Disk.Total}}
+	empty := New(g.policy, func() Host { return idle })
 	if err := empty.Admit(vm, count); err != nil {
 		return api.Errorf(api.CodeOf(err), "the node is too small for this, even with nothing else on it: %v", err)
 	}
@@ -190,11 +179,4 @@ func (g *Gate) AdmitWrite() error {
 func (g *Gate) DiskIsLow() bool {
 	room := g.Disk.Room()
 	return room.Headroom < room.Reserve
-}
-
-func (g *Gate) refuse(code api.Code, format string, args ...any) error {
-	g.refusals.Lock()
-	defer g.refusals.Unlock()
-	g.refused[code]++
-	return api.Errorf(code, format, args...)
 }

@@ -26,7 +26,6 @@ func (r DiskRoom) Floor() int64 { return min(r.Reserve/4, 256<<20) }
 type Disk struct {
 	reserve int64
 	measure func() Usage
-	refuse  func(code api.Code, format string, args ...any) error
 
 	mu     sync.Mutex
 	owed   int64
@@ -70,7 +69,7 @@ func (d *Disk) roomAfter(usage Usage, last *Claim) (room DiskRoom, unwritten int
 }
 
 func (d *Disk) pressure(room DiskRoom) error {
-	return d.refuse(api.CodeDiskPressure, "the node has %s of disk free, of which %s is its reserve, and %s is kept for pauses and for work under way; delete sandboxes, checkpoints or templates, or use another node",
+	return api.Errorf(api.CodeDiskPressure, "the node has %s of disk free, of which %s is its reserve, and %s is kept for pauses and for work under way; delete sandboxes, checkpoints or templates, or use another node",
 		size.Format(room.Free), size.Format(room.Reserve), size.Format(room.Free-room.Reserve-room.Headroom))
 }
 

@@ -3,7 +3,6 @@ package admission
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -90,20 +89,6 @@ type waiter struct {
 // NewQueue returns an empty queue.
 func NewQueue(gate *Gate, quotas Quotas) *Queue {
 	return &Queue{gate: gate, quotas: quotas, wake: make(chan struct{}, 1), stopped: make(chan struct{})}
-}
-
-// LacksRoom tells a refusal that the end of other VMs may mend.
-func LacksRoom(err error) bool {
-	refusal, ok := errors.AsType[*api.Error](err)
-	if !ok {
-		return false
-	}
-	switch refusal.Code {
-	case api.CodeNoCapacity, api.CodeMemoryPressure, api.CodeDiskPressure:
-		return true
-	default:
-		return refusal.Code == api.CodeQuotaExceeded && !tenancy.IsOutOfStorage(refusal)
-	}
 }
 
 // Admit calls try at each of the request's turns, until that no longer lacks room or the

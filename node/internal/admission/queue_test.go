@@ -237,6 +237,28 @@ func TestWhatCouldNeverFitIsRefusedAtOnce(t *testing.T) {
 	})
 }
 
+func TestPressureOfEveryKindIsWaitedOut(t *testing.T) {
+	for name, press := range map[string]func(*Host){
+		"memory":    func(h *Host) { h.Memory.Used = h.Memory.Total },
+		"thrashing": func(h *Host) { h.Stall, h.Mapped = 1, h.Memory.Total },
+		"disk":      func(h *Host) { h.Disk.Used = h.Disk.Total },
+	} {
+		withFullNode(t, func(t *testing.T, n *fullNode) {
+			measure, eases := n.gate.measure, time.Now().Add(time.Minute)
+			n.gate.measure = func() Host {
+				host := measure()
+				if time.Now().Before(eases) {
+					press(&host)
+				}
+				return host
+			}
+			if err := <-n.wait("a", 1); err != nil || time.Now().Before(eases) {
+				t.Errorf("%s: %v, %s before it eased", name, err, time.Until(eases))
+			}
+		})
+	}
+}
+
 func TestEveryEndOfAWaitFreesItsPlace(t *testing.T) {
 	withFullNode(t, func(t *testing.T, n *fullNode) {
 		n.wait("z", 4)

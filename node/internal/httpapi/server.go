@@ -18,6 +18,7 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/appliance"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/httpapi/jsonbound"
@@ -47,6 +48,7 @@ type Config struct {
 	Tenants   *tenancy.Registry
 	Usage     *usage.Ledger
 	Describe  func() api.Node
+	Refusals  *admission.Refusals
 	Metrics   *metrics.Registry
 	Audit     *audit.Trail
 	Recent    *activity.Recent
@@ -221,6 +223,7 @@ func (s *Server) problem(ctx context.Context, err error) *api.Error {
 		return cause
 	}
 	p := problem.From(err, api.CodeInternal)
+	s.Refusals.Note(p.Code)
 	if p.Status == http.StatusInternalServerError && ctx.Err() == nil {
 		s.Log.ErrorContext(ctx, "a request failed", "error", p.Detail)
 	}

@@ -144,7 +144,7 @@ func TestAHundredCreatesAreServedInTurn(t *testing.T) {
 		w.wantRefusal(errorOf(h.api().CreateSandbox(w.ctx(), api.CreateRequest{})), api.CodeNoCapacity)
 		b.finish(4, 0)
 		n, err := h.api().Node(w.ctx())
-		if w.must(err); n.Waiting != 0 || n.Capacity.CPU.Reserved != 0 {
+		if w.must(err); n.Waiting != 0 || n.Capacity.CPU.Reserved != 0 || n.Refused[api.CodeNoCapacity] != 1 {
 			w.failf("afterwards the node is %+v", n)
 		}
 	})
@@ -329,6 +329,21 @@ func TestAPausedSandboxGoesToTheNodeThatHasRoom(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestAWakeGoesElsewhereOnceThePauseIsStored(t *testing.T) {
+	simulate(t, pair, 1, func(w *world) {
+		w.withRoomFor(1)
+		h := w.hosts[0]
+		id := w.create(h, api.CreateRequest{Lifecycle: api.Lifecycle{AutoResume: true}})
+		h.onStore(refuse)
+		w.must(errorOf(h.api().Pause(w.ctx(), id, api.PauseRequest{Wait: api.DurabilityLocal})))
+		w.create(h, api.CreateRequest{})
+		result := w.meanwhile(func(ctx context.Context) error { return starts["wake"](ctx, h.api(), id) })
+		h.onStore(nil)
+		time.Sleep(20 * time.Second)
+		w.must(result())
+	})
 }
 
 func TestAFleetServesCreatesOnWhicheverNodeHasRoom(t *testing.T) {
