@@ -180,6 +180,19 @@ func TestBuildsOfE2BOutliveTheNode(t *testing.T) {
 	}
 }
 
+func TestAWaitingBuildOfE2BKeepsItsParent(t *testing.T) {
+	simulate(t, lonePrivate, 1, func(w *world) {
+		w.admitCPUs(1)
+		b := w.sdkBuilder("acme")
+		id := w.create(w.hosts[0], api.CreateRequest{})
+		s := b.announce("web", "").upload().start()
+		time.Sleep(time.Second)
+		w.must(b.UntagTemplate(w.ctx(), api.DefaultTemplate, api.DefaultTag))
+		w.must(w.hosts[0].api().DeleteSandbox(w.ctx(), id))
+		s.wantReady()
+	})
+}
+
 // holds lists the files in the first host's data folder that have some text.
 func (w *world) holds(text string) (paths []string) {
 	w.must(filepath.WalkDir(w.hosts[0].disk.dir, func(path string, entry fs.DirEntry, err error) error {
@@ -217,7 +230,7 @@ func TestABuildOfE2BEndsWithItsKeyAndGoesWithItsTenant(t *testing.T) {
 
 		w.must(h.api().DeleteTenant(w.ctx(), "acme"))
 		w.eventually("the tenant's files to go", time.Minute, func() error {
-			if paths := append(w.holds("private note"), w.holds("private-name")...); len(paths) > 0 && !strings.Contains(fmt.Sprint(paths), "audit") || len(paths) > 1 {
+			if paths := append(w.holds("private note"), w.holds(s.id)...); len(paths) > 0 {
 				return fmt.Errorf("%v are left", paths)
 			}
 			return nil

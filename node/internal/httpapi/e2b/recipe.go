@@ -93,10 +93,7 @@ func (r recipe) begin(c *call, s *script, request *api.BuildRequest) error {
 		if err != nil {
 			return err
 		}
-		if len(t.Tags) == 0 {
-			return invalid("the build %s has no tag; give it one to build on it", t.BuildID)
-		}
-		s.add("FROM %s:%s", t.Name, t.Tags[0])
+		s.add("FROM %s", t.BuildID) // its tags may move while the build waits
 		if s.user, request.Start, request.Ready = "root", t.Start, t.Ready; t.Config != nil {
 			s.user = cmp.Or(t.Config.User, s.user)
 		}

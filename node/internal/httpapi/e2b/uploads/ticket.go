@@ -39,6 +39,8 @@ func (s *Store) Sign(t Ticket, made time.Time) string {
 	return fmt.Sprintf("%d.%x.%s", t.Issued.UnixNano(), mac.Sum(nil), t.Tenant)
 }
 
+var errBadTicket = api.Errorf(api.CodeForbidden, "the link is wrong, or has expired; build again")
+
 // Verify returns the ticket that Sign has made text of, for an upload of hash.
 func (s *Store) Verify(text, hash string, made func(tenant string) time.Time) (Ticket, error) {
 	issued, rest, _ := strings.Cut(text, ".")
@@ -46,7 +48,7 @@ func (s *Store) Verify(text, hash string, made func(tenant string) time.Time) (T
 	nanoseconds, _ := strconv.ParseInt(issued, 10, 64)
 	t := Ticket{Tenant: tenant, Hash: hash, Issued: time.Unix(0, nanoseconds)}
 	if !hmac.Equal([]byte(text), []byte(s.Sign(t, made(tenant)))) || time.Since(t.Issued) > KeepTime {
-		return Ticket{}, api.Errorf(api.CodeForbidden, "the link is wrong, or has expired; build again")
+		return Ticket{}, errBadTicket
 	}
 	return t, nil
 }

@@ -42,6 +42,7 @@ type Store struct {
 
 	mu       sync.Mutex
 	byTenant map[string]map[string]*upload // by hash
+	purged   map[string]time.Time          // an upload that was under way then must not outlive its tenant
 }
 
 type upload struct {
@@ -53,7 +54,7 @@ type upload struct {
 // Open finds what an earlier node has left in dir. partial is a folder on the same disk, which
 // each start of the node empties.
 func Open(dir, partial string, space *scratch.Space) (*Store, error) {
-	s := &Store{dir: filepath.Join(dir, format), partial: partial, space: space, byTenant: map[string]map[string]*upload{}}
+	s := &Store{dir: filepath.Join(dir, format), partial: partial, space: space, byTenant: map[string]map[string]*upload{}, purged: map[string]time.Time{}}
 	err := errors.Join(os.MkdirAll(s.dir, 0o700), durable.Sync(dir), durable.Sync(filepath.Dir(dir)))
 	if err == nil {
 		s.ticketKey, err = loadKey(filepath.Join(dir, "ticket.key"))
@@ -171,6 +172,9 @@ func (s *Store) room(t Ticket) int64 {
 func (s *Store) commit(t Ticket, from string, u *upload) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if !t.Issued.After(s.purged[t.Tenant]) {
+		return errBadTicket
+	}
 	if u.size > s.room(t) { // others have come meanwhile
 		return errTooLarge
 	}
@@ -217,6 +221,9 @@ func (s *Store) Expire() error {
 
 // Purge removes a tenant's uploads.
 func (s *Store) Purge(_ context.Context, tenant string) error {
+	s.mu.Lock()
+	s.purged[tenant] = time.Now()
+	s.mu.Unlock()
 	return s.remove(func(owner string, _ *upload) bool { return owner == tenant })
 }
 

@@ -125,3 +125,14 @@ func TestATicketChangesAnUploadOnceAndExpires(t *testing.T) {
 		}
 	})
 }
+
+func TestAnUploadUnderWayDoesNotOutliveItsTenant(t *testing.T) {
+	s, late := (&disk{dir: t.TempDir()}).open(t), ticket("acme", "1")
+	err := s.Put(t.Context(), late, readerFunc(func([]byte) (int, error) {
+		check(t, s.Purge(t.Context(), "acme"))
+		return 0, io.EOF
+	}))
+	if api.CodeOf(err) != api.CodeForbidden || s.Has("acme", late.Hash) {
+		t.Errorf("the upload got %v", err)
+	}
+}
