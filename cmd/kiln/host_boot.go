@@ -2,12 +2,14 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"os"
 
 	"github.com/spf13/cobra"
 
 	"github.com/kilnvm/kiln/internal/appliance/bootslot"
 	"github.com/kilnvm/kiln/internal/appliance/hostsetup"
+	"github.com/kilnvm/kiln/internal/cgroup"
 	"github.com/kilnvm/kiln/node"
 )
 
@@ -29,7 +31,13 @@ func newHostBoot() *cobra.Command {
 			return h.Find(ctx, os.Getenv("CREDENTIALS_DIRECTORY"), os.Stderr)
 		}),
 		newHostBootData(),
-		step("apply", "Apply it", (*hostsetup.Host).Apply),
+		step("apply", "Apply it", func(h *hostsetup.Host, ctx context.Context) error {
+			// On any other host a disk's scheduling is for the operator, whom `kiln doctor` tells.
+			if err := cgroup.WeighIO(systemDataDir); err != nil {
+				fmt.Fprintln(os.Stderr, "tenants get no fair shares of a busy disk:", err)
+			}
+			return h.Apply(ctx)
+		}),
 		step("trial", "Try the config that the node was sent", (*hostsetup.Host).Try),
 		step("revert", "Take that back, unless it was confirmed", (*hostsetup.Host).Revert),
 		step("console", "Show the host's address and health on its consoles", (*hostsetup.Host).Console),

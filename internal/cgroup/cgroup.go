@@ -16,8 +16,6 @@ import (
 
 const mountPoint = "/sys/fs/cgroup"
 
-const controllers = "+cpu +memory +pids"
-
 // A Group is the path of a cgroup's folder.
 type Group string
 
@@ -42,18 +40,24 @@ func NewRoot(name string) (Group, error) {
 			return "", err
 		}
 	}
-	if err := top.Set("cgroup.subtree_control", controllers); err != nil {
+	if err := top.enableControllers(); err != nil {
 		return "", err
 	}
 	root := top.Child(name)
 	if err := root.Make(); err != nil {
 		return "", err
 	}
-	if err := root.Set("cgroup.subtree_control", controllers); err != nil {
+	if err := root.enableControllers(); err != nil {
 		_ = root.Remove()
 		return "", err
 	}
 	return root, nil
+}
+
+// enableControllers can do without io, which a unit that release 1 started was not delegated.
+func (g Group) enableControllers() error {
+	_ = g.Set("cgroup.subtree_control", "+io")
+	return g.Set("cgroup.subtree_control", "+cpu +memory +pids")
 }
 
 func (g Group) exists() bool {
@@ -112,6 +116,9 @@ func (g Group) Processes() []int {
 
 // OutOfMemory reports whether the kernel has killed a member for lack of memory.
 func (g Group) OutOfMemory() bool { return field(g.read("memory.events"), "oom_kill") > 0 }
+
+// Frozen reports that the group, or one above it, has been frozen.
+func (g Group) Frozen() bool { return field(g.read("cgroup.events"), "frozen") > 0 }
 
 // read returns one of the group's files, or nothing if it cannot be read.
 func (g Group) read(file string) string {

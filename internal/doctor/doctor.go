@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime"
 
+	"github.com/kilnvm/kiln/internal/cgroup"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 )
 
@@ -84,6 +85,7 @@ func Check(ctx context.Context, o Options) []Finding {
 		{"favordynmods", func() Finding { return checkFavorDynMods(sys) }},
 		{"reflink", func() Finding { return checkReflink(o.DataDir) }},
 		{"space", func() Finding { return checkSpace(o.DataDir) }},
+		{"io-weights", func() Finding { return checkIOWeights(sys, cgroup.DisksOf(nearestExisting(o.DataDir))) }},
 		{"swap", func() Finding { return checkSwap(sys) }},
 		{"ksm", func() Finding { return checkKSM(sys) }},
 		{"smt", func() Finding { return checkSMT(sys) }},

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 	"testing/fstest"
+
+	"github.com/kilnvm/kiln/internal/cgroup"
 )
 
 var (
@@ -57,6 +59,11 @@ func TestKernelSettings(t *testing.T) {
 	const mounts, controllers = "proc/self/mounts", "sys/fs/cgroup/cgroup.controllers"
 	const v2 = "cgroup2 /sys/fs/cgroup cgroup2 rw,nsdelegate 0 0\n"
 	type files map[string]string
+	weighs := func(on bool) func(fs.FS) Finding {
+		return func(sys fs.FS) Finding {
+			return checkIOWeights(sys, []cgroup.Disk{{Name: "sda", Number: "8:0", Weighs: on}})
+		}
+	}
 	for name, c := range map[string]struct {
 		check  func(fs.FS) Finding
 		files  files
@@ -68,6 +75,9 @@ func TestKernelSettings(t *testing.T) {
 		"hybrid":    {checkCgroup, files{mounts: "tmpfs /sys/fs/cgroup tmpfs ro 0 0\ncgroup2 /sys/fs/cgroup/unified cgroup2 rw 0 0\n"}, "unified_cgroup"},
 		"unfavored": {checkFavorDynMods, files{mounts: v2}, "remount,rw,nsdelegate,favordynmods"},
 		"favored":   {checkFavorDynMods, files{mounts: strings.Replace(v2, "rw", "rw,favordynmods", 1)}, ""},
+		"no io":     {weighs(true), files{controllers: "cpu memory pids\n"}, "IOCOST"},
+		"no iocost": {weighs(false), files{controllers: "cpu io\n"}, "echo 8:0 enable=1 > /sys/fs/cgroup/io.cost.qos"},
+		"iocost":    {weighs(true), files{controllers: "cpu io\n"}, ""},
 		"no swap":   {checkSwap, files{"proc/swaps": "Filename Type\n"}, ""},
 		"swap":      {checkSwap, files{"proc/swaps": "Filename Type\n/swap file\n"}, "swapoff"},
 		"no KSM":    {checkKSM, nil, ""},

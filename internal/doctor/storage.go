@@ -6,9 +6,12 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/kilnvm/kiln/internal/cgroup"
 	"github.com/kilnvm/kiln/internal/clone"
 )
 
@@ -61,4 +64,24 @@ func gradeSpace(dir string, free uint64) Finding {
 		return warn(found, "there is room for few templates and sandboxes", remedy)
 	}
 	return ok(found)
+}
+
+func checkIOWeights(sys fs.FS, disks []cgroup.Disk) Finding {
+	const cost = "a tenant that keeps the disk busy slows the others, up to each sandbox's own limit"
+	if !slices.Contains(strings.Fields(setting(sys, "sys/fs/cgroup/cgroup.controllers")), "io") {
+		return warn("there is no io controller of cgroup v2", cost, "boot with cgroup v2, and a kernel that has CONFIG_BLK_CGROUP_IOCOST")
+	}
+	if len(disks) == 0 {
+		return warn("the data folder's file system names no disk", cost, "put the data folder on XFS")
+	}
+	var names, commands []string
+	for _, d := range disks {
+		if !d.Weighs {
+			names, commands = append(names, d.Name), append(commands, fmt.Sprintf("echo %s > %s", d.CostSetting(), cgroup.CostFile))
+		}
+	}
+	if names != nil {
+		return warn("neither iocost nor BFQ is on for "+strings.Join(names, ", "), cost, "at each boot: "+strings.Join(commands, "; "))
+	}
+	return ok("the data folder's disks have iocost or BFQ")
 }

@@ -49,6 +49,12 @@ func conform(t *testing.T, suite conformance, booted *microvm.VM) {
 	t.Run("a disk snapshot boots", suite.diskOnly)
 	t.Run("a new host adopts a running guest", suite.adoption)
 	t.Run("death is noticed", suite.death)
+	t.Run("a hang is noticed", suite.hang)
+	t.Run("a trim frees what was deleted", suite.trim)
+	t.Run("the page cache is reclaimed", suite.reclaim)
+	t.Run("the allowance", suite.allowance)
+	t.Run("a full disk loses no write unnoticed", suite.fullDisk)
+	t.Run("a failed disk is noticed", suite.failedDisk)
 	t.Run("bad starts leave nothing", suite.badStarts)
 	t.Run("another platform is refused", suite.otherPlatform)
 	t.Run("confinement", suite.confinement)
@@ -264,7 +270,7 @@ func (c conformance) confinement(t *testing.T) {
 		proc + "/status":  {fmt.Sprintf("Uid:\t%d\t%[1]d\t%[1]d\t%[1]d", a.Slot.UID), "CapEff:\t0000000000000000"},
 		proc + "/cgroup":  {"/" + filepath.Base(string(a.Slot.Cgroup)) + "\n"},
 		proc + "/net/dev": {"control0", "workload0"},
-		filepath.Join(string(a.Slot.Cgroup), "memory.max"): {strconv.FormatInt(c.template.Shape.Memory+firecracker.Overhead, 10)},
+		filepath.Join(string(a.Slot.Cgroup), "memory.max"): {strconv.FormatInt(vmm.Allowance(c.template.Shape.Memory, c.host.Driver.Overhead()), 10)},
 		filepath.Join(string(a.Slot.Cgroup), "cpu.max"):    {"200000 100000"},
 	} {
 		for _, text := range want {

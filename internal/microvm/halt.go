@@ -55,8 +55,11 @@ func (c *controls) current() context.Context {
 	return c.running
 }
 
-// Halted reports that the guest's CPUs have been stopped, by Halt or by a Capture.
-func (vm *VM) Halted() bool { return vm.controls.current().Err() != nil }
+// Halted reports that the guest's CPUs have been stopped, by Halt, by a Capture, or by a VMM
+// that waits for room on the disk.
+func (vm *VM) Halted() bool {
+	return vm.controls.current().Err() != nil || vm.controls.machine.Stalled()
+}
 
 // Halt stops the guest's CPUs, and its disks with them, until Resume. It may be called at
 // any time, and needs nothing of the guest.

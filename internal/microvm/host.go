@@ -170,9 +170,12 @@ func (h *Host) Adopt(ctx context.Context, slot *vmm.Slot, platform vmm.Platform,
 		return nil, fmt.Errorf("%w: it runs on %s with %s networking, and this node on %s with %s networking; start the node as it was, and pause or delete its sandboxes first",
 			ErrOtherVMM, platform.VMM, platform.Network, ours.VMM, ours.Network)
 	}
-	machine, err := h.Driver.Adopt(ctx, slot)
+	machine, err := h.adoptMachine(ctx, slot)
 	if err != nil {
 		return nil, err
 	}
+	// An earlier release allowed less, and a node that died in a capture more. Either is better
+	// than the loss of the VM.
+	_ = slot.Limit(shape, h.Driver.Overhead())
 	return h.newVM(slot, machine, platform, shape, identity), nil
 }

@@ -29,7 +29,7 @@ func (vm *VM) Trim(ctx context.Context) error {
 		}
 		return unlessOldAgent(err)
 	})
-	if err == nil {
+	if err == nil && len(free) > 0 {
 		err = punch(ctx, filepath.Join(vm.Slot.MachineDir(), vmm.DiskFile), free)
 	}
 	if err != nil {

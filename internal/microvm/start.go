@@ -68,7 +68,7 @@ func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 			return nil, err
 		}
 	}
-	vm, err := h.start(limited, place, driver.Platform(), spec)
+	vm, err := h.start(limited, place, driver, spec)
 	if err == nil {
 		return vm, nil
 	}
@@ -78,7 +78,7 @@ func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 	return nil, errors.Join(err, place.slot.Release())
 }
 
-func (h *Host) start(ctx context.Context, place *prepared, platform vmm.Platform, spec Spec) (*VM, error) {
+func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, spec Spec) (*VM, error) {
 	slot, began := place.slot, time.Now()
 	if spec.Prepare != nil {
 		if err := spec.Prepare(slot); err != nil {
@@ -95,13 +95,16 @@ func (h *Host) start(ctx context.Context, place *prepared, platform vmm.Platform
 			return nil, err
 		}
 	}
+	if err := slot.Limit(spec.Shape, driver.Overhead()); err != nil {
+		return nil, err
+	}
 	phase.End(ctx, "slot")
 	machine, err := place.start(ctx, machineSpec)
 	if err != nil {
 		return nil, err
 	}
 	phase.End(ctx, "vmm")
-	vm := h.newVM(slot, machine, platform, machineSpec.Shape, spec.Identity)
+	vm := h.newVM(slot, machine, driver.Platform(), machineSpec.Shape, spec.Identity)
 	ctx, cancel := slot.Process.Bind(ctx)
 	defer cancel()
 	if spec.Snapshot == nil {

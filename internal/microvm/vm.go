@@ -122,7 +122,7 @@ func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (
 		}
 		err = vm.controls.do(ctx, func(m vmm.Machine) error {
 			vm.controls.setHalted(true)
-			return m.Save(ctx, dir)
+			return vm.Slot.Saving(func() error { return m.Save(ctx, dir) })
 		})
 	}
 	if err != nil {
@@ -132,7 +132,13 @@ func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (
 	if err := snapshot.CopyDisks(dir, vm.Slot.MachineDir()); err != nil {
 		return nil, err
 	}
-	return func() (*snapshot.Snapshot, error) { return snapshot.Seal(dir, manifest) }, nil
+	return func() (*snapshot.Snapshot, error) {
+		s, err := snapshot.Seal(dir, manifest)
+		if failure := vm.Slot.DiskError(); failure != nil {
+			return nil, fmt.Errorf("the guest's disk failed: %w", failure)
+		}
+		return s, err
+	}, nil
 }
 
 func (vm *VM) quiesce(ctx context.Context, options CaptureOptions) error {

@@ -31,6 +31,8 @@ type Handle interface {
 	Forget()
 	// Usage measures the VMM.
 	Usage() Usage
+	// Threads returns none if it cannot read them all.
+	Threads() []Thread
 }
 
 // A Process is a VMM.
@@ -42,7 +44,7 @@ type Process struct {
 
 	done   chan struct{}
 	reason string                 // set before done is closed
-	motive atomic.Pointer[string] // of KillBecause
+	motive atomic.Pointer[string] // of TerminateBecause
 }
 
 // NewProcess returns the process behind h, and the function that reports its end.
@@ -280,9 +282,15 @@ func (p *Process) Kill() {
 	}
 }
 
+// TerminateBecause has the process end soon, with the reason that Err is to give.
+func (p *Process) TerminateBecause(reason string) {
+	p.motive.Store(&reason)
+	_ = p.Terminate() // which fails only once another node has charge of it
+}
+
 // KillBecause is Kill with the reason that Err is to give.
 func (p *Process) KillBecause(reason string) {
-	p.motive.Store(&reason)
+	p.TerminateBecause(reason)
 	p.Kill()
 }
 

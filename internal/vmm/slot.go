@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -26,7 +27,10 @@ type Slot struct {
 	Net     *network.Namespace // nil without the privilege to make one
 	Process *Process           // nil until Spawn
 
-	slots *Slots
+	slots     *Slots
+	allowance int64 // its cgroup's memory, once Limit has set that
+	saving    atomic.Bool
+	diskError atomic.Uint32
 
 	mu      sync.Mutex
 	closers []io.Closer
@@ -66,26 +70,6 @@ func (s *Slot) MachineDir() string {
 func Link(dst, src string, names ...string) error {
 	for _, name := range names {
 		if err := os.Link(filepath.Join(src, name), filepath.Join(dst, name)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// Limit bounds the slot to a machine's shape plus what its VMM needs.
-func (s *Slot) Limit(shape Shape, overhead int64) error {
-	if s.Cgroup == "" {
-		return nil
-	}
-	const period = 100_000 // microseconds
-	for file, value := range map[string]any{
-		"memory.max": shape.Memory + overhead,
-		// The extra CPU is for the VMM's device threads.
-		"cpu.max":    fmt.Sprint((shape.CPUs+1)*period, " ", period),
-		"cpu.weight": 100 * shape.CPUs,
-		"pids.max":   shape.CPUs + 128,
-	} {
-		if err := s.Cgroup.Set(file, value); err != nil {
 			return err
 		}
 	}

@@ -37,6 +37,8 @@ type Slots struct {
 	Cgroup   cgroup.Group
 	NoCgroup error
 
+	diskErrors chan error
+
 	mu    sync.Mutex
 	taken map[int]bool
 }
@@ -46,7 +48,7 @@ func OpenSlots(config SlotsConfig) (*Slots, error) {
 	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
 		return nil, err
 	}
-	s := &Slots{config: config, taken: map[int]bool{}}
+	s := &Slots{config: config, diskErrors: make(chan error, 1), taken: map[int]bool{}}
 	if config.Find == nil {
 		s.config.Find = findProcess
 		s.Cgroup, s.NoCgroup = cgroup.NewRoot(fmt.Sprintf("kiln-%.4x", sha256.Sum256([]byte(config.Dir))))
@@ -88,6 +90,7 @@ func (s *Slots) prepare(slot *Slot) (err error) {
 		if err := slot.Cgroup.Make(); err != nil {
 			return err
 		}
+		slot.Cgroup.SetIOWeight(cgroup.FullIOWeight)
 	}
 	if s.config.Namespaces {
 		slot.Net, err = network.New(slot.UID)

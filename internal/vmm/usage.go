@@ -31,13 +31,15 @@ type SaveSize struct {
 // StateSize is ample for a machine's devices and CPUs.
 const StateSize = 1 << 20
 
+// clockTick is the unit of the times in /proc.
+const clockTick = 10 * time.Millisecond
+
 func (h pidHandle) Usage() Usage {
 	// The numbers are the fields' places, by proc(5). Those of stat count from after the name.
 	statm, stat, io := h.numbers("statm"), h.numbers("stat"), h.numbers("io")
 	if len(statm) < 3 || len(stat) < 13 {
 		return Usage{}
 	}
-	const clockTick = 10 * time.Millisecond
 	page := int64(os.Getpagesize())
 	u := Usage{
 		Private: (statm[1] - statm[2]) * page, Resident: statm[1] * page,

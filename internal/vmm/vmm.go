@@ -29,6 +29,8 @@ var SharedFiles = []string{KernelFile, InitramfsFile, BaseFile}
 type Driver interface {
 	// Platform describes the snapshots that this driver makes and accepts.
 	Platform() Platform
+	// Overhead is the memory that the VMM needs beside its guest's, whatever the guest's size.
+	Overhead() int64
 	// Prepare does to an unused slot all that does not depend on what will run in
 	// it. After any failure, here or in Start, the caller still releases the slot.
 	Prepare(ctx context.Context, slot *Slot) (Start, error)
@@ -39,11 +41,16 @@ type Driver interface {
 // A Start boots or restores the one machine of a prepared slot.
 type Start func(ctx context.Context, spec Spec) (Machine, error)
 
-// A Machine is a running VM. Its process belongs to its slot. Only Dial may be
-// called concurrently.
+// A Machine is a running VM. Its process belongs to its slot. Only Dial, Ping and Stalled
+// may be called concurrently.
 type Machine interface {
 	// Dial connects to the guest agent.
 	Dial(ctx context.Context) (net.Conn, error)
+	// Ping returns once the VMM has answered, which may be only after a call that is under way.
+	Ping(ctx context.Context) error
+	// Stalled reports that the VMM has stopped the CPUs at a write for which the host has no
+	// room. It tries the write again each second, or after a Pause at the next Resume.
+	Stalled() bool
 	// Pause stops the CPUs.
 	Pause(ctx context.Context) error
 	// Save stops the CPUs and writes MemoryFile and StateFile into dir. Even

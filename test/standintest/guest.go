@@ -35,6 +35,9 @@ type VM struct {
 	woken   bool // since it was started
 	memory  memory
 	disk    files
+	slot    *vmm.Slot       // of the node that last took charge of it
+	silence context.Context // see Silence
+	state   byte
 }
 
 type files map[string][]byte
@@ -149,7 +152,7 @@ type agent struct {
 
 // serve runs f under the VM's lock once its CPUs run, and for a workload once it is thawed.
 func (a agent) serve(ctx context.Context, header http.Header, workload bool, f func() error) error {
-	if err := a.driver.delay(ctx); err != nil {
+	if err := errors.Join(a.awaitVoice(ctx), a.driver.delay(ctx)); err != nil {
 		return err
 	}
 	vm := a.vm

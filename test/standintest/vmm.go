@@ -71,6 +71,9 @@ func (*Driver) Platform() vmm.Platform {
 	return vmm.Platform{VMM: Name, Version: "1", Format: "1", Network: "tap"}
 }
 
+// Overhead implements vmm.Driver.
+func (*Driver) Overhead() int64 { return 0 }
+
 // Prepare implements vmm.Driver.
 func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 	return func(ctx context.Context, spec vmm.Spec) (vmm.Machine, error) {
@@ -101,7 +104,7 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 // Adopt implements vmm.Driver.
 func (d *Driver) Adopt(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error) {
 	m := slot.Process.Handle.(*machine)
-	return m, m.call(ctx, func() error { return nil })
+	return m, m.call(ctx, func() error { m.vm.slot = slot; return nil })
 }
 
 func (d *Driver) find(slot *vmm.Slot) *vmm.Process {
@@ -161,7 +164,7 @@ func (m *machine) Forget() {
 
 // call runs f under the VM's lock.
 func (m *machine) call(ctx context.Context, f func() error) error {
-	if err := errors.Join(m.driver.delay(ctx), context.Cause(m.vm.life)); err != nil {
+	if err := errors.Join(m.awaitVoice(ctx), m.driver.delay(ctx), context.Cause(m.vm.life)); err != nil {
 		return err
 	}
 	m.vm.mu.Lock()

@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"sync/atomic"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/hostinfo"
@@ -19,10 +20,6 @@ import (
 
 // Name is this VMM's name in platforms and in the API.
 const Name = "firecracker"
-
-// Overhead is the memory that a VM's cgroup gets beside the guest's own. The VMM
-// takes little of it; the rest is room for page tables and for disk writes.
-const Overhead = 128 << 20
 
 const (
 	jailID    = "vm"
@@ -39,6 +36,9 @@ type Driver struct {
 // Platform implements vmm.Driver.
 func (d *Driver) Platform() vmm.Platform { return d.platform }
 
+// Overhead implements vmm.Driver. The VMM takes little of it; the rest is room for disk writes.
+func (*Driver) Overhead() int64 { return 128 << 20 }
+
 // Prepare implements vmm.Driver. It leaves a jailed Firecracker waiting for orders.
 func (d *Driver) Prepare(ctx context.Context, slot *vmm.Slot) (vmm.Start, error) {
 	// The jailer starts inside the namespace and cgroup, so it is told of neither.
@@ -53,14 +53,17 @@ func (d *Driver) Prepare(ctx context.Context, slot *vmm.Slot) (vmm.Start, error)
 	start := func(ctx context.Context, spec vmm.Spec) (vmm.Machine, error) {
 		return m, m.start(ctx, spec, d.template)
 	}
-	return start, slot.Process.Explain(m.api.describe(ctx))
+	if err := m.api.describe(ctx); err != nil {
+		return nil, slot.Process.Explain(err)
+	}
+	return start, slot.Process.Explain(m.startLog(ctx))
 }
 
 func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate) error {
-	if err := errors.Join(m.slot.Stage(m.jail, spec), m.slot.Limit(spec.Shape, Overhead)); err != nil {
+	if err := m.slot.Stage(m.jail, spec); err != nil {
 		return err
 	}
-	// The private disk is the only file that the VMM's user may write.
+	// The private disk is the only one of the machine's files that the VMM's user may write.
 	if err := os.Chown(filepath.Join(m.jail, vmm.DiskFile), m.slot.UID, m.slot.UID); err != nil {
 		return err
 	}
@@ -87,7 +90,7 @@ func (d *Driver) Adopt(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error)
 			m := newMachine(slot, filepath.Join(slot.Dir, entry.Name(), jailID, "root"))
 			defer confineTimer(slot)
 			// The reply also shows that an earlier node's last call has ended.
-			return m, slot.Process.Explain(m.api.describe(ctx))
+			return m, slot.Process.Explain(errors.Join(m.followLog(), m.api.describe(ctx)))
 		}
 	}
 	return nil, fmt.Errorf("slot %d holds no jail", slot.Index)
@@ -97,6 +100,8 @@ type machine struct {
 	slot *vmm.Slot
 	jail string // the VMM's root folder, which it can write to
 	api  *client
+	// listening says that the API's socket has been seen.
+	listening atomic.Bool
 }
 
 func newMachine(slot *vmm.Slot, jail string) *machine {
@@ -111,9 +116,10 @@ func (m *machine) dialAPI(ctx context.Context) (net.Conn, error) {
 	for start := time.Now(); ; {
 		conn, err := vmm.DialSocket(ctx, filepath.Join(m.jail, apiSocket))
 		if err == nil {
+			m.listening.Store(true)
 			return conn, nil
 		}
-		if time.Since(start) > time.Minute {
+		if m.listening.Load() || time.Since(start) > time.Minute {
 			return nil, err
 		}
 		select {
@@ -127,6 +133,12 @@ func (m *machine) dialAPI(ctx context.Context) (net.Conn, error) {
 }
 
 func (m *machine) Dial(ctx context.Context) (net.Conn, error) { return m.slot.Net.DialAgent(ctx) }
+
+// Ping is answered by the thread that also serves the disks and the network.
+func (m *machine) Ping(ctx context.Context) error { return m.api.describe(ctx) }
+
+// Stalled is false, since Firecracker passes every error on to its guest.
+func (*machine) Stalled() bool { return false }
 
 func (m *machine) Pause(ctx context.Context) error { return m.api.setState(ctx, "Paused") }
 

@@ -42,9 +42,9 @@ func (d *Driver) arguments(spec vmm.Spec, taps bool) []string {
 		// Calibrating the TSC against an emulated timer hangs on a busy host.
 		"-append", fmt.Sprintf("%s reboot=t tsc=reliable tsc_early_khz=%d no_timer_check mitigations=off", vmm.BootArgs, d.tscKHz),
 		"-global", "virtio-mmio.force-legacy=false",
-		"-drive", "id=base,if=none,format=raw,file.locking=off,readonly=on,file=" + vmm.BaseFile + throttle,
+		"-drive", "id=base,if=none,format=raw,file.locking=off,readonly=on,werror=report,file=" + vmm.BaseFile + throttle,
 		"-device", "virtio-blk-device,drive=base",
-		"-drive", "id=disk,if=none,format=raw,file.locking=off,werror=report,file=" + vmm.DiskFile + throttle,
+		"-drive", "id=disk,if=none,format=raw,file.locking=off,werror=enospc,file=" + vmm.DiskFile + throttle,
 		"-device", "virtio-blk-device,drive=disk",
 		"-device", "virtio-rng-device",
 	}

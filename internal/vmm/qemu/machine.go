@@ -22,6 +22,7 @@ import (
 type machine struct {
 	slot      *vmm.Slot
 	monitor   *monitor
+	stall     stall
 	forwarded string // the agent's address on loopback, under user networking
 }
 
@@ -34,7 +35,11 @@ func attach(ctx context.Context, slot *vmm.Slot) (*machine, error) {
 	slot.Process.Console.Follow(serial)
 
 	m := &machine{slot: slot}
-	if m.monitor, err = dialMonitor(ctx, slot); err != nil {
+	if m.monitor, err = dialMonitor(ctx, slot, m.diskError); err != nil {
+		return nil, err
+	}
+	// Events come only from here on.
+	if err := m.monitor.call(ctx, "qmp_capabilities", nil, nil); err != nil {
 		return nil, err
 	}
 	capabilities := object{"capabilities": []object{
@@ -97,12 +102,18 @@ func (m *machine) Dial(ctx context.Context) (net.Conn, error) {
 	return new(net.Dialer).DialContext(ctx, "tcp", m.forwarded)
 }
 
-func (m *machine) Pause(ctx context.Context) error { return m.monitor.call(ctx, "stop", nil, nil) }
+func (m *machine) Ping(ctx context.Context) error { return m.monitor.ping(ctx) }
+
+func (m *machine) Pause(ctx context.Context) error {
+	m.stall.setPaused(true)
+	return m.monitor.call(ctx, "stop", nil, nil)
+}
 
 func (m *machine) Resume(ctx context.Context) error {
 	if err := m.awaitNoMigration(ctx); err != nil {
 		return err
 	}
+	m.stall.setPaused(false)
 	return m.monitor.call(ctx, "cont", nil, nil)
 }
 

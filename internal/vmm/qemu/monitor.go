@@ -16,10 +16,14 @@ import (
 
 type object = map[string]any
 
-// monitor speaks QMP, one command at a time.
+// The ids of commands that are sent beside the calls.
+const noReply, pingID = 0, -1
+
+// monitor speaks QMP, one call at a time.
 type monitor struct {
 	conn      *net.UnixConn
-	messages  chan message // closed when the connection ends
+	messages  chan message  // closed when the connection ends
+	pongs     chan struct{} // likewise
 	lastID    int
 	migration string // the status in the last MIGRATION event
 }
@@ -29,35 +33,56 @@ type message struct {
 	Return json.RawMessage
 	Error  *struct{ Desc string }
 	Event  string
-	Data   struct{ Status string }
+	Data   struct{ Status, Action, Reason string }
 }
 
-func dialMonitor(ctx context.Context, slot *vmm.Slot) (*monitor, error) {
+func dialMonitor(ctx context.Context, slot *vmm.Slot, diskError func(action, reason string)) (*monitor, error) {
 	conn, err := vmm.DialSocket(ctx, filepath.Join(slot.Dir, monitorSocket))
 	if err != nil {
 		return nil, err
 	}
 	slot.Own(conn)
-	m := &monitor{conn: conn, messages: make(chan message, 32)}
-	go m.read()
-	return m, m.call(ctx, "qmp_capabilities", nil, nil)
+	m := &monitor{conn: conn, messages: make(chan message, 32), pongs: make(chan struct{}, 1)}
+	go m.read(diskError)
+	return m, nil
 }
 
 // read drops what nobody is waiting for, once the buffer is full.
-func (m *monitor) read() {
+func (m *monitor) read(diskError func(action, reason string)) {
 	defer close(m.messages)
+	defer close(m.pongs)
 	for decoder := json.NewDecoder(m.conn); ; {
 		var next message
-		if decoder.Decode(&next) != nil {
+		switch {
+		case decoder.Decode(&next) != nil:
 			return
+		case next.Event == "BLOCK_IO_ERROR":
+			diskError(next.Data.Action, next.Data.Reason)
+		case next.ID == pingID:
+			offer(m.pongs, struct{}{})
+		case next.ID != noReply || next.Event == "MIGRATION":
+			offer(m.messages, next)
 		}
-		if next.ID == 0 && next.Event != "MIGRATION" {
-			continue
-		}
-		select {
-		case m.messages <- next:
-		default:
-		}
+	}
+}
+
+func offer[T any](to chan<- T, value T) {
+	select {
+	case to <- value:
+	default:
+	}
+}
+
+// ping may be called beside call. QEMU answers from its main loop, under its global lock.
+func (m *monitor) ping(ctx context.Context) error {
+	if err := m.send("query-status", nil, pingID); err != nil {
+		return err
+	}
+	select {
+	case <-m.pongs:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 }
 
@@ -76,14 +101,13 @@ func (m *monitor) next(ctx context.Context) (message, error) {
 	}
 }
 
-// call runs a command, sending any descriptors with it.
-func (m *monitor) call(ctx context.Context, command string, arguments object, result any, fds ...int) error {
-	m.lastID++
+// send starts a command, with any descriptors. It may be called concurrently.
+func (m *monitor) send(command string, arguments object, id int, fds ...int) error {
 	request, err := json.Marshal(struct {
 		Execute   string `json:"execute"`
 		Arguments object `json:"arguments,omitempty"`
 		ID        int    `json:"id"`
-	}{command, arguments, m.lastID})
+	}{command, arguments, id})
 	if err != nil {
 		return err
 	}
@@ -93,6 +117,15 @@ func (m *monitor) call(ctx context.Context, command string, arguments object, re
 	}
 	if _, _, err := m.conn.WriteMsgUnix(request, rights, nil); err != nil {
 		return fmt.Errorf("QEMU %s: %w", command, err)
+	}
+	return nil
+}
+
+// call runs a command, and waits for its reply.
+func (m *monitor) call(ctx context.Context, command string, arguments object, result any, fds ...int) error {
+	m.lastID++
+	if err := m.send(command, arguments, m.lastID, fds...); err != nil {
+		return err
 	}
 	for {
 		reply, err := m.next(ctx)

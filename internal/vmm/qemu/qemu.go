@@ -5,7 +5,6 @@ package qemu
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -19,10 +18,6 @@ import (
 
 // Name is this VMM's name in platforms and in the API.
 const Name = "qemu"
-
-// Overhead is the memory that QEMU may take beside the guest's own, most of it
-// for translated code.
-const Overhead = 320 << 20
 
 const (
 	monitorSocket = "monitor.sock"
@@ -63,6 +58,9 @@ func New(taps bool) (*Driver, error) {
 // Platform implements vmm.Driver.
 func (d *Driver) Platform() vmm.Platform { return d.platform }
 
+// Overhead implements vmm.Driver. Most of it is for translated code.
+func (*Driver) Overhead() int64 { return 320 << 20 }
+
 // Prepare implements vmm.Driver. QEMU is told its whole machine on its command line,
 // so none can be started ahead.
 func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
@@ -70,7 +68,7 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 }
 
 func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.Machine, error) {
-	if err := errors.Join(slot.Stage(slot.Dir, spec), slot.Limit(spec.Shape, Overhead)); err != nil {
+	if err := slot.Stage(slot.Dir, spec); err != nil {
 		return nil, err
 	}
 	cmd := exec.Command(d.path, d.arguments(spec, slot.Net != nil)...)
@@ -111,6 +109,9 @@ func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.
 // Adopt implements vmm.Driver.
 func (d *Driver) Adopt(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error) {
 	m, err := attach(ctx, slot)
+	if err == nil {
+		err = m.findPastErrors(ctx)
+	}
 	if err != nil {
 		return nil, slot.Process.Explain(err)
 	}

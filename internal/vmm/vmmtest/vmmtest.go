@@ -63,13 +63,19 @@ type Host struct {
 func NewHost(t testing.TB) *Host {
 	t.Helper()
 	testenv.Guests(t)
-	return newHost(t, microvm.OpenHost)
+	return NewHostIn(t, t.TempDir())
+}
+
+// NewHostIn is NewHost in a chosen folder.
+func NewHostIn(t testing.TB, dir string) *Host {
+	t.Helper()
+	return newHost(t, dir, microvm.OpenHost)
 }
 
 // NewStandIn returns a host whose guests are those of standintest.
 func NewStandIn(t testing.TB) *Host {
 	t.Helper()
-	return newHost(t, new(standintest.Host).Driver(context.Background()).Open)
+	return newHost(t, t.TempDir(), new(standintest.Host).Driver(context.Background()).Open)
 }
 
 // StandInDisks makes the folder of a stand-in that has yet to boot.
@@ -82,9 +88,9 @@ func (h *Host) StandInDisks(t testing.TB) string {
 	return dir
 }
 
-func newHost(t testing.TB, open func(microvm.HostConfig) (*microvm.Host, error)) *Host {
+func newHost(t testing.TB, dir string, open func(microvm.HostConfig) (*microvm.Host, error)) *Host {
 	t.Helper()
-	h := &Host{Dir: t.TempDir(), Open: open}
+	h := &Host{Dir: dir, Open: open}
 	h.Config = microvm.HostConfig{VMM: VMM(), Dir: h.Dir, FirstUID: 1_900_000}
 	var err error
 	h.Host, err = open(h.Config)

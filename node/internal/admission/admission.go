@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/size"
@@ -43,6 +44,8 @@ type Gate struct {
 	policy  Policy
 	measure func() Host
 
+	diskFailure atomic.Pointer[api.Error]
+
 	mu       sync.Mutex
 	reserved struct{ cpus, memory, disk int64 }
 }
@@ -73,7 +76,7 @@ func (g *Gate) Capacity() api.Capacity {
 	if g.memory(host).Pressed() {
 		room.Memory.Admissible = 0
 	}
-	if disk.Headroom < 0 {
+	if disk.Headroom < 0 || g.DiskFailure() != nil {
 		room.Disk.Admissible = 0
 	}
 	return room
@@ -98,6 +101,9 @@ func (g *Gate) capacity(host Host) api.Capacity {
 // Admit promises room for count VMs of one size, or for none. Each is given back
 // by Release.
 func (g *Gate) Admit(vm api.Size, count int) error {
+	if err := g.DiskFailure(); err != nil {
+		return err
+	}
 	host := g.measure()
 	if memory := g.memory(host); memory.Thrashing {
 		return api.Errorf(api.CodeMemoryPressure, "the node's guests are waiting for memory; pause or delete sandboxes, or use another node")

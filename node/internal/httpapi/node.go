@@ -20,7 +20,7 @@ func (s *Server) nodeRoutes() {
 			if s.Stopping.Err() != nil {
 				return nil, api.Errorf(api.CodeNoCapacity, "the node is stopping")
 			}
-			return nil, s.Held()
+			return nil, s.Ready()
 		})
 }
 

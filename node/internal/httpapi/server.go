@@ -52,8 +52,8 @@ type Config struct {
 	Metrics   *metrics.Registry
 	Audit     *audit.Trail
 	Recent    *activity.Recent
-	// Held says why the node starts no VM, if it does not.
-	Held func() error
+	// Ready says why the node starts no VM, if it does not.
+	Ready func() error
 	// Rewrap brings a tenant's data keys under the latest version of its key in Vault.
 	Rewrap func(ctx context.Context, tenant string) (api.Rewrapped, error)
 	// Fleet is nil outside one.

@@ -254,10 +254,7 @@ func (r *recorder) announce(tenant string, events []api.Event) {
 // watch records the death of a sandbox's VM, and keeps trying until it can.
 func (r *recorder) watch(sb *sandbox, vm *microvm.VM) {
 	r.tasks.Go(func() {
-		select {
-		case <-vm.Slot.Process.Done():
-		case <-sb.life.Done():
-		}
+		awaitDeath(sb, vm)
 		for sb.life.Err() == nil && r.fail(sb, vm) != nil {
 			_ = retry.Sleep(sb.life, time.Second)
 		}
@@ -277,7 +274,12 @@ func (r *recorder) fail(sb *sandbox, vm *microvm.VM) error {
 		}
 		next := record.Clone()
 		markFailed(next, api.Failure{Reason: exit.Reason, Console: exit.Console}, r.now())
-		return r.commit(sb, change{record: next, events: event(api.EventFailed, exit.Reason)})
+		err := r.commit(sb, change{record: next, events: event(api.EventFailed, exit.Reason)})
+		if err != nil {
+			sb.unsaved.Store(next)
+			_ = vm.Close() // which ends the calls that are under way
+		}
+		return err
 	})
 	if err != nil && sb.life.Err() == nil {
 		r.log.Error("cannot record a failure", "sandbox", sb.id, "error", err)

@@ -35,6 +35,9 @@ type Directory struct {
 
 // view is a sandbox as the API shows it under the present settings.
 func (d *Directory) view(record *state.Sandbox) api.Sandbox {
+	if sb := d.recorder.table.get(record.ID); sb != nil {
+		record = sb.orFailed(record)
+	}
 	view, tenant := record.View(), d.recorder.room.tenants.Record(record.Tenant)
 	view.EffectiveRetentionSeconds = int64(d.expiry.RetentionOf(record, tenant).Seconds())
 	view.ExpiresAt = d.expiry.DeadlineOf(record, tenant).At(d.clock.Read())

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,6 +34,9 @@ type Maintenance struct {
 // Hold refuses every start of a VM with why, and puts off deadlines and uploads.
 // Nil lifts the hold.
 func (m *Maintenance) Hold(why *api.Error) { m.steps.room.hold.Store(why) }
+
+// Ready returns why the node starts no VM whatever its room, or nil.
+func (m *Maintenance) Ready() error { return cmp.Or(m.Held(), m.steps.room.gate.DiskFailure()) }
 
 // Held returns the reason for the hold, if there is one.
 func (m *Maintenance) Held() error { return m.steps.room.held() }

@@ -99,6 +99,8 @@ func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	keeper := &housekeeper{steps: steps, uploader: uploads, expiry: c.Expiry, clock: c.Clock, recordAll: c.Durability == api.DurabilityStored}
 	r.tasks.Go(keeper.run)
 	r.tasks.Go(keeper.recheckEachTerm)
+	r.tasks.Go(keeper.watchDisk)
+	r.tasks.Go(keeper.weighIO)
 	guard := &guard{steps: steps}
 	guard.watch() // nothing may be admitted before it is known what the adopted VMs take
 	r.tasks.Go(guard.run)

@@ -28,6 +28,7 @@ type sandbox struct {
 
 	storing, operating keylock.Mutex
 	moving             atomic.Pointer[chan struct{}] // see awaitMove
+	unsaved            atomic.Pointer[state.Sandbox] // see orFailed
 
 	mu      sync.Mutex
 	record  *state.Sandbox // replaced, never changed
@@ -52,6 +53,14 @@ func (sb *sandbox) current() (*state.Sandbox, *microvm.VM) {
 
 func (sb *sandbox) get() *state.Sandbox {
 	record, _ := sb.current()
+	return record
+}
+
+// orFailed returns record, or the one that says that its VM has died if the disk cannot take that.
+func (sb *sandbox) orFailed(record *state.Sandbox) *state.Sandbox {
+	if failed := sb.unsaved.Load(); failed != nil && record.State == api.StateRunning && record.Disks == failed.Disks {
+		return failed
+	}
 	return record
 }
 

@@ -134,6 +134,9 @@ func (s *Session) Ended(ctx context.Context) error {
 		if s.sandbox.life.Err() != nil && s.sandbox.recorder.tasks.life.Err() == nil {
 			return notFound(record.ID)
 		}
+		if record = s.sandbox.orFailed(record); record.State == api.StateFailed {
+			return notRunning(record)
+		}
 		return s.sandbox.held()
 	case nil:
 		return notRunning(record)

@@ -35,8 +35,8 @@ func (d *Directory) Unstored() int {
 	return len(slices.DeleteFunc(d.recorder.table.all(), func(sb *sandbox) bool { return !d.uploader.isBehind(sb.get()) }))
 }
 
-// Warnings says when the clock holds back expiry, what waits for room, and what to delete
-// when the disk is low.
+// Warnings says when the clock holds back expiry, what waits for room, when the disk has failed,
+// and what to delete when it is low.
 func (d *Directory) Warnings() (warnings []string) {
 	if now := d.clock.Read(); now.Doubt() != "" {
 		held := 0
@@ -60,6 +60,9 @@ func (d *Directory) Warnings() (warnings []string) {
 		if waiting[cause] > 0 {
 			warnings = append(warnings, fmt.Sprintf("%s, so %d of the sandboxes are held or paused; they go on when there is room", shortages[cause], waiting[cause]))
 		}
+	}
+	if err := d.recorder.room.gate.DiskFailure(); err != nil {
+		warnings = append(warnings, err.Error())
 	}
 	if d.recorder.room.gate.DiskIsLow() {
 		if oldest := d.Oldest(""); oldest != "" {

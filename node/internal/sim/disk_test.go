@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"syscall"
 )
 
@@ -17,6 +18,8 @@ const database = "kiln.db"
 // its last flush, and a folder's names as of its own.
 type disk struct {
 	dir string
+	// broken fails every flush.
+	broken atomic.Bool
 
 	mu      sync.Mutex // guards the rest
 	size    int64      // zero means ample
@@ -45,6 +48,9 @@ func (d *disk) flush(f *os.File) error {
 	info, err := f.Stat()
 	if err != nil {
 		return err
+	}
+	if d.broken.Load() {
+		return &os.PathError{Op: "sync", Path: f.Name(), Err: syscall.EIO}
 	}
 	if total, used := d.usage(); used > total {
 		return &os.PathError{Op: "sync", Path: f.Name(), Err: syscall.ENOSPC}
