@@ -3,6 +3,7 @@ package admission
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -77,7 +78,19 @@ type line struct {
 	refusal error // the last that any of them got
 }
 
+// An OverShareError is a refusal for what one tenant has taken of a node that still has room for others.
+type OverShareError struct{ Refusal error }
+
+func (e OverShareError) Error() string { return e.Refusal.Error() }
+func (e OverShareError) Unwrap() error { return e.Refusal }
+
 func (l *line) overQuota() bool { return api.CodeOf(l.refusal) == api.CodeQuotaExceeded }
+
+// waitsAlone reports that the line lacks something which is its tenant's own.
+func (l *line) waitsAlone() bool {
+	_, overShare := errors.AsType[OverShareError](l.refusal)
+	return overShare || l.overQuota()
+}
 
 type waiter struct {
 	Request
@@ -174,7 +187,7 @@ func (q *Queue) lineOf(r Request) *line {
 func (q *Queue) yields(r Request, ahead []*line) bool {
 	return slices.ContainsFunc(ahead, func(l *line) bool {
 		first := l.waiters[0].Request
-		if l.overQuota() {
+		if l.waitsAlone() {
 			return false
 		}
 		if !r.smallerThan(first) {

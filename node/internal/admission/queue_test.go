@@ -312,3 +312,16 @@ func TestRequestsRunSideBySideWhileNobodyWaits(t *testing.T) {
 		}
 	})
 }
+
+func TestATenantOverItsShareOfTheDiskHoldsUpNoOther(t *testing.T) {
+	withFullNode(t, func(t *testing.T, n *fullNode) {
+		refusal := OverShareError{api.Errorf(api.CodeDiskPressure, "had its share")}
+		done := make(chan error)
+		go func() { done <- n.Admit(t.Context(), requestFor("a", 1, time.Minute), func() error { return refusal }) }()
+		synctest.Wait()
+		if err := n.ask(t.Context(), "b1", 1, 0); err != nil {
+			t.Error(err)
+		}
+		n.wantRefusal(<-done, api.CodeDiskPressure, "had its share")
+	})
+}

@@ -191,7 +191,8 @@ func (d *Disk) Admit(tenant string) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if taken := d.tenants[tenant]; taken > 0 && taken >= shareOf(d.room).tenant {
-		return api.Errorf(api.CodeDiskPressure, "the node's disk is nearly full, and the tenant has had its share of the rest, %s; delete files or sandboxes, or use another node", size.Format(taken))
+		return admission.OverShareError{Refusal: api.Errorf(api.CodeDiskPressure,
+			"the node's disk is nearly full, and the tenant has had its share of the rest, %s; delete files or sandboxes, or use another node", size.Format(taken))}
 	}
 	return nil
 }
