@@ -13,7 +13,7 @@ test('commands, files, a pause and a fork', async (t) => {
   t.after(() => box.kill())
   assert.equal((await box.commands.run('echo $WHO', slow)).stdout, 'js\n')
   await assert.rejects(box.commands.run('exit 3', slow), CommandExitError)
-  await assert.rejects(box.commands.run('tail /dev/zero', slow), /out of memory/)
+  await assert.rejects(box.commands.run('read _ kib _ </proc/meminfo; dd if=/dev/zero of=/dev/null bs=$((kib - 1024))K count=1', slow), /out of memory/)
   await box.files.write([{ path: 'd/one', data: '1' }, { path: 'd/two', data: new Blob(['2']).stream() }])
   assert.equal(await (await fetch(await box.downloadUrl('d/two'))).text(), '2')
   const expired = await fetch(await box.downloadUrl('d/two', { useSignatureExpiration: -10 }))

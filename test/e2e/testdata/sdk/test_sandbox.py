@@ -18,7 +18,7 @@ class Life(Case):
             sh(box, "echo no >&2; exit 3")
         self.assertEqual((failed.exception.exit_code, failed.exception.stderr), (3, "no\n"))
         with self.assertRaisesRegex(e2b.CommandExitException, "out of memory"):
-            sh(box, "tail /dev/zero")
+            sh(box, "read _ kib _ </proc/meminfo; dd if=/dev/zero of=/dev/null bs=$((kib - 1024))K count=1")
         cat = box.commands.run("cat", background=True, stdin=True, timeout=PATIENCE)
         self.assertIn(cat.pid, [p.pid for p in box.commands.list()])
         box.commands.send_stdin(cat.pid, "typed")
