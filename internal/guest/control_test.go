@@ -86,7 +86,7 @@ func TestTheDiskIsFrozenOnlyBetweenAFreezeAndItsWake(t *testing.T) {
 	must(t, freeze(20))
 	must(t, freeze(20))
 	wantCode(t, "a late Wake", l.wake(t, "", &guestv1.WakeRequest{Stamp: 10}), connect.CodeAborted)
-	equal(t, "steps", strings.Join(l.noted.steps, ", "), "freeze")
+	equal(t, "steps", strings.Join(l.noted.steps, ", "), "sync, freeze, sync")
 
 	for name, wake := range map[string]*guestv1.WakeRequest{
 		"the next Wake":             {Stamp: 30, Hostname: "box"},
@@ -98,7 +98,7 @@ func TestTheDiskIsFrozenOnlyBetweenAFreezeAndItsWake(t *testing.T) {
 		must(t, freeze(20))
 		must(t, l.wake(t, "", wake))
 		wantCode(t, "a late freeze after "+name, freeze(20), connect.CodeAborted)
-		equal(t, "steps with "+name, strings.Join(l.noted.steps, ", "), "freeze, thaw, host name")
+		equal(t, "steps with "+name, strings.Join(l.noted.steps, ", "), "sync, freeze, thaw, host name, sync")
 	}
 }
 

@@ -15,6 +15,10 @@ import (
 // FreezeDisk leaves the disk frozen until the next Wake, even if it fails. No timer may thaw
 // it, since the node may still be punching holes where the next write would go.
 func (a *agent) FreezeDisk(_ context.Context, req *connect.Request[guestv1.FreezeDiskRequest]) (*connect.Response[guestv1.FreezeDiskResponse], error) {
+	// Writers go on during this sync, which leaves the freeze little to write.
+	if err := a.system.Sync(); err != nil {
+		return nil, connect.NewError(connect.CodeInternal, err)
+	}
 	a.control.Lock()
 	defer a.control.Unlock()
 	if req.Msg.WakeStamp != a.wakeStamp {
