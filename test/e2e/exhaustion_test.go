@@ -87,7 +87,7 @@ func TestTwentyAtOnce(t *testing.T) {
 }
 
 // capWithCgroupV1 starts the node, and so its VMs, in a memory cgroup below the test's.
-func capWithCgroupV1(t testing.TB, n *testNode, limit int64) {
+func capWithCgroupV1(t testing.TB, n *testNode, limit int64) cgroup.Group {
 	_, rest, _ := strings.Cut(string(must(os.ReadFile("/proc/self/cgroup"))(t)), ":memory:")
 	own, _, _ := strings.Cut(rest, "\n")
 	group := cgroup.Group("/sys/fs/cgroup/memory" + own).Child(fmt.Sprint("kiln-test-", os.Getpid()))
@@ -103,6 +103,7 @@ func capWithCgroupV1(t testing.TB, n *testNode, limit int64) {
 	})
 	check(t, group.Set("memory.limit_in_bytes", limit))
 	n.wrapper = []string{"sh", "-c", `echo $$ >"$0"/cgroup.procs && exec "$@"`, string(group)}
+	return group
 }
 
 func TestPressureIsRefusedByName(t *testing.T) {

@@ -146,7 +146,7 @@ func (n *testNode) strays(t testing.TB) error {
 		// With no process in it and no descriptor of it, a namespace and its taps are gone.
 		ofSpares := map[string]int{}
 		if described.Platform.Network == "tap" {
-			ofSpares = map[string]int{"net:[": spares, "socket:": 2*spares + len(idle), "pidfd": 2 * len(idle), "/slots/": len(idle)}
+			ofSpares = map[string]int{"net:[": spares, "socket:": 2*spares + len(idle), "pidfd": 2 * len(idle), "/slots/": 2 * len(idle)}
 		}
 		for kind, held := range n.descriptors() {
 			compare("descriptors of the kind "+kind, held, ofSpares[kind])

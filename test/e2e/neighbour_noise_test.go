@@ -33,7 +33,7 @@ type noise struct {
 
 var noises = []noise{
 	{name: "disk", make: func(t testing.TB, h *smallHost, noisy customer) { h.fillDisk(t, noisy) }},
-	{name: "memory", make: touchAllMemory},
+	{name: "memory", make: func(t testing.TB, h *smallHost, noisy customer) { h.fillMemory(t, noisy) }},
 	{name: "connections out", make: floodConnectionsOut},
 	{name: "connections in", make: floodConnectionsIn},
 	{name: "signed links", make: floodSignedLinks},
@@ -73,15 +73,6 @@ func awaitAtLeast[N int | int64](t testing.TB, want N, what string, count func()
 		}
 		return nil
 	})
-}
-
-// Three sandboxes are promised more than the host has, and use it.
-func touchAllMemory(t testing.TB, _ *smallHost, noisy customer) {
-	var hogs []box
-	for range 3 {
-		hogs = append(hogs, noisy.create(t, api.CreateRequest{Size: api.Size{MemoryBytes: 512 << 20}}))
-	}
-	fillMemory(t, hogs, 400)
 }
 
 // Two sandboxes ask for more connections than the host has for all, and keep what they get.

@@ -21,6 +21,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/cgroup"
+	"github.com/kilnvm/kiln/internal/vmm/qemu"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 	"github.com/kilnvm/kiln/test/probe"
 	"github.com/kilnvm/kiln/test/testenv"
@@ -91,6 +93,8 @@ func middle(times []time.Duration) float64 {
 type smallHost struct {
 	*world
 	*testNode
+	// capped is the cgroup whose memory the node counts.
+	capped cgroup.Group
 	// near reaches the node from the quiet tenant's address, and far from the noisy one's.
 	near, far outsider
 }
@@ -102,21 +106,30 @@ type outsider struct {
 }
 
 const (
-	smallHostDisk   = 2 << 30
-	smallHostMemory = 1536 << 20
+	smallHostDisk = 2 << 30
 	// smallHostFiles leaves all sandboxes together 512 egress connections.
 	smallHostFiles = 4096
 	// noisyTemplate is published, and has busybox and the probe.
 	noisyTemplate = "noisy"
 )
 
+// smallHostMemory is less on Firecracker, which takes far less for itself, and whose guests in
+// the lab touch only a few MiB a second.
+func smallHostMemory() int64 {
+	if vmmtest.VMM() == qemu.Name {
+		return 1536 << 20
+	}
+	return 512 << 20
+}
+
 func newSmallHost(t testing.TB) *smallHost {
 	w, disk := newWorld(t), smallXFS(t, smallHostDisk)
-	n := w.newNode(t, privateStore+fmt.Sprintf("[admission]\nmemory = '%d'\n", smallHostMemory))
+	n := w.newNode(t, privateStore+fmt.Sprintf("[admission]\nmemory = '%d'\n", smallHostMemory()))
 	n.dataDir = filepath.Join(disk, "data")
 	inWorld := n.wrapper
+	group := cgroup.Group(n.cgroups()[0])
 	if n.wrapper = nil; !hasCgroupV2() {
-		capWithCgroupV1(t, n, smallHostMemory)
+		group = capWithCgroupV1(t, n, smallHostMemory())
 	}
 	n.wrapper = slices.Concat(n.wrapper, inWorld, []string{"prlimit", fmt.Sprint("--nofile=", smallHostFiles)})
 	n.start(t)
@@ -136,7 +149,7 @@ func newSmallHost(t testing.TB) *smallHost {
 		t.Cleanup(transport.CloseIdleConnections)
 		return outsider{transport, n.url}
 	}
-	return &smallHost{w, n, from("127.0.0.1"), from("127.0.0.2")}
+	return &smallHost{w, n, group, from("127.0.0.1"), from("127.0.0.2")}
 }
 
 // noisyTenant lasts until the test ends.

@@ -1,15 +1,17 @@
 package e2e
 
 import (
+	"crypto/rand"
+	"errors"
 	"fmt"
+	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
-	"sync"
 	"syscall"
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 	"github.com/kilnvm/kiln/test/testenv"
 )
 
@@ -24,7 +26,7 @@ const stopFilling = "touch /dev/shm/stop; until [ -e /dev/shm/stopped ]; do slee
 func (h *smallHost) fillDisk(t testing.TB, noisy customer) (hog box, ballast string) {
 	hog = noisy.create(t, api.CreateRequest{Size: api.Size{DiskBytes: 2 * smallHostDisk}})
 	ballast = filepath.Join(filepath.Dir(h.dataDir), "ballast")
-	fill(t, ballast, smallHostDisk*3/10+300<<20)
+	fill(t, ballast, smallHostDisk*3/10+200<<20)
 	t.Cleanup(func() { _ = syscall.Unlink(ballast) })
 	hog.start(api.ExecRequest{Shell: filling})
 	hog.awaitPressure(api.PressureHeld, api.PressureDisk)
@@ -102,59 +104,51 @@ func TestAHeldGuestCanDeleteFiles(t *testing.T) {
 	hog.sh("echo 3 >/proc/sys/vm/drop_caches; md5sum </piece | cmp - /sum")
 }
 
-// fillMemory has sandboxes touch more memory than the host has, until one is paused.
-func fillMemory(t testing.TB, boxes []box, megabytes int) {
-	var starting sync.WaitGroup
-	for _, b := range boxes {
-		starting.Go(func() {
-			// The start is no call that stays open, and so wakes nobody again.
-			b.start(api.ExecRequest{Shell: fmt.Sprintf(`mount -o remount,size=100%% /dev/shm; head -c 1048576 /dev/urandom >/piece; sleep 2
-				for i in $(seq %d); do cat /piece >/dev/shm/$i; done; touch /filled`, megabytes)})
-		})
+// takeMemory charges the host for a file in memory, which leaves so much free until it is removed.
+func (h *smallHost) takeMemory(t testing.TB, leave int64) (ballast string) {
+	memory, group := must(h.Node(t.Context()))(t).Capacity.Memory, h.capped.Child("ballast")
+	ballast = "/dev/shm/kiln-ballast-" + rand.Text()
+	t.Cleanup(func() { _ = os.Remove(ballast) })
+	check(t, group.Make())
+	const script = `echo $$ >"$0"/cgroup.procs && exec fallocate -l "$1" "$2"`
+	if output, err := exec.Command("sh", "-c", script, string(group), fmt.Sprint(memory.Total-memory.Used-leave), ballast).CombinedOutput(); err != nil {
+		t.Fatalf("take memory: %v\n%s", err, output)
 	}
-	starting.Wait()
+	eventually(t, group.Remove)
+	return ballast
+}
+
+// fillMemory has two sandboxes touch more memory than the host has, until one is paused.
+// Ballast spares them most of the way.
+func (h *smallHost) fillMemory(t testing.TB, noisy customer) (hogs []box, ballast string) {
+	total := smallHostMemory()
+	reserve, each := total/4, total/6
+	for range 2 {
+		hogs = append(hogs, noisy.create(t, api.CreateRequest{Size: api.Size{MemoryBytes: total * 3 / 8}}))
+	}
+	ballast = h.takeMemory(t, reserve*3/4+each*3/2)
+	for _, hog := range hogs {
+		hog.start(api.ExecRequest{Shell: fmt.Sprintf(`mount -o remount,size=100%% /dev/shm; head -c 65536 /dev/urandom >/piece
+			pieces() { awk 'BEGIN { while (n++ < %d) print "/piece" }' | xargs cat; }
+			pieces >/dev/shm/fill; until [ -e /verify ]; do sleep 1; done; [ "$(pieces | md5sum)" = "$(md5sum </dev/shm/fill)" ]; echo $? >/verdict`, each>>16)})
+	}
 	eventually(t, func() error {
-		if !slices.ContainsFunc(boxes, func(b box) bool { return b.get().State == api.StatePaused }) {
-			return fmt.Errorf("none of %d sandboxes is paused", len(boxes))
+		if !slices.ContainsFunc(hogs, func(b box) bool { return b.get().State == api.StatePaused }) {
+			return errors.New("neither sandbox is paused")
 		}
 		return nil
 	})
+	return hogs, ballast
 }
 
 func TestGuestsThatFillTheMemoryLoseNothing(t *testing.T) {
+	testenv.Guests(t)
 	testenv.Slow(t)
-	const limit, megabytes = 800 << 20, 240
-	n := newNode(t, fmt.Sprintf("[admission]\nmemory = '%d'\ndisk_reserve = '256MiB'\n", limit))
-	if !hasCgroupV2() {
-		capWithCgroupV1(t, n, limit)
-	}
-	n.start(t)
-	must(n.bake(t, api.BuildRequest{Name: busybox, Size: api.Size{MemoryBytes: 384 << 20}}, vmmtest.Busybox(t)))(t)
-	boxes := []box{n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{}), n.create(t, api.CreateRequest{})}
-	fillMemory(t, boxes, megabytes)
-
-	// Each delete makes room, so that the rest come back by themselves.
-	for len(boxes) > 0 {
-		var i int
-		eventually(t, func() error {
-			i = slices.IndexFunc(boxes, func(b box) bool {
-				if s := b.get(); s.State == api.StateFailed {
-					t.Fatalf("a guest is lost: %s", s.Failure.Reason)
-				} else if s.State != api.StateRunning || s.Pressure != nil {
-					return false
-				}
-				result, err := b.exec(api.ExecRequest{Shell: fmt.Sprintf("test -e /filled && { for i in $(seq 1 7 %d); do cmp /piece /dev/shm/$i || exit 9; done; }", megabytes)})
-				if err == nil && result.Code == 9 {
-					t.Fatalf("a guest's memory has changed: %s", result.Stdout)
-				}
-				return err == nil && result.Code == 0
-			})
-			if i < 0 {
-				return fmt.Errorf("none of the last %d has finished", len(boxes))
-			}
-			return nil
-		})
-		boxes[i].delete()
-		boxes = slices.Delete(boxes, i, i+1)
+	h := newSmallHost(t)
+	hogs, ballast := h.fillMemory(t, h.customer(t, "noisy", api.Quota{}))
+	check(t, os.Remove(ballast))
+	for _, hog := range hogs {
+		hog.awaitPressure("", "") // with no call to wake it
+		hog.expect("touch /verify; until [ -s /verdict ]; do sleep 1; done; cat /verdict", "0")
 	}
 }
