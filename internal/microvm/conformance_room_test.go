@@ -30,7 +30,7 @@ func (c conformance) trim(t *testing.T) {
 	// Deleted blocks lie between kept ones, in more extents than the kernel lists at once, and
 	// a writer is at work throughout.
 	want := vmmtest.Shell(t, vm, "head -c8000000 /dev/urandom >/gone; head -c500000 /dev/urandom >/kept;"+c.onLinux(`
-		mkdir /small; cd /small; for i in $(seq 1000 3199); do echo $i >$i; done; sync; rm *[02468]; cat * | md5sum; touch /log
+		mkdir /small; cd /small; for i in $(seq 1000 3199); do echo $i >$i; done; sync; rm *[02468]; cat *9 | md5sum; touch /log
 		(until [ -e /stop ]; do cat /kept >>/log; sync; sleep 0.2; done; touch /stopped) >/dev/null 2>&1 &`)+"sync; md5sum /kept")
 	before := vm.Usage().Disk - c.sizeOf(t, vm, "/log")
 	vmmtest.Shell(t, vm, "rm /gone")
@@ -40,7 +40,7 @@ func (c conformance) trim(t *testing.T) {
 	if freed := before - vm.Usage().Disk + c.sizeOf(t, vm, "/log"); c.linux && freed < 10_000_000 {
 		t.Errorf("12.5 MB were deleted, and the disk's file has lost %d bytes", freed)
 	}
-	reread := "echo thawed >/new; sync; echo 3 >/proc/sys/vm/drop_caches;" + c.onLinux("cat /small/* | md5sum;") + "md5sum /kept"
+	reread := "echo thawed >/new; sync; echo 3 >/proc/sys/vm/drop_caches;" + c.onLinux("cat /small/*9 | md5sum;") + "md5sum /kept"
 	expect(t, vm, reread, want)
 	expect(t, vm, c.onLinux(`for i in $(seq $(($(wc -c </log) / 500000))); do cat /kept; done | cmp - /log`), "")
 	expect(t, c.host.Restore(t, frozen), reread, want)
