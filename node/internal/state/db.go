@@ -55,13 +55,16 @@ type DB struct {
 
 // Open opens or makes the file, and locks it against other nodes.
 func Open(path string) (*DB, error) {
-	bolt, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: 2 * time.Second, FreelistType: bbolt.FreelistMapType})
+	// The map is large from the start. Growing it on a failed disk fails, and after that bbolt
+	// reads nothing more, so the node could not even say what has happened.
+	bolt, err := bbolt.Open(path, 0o600, &bbolt.Options{Timeout: 2 * time.Second, FreelistType: bbolt.FreelistMapType, InitialMmapSize: 1 << 30})
 	if errors.Is(err, bolterrors.ErrTimeout) {
 		return nil, fmt.Errorf("another node is using %s; stop it, or choose another --data-dir", path)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w; the node has touched no sandbox, so put back a copy of the file if you have one", path, err)
 	}
+	bolt.AllocSize = 256 << 10 // the step by which the file grows
 	db := &DB{bolt: bolt, EventHistory: 100_000, Now: time.Now, View: (*Sandbox).View, changed: make(chan struct{})}
 	// A node must be able to start on a full disk, so only a new file is written to.
 	err = bolt.View(db.readMeta)
