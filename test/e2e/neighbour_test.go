@@ -106,30 +106,30 @@ type outsider struct {
 }
 
 const (
-	smallHostDisk = 2 << 30
 	// smallHostFiles leaves all sandboxes together 512 egress connections.
 	smallHostFiles = 4096
 	// noisyTemplate is published, and has busybox and the probe.
 	noisyTemplate = "noisy"
 )
 
-// smallHostMemory is less on Firecracker, which takes far less for itself, and whose guests in
-// the lab touch only a few MiB a second.
-func smallHostMemory() int64 {
+// smallHostSize is less on Firecracker. QEMU takes far more for each guest, and guests in the lab
+// touch only a few MiB a second.
+func smallHostSize() (memory, disk int64) {
 	if vmmtest.VMM() == qemu.Name {
-		return 1536 << 20
+		return 1536 << 20, 4 << 30
 	}
-	return 512 << 20
+	return 512 << 20, 2 << 30
 }
 
 func newSmallHost(t testing.TB) *smallHost {
-	w, disk := newWorld(t), smallXFS(t, smallHostDisk)
-	n := w.newNode(t, privateStore+fmt.Sprintf("[admission]\nmemory = '%d'\n", smallHostMemory()))
+	memory, diskSize := smallHostSize()
+	w, disk := newWorld(t), smallXFS(t, diskSize)
+	n := w.newNode(t, privateStore+fmt.Sprintf("[admission]\nmemory = '%d'\n", memory))
 	n.dataDir = filepath.Join(disk, "data")
 	inWorld := n.wrapper
 	group := cgroup.Group(n.cgroups()[0])
 	if n.wrapper = nil; !hasCgroupV2() {
-		group = capWithCgroupV1(t, n, smallHostMemory())
+		group = capWithCgroupV1(t, n, memory)
 	}
 	n.wrapper = slices.Concat(n.wrapper, inWorld, []string{"prlimit", fmt.Sprint("--nofile=", smallHostFiles)})
 	n.start(t)

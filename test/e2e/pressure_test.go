@@ -24,9 +24,10 @@ const stopFilling = "touch /dev/shm/stop; until [ -e /dev/shm/stopped ]; do slee
 
 // fillDisk has a sandbox write until it is held. Ballast spares it most of the way.
 func (h *smallHost) fillDisk(t testing.TB, noisy customer) (hog box, ballast string) {
-	hog = noisy.create(t, api.CreateRequest{Size: api.Size{DiskBytes: 2 * smallHostDisk}})
+	_, disk := smallHostSize()
+	hog = noisy.create(t, api.CreateRequest{Size: api.Size{DiskBytes: 2 * disk}})
 	ballast = filepath.Join(filepath.Dir(h.dataDir), "ballast")
-	fill(t, ballast, smallHostDisk*3/10+200<<20)
+	fill(t, ballast, disk*7/20)
 	t.Cleanup(func() { _ = syscall.Unlink(ballast) })
 	hog.start(api.ExecRequest{Shell: filling})
 	hog.awaitPressure(api.PressureHeld, api.PressureDisk)
@@ -121,7 +122,7 @@ func (h *smallHost) takeMemory(t testing.TB, leave int64) (ballast string) {
 // fillMemory has two sandboxes touch more memory than the host has, until one is paused.
 // Ballast spares them most of the way.
 func (h *smallHost) fillMemory(t testing.TB, noisy customer) (hogs []box, ballast string) {
-	total := smallHostMemory()
+	total, _ := smallHostSize()
 	reserve, each := total/4, total/6
 	for range 2 {
 		hogs = append(hogs, noisy.create(t, api.CreateRequest{Size: api.Size{MemoryBytes: total * 3 / 8}}))

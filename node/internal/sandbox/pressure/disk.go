@@ -29,9 +29,16 @@ const (
 type Disk struct {
 	mu        sync.Mutex
 	sandboxes map[string]*growth
-	tenants   map[string]int64 // what each has taken
+	tenants   map[string]tenant
 	room      admission.DiskRoom
 	judged    time.Time
+}
+
+// A tenant is what some sandboxes have taken together.
+type tenant struct {
+	taken int64
+	// fast counts those of its sandboxes that grow fast enough to be slowed.
+	sandboxes, fast int64
 }
 
 // A share is how much one sandbox, and all of one tenant's, may have taken.
@@ -61,7 +68,7 @@ func (d *Disk) Judge(now time.Time, room admission.DiskRoom, quotas map[string]t
 		g := d.sandboxes[guest.ID]
 		verdicts[i] = g.judge(now, guest.Was, d.hostLimit(g))
 		if quota, ok := quotas[guest.Tenant]; ok {
-			verdicts[i] = verdicts[i].And(g.judge(now, guest.Was, quotaLimit(g, quota)))
+			verdicts[i] = verdicts[i].And(g.judge(now, guest.Was, d.quotaLimit(g, quota)))
 		}
 		if room.Free < room.Floor() {
 			verdicts[i] = held(api.PressureDisk) // the next write of any guest could fail
@@ -102,9 +109,13 @@ func (d *Disk) follow(now time.Time, room admission.DiskRoom, guests []Guest, ex
 		g.settle(now.Sub(d.judged), room.Rationed())
 	}
 	maps.DeleteFunc(d.sandboxes, func(id string, _ *growth) bool { return !running[id] && (!room.Rationed() || !exists(id)) })
-	d.room, d.judged, d.tenants = room, now, map[string]int64{}
+	d.room, d.judged, d.tenants = room, now, map[string]tenant{}
 	for _, g := range d.sandboxes {
-		d.tenants[g.tenant] += g.taken
+		t := d.tenants[g.tenant]
+		if t.taken, t.sandboxes = t.taken+g.taken, t.sandboxes+1; g.rate > leastRate/2 {
+			t.fast++
+		}
+		d.tenants[g.tenant] = t
 	}
 }
 
@@ -114,6 +125,8 @@ type limit struct {
 	growing bool
 	// left is how much more it may take, and grace how much once it has been let go on.
 	left, grace int64
+	// part is its part of what its tenant has left, if all that are fast go on.
+	part int64
 	// release is how much must be left for a hold to end, lest it come and go.
 	release int64
 	// shared means that all of the tenant's sandboxes are at the limit together.
@@ -121,19 +134,23 @@ type limit struct {
 }
 
 func (d *Disk) hostLimit(g *growth) limit {
-	left := func(s share) int64 { return min(s.sandbox-(g.taken-g.admitted), s.tenant-d.tenants[g.tenant]) }
+	t, own := d.tenants[g.tenant], g.taken-g.admitted
+	left := func(s share) int64 {
+		// Those that took least of a tenant's share go on, and add at most an eighth to it.
+		return min(s.sandbox-own, max(s.tenant-t.taken, s.tenant/(8*t.sandboxes)-own))
+	}
 	s := shareOf(d.room)
 	return limit{
 		cause: api.PressureDisk, growing: g.disk+g.memory > 0, left: left(s), grace: left(graceOf(d.room)),
-		release: max(s.sandbox/4, 1), shared: d.room.Rationed() && d.tenants[g.tenant] >= s.tenant,
+		part: (s.tenant - t.taken) / max(t.fast, 1), release: max(s.sandbox/4, 1), shared: d.room.Rationed() && t.taken >= s.tenant,
 	}
 }
 
-func quotaLimit(g *growth, quota tenancy.DiskQuota) limit {
+func (d *Disk) quotaLimit(g *growth, quota tenancy.DiskQuota) limit {
 	left := quota.Limit - quota.Used
 	return limit{
 		cause: api.PressureDiskQuota, growing: g.disk > 0, left: left, grace: left + max(quota.Limit/10, 64<<20),
-		release: max(quota.Limit/32, 1), shared: left <= 0,
+		part: left / max(d.tenants[g.tenant].fast, 1), release: max(quota.Limit/32, 1), shared: left <= 0,
 	}
 }
 
@@ -141,14 +158,14 @@ func (g *growth) judge(now time.Time, was Verdict, l limit) Verdict {
 	mine, tight := was.Cause == l.cause, l.left < l.release
 	letGo := was.Action == api.PressureSlowed && was.Grace && tight
 	if letGo {
-		l.left = l.grace
+		l.left, l.part = l.grace, l.grace
 	}
 	if l.growing && l.left <= 0 || mine && was.Halt && tight {
 		v := held(l.cause)
 		v.Grace = l.grace > 0
 		return v
 	}
-	rate := rateFor(l.left)
+	rate := rateFor(min(l.left, l.part))
 	slowed := mine && was.Action == api.PressureSlowed
 	if g.rate > float64(rate) || slowed && g.rate > float64(rate)/4 {
 		slowed, g.slowUntil = true, now.Add(calmFor)
@@ -172,7 +189,6 @@ func (d *Disk) Charge(id, snapshot string, bytes int64) {
 	if g := d.sandboxes[id]; g != nil && d.room.Rationed() {
 		g.snapshots[snapshot] = bytes
 		g.taken += bytes
-		d.tenants[g.tenant] += bytes
 	}
 }
 
@@ -187,10 +203,10 @@ func (d *Disk) Refund(id, snapshot string) {
 }
 
 // Admit refuses a new VM or snapshot to a tenant that has taken its share.
-func (d *Disk) Admit(tenant string) error {
+func (d *Disk) Admit(name string) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if taken := d.tenants[tenant]; taken > 0 && taken >= shareOf(d.room).tenant {
+	if taken := d.tenants[name].taken; taken > 0 && taken >= shareOf(d.room).tenant {
 		return admission.OverShareError{Refusal: api.Errorf(api.CodeDiskPressure,
 			"the node's disk is nearly full, and the tenant has had its share of the rest, %s; delete files or sandboxes, or use another node", size.Format(taken))}
 	}

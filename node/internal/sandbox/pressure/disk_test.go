@@ -222,3 +222,14 @@ func TestCheckpointsCountUntilTheyAreDeleted(t *testing.T) {
 		t.Error(h.Admit("one"))
 	}
 }
+
+func TestATenantsSmallWritersGoOnBesideItsManyHogs(t *testing.T) {
+	h := &host{free: 50 * gib, reserve: 16 * gib}
+	logger := h.add("one", 64<<10)
+	for range 20 {
+		h.add("one", 512*mib)
+	}
+	h.run(2 * time.Minute)
+	wantHistory(t, logger)
+	wantHistory(t, h.writers[1], api.PressureSlowed, api.PressureHeld)
+}
