@@ -1,6 +1,8 @@
 package e2e
 
 import (
+	"bytes"
+	"crypto/md5"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -121,17 +123,18 @@ func (h *smallHost) takeMemory(t testing.TB, leave int64) (ballast string) {
 
 // fillMemory has two sandboxes touch more memory than the host has, until one is paused.
 // Ballast spares them most of the way.
-func (h *smallHost) fillMemory(t testing.TB, noisy customer) (hogs []box, ballast string) {
+func (h *smallHost) fillMemory(t testing.TB, noisy customer) (hogs []box, ballast string, sum [md5.Size]byte) {
 	total, _ := smallHostSize()
-	reserve, each := total/4, total/6
+	reserve, each, piece := total/4, total/6, make([]byte, 64<<10)
+	rand.Read(piece)
 	for range 2 {
 		hogs = append(hogs, noisy.create(t, api.CreateRequest{Size: api.Size{MemoryBytes: total * 3 / 8}}))
 	}
 	ballast = h.takeMemory(t, reserve*3/4+each*3/2)
 	for _, hog := range hogs {
-		hog.start(api.ExecRequest{Shell: fmt.Sprintf(`mount -o remount,size=100%% /dev/shm; head -c 65536 /dev/urandom >/piece
-			pieces() { awk 'BEGIN { while (n++ < %d) print "/piece" }' | xargs cat; }
-			pieces >/dev/shm/fill; until [ -e /verify ]; do sleep 1; done; [ "$(pieces | md5sum)" = "$(md5sum </dev/shm/fill)" ]; echo $? >/verdict`, each>>16)})
+		check(t, noisy.WriteFile(t.Context(), hog.ID, "/piece", bytes.NewReader(piece)))
+		hog.start(api.ExecRequest{Shell: fmt.Sprintf(`mount -o remount,size=100%% /dev/shm
+			awk 'BEGIN { while (n++ < %d) print "/piece" }' | xargs cat >/dev/shm/fill; touch /filled`, each/int64(len(piece)))})
 	}
 	eventually(t, func() error {
 		if !slices.ContainsFunc(hogs, func(b box) bool { return b.get().State == api.StatePaused }) {
@@ -139,17 +142,20 @@ func (h *smallHost) fillMemory(t testing.TB, noisy customer) (hogs []box, ballas
 		}
 		return nil
 	})
-	return hogs, ballast
+	return hogs, ballast, md5.Sum(bytes.Repeat(piece, int(each)/len(piece)))
 }
 
 func TestGuestsThatFillTheMemoryLoseNothing(t *testing.T) {
 	testenv.Guests(t)
 	testenv.Slow(t)
 	h := newSmallHost(t)
-	hogs, ballast := h.fillMemory(t, h.customer(t, "noisy", api.Quota{}))
+	hogs, ballast, sum := h.fillMemory(t, h.customer(t, "noisy", api.Quota{}))
 	check(t, os.Remove(ballast))
 	for _, hog := range hogs {
 		hog.awaitPressure("", "") // with no call to wake it
-		hog.expect("touch /verify; until [ -s /verdict ]; do sleep 1; done; cat /verdict", "0")
+		hog.start(api.ExecRequest{Shell: "until [ -e /filled ]; do sleep 1; done; md5sum </dev/shm/fill >/sum"})
+	}
+	for _, hog := range hogs {
+		hog.expect("until [ -s /sum ]; do sleep 1; done; cut -c1-32 /sum", fmt.Sprintf("%x", sum))
 	}
 }

@@ -100,14 +100,21 @@ func (g *Gate) capacity(host Host) api.Capacity {
 
 // Admit promises room for count VMs of one size, or for none. Each is given back
 // by Release.
-func (g *Gate) Admit(vm api.Size, count int) error {
+func (g *Gate) Admit(vm api.Size, count int) error { return g.admit(vm, count, MemoryRoom.Pressed) }
+
+// AdmitBelowShare is Admit for a tenant for whom the sandboxes of others would be paused.
+func (g *Gate) AdmitBelowShare(vm api.Size, count int) error {
+	return g.admit(vm, count, MemoryRoom.Exhausted)
+}
+
+func (g *Gate) admit(vm api.Size, count int, short func(MemoryRoom) bool) error {
 	if err := g.DiskFailure(); err != nil {
 		return err
 	}
 	host := g.measure()
-	if memory := g.memory(host); memory.Thrashing {
+	if memory := g.memory(host); short(memory) && memory.Thrashing {
 		return api.Errorf(api.CodeMemoryPressure, "the node's guests are waiting for memory; pause or delete sandboxes, or use another node")
-	} else if memory.Pressed() {
+	} else if short(memory) {
 		return api.Errorf(api.CodeMemoryPressure, "the node has %s of memory free, less than its reserve of %s; pause or delete sandboxes, or use another node",
 			size.Format(memory.Free), size.Format(memory.Reserve))
 	}

@@ -14,15 +14,18 @@ const thrashingFrom = 0.1
 func (g *Gate) memory(host Host) MemoryRoom {
 	room := MemoryRoom{Total: host.Memory.Total, Free: host.Memory.Free(), Reserve: g.policy.MemoryReserve}
 	// A guest can stall on a host with plenty, against the limit of its own cgroup.
-	room.Thrashing = host.Stall >= thrashingFrom && room.Free-host.Mapped < max(room.Total/8, 2*room.Reserve)
+	room.Thrashing = host.Stall >= thrashingFrom && room.Free-host.Mapped < max(room.Total/8, room.Reserve)
 	return room
 }
 
 // Low reports that the reserve is near, so that what is only good to have should go.
 func (r MemoryRoom) Low() bool { return r.Thrashing || r.Free < r.Reserve*3/2 }
 
-// Pressed reports that no VM may start.
+// Pressed reports that a VM may start only in the place of others.
 func (r MemoryRoom) Pressed() bool { return r.Thrashing || r.Free < r.Reserve }
+
+// Exhausted reports that no VM may start, or grow.
+func (r MemoryRoom) Exhausted() bool { return r.Free < r.Reserve/2 }
 
 // GuestLimits are the kernel's bounds for all VMs together, for when the node is absent or
 // late. It slows them at the first, and kills one at the second.

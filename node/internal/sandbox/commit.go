@@ -190,7 +190,7 @@ func (r *recorder) commit(sb *sandbox, c change) error {
 	}
 	for _, id := range dropped {
 		r.launcher.Snapshots.Remove(id)
-		r.room.shares.Refund(sb.id, id)
+		r.room.disk.Refund(sb.id, id)
 	}
 	r.updateTable(sb, next)
 	return nil

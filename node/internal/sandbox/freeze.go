@@ -87,7 +87,7 @@ func (l lifecycle) reserveCapture(ctx context.Context, sb *sandbox, id string, c
 	if c.last != nil {
 		return cache.ReserveForPause(ctx, cache.Path(id), most)
 	}
-	if err := cmp.Or(sb.held(), l.room.shares.Admit(record.Tenant)); err != nil {
+	if err := cmp.Or(sb.held(), l.room.disk.Admit(record.Tenant)); err != nil {
 		return nil, err
 	}
 	unclaim, err := cache.Reserve(cache.Path(id), most)
@@ -97,7 +97,7 @@ func (l lifecycle) reserveCapture(ctx context.Context, sb *sandbox, id string, c
 	// Only the disk itself knows what the snapshot shares.
 	before := l.room.gate.Disk.Room().Free
 	return func() {
-		l.room.shares.Charge(sb.id, id, min(max(before-l.room.gate.Disk.Room().Free, 0), most))
+		l.room.disk.Charge(sb.id, id, min(max(before-l.room.gate.Disk.Room().Free, 0), most))
 		unclaim()
 	}, nil
 }

@@ -25,8 +25,7 @@ const (
 // A guard keeps running guests from using up the host's disk and memory. It measures them,
 // has package pressure judge, and has each verdict enforced.
 type guard struct {
-	steps  lifecycle
-	memory pressure.Memory
+	steps lifecycle
 	// seen has the last look at each running sandbox.
 	seen map[*sandbox]sighting
 }
@@ -64,8 +63,8 @@ func (g *guard) watch() (near bool) {
 	// The host comes second, so that a guest which has just gone is not counted in it alone.
 	memory, disk := room.gate.Rooms()
 	quotas := room.tenants.CountDisks(disks)
-	forDisk := room.shares.Judge(now, disk, quotas, guests, func(id string) bool { return g.steps.table.get(id) != nil })
-	forMemory := g.memory.Judge(now, memory, guests)
+	forDisk := room.disk.Judge(now, disk, quotas, guests, func(id string) bool { return g.steps.table.get(id) != nil })
+	forMemory := room.memory.Judge(now, memory, guests)
 	near = len(guests) > 0 && isNear(memory, disk)
 	for i, sb := range sandboxes {
 		verdict := forDisk[i].And(forMemory[i])

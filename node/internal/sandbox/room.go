@@ -18,7 +18,8 @@ type room struct {
 	queue     *admission.Queue
 	tenants   *tenancy.Registry
 	snapshots *snapshots.Cache
-	shares    pressure.Disk
+	disk      pressure.Disk
+	memory    pressure.Memory
 	hold      atomic.Pointer[api.Error] // see Maintenance.Hold
 }
 
@@ -44,7 +45,7 @@ func (r *room) admit(u *undo.Stack, record *state.Sandbox, count int) error {
 			return err
 		}
 	}
-	if err := r.shares.Admit(record.Tenant); err != nil {
+	if err := r.disk.Admit(record.Tenant); err != nil {
 		return err
 	}
 	reservation := reservationOf(record, count)
@@ -53,11 +54,23 @@ func (r *room) admit(u *undo.Stack, record *state.Sandbox, count int) error {
 	}
 	u.Push(func() { r.tenants.Release(reservation) })
 	r.snapshots.Evict()
-	if err := r.gate.Admit(record.Size, count); err != nil {
+	if err := r.admitOnHost(record, count); err != nil {
 		return err
 	}
 	u.Push(func() { r.gate.Release(record.Size, count) })
 	return nil
+}
+
+// admitOnHost does not let one tenant's use of memory shut the others out.
+func (r *room) admitOnHost(record *state.Sandbox, count int) error {
+	if r.memory.BelowShare(record.Tenant) {
+		return r.gate.AdmitBelowShare(record.Size, count)
+	}
+	err := r.gate.Admit(record.Size, count)
+	if api.CodeOf(err) == api.CodeMemoryPressure {
+		return admission.OverShareError{Refusal: err}
+	}
+	return err
 }
 
 // occupy counts the room of a VM that already runs.

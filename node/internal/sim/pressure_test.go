@@ -263,6 +263,20 @@ func TestAGuestThatFillsTheMemoryIsPaused(t *testing.T) {
 	}
 }
 
+// The hog stops just short of being paused.
+func TestOneTenantsMemoryShutsNoOtherOut(t *testing.T) {
+	smallReserves(t, lone, func(w *world, h *host, noisy, quiet guest) {
+		noisy.shell("head -c450000 /dev/urandom >/dev/shm/f")
+		h.memory.set(2*memoryReserve, 0)
+		time.Sleep(2 * time.Second)
+		refusal := make(chan error)
+		go func() { refusal <- errorOf(noisy.CreateSandbox(w.ctx(), api.CreateRequest{WaitForRoomSeconds: 10})) }()
+		time.Sleep(time.Second)
+		w.must(errorOf(quiet.CreateSandbox(w.ctx(), api.CreateRequest{})))
+		w.wantCode("the hog's create", <-refusal, api.CodeMemoryPressure)
+	})
+}
+
 func TestAHostThatThrashesPauses(t *testing.T) {
 	smallReserves(t, lone, func(_ *world, h *host, noisy, _ guest) {
 		sums := noisy.shell("head -c300000 /dev/urandom >/dev/shm/f; md5sum /dev/shm/f")

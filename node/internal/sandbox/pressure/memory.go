@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -19,16 +20,23 @@ const (
 	noise = 256 << 10
 )
 
-// Memory gets the host's memory back from guests. The zero value is ready.
+// Memory gets the host's memory back from guests. The zero value is ready, and safe for concurrent use.
 type Memory struct {
+	mu   sync.Mutex
 	last map[string]int64 // each VM's private memory
 	// calm is when the host last did not thrash, or had guests on their way out.
 	calm time.Time
+	// tenants has what each holds, and most the largest of those if it is worth taking from.
+	tenants map[string]int64
+	most    int64
 }
 
 // Judge returns a verdict for each guest. As the reserve is used up, it first asks idle guests
 // for their caches, then pauses some, and holds the others that grow faster than that frees.
 func (m *Memory) Judge(now time.Time, room admission.MemoryRoom, guests []Guest) []Verdict {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.addUp(room, guests)
 	verdicts, sizes := make([]Verdict, len(guests)), make(map[string]int64, len(guests))
 	pausing := slices.ContainsFunc(guests, isLeaving)
 	if !room.Thrashing || pausing || m.calm.IsZero() {
@@ -41,7 +49,7 @@ func (m *Memory) Judge(now time.Time, room admission.MemoryRoom, guests []Guest)
 		switch {
 		case isLeaving(g) && room.Low():
 			verdicts[i] = paused(g)
-		case known && g.Private > last+noise && room.Free < room.Reserve/2, wasHeld && room.Free < room.Reserve*5/8:
+		case known && g.Private > last+noise && room.Exhausted(), wasHeld && room.Free < room.Reserve*5/8:
 			verdicts[i] = held(api.PressureMemory)
 		case g.Idle && room.Low():
 			verdicts[i].Reclaim = true
@@ -55,6 +63,22 @@ func (m *Memory) Judge(now time.Time, room admission.MemoryRoom, guests []Guest)
 		choose(guests, verdicts, room.Reserve/2, func(g Guest) int64 { return g.Resident })
 	}
 	return verdicts
+}
+
+func (m *Memory) addUp(room admission.MemoryRoom, guests []Guest) {
+	m.tenants, m.most = map[string]int64{}, 0
+	for _, g := range guests {
+		if m.tenants[g.Tenant] += g.Resident; m.tenants[g.Tenant] > room.Reserve/4 {
+			m.most = max(m.most, m.tenants[g.Tenant])
+		}
+	}
+}
+
+// BelowShare reports that another tenant holds more, and so would give way to this one.
+func (m *Memory) BelowShare(tenant string) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.tenants[tenant] < m.most
 }
 
 func isLeaving(g Guest) bool { return g.Was.Action == api.PressurePaused }
