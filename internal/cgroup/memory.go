@@ -45,9 +45,9 @@ func (g Group) MemoryStall() time.Duration {
 		pressure = Group("/proc/pressure").read("memory")
 	}
 	var average float64
-	var microseconds time.Duration
+	var microseconds int64
 	_, _ = fmt.Sscanf(pressure, "some avg10=%f avg60=%f avg300=%f total=%d", &average, &average, &average, &microseconds)
-	return microseconds * time.Microsecond
+	return time.Duration(microseconds) * time.Microsecond
 }
 
 // MemoryLimited lists the groups, of either version, that limit this process's

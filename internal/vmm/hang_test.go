@@ -20,7 +20,7 @@ func TestOnlyASilenceWithNoCauseIsAHang(t *testing.T) {
 	// thread has the shares of a CPU, in percent, that it gets for its own code and in the kernel.
 	type thread struct {
 		states       string // in turn, one at each look
-		user, system time.Duration
+		user, system int
 	}
 	const never = time.Hour
 	for name, test := range map[string]struct {
@@ -49,7 +49,7 @@ func TestOnlyASilenceWithNoCauseIsAHang(t *testing.T) {
 			slot := &Slot{Process: &Process{Handle: scripted{began: began, threads: func(since time.Duration) (threads []Thread) {
 				for id, th := range test.threads {
 					state := th.states[int(since/(HangPatience/looks))%len(th.states)]
-					threads = append(threads, Thread{ID: id, State: state, User: since * th.user / 100, System: since * th.system / 100})
+					threads = append(threads, Thread{ID: id, State: state, User: since * time.Duration(th.user) / 100, System: since * time.Duration(th.system) / 100})
 				}
 				return threads
 			}}}}

@@ -289,7 +289,7 @@ func TestAHostThatThrashesPauses(t *testing.T) {
 }
 
 func TestAGuestIsKilledOnlyIfTheDiskHasFailedToo(t *testing.T) {
-	smallReserves(t, lonePrivate, func(w *world, h *host, noisy, _ guest) {
+	smallReserves(t, lonePrivate, func(_ *world, h *host, noisy, _ guest) {
 		noisy.shell("head -c600000 /dev/urandom >/dev/shm/f")
 		h.disk.leaveFree(diskReserve)
 		h.memory.set(600_000+memoryReserve/2, 0)
