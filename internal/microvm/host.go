@@ -54,13 +54,14 @@ type Host struct {
 	Traffic *Traffic
 
 	spares spares
+	builds builds
 	// earlier has the Firecracker releases that older snapshots need.
 	earlier []*firecracker.Driver
 }
 
 // NewHost returns a host that lacks its Driver and Slots.
 func NewHost(cpus int) *Host {
-	return &Host{Traffic: newTraffic(cpus), spares: spares{taken: make(chan struct{}, 1)}}
+	return &Host{Traffic: newTraffic(cpus), builds: builds{vms: map[*VM]string{}}, spares: spares{taken: make(chan struct{}, 1)}}
 }
 
 // OpenHost finds out what the host can do.

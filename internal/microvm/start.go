@@ -27,6 +27,8 @@ type Spec struct {
 	Identity Identity
 	// Tenant is whose turn a restore waits for. Empty means the node's own.
 	Tenant string
+	// Build marks a guest whose work can be repeated, and that no sandbox's record names.
+	Build bool
 	// Timeout bounds the start. Zero means DefaultStartTimeout.
 	Timeout time.Duration
 	// Prepare, if set, is given the slot before any guest runs in it.
@@ -70,6 +72,9 @@ func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 	}
 	vm, err := h.start(limited, place, driver, spec)
 	if err == nil {
+		if spec.Build {
+			h.builds.add(vm, spec.Tenant)
+		}
 		return vm, nil
 	}
 	if process := place.slot.Process; process != nil && ctx.Err() == nil {

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"time"
 
@@ -28,6 +29,8 @@ type guard struct {
 	steps lifecycle
 	// seen has the last look at each running sandbox.
 	seen map[*sandbox]sighting
+	// ending has the last look at each build's VM that is being killed.
+	ending map[*microvm.VM]pressure.Guest
 }
 
 type sighting struct {
@@ -55,6 +58,7 @@ func isNear(memory admission.MemoryRoom, disk admission.DiskRoom) bool {
 func (g *guard) watch() (near bool) {
 	room, now := g.steps.room, time.Now()
 	sandboxes, guests, disks := g.measure(now)
+	buildVMs, builds := g.measureBuilds()
 	var owed, scratch int64
 	for _, guest := range guests {
 		owed, scratch = owed+guest.Capture, max(scratch, guest.Scratch)
@@ -64,8 +68,11 @@ func (g *guard) watch() (near bool) {
 	memory, disk := room.gate.Rooms()
 	quotas := room.tenants.CountDisks(disks)
 	forDisk := room.disk.Judge(now, disk, quotas, guests, func(id string) bool { return g.steps.table.get(id) != nil })
-	forMemory := room.memory.Judge(now, memory, guests)
-	near = len(guests) > 0 && isNear(memory, disk)
+	forMemory := room.memory.Judge(now, memory, slices.Concat(guests, builds))
+	for i, vm := range buildVMs {
+		g.enforceOnBuild(vm, builds[i], forMemory[len(guests)+i])
+	}
+	near = len(guests)+len(builds) > 0 && isNear(memory, disk)
 	for i, sb := range sandboxes {
 		verdict := forDisk[i].And(forMemory[i])
 		near = near || verdict.Action != ""
@@ -126,6 +133,31 @@ func (g *guard) enforce(sb *sandbox, guest pressure.Guest, verdict pressure.Verd
 	}
 	if needed {
 		sb.start(&sb.chores.restrain, func() error { return g.steps.exclusively(sb.life, sb, g.steps.restrain) })
+	}
+}
+
+// measureBuilds looks at the builds' VMs, whose memory counts against their tenants too. Builds
+// watch the disk themselves.
+func (g *guard) measureBuilds() (vms []*microvm.VM, guests []pressure.Guest) {
+	maps.DeleteFunc(g.ending, func(vm *microvm.VM, _ pressure.Guest) bool { return vm.Slot.Process.Err() != nil })
+	for vm, tenant := range g.steps.launcher.Host.Builds() {
+		guest, ending := g.ending[vm]
+		if !ending {
+			guest = pressure.Guest{Tenant: tenant, VM: vm.Slot.Dir, Usage: vm.Usage()}
+		}
+		vms, guests = append(vms, vm), append(guests, guest)
+	}
+	return vms, guests
+}
+
+// enforceOnBuild ends a build in the place of a pause, since it can be repeated.
+func (g *guard) enforceOnBuild(vm *microvm.VM, guest pressure.Guest, verdict pressure.Verdict) {
+	if _, ending := g.ending[vm]; verdict.Action == api.PressurePaused && !ending {
+		guest.Was = verdict
+		g.ending[vm] = guest
+		g.steps.tasks.Go(func() {
+			vm.Slot.Process.KillBecause("the host is short of memory, and the build's tenant is above its share; build again later, or with less memory")
+		})
 	}
 }
 

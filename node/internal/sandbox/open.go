@@ -21,6 +21,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/fair"
+	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/owner"
@@ -28,6 +29,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/sandbox/clock"
 	"github.com/kilnvm/kiln/node/internal/sandbox/expiry"
 	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
+	"github.com/kilnvm/kiln/node/internal/sandbox/pressure"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
@@ -101,7 +103,7 @@ func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	r.tasks.Go(keeper.recheckEachTerm)
 	r.tasks.Go(keeper.watchDisk)
 	r.tasks.Go(keeper.weighIO)
-	guard := &guard{steps: steps}
+	guard := &guard{steps: steps, ending: map[*microvm.VM]pressure.Guest{}}
 	guard.watch() // nothing may be admitted before it is known what the adopted VMs take
 	r.tasks.Go(guard.run)
 	return &Sandboxes{

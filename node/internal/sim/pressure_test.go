@@ -2,6 +2,7 @@ package sim
 
 import (
 	"fmt"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -47,7 +48,7 @@ func (h *host) measure() admission.Host {
 const diskReserve = 400 << 10
 
 // smallReserves runs a test in which the tenants noisy and quiet each have a sandbox on the
-// first host. At its end, the quiet one must be whole, and have been left alone.
+// first host. At its end, the quiet one must be whole.
 func smallReserves(t *testing.T, s shape, test func(w *world, h *host, noisy, quiet guest)) {
 	simulate(t, s, 1, func(w *world) {
 		newRun(w).restartWith(func(c *node.Config) {
@@ -274,6 +275,21 @@ func TestOneTenantsMemoryShutsNoOtherOut(t *testing.T) {
 		time.Sleep(time.Second)
 		w.must(errorOf(quiet.CreateSandbox(w.ctx(), api.CreateRequest{})))
 		w.wantCode("the hog's create", <-refusal, api.CodeMemoryPressure)
+	})
+}
+
+func TestABuildThatFillsTheMemoryGivesWay(t *testing.T) {
+	smallReserves(t, lone, func(w *world, h *host, _, quiet guest) {
+		h.memory.set(2*memoryReserve, 0)
+		request := copying("hog")
+		request.Start, request.Ready = "head -c600000 /dev/urandom >/dev/shm/f", "cat /never"
+		if err := w.builder("builder").build(w.ctx(), request, "").err; err == nil || !strings.Contains(err.Error(), "short of memory") {
+			w.failf("the build ends with %v", err)
+		}
+		history, err := quiet.History(w.ctx(), quiet.id)
+		if w.must(err); len(history.Events) != 1 {
+			w.failf("the quiet sandbox has been through %+v", history.Events)
+		}
 	})
 }
 

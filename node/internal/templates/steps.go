@@ -40,7 +40,7 @@ func (m *stepMachine) Boot(ctx context.Context, disk string) (err error) {
 	}
 	guest := guestOf(b.template)
 	m.vm, err = c.Host.Start(ctx, microvm.Spec{
-		Shape: vmm.Shape{CPUs: b.stepSize.CPUs, Memory: b.stepSize.MemoryBytes}, Dir: m.dir(), Timeout: b.StartTimeout,
+		Shape: vmm.Shape{CPUs: b.stepSize.CPUs, Memory: b.stepSize.MemoryBytes}, Dir: m.dir(), Timeout: b.StartTimeout, Tenant: b.template.Tenant, Build: true,
 		Identity: microvm.Identity{}.Renamed("build"), Prepare: func(slot *vmm.Slot) error { return b.Egress.Attach(slot, guest) },
 	})
 	return err
