@@ -96,9 +96,10 @@ func call(turns *Turns, party string) *caller {
 }
 
 func (c *caller) end() {
-	if c.cancel(); c.done != nil {
+	if c.done != nil {
 		c.done()
 	}
+	c.cancel()
 	synctest.Wait()
 }
 
