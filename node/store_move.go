@@ -128,7 +128,11 @@ func (h *storeHistory) fetchEvicted(ctx context.Context, tenants *tenancy.Regist
 	if err != nil {
 		return err
 	}
-	cache, err := snapshots.New(snapshots.Config{Dir: h.snapshotsFolder(), Node: h.db.NodeID, Chunks: chunkstore.New(private, keys), PrivateStore: true, Log: h.log})
+	gate, err := openGate(ctx, h.config, "")
+	if err != nil {
+		return err
+	}
+	cache, err := snapshots.New(snapshots.Config{Dir: h.snapshotsFolder(), Node: h.db.NodeID, Chunks: chunkstore.New(private, keys), Disk: gate.Disk, PrivateStore: true, Log: h.log})
 	if err != nil {
 		return err
 	}

@@ -6,12 +6,14 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 // briefWaits is for a node that is to refuse E2B's routes, or a call that wakes a sandbox.
 const briefWaits = smallSandboxes + "wait_for_room = '1s'\n"
 
 func TestAFullNodeHasRequestsWait(t *testing.T) {
+	testenv.Slow(t)
 	n := startNode(t, "[admission]\ncpus = 1\ncpu_overcommit = 1\ndisk_reserve = '256MiB'"+briefWaits)
 	first := n.create(t, api.CreateRequest{})
 	wantError(t, failure(n.CreateSandbox(t.Context(), api.CreateRequest{Template: busybox})), api.CodeNoCapacity)
