@@ -70,7 +70,9 @@ func (c customer) limit(t testing.TB, most api.Holdings) {
 
 func (c customer) used(t testing.TB) api.Holdings {
 	t.Helper()
-	return must(c.operator.GetTenant(t.Context(), c.name))(t).Used
+	used := must(c.operator.GetTenant(t.Context(), c.name))(t).Used
+	used.DiskBytes = 0 // which is measured now and then, and not counted
+	return used
 }
 
 // seenByOperator is one of the tenant's sandboxes, for the operator to act on.

@@ -166,6 +166,9 @@ func hasCgroupV2() bool {
 
 // smallXFS mounts an empty XFS with reflink until the test ends.
 func smallXFS(t testing.TB, size int64) (dir string) {
+	if os.Geteuid() != 0 {
+		t.Skip("a small disk needs root")
+	}
 	image, dir := filepath.Join(t.TempDir(), "disk"), t.TempDir()
 	check(t, os.WriteFile(image, nil, 0o600))
 	check(t, os.Truncate(image, size))

@@ -153,7 +153,7 @@ func TestAPoolFollowsItsTemplateAndDemand(t *testing.T) {
 func TestPoolsGoFirstUnderPressure(t *testing.T) {
 	testenv.Slow(t)
 	testenv.Guests(t)
-	dir, _ := smallDisk(t)
+	dir := smallXFS(t, 2<<30)
 	n := newNode(t, smallSandboxes+"[admission]\ndisk_reserve = '200MiB'\n")
 	n.dataDir = filepath.Join(dir, "data")
 	n.start(t)
@@ -161,7 +161,7 @@ func TestPoolsGoFirstUnderPressure(t *testing.T) {
 	b := n.create(t, api.CreateRequest{})
 	n.keepPool(t, 1, 1)
 	filler := filepath.Join(dir, "filler")
-	fill(t, filler, 270<<20)
+	fill(t, filler, 500<<20) // with the room to pause b taken off, under two reserves of headroom
 	eventually(t, func() error {
 		if pool := n.pool(t); pool.Ready > 0 || !strings.Contains(pool.Problem, "reserve") {
 			return fmt.Errorf("the pool is %+v", pool)
