@@ -361,6 +361,8 @@ func (r *run) examine(s *sandbox) error {
 			return fmt.Errorf("%s answers: %w", h, err)
 		case s.deleted:
 			return fmt.Errorf("it was deleted, and %s shows it as %s", h, seen.State)
+		case seen.Pressure != nil:
+			return fmt.Errorf("it is still %s for lack of %s", seen.Pressure.Action, seen.Pressure.Cause)
 		case view != nil && (seen.Node != view.Node || seen.State != view.State):
 			return fmt.Errorf("it is both %s on %s and %s on %s", view.State, view.Node, seen.State, seen.Node)
 		default:
