@@ -6,7 +6,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/admission"
 )
 
@@ -109,9 +108,7 @@ func (j *job) await(ctx context.Context, until time.Time, heard func(waiting boo
 			heard(true)
 			over, waited = time.After(patience), true
 		case waited:
-			late := api.Errorf(api.CodeOf(refusal), "no room came in time: %v", refusal)
-			late.RetryAfterSeconds = 1
-			return late
+			return admission.TimedOut(refusal)
 		default:
 			return refusal
 		}
