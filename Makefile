@@ -196,6 +196,11 @@ bench: build ## kiln bench beside its baselines, and the other benchmarks, on QE
 	@$(need) test-all
 	$(with_guests) $(go_test) -run '^$$' -bench '$(or $(RUN),.)' -benchtime 5x -timeout 2h -p 1 ./test/bench ./test/e2e
 
+.PHONY: bench-host
+bench-host: build ## The host's own share, natively, as root; RUN=regexp picks, BEFORE=commit compares
+	@$(need) test-all
+	KILN_BENCH_BEFORE='$(BEFORE)' $(with_guests) $(go_test) -run '^$$' -bench '$(or $(RUN),.)' -benchtime 1x -timeout 1h ./test/hostbench
+
 bench-lab: go-version ## The end-to-end benchmarks on Firecracker
 	@$(need) test-all
 	test/matched.sh go run ./test/onfirecracker -bench '$(or $(RUN),.)'

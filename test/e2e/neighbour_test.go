@@ -10,7 +10,6 @@ import (
 	"net"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -18,7 +17,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/cgroup"
@@ -123,7 +121,7 @@ func smallHostSize() (memory, disk int64) {
 
 func newSmallHost(t testing.TB) *smallHost {
 	memory, diskSize := smallHostSize()
-	w, disk := newWorld(t), smallXFS(t, diskSize)
+	w, disk := newWorld(t), testenv.XFS(t, diskSize)
 	n := w.newNode(t, privateStore+fmt.Sprintf("[admission]\nmemory = '%d'\n", memory))
 	n.dataDir = filepath.Join(disk, "data")
 	inWorld := n.wrapper
@@ -162,23 +160,6 @@ func (h *smallHost) noisyTenant(t testing.TB) customer {
 func hasCgroupV2() bool {
 	_, err := os.Stat("/sys/fs/cgroup/cgroup.controllers")
 	return err == nil
-}
-
-// smallXFS mounts an empty XFS with reflink until the test ends.
-func smallXFS(t testing.TB, size int64) (dir string) {
-	if os.Geteuid() != 0 {
-		t.Skip("a small disk needs root")
-	}
-	image, dir := filepath.Join(t.TempDir(), "disk"), t.TempDir()
-	check(t, os.WriteFile(image, nil, 0o600))
-	check(t, os.Truncate(image, size))
-	for _, command := range [][]string{{testenv.Program(t, "mkfs.xfs"), "-q", "-m", "reflink=1", image}, {"mount", "-o", "loop", image, dir}} {
-		if output, err := exec.Command(command[0], command[1:]...).CombinedOutput(); err != nil {
-			t.Fatalf("%s: %v\n%s", command[0], err, output)
-		}
-	}
-	t.Cleanup(func() { check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
-	return dir
 }
 
 // fetch makes a request with no key, and with headers given as name, value.

@@ -153,7 +153,7 @@ func TestAPoolFollowsItsTemplateAndDemand(t *testing.T) {
 func TestPoolsGoFirstUnderPressure(t *testing.T) {
 	testenv.Slow(t)
 	testenv.Guests(t)
-	dir := smallXFS(t, 2<<30)
+	dir := testenv.XFS(t, 2<<30)
 	n := newNode(t, smallSandboxes+"[admission]\ndisk_reserve = '200MiB'\n")
 	n.dataDir = filepath.Join(dir, "data")
 	n.start(t)
