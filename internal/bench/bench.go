@@ -31,8 +31,8 @@ const DefaultSamples = 30
 type Options struct {
 	// Template needs /bin/sh. Empty means the default one.
 	Template string
-	// Samples is the count for single operations. Bursts, forks of many and transfers
-	// get a tenth as many rounds. Zero means DefaultSamples.
+	// Samples is the count for single operations. Bursts, forks of many, transfers, late resumes
+	// and the guest's own work get a tenth as many rounds. Zero means DefaultSamples.
 	Samples int
 	// Only names the groups to run. Empty means all of Groups.
 	Only []string
@@ -64,6 +64,7 @@ var groups = []group{
 	{"fork", 1 + manyForks, (*session).forks},
 	{"burst", largestBurst, (*session).bursts},
 	{"transfer", 1, (*session).transfers},
+	{"guest", 1, (*session).guestSpeed},
 	{"memory", idleSandboxes, (*session).idleMemory},
 }
 
