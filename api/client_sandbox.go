@@ -18,7 +18,7 @@ func sandboxPath(id string, below ...string) []string {
 
 // CreateSandbox returns once a command can run in the new sandbox.
 func (c *Client) CreateSandbox(ctx context.Context, r CreateRequest) (*Sandbox, error) {
-	return c.start(ctx, request{method: http.MethodPost, path: []string{"sandboxes"}, query: waitQuery(r.WaitForRoomSeconds), value: r, key: r.IdempotencyKey})
+	return c.timed(ctx, request{method: http.MethodPost, path: []string{"sandboxes"}, query: waitQuery(r.WaitForRoomSeconds), value: r, key: r.IdempotencyKey})
 }
 
 // waitQuery is the query of a request that may wait for room.
@@ -29,8 +29,8 @@ func waitQuery(seconds int64) url.Values {
 	return url.Values{"wait_for_room_seconds": {strconv.FormatInt(seconds, 10)}}
 }
 
-// start makes a call whose answer has phases.
-func (c *Client) start(ctx context.Context, r request) (*Sandbox, error) {
+// timed makes a call whose answer has phases.
+func (c *Client) timed(ctx context.Context, r request) (*Sandbox, error) {
 	var phases string
 	r.answered = func(header http.Header) { phases = header.Get("Server-Timing") }
 	sandbox, err := call[Sandbox](ctx, c, r)
@@ -102,12 +102,12 @@ func (c *Client) Console(ctx context.Context, id string) (string, error) {
 
 // Pause saves a sandbox and stops its VM.
 func (c *Client) Pause(ctx context.Context, id string, r PauseRequest) (*Sandbox, error) {
-	return call[Sandbox](ctx, c, request{method: http.MethodPost, path: sandboxPath(id, "pause"), value: r})
+	return c.timed(ctx, request{method: http.MethodPost, path: sandboxPath(id, "pause"), value: r})
 }
 
 // Resume starts a paused sandbox again.
 func (c *Client) Resume(ctx context.Context, id string, r ResumeRequest) (*Sandbox, error) {
-	return c.start(ctx, request{method: http.MethodPost, path: sandboxPath(id, "resume"), query: waitQuery(r.WaitForRoomSeconds), value: r})
+	return c.timed(ctx, request{method: http.MethodPost, path: sandboxPath(id, "resume"), query: waitQuery(r.WaitForRoomSeconds), value: r})
 }
 
 // DropCache takes a paused sandbox's files out of the host's memory, for measuring a

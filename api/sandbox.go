@@ -72,7 +72,7 @@ type Sandbox struct {
 
 	EffectiveRetentionSeconds int64 `json:"effective_retention_seconds,omitempty" doc:"Its own retention, or else its tenant's, or else its node's. Zero means that it is kept until it is deleted."`
 
-	// Phases is the Server-Timing header of the create or resume that returned this value.
+	// Phases is the Server-Timing header of the create, pause or resume that returned this value.
 	Phases string `json:"-"`
 }
 

@@ -114,7 +114,7 @@ func DefaultConfig() Config {
 		DataDir: defaultDataDir(), Listen: "127.0.0.1:7070", VMM: microvm.Auto, FirstUID: 1_900_000_000,
 		Sandbox:   defaultSandbox,
 		Cluster:   ClusterConfig{Join: []string{}, Labels: map[string]string{}, Lease: Duration{defaultLease}, LeaseMargin: Duration{defaultLeaseMargin}},
-		Pool:      PoolConfig{Slots: 64, BaseMin: 1, BaseMax: 4},
+		Pool:      defaultPool,
 		Admission: AdmissionConfig{CPUOvercommit: 16, MemoryOvercommit: 2, DiskOvercommit: 20},
 		Builds:    defaultBuilds,
 		Templates: defaultTemplates,

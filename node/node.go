@@ -223,10 +223,12 @@ func (n *Node) close(last func() error) (err error) {
 }
 
 func (n *Node) describe() api.Node {
+	var spares api.Spares
+	spares.Ready, spares.Target = n.host.Spares()
 	return api.Node{
 		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()),
 		Warnings:     n.warnings(),
-		Acceleration: n.host.Acceleration, Spares: api.Spares{Ready: n.host.Spares(), Target: n.config.Pool.Slots},
+		Acceleration: n.host.Acceleration, Spares: spares,
 		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Directory.Count(""), Refused: n.refusals.ByCode(), Waiting: n.queue.Len(),
 	}
 }

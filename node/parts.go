@@ -170,7 +170,7 @@ func openGate(ctx context.Context, config Config, vms cgroup.Group) (*admission.
 		CPURatio: a.CPUOvercommit, MemoryRatio: a.MemoryOvercommit, DiskRatio: a.DiskOvercommit,
 		MemoryReserve: int64(a.MemoryReserve), DiskReserve: int64(a.DiskReserve),
 	}, seam.Or(ctx, meter.Measure))
-	if vms == "" {
+	if gate.Disk.Measure = seam.Or(ctx, meter.MeasureDisk); vms == "" {
 		return gate, nil
 	}
 	// Overcommitted guests then run out among themselves, and the node does not.

@@ -16,6 +16,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/sandbox/expiry"
 	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
 	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
+	"github.com/kilnvm/kiln/node/internal/sandbox/teardown"
 	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
@@ -68,9 +69,16 @@ func (p *parts) openSandboxes(ctx context.Context) error {
 		disks.Reserve = p.cache.Reserve
 	}
 	p.openOwner()
-	p.pools = pool.New(pool.Config{DB: p.db, Host: p.host, Catalog: p.catalog, Disks: disks, Gate: p.gate, Log: p.log, Base: p.config.Pool.base()})
+	teardown := teardown.New(disks, p.gate.Short, p.log)
+	p.undo.Push(teardown.Close)
+	p.pools = pool.New(pool.Config{
+		DB: p.db, Host: p.host, Catalog: p.catalog, Disks: disks, Teardown: teardown, Gate: p.gate, Log: p.log,
+		Base: p.config.Pool.base(), Standby: p.config.Pool.Standby.Duration,
+		CA: func(ctx context.Context, tenant string) (string, error) { return p.secrets.Prepare(ctx, tenant, nil) },
+	})
+	p.undo.Push(p.pools.Close)
 	launcher := &launch.Launcher{
-		Host: p.host, Snapshots: p.cache, Disks: disks, Pools: p.pools, Timeout: p.config.Sandbox.StartTimeout.Duration, Log: p.log,
+		Host: p.host, Snapshots: p.cache, Disks: disks, Teardown: teardown, Pools: p.pools, Timeout: p.config.Sandbox.StartTimeout.Duration, Log: p.log,
 		Access: &access.Control{Egress: p.egress, Secrets: p.secrets, Limits: p.config.Limits.resolve(), HasEgress: p.host.Driver.Platform().Network != "user"},
 	}
 	durability := api.DurabilityLocal

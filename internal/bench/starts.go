@@ -87,15 +87,15 @@ func (s *session) timeCreate(ctx context.Context, pool bool, misses *int) error 
 	if pool != (sandbox.StartedFrom == api.StartedFromPool) {
 		*misses++
 	} else {
-		s.addStart("create"+suffix, created, sandbox)
+		s.addPhased("create"+suffix, created, sandbox)
 		s.add("first-command"+suffix, finished)
 	}
 	return s.client.DeleteSandbox(ctx, sandbox.ID)
 }
 
-func (s *session) addStart(name string, took time.Duration, started *api.Sandbox) {
+func (s *session) addPhased(name string, took time.Duration, answer *api.Sandbox) {
 	s.add(name, took)
-	for _, p := range phase.Parse(started.Phases) {
+	for _, p := range phase.Parse(answer.Phases) {
 		s.add(name+"/"+p.Name, p.Duration)
 	}
 }

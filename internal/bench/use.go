@@ -46,23 +46,26 @@ func (s *session) pauses(ctx context.Context) error {
 	}
 	cycle := func(name string, whilePaused func() error) func() error {
 		return func() error {
-			err := s.time("pause", func() error {
-				_, err := s.client.Pause(ctx, sandbox.ID, api.PauseRequest{})
-				return err
-			})
-			if err := cmp.Or(err, whilePaused()); err != nil {
+			start := time.Now()
+			paused, err := s.client.Pause(ctx, sandbox.ID, api.PauseRequest{})
+			if err != nil {
 				return err
 			}
-			start := time.Now()
+			s.addPhased("pause", time.Since(start), paused)
+			if err := whilePaused(); err != nil {
+				return err
+			}
+			start = time.Now()
 			resumed, err := s.client.Resume(ctx, sandbox.ID, api.ResumeRequest{})
 			if err != nil {
 				return err
 			}
-			s.addStart(name, time.Since(start), resumed)
-			return s.exec(ctx, sandbox.ID)
+			s.addPhased(name, time.Since(start), resumed)
+			err = s.exec(ctx, sandbox.ID)
+			s.add("first-command-"+name, time.Since(start))
+			return err
 		}
 	}
-	// A file that was just cloned is not in the page cache, until its upload has read it.
 	stored := func() error {
 		_, err := s.client.Pause(ctx, sandbox.ID, api.PauseRequest{Wait: api.DurabilityStored})
 		if api.CodeOf(err) == api.CodeInvalidRequest {
@@ -70,14 +73,20 @@ func (s *session) pauses(ctx context.Context) error {
 		}
 		return cmp.Or(err, s.settle(ctx))
 	}
-	steps := []func() error{cycle("resume-at-once", func() error { return nil }), cycle("resume-warm", stored)}
+	steps := []func() error{cycle("resume-at-once", func() error { return nil })}
 	if s.operator {
 		steps = append(steps, cycle("resume-cold", func() error { return cmp.Or(stored(), s.client.DropCache(ctx, sandbox.ID)) }))
 	} else {
 		s.skip("resume-cold: only an operator's key can empty the node's cache")
 	}
-	return s.takeTurns(ctx, s.Samples, steps...)
+	if err := s.takeTurns(ctx, s.Samples, steps...); err != nil {
+		return err
+	}
+	return s.takeTurns(ctx, s.rounds(), cycle("resume-warm", func() error { return cmp.Or(stored(), retry.Sleep(ctx, pastStandby)) }))
 }
+
+// pastStandby is longer than any node keeps a paused sandbox's VM.
+const pastStandby = 10*time.Second + 500*time.Millisecond
 
 const transferMiB = 16
 

@@ -117,6 +117,15 @@ func (g Group) Processes() []int {
 // OutOfMemory reports whether the kernel has killed a member for lack of memory.
 func (g Group) OutOfMemory() bool { return field(g.read("memory.events"), "oom_kill") > 0 }
 
+// Populated reports that the group has a member.
+func (g Group) Populated() bool { return field(g.read("cgroup.events"), "populated") > 0 }
+
+// Charged is the memory that counts against the group, which the cache of its former members still does.
+func (g Group) Charged() int64 {
+	bytes, _ := strconv.ParseInt(strings.TrimSpace(g.read("memory.current")), 10, 64)
+	return bytes
+}
+
 // Frozen reports that the group, or one above it, has been frozen.
 func (g Group) Frozen() bool { return field(g.read("cgroup.events"), "frozen") > 0 }
 

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+
+	"golang.org/x/sync/errgroup"
 )
 
 // Flush is fsync. Only a simulation replaces it, to learn what a power cut would leave.
@@ -42,16 +44,25 @@ func Sync(path string) error {
 	return errors.Join(Flush(f), f.Close())
 }
 
-// SyncDir flushes a folder and the files directly in it.
+// SyncAll flushes files and folders side by side, so that it waits for the disk about once.
+func SyncAll(paths ...string) error {
+	var flushing errgroup.Group
+	flushing.SetLimit(16)
+	for _, path := range paths {
+		flushing.Go(func() error { return Sync(path) })
+	}
+	return flushing.Wait()
+}
+
+// SyncDir flushes a folder, its name, and the files directly in it.
 func SyncDir(dir string) error {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return err
 	}
+	paths := []string{dir, filepath.Dir(dir)}
 	for _, entry := range entries {
-		if err := Sync(filepath.Join(dir, entry.Name())); err != nil {
-			return err
-		}
+		paths = append(paths, filepath.Join(dir, entry.Name()))
 	}
-	return Sync(dir)
+	return SyncAll(paths...)
 }

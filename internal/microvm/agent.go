@@ -43,14 +43,14 @@ func newAgent(dial func(context.Context) (net.Conn, error), token string) *Agent
 	a.life, a.close = context.WithCancel(context.Background())
 	a.transport = &http.Transport{
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			if conn := a.dialled.Swap(nil); conn != nil {
-				return conn, nil
+			conn := a.dialled.Swap(nil)
+			if conn == nil {
+				var err error
+				if conn, err = a.open(ctx); err != nil {
+					return nil, err
+				}
 			}
-			conn, err := a.open(ctx)
-			if err != nil {
-				return nil, err
-			}
-			return conn, nil
+			return callConn{conn}, nil
 		},
 		DisableCompression:     true,
 		MaxIdleConnsPerHost:    8,
@@ -98,6 +98,15 @@ func (c *ownedConn) NetConn() net.Conn { return c.Conn }
 func (c *ownedConn) Close() error {
 	c.disown()
 	return c.Conn.Close()
+}
+
+// A callConn carries calls, and so has nothing left to send when it is closed. It ends by a reset,
+// since a socket that waited for a halted guest would keep the namespace from its next use.
+type callConn struct{ *ownedConn }
+
+func (c callConn) Close() error {
+	duplex.Reset(c.ownedConn)
+	return nil
 }
 
 // Do sends a request with the guest's token, and follows no redirect.

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/internal/vmm/firecracker"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
@@ -68,6 +70,35 @@ func (c conformance) reclaim(t *testing.T) {
 	check(t, vm.Reclaim(t.Context()))
 	eventually(t, "half of the cache to come back", func() bool { return vm.Usage().Private < before-32<<20 })
 	expect(t, vm, "cat /dev/shm/f; wc -c </cached", fmt.Sprint("kept\n", 64<<20))
+}
+
+// holes frees memory that is dirty, and memory that is as it was in the snapshot.
+func (c conformance) holes(t *testing.T) {
+	if c.template.Platform.VMM != firecracker.Name {
+		t.Skip("only Firecracker gives memory back; `make test-lab` runs this")
+	}
+	const size = 32 << 20
+	data := func(s *snapshot.Snapshot) int64 { return sparse.Allocated(filepath.Join(s.Dir, vmm.MemoryFile)) }
+	dirty := c.host.Restore(t, c.template)
+	want := vmmtest.Shell(t, dirty, fmt.Sprint("head -c 999999 /dev/urandom >/dev/shm/kept; dd if=/dev/zero of=/dev/shm/freed count=1 bs=", size, " 2>/dev/null; md5sum /dev/shm/kept"))
+	full := c.host.Capture(t, dirty)
+	var working int64
+	for _, run := range full.WorkingSet {
+		working += int64(run[1]) << 16
+	}
+	if working < size {
+		t.Errorf("a guest that has touched %d bytes has a working set of %d", size, working)
+	}
+	for _, vm := range []*microvm.VM{dirty, c.host.Restore(t, full)} {
+		vmmtest.Shell(t, vm, "rm /dev/shm/freed")
+		var freed *snapshot.Snapshot
+		eventually(t, "half of it to become holes", func() bool {
+			time.Sleep(2 * time.Second) // which is how often a guest reports
+			freed = c.host.Capture(t, vm)
+			return data(freed) < data(full)-size/2
+		})
+		expect(t, c.host.Restore(t, freed), "md5sum /dev/shm/kept", want)
+	}
 }
 
 func (c conformance) allowance(t *testing.T) {

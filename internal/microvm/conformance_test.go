@@ -1,8 +1,10 @@
 package microvm_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,6 +13,9 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -52,6 +57,8 @@ func conform(t *testing.T, suite conformance, booted *microvm.VM) {
 	t.Run("a hang is noticed", suite.hang)
 	t.Run("a trim frees what was deleted", suite.trim)
 	t.Run("the page cache is reclaimed", suite.reclaim)
+	t.Run("freed memory becomes holes", suite.holes)
+	t.Run("a halted restore waits to be somebody", suite.haltedRestore)
 	t.Run("the allowance", suite.allowance)
 	t.Run("a full disk loses no write unnoticed", suite.fullDisk)
 	t.Run("a failed disk is noticed", suite.failedDisk)
@@ -121,6 +128,21 @@ func (c conformance) generations(t *testing.T) {
 	}
 }
 
+func (c conformance) haltedRestore(t *testing.T) {
+	dir := c.host.NewDir(t)
+	check(t, snapshot.CopyDisks(dir, c.template.Dir))
+	vm, err := c.host.Start(t.Context(), microvm.Spec{Shape: c.template.Shape, Dir: dir, Snapshot: c.template, Halted: true})
+	check(t, err)
+	defer func() { check(t, vm.Stop()) }()
+	silence, cancel := context.WithTimeout(t.Context(), time.Second)
+	defer cancel()
+	if response, err := vm.Request(silence, http.MethodGet, protocol.HealthRoute, nil, nil); err == nil && response.Body.Close() == nil && c.linux {
+		t.Error("the guest runs")
+	}
+	check(t, vm.Assume(t.Context(), microvm.Identity{}.Renamed("late")))
+	expect(t, vm, "hostname; cat /dev/shm/f", "late\nmemory")
+}
+
 func (c conformance) failedCapture(t *testing.T) {
 	vm := c.host.Restore(t, c.template)
 	want := vmmtest.Shell(t, vm, "head -c2000000 /dev/urandom >/dev/shm/r; md5sum /dev/shm/r")
@@ -161,7 +183,15 @@ func (c conformance) adoption(t *testing.T) {
 	vm, err := first.Start(t.Context(), microvm.Spec{Shape: c.template.Shape, Dir: dir, Snapshot: c.template, Identity: identity})
 	check(t, err)
 	// With nobody reading it, a flood on the console must not stall the guest.
-	vmmtest.Shell(t, vm, c.onLinux("(until [ -e /go ]; do sleep 0.1; done; seq 16000 >/dev/console; touch /flooded) >/dev/null 2>&1 &"))
+	lines := 16000
+	if vm.Platform.VMM == firecracker.Name {
+		lines = 2000 // each character takes the lab milliseconds, so the pipe is made small instead
+		pipe, err := os.OpenFile(filepath.Join(vm.Slot.Dir, "output"), os.O_RDWR, 0)
+		check(t, err)
+		_, err = unix.FcntlInt(pipe.Fd(), unix.F_SETPIPE_SZ, 4096)
+		check(t, errors.Join(err, pipe.Close()))
+	}
+	vmmtest.Shell(t, vm, c.onLinux(fmt.Sprintf("(until [ -e /go ]; do sleep 0.1; done; seq %d >/dev/console; touch /flooded) >/dev/null 2>&1 &", lines)))
 	vmmtest.Shell(t, vm, "echo >/go")
 	_, captureErr := vm.Capture(t.Context(), first.NewDir(t), microvm.CaptureOptions{})
 	vm.Slot.Abandon() // frozen, as by a node that died in mid-capture
@@ -236,8 +266,8 @@ func (c conformance) badStarts(t *testing.T) {
 			if !strings.Contains(strings.ToLower(err.Error()), test.want) {
 				t.Errorf("the error does not say %q: %v", test.want, err)
 			}
-			if left, _ := os.ReadDir(filepath.Join(host.Dir, "slots")); len(left) > 0 {
-				t.Errorf("the slot %s is left", left[0].Name())
+			if left, _ := filepath.Glob(filepath.Join(host.Dir, "slots", "*", "*")); len(left) > 0 {
+				t.Errorf("%v are left", left)
 			}
 		})
 	}

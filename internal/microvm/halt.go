@@ -3,7 +3,9 @@ package microvm
 import (
 	"context"
 	"errors"
+	"net"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sync/semaphore"
 
@@ -18,6 +20,7 @@ var ErrHalted = errors.New("the guest is halted")
 type controls struct {
 	machine vmm.Machine
 	turn    *semaphore.Weighted
+	retired atomic.Bool
 
 	mu      sync.Mutex
 	running context.Context // ends when the CPUs stop
@@ -36,7 +39,19 @@ func (c *controls) do(ctx context.Context, f func(vmm.Machine) error) error {
 		return err
 	}
 	defer c.turn.Release(1)
+	if c.retired.Load() {
+		return net.ErrClosed
+	}
 	return f(c.machine)
+}
+
+// handOver returns new controls of a halted machine, so that no late call to c can stop it again.
+func (c *controls) handOver() *controls {
+	c.retired.Store(true)
+	next := newControls(c.machine)
+	next.turn = c.turn
+	next.setHalted(true)
+	return next
 }
 
 func (c *controls) setHalted(halted bool) {

@@ -53,7 +53,7 @@ type Host struct {
 	// Traffic tells work that is done ahead of need when to go on.
 	Traffic *Traffic
 
-	spares spares
+	spares *spares
 	builds builds
 	// earlier has the Firecracker releases that older snapshots need.
 	earlier []*firecracker.Driver
@@ -61,7 +61,7 @@ type Host struct {
 
 // NewHost returns a host that lacks its Driver and Slots.
 func NewHost(cpus int) *Host {
-	return &Host{Traffic: newTraffic(cpus), builds: builds{vms: map[*VM]string{}}, spares: spares{taken: make(chan struct{}, 1)}}
+	return &Host{Traffic: newTraffic(cpus), builds: builds{vms: map[*VM]string{}}, spares: newSpares(cpus)}
 }
 
 // OpenHost finds out what the host can do.
@@ -178,5 +178,6 @@ func (h *Host) Adopt(ctx context.Context, slot *vmm.Slot, platform vmm.Platform,
 	// An earlier release allowed less, and a node that died in a capture more. Either is better
 	// than the loss of the VM.
 	_ = slot.Limit(shape, h.Driver.Overhead())
+	slot.CountPlace(shape)
 	return h.newVM(slot, machine, platform, shape, identity), nil
 }

@@ -104,7 +104,7 @@ func (p *Ports) Dial(ctx context.Context, port int) (net.Conn, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
 	defer cancel()
-	link, err := p.agent.transport.DialContext(ctx, "", "")
+	link, err := p.agent.open(ctx)
 	if err != nil {
 		return nil, err
 	}

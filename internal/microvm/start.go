@@ -36,6 +36,8 @@ type Spec struct {
 	// Background marks a start that nobody is waiting for. It leaves the spare slots
 	// to those that somebody is.
 	Background bool
+	// Halted has a restore return before the guest has run at all, with no Identity. Assume follows.
+	Halted bool
 }
 
 // Start boots or restores a guest and returns once it can run a command. A
@@ -63,7 +65,7 @@ func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 	defer cancel()
 	var place *prepared
 	if driver == h.Driver && !spec.Background {
-		place = h.spares.take()
+		place = h.spares.take(spec.Shape)
 	}
 	if place == nil {
 		if place, err = h.prepare(limited, driver); err != nil {
@@ -90,7 +92,7 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 			return nil, err
 		}
 	}
-	machineSpec := vmm.Spec{Shape: spec.Shape, Dir: spec.Dir}
+	machineSpec := vmm.Spec{Shape: spec.Shape, Dir: spec.Dir, Halted: spec.Halted}
 	machineSpec.DiskLimit = h.DiskLimit
 	var token string // a booted agent has none
 	if s := spec.Snapshot; s != nil {
@@ -103,6 +105,7 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 	if err := slot.Limit(spec.Shape, driver.Overhead()); err != nil {
 		return nil, err
 	}
+	slot.Place(spec.Shape)
 	phase.End(ctx, "slot")
 	machine, err := place.start(ctx, machineSpec)
 	if err != nil {
@@ -110,6 +113,11 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 	}
 	phase.End(ctx, "vmm")
 	vm := h.newVM(slot, machine, driver.Platform(), machineSpec.Shape, spec.Identity)
+	if vm.cutOff = spec.Snapshot != nil; spec.Halted {
+		vm.identity.Token = token
+		vm.controls.setHalted(true)
+		return vm, nil
+	}
 	ctx, cancel := slot.Process.Bind(ctx)
 	defer cancel()
 	if spec.Snapshot == nil {
@@ -118,11 +126,7 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 		}
 		phase.End(ctx, "boot")
 	}
-	if err := vm.preconnect(ctx); err != nil {
-		return nil, slot.Process.Explain(fmt.Errorf("reach the guest: %w", err))
-	}
-	phase.End(ctx, "connect")
-	if err := vm.wake(ctx, token, spec.Snapshot != nil); err != nil {
+	if err := vm.greet(ctx, token); err != nil {
 		return nil, slot.Process.Explain(err)
 	}
 	if spec.Snapshot != nil {

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/kilnvm/kiln/internal/fair"
 )
 
@@ -70,6 +72,22 @@ func (t *Traffic) scaleLinger(restore time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.linger = min(2*restore, maxLinger)
+}
+
+// Ahead waits for a lull, and then does work that nobody is waiting for: up to count times at once,
+// as the CPUs that can be spared allow.
+func (t *Traffic) Ahead(ctx context.Context, count int, work func(context.Context) error) error {
+	if err := t.AwaitLull(ctx); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	count = min(count, max(t.room-t.busy, 1))
+	t.mu.Unlock()
+	var working errgroup.Group
+	for range count {
+		working.Go(func() error { return work(ctx) })
+	}
+	return working.Wait()
 }
 
 // AwaitLull returns once a CPU can be spared.

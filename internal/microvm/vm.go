@@ -1,10 +1,8 @@
 package microvm
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -14,7 +12,6 @@ import (
 
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/phase"
-	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/uptime"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
@@ -39,34 +36,55 @@ func (id Identity) Renamed(hostname string) Identity {
 	return id
 }
 
-// A VM is one incarnation of a guest: one VMM process. Capture, Trim, Resume and Stop
+// A VM is one incarnation of a guest, from its start until it is stopped or cut off. Capture, Trim, Resume and Stop
 // must not be called concurrently.
 type VM struct {
 	*Agent
 	Slot     *vmm.Slot
 	Platform vmm.Platform
 
-	controls  *controls
-	shape     vmm.Shape
-	identity  Identity
-	reflink   bool
+	controls *controls
+	shape    vmm.Shape
+	identity Identity
+	reflink  bool
+	// cutOff says that the guest has yet to learn that its connections are gone.
+	cutOff    bool
 	wakeStamp int64 // of the last Wake
 	saveSize  atomic.Pointer[vmm.SaveSize]
 }
 
 func (h *Host) newVM(slot *vmm.Slot, machine vmm.Machine, platform vmm.Platform, shape vmm.Shape, identity Identity) *VM {
 	agent := newAgent(machine.Dial, identity.Token)
-	slot.Own(agent)
+	slot.Connect(agent)
 	return &VM{Agent: agent, Slot: slot, controls: newControls(machine), Platform: platform, shape: shape, identity: identity, reflink: h.Reflink}
 }
 
+// Bind returns a context that also ends when the guest can no longer be reached through vm.
+func (vm *VM) Bind(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := vm.Slot.Process.Bind(ctx)
+	stop := context.AfterFunc(vm.life, cancel)
+	return ctx, func() {
+		stop()
+		cancel()
+	}
+}
+
+// greet is the first call to a guest.
+func (vm *VM) greet(ctx context.Context, token string) error {
+	if err := vm.preconnect(ctx); err != nil {
+		return fmt.Errorf("reach the guest: %w", err)
+	}
+	phase.End(ctx, "connect")
+	return vm.wake(ctx, token)
+}
+
 // wake gives the guest its identity. token is the one that it answers to so far.
-func (vm *VM) wake(ctx context.Context, token string, restored bool) error {
+func (vm *VM) wake(ctx context.Context, token string) error {
 	entropy := make([]byte, 64)
 	rand.Read(entropy)
 	vm.wakeStamp = int64(uptime.Now())
 	request := connect.NewRequest(&guestv1.WakeRequest{
-		UnixNanos: time.Now().UnixNano(), Entropy: entropy, Restored: restored, Stamp: vm.wakeStamp,
+		UnixNanos: time.Now().UnixNano(), Entropy: entropy, Restored: vm.cutOff, Stamp: vm.wakeStamp,
 		Token: vm.identity.Token, Hostname: vm.identity.Hostname, BootId: vm.identity.BootID,
 		Env: vm.identity.Env, User: vm.identity.User, Workdir: vm.identity.Workdir, CaCertificate: vm.identity.CA,
 	})
@@ -74,6 +92,7 @@ func (vm *VM) wake(ctx context.Context, token string, restored bool) error {
 	if _, err := vm.control.Wake(ctx, request); err != nil {
 		return fmt.Errorf("wake the guest: %w", err)
 	}
+	vm.cutOff = false
 	// The guest's clock is behind by as long as the call took to arrive, which
 	// on a busy host or from a cold cache is long enough to matter.
 	if time.Since(time.Unix(0, request.Msg.UnixNanos)) > maxClockLag {
@@ -89,72 +108,6 @@ func (vm *VM) wake(ctx context.Context, token string, restored bool) error {
 
 const maxClockLag = 500 * time.Millisecond
 
-// CaptureOptions says what kind of snapshot to take.
-type CaptureOptions struct {
-	// DiskOnly leaves out the memory.
-	DiskOnly bool
-	// Template has the guest forget its finished processes first.
-	Template bool
-	// Patience, if set, is how long the guest has to freeze its workload and sync its disk. The
-	// capture then goes on without that, as it does for a guest that is halted. It loses
-	// nothing, but its disk alone is as after a power cut.
-	Patience time.Duration
-}
-
-// Capture writes a snapshot into dir, an empty folder. Whether or not it
-// succeeds, the guest is left frozen: Resume or Stop must follow.
-//
-// The snapshot is whole once the returned function has flushed it, which need
-// not keep the guest waiting.
-func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (seal func() (*snapshot.Snapshot, error), err error) {
-	ctx, cancel := vm.Slot.Process.Bind(ctx)
-	defer cancel()
-	if err := vm.quiesce(ctx, options); err != nil {
-		return nil, err
-	}
-	manifest := snapshot.Manifest{Taken: time.Now().UTC(), Shape: vm.shape, Platform: vm.Platform}
-	if options.DiskOnly {
-		err = vm.Halt(ctx)
-	} else {
-		manifest.Token = vm.identity.Token
-		if origin, err := snapshot.Open(vm.Slot.Dir); err == nil {
-			manifest.WorkingSet = origin.WorkingSet
-		}
-		err = vm.controls.do(ctx, func(m vmm.Machine) error {
-			vm.controls.setHalted(true)
-			return vm.Slot.Saving(func() error { return m.Save(ctx, dir) })
-		})
-	}
-	if err != nil {
-		return nil, vm.Slot.Process.Explain(err)
-	}
-	// The page cache in the memory image matches the disk of this instant only.
-	if err := snapshot.CopyDisks(dir, vm.Slot.MachineDir()); err != nil {
-		return nil, err
-	}
-	return func() (*snapshot.Snapshot, error) {
-		s, err := snapshot.Seal(dir, manifest)
-		if failure := vm.Slot.DiskError(); failure != nil {
-			return nil, fmt.Errorf("the guest's disk failed: %w", failure)
-		}
-		return s, err
-	}, nil
-}
-
-func (vm *VM) quiesce(ctx context.Context, options CaptureOptions) error {
-	limited, cancel := context.WithTimeout(ctx, cmp.Or(options.Patience, DefaultStartTimeout))
-	defer cancel()
-	err := vm.ask(limited, func(ctx context.Context) error {
-		_, err := vm.control.Quiesce(ctx, connect.NewRequest(&guestv1.QuiesceRequest{Template: options.Template}))
-		return err
-	})
-	needless := !options.DiskOnly && (options.Patience > 0 || errors.Is(err, ErrHalted))
-	if err == nil || needless && ctx.Err() == nil {
-		return nil
-	}
-	return vm.Slot.Process.Explain(fmt.Errorf("quiesce the guest: %w", err))
-}
-
 // Resume lets the guest go on after a Capture or a Halt. It is harmless at other times.
 func (vm *VM) Resume(ctx context.Context) error { return vm.resume(ctx, vm.identity.Token) }
 
@@ -163,7 +116,12 @@ func (vm *VM) resume(ctx context.Context, token string) error {
 	defer cancel()
 	err := vm.unhalt(ctx)
 	if phase.End(ctx, "vmm"); err == nil {
-		err = vm.ask(ctx, func(ctx context.Context) error { return vm.wake(ctx, token, false) })
+		err = vm.ask(ctx, func(ctx context.Context) error {
+			if vm.cutOff {
+				return vm.greet(ctx, token)
+			}
+			return vm.wake(ctx, token)
+		})
 	}
 	return vm.Slot.Process.Explain(err)
 }

@@ -47,7 +47,16 @@ func (vm *VM) Park(ctx context.Context) error {
 	return vm.Halt(ctx)
 }
 
-// Assume lets a parked guest go on as somebody else. Nothing else may be using it.
+// CutOff ends all connections of a halted guest, and vm with them. It returns the guest as if it had
+// just been restored with Spec.Halted.
+func (vm *VM) CutOff() *VM {
+	vm.Slot.Disconnect()
+	agent := newAgent(vm.controls.machine.Dial, vm.identity.Token)
+	vm.Slot.Connect(agent)
+	return &VM{Agent: agent, Slot: vm.Slot, Platform: vm.Platform, controls: vm.controls.handOver(), shape: vm.shape, identity: vm.identity, reflink: vm.reflink, cutOff: true}
+}
+
+// Assume lets a halted guest go on as somebody else. Nothing else may be using it.
 func (vm *VM) Assume(ctx context.Context, identity Identity) error {
 	former := vm.identity.Token
 	vm.identity, vm.token = identity, identity.Token
@@ -71,9 +80,9 @@ func (h *Host) RecordWorkingSet(ctx context.Context, s *snapshot.Snapshot, ident
 	}
 	defer func() { err = errors.Join(err, vm.Stop()) }()
 	vm.warmUp(ctx)
-	touched, err := vm.Slot.Process.Touched(filepath.Join(s.Dir, vmm.MemoryFile))
+	pages, err := vm.Slot.Process.Pages(filepath.Join(s.Dir, vmm.MemoryFile))
 	if err != nil {
 		return nil //nolint:nilerr // a host that hides page tables only starts more slowly
 	}
-	return s.SetWorkingSet(touched)
+	return s.SetWorkingSet(snapshot.WorkingSet{}.After(pages, s.Shape.Memory))
 }

@@ -3,6 +3,7 @@ package network
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"net"
 	"net/netip"
 
@@ -13,6 +14,16 @@ import (
 
 // A Path is the two ends of a guest's datagram.
 type Path struct{ Guest, Remote netip.AddrPort }
+
+// Await waits until Receive has a datagram, or the diversion is closed.
+func (d *Diversion) Await() {
+	if raw, err := d.udp.SyscallConn(); err == nil {
+		_ = raw.Read(func(fd uintptr) bool {
+			_, _, err := unix.Recvfrom(int(fd), nil, unix.MSG_PEEK)
+			return !errors.Is(err, unix.EAGAIN)
+		})
+	}
+}
 
 // Receive waits for the workload's next datagram.
 func (d *Diversion) Receive(p []byte) (n int, path Path, err error) {

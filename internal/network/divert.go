@@ -56,8 +56,11 @@ func (ns *Namespace) Divert() (d *Diversion, err error) {
 
 // divert is called on a thread in the namespace.
 func (ns *Namespace) divert() (*Diversion, error) {
-	if err := errors.Join(routeLocally(), installRules()); err != nil {
-		return nil, fmt.Errorf("divert the guest's traffic, for which the host's kernel needs nf_tables, nft_tproxy and policy routing: %w", err)
+	if !ns.diverted.Load() {
+		if err := errors.Join(routeLocally(), installRules()); err != nil {
+			return nil, fmt.Errorf("divert the guest's traffic, for which the host's kernel needs nf_tables, nft_tproxy and policy routing: %w", err)
+		}
+		ns.diverted.Store(true)
 	}
 	config := transparent()
 	tcp, err := config.Listen(context.Background(), "tcp4", Resolver.String())

@@ -4,20 +4,14 @@
 package network
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"runtime"
-	"strconv"
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/kilnvm/kiln/internal/guest/protocol"
 )
 
 // The names of the taps. Snapshots record them, so they never change.
@@ -31,8 +25,14 @@ const threadNamespace = "/proc/thread-self/ns/net"
 // A Namespace has no name and no mount. It lasts while this value is open or a
 // process runs in it.
 type Namespace struct {
-	file *os.File
-	// ahead was opened with the namespace, and has not been handed out by Divert.
+	// mu is held for reading by each thread that is in the namespace.
+	mu   sync.RWMutex
+	file *os.File // nil after Vacate
+	// reusable says that this node made it, with all of settings.
+	reusable bool
+	// diverted says that this node has installed its rules.
+	diverted atomic.Bool
+	// ahead was opened before there was a guest, and has not been handed out by Divert.
 	ahead atomic.Pointer[Diversion]
 }
 
@@ -60,6 +60,7 @@ func Bare(owner int) (*Namespace, error) {
 		if ns.file, err = os.Open(threadNamespace); err != nil {
 			return err
 		}
+		ns.reusable = applySettings() == nil
 		return setUpNamespace(owner)
 	})
 	if err != nil {
@@ -93,43 +94,37 @@ func (ns *Namespace) Close() {
 	if diversion := ns.ahead.Swap(nil); diversion != nil {
 		_ = diversion.Close()
 	}
-	if ns.file != nil {
-		_ = ns.file.Close()
-	}
+	_ = ns.File().Close() // which is harmless on nil
 }
 
-// Path names the namespace to other processes, while it is open.
-func (ns *Namespace) Path() string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.file.Fd()) }
+// File is the namespace's descriptor, which Close closes.
+func (ns *Namespace) File() *os.File {
+	ns.mu.RLock()
+	defer ns.mu.RUnlock()
+	return ns.file
+}
 
 // Do runs f on a thread inside the namespace. Sockets and processes that f
 // makes on its own goroutine belong to the namespace. f holds the thread, so
 // it must not wait for a guest.
 func (ns *Namespace) Do(f func() error) error {
-	return onThread(ns.enter, func(func()) error { return f() })
+	return ns.visit(func(func()) error { return f() })
 }
 
-func (ns *Namespace) enter() error { return enter(ns.file) }
-
-// DialAgent connects to the guest agent. Only the socket is made inside the namespace,
-// so the wait for a silent guest takes no thread.
-func (ns *Namespace) DialAgent(ctx context.Context) (conn net.Conn, err error) {
-	err = onThread(ns.enter, func(leave func()) (err error) {
-		dialer := net.Dialer{
-			KeepAlive: -1, // the link cannot fail, and probes would wake an idle guest
-			// This runs on the dialling goroutine, between socket and connect.
-			Control: func(_, _ string, raw syscall.RawConn) error {
-				leave()
-				// A socket made outside the namespace has no such device, and so can
-				// never reach the guest's address on the host's own network.
-				var bindErr error
-				err := raw.Control(func(fd uintptr) { bindErr = unix.BindToDevice(int(fd), ControlTap) })
-				return errors.Join(err, bindErr)
-			},
-		}
-		conn, err = dialer.DialContext(ctx, "tcp4", net.JoinHostPort(protocol.ControlLink.GuestIP, strconv.Itoa(protocol.Port)))
-		return err
+// visit is onThread for this namespace.
+func (ns *Namespace) visit(f func(leave func()) error) error {
+	ns.mu.RLock()
+	unlock := sync.OnceFunc(ns.mu.RUnlock)
+	defer unlock()
+	if ns.file == nil {
+		return net.ErrClosed
+	}
+	return onThread(func() error { return enter(ns.file) }, func(leave func()) error {
+		return f(func() {
+			leave()
+			unlock()
+		})
 	})
-	return conn, err
 }
 
 // onThread runs f on a thread that move has taken to another namespace. f may give the

@@ -3,7 +3,6 @@ package network
 import (
 	"fmt"
 	"net"
-	"os"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -13,10 +12,6 @@ import (
 
 // setUpNamespace sets up the calling thread's namespace, which must be new.
 func setUpNamespace(owner int) error {
-	// Router solicitations would only wake the guest. A kernel without IPv6, or
-	// a container with a read-only /proc/sys, is no reason to stop.
-	_ = os.WriteFile("/proc/sys/net/ipv6/conf/default/disable_ipv6", []byte("1"), 0)
-
 	h, err := netlink.NewHandle(unix.NETLINK_ROUTE)
 	if err != nil {
 		return err
@@ -75,7 +70,12 @@ func addTap(h *netlink.Handle, name string, link protocol.Link, owner int) error
 	if err := h.LinkSetHardwareAddr(tap, hostMAC); err != nil {
 		return err
 	}
-	address := &net.IPNet{IP: net.ParseIP(link.HostIP), Mask: net.CIDRMask(protocol.PrefixLength, 32)}
+	// A queue could keep packets for the next guest.
+	if err := h.QdiscReplace(&netlink.GenericQdisc{QdiscType: "noqueue", QdiscAttrs: netlink.QdiscAttrs{LinkIndex: tap.Index, Parent: netlink.HANDLE_ROOT}}); err != nil {
+		return err
+	}
+	// So could a neighbour, and this subnet has room for none but the guest.
+	address := &net.IPNet{IP: net.ParseIP(link.HostIP), Mask: net.CIDRMask(30, 32)}
 	if err := h.AddrAdd(tap, &netlink.Addr{IPNet: address}); err != nil {
 		return err
 	}

@@ -9,45 +9,23 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/kilnvm/kiln/internal/durable"
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
-// A WorkingSet is the memory that a guest touches between its restore and the end of
-// a first command, as pairs of a first block and a count. Most of it is the kernel's
-// and the agent's, which never move, so it holds for a template's descendants too.
-type WorkingSet [][2]uint32
-
-const (
-	// blockSize is what the kernel maps around a fault, so finer would say no more.
-	blockSize = 64 << 10
-	// maxBlocks bounds what a start command that sweeps its memory makes each restore read.
-	maxBlocks = 256 << 20 / blockSize
-)
-
-// SetWorkingSet records the offsets of touched pages, in a snapshot that nobody uses yet.
-func (s *Snapshot) SetWorkingSet(offsets []int64) error {
-	blocks := make([]uint32, len(offsets))
-	for i, offset := range offsets {
-		blocks[i] = uint32(offset / blockSize)
-	}
-	slices.Sort(blocks)
-	blocks = slices.Compact(blocks)
-	s.WorkingSet = nil
-	for i, block := range blocks[:min(len(blocks), maxBlocks)] {
-		if i > 0 && blocks[i-1] == block-1 {
-			s.WorkingSet[len(s.WorkingSet)-1][1]++
-		} else {
-			s.WorkingSet = append(s.WorkingSet, [2]uint32{block, 1})
+// Prefetch has the host read the working set, all at once, unless it is cached. Left to itself, a
+// guest would wait for the disk at one fault after another, and KVM would give it a copy of each
+// such page where its forks could have shared one.
+func (s *Snapshot) Prefetch() {
+	// The kernel cuts one request short at the device's read-ahead size, at least this.
+	const most = 128 << 10
+	var pieces []sparse.Range
+	for _, r := range s.WorkingSet.ranges() {
+		for start := r.Start; start < r.End; start += most {
+			pieces = append(pieces, sparse.Range{Start: start, End: min(start+most, r.End)})
 		}
 	}
-	return durable.WriteFile(filepath.Join(s.Dir, ManifestFile), s.encode(), 0o600)
-}
-
-// Prefetch has the host read the working set, all at once, unless it is cached. Left
-// to itself, a guest would wait for the disk at one fault after another.
-func (s *Snapshot) Prefetch() {
-	if len(s.WorkingSet) == 0 {
+	if len(pieces) == 0 {
 		return
 	}
 	memory, err := os.Open(filepath.Join(s.Dir, vmm.MemoryFile))
@@ -55,32 +33,43 @@ func (s *Snapshot) Prefetch() {
 		return // the restore will say so
 	}
 	defer memory.Close()
-	fd, last := int(memory.Fd()), s.WorkingSet[len(s.WorkingSet)-1]
-	if cached(fd, s.WorkingSet[len(s.WorkingSet)/2][0]) && cached(fd, last[0]) {
+	// What a capture has just written is cached and the rest is not, so a few pieces are sampled.
+	var sample []sparse.Range
+	for i := 0; i < len(pieces); i += len(pieces)/8 + 1 {
+		sample = append(sample, pieces[i])
+	}
+	if cached(memory, s.Sizes[vmm.MemoryFile], append(sample, pieces[len(pieces)-1])...) {
 		return
 	}
-	// The kernel cuts one request short at the device's read-ahead size, at least this.
-	const most = 128 << 10
-	budget := int64(maxBlocks * blockSize) // a manifest may have come from a registry
-	for _, run := range s.WorkingSet {
-		for start, left := int64(run[0])*blockSize, int64(run[1])*blockSize; left > 0 && budget > 0; start, left, budget = start+most, left-most, budget-min(left, most) {
-			_ = unix.Fadvise(fd, start, min(left, most), unix.FADV_WILLNEED)
-		}
+	for _, piece := range pieces {
+		_ = unix.Fadvise(int(memory.Fd()), piece.Start, piece.End-piece.Start, unix.FADV_WILLNEED)
 	}
-	_, _ = memory.ReadAt([]byte{0}, (int64(last[0])+int64(last[1]))*blockSize-1) // waits for the last
+	// The waits must not read ahead.
+	_ = unix.Fadvise(int(memory.Fd()), 0, 0, unix.FADV_RANDOM)
+	for _, piece := range pieces {
+		_, _ = memory.ReadAt([]byte{0}, piece.End-1)
+	}
 }
 
-// cached asks about a block's first page. A read that may not wait would not do: it
-// brings the page in, and a quick disk answers before it has returned.
-func cached(fd int, block uint32) bool {
-	page, err := unix.Mmap(fd, int64(block)*blockSize, 1, unix.PROT_READ, unix.MAP_SHARED)
+// cached reports that all of some pieces of a file are in memory. A read that may not wait would not
+// do: it brings a page in, and a quick disk answers before it has returned.
+func cached(f *os.File, size int64, pieces ...sparse.Range) bool {
+	mapped, err := unix.Mmap(int(f.Fd()), 0, int(size), unix.PROT_READ, unix.MAP_SHARED)
 	if err != nil {
 		return false
 	}
-	defer unix.Munmap(page) //nolint:errcheck // it is mapped
-	var resident byte
-	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&page[0])), 1, uintptr(unsafe.Pointer(&resident)))
-	return errno == 0 && resident&1 != 0
+	defer unix.Munmap(mapped) //nolint:errcheck // it is mapped
+	for _, piece := range pieces {
+		if piece.End > size {
+			continue
+		}
+		resident := make([]byte, (piece.End-piece.Start)/int64(os.Getpagesize()))
+		_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mapped[piece.Start])), uintptr(piece.End-piece.Start), uintptr(unsafe.Pointer(&resident[0])))
+		if errno != 0 || slices.Contains(resident, 0) {
+			return false
+		}
+	}
+	return true
 }
 
 // DropCache takes the snapshot's own files out of the host's page cache, as a week of

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
-	"reflect"
 	"testing"
 
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -23,25 +22,27 @@ func TestPrefetchReadsAWorkingSetThatIsNotCached(t *testing.T) {
 	check(os.WriteFile(filepath.Join(dir, vmm.StateFile), nil, 0o600))
 	s, err := Seal(dir, Manifest{})
 	check(err)
-	check(s.SetWorkingSet([]int64{200 * blockSize, 0, 4096, blockSize, 2 * blockSize, 500 * blockSize}))
+	check(s.SetWorkingSet(WorkingSet{{0, 3}, {200, 1}, {500, 1}, {9000, 1}}))
 	s, err = Open(dir)
 	check(err)
-	if want := (WorkingSet{{0, 3}, {200, 1}, {500, 1}}); !reflect.DeepEqual(s.WorkingSet, want) {
-		t.Fatalf("the working set is %v, want %v", s.WorkingSet, want)
-	}
 
-	memory, err := os.Open(path)
+	memory, err := os.OpenFile(path, os.O_RDWR, 0)
 	check(err)
 	defer memory.Close()
-	fd := int(memory.Fd())
-	if check(s.DropCache()); cached(fd, 100) {
+	has := func(block int64) bool { return cached(memory, 512*blockSize, blocks(block, 1)) }
+	if check(s.DropCache()); has(100) {
 		t.Skip("the temporary folder is in memory, so nothing leaves the cache")
 	}
-	if _ = cached(fd, 500); cached(fd, 500) {
+	if _ = has(500); has(500) {
 		t.Error("asking about a page brought it in")
 	}
+	// A capture leaves what it has written in the cache, which must not pass for all.
+	for _, block := range []int64{0, 1, 2, 200, 500} {
+		_, err = memory.WriteAt(make([]byte, os.Getpagesize()), block*blockSize)
+		check(err)
+	}
 	s.Prefetch()
-	if !cached(fd, 500) || cached(fd, 100) {
-		t.Errorf("the set's last block is cached: %v; one outside it: %v", cached(fd, 500), cached(fd, 100))
+	if !has(1) || !has(500) || has(100) {
+		t.Errorf("the set's blocks are cached: %v and %v; one outside it: %v", has(1), has(500), has(100))
 	}
 }

@@ -66,9 +66,18 @@ type Snapshot struct {
 	Manifest
 }
 
-// Seal completes a folder that holds a VM's files: it writes the manifest,
-// with its sizes and checksum filled in, and flushes everything to disk.
+// Seal is Describe, and then flushes everything to disk.
 func Seal(dir string, m Manifest) (*Snapshot, error) {
+	s, err := Describe(dir, m)
+	if err != nil {
+		return nil, err
+	}
+	return s, durable.SyncDir(dir)
+}
+
+// Describe completes a folder that holds a VM's files: it writes the manifest, with its sizes and
+// checksum filled in.
+func Describe(dir string, m Manifest) (*Snapshot, error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return nil, err
@@ -86,10 +95,7 @@ func Seal(dir string, m Manifest) (*Snapshot, error) {
 			return nil, err
 		}
 	}
-	if err := os.WriteFile(filepath.Join(dir, ManifestFile), m.encode(), 0o600); err != nil {
-		return nil, err
-	}
-	return &Snapshot{dir, m}, errors.Join(durable.SyncDir(dir), durable.Sync(filepath.Dir(dir)))
+	return &Snapshot{dir, m}, os.WriteFile(filepath.Join(dir, ManifestFile), m.encode(), 0o600)
 }
 
 // Open reads a snapshot's manifest.
@@ -159,5 +165,5 @@ func (s *Snapshot) LinkInto(dir string) error {
 	if err := vmm.Link(dir, s.Dir, append(slices.Collect(maps.Keys(s.Sizes)), ManifestFile)...); err != nil {
 		return err
 	}
-	return errors.Join(durable.Sync(dir), durable.Sync(filepath.Dir(dir)))
+	return durable.SyncAll(dir, filepath.Dir(dir))
 }

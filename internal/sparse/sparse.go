@@ -13,6 +13,18 @@ import (
 
 var zeros [64 << 10]byte
 
+// A Range is the bytes of a file from Start up to End.
+type Range struct{ Start, End int64 }
+
+// Extend adds r to a list, as part of the last range if it follows that.
+func Extend(list []Range, r Range) []Range {
+	if n := len(list); n > 0 && list[n-1].End == r.Start {
+		list[n-1].End = r.End
+		return list
+	}
+	return append(list, r)
+}
+
 // NextData finds the first range at or after offset that is not a hole. The
 // range is empty when there is none.
 func NextData(f *os.File, offset int64) (start, end int64, err error) {
@@ -38,6 +50,31 @@ func Punch(f *os.File, offset, length int64) error {
 		return &os.PathError{Op: "punch a hole in", Path: f.Name(), Err: err}
 	}
 	return nil
+}
+
+// Survey sorts what is not a hole, in pieces of 64 KiB, into zeros and other data.
+func Survey(f *os.File) (zero, other []Range, err error) {
+	buffer := make([]byte, len(zeros))
+	for offset := int64(0); ; {
+		start, end, err := NextData(f, offset)
+		if err != nil || start == end {
+			return zero, other, err
+		}
+		for offset = start; offset < end; {
+			piece, list := buffer[:min(int64(len(buffer)), end-offset)], &zero
+			// Most data shows in its first bytes.
+			for _, part := range [][]byte{piece[:min(len(piece), 512)], piece} {
+				if _, err := f.ReadAt(part, offset); err != nil {
+					return nil, nil, err
+				} else if !allZero(part) {
+					list = &other
+					break
+				}
+			}
+			*list = Extend(*list, Range{offset, offset + int64(len(piece))})
+			offset += int64(len(piece))
+		}
+	}
 }
 
 // Copy fills the empty file dst with the content of src, in pieces of the given size. It

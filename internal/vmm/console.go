@@ -30,12 +30,15 @@ type Console struct {
 // Follow copies r into the console, in the background, until it ends.
 func (c *Console) Follow(r io.Reader) {
 	c.readers.Go(func() {
-		buffer := make([]byte, consoleRead)
+		buffer := make([]byte, 256) // most guests print nothing
 		for {
 			n, err := r.Read(buffer)
 			c.append(buffer[:n])
 			if err != nil {
 				return
+			}
+			if n == len(buffer) && n < consoleRead {
+				buffer = make([]byte, consoleRead)
 			}
 			time.Sleep(consolePause)
 		}

@@ -31,7 +31,10 @@ type Thread struct {
 	User, System time.Duration
 }
 
-func (h pidHandle) Threads() (threads []Thread) {
+// clockTick is the unit of the times in /proc.
+const clockTick = 10 * time.Millisecond
+
+func (h *pidHandle) Threads() (threads []Thread) {
 	dir := fmt.Sprintf("/proc/%d/task/", h.pid)
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {

@@ -1,8 +1,6 @@
 package vmm
 
-import (
-	"fmt"
-)
+import "fmt"
 
 // Allowance is the memory that a VM's cgroup gets, given its guest's and its VMM's overhead.
 // The host's page tables and KVM's each take a 512th of what the guest touches, and as much
@@ -23,11 +21,30 @@ func (s *Slot) Limit(shape Shape, overhead int64) error {
 		"cpu.weight": 100 * shape.CPUs,
 		"pids.max":   shape.CPUs + 128,
 	} {
-		if err := s.Cgroup.Set(file, value); err != nil {
+		if err := s.setLimit(file, value); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// limits are the values of a cgroup's files.
+type limits map[string]any
+
+// setLimit spares the write of a value that the file has. Those of the CPU take locks of the whole host.
+func (s *Slot) setLimit(file string, value any) error {
+	if s.limits[file] == value {
+		return nil
+	}
+	if s.limits == nil {
+		s.limits = limits{}
+	}
+	delete(s.limits, file)
+	err := s.Cgroup.Set(file, value)
+	if err == nil {
+		s.limits[file] = value
+	}
+	return err
 }
 
 // Saving runs a Save of the slot's machine. Meanwhile the VMM has room to cache all that it
@@ -38,12 +55,12 @@ func (s *Slot) Saving(save func() error) error {
 	if s.allowance == 0 {
 		return save()
 	}
-	if err := s.Cgroup.Set("memory.max", 2*s.allowance); err != nil {
+	if err := s.setLimit("memory.max", 2*s.allowance); err != nil {
 		return err
 	}
 	// After a failure the VMM may still be writing, and the lower limit could kill it.
 	if err := save(); err != nil {
 		return err
 	}
-	return s.Cgroup.Set("memory.max", s.allowance)
+	return s.setLimit("memory.max", s.allowance)
 }

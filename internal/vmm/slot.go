@@ -1,18 +1,13 @@
 package vmm
 
 import (
-	"context"
-	"fmt"
 	"io"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/cgroup"
 	"github.com/kilnvm/kiln/internal/network"
@@ -28,13 +23,19 @@ type Slot struct {
 	Process *Process           // nil until Spawn
 
 	slots     *Slots
-	allowance int64 // its cgroup's memory, once Limit has set that
+	limits    limits // what its cgroup is known to have
+	allowance int64  // its cgroup's memory, once Limit has set that
+	unplace   func() // see Place
 	saving    atomic.Bool
 	diskError atomic.Uint32
 
-	mu      sync.Mutex
-	closers []io.Closer
+	mu          sync.Mutex
+	machineDir  string
+	owned       []io.Closer
+	connections []io.Closer
 
+	terminate  sync.Once
+	sound      bool // its VMM lived until Terminate
 	release    sync.Once
 	releaseErr error
 }
@@ -43,15 +44,35 @@ type Slot struct {
 func (s *Slot) Own(c io.Closer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closers = append(s.closers, c)
+	s.owned = append(s.owned, c)
 }
 
-// Stage links the files that spec names into root, where the VMM will look.
-func (s *Slot) Stage(root string, spec Spec) error {
+// Connect is Own for a way into or out of the guest, which Disconnect closes too.
+func (s *Slot) Connect(c io.Closer) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.connections = append(s.connections, c)
+}
+
+// Disconnect cuts the guest off, until the next Connect.
+func (s *Slot) Disconnect() { s.closeAll(&s.connections) }
+
+func (s *Slot) closeAll(closers *[]io.Closer) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, c := range *closers {
+		_ = c.Close()
+	}
+	*closers = nil
+}
+
+// Stage links the private disk, the named shared files and any snapshot's memory into root, where
+// the VMM will look.
+func (s *Slot) Stage(root string, spec Spec, shared ...string) error {
 	if err := os.Symlink(spec.Dir, filepath.Join(s.Dir, machineLink)); err != nil {
 		return err
 	}
-	if err := Link(root, spec.Dir, append(slices.Clone(SharedFiles), DiskFile)...); err != nil || spec.Snapshot == "" {
+	if err := Link(root, spec.Dir, append(slices.Clip(shared), DiskFile)...); err != nil || spec.Snapshot == "" {
 		return err
 	}
 	return Link(root, spec.Snapshot, MemoryFile, StateFile)
@@ -62,8 +83,12 @@ const machineLink = "machine"
 // MachineDir returns the Spec.Dir of the slot's VM, which is how a new node
 // learns whose VM it has found. It is empty for a slot that holds none.
 func (s *Slot) MachineDir() string {
-	dir, _ := os.Readlink(filepath.Join(s.Dir, machineLink))
-	return dir
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.machineDir == "" {
+		s.machineDir, _ = os.Readlink(filepath.Join(s.Dir, machineLink))
+	}
+	return s.machineDir
 }
 
 // Link makes hard links in dst to the named files of src.
@@ -78,33 +103,58 @@ func Link(dst, src string, names ...string) error {
 
 // Abandon lets go of the slot and leaves its VM running, for a later node.
 func (s *Slot) Abandon() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, c := range s.closers {
-		_ = c.Close()
-	}
-	s.closers = nil
-	if s.Process != nil {
-		s.Process.Forget()
-	}
+	s.letGo()
 	if s.Net != nil {
 		s.Net.Close()
 	}
 }
 
-// Release kills the slot's VMM and removes all that the slot holds. After a
-// failure the slot stays taken, so that nothing inherits its remains. Later calls
-// do nothing.
+func (s *Slot) letGo() {
+	s.Disconnect()
+	s.closeAll(&s.owned)
+	if s.Process != nil {
+		s.Process.Forget()
+	}
+}
+
+// Terminate cuts the guest off and has its VMM end, which it does not wait for. Release must follow.
+func (s *Slot) Terminate() {
+	s.terminate.Do(func() {
+		s.sound = s.Process != nil && s.Process.Alive() && s.Process.Terminate() == nil
+		s.Disconnect()
+	})
+}
+
+// Release kills the slot's VMM and removes all that it has left. After a failure the slot stays
+// taken, so that nothing inherits its remains. Later calls do nothing.
 func (s *Slot) Release() error {
-	s.release.Do(func() { s.releaseErr = s.destroy() })
+	s.release.Do(func() { s.releaseErr = s.empty() })
 	return s.releaseErr
 }
 
-func (s *Slot) destroy() error {
-	if s.Process != nil {
+func (s *Slot) empty() error {
+	if s.Terminate(); s.Process != nil {
 		s.Process.Kill()
 	}
-	s.Abandon()
+	s.letGo()
+	if s.unplace != nil {
+		s.unplace()
+	}
+	// A VMM that has ended by itself, or left a process behind, may have been subverted.
+	if s.sound && s.Net != nil && (s.Cgroup == "" || !s.Cgroup.Populated()) {
+		if vacant := s.vacate(); vacant != nil {
+			s.slots.vacancies.add(vacant)
+			return nil
+		}
+	}
+	return s.remove()
+}
+
+// remove gives up all of a slot that has no VMM.
+func (s *Slot) remove() error {
+	if s.Net != nil {
+		s.Net.Close()
+	}
 	if s.Cgroup != "" {
 		if err := s.removeCgroup(); err != nil {
 			return err
@@ -129,19 +179,4 @@ func (s *Slot) removeCgroup() error {
 		err = s.Cgroup.Remove()
 	}
 	return err
-}
-
-// DialSocket connects to a Unix socket in a folder that a VMM can write to. It
-// follows no link there, and the path may be longer than a socket address.
-func DialSocket(ctx context.Context, path string) (*net.UnixConn, error) {
-	fd, err := unix.Open(path, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, &os.PathError{Op: "open", Path: path, Err: err}
-	}
-	defer unix.Close(fd)
-	conn, err := new(net.Dialer).DialContext(ctx, "unix", fmt.Sprintf("/proc/self/fd/%d", fd))
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
-	}
-	return conn.(*net.UnixConn), nil
 }

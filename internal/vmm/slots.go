@@ -38,6 +38,8 @@ type Slots struct {
 	NoCgroup error
 
 	diskErrors chan error
+	vacancies  vacancies
+	numa       *numa
 
 	mu    sync.Mutex
 	taken map[int]bool
@@ -48,7 +50,7 @@ func OpenSlots(config SlotsConfig) (*Slots, error) {
 	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
 		return nil, err
 	}
-	s := &Slots{config: config, diskErrors: make(chan error, 1), taken: map[int]bool{}}
+	s := &Slots{config: config, diskErrors: make(chan error, 1), numa: readNUMA(numaDir), taken: map[int]bool{}}
 	if config.Find == nil {
 		s.config.Find = findProcess
 		s.Cgroup, s.NoCgroup = cgroup.NewRoot(fmt.Sprintf("kiln-%.4x", sha256.Sum256([]byte(config.Dir))))
@@ -56,46 +58,42 @@ func OpenSlots(config SlotsConfig) (*Slots, error) {
 	return s, nil
 }
 
-// Close removes the parent cgroup unless VMs still run in it.
+// Close removes the vacant slots, and the parent cgroup unless VMs still run in it.
 func (s *Slots) Close() {
+	s.vacancies.close()
 	if s.Cgroup != "" {
 		_ = s.Cgroup.Remove()
 	}
 }
 
-// Take prepares the lowest free slot.
-func (s *Slots) Take() (*Slot, error) {
+// Take prepares a slot: one that a VM has just left, or else a new one.
+func (s *Slots) Take() (slot *Slot, err error) {
+	if slot = s.vacancies.take(); slot == nil {
+		slot = s.lowestFree()
+		// The folder comes first, and goes last, so that it marks every slot that may hold anything.
+		if err = os.Mkdir(slot.Dir, 0o700); err == nil && s.config.Namespaces {
+			slot.Net, err = network.New(slot.UID)
+		}
+	}
+	if err == nil && slot.Cgroup != "" {
+		err = slot.Cgroup.Make()
+		slot.Cgroup.SetIOWeight(cgroup.FullIOWeight)
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("prepare slot %d: %w", slot.Index, err), slot.Release())
+	}
+	return slot, nil
+}
+
+func (s *Slots) lowestFree() *Slot {
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	index := 0
 	for s.taken[index] {
 		index++
 	}
 	s.taken[index] = true
-	s.mu.Unlock()
-
-	slot := s.slot(index)
-	if err := s.prepare(slot); err != nil {
-		return nil, errors.Join(fmt.Errorf("prepare slot %d: %w", index, err), slot.Release())
-	}
-	return slot, nil
-}
-
-// prepare makes the folder first, and Release removes it last, so that it marks
-// every slot that may hold anything.
-func (s *Slots) prepare(slot *Slot) (err error) {
-	if err := os.Mkdir(slot.Dir, 0o700); err != nil {
-		return err
-	}
-	if slot.Cgroup != "" {
-		if err := slot.Cgroup.Make(); err != nil {
-			return err
-		}
-		slot.Cgroup.SetIOWeight(cgroup.FullIOWeight)
-	}
-	if s.config.Namespaces {
-		slot.Net, err = network.New(slot.UID)
-	}
-	return err
+	return s.slot(index)
 }
 
 // Leftovers takes the slots that an earlier node was using. One whose VMM still

@@ -6,6 +6,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Usage is what a VMM takes of its host. It is zero for one that has ended.
@@ -31,20 +33,39 @@ type SaveSize struct {
 // StateSize is ample for a machine's devices and CPUs.
 const StateSize = 1 << 20
 
-// clockTick is the unit of the times in /proc.
-const clockTick = 10 * time.Millisecond
+// A measure is a VMM's usage at some time.
+type measure struct {
+	Usage
+	at time.Time
+}
 
-func (h pidHandle) Usage() Usage {
+// Reading /proc for each of thousands of idle VMMs would take a good part of a CPU. In under
+// idleCPU a VMM can take no more than a few MiB, so until it has used that, the last measure stands.
+const idleCPU, measureLasts = time.Millisecond, 10 * time.Second
+
+func (h *pidHandle) Usage() Usage {
+	var clock unix.Timespec
+	if unix.ClockGettime(int32(^h.pid<<3|2), &clock) != nil { // as clock_getcpuclockid(3) has it
+		return Usage{}
+	}
+	cpu := time.Duration(clock.Nano())
+	if last := h.measured.Load(); last != nil && cpu-last.CPU < idleCPU && time.Since(last.at) < measureLasts {
+		return last.Usage
+	}
+	u := h.readUsage()
+	u.CPU = cpu
+	h.measured.Store(&measure{u, time.Now()})
+	return u
+}
+
+func (h *pidHandle) readUsage() Usage {
 	// The numbers are the fields' places, by proc(5). Those of stat count from after the name.
 	statm, stat, io := h.numbers("statm"), h.numbers("stat"), h.numbers("io")
-	if len(statm) < 3 || len(stat) < 13 {
+	if len(statm) < 3 || len(stat) < 10 {
 		return Usage{}
 	}
 	page := int64(os.Getpagesize())
-	u := Usage{
-		Private: (statm[1] - statm[2]) * page, Resident: statm[1] * page,
-		Faulted: (stat[7] + stat[9]) * page, CPU: time.Duration(stat[11]+stat[12]) * clockTick,
-	}
+	u := Usage{Private: (statm[1] - statm[2]) * page, Resident: statm[1] * page, Faulted: (stat[7] + stat[9]) * page}
 	if len(io) > 11 { // the kernel may be built without it
 		u.Written = io[11]
 	}
@@ -52,7 +73,7 @@ func (h pidHandle) Usage() Usage {
 }
 
 // numbers reads the words of one of the process's files. Any that is no number is zero.
-func (h pidHandle) numbers(file string) (numbers []int64) {
+func (h *pidHandle) numbers(file string) (numbers []int64) {
 	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", h.pid, file))
 	text := string(content)
 	for word := range strings.FieldsSeq(text[strings.LastIndexByte(text, ')')+1:]) {

@@ -55,7 +55,8 @@ type Machine interface {
 	Pause(ctx context.Context) error
 	// Save stops the CPUs and writes MemoryFile and StateFile into dir. Even
 	// after a failure they stay stopped, and the private disk still, until Resume.
-	Save(ctx context.Context, dir string) error
+	// It returns what it knows of MemoryFile's pages.
+	Save(ctx context.Context, dir string) (Pages, error)
 	// SaveSize estimates a Save of a guest with so much memory, from what its VMM uses.
 	SaveSize(memory int64, usage Usage) SaveSize
 	// Resume starts the CPUs if they are stopped.
@@ -89,6 +90,8 @@ type Spec struct {
 	Dir string
 	// Snapshot is a folder that Save wrote. Empty means a cold boot.
 	Snapshot string
+	// Halted leaves a restored machine's CPUs stopped, until Resume.
+	Halted bool
 }
 
 // BootArgs is the part of the kernel's command line that both VMMs use. The

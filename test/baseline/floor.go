@@ -7,108 +7,125 @@ import (
 	"net"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/bench"
 	"github.com/kilnvm/kiln/internal/clone"
+	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/snapshot"
-	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/internal/spawn"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
-// Floor is the least that a restore can cost: the bare VMM is spawned and loads the
-// snapshot. Its namespace and disks are there beforehand, and it has no jail.
-// firecracker is its path, or empty for the QEMU of driver.
-func Floor(s *snapshot.Snapshot, slots *vmm.Slots, driver vmm.Driver, firecracker string) bench.Baseline {
+// Bare is the least that a restore can cost: the VMM is spawned and loads the snapshot. Its
+// namespace and disks are there beforehand, and it has no jail.
+type Bare struct {
+	Slots *vmm.Slots
+	// Firecracker is its path. With none, the VMM is Driver's.
+	Firecracker string
+	Driver      vmm.Driver
+	// Copied gives each VM a copy of Firecracker, as the jailer does. The copying is not timed.
+	Copied bool
+}
+
+// Floor is b as a baseline for `kiln bench`.
+func (b Bare) Floor(s *snapshot.Snapshot) bench.Baseline {
 	return bench.Baseline{Name: "floor", Bursts: true, Prepare: func(context.Context) (func(context.Context) error, func(), error) {
-		var u undo.Stack
-		defer u.Run()
-		slot, err := slots.Take()
-		if err != nil {
-			return nil, nil, err
-		}
-		u.Push(func() { _ = slot.Release() })
-		spec := vmm.Spec{Shape: s.Shape, Dir: filepath.Join(slot.Dir, "disks"), Snapshot: s.Dir}
-		if err := errors.Join(os.Mkdir(spec.Dir, 0o700), snapshot.CopyDisks(spec.Dir, s.Dir)); err != nil {
-			return nil, nil, err
-		}
-		run := func(ctx context.Context) error {
-			restore := func() (dialer, error) { return restoreOn(ctx, driver, slot, spec) }
-			if firecracker != "" {
-				restore = func() (dialer, error) { return slot.Net.DialAgent, restoreBare(ctx, firecracker, slot, spec) }
-			}
-			dial, err := restore()
-			if err != nil {
-				return err
-			}
-			return Connect(dial, s.Token).firstCommand(ctx)
-		}
-		end := u
-		u.Keep()
-		return run, end.Run, nil
+		vm, err := b.Prepare(s)
+		return func(ctx context.Context) error { return vm.Run(ctx, false) }, func() { vm.End() }, err
 	}}
 }
 
-// CopiedFloor is Floor with a fresh copy of Firecracker for each VM, as the jailer makes
-// one. The copying is not timed. It shows what it costs to run code that no cache has seen.
-func CopiedFloor(s *snapshot.Snapshot, slots *vmm.Slots, firecracker, dir string) bench.Baseline {
-	return bench.Baseline{Name: "floor-copied", Prepare: func(ctx context.Context) (func(context.Context) error, func(), error) {
-		copied := filepath.Join(dir, "copied")
-		_ = os.Remove(copied)
-		if err := errors.Join(clone.Path(copied, firecracker), os.Chmod(copied, 0o755)); err != nil {
-			return nil, nil, err
-		}
-		if _, err := os.ReadFile(copied); err != nil { // into the page cache
-			return nil, nil, err
-		}
-		return Floor(s, slots, nil, copied).Prepare(ctx)
-	}}
+// A BareVM is one restore of a snapshot.
+type BareVM struct {
+	Bare
+	slot  *vmm.Slot
+	spec  vmm.Spec
+	token string
 }
 
-type dialer = func(context.Context) (net.Conn, error)
-
-func restoreOn(ctx context.Context, driver vmm.Driver, slot *vmm.Slot, spec vmm.Spec) (dialer, error) {
-	start, err := driver.Prepare(ctx, slot)
+// Prepare does what is not to be timed. End must follow.
+func (b Bare) Prepare(s *snapshot.Snapshot) (*BareVM, error) {
+	slot, err := b.Slots.Take()
 	if err != nil {
 		return nil, err
 	}
-	machine, err := start(ctx, spec)
-	if err != nil {
-		return nil, err
+	vm := &BareVM{b, slot, vmm.Spec{Shape: s.Shape, Dir: filepath.Join(slot.Dir, "disks"), Snapshot: s.Dir}, s.Token}
+	err = errors.Join(os.Mkdir(vm.spec.Dir, 0o700), snapshot.CopyDisks(vm.spec.Dir, s.Dir))
+	if b.Copied {
+		vm.Firecracker = filepath.Join(slot.Dir, "firecracker")
+		err = errors.Join(err, clone.Path(vm.Firecracker, b.Firecracker), os.Chmod(vm.Firecracker, 0o755))
+		_, _ = os.ReadFile(vm.Firecracker) // into the page cache
 	}
-	return machine.Dial, nil
+	if err != nil {
+		return nil, errors.Join(err, slot.Release())
+	}
+	return vm, nil
 }
 
-func restoreBare(ctx context.Context, firecracker string, slot *vmm.Slot, spec vmm.Spec) error {
-	cmd := exec.Command(firecracker, "--api-sock", "api.sock", "--level", "Warning")
-	cmd.Dir = spec.Dir
-	if err := slot.Spawn(cmd); err != nil {
+// End kills the VM.
+func (vm *BareVM) End() { _ = vm.slot.Release() }
+
+// Run restores the guest and runs the command. Only a guest that is pausable has its pages tracked.
+func (vm *BareVM) Run(ctx context.Context, pausable bool) error {
+	if vm.Firecracker == "" {
+		return vm.runOnDriver(ctx)
+	}
+	err := vm.slot.Spawn(spawn.Command{Path: vm.Firecracker, Args: []string{"--api-sock", "api.sock", "--level", "Warning"}, Dir: vm.spec.Dir})
+	if err == nil {
+		err = vm.call(ctx, http.MethodPut, "/snapshot/load", fmt.Sprintf(
+			`{"snapshot_path": %q, "mem_backend": {"backend_type": "File", "backend_path": %q}, "resume_vm": true, "track_dirty_pages": %t}`,
+			filepath.Join(vm.spec.Snapshot, vmm.StateFile), filepath.Join(vm.spec.Snapshot, vmm.MemoryFile), pausable))
+	}
+	if err != nil {
 		return err
 	}
+	return Connect(vm.slot.Net.DialAgent, vm.token).firstCommand(ctx)
+}
+
+func (vm *BareVM) runOnDriver(ctx context.Context) error {
+	start, err := vm.Driver.Prepare(ctx, vm.slot)
+	if err != nil {
+		return err
+	}
+	machine, err := start(ctx, vm.spec)
+	if err != nil {
+		return err
+	}
+	return Connect(machine.Dial, vm.token).firstCommand(ctx)
+}
+
+// Pause has Firecracker write the dirty pages to an empty file, and flushes its folder.
+func (vm *BareVM) Pause(ctx context.Context) error {
+	return errors.Join(
+		vm.call(ctx, http.MethodPatch, "/vm", `{"state": "Paused"}`),
+		vm.call(ctx, http.MethodPut, "/snapshot/create", `{"snapshot_type": "Diff", "snapshot_path": "state", "mem_file_path": "memory"}`),
+		durable.Sync(vm.spec.Dir))
+}
+
+func (vm *BareVM) call(ctx context.Context, method, path, body string) error {
+	process := vm.slot.Process
 	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 		for start := time.Now(); ; time.Sleep(max(200*time.Microsecond, time.Since(start)/8)) {
-			conn, err := vmm.DialSocket(ctx, filepath.Join(spec.Dir, "api.sock"))
-			if err == nil || !slot.Process.Alive() {
+			conn, err := vmm.DialSocket(ctx, filepath.Join(vm.spec.Dir, "api.sock"))
+			if err == nil || !process.Alive() {
 				return conn, err
 			}
 		}
 	}}
-	body := fmt.Sprintf(`{"snapshot_path": %q, "mem_backend": {"backend_type": "File", "backend_path": %q}, "resume_vm": true}`,
-		filepath.Join(spec.Snapshot, vmm.StateFile), filepath.Join(spec.Snapshot, vmm.MemoryFile))
-	request, err := http.NewRequestWithContext(ctx, http.MethodPut, "http://firecracker/snapshot/load", strings.NewReader(body))
+	request, err := http.NewRequestWithContext(ctx, method, "http://firecracker"+path, strings.NewReader(body))
 	if err != nil {
 		return err
 	}
 	response, err := transport.RoundTrip(request)
 	if err != nil {
-		return slot.Process.Explain(err)
+		return process.Explain(err)
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusNoContent {
-		return slot.Process.Explain(fmt.Errorf("load the snapshot: %s", response.Status))
+		return process.Explain(fmt.Errorf("%s: %s", path, response.Status))
 	}
 	return nil
 }

@@ -48,7 +48,7 @@ func runStock(ctx context.Context, u *undo.Stack, s *snapshot.Snapshot, binary h
 	quiet := logrus.New()
 	quiet.Out = io.Discard
 	machine, err := sdk.NewMachine(ctx, sdk.Config{
-		SocketPath: "/api.sock", NetNS: ns.Path(), ForwardSignals: []os.Signal{},
+		SocketPath: "/api.sock", NetNS: fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), ns.File().Fd()), ForwardSignals: []os.Signal{},
 		DisableValidation: true, // which looks for the jail's files outside it
 		JailerCfg: &sdk.JailerConfig{
 			ID: id, UID: new(uid), GID: new(uid), NumaNode: new(0), CgroupVersion: "2", Stdout: io.Discard, Stderr: io.Discard,

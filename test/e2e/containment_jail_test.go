@@ -169,7 +169,7 @@ func (p prisoner) escapes() []trial {
 		as("look at other processes", opening("/proc/1/status", os.O_RDONLY)),
 		shared("the template's disk", vmm.BaseFile),
 		shared("the template's memory", vmm.MemoryFile),
-		shared("the guest's kernel", vmm.KernelFile),
+		shared("the template's device state", vmm.StateFile),
 		as("signal the node", func() error { return unix.Kill(p.process.Process.Pid, 0) }),
 		as("signal a neighbour", func() error { return unix.Kill(p.neighbour, 0) }),
 		as("make a device", func() error { return unix.Mknod("/null", unix.S_IFCHR, int(unix.Mkdev(1, 3))) }),

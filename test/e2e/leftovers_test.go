@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -72,6 +73,19 @@ func (n *testNode) entries(folder string) int {
 	return len(entries)
 }
 
+// vacantSlots counts those that wait for their next VM: a cgroup, a namespace and an empty folder.
+func (n *testNode) vacantSlots(t testing.TB) (count int) {
+	slots, _ := os.ReadDir(filepath.Join(n.dataDir, "slots"))
+	for _, slot := range slots {
+		if n.entries(filepath.Join("slots", slot.Name())) == 0 {
+			count++
+		}
+	}
+	// A spare slot is as empty, unless it has an idle VMM.
+	_, idle := n.vmms()
+	return max(count+len(idle)-must(n.Node(context.Background()))(t).Spares.Ready, 0)
+}
+
 // descriptors counts what the node holds open that belongs to a VM.
 func (n *testNode) descriptors() map[string]int {
 	held := map[string]int{}
@@ -92,6 +106,16 @@ func (n *testNode) descriptors() map[string]int {
 			if inode, ok := strings.CutPrefix(target, "socket:["); ok && strings.Contains(string(content), " "+strings.TrimSuffix(inode, "]")+" ") {
 				held["socket:"]--
 			}
+		}
+	}
+	// So are those by which it passes files to the threads that start VMMs.
+	unix, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/unix", n.process.Process.Pid))
+	for _, match := range regexp.MustCompile(`(?m) 0005 \d\d +(\d+)$`).FindAllSubmatch(unix, -1) {
+		if slices.ContainsFunc(links, func(link string) bool {
+			target, _ := os.Readlink(link)
+			return target == "socket:["+string(match[1])+"]"
+		}) {
+			held["socket:"]--
 		}
 	}
 	if slices.Contains(n.args, "--gossip") {
@@ -123,7 +147,7 @@ func (n *testNode) strays(t testing.TB) error {
 	for _, pool := range must(n.ListPools(ctx))(t) {
 		running += pool.Ready
 	}
-	spares := described.Spares.Ready
+	spares, vacant := described.Spares.Ready, n.vacantSlots(t)
 	_, idle := n.vmms()
 	var strays []error
 	compare := func(what string, got, want int) {
@@ -133,12 +157,12 @@ func (n *testNode) strays(t testing.TB) error {
 	}
 	compare("VMM processes", len(n.vmPIDs()), running)
 	compare("idle VMMs beyond the spares", max(len(idle)-spares, 0), 0)
-	compare("slots", n.entries("slots"), running+spares)
+	compare("slots", n.entries("slots"), running+spares+vacant)
 	compare("machines", n.entries("machines"), running+count[api.StateFailed])
 	compare("builds", n.entries("builds"), 0)
 	compare("snapshots beyond those listed", max(n.entries("snapshots")-snapshots-count[api.StatePaused], 0), 0)
 	compare("reserved MiB", int(described.Capacity.Memory.Reserved>>20), int(memory>>20))
-	compare("cgroups beyond those in use", max(len(n.cgroups())-1-running-spares, 0), 0)
+	compare("cgroups beyond those in use", max(len(n.cgroups())-1-running-spares-vacant, 0), 0)
 	if mounts, _ := os.ReadFile("/proc/self/mounts"); strings.Contains(string(mounts), n.dataDir+"/") {
 		strays = append(strays, errors.New("something is mounted in the data folder"))
 	}
@@ -146,7 +170,7 @@ func (n *testNode) strays(t testing.TB) error {
 		// With no process in it and no descriptor of it, a namespace and its taps are gone.
 		ofSpares := map[string]int{}
 		if described.Platform.Network == "tap" {
-			ofSpares = map[string]int{"net:[": spares, "socket:": 2*spares + len(idle), "pidfd": 2 * len(idle), "/slots/": 2 * len(idle)}
+			ofSpares = map[string]int{"net:[": spares + vacant, "socket:": 2*spares + len(idle), "pidfd": len(idle), "/slots/": 2 * len(idle)}
 		}
 		for kind, held := range n.descriptors() {
 			compare("descriptors of the kind "+kind, held, ofSpares[kind])

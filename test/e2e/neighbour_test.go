@@ -17,7 +17,6 @@ import (
 	"testing"
 	"time"
 
-
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/cgroup"
 	"github.com/kilnvm/kiln/internal/vmm/qemu"

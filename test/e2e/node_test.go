@@ -64,6 +64,8 @@ func newNode(t testing.TB, config string) *testNode {
 	return n
 }
 
+const noStandby = "standby = \"0s\"\n"
+
 func nodeIn(t testing.TB, dir, config string) *testNode {
 	if !strings.Contains(config, "[sandbox]") {
 		config += smallSandboxes
@@ -74,9 +76,9 @@ func nodeIn(t testing.TB, dir, config string) *testNode {
 	if !strings.Contains(config, "[admission]") {
 		config += "[admission]\ncpu_overcommit = 100\ndisk_reserve = \"256MiB\"\n"
 	}
-	// Pools would change how other tests' sandboxes start.
+	// Pools would change how other tests' sandboxes start, and standbys spare their resumes the restore.
 	if !strings.Contains(config, "[pool]") {
-		config += "[pool]\nslots = 1\nbase_min = 0\nbase_max = 0\n"
+		config += "[pool]\nslots = 1\nbase_min = 0\nbase_max = 0\n" + noStandby
 	}
 	n := &testNode{dir: dir, dataDir: filepath.Join(dir, "data"), config: config, bin: vmmtest.Binary(t, "kiln")}
 	if !namesStore.MatchString(config) {
@@ -184,6 +186,9 @@ func (n *testNode) tryStart(t testing.TB, env ...string) error {
 // machine's DNS servers included.
 func (n *testNode) settings() string {
 	config := n.config
+	if strings.Contains(n.bin, "/releases/") {
+		config = strings.Replace(config, noStandby, "", 1) // which release 1 does not know
+	}
 	if n.store != "" && !namesStore.MatchString(config) {
 		config = fmt.Sprintf("store = %q\n", "file://"+n.store) + config
 	}

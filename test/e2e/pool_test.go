@@ -196,37 +196,45 @@ func TestTheWorkingSetIsRecordedAndPassedOn(t *testing.T) {
 	n.restartWith(t, n.config)
 	b.cycle()
 	b.pause(api.PauseRequest{})
-	var sets []string
+	var sizes []int
+	all := map[uint32]bool{}
 	for _, dir := range must(filepath.Glob(filepath.Join(n.dataDir, "snapshots", "*")))(t) {
-		s, blocks := must(snapshot.Open(dir))(t), 0
-		for _, run := range s.WorkingSet {
+		blocks := 0
+		for _, run := range must(snapshot.Open(dir))(t).WorkingSet {
+			for block := range run[1] {
+				all[run[0]+block] = true
+			}
 			blocks += int(run[1])
 		}
-		if mebibytes := blocks / 16; mebibytes < 2 || mebibytes > 64 {
+		if mebibytes := blocks / 16; mebibytes < 2 || mebibytes > 96 {
 			t.Errorf("a working set has %d MiB of the guest's 128", mebibytes)
 		}
-		sets = append(sets, fmt.Sprint(s.WorkingSet))
+		sizes = append(sizes, blocks)
 	}
-	equal(t, "the snapshots", len(sets), 2)
-	equal(t, "the pause's working set", sets[0], sets[1])
+	equal(t, "the snapshots", len(sizes), 2)
+	// The pause's has gained what the guest has touched, and lost only what it has freed.
+	if shared := sizes[0] + sizes[1] - len(all); shared < slices.Min(sizes)*3/4 {
+		t.Errorf("working sets of %v blocks share %d", sizes, shared)
+	}
 }
 
 func TestKilnBench(t *testing.T) {
 	testenv.Slow(t)
 	n := startNode(t, smallSandboxes+"[admission]\ncpus = 1\ndisk_reserve = '256MiB'\n")
 	n.keepPool(t, 1, 1)
-	stdout, stderr, status := n.kiln(t, "", "bench", busybox, "-n", "1", "--only", "create,exec,pause,burst,transfer", "--max-p50", "1us", "--json")
+	stdout, stderr, status := n.kiln(t, "", "bench", busybox, "-n", "1", "--only", "create,exec,pause,burst,transfer,guest", "--max-p50", "1us", "--json")
 	equal(t, "the status past the limit", status, 1)
 	wantText(t, stderr, "more than the limit of 1µs")
 	var report bench.Report
 	check(t, json.Unmarshal([]byte(stdout), &report))
-	for _, name := range strings.Fields("create create/wake first-command create-pool first-command-pool exec reconnect resume-at-once resume-warm resume-cold upload download") {
+	for _, name := range strings.Fields("create create/wake first-command create-pool first-command-pool exec reconnect resume-at-once resume-warm resume-cold upload download " +
+		"first-command-resume-at-once guest-first-touch guest-memory guest-disk-write guest-disk-read guest-disk-flush") {
 		if m := report.Find(name); m.Samples != 1 || m.P50 <= 0 {
 			t.Errorf("the measure %s is %+v", name, m)
 		}
 	}
 	equal(t, "the VMM", report.Platform.VMM, n.vmm(t))
-	wantText(t, fmt.Sprint(report.Skipped), "burst: it needs room for 50 sandboxes, and the node admits 16")
+	wantText(t, fmt.Sprint(report.Skipped), "burst: it needs room for 50 sandboxes, and the node admits 16", "guest-compile-c: the template has no cc")
 	wantText(t, n.show(t, "bench", busybox, "-n", "1", "--only", "create", "--max-p50", "1h"), "P99", "first-command-pool", "acceleration")
 	equal(t, "the sandboxes left", len(must(n.ListSandboxes(t.Context(), api.ListOptions{}))(t).Sandboxes), 0)
 }

@@ -51,15 +51,13 @@ func needFirecracker(b *testing.B, why string) {
 }
 
 func baselines(b *testing.B, s *snapshot.Snapshot) []bench.Baseline {
-	host := vmmtest.NewHost(b)
-	if host.Driver.Platform().VMM != firecracker.Name {
-		return []bench.Baseline{baseline.Floor(s, host.Slots, host.Driver, "")}
+	if vmmtest.VMM() != firecracker.Name {
+		host := vmmtest.NewHost(b)
+		return []bench.Baseline{baseline.Bare{Slots: host.Slots, Driver: host.Driver}.Floor(s)}
 	}
-	binary, jails := must(hostinfo.FindFirecracker(""))(b), must(os.MkdirTemp("", "j"))(b)
+	jails := must(os.MkdirTemp("", "j"))(b)
 	b.Cleanup(func() { check(b, os.RemoveAll(jails)) })
-	return []bench.Baseline{
-		baseline.Floor(s, host.Slots, nil, binary.Path), baseline.CopiedFloor(s, host.Slots, binary.Path, jails), baseline.Stock(s, binary, jails),
-	}
+	return []bench.Baseline{bareVMM(b).Floor(s), baseline.Stock(s, must(hostinfo.FindFirecracker(""))(b), jails)}
 }
 
 // BenchmarkNode prints `kiln bench`'s table, with the baselines taking turns with the
@@ -82,13 +80,13 @@ func BenchmarkNode(b *testing.B) {
 
 	first, floor := report.Find("first-command"), report.Find("first-command-floor")
 	for name, pair := range map[string][2]float64{
-		"first/floor":    {first.P50, floor.P50},
-		"first/copied":   {first.P50, report.Find("first-command-floor-copied").P50},
-		"first/stock":    {first.P50, report.Find("first-command-stock").P50},
-		"pool/floor":     {report.Find("first-command-pool").P50, floor.P50},
-		"p90/p50":        {first.P90, first.P50},
-		"burst50/floor":  {report.Find("burst-50").Rate, report.Find("burst-50-floor").Rate},
-		"resumed/create": {report.Find("resume-warm").P50, report.Find("create").P50},
+		"first/floor":   {first.P50, floor.P50},
+		"first/stock":   {first.P50, report.Find("first-command-stock").P50},
+		"pool/floor":    {report.Find("first-command-pool").P50, floor.P50},
+		"p90/p50":       {first.P90, first.P50},
+		"burst50/floor": {report.Find("burst-50").Rate, report.Find("burst-50-floor").Rate},
+		"floor-p90/p50": {floor.P90, floor.P50},
+		"resumed/first": {report.Find("first-command-resume-at-once").P50, first.P50},
 	} {
 		if pair[0] > 0 && pair[1] > 0 {
 			b.ReportMetric(pair[0]/pair[1], name)
@@ -118,7 +116,7 @@ func BenchmarkExec(b *testing.B) {
 			if which == 0 {
 				check(b, guest.Run(b.Context()))
 			} else {
-				equal(b, "the output", must(sandbox.exec(api.ExecRequest{Command: bench.Command}))(b).Stdout, bench.Output)
+				sandbox.firstCommand()
 			}
 		})
 	})

@@ -3,9 +3,11 @@ package hostbench
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"sync/atomic"
 	"testing"
@@ -95,7 +97,6 @@ func BenchmarkRate(b *testing.B) {
 		for i := range cycles {
 			cycles[i] = newCycle()
 		}
-		awaitQuiet(b)
 		var done atomic.Int64
 		var running errgroup.Group
 		start, before := time.Now(), readCPU(b, pid)
@@ -114,11 +115,20 @@ func BenchmarkRate(b *testing.B) {
 		fmt.Printf("%-8s %9.0f %31.2f %5.2f %9.2f\n", name, rate, (after.host-before.host)*each, (after.process-before.process)*each, (after.children-before.children)*each)
 		return rate
 	}
+	awaitQuiet(b)
+	profiles := map[string]string{}
 	rates := map[string]float64{"bare": sustain("bare", os.Getpid(), func() func() error { return h.bareCycle(b, db) })}
 	for _, s := range subjects {
 		s.settle(b, rest)
-		s.profile(b, span)
+		awaitQuiet(b)
+		profile := s.profile(b, span)
 		rates[s.name] = sustain(s.name, s.pid, func() func() error { return s.cycle })
+		profiles[s.name] = profile()
+	}
+	fmt.Println("\nms for which each holds the lock of")
+	times := serialTimes(b, profiles["now"], rates["now"]*span.Seconds())
+	for _, lock := range slices.Sorted(maps.Keys(times)) {
+		fmt.Printf("%-22s %.2f\n", lock, times[lock])
 	}
 	metrics := map[string]float64{"now/bare": rates["now"] / rates["bare"]}
 	if rates["before"] > 0 {
@@ -142,28 +152,20 @@ func BenchmarkCrowd(b *testing.B) {
 	s, took, many := newHost(b).subject(b), samples{}, setting(b, "KILN_BENCH_CROWD", "3000")
 	measure := func(count int, name string, rounds int) {
 		ids := make([]string, count)
-		var filling errgroup.Group
-		filling.SetLimit(clients)
 		for i := range ids {
-			filling.Go(func() error {
-				sandbox, err := s.CreateSandbox(background, api.CreateRequest{})
-				if err == nil {
-					ids[i] = sandbox.ID
-				}
-				return err
-			})
-		}
-		check(b, filling.Wait())
-		for _, id := range ids {
-			s.exec(b, id) // a first command takes longer
+			ids[i] = s.create(b, true).ID
+			s.exec(b, ids[i]) // a first command takes longer
 		}
 		awaitQuiet(b)
 		if count == many {
-			s.profile(b, 10*time.Second)
+			defer s.profile(b, 10*time.Second)()
 		}
 		takeTurns(rounds, func() { s.timeCreate(b, took, "create: "+name, false) }, func() {
 			s.settle(b, rest/4)
-			took.time("exec: "+name, func() { s.exec(b, ids[rand.N(count)]) })
+			id := ids[rand.N(count)]
+			s.exec(b, id) // since one that has been idle has no connection
+			time.Sleep(rest / 4)
+			took.time("exec: "+name, func() { s.exec(b, id) })
 		}, func() {
 			s.settle(b, rest/4)
 			took.time("list: "+name, func() { must(s.ListSandboxes(background, api.ListOptions{Limit: few}))(b) })
@@ -185,11 +187,13 @@ func BenchmarkCrowd(b *testing.B) {
 
 // BenchmarkPause times the pause of a sandbox that has run one command, and its resume.
 func BenchmarkPause(b *testing.B) {
-	compareWithBefore(b, "pause", 40, func(s *subject, took samples) {
+	h := newHost(b)
+	h.compareWithBefore(b, "pause", 40, func(s *subject, took samples) {
+		took["the stand-in alone"] = append(took["the stand-in alone"], h.barePause(b, s))
 		id := s.create(b, false).ID
 		s.exec(b, id)
 		s.settle(b, 3*rest)
-		took.time(s.name+": pause", func() { must(s.Pause(background, id, api.PauseRequest{}))(b) })
+		took.time(s.name+": pause", func() { took.addPhases(s.name+": pause", must(s.Pause(background, id, api.PauseRequest{}))(b).Phases) })
 		took.time(s.name+": resume", func() { must(s.Resume(background, id, api.ResumeRequest{}))(b) })
 		s.delete(b, id)
 	})
@@ -197,7 +201,7 @@ func BenchmarkPause(b *testing.B) {
 
 // BenchmarkFork times a fork of 100.
 func BenchmarkFork(b *testing.B) {
-	compareWithBefore(b, "fork", 7, func(s *subject, took samples) {
+	newHost(b).compareWithBefore(b, "fork", 7, func(s *subject, took samples) {
 		id := s.create(b, false).ID
 		s.exec(b, id)
 		s.settle(b, 0)
@@ -207,10 +211,10 @@ func BenchmarkFork(b *testing.B) {
 	})
 }
 
-func compareWithBefore(b *testing.B, name string, rounds int, sample func(*subject, samples)) {
+func (h host) compareWithBefore(b *testing.B, name string, rounds int, sample func(*subject, samples)) {
 	took := samples{}
 	var steps []func()
-	for _, s := range newHost(b).subjects(b) {
+	for _, s := range h.subjects(b) {
 		steps = append(steps, func() { sample(s, took) })
 	}
 	takeTurns(rounds, steps...)

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -171,23 +170,4 @@ func (s *subject) settle(t testing.TB, rest time.Duration) {
 		}
 	}
 	time.Sleep(rest)
-}
-
-// profile has the node's use of the CPU recorded in the folder KILN_BENCH_PROFILES, if set.
-func (s *subject) profile(t testing.TB, span time.Duration) {
-	dir := os.Getenv("KILN_BENCH_PROFILES")
-	if dir == "" {
-		return
-	}
-	var recording errgroup.Group
-	recording.Go(func() error {
-		response, err := http.Get(fmt.Sprintf("%s/debug/pprof/profile?seconds=%.0f", s.profiler, span.Seconds()))
-		if err != nil {
-			return err
-		}
-		defer response.Body.Close()
-		content, err := io.ReadAll(response.Body)
-		return errors.Join(err, os.WriteFile(filepath.Join(dir, t.Name()+"-"+s.name+".pprof"), content, 0o644))
-	})
-	t.Cleanup(func() { check(t, recording.Wait()) })
 }

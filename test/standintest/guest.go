@@ -32,6 +32,7 @@ type VM struct {
 	mu      sync.Mutex // guards the rest
 	changed chan struct{}
 	stopped bool // its CPUs
+	ran     bool // its CPUs, at any time
 	woken   bool // since it was started
 	memory  memory
 	disk    files
@@ -60,6 +61,13 @@ func (vm *VM) Working() bool {
 	vm.mu.Lock()
 	defer vm.mu.Unlock()
 	return !vm.stopped && !vm.memory.Frozen
+}
+
+// HasRun reports that the guest's CPUs have run at all.
+func (vm *VM) HasRun() bool {
+	vm.mu.Lock()
+	defer vm.mu.Unlock()
+	return vm.ran
 }
 
 // Memory is the size of the files in the guest's memory.

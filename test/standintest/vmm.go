@@ -80,10 +80,10 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 		if err := d.delay(ctx); err != nil {
 			return nil, err
 		}
-		if err := slot.Stage(slot.Dir, spec); err != nil {
+		if err := slot.Stage(slot.Dir, spec, vmm.SharedFiles...); err != nil {
 			return nil, err
 		}
-		vm := &VM{host: d.host, dir: slot.Dir, changed: make(chan struct{})}
+		vm := &VM{host: d.host, dir: slot.Dir, changed: make(chan struct{}), stopped: spec.Halted, ran: !spec.Halted}
 		if err := vm.load(spec.Snapshot != ""); err != nil {
 			return nil, err
 		}
@@ -179,15 +179,15 @@ func (m *machine) Pause(ctx context.Context) error {
 }
 
 func (m *machine) Resume(ctx context.Context) error {
-	return m.call(ctx, func() error { m.vm.stopped = false; return nil })
+	return m.call(ctx, func() error { m.vm.stopped, m.vm.ran = false, true; return nil })
 }
 
 func (m *machine) LimitDisks(ctx context.Context, _ vmm.DiskLimit) error {
 	return m.call(ctx, func() error { return nil })
 }
 
-func (m *machine) Save(ctx context.Context, dir string) error {
-	return m.call(ctx, func() error {
+func (m *machine) Save(ctx context.Context, dir string) (vmm.Pages, error) {
+	return vmm.Pages{}, m.call(ctx, func() error {
 		m.vm.stopped = true
 		memory := seal(m.vm.memory)
 		return errors.Join(

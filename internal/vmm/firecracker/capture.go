@@ -3,9 +3,13 @@ package firecracker
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/clone"
 	"github.com/kilnvm/kiln/internal/sparse"
@@ -40,40 +44,79 @@ func (m *machine) firstDiffBase(spec vmm.Spec) error {
 	return os.Truncate(base, spec.Memory)
 }
 
-func (m *machine) Save(ctx context.Context, dir string) error {
+func (m *machine) Save(ctx context.Context, dir string) (pages vmm.Pages, err error) {
 	if err := m.Pause(ctx); err != nil {
-		return err
+		return pages, err
 	}
 	memory, err := m.createInJail(capturedMemory)
 	if err != nil {
-		return err
+		return pages, err
 	}
 	defer discard(memory)
 	state, err := m.createInJail(capturedState)
 	if err != nil {
-		return err
+		return pages, err
 	}
 	defer discard(state)
 
-	base := filepath.Join(m.slot.Dir, diffBase)
-	kind := "Diff"
-	if err := cloneBase(memory, base); errors.Is(err, fs.ErrNotExist) {
-		kind = "Full"
-	} else if err != nil {
-		return err
+	// The capture itself touches every page that is dirty, so this comes first. It finds none
+	// after a boot.
+	var measuring sync.WaitGroup
+	measuring.Go(func() { pages, _ = m.slot.Process.Pages(filepath.Join(m.jail, vmm.MemoryFile)) })
+	base, kind := filepath.Join(m.slot.Dir, diffBase), "Diff"
+	fresh := sparse.Allocated(base) == 0
+	if err = cloneBase(memory, base); errors.Is(err, fs.ErrNotExist) {
+		kind, err = "Full", nil
+	}
+	if measuring.Wait(); err != nil {
+		return pages, err
 	}
 	if err := os.RemoveAll(base); err != nil {
-		return err
+		return pages, err
 	}
 	if err := m.api.snapshot(ctx, kind, capturedMemory, capturedState); err != nil {
-		return err
+		return pages, err
 	}
-	// What is published is a new inode, which the VMM has never held.
+	if fresh {
+		// All of the file has just been written, and so is cheap to read.
+		if pages.Freed, pages.Touched, err = sparse.Survey(memory); err != nil {
+			return pages, err
+		}
+	}
 	published := filepath.Join(dir, vmm.MemoryFile)
-	if err := errors.Join(clone.To(published, memory), clone.To(filepath.Join(dir, vmm.StateFile), state)); err != nil {
+	if err := errors.Join(punch(memory, pages.Freed), publish(published, memory), publish(filepath.Join(dir, vmm.StateFile), state)); err != nil {
+		return pages, err
+	}
+	return pages, os.Link(published, base)
+}
+
+// minHole is the least that is worth cutting a file for.
+const minHole = 64 << 10
+
+// punch makes holes of what a guest has freed, which Firecracker writes as zeros or leaves as it was.
+func punch(memory *os.File, freed []sparse.Range) (err error) {
+	for _, r := range freed {
+		if err == nil && r.End-r.Start >= minHole {
+			err = sparse.Punch(memory, r.Start, r.End-r.Start)
+		}
+	}
+	return err
+}
+
+// publish gives a file that the VMM has written a name outside the jail, and so keeps its pages in
+// the cache. If the VMM could still write to it, the name is that of a clone.
+func publish(path string, f *os.File) error {
+	if err := errors.Join(f.Chown(os.Geteuid(), os.Getegid()), f.Chmod(0o644)); err != nil {
 		return err
 	}
-	return os.Link(published, base)
+	// The kernel grants this lease only while nobody else has the file open or mapped.
+	if _, err := unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_WRLCK); err != nil {
+		return clone.To(path, f)
+	}
+	if _, err := unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_UNLCK); err != nil {
+		return os.NewSyscallError("fcntl", err)
+	}
+	return os.NewSyscallError("linkat", unix.Linkat(unix.AT_FDCWD, fmt.Sprint("/proc/self/fd/", f.Fd()), unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW))
 }
 
 // SaveSize goes by faults, since a page that the guest has given back stays dirty.

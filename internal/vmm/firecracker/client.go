@@ -39,6 +39,8 @@ func newClient(dial func(context.Context) (net.Conn, error)) *client {
 	return c
 }
 
+// Close closes the connection, which the next call opens again. A VM is seldom called, and a full
+// node has thousands.
 func (c *client) Close() error {
 	c.http.CloseIdleConnections()
 	return nil
@@ -89,12 +91,12 @@ func (c *client) boot(ctx context.Context, shape vmm.Shape, template cpuTemplate
 	return err
 }
 
-func (c *client) load(ctx context.Context) error {
+func (c *client) load(ctx context.Context, resume bool) error {
 	return c.put(ctx, "/snapshot/load", object{
 		"snapshot_path":     vmm.StateFile,
 		"mem_backend":       object{"backend_type": "File", "backend_path": vmm.MemoryFile},
 		"track_dirty_pages": true,
-		"resume_vm":         true,
+		"resume_vm":         resume,
 	})
 }
 

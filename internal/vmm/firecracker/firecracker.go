@@ -8,13 +8,13 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strconv"
 	"sync/atomic"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/hostinfo"
+	"github.com/kilnvm/kiln/internal/spawn"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
@@ -43,10 +43,10 @@ func (*Driver) Overhead() int64 { return 128 << 20 }
 func (d *Driver) Prepare(ctx context.Context, slot *vmm.Slot) (vmm.Start, error) {
 	// The jailer starts inside the namespace and cgroup, so it is told of neither.
 	id := strconv.Itoa(slot.UID)
-	cmd := exec.Command(d.binary.Jailer,
+	if err := slot.Spawn(spawn.Command{Path: d.binary.Jailer, Args: []string{
 		"--id", jailID, "--exec-file", d.binary.Path, "--uid", id, "--gid", id, "--chroot-base-dir", slot.Dir,
-		"--", "--api-sock", "/"+apiSocket, "--level", "Warning", "--http-api-max-payload-size", strconv.Itoa(maxTemplate+1))
-	if err := slot.Spawn(cmd); err != nil {
+		"--", "--api-sock", "/" + apiSocket, "--level", "Warning", "--http-api-max-payload-size", strconv.Itoa(maxTemplate + 1),
+	}}); err != nil {
 		return nil, fmt.Errorf("start the jailer: %w", err)
 	}
 	m := newMachine(slot, filepath.Join(slot.Dir, filepath.Base(d.binary.Path), jailID, "root"))
@@ -60,7 +60,11 @@ func (d *Driver) Prepare(ctx context.Context, slot *vmm.Slot) (vmm.Start, error)
 }
 
 func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate) error {
-	if err := m.slot.Stage(m.jail, spec); err != nil {
+	shared := vmm.SharedFiles
+	if spec.Snapshot != "" {
+		shared = []string{vmm.BaseFile}
+	}
+	if err := m.slot.Stage(m.jail, spec, shared...); err != nil {
 		return err
 	}
 	// The private disk is the only one of the machine's files that the VMM's user may write.
@@ -72,11 +76,12 @@ func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate
 	}
 	ctx, cancel := m.slot.Process.Bind(ctx)
 	defer cancel()
-	defer confineTimer(m.slot)
+	defer m.api.Close()
+	defer timers.confine(m.slot)
 	if spec.Snapshot == "" {
 		return m.slot.Process.Explain(m.api.boot(ctx, spec.Shape, template))
 	}
-	return m.slot.Process.Explain(m.api.load(ctx))
+	return m.slot.Process.Explain(m.api.load(ctx, !spec.Halted))
 }
 
 // Adopt implements vmm.Driver. The VMM may be another release than d's.
@@ -88,7 +93,7 @@ func (d *Driver) Adopt(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error)
 	for _, entry := range entries {
 		if entry.IsDir() && slot.Net != nil {
 			m := newMachine(slot, filepath.Join(slot.Dir, entry.Name(), jailID, "root"))
-			defer confineTimer(slot)
+			defer timers.confine(slot)
 			// The reply also shows that an earlier node's last call has ended.
 			return m, slot.Process.Explain(errors.Join(m.followLog(), m.api.describe(ctx)))
 		}
@@ -135,7 +140,10 @@ func (m *machine) dialAPI(ctx context.Context) (net.Conn, error) {
 func (m *machine) Dial(ctx context.Context) (net.Conn, error) { return m.slot.Net.DialAgent(ctx) }
 
 // Ping is answered by the thread that also serves the disks and the network.
-func (m *machine) Ping(ctx context.Context) error { return m.api.describe(ctx) }
+func (m *machine) Ping(ctx context.Context) error {
+	defer m.api.Close()
+	return m.api.describe(ctx)
+}
 
 // Stalled is false, since Firecracker passes every error on to its guest.
 func (*machine) Stalled() bool { return false }

@@ -141,7 +141,12 @@ func (m *machine) load(ctx context.Context) error {
 	})
 }
 
-func (m *machine) Save(ctx context.Context, dir string) error {
+// Save knows nothing of pages, since a restored machine's are in its state.
+func (m *machine) Save(ctx context.Context, dir string) (vmm.Pages, error) {
+	return vmm.Pages{}, m.save(ctx, dir)
+}
+
+func (m *machine) save(ctx context.Context, dir string) error {
 	state, err := os.OpenFile(filepath.Join(dir, vmm.StateFile), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
 	if err != nil {
 		return err

@@ -8,11 +8,11 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 
 	"github.com/kilnvm/kiln/internal/hostinfo"
+	"github.com/kilnvm/kiln/internal/spawn"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
@@ -68,14 +68,13 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 }
 
 func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.Machine, error) {
-	if err := slot.Stage(slot.Dir, spec); err != nil {
+	if err := slot.Stage(slot.Dir, spec, vmm.SharedFiles...); err != nil {
 		return nil, err
 	}
-	cmd := exec.Command(d.path, d.arguments(spec, slot.Net != nil)...)
-	cmd.Dir = slot.Dir
+	cmd := spawn.Command{Path: d.path, Args: d.arguments(spec, slot.Net != nil), Dir: slot.Dir}
 	// Sockets that already listen can be dialled without waiting for QEMU.
 	closeSockets := func() {
-		for _, socket := range cmd.ExtraFiles {
+		for _, socket := range cmd.Files {
 			_ = socket.Close()
 		}
 	}
@@ -85,7 +84,7 @@ func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.
 			closeSockets()
 			return nil, err
 		}
-		cmd.ExtraFiles = append(cmd.ExtraFiles, socket)
+		cmd.Files = append(cmd.Files, socket)
 	}
 	err := slot.Spawn(cmd)
 	closeSockets()
@@ -97,7 +96,7 @@ func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.
 	if err == nil && spec.Snapshot != "" {
 		err = m.load(ctx)
 	}
-	if err == nil {
+	if err == nil && !spec.Halted {
 		err = m.monitor.call(ctx, "cont", nil, nil)
 	}
 	if err != nil {

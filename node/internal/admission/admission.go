@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/size"
@@ -43,6 +44,7 @@ type Gate struct {
 
 	policy  Policy
 	measure func() Host
+	sample  atomic.Pointer[sample] // the last measure
 
 	diskFailure atomic.Pointer[api.Error]
 
@@ -50,25 +52,68 @@ type Gate struct {
 	reserved struct{ cpus, memory, disk int64 }
 }
 
-// New returns a gate that calls measure for each decision.
+type sample struct {
+	Host
+	at time.Time
+}
+
+// sampleLasts is a bound that a node never meets, since it watches its memory more often.
+const sampleLasts = time.Second
+
+// New returns a gate that goes by measure.
 func New(policy Policy, measure func() Host) *Gate {
 	host := measure()
 	policy.MemoryReserve = cmp.Or(policy.MemoryReserve, max(min(host.Memory.Total/4, 1<<30), host.Memory.Total/32))
 	policy.DiskReserve = cmp.Or(policy.DiskReserve, max(min(host.Disk.Total/10, 2<<30), host.Disk.Total/32))
 	g := &Gate{policy: policy, measure: measure}
-	g.Disk = &Disk{reserve: policy.DiskReserve, measure: func() Usage { return measure().Disk }}
+	g.Disk = &Disk{reserve: policy.DiskReserve, Measure: func() Usage { return measure().Disk }}
 	return g
+}
+
+// fresh measures the host.
+func (g *Gate) fresh() Host {
+	s := &sample{g.measure(), time.Now()}
+	g.sample.Store(s)
+	return s.Host
+}
+
+// recent is the host as a start needs to know it. Measuring the memory of all VMs takes a lock of
+// the whole host, so the last measure stands in while it shows room. No refusal rests on it.
+func (g *Gate) recent() Host {
+	s := g.sample.Load()
+	if s == nil || time.Since(s.at) > sampleLasts || g.memory(s.Host).Low() {
+		return g.fresh()
+	}
+	host := s.Host
+	host.Disk = g.Disk.Measure()
+	return host
+}
+
+// Short reports that the host is near its reserve of memory or disk, so that what is only good to
+// have should go, and what is to go should not wait.
+func (g *Gate) Short() bool {
+	host := g.recent()
+	return g.memory(host).Low() || g.Disk.room(host.Disk).Rationed()
+}
+
+// Unpromised is what could still be promised.
+func (g *Gate) Unpromised() api.Size {
+	host := g.recent()
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	room := g.capacity(host)
+	return api.Size{CPUs: int(room.CPU.Admissible), MemoryBytes: room.Memory.Admissible, DiskBytes: room.Disk.Admissible}
 }
 
 // Rooms measures the memory and the disk at once.
 func (g *Gate) Rooms() (MemoryRoom, DiskRoom) {
-	host := g.measure()
+	host := g.fresh()
 	return g.memory(host), g.Disk.room(host.Disk)
 }
 
 // Capacity reports each resource.
 func (g *Gate) Capacity() api.Capacity {
-	host := g.measure()
+	host := g.fresh()
 	disk := g.Disk.room(host.Disk)
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -111,7 +156,7 @@ func (g *Gate) admit(vm api.Size, count int, short func(MemoryRoom) bool) error 
 	if err := g.DiskFailure(); err != nil {
 		return err
 	}
-	host := g.measure()
+	host := g.recent()
 	if memory := g.memory(host); short(memory) && memory.Thrashing {
 		return api.Errorf(api.CodeMemoryPressure, "the node's guests are waiting for memory; pause or delete sandboxes, or use another node")
 	} else if short(memory) {
@@ -144,7 +189,7 @@ func (g *Gate) admit(vm api.Size, count int, short func(MemoryRoom) bool) error 
 
 // CouldHold refuses VMs that would not fit even if no other ran.
 func (g *Gate) CouldHold(vm api.Size, count int) error {
-	host := g.measure()
+	host := g.recent()
 	idle := Host{CPU: Usage{Total: host.CPU.Total}, Memory: Usage{Total: host.Memory.Total}, Disk: Usage{Total: host.Disk.Total}}
 	empty := New(g.policy, func() Host { return idle })
 	if err := empty.Admit(vm, count); err != nil {

@@ -4,6 +4,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 )
@@ -64,6 +66,37 @@ func TestRealPressureOverridesPromises(t *testing.T) {
 	}
 }
 
+func TestAdmissionGoesByTheLastMeasureOnlyWhileThatShowsRoom(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		host, measures := Host{CPU: Usage{Total: 1000}, Memory: Usage{Total: 1000 * gib}, Disk: Usage{Total: 100_000 * gib}}, 0
+		g := New(Policy{CPURatio: 1, MemoryRatio: 1, DiskRatio: 1}, func() Host {
+			measures++
+			return host
+		})
+		g.Disk.Measure = func() Usage { return host.Disk }
+		want := func(when string, code api.Code, cost int) {
+			t.Helper()
+			before := measures
+			for range 10 {
+				if err := g.Admit(small, 1); api.CodeOf(err) != code {
+					t.Errorf("%s: %v", when, err)
+				}
+			}
+			if measures-before != cost {
+				t.Errorf("%s, ten admissions took %d measures, want %d", when, measures-before, cost)
+			}
+		}
+		want("at first", api.CodeOf(nil), 1)
+		host.Memory.Used = host.Memory.Total
+		time.Sleep(2 * sampleLasts)
+		want("with the memory full", api.CodeMemoryPressure, 10)
+		host.Memory.Used = 0
+		want("straight after it is freed", api.CodeOf(nil), 1)
+		host.Disk.Used = host.Disk.Total
+		want("straight after the disk has filled", api.CodeDiskPressure, 0)
+	})
+}
+
 func TestReservesGrowWithTheHost(t *testing.T) {
 	for _, c := range []struct{ total, memory, disk int64 }{{gib, gib / 4, gib / 10}, {24 * gib, gib, 2 * gib}, {1536 * gib, 48 * gib, 48 * gib}} {
 		memory, disk := New(Policy{}, func() Host { return Host{Memory: Usage{Total: c.total}, Disk: Usage{Total: c.total}} }).Rooms()
@@ -99,6 +132,7 @@ func TestStallsArePressureOnlyWhereMemoryIsShort(t *testing.T) {
 		t.Errorf("a guest stalls on an empty host: %v", err)
 	}
 	host.Mapped = 8 * gib
+	g.Rooms() // as a node does several times a second
 	if err := g.Admit(small, 1); api.CodeOf(err) != api.CodeMemoryPressure {
 		t.Errorf("guests stall on a host that is full of mapped pages: %v", err)
 	}

@@ -24,8 +24,10 @@ func (r DiskRoom) Floor() int64 { return min(r.Reserve/4, 256<<20) }
 
 // A Disk counts the room on the data disk that is free, yet spoken for.
 type Disk struct {
+	// Measure may be replaced before any use, by one that spares the measuring of the memory.
+	Measure func() Usage
+
 	reserve int64
-	measure func() Usage
 
 	mu     sync.Mutex
 	owed   int64
@@ -40,7 +42,7 @@ func (d *Disk) Owe(bytes int64) {
 }
 
 // Room measures the disk.
-func (d *Disk) Room() DiskRoom { return d.room(d.measure()) }
+func (d *Disk) Room() DiskRoom { return d.room(d.Measure()) }
 
 func (d *Disk) room(usage Usage) DiskRoom {
 	room, _ := d.roomAfter(usage, nil)
@@ -100,7 +102,7 @@ func (d *Disk) Claim(w Write) *Claim {
 
 // Fits reports that there is room for the write beside those that were claimed before it.
 func (c *Claim) Fits() bool {
-	room, unwritten := c.disk.roomAfter(c.disk.measure(), c)
+	room, unwritten := c.disk.roomAfter(c.disk.Measure(), c)
 	if c.ForPause {
 		return room.Free-unwritten >= room.Floor()
 	}

@@ -34,16 +34,21 @@ type Meter struct {
 func (m *Meter) Measure() Host {
 	var info unix.Sysinfo_t
 	_ = unix.Sysinfo(&info)
-	var fs unix.Statfs_t
-	_ = unix.Statfs(m.DataDir, &fs)
 	memory := m.memory()
 	return Host{
 		CPU:    Usage{Total: int64(cmp.Or(m.CPUs, runtime.NumCPU())), Used: int64(info.Loads[0]+1<<15) >> 16},
 		Memory: Usage{Total: memory.Total, Used: memory.Used},
-		Disk:   Usage{Total: int64(fs.Blocks) * fs.Bsize, Used: int64(fs.Blocks-fs.Bavail) * fs.Bsize},
+		Disk:   m.MeasureDisk(),
 		Mapped: memory.Mapped,
 		Stall:  m.recentStall(),
 	}
+}
+
+// MeasureDisk is the cheap part of Measure.
+func (m *Meter) MeasureDisk() Usage {
+	var fs unix.Statfs_t
+	_ = unix.Statfs(m.DataDir, &fs)
+	return Usage{Total: int64(fs.Blocks) * fs.Bsize, Used: int64(fs.Blocks-fs.Bavail) * fs.Bsize}
 }
 
 // memory takes the smallest total and the least free of all that bounds the node.

@@ -252,6 +252,8 @@ func TestPressureOfEveryKindIsWaitedOut(t *testing.T) {
 				}
 				return host
 			}
+			n.gate.Disk.Measure = func() Usage { return n.gate.measure().Disk }
+			n.gate.Rooms() // as a node does several times a second
 			if err := <-n.wait("a", 1); err != nil || time.Now().Before(eases) {
 				t.Errorf("%s: %v, %s before it eased", name, err, time.Until(eases))
 			}

@@ -55,13 +55,6 @@ type toSandbox[T any] struct {
 	Body *T
 }
 
-// transition registers a route that changes a sandbox and answers with it.
-func transition[T any](s *Server, r route, do func(context.Context, string, string, T) (api.Sandbox, error)) {
-	register(s, r, func(ctx context.Context, in *toSandbox[T]) (*body[api.Sandbox], error) {
-		return answer(do(ctx, tenant(ctx), in.ID, orZero(in.Body)))
-	})
-}
-
 func (s *Server) sandboxRoutes() {
 	register(s, route{pattern: "POST /v1/sandboxes", id: "create-sandbox", scope: api.ScopeTenant, summary: "Create a sandbox", status: http.StatusCreated}, s.createSandbox)
 	register(s, route{pattern: "GET /v1/sandboxes", id: "list-sandboxes", scope: api.ScopeReadOnly, summary: "List sandboxes"}, s.listSandboxes)
@@ -86,16 +79,23 @@ func (s *Server) sandboxRoutes() {
 			return nil, s.Sandboxes.DropCache(ctx, tenant(ctx), in.ID)
 		})
 
-	transition(s, route{pattern: "PATCH " + sandboxPath, id: "update-sandbox", scope: api.ScopeTenant, summary: "Change labels and life cycle"}, s.Sandboxes.Update)
-	transition(s, route{pattern: "POST " + sandboxPath + "/pause", id: "pause-sandbox", scope: api.ScopeTenant, summary: "Pause a sandbox"}, s.Sandboxes.Pause)
+	register(s, route{pattern: "PATCH " + sandboxPath, id: "update-sandbox", scope: api.ScopeTenant, summary: "Change labels and life cycle"},
+		func(ctx context.Context, in *toSandbox[api.UpdateRequest]) (*body[api.Sandbox], error) {
+			return answer(s.Sandboxes.Update(ctx, tenant(ctx), in.ID, orZero(in.Body)))
+		})
+	register(s, route{pattern: "POST " + sandboxPath + "/pause", id: "pause-sandbox", scope: api.ScopeTenant, summary: "Pause a sandbox"},
+		func(ctx context.Context, in *toSandbox[api.PauseRequest]) (*timedSandbox, error) {
+			paused, err := s.Sandboxes.Pause(ctx, tenant(ctx), in.ID, orZero(in.Body))
+			return &timedSandbox{paused.Phases, paused}, err
+		})
 	register(s, route{pattern: "POST " + sandboxPath + "/resume", id: "resume-sandbox", scope: api.ScopeTenant, summary: "Resume a sandbox"},
-		func(ctx context.Context, in *toStart[api.ResumeRequest]) (*startedSandbox, error) {
+		func(ctx context.Context, in *toStart[api.ResumeRequest]) (*timedSandbox, error) {
 			resume := s.Sandboxes.Resume
 			if f := s.fleetFor(ctx); f != nil {
 				resume = f.Resume
 			}
 			resumed, err := resume(in.patiently(ctx), tenant(ctx), in.ID, orZero(in.Body))
-			return &startedSandbox{resumed.Phases, resumed}, err
+			return &timedSandbox{resumed.Phases, resumed}, err
 		})
 	register(s, route{pattern: "POST " + sandboxPath + "/rollback", id: "roll-back-sandbox", scope: api.ScopeTenant, summary: "Go back to a checkpoint"},
 		func(ctx context.Context, in *toStart[api.RollbackRequest]) (*body[api.Sandbox], error) {
@@ -122,12 +122,12 @@ type createSandbox struct {
 	Body *api.CreateRequest
 }
 
-type startedSandbox struct {
-	Phases string `header:"Server-Timing" doc:"The start's phases in order, in milliseconds. A repeat has none."`
+type timedSandbox struct {
+	Phases string `header:"Server-Timing" doc:"The call's phases in order, in milliseconds. A repeat has none."`
 	Body   api.Sandbox
 }
 
-func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*startedSandbox, error) {
+func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*timedSandbox, error) {
 	request := orZero(in.Body)
 	request.IdempotencyKey = in.Key
 	if err := s.pinPlacement(ctx, &request.Placement); err != nil {
@@ -142,7 +142,7 @@ func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*started
 	if missing, ok := errors.AsType[*api.Error](err); ok && missing.Code == api.CodeSandboxNotFound && request.Checkpoint != nil {
 		err = s.explainDeletion(ctx, request.Checkpoint.Sandbox, missing)
 	}
-	return &startedSandbox{created.Phases, created}, err
+	return &timedSandbox{created.Phases, created}, err
 }
 
 type listSandboxes struct {

@@ -130,6 +130,8 @@ type change struct {
 	events []api.Event
 	// overQuota lets it take more than the tenant's quota for snapshots.
 	overQuota bool
+	// standBy keeps the old VM for a while, halted, for a resume of record's pause.
+	standBy bool
 	// committed is reached when the record is saved and nothing is yet removed.
 	committed crashpoint.Point
 }
@@ -178,22 +180,38 @@ func (r *recorder) commit(sb *sandbox, c change) error {
 	if c.vm != nil {
 		r.watch(sb, c.vm)
 	}
-	if oldVM != nil && oldVM != vm {
-		r.launcher.Stop(oldVM)
-		if vm == nil {
-			r.room.vacate(old)
-		}
-		sb.locked(func() { sb.restraint = restraint{} })
+	if oldVM == vm {
+		oldVM = nil
 	}
-	if old.Disks != next.Disks {
-		r.launcher.Disks.Remove(old.Disks)
-	}
+	r.retire(sb, old, oldVM, c.standBy)
 	for _, id := range dropped {
+		r.launcher.Pools.Standbys.Drop(r.launcher.Snapshots.Path(id))
 		r.launcher.Snapshots.Remove(id)
 		r.room.disk.Refund(sb.id, id)
 	}
 	r.updateTable(sb, next)
 	return nil
+}
+
+// retire gives up a VM that the sandbox no longer has, if any, and the disks that only old names.
+func (r *recorder) retire(sb *sandbox, old *state.Sandbox, vm *microvm.VM, standBy bool) {
+	record, disks := sb.get(), old.Disks
+	if disks == record.Disks {
+		disks = ""
+	}
+	if !standBy {
+		r.launcher.Teardown.Add(vm, disks)
+	}
+	if vm == nil {
+		return
+	}
+	if record.State != api.StateRunning {
+		r.room.vacate(old)
+	}
+	if standBy {
+		r.launcher.Pools.Standbys.Keep(r.launcher.Snapshots.Path(record.Pause.ID), record.Size, vm, disks)
+	}
+	sb.locked(func() { sb.restraint = restraint{} })
 }
 
 // save is commit for a change that concerns only the store's progress, and so is no new

@@ -10,6 +10,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/undo"
@@ -24,6 +25,7 @@ import (
 // A capture is a request for a snapshot of a running sandbox.
 type capture struct {
 	diskOnly bool
+	scratch  bool // no record will name it
 	// last, for a pause, leaves the guest frozen, so that it does nothing that the snapshot
 	// lacks. It gets the claim of room, which must last until the VM's own files are gone.
 	last     *undo.Stack
@@ -55,7 +57,8 @@ func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next
 	if halted == vm {
 		l.thaw(sb, vm)
 	}
-	seal, err := vm.Capture(ctx, cache.Path(id), microvm.CaptureOptions{DiskOnly: c.diskOnly, Patience: c.patience})
+	phase.End(ctx, "admit")
+	seal, err := vm.Capture(ctx, cache.Path(id), microvm.CaptureOptions{DiskOnly: c.diskOnly, Scratch: c.scratch, Patience: c.patience})
 	if err == nil {
 		crashpoint.Reach(c.captured)
 	}
@@ -67,6 +70,7 @@ func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next
 	var s *snapshot.Snapshot
 	if err == nil {
 		s, err = seal()
+		phase.End(ctx, "flush")
 	}
 	if errors.Is(err, microvm.ErrHalted) {
 		return nil, state.Snapshot{}, cmp.Or(sb.held(), err)

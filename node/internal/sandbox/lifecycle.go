@@ -114,8 +114,10 @@ func (l lifecycle) pause(ctx context.Context, sb *sandbox, p pause) error {
 	if enter(next, api.StatePaused, l.now()); p.forMemory {
 		next.Pressure = &api.Pressure{Action: api.PressurePaused, Cause: api.PressureMemory, Since: s.Taken}
 	}
-	err = l.commit(sb, change{record: next, events: event(api.EventPaused, p.reason), overQuota: p.reason != "", committed: crashpoint.PauseCommitted})
-	if err == nil {
+	err = l.commit(sb, change{
+		record: next, events: event(api.EventPaused, p.reason), overQuota: p.reason != "", standBy: p.reason == "" && !p.diskOnly, committed: crashpoint.PauseCommitted,
+	})
+	if phase.End(ctx, "commit"); err == nil {
 		u.Keep()
 	}
 	return err
@@ -135,7 +137,7 @@ func (l lifecycle) resume(ctx context.Context, sb *sandbox, boot bool, reason st
 		}
 		from.Disks = l.launcher.Disks.Dir(record.Disks)
 	default:
-		if from, err = l.launcher.OpenSource(ctx, &opened, launch.Want{Record: record, Snapshot: record.Pause, Boot: boot || record.Pause.DiskOnly}); err != nil {
+		if from, err = l.launcher.OpenPause(ctx, &opened, launch.Want{Record: record, Boot: boot}); err != nil {
 			_ = sb.verifyOffer(ctx) // the error may come of this node's copy being stale
 			return err
 		}
@@ -152,6 +154,9 @@ func (l lifecycle) restart(ctx context.Context, sb *sandbox, from launch.Source,
 		if err := l.admit(ctx, &u, record); err != nil {
 			return err
 		}
+	}
+	if record := sb.get(); record.Store.Offered {
+		l.launcher.LoadAhead(&u, record.Tenant, from)
 	}
 	for _, step := range []func(context.Context) error{sb.owner.AwaitLease, sb.owner.Withdraw, sb.owner.Renew} {
 		if err := step(ctx); err != nil {
@@ -179,7 +184,7 @@ func (l lifecycle) restart(ctx context.Context, sb *sandbox, from launch.Source,
 func (l lifecycle) fork(ctx context.Context, u *undo.Stack, sb *sandbox, model *state.Sandbox, boot bool) (launch.Source, error) {
 	switch record := sb.get(); record.State {
 	case api.StateRunning:
-		s, _, err := l.capture(ctx, u, sb, model, capture{diskOnly: boot, captured: crashpoint.ForkCaptured})
+		s, _, err := l.capture(ctx, u, sb, model, capture{diskOnly: boot, scratch: true, captured: crashpoint.ForkCaptured})
 		if err != nil {
 			return launch.Source{}, err
 		}
@@ -281,10 +286,7 @@ func (l lifecycle) delete(sb *sandbox, reason string) error {
 		// On a full disk even the record cannot be written, until the sandbox's own
 		// files have made room.
 		record, vm := sb.current()
-		if vm != nil {
-			l.launcher.Stop(vm)
-		}
-		l.launcher.Disks.Remove(record.Disks)
+		l.launcher.Teardown.Do(vm, record.Disks)
 		for _, s := range record.Snapshots() {
 			l.launcher.Snapshots.Remove(s.ID)
 		}

@@ -35,18 +35,19 @@ type Manager struct {
 	requests keylock.Set // by idempotency key
 }
 
-// Pause returns once the sandbox is on disk and its VM is gone, or with
+// Pause returns once the sandbox is on disk and its guest runs no more, or with
 // api.DurabilityStored once the store has it too.
 func (m *Manager) Pause(ctx context.Context, tenant, id string, request api.PauseRequest) (api.Sandbox, error) {
 	if err := m.checkWait(request.Wait); err != nil {
 		return api.Sandbox{}, err
 	}
 	var paused *state.Sandbox
+	timed, timer := phase.Start(ctx)
 	sb, err := m.taker.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
 		defer func() { paused = sb.get() }()
 		switch record := sb.get(); record.State {
 		case api.StateRunning:
-			return m.steps.pause(ctx, sb, pause{diskOnly: request.DiskOnly})
+			return m.steps.pause(phase.Carry(ctx, timed), sb, pause{diskOnly: request.DiskOnly})
 		case api.StateFailed:
 			return notRunning(record)
 		}
@@ -63,11 +64,14 @@ func (m *Manager) Pause(ctx context.Context, tenant, id string, request api.Paus
 	})
 	if err == nil && cmp.Or(request.Wait, m.durability) == api.DurabilityStored {
 		paused, err = m.uploader.await(ctx, sb, paused.Pause.ID, true)
+		phase.End(timed, "store")
 	}
 	if err != nil {
 		return api.Sandbox{}, err
 	}
-	return m.directory.view(paused), nil
+	view := m.directory.view(paused)
+	view.Phases = timer.Phases.String()
+	return view, nil
 }
 
 // checkWait refuses a durability that the node cannot give.
@@ -163,6 +167,7 @@ func (m *Manager) DropCache(ctx context.Context, tenant, id string) error {
 		if err != nil {
 			return err
 		}
+		m.steps.launcher.Pools.Standbys.Drop(s.Dir)
 		return s.DropCache()
 	})
 	return err

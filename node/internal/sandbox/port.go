@@ -38,7 +38,7 @@ func (m *Manager) OpenPort(ctx context.Context, tenant, id string, number int) (
 			m.steps.launcher.Access.LimitsOf(session.sandbox.get()).Connections)
 	}
 	p := &Port{session: session, number: number, asked: ctx}
-	p.bound, p.unbind = session.vm.Slot.Process.Bind(ctx)
+	p.bound, p.unbind = session.vm.Bind(ctx)
 	return p, nil
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -118,11 +119,9 @@ func (s *Session) Close() {
 // nil if the guest still runs.
 func (s *Session) Ended(ctx context.Context) error {
 	// A connection breaks a moment before the VMM's end is seen and recorded.
-	select {
-	case <-s.vm.Slot.Process.Done():
-	case <-time.After(250 * time.Millisecond):
-	case <-ctx.Done():
-	}
+	lasting, cancel := s.vm.Bind(ctx)
+	defer cancel()
+	_ = retry.Sleep(lasting, 250*time.Millisecond)
 	if s.vm.Slot.Process.Err() != nil {
 		_ = s.sandbox.recorder.fail(s.sandbox, s.vm)
 	}

@@ -129,14 +129,16 @@ func (t *taker) takeToResume(ctx context.Context, u *undo.Stack, room *ticket, t
 		if err := room.take(ctx, record, 1); err != nil {
 			return err
 		}
-		_, err := t.recorder.launcher.OpenSource(ctx, u, launch.Want{Record: record, Snapshot: record.Pause, Boot: boot || record.Pause.DiskOnly, Borrow: true})
+		from, err := t.recorder.launcher.OpenPause(ctx, u, launch.Want{Record: record, Boot: boot, Borrow: true})
 		if err != nil {
 			// A rival that has run it since may have dropped the pause.
 			if now, _ := t.recorder.owner.Read(ctx, tenant, id); now != nil && (now.Epoch != s.owner.Epoch || !now.Is(owner.Offered)) {
 				return store.ErrConflict
 			}
+			return err
 		}
-		return err
+		t.recorder.launcher.LoadAhead(u, tenant, from)
+		return nil
 	})
 	return err
 }

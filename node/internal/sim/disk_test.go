@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 )
 
 // database flushes by itself, so it is always whole, as of its last commit.
@@ -20,6 +21,8 @@ type disk struct {
 	dir string
 	// broken fails every flush.
 	broken atomic.Bool
+	// latency is the time that each flush takes.
+	latency atomic.Int64
 
 	mu      sync.Mutex // guards the rest
 	size    int64      // zero means ample
@@ -49,7 +52,7 @@ func (d *disk) flush(f *os.File) error {
 	if err != nil {
 		return err
 	}
-	if d.broken.Load() {
+	if time.Sleep(time.Duration(d.latency.Load())); d.broken.Load() {
 		return &os.PathError{Op: "sync", Path: f.Name(), Err: syscall.EIO}
 	}
 	if total, used := d.usage(); used > total {

@@ -17,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/store/storetest"
 	"github.com/kilnvm/kiln/node"
+	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/test/standintest"
 )
 
@@ -72,7 +73,7 @@ func (h *host) config() node.Config {
 	c := node.DefaultConfig()
 	c.DataDir, c.Listen = h.disk.dir, h.port(7070)
 	c.Kernel, c.Guest = filepath.Join(scratch, "kernel"), filepath.Join(scratch, "kiln-guest")
-	c.Pool = node.PoolConfig{}
+	c.Pool = node.PoolConfig{Standby: c.Pool.Standby}
 	c.Sandbox.Memory, c.Sandbox.Disk = 128<<20, 64<<20
 	c.Cluster.Secret = "the-secret-of-a-simulation"
 	if !h.world.private {
@@ -123,6 +124,7 @@ func (h *host) standIns(p *process) context.Context {
 	ctx = seam.With(ctx, p.nic.dial)
 	ctx = seam.With(ctx, p.nic.gossip(h.port(7946)))
 	ctx = seam.With(ctx, h.measure)
+	ctx = seam.With(ctx, func() admission.Usage { return h.measure().Disk })
 	if h.world.private {
 		return ctx
 	}

@@ -35,7 +35,7 @@ var mutants = []mutant{
 	},
 	{
 		"no flush of a snapshot", "internal/snapshot/snapshot.go",
-		"errors.Join(durable.SyncDir(dir), durable.Sync(filepath.Dir(dir)))", "errors.Join(durable.Sync(dir), durable.Sync(filepath.Dir(dir)))",
+		"return s, durable.SyncDir(dir)", "return s, durable.SyncAll(dir, filepath.Dir(dir))",
 		"snapshot is damaged|met damage",
 	},
 }

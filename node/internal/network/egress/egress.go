@@ -110,7 +110,7 @@ type Route struct {
 	Deny func(reason string)
 }
 
-// Attach serves a slot's namespace until the node lets go of the slot. A slot without
+// Attach serves a slot's namespace until the slot is disconnected. A slot without
 // one has no way out.
 func (s *Service) Attach(slot *vmm.Slot, guest Guest) error {
 	if slot.Net == nil {
@@ -130,7 +130,7 @@ func (s *Service) Attach(slot *vmm.Slot, guest Guest) error {
 	}
 	l.update(rules, guest.Limits)
 	s.links.Store(slot, l)
-	slot.Own(l)
+	slot.Connect(l)
 	go l.acceptStreams()
 	go l.receiveDatagrams()
 	return nil

@@ -32,6 +32,10 @@ type udpFlow struct {
 }
 
 func (l *link) receiveDatagrams() {
+	// Many guests never send one, and need no buffer.
+	if l.diversion.Await(); l.life.Err() != nil {
+		return
+	}
 	buffer := make([]byte, maxDatagram)
 	for l.life.Err() == nil {
 		n, path, err := l.diversion.Receive(buffer)

@@ -2,11 +2,11 @@
 package disks
 
 import (
-	"errors"
 	"log/slog"
 	"os"
 	"path/filepath"
-	"sync"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/snapshot"
@@ -59,11 +59,9 @@ func (s *Set) Add(from string) (name string, flushed func() error, err error) {
 		s.Remove(name)
 		return "", nil, err
 	}
-	flushed = sync.OnceValue(func() error {
-		return errors.Join(durable.Sync(filepath.Join(dir, vmm.DiskFile)), durable.Sync(dir), durable.Sync(s.dir))
-	})
-	go flushed() //nolint:errcheck // the caller gets the same result
-	return name, flushed, nil
+	var flushing errgroup.Group
+	flushing.Go(func() error { return durable.SyncAll(filepath.Join(dir, vmm.DiskFile), dir, s.dir) })
+	return name, flushing.Wait, nil
 }
 
 // Remove deletes a VM's disks. An empty name is none.

@@ -25,6 +25,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/sandbox/access"
 	"github.com/kilnvm/kiln/node/internal/sandbox/disks"
 	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
+	"github.com/kilnvm/kiln/node/internal/sandbox/teardown"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -34,9 +35,10 @@ type Launcher struct {
 	Host      *microvm.Host
 	Snapshots *snapshots.Cache
 	// Disks has those of each running or failed sandbox.
-	Disks  *disks.Set
-	Pools  *pool.Set
-	Access *access.Control
+	Disks    *disks.Set
+	Teardown *teardown.Queue
+	Pools    *pool.Set
+	Access   *access.Control
 	// Timeout bounds a boot or a restore.
 	Timeout time.Duration
 	Log     *slog.Logger
@@ -49,10 +51,7 @@ func (l *Launcher) Start(ctx context.Context, u *undo.Stack, g access.Guest, fro
 		return nil, err
 	}
 	phase.End(ctx, "admit")
-	if from.Poolable {
-		vm = l.takeFromPool(ctx, u, g, from)
-	}
-	if vm == nil {
+	if vm = l.takeHalted(ctx, u, g, from); vm == nil {
 		if vm, err = l.startVM(ctx, u, g, from); err != nil {
 			return nil, err
 		}
@@ -68,27 +67,41 @@ func (l *Launcher) Start(ctx context.Context, u *undo.Stack, g access.Guest, fro
 	return vm, nil
 }
 
-// takeFromPool returns nil if there is no guest to be had, or it turns out to be dead.
-func (l *Launcher) takeFromPool(ctx context.Context, u *undo.Stack, g access.Guest, from Source) *microvm.VM {
-	defer l.Host.Traffic.Begin()()
-	pooled := l.Pools.Take(from.Memory)
-	if pooled == nil {
+// takeHalted returns nil if there is no guest to be had, or it turns out to be dead.
+func (l *Launcher) takeHalted(ctx context.Context, u *undo.Stack, g access.Guest, from Source) *microvm.VM {
+	var halted *pool.Guest
+	startedFrom := api.StartedFromSnapshot
+	if from.Poolable {
+		halted, startedFrom = l.Pools.Take(from.Memory), api.StartedFromPool
+	} else if from.Resumes {
+		halted = l.Pools.Standbys.Take(ctx, from.Memory)
+	}
+	if l.Pools.Standbys.MakeRoom(); halted == nil {
 		return nil
 	}
-	err := l.Access.Connect(g, pooled.VM.Slot)
+	defer l.Host.Traffic.Begin()()
+	err := l.Access.Connect(g, halted.VM.Slot)
 	if phase.End(ctx, "pool"); err == nil {
-		err = pooled.VM.Assume(ctx, g.Record.Identity)
+		err = halted.VM.Assume(ctx, g.Record.Identity)
 	}
 	if err != nil {
 		if ctx.Err() == nil {
-			l.Log.Warn("a pooled guest is of no use; restoring another", "error", err)
+			l.Log.Warn("a halted guest is of no use; restoring another", "error", err)
 		}
-		l.Pools.Discard(pooled)
+		halted.Discard()
 		return nil
 	}
-	u.Push(func() { l.Pools.Discard(pooled) })
-	g.Record.Disks, g.Record.StartedFrom = pooled.Disks, api.StartedFromPool
-	return pooled.VM
+	u.Push(halted.Discard)
+	g.Record.Disks, g.Record.StartedFrom = halted.Disks, startedFrom
+	return halted.VM
+}
+
+// LoadAhead has the VM of a resume loaded while the sandbox is not yet known to be this node's.
+// It runs only once Start has taken it. u drops it otherwise.
+func (l *Launcher) LoadAhead(u *undo.Stack, tenant string, from Source) {
+	if from.Resumes {
+		u.Push(l.Pools.Standbys.Load(from.Memory, tenant))
+	}
 }
 
 func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, from Source) (*microvm.VM, error) {
@@ -96,7 +109,8 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 	if err != nil {
 		return nil, err
 	}
-	u.Push(func() { l.Disks.Remove(name) })
+	var vm *microvm.VM
+	u.Push(func() { l.Teardown.Add(vm, name) })
 	crashpoint.Reach(crashpoint.CreateDisks)
 	phase.End(ctx, "disks")
 
@@ -105,7 +119,7 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 	if from.Memory == nil {
 		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, uuid.NewString()
 	}
-	vm, err := l.Host.Start(ctx, microvm.Spec{
+	vm, err = l.Host.Start(ctx, microvm.Spec{
 		Shape: shapeOf(record), Dir: l.Disks.Dir(name), Snapshot: from.Memory, Identity: record.Identity, Tenant: record.Tenant, Timeout: l.Timeout,
 		Prepare: func(slot *vmm.Slot) error { return l.Access.Connect(g, slot) },
 	})
@@ -113,7 +127,6 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 	if err != nil {
 		return nil, problem.From(fmt.Errorf("start the VM: %w", err), api.CodeStartFailed)
 	}
-	u.Push(func() { l.Stop(vm) })
 	return vm, flushErr
 }
 
@@ -136,11 +149,4 @@ func (l *Launcher) runStartCommand(ctx context.Context, record *state.Sandbox, v
 
 func shapeOf(record *state.Sandbox) vmm.Shape {
 	return vmm.Shape{CPUs: record.CPUs, Memory: record.MemoryBytes}
-}
-
-// Stop ends a VM, and frees its slot.
-func (l *Launcher) Stop(vm *microvm.VM) {
-	if err := vm.Stop(); err != nil {
-		l.Log.Error("cannot free a slot", "slot", vm.Slot.Index, "error", err)
-	}
 }

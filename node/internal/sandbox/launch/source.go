@@ -17,6 +17,8 @@ type Source struct {
 	Memory *snapshot.Snapshot // nil for a boot
 	// Poolable lets a pooled guest of Memory stand in for a restore.
 	Poolable bool
+	// Resumes says that Memory is the sandbox's own pause, and lets its standby do so.
+	Resumes bool
 }
 
 // SourceOf never falls back to a boot unasked.
@@ -62,6 +64,14 @@ func (l *Launcher) OpenSource(ctx context.Context, u *undo.Stack, w Want) (Sourc
 		return Source{}, err
 	}
 	return SourceOf(s, w.Boot)
+}
+
+// OpenPause is OpenSource for a resume. A pause of the disk alone is booted.
+func (l *Launcher) OpenPause(ctx context.Context, u *undo.Stack, w Want) (Source, error) {
+	w.Snapshot, w.Boot = w.Record.Pause, w.Boot || w.Record.Pause.DiskOnly
+	from, err := l.OpenSource(ctx, u, w)
+	from.Resumes = from.Memory != nil
+	return from, err
 }
 
 // CheckPlatform refuses a snapshot with memory that this node cannot restore.

@@ -1,46 +1,25 @@
 package pool
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
-	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 const (
-	// demandWindow is how long a create counts towards a pool's target.
-	demandWindow = time.Minute
 	// recheck is how soon a pool follows a template that is built or deleted.
 	recheck = 3 * time.Second
 	// retryAfter is the wait after a guest could not be made.
 	retryAfter = time.Minute
 )
 
-// A Guest is parked, on disks of its own that are flushed.
-type Guest struct {
-	VM    *microvm.VM
-	Disks string
-}
-
-// Discard ends a guest that is of no use.
-func (s *Set) Discard(guest *Guest) {
-	if guest.VM != nil {
-		if err := guest.VM.Stop(); err != nil {
-			s.Log.Error("cannot free a pooled guest's slot", "error", err)
-		}
-	}
-	s.Disks.Remove(guest.Disks)
-}
-
-// A pool has one goroutine, which alone adds guests.
+// A pool has one goroutine, which alone has guests added.
 type pool struct {
 	*Set
 	key     string
@@ -51,7 +30,7 @@ type pool struct {
 	status   api.Pool // but for Ready and Target
 	snapshot string   // the folder of what the template now stands for
 	guests   []*Guest // oldest first
-	demand   []time.Time
+	demand   microvm.Demand
 }
 
 func (s *Set) open(record state.Pool) *pool {
@@ -84,9 +63,8 @@ func (p *pool) resize(least, most int) {
 func (p *pool) view() api.Pool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.demand = slices.DeleteFunc(p.demand, func(at time.Time) bool { return time.Since(at) > demandWindow })
 	view := p.status
-	view.Ready, view.Target = len(p.guests), min(max(len(p.demand), view.Min), view.Max)
+	view.Ready, view.Target = len(p.guests), p.demand.Within(view.Min, view.Max)
 	return view
 }
 
@@ -96,7 +74,7 @@ func (p *pool) take(snapshot string) *Guest {
 	if snapshot != p.snapshot {
 		return nil
 	}
-	p.demand = append(p.demand[max(len(p.demand)+1-p.status.Max, 0):], time.Now())
+	p.demand.Note(p.status.Max)
 	p.wake()
 	if len(p.guests) == 0 {
 		p.status.Misses++
@@ -122,7 +100,7 @@ func (p *pool) trim(count int) {
 	p.guests = kept
 	p.mu.Unlock()
 	for _, guest := range doomed {
-		p.Discard(guest)
+		guest.Discard()
 	}
 }
 
@@ -179,37 +157,32 @@ func (p *pool) fillStep(ctx context.Context, record state.Pool) (added bool, err
 	defer release()
 	p.switchSnapshot(s.Dir)
 	p.trim(p.view().Target)
-	if now := p.view(); now.Ready >= now.Target {
+	now := p.view()
+	if now.Ready >= now.Target {
 		return false, nil
 	}
 	// It takes more room to fill a pool than to keep it, lest it be filled and shed in turn.
 	if memory, disk := p.Gate.Rooms(); memory.Low() || memory.Free < 2*memory.Reserve || disk.Headroom < disk.Reserve*5/2 {
 		return false, blockedError{errors.New("the host is near its reserve of memory or disk")}
 	}
-	guest, err := p.restore(ctx, t, s)
-	if err != nil {
-		p.Discard(guest)
+	identity := microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir}
+	// The tenant whose pool it is then need not wait for its CA to be installed.
+	if identity.CA, err = p.CA(ctx, record.Tenant); err != nil {
 		return false, err
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.guests = append(p.guests, guest)
-	return true, nil
-}
-
-// restore returns what it has made, even with an error.
-func (p *pool) restore(ctx context.Context, t *state.Build, s *snapshot.Snapshot) (*Guest, error) {
-	machine, flushed, err := p.Disks.Add(s.Dir)
-	guest := &Guest{Disks: machine}
-	if err != nil {
-		return guest, err
-	}
-	guest.VM, err = p.Host.Start(ctx, microvm.Spec{
-		Shape: s.Shape, Dir: p.Disks.Dir(machine), Snapshot: s, Background: true,
-		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir}.Renamed("pooled"),
+	err = p.Host.Traffic.Ahead(ctx, now.Target-now.Ready, func(ctx context.Context) error {
+		guest, err := p.restore(ctx, microvm.Spec{Snapshot: s, Background: true, Identity: identity.Renamed("pooled")})
+		if err != nil {
+			return err
+		}
+		if err := guest.VM.Park(ctx); err != nil {
+			guest.Discard()
+			return err
+		}
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.guests = append(p.guests, guest)
+		return nil
 	})
-	if err == nil {
-		err = guest.VM.Park(ctx)
-	}
-	return guest, cmp.Or(err, flushed())
+	return err == nil, err
 }

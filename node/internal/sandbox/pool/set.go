@@ -1,4 +1,4 @@
-// Package pool holds restored guests ahead of the creates that will want them.
+// Package pool holds halted guests ahead of the creates and resumes that will want them.
 //
 // A pooled guest is nobody's. It has no record, no egress, and no share of a quota or
 // of the node's promised capacity, so it can be dropped at any time, and the next start
@@ -21,25 +21,32 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/sandbox/disks"
+	"github.com/kilnvm/kiln/node/internal/sandbox/teardown"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 // Config is what the pools work with.
 type Config struct {
-	DB      *state.DB
-	Host    *microvm.Host
-	Catalog *templates.Catalog
-	Disks   *disks.Set
-	Gate    *admission.Gate
-	Log     *slog.Logger
+	DB       *state.DB
+	Host     *microvm.Host
+	Catalog  *templates.Catalog
+	Disks    *disks.Set
+	Teardown *teardown.Queue
+	Gate     *admission.Gate
+	Log      *slog.Logger
 	// Base is the pool of the default template, unless an operator sets another.
 	Base state.Pool
+	// Standby is how long a paused sandbox's VM is kept.
+	Standby time.Duration
+	// CA returns a tenant's certificate authority.
+	CA func(ctx context.Context, tenant string) (string, error)
 }
 
 // A Set is all of a node's pools. It is safe for concurrent use.
 type Set struct {
 	Config
+	Standbys *Standbys
 
 	// changing keeps the records and the running pools alike.
 	changing sync.Mutex
@@ -50,7 +57,9 @@ type Set struct {
 }
 
 // New returns a set that holds nothing until Start.
-func New(config Config) *Set { return &Set{Config: config, pools: map[string]*pool{}} }
+func New(config Config) *Set {
+	return &Set{Config: config, Standbys: &Standbys{config: &config}, pools: map[string]*pool{}}
+}
 
 // Start begins to fill the pools, whenever held returns nil. What an earlier node left
 // must have been swept away first.
@@ -77,6 +86,7 @@ func (s *Set) Close() {
 	for _, p := range s.all() {
 		s.remove(p)
 	}
+	s.Standbys.shed()
 }
 
 // Put makes, changes or removes a pool.
@@ -148,20 +158,21 @@ func (s *Set) Take(from *snapshot.Snapshot) *Guest {
 	return nil
 }
 
-// shedEvery is how often the host's room is looked at while there are guests.
+// shedEvery is how often the host's room is looked at.
 const shedEvery = 250 * time.Millisecond
 
 // Shed drops all guests whenever the host's reserves are near, until ctx ends.
 func (s *Set) Shed(ctx context.Context) {
 	for retry.Sleep(ctx, shedEvery) == nil {
-		stocked := slices.DeleteFunc(s.all(), func(p *pool) bool { return p.view().Ready == 0 })
-		if len(stocked) == 0 {
+		if s.Standbys.MakeRoom(); !s.Gate.Short() {
 			continue
 		}
-		if memory, disk := s.Gate.Rooms(); memory.Low() || disk.Rationed() {
-			for _, p := range stocked {
-				p.trim(0)
-			}
+		s.Standbys.shed()
+		stocked := slices.DeleteFunc(s.all(), func(p *pool) bool { return p.view().Ready == 0 })
+		for _, p := range stocked {
+			p.trim(0)
+		}
+		if len(stocked) > 0 {
 			s.Log.Warn("the pools were emptied, because the host is short of memory or disk")
 		}
 	}

@@ -1,0 +1,104 @@
+package microvm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"connectrpc.com/connect"
+
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+	"github.com/kilnvm/kiln/internal/phase"
+	"github.com/kilnvm/kiln/internal/snapshot"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// CaptureOptions says what kind of snapshot to take.
+type CaptureOptions struct {
+	// DiskOnly leaves out the memory.
+	DiskOnly bool
+	// Template has the guest forget its finished processes first.
+	Template bool
+	// Scratch spares the flushes, for a snapshot that no record will name.
+	Scratch bool
+	// Patience, if set, is how long the guest has to freeze its workload and sync its disk. The
+	// capture then goes on without that, as it does for a guest that is halted. It loses
+	// nothing, but its disk alone is as after a power cut.
+	Patience time.Duration
+}
+
+// Capture writes a snapshot into dir, an empty folder. Whether or not it
+// succeeds, the guest is left frozen: Resume or Stop must follow.
+//
+// The snapshot is whole once the returned function has flushed it, which need
+// not keep the guest waiting.
+func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (seal func() (*snapshot.Snapshot, error), err error) {
+	ctx, cancel := vm.Slot.Process.Bind(ctx)
+	defer cancel()
+	if err := vm.quiesce(ctx, options); err != nil {
+		return nil, err
+	}
+	phase.End(ctx, "quiesce")
+	manifest := snapshot.Manifest{Taken: time.Now().UTC(), Shape: vm.shape, Platform: vm.Platform}
+	var pages vmm.Pages
+	if options.DiskOnly {
+		err = vm.Halt(ctx)
+	} else {
+		manifest.Token = vm.identity.Token
+		err = vm.controls.do(ctx, func(m vmm.Machine) error {
+			vm.controls.setHalted(true)
+			return vm.Slot.Saving(func() (err error) {
+				pages, err = m.Save(ctx, dir)
+				return err
+			})
+		})
+	}
+	if err != nil {
+		return nil, vm.Slot.Process.Explain(err)
+	}
+	phase.End(ctx, "vmm")
+	// The page cache in the memory image matches the disk of this instant only.
+	if err := snapshot.CopyDisks(dir, vm.Slot.MachineDir()); err != nil {
+		return nil, err
+	}
+	phase.End(ctx, "disks")
+	return func() (*snapshot.Snapshot, error) {
+		if !options.DiskOnly {
+			manifest.WorkingSet = vm.firstWorkingSet().After(pages, vm.shape.Memory)
+		}
+		finish := snapshot.Seal
+		if options.Scratch {
+			finish = snapshot.Describe
+		}
+		s, err := finish(dir, manifest)
+		if failure := vm.Slot.DiskError(); failure != nil {
+			return nil, fmt.Errorf("the guest's disk failed: %w", failure)
+		}
+		return s, err
+	}, nil
+}
+
+// firstWorkingSet is that of the snapshot that the VM was restored from, if any.
+func (vm *VM) firstWorkingSet() snapshot.WorkingSet {
+	origin, err := snapshot.Open(vm.Slot.Dir)
+	if err != nil {
+		return nil
+	}
+	return origin.WorkingSet
+}
+
+func (vm *VM) quiesce(ctx context.Context, options CaptureOptions) error {
+	limited, cancel := context.WithTimeout(ctx, cmp.Or(options.Patience, DefaultStartTimeout))
+	defer cancel()
+	err := vm.ask(limited, func(ctx context.Context) error {
+		_, err := vm.control.Quiesce(ctx, connect.NewRequest(&guestv1.QuiesceRequest{Template: options.Template}))
+		return err
+	})
+	needless := !options.DiskOnly && (options.Patience > 0 || errors.Is(err, ErrHalted))
+	if err == nil || needless && ctx.Err() == nil {
+		return nil
+	}
+	return vm.Slot.Process.Explain(fmt.Errorf("quiesce the guest: %w", err))
+}
