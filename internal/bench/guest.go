@@ -22,7 +22,7 @@ type workload struct {
 
 // workloads run in order, in a new sandbox. The first touches memory that no guest has yet.
 var workloads = []workload{
-	{"guest-first-touch", "dd", "dd if=/dev/zero of=/dev/null bs=64M count=1", 64, "MiB/s"},
+	{"guest-first-touch", "dd", "dd if=/dev/zero of=/dev/null bs=32M count=1", 32, "MiB/s"},
 	{"guest-memory", "dd", "dd if=/dev/zero of=/dev/null bs=4M count=256", 1024, "MiB/s"},
 	{"guest-disk-write", "dd", "dd if=/dev/zero of=/var/tmp/bench bs=1M count=32 conv=fsync", 32, "MiB/s"},
 	{"guest-disk-read", "dd", "dd if=/var/tmp/bench of=/dev/null bs=1M iflag=direct", 32, "MiB/s"},

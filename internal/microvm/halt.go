@@ -20,7 +20,7 @@ var ErrHalted = errors.New("the guest is halted")
 type controls struct {
 	machine vmm.Machine
 	turn    *semaphore.Weighted
-	retired atomic.Bool
+	retired atomic.Bool // by handOver
 
 	mu      sync.Mutex
 	running context.Context // ends when the CPUs stop

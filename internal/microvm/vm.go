@@ -36,8 +36,8 @@ func (id Identity) Renamed(hostname string) Identity {
 	return id
 }
 
-// A VM is one incarnation of a guest, from its start until it is stopped or cut off. Capture, Trim, Resume and Stop
-// must not be called concurrently.
+// A VM is one incarnation of a guest, from its start until it is stopped or cut off. Capture, Trim,
+// Resume and Stop must not be called concurrently.
 type VM struct {
 	*Agent
 	Slot     *vmm.Slot

@@ -128,5 +128,6 @@ func TestAPowerCut(t *testing.T) {
 	paused.expect(askKeeper+"; echo 3 >/proc/sys/vm/drop_caches; cat /file", "kept\nunsynced")
 	must(n.Resume(t.Context(), running.ID, api.ResumeRequest{Boot: true}))(t)
 	running.expect("cat /file", "synced")
+	running.delete() // the disk is too small for three
 	n.create(t, api.CreateRequest{}).expect("echo the template is whole", "the template is whole")
 }
