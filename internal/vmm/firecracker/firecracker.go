@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"path/filepath"
@@ -56,7 +57,17 @@ func (d *Driver) Prepare(ctx context.Context, slot *vmm.Slot) (vmm.Start, error)
 	if err := m.api.describe(ctx); err != nil {
 		return nil, slot.Process.Explain(err)
 	}
+	readAhead(filepath.Join(m.jail, filepath.Base(d.binary.Path)))
 	return start, slot.Process.Explain(m.startLog(ctx))
+}
+
+// readAhead brings a jail's copy of Firecracker into the cache. The copy is a reflink, so a load
+// would else wait for the disk at each piece of code that it runs first.
+func readAhead(path string) {
+	if program, err := os.Open(path); err == nil {
+		_, _ = io.Copy(io.Discard, program)
+		_ = program.Close()
+	}
 }
 
 func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate) error {
