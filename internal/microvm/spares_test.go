@@ -45,7 +45,12 @@ func TestSparesFollowTheHostAndDemand(t *testing.T) {
 		for range 500 {
 			h.spares.take(vmm.Shape{})
 		}
-		want("with one CPU busy, and half left to the guests,", time.Second, 31)
+		// The first round may have begun in mid-burst, and so be of any size.
+		time.Sleep(2 * time.Second)
+		synctest.Wait()
+		if ready, _ := h.Spares(); ready < 31 || ready > 2*31 {
+			t.Errorf("with one CPU busy and half left to the guests, two rounds have made %d spares", ready)
+		}
 		busy()
 		want("after a burst", 5*time.Second, 80)
 		want("a minute later", demandWindow+sparesRetry, 20)
