@@ -1,7 +1,6 @@
 package snapshot
 
 import (
-	"cmp"
 	"path/filepath"
 
 	"github.com/kilnvm/kiln/internal/durable"
@@ -18,16 +17,13 @@ const (
 	blockSize = 64 << 10
 	// maxBlocks bounds what a workload that sweeps its memory makes each restore read.
 	maxBlocks = 256 << 20 / blockSize
-	// A guest's kernel takes new pages from the stretch of 2 MiB that it is using. So up to maxNear
-	// blocks that have not been touched are added, from the stretches that have.
-	stretch, maxNear = 2 << 20, 32 << 20 / blockSize
 )
 
 // After returns the set of a guest with so much memory, that started with w and has since used its
 // pages so. If that is too large, it prefers what has been touched in both lives, which the kernel's
 // and the agent's memory always is, and then what has been in this one.
 func (w WorkingSet) After(pages vmm.Pages, memory int64) (next WorkingSet) {
-	const earlier, now, near, chosen = 1, 2, 4, 8
+	const earlier, now, chosen = 1, 2, 4
 	marks := make([]uint8, (memory+blockSize-1)/blockSize)
 	each := func(r sparse.Range, change func(mark *uint8)) {
 		for block := r.Start / blockSize; block*blockSize < r.End && block < int64(len(marks)); block++ {
@@ -43,14 +39,8 @@ func (w WorkingSet) After(pages vmm.Pages, memory int64) (next WorkingSet) {
 	for _, r := range pages.Touched {
 		each(r, func(mark *uint8) { *mark |= now })
 	}
-	for _, r := range pages.Touched {
-		each(sparse.Range{Start: r.Start &^ (stretch - 1), End: (r.End + stretch - 1) &^ (stretch - 1)}, func(mark *uint8) { *mark = cmp.Or(*mark, near) })
-	}
 	left := maxBlocks
-	for _, rank := range []uint8{earlier | now, now, earlier, near} {
-		if rank == near {
-			left = min(left, maxNear)
-		}
+	for _, rank := range []uint8{earlier | now, now, earlier} {
 		for block := 0; block < len(marks) && left > 0; block++ {
 			if marks[block] == rank {
 				marks[block], left = chosen, left-1

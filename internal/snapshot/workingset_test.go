@@ -15,20 +15,14 @@ func blocks(first, count int64) sparse.Range {
 
 func TestTheNextWorkingSet(t *testing.T) {
 	type list = []sparse.Range
-	var scattered list
-	var whole WorkingSet
-	for i := range uint32(18) {
-		scattered, whole = append(scattered, blocks(int64(64*i), 1)), append(whole, [2]uint32{64 * i, 32})
-	}
 	for name, c := range map[string]struct {
 		earlier WorkingSet
 		pages   vmm.Pages
 		want    WorkingSet
 	}{
-		"pages make stretches":     {nil, vmm.Pages{Touched: list{{Start: 0, End: 4096}, {Start: 3*stretch - 4096, End: 3*stretch + 4096}}}, WorkingSet{{0, 32}, {64, 64}}},
-		"but only so many":         {nil, vmm.Pages{Touched: scattered}, append(whole[:16], WorkingSet{{1024, 17}, {1088, 1}}...)},
+		"pages make blocks":        {nil, vmm.Pages{Touched: list{{Start: 0, End: 4096}, {Start: 3*blockSize - 4096, End: 3*blockSize + 4096}}}, WorkingSet{{0, 1}, {2, 2}}},
 		"with no word it is kept":  {WorkingSet{{4, 2}}, vmm.Pages{}, WorkingSet{{4, 2}}},
-		"what is freed leaves it":  {WorkingSet{{0, 200}}, vmm.Pages{Freed: list{blocks(32, 128)}, Touched: list{blocks(64, 1)}}, WorkingSet{{0, 32}, {64, 32}, {160, 40}}},
+		"what is freed leaves it":  {WorkingSet{{0, 200}}, vmm.Pages{Freed: list{blocks(32, 128)}, Touched: list{blocks(64, 1)}}, WorkingSet{{0, 32}, {64, 1}, {160, 40}}},
 		"the kernel's comes first": {WorkingSet{{9000, 10}, {9500, 10}}, vmm.Pages{Touched: list{blocks(0, 9010)}}, WorkingSet{{0, maxBlocks - 10}, {9000, 10}}},
 		"a hostile one is bounded": {WorkingSet{{math.MaxUint32, 1}, {0, math.MaxUint32}}, vmm.Pages{}, WorkingSet{{0, maxBlocks - 1}}},
 	} {

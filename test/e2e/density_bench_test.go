@@ -56,6 +56,19 @@ func BenchmarkMemoryReturn(b *testing.B) {
 	b.ReportMetric(0, "ns/op")
 }
 
+// BenchmarkIdle reports how often the timer wakes a guest that has nothing to do.
+func BenchmarkIdle(b *testing.B) {
+	const seconds = 30
+	n, _ := baseNode(b, fewSpares)
+	sandbox := n.create(b, api.CreateRequest{Template: api.DefaultTemplate})
+	var before, after float64
+	must(fmt.Sscan(sandbox.sh(fmt.Sprintf(`for wait in 10 %d; do sleep $wait; awk '/LOC/ { print $2 }' /proc/interrupts; done`, seconds)), &before, &after))(b)
+	for b.Loop() {
+	}
+	b.ReportMetric((after-before)/seconds, "wakes/s")
+	b.ReportMetric(0, "ns/op")
+}
+
 // BenchmarkManyPaused compares a node with 10,000 paused sandboxes with one that has
 // 100. The one that is not being timed is stopped, so that only its own chores slow each.
 func BenchmarkManyPaused(b *testing.B) {
@@ -141,18 +154,34 @@ func BenchmarkPrefetch(b *testing.B) {
 	without.WorkingSet = nil
 	var faults [2]float64
 	compare(b, [2]string{"without", "with"}, func(which int) time.Duration {
-		check(b, with.DropCache())
 		var vm *microvm.VM
+		var taken func() float64
 		took := timed(func() {
-			vm = host.Restore(b, []*snapshot.Snapshot{&without, with}[which])
+			vm, taken = restoreCold(b, host, []*snapshot.Snapshot{&without, with}[which])
 			vmmtest.Shell(b, vm, "echo ready")
 		})
-		faults[which] += majorFaults(b, vm.Slot)
+		faults[which] += taken()
 		check(b, vm.Stop())
 		return took
 	})
 	b.ReportMetric(faults[0]/float64(b.N), "faults-without")
 	b.ReportMetric(faults[1]/faults[0], "faults-ratio")
+}
+
+// restoreCold restores a snapshot that is out of the page cache. faults counts the major ones since the
+// slot was ready, and so not those of starting the VMM, which a spare slot has behind it.
+func restoreCold(t testing.TB, host *vmmtest.Host, s *snapshot.Snapshot) (vm *microvm.VM, faults func() float64) {
+	var before float64
+	spec := microvm.Spec{Shape: s.Shape, Dir: host.NewDir(t), Snapshot: s, Prepare: func(slot *vmm.Slot) error {
+		if slot.Process != nil {
+			before = majorFaults(t, slot)
+		}
+		return nil
+	}}
+	check(t, snapshot.CopyDisks(spec.Dir, s.Dir))
+	check(t, s.DropCache())
+	vm = host.Run(t, spec)
+	return vm, func() float64 { return majorFaults(t, vm.Slot) - before }
 }
 
 // majorFaults prefers the cgroup's count, which includes those that KVM's own threads take.

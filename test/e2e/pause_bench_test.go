@@ -134,10 +134,9 @@ func BenchmarkWorkload(b *testing.B) {
 	inherited.WorkingSet = base.WorkingSet
 	var faults [2]float64
 	for which, s := range []*snapshot.Snapshot{&inherited, own} {
-		check(b, s.DropCache())
-		vm := host.Restore(b, s)
+		vm, taken := restoreCold(b, host, s)
 		equal(b, "the pages that were read", strings.TrimSpace(vmmtest.Shell(b, vm, "cat /tmp/sweep")), "32768")
-		faults[which] = majorFaults(b, vm.Slot)
+		faults[which] = taken()
 		check(b, vm.Stop())
 	}
 	for b.Loop() {
