@@ -129,7 +129,7 @@ test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp pic
 	go run ./test/onfirecracker -run '$(or $(RUN),.)' -skip '$(SKIP)'
 
 # What depends most on the VMM. CI runs these, and the rest, on QEMU too.
-short_in_lab := Conformance|RunsPython|TestFork|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM|TestEgress\b|PooledGuest|WorkingSet
+short_in_lab := Conformance|RunsPython|TestFork|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM|TestEgress\b|PooledGuest|WorkingSet|HugePages
 
 test-lab-short: ## The part of that which fits in CI
 	$(MAKE) --no-print-directory test-lab RUN='$(short_in_lab)'

@@ -105,7 +105,7 @@ func (s *session) summarise() *Report {
 }
 
 // Percentile is by nearest rank, so it is always one of the values. Of none, it is zero.
-func Percentile(values []float64, p float64) float64 {
+func Percentile[T float64 | time.Duration](values []T, p float64) T {
 	if len(values) == 0 {
 		return 0
 	}

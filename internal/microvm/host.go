@@ -123,10 +123,11 @@ func (h *Host) openFirecracker(config HostConfig, noNamespaces error) error {
 		return err
 	}
 	current, earlier, err := firecracker.Install(filepath.Join(config.Dir, "vmm"), binary, config.CPUTemplate)
-	if err == nil {
-		h.Driver, h.earlier = current, earlier
+	if err != nil {
+		return err
 	}
-	return err
+	h.Driver, h.earlier = current, earlier
+	return firecracker.ForgoHugePages()
 }
 
 // MismatchError names the ways in which a snapshot does not fit this host.
@@ -179,5 +180,5 @@ func (h *Host) Adopt(ctx context.Context, slot *vmm.Slot, platform vmm.Platform,
 	// than the loss of the VM.
 	_ = slot.Limit(shape, h.Driver.Overhead())
 	slot.CountPlace(shape)
-	return h.newVM(slot, machine, platform, shape, identity), nil
+	return h.newVM(slot, newControls(machine), platform, shape, identity), nil
 }

@@ -112,7 +112,7 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 		return nil, err
 	}
 	phase.End(ctx, "vmm")
-	vm := h.newVM(slot, machine, driver.Platform(), machineSpec.Shape, spec.Identity)
+	vm := h.newVM(slot, newControls(machine), driver.Platform(), machineSpec.Shape, spec.Identity)
 	if vm.cutOff = spec.Snapshot != nil; spec.Halted {
 		vm.identity.Token = token
 		vm.controls.setHalted(true)

@@ -29,7 +29,7 @@ func (vm *VM) Usage() Usage {
 	if size == nil {
 		size = &vmm.SaveSize{Written: u.Private}
 	}
-	if u.Capture, u.Scratch = size.Written, size.Cloned; !vm.reflink {
+	if u.Capture, u.Scratch = size.Written, size.Cloned; !vm.host.Reflink {
 		u.Capture = min(size.Written+size.Cloned, max(size.Written, vm.shape.Memory))
 		u.Scratch = u.Capture + u.Disk
 	}

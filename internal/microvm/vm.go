@@ -43,20 +43,20 @@ type VM struct {
 	Slot     *vmm.Slot
 	Platform vmm.Platform
 
+	host     *Host
 	controls *controls
 	shape    vmm.Shape
 	identity Identity
-	reflink  bool
 	// cutOff says that the guest has yet to learn that its connections are gone.
 	cutOff    bool
 	wakeStamp int64 // of the last Wake
 	saveSize  atomic.Pointer[vmm.SaveSize]
 }
 
-func (h *Host) newVM(slot *vmm.Slot, machine vmm.Machine, platform vmm.Platform, shape vmm.Shape, identity Identity) *VM {
-	agent := newAgent(machine.Dial, identity.Token)
+func (h *Host) newVM(slot *vmm.Slot, c *controls, platform vmm.Platform, shape vmm.Shape, identity Identity) *VM {
+	agent := newAgent(c.machine.Dial, identity.Token)
 	slot.Connect(agent)
-	return &VM{Agent: agent, Slot: slot, controls: newControls(machine), Platform: platform, shape: shape, identity: identity, reflink: h.Reflink}
+	return &VM{Agent: agent, Slot: slot, controls: c, Platform: platform, shape: shape, identity: identity, host: h}
 }
 
 // Bind returns a context that also ends when the guest can no longer be reached through vm.

@@ -51,9 +51,9 @@ func (vm *VM) Park(ctx context.Context) error {
 // just been restored with Spec.Halted.
 func (vm *VM) CutOff() *VM {
 	vm.Slot.Disconnect()
-	agent := newAgent(vm.controls.machine.Dial, vm.identity.Token)
-	vm.Slot.Connect(agent)
-	return &VM{Agent: agent, Slot: vm.Slot, Platform: vm.Platform, controls: vm.controls.handOver(), shape: vm.shape, identity: vm.identity, reflink: vm.reflink, cutOff: true}
+	next := vm.host.newVM(vm.Slot, vm.controls.handOver(), vm.Platform, vm.shape, vm.identity)
+	next.cutOff = true
+	return next
 }
 
 // Assume lets a halted guest go on as somebody else. Nothing else may be using it.

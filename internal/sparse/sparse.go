@@ -52,29 +52,37 @@ func Punch(f *os.File, offset, length int64) error {
 	return nil
 }
 
-// Survey sorts what is not a hole, in pieces of 64 KiB, into zeros and other data.
-func Survey(f *os.File) (zero, other []Range, err error) {
-	buffer := make([]byte, len(zeros))
+// walk visits all that is not a hole, in pieces of at most the given size.
+func walk(f *os.File, pieceSize int64, visit func(piece Range) error) error {
 	for offset := int64(0); ; {
 		start, end, err := NextData(f, offset)
 		if err != nil || start == end {
-			return zero, other, err
+			return err
 		}
-		for offset = start; offset < end; {
-			piece, list := buffer[:min(int64(len(buffer)), end-offset)], &zero
-			// Most data shows in its first bytes.
-			for _, part := range [][]byte{piece[:min(len(piece), 512)], piece} {
-				if _, err := f.ReadAt(part, offset); err != nil {
-					return nil, nil, err
-				} else if !allZero(part) {
-					list = &other
-					break
-				}
+		for offset = end; start < end; start += pieceSize {
+			if err := visit(Range{start, min(start+pieceSize, end)}); err != nil {
+				return err
 			}
-			*list = Extend(*list, Range{offset, offset + int64(len(piece))})
-			offset += int64(len(piece))
 		}
 	}
+}
+
+// Survey sorts what is not a hole, in pieces of 64 KiB, into zeros and other data.
+func Survey(f *os.File) (zero, other []Range, err error) {
+	buffer := make([]byte, len(zeros))
+	err = walk(f, int64(len(buffer)), func(r Range) error {
+		piece := buffer[:r.End-r.Start]
+		// Most data shows in its first bytes.
+		for _, part := range [][]byte{piece[:min(len(piece), 512)], piece} {
+			if _, err := f.ReadAt(part, r.Start); err != nil || !allZero(part) {
+				other = Extend(other, r)
+				return err
+			}
+		}
+		zero = Extend(zero, r)
+		return nil
+	})
+	return zero, other, err
 }
 
 // Copy fills the empty file dst with the content of src, in pieces of the given size. It
@@ -88,24 +96,16 @@ func Copy(dst, src *os.File, pieceSize int64) error {
 		return err
 	}
 	buffer := make([]byte, pieceSize)
-	for offset := int64(0); ; {
-		start, end, err := NextData(src, offset)
-		if err != nil || start == end {
-			return err
+	return walk(src, pieceSize, func(r Range) (err error) {
+		piece := buffer[:r.End-r.Start]
+		if _, err := src.ReadAt(piece, r.Start); err != nil {
+			return fmt.Errorf("read %s: %w", src.Name(), err)
 		}
-		for offset = start; offset < end; {
-			piece := buffer[:min(pieceSize, end-offset)]
-			if _, err := src.ReadAt(piece, offset); err != nil {
-				return fmt.Errorf("read %s: %w", src.Name(), err)
-			}
-			if !allZero(piece) {
-				if _, err := dst.WriteAt(piece, offset); err != nil {
-					return err
-				}
-			}
-			offset += int64(len(piece))
+		if !allZero(piece) {
+			_, err = dst.WriteAt(piece, r.Start)
 		}
-	}
+		return err
+	})
 }
 
 // File turns large writes of zeros into holes. It suits only files in which

@@ -206,7 +206,7 @@ func TestTheWorkingSetIsRecordedAndPassedOn(t *testing.T) {
 			}
 			blocks += int(run[1])
 		}
-		if mebibytes := blocks / 16; mebibytes < 2 || mebibytes > 96 {
+		if mebibytes := blocks / 16; mebibytes < 2 || mebibytes > 64 {
 			t.Errorf("a working set has %d MiB of the guest's 128", mebibytes)
 		}
 		sizes = append(sizes, blocks)
@@ -216,6 +216,14 @@ func TestTheWorkingSetIsRecordedAndPassedOn(t *testing.T) {
 	if shared := sizes[0] + sizes[1] - len(all); shared < slices.Min(sizes)*3/4 {
 		t.Errorf("working sets of %v blocks share %d", sizes, shared)
 	}
+}
+
+// One huge page for a thread's stack would be half of what an idle sandbox takes.
+func TestAVMMHasNoHugePages(t *testing.T) {
+	needFirecracker(t, "QEMU asks for them itself")
+	n := startNode(t, "")
+	n.create(t, api.CreateRequest{})
+	equal(t, "the VMM's THP_enabled", statusOf(t, n.vmPIDs()[0], "THP_enabled"), "0")
 }
 
 func TestKilnBench(t *testing.T) {

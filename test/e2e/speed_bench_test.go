@@ -44,9 +44,9 @@ func baseNode(b *testing.B, config string) (*testNode, *snapshot.Snapshot) {
 	return n, must(snapshot.Open(must(filepath.Glob(filepath.Join(n.dataDir, "snapshots", "*")))(b)[0]))(b)
 }
 
-func needFirecracker(b *testing.B, why string) {
+func needFirecracker(t testing.TB, why string) {
 	if vmmtest.VMM() != firecracker.Name {
-		b.Skip("this is for Firecracker: " + why)
+		t.Skip("this is for Firecracker: " + why)
 	}
 }
 

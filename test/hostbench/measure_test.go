@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/bench"
 	"github.com/kilnvm/kiln/internal/phase"
 )
 
@@ -33,10 +34,9 @@ func (s samples) addPhases(name, phases string) {
 	}
 }
 
-// percentile is by nearest rank, in milliseconds.
+// percentile is in milliseconds.
 func (s samples) percentile(name string, p int) float64 {
-	sorted := slices.Sorted(slices.Values(s[name]))
-	return sorted[(len(sorted)*p+99)/100-1].Seconds() * 1000
+	return bench.Percentile(s[name], float64(p)).Seconds() * 1000
 }
 
 func (s samples) median(name string) float64 { return s.percentile(name, 50) }

@@ -148,6 +148,8 @@ func setLimits(p plan) error {
 		sysctl("net/ipv4/ping_group_range", "0 2147483647"),
 		// Each kill would print the whole task list to a slow serial port.
 		sysctl("vm/oom_dump_tasks", "0"),
+		// It would wake an idle guest twice a second, and move pages that its clones share.
+		sysctl("vm/compaction_proactiveness", "0"),
 	))
 	return errors.Join(
 		sysctl("kernel/threads-max", tasks),

@@ -46,6 +46,9 @@ func (c *client) Close() error {
 	return nil
 }
 
+// bootArgs has no watchdog for the TSC, which would wake an idle guest twice a second.
+const bootArgs = vmm.BootArgs + " reboot=k pci=off tsc=nowatchdog"
+
 func (c *client) boot(ctx context.Context, shape vmm.Shape, template cpuTemplate) error {
 	if _, err := c.ops.PutMachineConfiguration(ops.NewPutMachineConfigurationParamsWithContext(ctx).WithBody(&models.MachineConfiguration{
 		VcpuCount: new(int64(shape.CPUs)), MemSizeMib: new(shape.Memory >> 20), Smt: new(false), TrackDirtyPages: true,
@@ -59,7 +62,7 @@ func (c *client) boot(ctx context.Context, shape vmm.Shape, template cpuTemplate
 		}
 	}
 	if _, err := c.ops.PutGuestBootSource(ops.NewPutGuestBootSourceParamsWithContext(ctx).WithBody(&models.BootSource{
-		KernelImagePath: new(vmm.KernelFile), InitrdPath: vmm.InitramfsFile, BootArgs: vmm.BootArgs + " reboot=k pci=off",
+		KernelImagePath: new(vmm.KernelFile), InitrdPath: vmm.InitramfsFile, BootArgs: bootArgs,
 	})); err != nil {
 		return err
 	}

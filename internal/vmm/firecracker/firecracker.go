@@ -14,6 +14,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/internal/spawn"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -39,6 +41,13 @@ func (d *Driver) Platform() vmm.Platform { return d.platform }
 
 // Overhead implements vmm.Driver. The VMM takes little of it; the rest is room for disk writes.
 func (*Driver) Overhead() int64 { return 128 << 20 }
+
+// ForgoHugePages switches transparent huge pages off for this process, and so for the VMMs that it
+// starts. A guest whose dirty pages are tracked cannot use them. Yet a kernel before 6.7 gives one to
+// each thread's stack, which is half of an idle VM's memory.
+func ForgoHugePages() error {
+	return os.NewSyscallError("prctl", unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0))
+}
 
 // Prepare implements vmm.Driver. It leaves a jailed Firecracker waiting for orders.
 func (d *Driver) Prepare(ctx context.Context, slot *vmm.Slot) (vmm.Start, error) {

@@ -27,7 +27,8 @@ type capture struct {
 	diskOnly bool
 	scratch  bool // no record will name it
 	// last, for a pause, leaves the guest frozen, so that it does nothing that the snapshot
-	// lacks. It gets the claim of room, which must last until the VM's own files are gone.
+	// lacks. It gets the claim of room, which must outlast the commit: on a short disk, that
+	// waits until the VM's own files are gone.
 	last     *undo.Stack
 	patience time.Duration // see microvm.CaptureOptions
 	captured crashpoint.Point
