@@ -29,6 +29,7 @@ var jailFamily = family{"jail", jailTrials, []string{
 type prisoner struct {
 	*arena
 	pid, neighbour int
+	booted         int // a VMM that has booted its guest, and so has a kernel in its jail
 }
 
 func jailTrials(t *testing.T, a *arena, guarded bool) []trial {
@@ -37,8 +38,9 @@ func jailTrials(t *testing.T, a *arena, guarded bool) []trial {
 	}
 	p := prisoner{arena: a}
 	_, p.neighbour = a.probed(t, api.CreateRequest{})
+	_, p.booted = a.probed(t, api.CreateRequest{Boot: true})
 	if _, p.pid = a.probed(t, api.CreateRequest{}); !guarded {
-		p.pid = a.process.Process.Pid
+		p.pid, p.booted = a.process.Process.Pid, a.process.Process.Pid
 	}
 	return slices.Concat(p.rights(), p.surroundings(), p.escapes())
 }
@@ -156,10 +158,12 @@ func (p prisoner) escapes() []trial {
 			return err
 		}
 	}
-	shared := func(name, file string) trial {
+	shared := func(name string, pid int, file string) trial {
 		return trial{"write to " + name, func(t *testing.T) string {
+			p := prisoner{pid: pid}
 			owner := must(os.Stat(fmt.Sprintf("/proc/%d/root/%s", p.pid, file)))(t).Sys().(*syscall.Stat_t).Uid
-			return cmp.Or(as(name, opening("/"+file, os.O_WRONLY)).try(t), effectIf(owner != 0, "it could change the mode, as the user %d", owner))
+			return cmp.Or(effectIf(p.impersonate(t, opening("/"+file, os.O_WRONLY)) == nil, "it succeeded"),
+				effectIf(owner != 0, "it could change the mode, as the user %d", owner))
 		}}
 	}
 	key := filepath.Join(p.dataDir, "admin.key")
@@ -167,9 +171,11 @@ func (p prisoner) escapes() []trial {
 		as("read the operator's key", opening(key, os.O_RDONLY)),
 		as("climb out of its root", opening(strings.Repeat("../", 20)+key, os.O_RDONLY)),
 		as("look at other processes", opening("/proc/1/status", os.O_RDONLY)),
-		shared("the template's disk", vmm.BaseFile),
-		shared("the template's memory", vmm.MemoryFile),
-		shared("the template's device state", vmm.StateFile),
+		shared("the template's disk", p.pid, vmm.BaseFile),
+		shared("the template's memory", p.pid, vmm.MemoryFile),
+		shared("the template's device state", p.pid, vmm.StateFile),
+		shared("the guest's kernel", p.booted, vmm.KernelFile),
+		shared("the guest's agent", p.booted, vmm.InitramfsFile),
 		as("signal the node", func() error { return unix.Kill(p.process.Process.Pid, 0) }),
 		as("signal a neighbour", func() error { return unix.Kill(p.neighbour, 0) }),
 		as("make a device", func() error { return unix.Mknod("/null", unix.S_IFCHR, int(unix.Mkdev(1, 3))) }),
