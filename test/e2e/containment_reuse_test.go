@@ -215,21 +215,27 @@ func reuseTrials(t *testing.T, a *arena, guarded bool) []trial {
 			return func(tenancy) string { return "a slot was used again after its VMM had ended by itself" }
 		}),
 		s.after("its cgroup's settings", true, func(first tenancy) func(tenancy) string {
-			settings := func(of tenancy) (all string) {
-				group := filepath.Join("/sys/fs/cgroup", strings.TrimSpace(strings.TrimPrefix(of.read("cgroup"), "0::")))
-				for _, name := range []string{"io.weight", "memory.max", "cpu.max", "cpu.weight", "pids.max"} {
-					all += string(must(os.ReadFile(filepath.Join(group, name)))(of.t))
+			path := func(of tenancy, name string) string {
+				return filepath.Join("/sys/fs/cgroup", strings.TrimSpace(strings.TrimPrefix(of.read("cgroup"), "0::")), name)
+			}
+			settings := func(of tenancy, names ...string) (all string) {
+				for _, name := range names {
+					all += string(must(os.ReadFile(path(of, name)))(of.t))
 				}
-				_ = os.WriteFile(filepath.Join(group, "io.weight"), []byte("1"), 0) // as for a tenant with many VMs
 				return all
 			}
 			if !hasCgroupV2() {
 				first.t.Skip("the host has no cgroup v2; `make containment-lab` runs this")
 			}
-			usual := settings(first)
+			fixed := []string{"memory.max", "cpu.max", "cpu.weight", "pids.max"}
+			usual := settings(first, fixed...)
+			// As for a tenant with many VMs. The next one's weight depends on how many of its tenant's are busy.
+			const least = "default 1\n"
+			check(first.t, os.WriteFile(path(first, "io.weight"), []byte(least), 0))
 			return func(next tenancy) string {
-				got := settings(next)
-				return effectIf(got != usual, "the settings are %q, and should be %q", got, usual)
+				got := settings(next, fixed...)
+				return effectIf(got != usual, "the settings are %q, and should be %q", got, usual) +
+					effectIf(settings(next, "io.weight") == least, "it has the last one's weight at the disk")
 			}
 		}),
 	}
