@@ -71,7 +71,7 @@ func packageLifeCycle(t *testing.T) {
 	check(t, err)
 	w := newWitness(t, c, "firecracker")
 	expect("kiln ls -q", w.id)
-	expect("journalctl --quiet --output=cat KILN_SANDBOX="+w.id+" | cut -d ' ' -f 1", api.EventCreated)
+	expect("journalctl --quiet --output=cat KILN_SANDBOX="+w.id+" | cut -d ' ' -f 1 | uniq", api.EventCreated+"\ncall")
 	expect("grep -h . $(pidof firecracker | sed -E 's#[0-9]+#/proc/&/cgroup#g') | cut -d / -f 2,3 | sort -u", "kiln.slice/kiln-vms.service")
 
 	for _, change := range []struct{ what, script string }{
