@@ -43,8 +43,8 @@ func (d *Driver) Platform() vmm.Platform { return d.platform }
 func (*Driver) Overhead() int64 { return 128 << 20 }
 
 // ForgoHugePages switches transparent huge pages off for this process, and so for the VMMs that it
-// starts. A guest whose dirty pages are tracked cannot use them. Yet a kernel before 6.7 gives one to
-// each thread's stack, which is half of an idle VM's memory.
+// starts. A guest whose dirty pages are tracked cannot use them. Yet two threads' stacks would get one
+// each, which is half of an idle VM's memory.
 func ForgoHugePages() error {
 	return os.NewSyscallError("prctl", unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0))
 }
