@@ -122,12 +122,14 @@ func (h *Host) openFirecracker(config HostConfig, noNamespaces error) error {
 	if err != nil {
 		return err
 	}
-	current, earlier, err := firecracker.Install(filepath.Join(config.Dir, "vmm"), binary, config.CPUTemplate)
-	if err != nil {
+	if err := firecracker.ForgoHugePages(); err != nil {
 		return err
 	}
-	h.Driver, h.earlier = current, earlier
-	return firecracker.ForgoHugePages()
+	current, earlier, err := firecracker.Install(filepath.Join(config.Dir, "vmm"), binary, config.CPUTemplate)
+	if err == nil {
+		h.Driver, h.earlier = current, earlier
+	}
+	return err
 }
 
 // MismatchError names the ways in which a snapshot does not fit this host.
