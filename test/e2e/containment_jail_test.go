@@ -144,11 +144,7 @@ func (p prisoner) surroundings() []trial {
 
 // escapes are what a subverted VMM could try. None would do harm if it succeeded.
 func (p prisoner) escapes() []trial {
-	as := func(name string, act func() error) trial {
-		return trial{name, func(t *testing.T) string {
-			return effectIf(p.impersonate(t, act) == nil, "it succeeded")
-		}}
-	}
+	as := p.attempt
 	opening := func(path string, flag int) func() error {
 		return func() error {
 			file, err := os.OpenFile(path, flag, 0)
@@ -162,8 +158,7 @@ func (p prisoner) escapes() []trial {
 		return trial{"write to " + name, func(t *testing.T) string {
 			p := prisoner{pid: pid}
 			owner := must(os.Stat(fmt.Sprintf("/proc/%d/root/%s", p.pid, file)))(t).Sys().(*syscall.Stat_t).Uid
-			return cmp.Or(effectIf(p.impersonate(t, opening("/"+file, os.O_WRONLY)) == nil, "it succeeded"),
-				effectIf(owner != 0, "it could change the mode, as the user %d", owner))
+			return cmp.Or(p.attempt(name, opening("/"+file, os.O_WRONLY)).try(t), effectIf(owner != 0, "it could change the mode, as the user %d", owner))
 		}}
 	}
 	key := filepath.Join(p.dataDir, "admin.key")
@@ -195,6 +190,13 @@ func (p prisoner) escapes() []trial {
 			return unix.Connect(fd, &unix.SockaddrInet4{Addr: [4]byte{203, 0, 113, 20}, Port: 9}) // which sends nothing
 		}),
 	}
+}
+
+// attempt is the trial of something that the process must be refused.
+func (p prisoner) attempt(name string, act func() error) trial {
+	return trial{name, func(t *testing.T) string {
+		return effectIf(p.impersonate(t, act) == nil, "it succeeded")
+	}}
 }
 
 // impersonate runs act on a thread with the process's root, network, user and group.

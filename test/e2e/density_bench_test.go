@@ -154,6 +154,7 @@ func BenchmarkPrefetch(b *testing.B) {
 	without.WorkingSet = nil
 	var faults [2]float64
 	compare(b, [2]string{"without", "with"}, func(which int) time.Duration {
+		check(b, with.DropCache())
 		var vm *microvm.VM
 		var taken func() float64
 		took := timed(func() {
@@ -168,8 +169,8 @@ func BenchmarkPrefetch(b *testing.B) {
 	b.ReportMetric(faults[1]/faults[0], "faults-ratio")
 }
 
-// restoreCold restores a snapshot that is out of the page cache. faults counts the major ones since the
-// slot was ready, and so not those of starting the VMM, which a spare slot has behind it.
+// restoreCold restores a snapshot whose cache the caller has dropped. faults counts the major ones since
+// the slot was ready, and so not those of starting the VMM, which a spare slot has behind it.
 func restoreCold(t testing.TB, host *vmmtest.Host, s *snapshot.Snapshot) (vm *microvm.VM, faults func() float64) {
 	var before float64
 	spec := microvm.Spec{Shape: s.Shape, Dir: host.NewDir(t), Snapshot: s, Prepare: func(slot *vmm.Slot) error {
@@ -179,7 +180,6 @@ func restoreCold(t testing.TB, host *vmmtest.Host, s *snapshot.Snapshot) (vm *mi
 		return nil
 	}}
 	check(t, snapshot.CopyDisks(spec.Dir, s.Dir))
-	check(t, s.DropCache())
 	vm = host.Run(t, spec)
 	return vm, func() float64 { return majorFaults(t, vm.Slot) - before }
 }

@@ -134,6 +134,7 @@ func BenchmarkWorkload(b *testing.B) {
 	inherited.WorkingSet = base.WorkingSet
 	var faults [2]float64
 	for which, s := range []*snapshot.Snapshot{&inherited, own} {
+		check(b, s.DropCache())
 		vm, taken := restoreCold(b, host, s)
 		equal(b, "the pages that were read", strings.TrimSpace(vmmtest.Shell(b, vm, "cat /tmp/sweep")), "32768")
 		faults[which] = taken()
