@@ -34,7 +34,12 @@ go-version:
 build: go-version ## Build bin/kiln and bin/kiln-guest
 	go build -ldflags='-s -w' -o bin/ ./cmd/...
 
-appliance: build ## Build the host appliance in dist/appliance, as root; FLAGS go to kiln host build
+.PHONY: suites
+suites: go-version ## Build the suites that kiln host check runs, beside bin/kiln
+	go test -c -vet=off -ldflags='-s -w' -o bin/kiln-conformance ./internal/microvm
+	go test -c -vet=off -ldflags='-s -w' -o bin/kiln-containment ./test/e2e
+
+appliance: build suites ## Build the host appliance in dist/appliance, as root; FLAGS go to kiln host build
 	@$(need) base kernel
 	bin/kiln host build $(FLAGS)
 
@@ -44,7 +49,7 @@ demo: go-version ## Bake the default template and try sandboxes out
 	@$(MAKE) --no-print-directory build
 	@docs/demo.sh
 
-deb: build ## Make the Debian package and the tarball in dist/; VERSION=1.2.3 names them
+deb: build suites ## Make the Debian package and the tarball in dist/; VERSION=1.2.3 names them
 	go run ./packaging -version '$(VERSION)'
 
 # The race detector needs a C compiler, as the kernel does.
@@ -139,7 +144,7 @@ soaked := NoOutputIsLost|ClockIsRight|RoundsOf|TestFork|RandomNumbers|Generation
 test-appliance: go-version ## Build, boot, update and install the appliance, as root; RUN=regexp picks tests
 	@$(need) test-appliance
 	@test/tools.sh $(cache)/tools weed
-	@$(MAKE) --no-print-directory build
+	@$(MAKE) --no-print-directory build suites
 	$(with_guests) KILN_TEST_APPLIANCE=1 $(go_test) -v -timeout 3h -run '$(or $(RUN),.)' ./test/appliance
 
 test-soak: build ## The tests that repeat, at their full counts, on QEMU
@@ -163,8 +168,8 @@ containment: build containment-binary ## Try the node's guards from inside guest
 containment-lab: ## The same on Firecracker, with its jail
 	KILN_TEST_CONTAINMENT=1 $(MAKE) --no-print-directory test-lab RUN=TestContainment
 
-containment-binary: go-version ## Only build dist/kiln-containment, to run on another host
-	go test -c -ldflags='-s -w' -o dist/kiln-containment ./test/e2e
+containment-binary: suites ## Only build dist/kiln-containment, to run on another host
+	install -D bin/kiln-containment dist/kiln-containment
 
 test-api: build sdks ## Have Schemathesis try every route of the OpenAPI document, as root
 	@$(need) test-all
@@ -176,7 +181,7 @@ test-buildah: build ## Compare what some 30 Dockerfiles give with what buildah m
 	@$(need) test-all
 	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_BUILDAH=1 $(go_test) -v -timeout 60m -run 'WhatBuildahGives/$(RUN)' ./test/e2e
 
-test-install: build ## The package and the guides in the lab, the tarball, go install and Packer's image; RUN=regexp
+test-install: build suites ## The package and the guides in the lab, the tarball, go install and Packer's image; RUN=regexp
 	@$(need) test-install
 	$(with_guests) KILN_TEST_INSTALL=1 $(go_test) -v -timeout 2h -run '$(or $(RUN),.)' ./test/install
 
@@ -217,7 +222,7 @@ lint-scripts:
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
 	git ls-files '*.py' | xargs ruff check --no-cache
 	biome lint --error-on-warnings
-	mypy imagebuild/template/interpreter && mypy docs/demo-site.py docs/examples/python/server.py
+	mypy imagebuild/template/interpreter && mypy imagebuild/host/recipe/curtin_hooks.py docs/demo-site.py docs/examples/python/server.py
 
 references: go-version ## Remake api/openapi.json and docs/reference
 	KILN_GENERATE=1 go test -p 1 -count 1 -run Generated ./node/internal/httpapi ./cmd/kiln ./test

@@ -56,3 +56,24 @@ func (c *Client) RollbackHost(ctx context.Context, r ForceRequest) (*HostChange,
 func (c *Client) RebootHost(ctx context.Context, r ForceRequest) (*Host, error) {
 	return call[Host](ctx, c, request{method: http.MethodPost, path: []string{"host", "reboot"}, value: r})
 }
+
+// HostLock asks an appliance that fails all other calls with CodeHostLocked. It has no node then,
+// and a node has neither this route nor that of UnlockHost.
+func (c *Client) HostLock(ctx context.Context) (*HostLock, error) {
+	return call[HostLock](ctx, c, request{method: http.MethodGet, path: []string{"host", "lock"}})
+}
+
+// UnlockHost has a locked appliance open its data disk, seal it again, and go on booting.
+func (c *Client) UnlockHost(ctx context.Context, r UnlockRequest) (*UnlockResult, error) {
+	return call[UnlockResult](ctx, c, request{method: http.MethodPost, path: []string{"host", "unlock"}, value: r})
+}
+
+// StartHostCheck has an appliance check itself, unless it is doing so. HostCheck follows it.
+func (c *Client) StartHostCheck(ctx context.Context, r HostCheckRequest) error {
+	return c.do(ctx, request{method: http.MethodPost, path: []string{"host", "check"}, value: r})
+}
+
+// HostCheck returns the report of an appliance's last check in this boot, as far as it has come.
+func (c *Client) HostCheck(ctx context.Context) (*HostCheck, error) {
+	return call[HostCheck](ctx, c, request{method: http.MethodGet, path: []string{"host", "check"}})
+}

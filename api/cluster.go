@@ -42,12 +42,22 @@ type ClusterNode struct {
 	DownSince  time.Time         `json:"down_since,omitzero"`
 	Address    string            `json:"address,omitempty" doc:"Where it gossips."`
 	Version    string            `json:"version"`
-	Platform   Platform          `json:"platform" doc:"In a fleet its long fields are shortened."`
+	Platform   Platform          `json:"platform" doc:"In a fleet its long fields are shortened, and it has no features."`
 	Labels     map[string]string `json:"labels,omitempty"`
 	Secrets    []string          `json:"secrets,omitempty" doc:"A fingerprint of each of the fleet's secrets that it accepts. It uses the first."`
 	Capacity   Capacity          `json:"capacity"`
 	Sandboxes  int               `json:"sandboxes" doc:"How many are running."`
 	AgeSeconds float64           `json:"age_seconds" doc:"How long ago the node measured its capacity and counted its sandboxes."`
+}
+
+// HasLabels reports whether the node has all of some labels.
+func (n ClusterNode) HasLabels(labels map[string]string) bool {
+	for name, value := range labels {
+		if has, ok := n.Labels[name]; !ok || has != value {
+			return false
+		}
+	}
+	return true
 }
 
 // DrainEvent tells what a drain has done with one sandbox.

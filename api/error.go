@@ -103,6 +103,7 @@ const (
 	CodeNotAppliance Code = "not_appliance"
 	CodeHostRefused  Code = "host_refused" // it would lose state or sandboxes, or the config is not on trial
 	CodeHostBusy     Code = "host_busy"    // rebooting, or trying a release or a config; ask again later
+	CodeHostLocked   Code = "host_locked"  // its TPM does not unlock its data disk
 )
 
 // The fleet cannot do it.
@@ -142,7 +143,7 @@ var statuses = func() map[Code]int {
 		http.StatusConflict: {
 			CodeIdempotencyMismatch, CodeSandboxPaused, CodeSandboxFailed, CodeSandboxElsewhere, CodeAlreadyExists,
 			CodeLimitReached, CodeInterrupted, CodePlatformMismatch, CodeSnapshotDamaged, CodeNoMemory,
-			CodeNotAppliance, CodeHostRefused, CodeNotInFleet, CodeNodeAlive,
+			CodeNotAppliance, CodeHostRefused, CodeHostLocked, CodeNotInFleet, CodeNodeAlive,
 		},
 		http.StatusUnprocessableEntity: {
 			CodeImageInvalid, CodeImageDenied, CodeProgramNotFound, CodeProgramNotExecutable, CodeBuildFailed,

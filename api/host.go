@@ -13,6 +13,32 @@ type Host struct {
 	Config      HostConfig `json:"config"`
 	NotReady    string     `json:"not_ready,omitempty" doc:"Why the node starts no sandbox now."`
 	FailedUnits []string   `json:"failed_units,omitempty" doc:"Of systemd."`
+
+	Encryption *HostEncryption `json:"encryption,omitempty" doc:"Absent if the data disk is not encrypted."`
+	Hardware   Hardware        `json:"hardware,omitzero" required:"false"`
+	Warnings   []string        `json:"warnings,omitempty" doc:"All that the node warns of, with the config's."`
+}
+
+// HostEncryption says what opens an appliance's data disk.
+type HostEncryption struct {
+	SecureBoot         bool     `json:"secure_boot" doc:"The TPM opens it only under the present settings of Secure Boot."`
+	RecoveryRecipients []string `json:"recovery_recipients,omitempty" doc:"The public keys to which its recovery key is sealed."`
+}
+
+// HostLock is what a locked appliance tells.
+type HostLock struct {
+	// SealedKey is its disk's recovery key, in an armoured age file.
+	SealedKey string `json:"sealed_key"`
+}
+
+// UnlockRequest has the recovery key of a locked appliance's disk.
+type UnlockRequest struct {
+	Key string `json:"key"`
+}
+
+// UnlockResult comes once the disk is open.
+type UnlockResult struct {
+	Warnings []string `json:"warnings,omitempty"`
 }
 
 // Slot is a boot slot: one of an appliance's two roots.
@@ -22,6 +48,7 @@ type Slot struct {
 	Version     string    `json:"version,omitempty"`
 	HostKernel  string    `json:"host_kernel,omitempty"`
 	Firecracker string    `json:"firecracker,omitempty"`
+	Sentinel    bool      `json:"sentinel,omitempty" doc:"Its release leaves a snapshot for the next one's trial, and restores the last one's in its own."`
 }
 
 // SlotState says what a slot holds.

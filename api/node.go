@@ -3,11 +3,12 @@ package api
 import "time"
 
 // Node describes a node and its room for more. Only an operator sees its warnings,
-// spares, capacity, queue and refusals, and the sandboxes of all tenants.
+// what else it restores, its spares, hardware, capacity, queue and refusals, and the sandboxes of all tenants.
 type Node struct {
 	ID           string            `json:"id"`
 	Version      string            `json:"version"`
 	Platform     Platform          `json:"platform"`
+	Restorable   Restorable        `json:"restorable,omitzero" required:"false"`
 	Acceleration string            `json:"acceleration" doc:"kvm, nested-kvm on a host that is itself virtual or emulated, or emulator."`
 	Spares       Spares            `json:"spares,omitzero" required:"false"`
 	Warnings     []string          `json:"warnings,omitempty" doc:"What this host lacks, and what that costs."`
@@ -17,6 +18,7 @@ type Node struct {
 	Waiting      int               `json:"waiting,omitempty" doc:"Requests that wait for room. In a fleet, one may wait on several nodes."`
 	State        NodeState         `json:"state,omitempty" doc:"In a fleet: ready, cordoned or draining."`
 	Labels       map[string]string `json:"labels,omitempty" doc:"In a fleet, what creates are placed by."`
+	Hardware     Hardware          `json:"hardware,omitzero" required:"false" doc:"On Firecracker."`
 	Ports        Ports             `json:"ports"`
 	Tenant       string            `json:"tenant" doc:"The tenant that the request acted as."`
 	Scope        Scope             `json:"scope" doc:"Of the request's key."`

@@ -147,8 +147,17 @@ type Platform struct {
 	Format      string `json:"format" doc:"The VMM's snapshot format."`
 	CPU         string `json:"cpu,omitempty"`
 	CPUTemplate string `json:"cpu_template,omitempty"`
+	CPUFeatures string `json:"cpu_features,omitempty" doc:"The features and MSRs that the guest was given, in a form of Kiln's own. A host must have them all."`
 	HostKernel  string `json:"host_kernel,omitempty"`
 	Network     string `json:"network" doc:"tap, or user where the node cannot make namespaces."`
+}
+
+// Restorable is what a node on Firecracker restores beside the snapshots of its own platform.
+type Restorable struct {
+	CPU         string   `json:"cpu" doc:"The host's model, which a template leaves out of the platform."`
+	CPUFeatures string   `json:"cpu_features" doc:"What the host can give a guest, with no template."`
+	Formats     []string `json:"formats,omitempty" doc:"Those of its other releases of Firecracker."`
+	HostKernels []string `json:"host_kernels,omitempty" doc:"The earlier series whose sentinels it has restored."`
 }
 
 // Failure says why a sandbox's VM is gone.

@@ -26,10 +26,11 @@ type card struct {
 	peerPort int64
 	formats  int64
 
-	version  string
-	labels   map[string]string
-	platform api.Platform
-	secrets  string // fingerprints, end to end
+	version    string
+	labels     map[string]string
+	platform   api.Platform
+	restorable restorable
+	secrets    string // fingerprints, end to end
 
 	state     State
 	capacity  api.Capacity
@@ -54,12 +55,12 @@ func (c *card) numbers() []*int64 {
 	for _, r := range []*api.Resource{&c.capacity.CPU, &c.capacity.Memory, &c.capacity.Disk} {
 		numbers = append(numbers, &r.Total, &r.Reserved, &r.Used, &r.Admissible)
 	}
-	return append(numbers, &c.formats)
+	return append(numbers, &c.formats, &c.restorable.features)
 }
 
 func (c *card) texts() []*string {
 	p := &c.platform
-	return []*string{(*string)(&c.state), &c.version, &c.secrets, &p.VMM, &p.Version, &p.Format, &p.CPU, &p.CPUTemplate, &p.HostKernel, &p.Network}
+	return []*string{(*string)(&c.state), &c.version, &c.secrets, &p.VMM, &p.Version, &p.Format, &p.CPU, &p.CPUTemplate, &p.HostKernel, &p.Network, &c.restorable.marks}
 }
 
 // encode gives the room that is left to a digest of warm.
@@ -136,7 +137,7 @@ func unpack(packed []byte, into []*int64) bool {
 	return true
 }
 
-// shorten bounds each field, and keeps different platforms different.
+// shorten bounds each field, and keeps different platforms different, but for the CPU's features.
 func shorten(p api.Platform) api.Platform {
 	return api.Platform{
 		VMM: truncateWithHash(p.VMM, 12), Version: truncateWithHash(p.Version, 12), Format: truncateWithHash(p.Format, 16), CPU: truncateWithHash(p.CPU, 40),

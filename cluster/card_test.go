@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/cpu"
 	"github.com/kilnvm/kiln/test/testenv"
 )
 
@@ -46,6 +47,9 @@ func TestTheLargestCardFits(t *testing.T) {
 		*text = strings.Repeat("é", 1000)
 	}
 	c.secrets, c.peerPort = strings.Repeat("s", maxSecrets*fingerprintSize), math.MaxUint16
+	many := templates("v", 100)
+	c.restorable = newRestorable(api.Restorable{CPU: "a", HostKernels: many, Formats: many})
+	c.restorable.features = 64 * int64(len(cpu.Features{}))
 	if err := checkLabels(c.labels); err != nil {
 		t.Fatal(err)
 	}
@@ -90,9 +94,9 @@ func TestCardsOfOtherReleases(t *testing.T) {
 
 	later := protowire.AppendString(protowire.AppendTag(slices.Clone(wire), 99, protowire.BytesType), "a new text")
 	later = protowire.AppendVarint(protowire.AppendTag(later, 100, protowire.VarintType), 7)
-	later = slices.Insert(later, 3+int(later[2]), 2, 42) // the formats, and one more number
-	later[2] += 2
-	want.formats = 2
+	later = slices.Insert(later, 3+int(later[2]), 2, 7, 42) // the formats, the features, and one more number
+	later[2] += 3
+	want.formats, want.restorable.features = 2, 7
 	if got, err := decodeCard(later); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("a card with more fields: got %+v, %v", got, err)
 	}

@@ -34,9 +34,10 @@ const (
 type Status struct {
 	State State
 	// Platform, unless zero, replaces Config.Platform.
-	Platform  api.Platform
-	Capacity  api.Capacity
-	Sandboxes int
+	Platform   api.Platform
+	Restorable api.Restorable
+	Capacity   api.Capacity
+	Sandboxes  int
 	// Formats, unless zero, replaces Config.Formats.
 	Formats int
 	// Warm names what the node can start at once, the most valuable first. A few
@@ -69,17 +70,10 @@ type Member struct {
 	// than they arrived.
 	Measured time.Time
 
-	warm digest
+	warm       digest
+	restorable restorable
 }
 
 // Warm reports whether the member listed key in Status.Warm. Of other keys it says so
 // too, at worst one time in ten.
 func (m Member) Warm(key string) bool { return m.warm.has(key) }
-
-// Fits reports whether the member can resume memory that was saved on a platform.
-func (m Member) Fits(saved api.Platform) bool { return m.fits(shorten(saved)) }
-
-func (m *Member) fits(short api.Platform) bool {
-	short.Version = m.Platform.Version // the format decides
-	return short == m.Platform
-}

@@ -61,7 +61,7 @@ func (a *amount) add(size api.Size, times int64) {
 // A search is one placement.
 type search struct {
 	Want
-	platform api.Platform // shortened
+	platform need
 	warm     mark
 	drawn    []*entry
 }
@@ -70,7 +70,7 @@ type search struct {
 func (v *view) place(want Want, random func(int) int, ask func([]string), yield func(Member) bool) {
 	s := &search{Want: want, warm: markOf(want.Warm)}
 	if want.Platform != nil {
-		s.platform = shorten(*want.Platform)
+		s.platform = needOf(*want.Platform)
 	}
 	var waiting []*entry
 	for attempts := 0; attempts < maxAttempts; {

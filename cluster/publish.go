@@ -36,12 +36,13 @@ func (c *Cluster) measure() []byte {
 	own.stamp, own.secrets = max(own.stamp+1, time.Now().UnixMicro()), c.keys.Load().fingerprints
 	own.state, own.capacity, own.sandboxes = status.State, status.Capacity, int64(status.Sandboxes)
 	own.platform, own.formats = cmp.Or(status.Platform, own.platform), cmp.Or(int64(status.Formats), own.formats)
+	own.restorable = newRestorable(status.Restorable)
 	wire := own.encode(status.Warm)
 	c.view.answered(c.config.ID, wire)
 	return wire
 }
 
-// publish gossips a change of state, secrets or formats at once. Other changes wait for this
+// publish gossips a change of state, secrets, formats or what the node restores at once. Other changes wait for this
 // node's turn, and the figures are renewed now and then even if they stand still.
 func (c *Cluster) publish(ctx context.Context) {
 	tick := time.NewTicker(c.timing.measure)
@@ -64,7 +65,7 @@ func (c *Cluster) publish(ctx context.Context) {
 			nextTurn = time.Now().Add(turn/2 + rand.N(turn+1))
 		}
 		switch {
-		case now.state != told.state || now.secrets != told.secrets || now.formats != told.formats:
+		case now.state != told.state || now.secrets != told.secrets || now.formats != told.formats || now.restorable != told.restorable:
 		case mine && (differ(now, told) || time.Since(last) >= max(3*turn, c.timing.renew)):
 		default:
 			continue

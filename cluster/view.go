@@ -120,7 +120,7 @@ func (v *view) set(e *entry, address netip.AddrPort, c card, wire []byte) {
 	e.card, e.wire = c, slices.Clone(wire)
 	e.Address, e.PeerAddress = address.String(), netip.AddrPortFrom(address.Addr(), uint16(c.peerPort)).String()
 	e.Version, e.Labels, e.Platform, e.Secrets = c.version, c.labels, c.platform, splitFingerprints(c.secrets)
-	e.Formats = int(c.formats)
+	e.Formats, e.restorable = int(c.formats), c.restorable
 	e.State, e.Capacity, e.Sandboxes, e.warm = c.state, c.capacity, int(c.sandboxes), c.warm
 }
 

@@ -74,5 +74,6 @@ func (n *Node) takeUpWork(ctx context.Context) {
 			n.log.Error("cannot bake the default template", "error", err)
 		}
 	}
+	n.renewSentinel(ctx)
 	n.catalog.Refresh(ctx)
 }

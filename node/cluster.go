@@ -123,7 +123,7 @@ func (p *parts) report(stopping context.Context) {
 
 func (p *parts) status() cluster.Status {
 	return cluster.Status{
-		State: p.fleet.State(), Platform: api.Platform(p.host.Driver.Platform()),
+		State: p.fleet.State(), Platform: api.Platform(p.host.Driver.Platform()), Restorable: p.host.Restorable(),
 		Capacity: p.gate.Capacity(), Sandboxes: p.sandboxes.Directory.Count("")[api.StateRunning], Formats: p.promisedFormats(),
 	}
 }

@@ -28,10 +28,13 @@ type Config struct {
 
 	VMM         string `toml:"vmm"`          // firecracker, qemu or auto. auto is Firecracker, and falls back to QEMU only on a lone node that listens on loopback alone.
 	Firecracker string `toml:"firecracker"`  // Its path. Empty means KILN_FIRECRACKER, then the cache, then PATH.
-	CPUTemplate string `toml:"cpu_template"` // The name of one of Firecracker's static CPU templates, or the file of a custom one.
+	CPUTemplate string `toml:"cpu_template"` // The file of a CPU template, as from `kiln cluster cpu-template`, or the name of one of Firecracker's static ones.
 	FirstUID    int    `toml:"first_uid"`    // Jailed VMMs get this user id and those after it.
 	Kernel      string `toml:"kernel"`       // An ELF kernel for guests. Empty means the tuned one if it is built, and else the stock one.
 	Guest       string `toml:"guest"`        // The path of kiln-guest. Empty means beside this program.
+
+	EarlierFirecrackers []string `toml:"earlier_firecrackers"` // The paths of earlier releases, for snapshots of a format that neither this node nor its store has met.
+	Sentinel            bool     `toml:"sentinel"`             // Keep a snapshot on which to try the host's next kernel. The systemd unit and the appliance set it.
 
 	Store string   `toml:"store"` // file://DIR or s3://BUCKET/PREFIX. Empty means a folder in the data folder.
 	S3    S3Config `toml:"s3"`

@@ -226,9 +226,9 @@ func (n *Node) describe() api.Node {
 	var spares api.Spares
 	spares.Ready, spares.Target = n.host.Spares()
 	return api.Node{
-		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()),
+		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()), Restorable: n.host.Restorable(),
 		Warnings:     n.warnings(),
-		Acceleration: n.host.Acceleration, Spares: spares,
+		Acceleration: n.host.Acceleration, Spares: spares, Hardware: *n.hardware.Load(),
 		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Directory.Count(""), Refused: n.refusals.ByCode(), Waiting: n.queue.Len(),
 	}
 }

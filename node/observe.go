@@ -45,7 +45,7 @@ func (p *parts) sent(tenant, sandbox string, bytes int64) {
 }
 
 func (n *Node) measure() metrics.State {
-	s := metrics.State{Node: n.describe(), Pools: n.pools.List(), Unstored: n.sandboxes.Directory.Unstored()}
+	s := metrics.State{Node: n.describe(), Pools: n.pools.List(), Unstored: n.sandboxes.Directory.Unstored(), Outdated: n.sandboxes.Directory.Outdated()}
 	if n.fleet != nil {
 		s.Members = n.fleet.Describe().Nodes
 	}

@@ -10,11 +10,14 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/cluster/lease"
 	"github.com/kilnvm/kiln/internal/cgroup"
 	"github.com/kilnvm/kiln/internal/chunkstore"
+	"github.com/kilnvm/kiln/internal/hardware"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/seam"
@@ -33,6 +36,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
 	"github.com/kilnvm/kiln/node/internal/secret"
+	"github.com/kilnvm/kiln/node/internal/sentinel"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/templates"
@@ -69,11 +73,13 @@ type parts struct {
 	owner     *owner.Node
 	pools     *pool.Set
 	sandboxes *sandbox.Sandboxes
+	sentinel  *sentinel.Keeper     // nil unless the VMM is Firecracker
 	appliance *appliance.Appliance // nil on any other host
 	peers     *rpc.Net
 	metrics   *metrics.Registry
 	audit     *audit.Trail
 	recent    *activity.Recent
+	hardware  atomic.Pointer[api.Hardware]
 
 	cluster      *cluster.Cluster // nil outside a fleet
 	peerListener net.Listener
@@ -88,7 +94,7 @@ func (p *parts) open(ctx context.Context) error {
 	p.peers, p.metrics = rpc.New(), metrics.New()
 	for _, step := range []func(context.Context) error{
 		p.openDataDir, p.openAudit, p.openHost, p.openCluster, p.openStore, p.openKeys, p.openSnapshots,
-		p.openShared, p.openEgress, p.openSecrets, p.openCatalog, p.openSandboxes, p.workAhead,
+		p.openShared, p.openEgress, p.openSecrets, p.openCatalog, p.openSandboxes, p.openPlatform, p.workAhead,
 	} {
 		if err := step(ctx); err != nil {
 			return err
@@ -96,6 +102,7 @@ func (p *parts) open(ctx context.Context) error {
 	}
 	p.cache.Start(p.sandboxes.Maintenance.Held)
 	p.runJobs(func(ctx context.Context) { p.catalog.KeepTidy(ctx, p.sandboxes.Maintenance.Held) })
+	p.watchHardware()
 	p.keepKeys()
 	p.keepAccounts()
 	p.keepShared()
@@ -160,7 +167,7 @@ func (p *parts) runJobs(jobs ...func(context.Context)) {
 
 // warnings are what the operator should mend.
 func (p *parts) warnings() []string {
-	return slices.Concat(p.host.Warnings, p.appliance.Warnings(), p.storeWarnings(), p.upkeep.Warnings(), p.sandboxes.Directory.Warnings())
+	return slices.Concat(p.host.Warnings, p.sentinel.Warnings(), hardware.Warnings(*p.hardware.Load()), p.appliance.Warnings(), p.storeWarnings(), p.upkeep.Warnings(), p.sandboxes.Directory.Warnings())
 }
 
 func openGate(ctx context.Context, config Config, vms cgroup.Group) (*admission.Gate, error) {

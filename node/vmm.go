@@ -17,7 +17,7 @@ func (p *parts) openHost(ctx context.Context) (err error) {
 		vmm, why = firecracker.Name, exposed
 	}
 	p.host, err = seam.Or(ctx, microvm.OpenHost)(microvm.HostConfig{
-		VMM: vmm, Firecracker: p.config.Firecracker, CPUTemplate: p.config.CPUTemplate, Dir: p.config.DataDir, FirstUID: p.config.FirstUID,
+		VMM: vmm, Firecracker: p.config.Firecracker, Earlier: p.config.EarlierFirecrackers, CPUTemplate: p.config.CPUTemplate, Dir: p.config.DataDir, FirstUID: p.config.FirstUID,
 	})
 	if errors.Is(err, microvm.ErrFirecracker) && !p.config.Appliance {
 		return fmt.Errorf("%w. The node does not fall back to QEMU's emulator, which is no security boundary, because %s; "+

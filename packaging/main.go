@@ -1,5 +1,5 @@
 // Command packaging makes the Debian package and the tarball, from the programs that
-// `make build` has left. `make deb` is the usual way in.
+// `make build suites` has left. `make deb` is the usual way in.
 package main
 
 import (
@@ -16,6 +16,7 @@ import (
 	"syscall"
 
 	"github.com/kilnvm/kiln/internal/doctor"
+	"github.com/kilnvm/kiln/internal/hostcheck"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/kernel"
 )
@@ -121,11 +122,17 @@ func gather(ctx context.Context) (map[string]string, error) {
 		}
 	}
 	say(fmt.Sprintf("Packing Kiln %s with Firecracker %s and the guest kernel %s", *version, firecracker.Version, tuned.Release))
-	return map[string]string{
+	places := map[string]string{
 		"usr/bin/kiln":             filepath.Join(*bin, "kiln"),
 		"usr/bin/kiln-guest":       filepath.Join(*bin, "kiln-guest"),
 		"usr/lib/kiln/firecracker": firecracker.Path,
 		"usr/lib/kiln/jailer":      firecracker.Jailer,
 		"usr/lib/kiln/vmlinux":     tuned.Path,
-	}, nil
+	}
+	for _, suite := range hostcheck.Suites {
+		if places["usr/lib/kiln/"+suite] = filepath.Join(*bin, suite); !hostinfo.IsStatic(filepath.Join(*bin, suite)) {
+			return nil, fmt.Errorf("%s has no %s; run `make suites` first", *bin, suite)
+		}
+	}
+	return places, nil
 }

@@ -15,7 +15,7 @@ import (
 func newCluster() *cobra.Command {
 	return newGroup("cluster", "See and manage the nodes of a fleet",
 		newClusterLs(), newClusterCordon(), newClusterUncordon(), withStatus(newClusterDrain()), newClusterRemove(),
-		withStatus(newClusterPrefetch()), withStatus(newClusterUpdate()),
+		withStatus(newClusterPrefetch()), withStatus(newClusterUpdate()), newClusterOutdated(), newClusterRenew(), newClusterCPUTemplate(),
 	)
 }
 

@@ -12,7 +12,16 @@ import (
 	"github.com/kilnvm/kiln/cmd/kiln/internal/support"
 	"github.com/kilnvm/kiln/internal/doctor"
 	"github.com/kilnvm/kiln/kernel"
+	"github.com/kilnvm/kiln/node"
 )
+
+func doctorOptions(config node.Config) doctor.Options {
+	options := doctor.Options{DataDir: config.DataDir, Firecracker: config.Firecracker, Kernel: config.Kernel}
+	if tuned := kernel.Tuned(kernel.Options{}); tuned != nil {
+		options.TunedKernel = tuned.Release
+	}
+	return options
+}
 
 func newDoctor() *cobra.Command {
 	var (
@@ -45,16 +54,13 @@ metrics and latest calls to one file for a report, with secrets removed.`,
 			if err != nil && bundle == "" { // a bundle tells of it
 				return err
 			}
-			options := doctor.Options{DataDir: config.DataDir, Firecracker: config.Firecracker, Kernel: config.Kernel, Progress: progress(cmd)}
-			if fix {
+			if options := doctorOptions(config); fix {
+				options.Progress = progress(cmd)
 				if err := doctor.Fix(cmd.Context(), options, needs...); err != nil || quiet {
 					return err
 				}
 			}
-			if tuned := kernel.Tuned(kernel.Options{}); tuned != nil {
-				options.TunedKernel = tuned.Release
-			}
-			findings := doctor.Check(cmd.Context(), options)
+			findings := doctor.Check(cmd.Context(), doctorOptions(config))
 			if err := cmd.Context().Err(); err != nil {
 				return err
 			}

@@ -14,9 +14,9 @@ import (
 
 func newHost() *cobra.Command {
 	return newGroup("host", "Build, configure and update the host appliance",
-		newHostStatus(), newHostLogs(), withStatus(newHostReboot()), withStatus(newHostUpdate()), withStatus(newHostRollback()),
-		newHostNewKey(), newHostCheckConfig(), withStatus(newHostApplyConfig()), newHostConfirmConfig(),
-		withStatus(newHostBuild()), newHostInstall(), newHostBoot(),
+		newHostStatus(), newHostLogs(), withStatus(newHostCheck()), withStatus(newHostReboot()), withStatus(newHostUpdate()), withStatus(newHostRollback()),
+		newHostNewKey(), newHostNewRecoveryKey(), newHostUnlock(), newHostCheckConfig(), withStatus(newHostApplyConfig()), newHostConfirmConfig(),
+		withStatus(newHostBuild()), newHostInstall(), newHostBoot(), newHostWaitForClock(),
 	)
 }
 
@@ -51,7 +51,12 @@ func newHostStatus() *cobra.Command {
 				{"Not ready", h.NotReady},
 				{"Failed units", strings.Join(h.FailedUnits, " ")},
 			}
-			for _, warning := range h.Config.Warnings {
+			if e := h.Encryption; e != nil {
+				opener := map[bool]string{false: "the TPM, whatever boots", true: "the TPM, under these Secure Boot settings"}[e.SecureBoot]
+				rows = append(rows, []string{"Data disk", "opened by " + opener}, []string{"Recovery", strings.Join(e.RecoveryRecipients, " ")})
+			}
+			rows = append(rows, hardwareRows(h.Hardware)...)
+			for _, warning := range h.Warnings {
 				rows = append(rows, []string{"Warning", warning})
 			}
 			return display.Table(cmd.OutOrStdout(), slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" }))

@@ -47,6 +47,7 @@ A host takes updates only from the key that signed its image, so keep that key.`
 	flags.StringVarP(&o.Dir, "output", "o", "dist/appliance", "write to `DIR`")
 	flags.StringSliceVar(&only, "only", nil, "write only these `OUTPUTS`: raw, compressed, bundle, netboot")
 	flags.StringVar(&o.Version, "version", strings.Trim(node.Version(), "()"), "call the release `NAME`")
+	flags.Int64Var(&o.SectorSize, "sector-size", 512, "make the disk image for sectors of `BYTES`: 512 or 4096")
 	flags.StringVar(&o.SigningKey, "signing-key", "", "sign the bundle with the Ed25519 key in `FILE` (default ~/.config/kiln/update-key.pem, made if missing)")
 	flags.StringArrayVar(&o.TrustedKeys, "trust", nil, "also take updates from the public key in `FILE`")
 	flags.StringVar(&o.SecureBootKey, "secure-boot-key", "", "sign the boot loader and kernel with the RSA key in `FILE`")
@@ -57,6 +58,7 @@ A host takes updates only from the key that signed its image, so keep that key.`
 	flags.StringVar(&o.Config, "config", "", "put the host config `FILE` on the ESP")
 	flags.StringVar(&o.BaseImage, "base", "", "make the template base from `IMAGE`")
 	flags.StringVar(&o.Firecracker, "firecracker", "", "use the Firecracker binary at `PATH`")
+	flags.StringArrayVar(&o.EarlierFirecrackers, "earlier-firecracker", nil, "also carry the release at `PATH`, for its snapshots")
 	return cmd
 }
 

@@ -49,6 +49,9 @@ func newHostCheckConfig() *cobra.Command {
 				if err != nil {
 					return err
 				}
+				if err := rack.CheckInstall(); err != nil {
+					fmt.Fprintf(cmd.ErrOrStderr(), "Warning: a new host would refuse %s: %v\n", file, err)
+				}
 				return printLine(cmd, fmt.Sprintf("%s is valid; machines with settings of their own: %d", file, rack.Machines()))
 			})
 		},

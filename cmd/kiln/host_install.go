@@ -35,7 +35,10 @@ the config, or else asks. A disk that holds data is refused unless you say so.`,
 				if _, err := hostconfig.Parse("the config", installer.System.ESP[hostconfig.ESPFile], nil); err != nil {
 					return err
 				}
-				if installer.Disk == "" {
+				if err := config.CheckInstall(); err != nil {
+					return err
+				}
+				if installer.Mirror = config.System.Mirror; installer.Disk == "" {
 					installer.Disk, installer.Wipe = config.Install.Disk, installer.Wipe || config.Install.Wipe
 				}
 			case !errors.Is(err, fs.ErrNotExist):
@@ -51,20 +54,4 @@ the config, or else asks. A disk that holds data is refused unless you say so.`,
 	cmd.Flags().StringVar(&installer.Disk, "disk", "", "install on the disk that `RULE` picks")
 	cmd.Flags().BoolVar(&installer.Wipe, "wipe", false, "erase that disk if it holds data")
 	return cmd
-}
-
-func newHostBootData() *cobra.Command {
-	return &cobra.Command{
-		Use:     "data",
-		Short:   "Find or make the data partition",
-		Example: "  kiln host boot data",
-		Args:    arity(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			want := hostdisk.Data{Unknown: true}
-			if config, err := hostconfig.Booted(); err == nil {
-				want = hostdisk.Data{Disk: config.Data.Disk, Encrypt: config.Data.Encrypt != ""}
-			}
-			return hostdisk.OpenData(cmd.Context(), want, progress(cmd))
-		},
-	}
 }

@@ -59,6 +59,7 @@ Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
 			if given.Cluster.Labels != nil {
 				config.Cluster.Labels = given.Cluster.Labels
 			}
+			config.Sentinel = config.Sentinel || given.Sentinel
 			level := slog.LevelInfo
 			if verbose {
 				level = slog.LevelDebug
@@ -99,6 +100,7 @@ Flags win over KILN_DATA_DIR, which wins over the configuration file.`,
 	flags.Var(choice(&given.VMM, "auto", "firecracker", "qemu"), "vmm", "what runs the guests (default auto)")
 	flags.StringVar(&given.Firecracker, "firecracker", "", "use the Firecracker binary at `PATH`")
 	flags.StringVar(&given.Kernel, "kernel", "", "bake templates with the ELF kernel at `PATH`")
+	flags.BoolVar(&given.Sentinel, "sentinel", false, "keep a snapshot on which to try the host's next kernel")
 	flags.StringVar(&given.Store, "store", "", "keep snapshots at `URL`, file://DIR or s3://BUCKET/PREFIX")
 	flags.StringVar(&given.Cluster.Gossip, "gossip", "", "be in a fleet, and gossip at `ADDRESS`; needs KILN_CLUSTER_SECRET")
 	flags.StringSliceVar(&given.Cluster.Join, "join", nil, "find the fleet at `ADDRESS` or DNS name; may be repeated")

@@ -11,6 +11,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
+	"github.com/kilnvm/kiln/internal/hardware"
 	"github.com/kilnvm/kiln/internal/size"
 )
 
@@ -39,6 +40,7 @@ func newStatus() *cobra.Command {
 			if n.Scope == api.ScopeOperator {
 				facts = append(facts, []string{"Waiting for room", fmt.Sprint(n.Waiting)}, []string{"Refused", counts(n.Refused)}, []string{"Spare slots", fmt.Sprintf("%d of %d", n.Spares.Ready, n.Spares.Target)})
 			}
+			facts = append(facts, hardwareRows(n.Hardware)...)
 			for _, warning := range n.Warnings {
 				facts = append(facts, []string{"Warning", warning})
 			}
@@ -57,6 +59,22 @@ func newStatus() *cobra.Command {
 	}
 	addJSONFlag(cmd.Flags())
 	return cmd
+}
+
+func hardwareRows(h api.Hardware) (rows [][]string) {
+	for _, a := range h.Arrays {
+		rows = append(rows, []string{"Array " + a.Name, a.Level + ", " + hardware.DescribeArray(a)})
+	}
+	for _, d := range h.Drives {
+		rows = append(rows, []string{"Drive " + d.Name, fmt.Sprintf("%s %s, %d%% worn, %d media errors", d.Model, d.Serial, d.PercentUsed, d.MediaErrors)})
+	}
+	if m := h.MemoryErrors; m != nil {
+		rows = append(rows, []string{"Memory errors", fmt.Sprintf("%d corrected, %d uncorrected", m.Corrected, m.Uncorrected)})
+	}
+	if p := h.LastPanic; p != nil {
+		rows = append(rows, []string{"Last panic", display.When(p.FoundAt) + ": " + p.Reason})
+	}
+	return rows
 }
 
 func resourceRow(name string, r api.Resource, format func(int64) string) []string {

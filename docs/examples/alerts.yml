@@ -65,3 +65,30 @@ groups:
         labels: {severity: page}
         annotations:
           summary: The node has fallen back to the emulator, which is no security boundary.
+
+  # A host has these metrics only if it has such parts.
+  - name: hardware
+    rules:
+      - alert: KilnArrayLacksADisk
+        expr: kiln_array_members{figure="working"} < ignoring (figure) kiln_array_members{figure="wanted"}
+        labels: {severity: page}
+        annotations:
+          summary: A disk of a mirror or a stripe has failed, or is being rebuilt. `kiln status` names it.
+
+      - alert: KilnDriveFails
+        expr: kiln_drive_critical > 0 or kiln_drive_used_percent >= 90 or increase(kiln_drive_media_errors_total[1d]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: An NVMe drive is worn out, has lost data, or warns of its own state. Replace it.
+
+      - alert: KilnMemoryFails
+        expr: kiln_memory_errors_total{kind="uncorrected"} > 0 or increase(kiln_memory_errors_total[1d]) >= 100
+        labels: {severity: page}
+        annotations:
+          summary: The host's memory has errors. Drain it, and replace the module that its journal names.
+
+      - alert: KilnHostPanicked
+        expr: time() - kiln_last_panic_timestamp_seconds < 86400
+        labels: {severity: ticket}
+        annotations:
+          summary: The host's kernel has crashed within the last day. `kiln status --json` has its last lines.

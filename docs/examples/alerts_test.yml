@@ -26,10 +26,24 @@ tests:
       - {series: 'kiln_create_seconds_bucket{instance="ill",started_from="pool",le="+Inf"}', values: 0+9x60}
       - {series: 'kiln_node_info{instance="well",vmm="firecracker"}', values: 1+0x60}
       - {series: 'kiln_node_info{instance="ill",vmm="qemu"}', values: 1+0x60}
+      - {series: 'kiln_array_members{instance="well",array="md0",figure="wanted"}', values: 2+0x60}
+      - {series: 'kiln_array_members{instance="well",array="md0",figure="working"}', values: 2+0x60}
+      - {series: 'kiln_array_members{instance="ill",array="md0",figure="wanted"}', values: 2+0x60}
+      - {series: 'kiln_array_members{instance="ill",array="md0",figure="working"}', values: 1+0x60}
+      - {series: 'kiln_drive_used_percent{instance="well",drive="nvme0"}', values: 89+0x60}
+      - {series: 'kiln_drive_media_errors_total{instance="well",drive="nvme0"}', values: 3+0x60}
+      - {series: 'kiln_drive_used_percent{instance="ill",drive="nvme0"}', values: 90+0x60}
+      - {series: 'kiln_drive_critical{instance="ill",drive="nvme1"}', values: 1+0x60}
+      - {series: 'kiln_drive_media_errors_total{instance="ill",drive="nvme2"}', values: 0+1x60}
+      - {series: 'kiln_memory_errors_total{instance="well",kind="corrected"}', values: 0+1x60}
+      - {series: 'kiln_memory_errors_total{instance="ill",kind="corrected"}', values: 0+9x60}
+      - {series: 'kiln_memory_errors_total{instance="ill",kind="uncorrected"}', values: 1+0x60}
+      - {series: 'kiln_last_panic_timestamp_seconds{instance="well"}', values: -90000+0x60}
+      - {series: 'kiln_last_panic_timestamp_seconds{instance="ill"}', values: 0+0x60}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 35m
-        exp_samples: [{labels: '{instance="ill"}', value: 8}]
+        exp_samples: [{labels: '{instance="ill"}', value: 15}]
       - expr: count(ALERTS{alertstate="firing",alertname="KilnFleetLacksNodes"})
         eval_time: 55m
         exp_samples: [{labels: '{}', value: 1}]

@@ -41,6 +41,8 @@ type Options struct {
 	// Only limits the outputs. Empty means all.
 	Only    []Output
 	Version string
+	// SectorSize is that of the disks for which the raw image is: 512, the default, or 4096.
+	SectorSize int64
 
 	// SigningKey is the file of the Ed25519 key that signs the bundle. The image
 	// accepts updates from it, and from the public keys in the files TrustedKeys.
@@ -64,6 +66,8 @@ type Options struct {
 	// Firecracker is the VMM's path. Empty means the one that a node would find,
 	// or else the official release.
 	Firecracker string
+	// EarlierFirecrackers are the paths of further releases, for the snapshots that they made.
+	EarlierFirecrackers []string
 	// BaseImage is the image of the template base. Empty means the default one.
 	BaseImage string
 
@@ -83,6 +87,7 @@ func Build(ctx context.Context, o Options) (rootHash string, err error) {
 	if len(o.Only) == 0 {
 		o.Only = allOutputs
 	}
+	o.SectorSize = cmp.Or(o.SectorSize, 512)
 	b := &build{Options: o}
 	if err := cmp.Or(b.check(), b.readInputs(), checkBuilder()); err != nil {
 		return "", err
@@ -113,6 +118,7 @@ type build struct {
 	config     []byte
 
 	firecracker hostinfo.Firecracker
+	earlier     []hostinfo.Firecracker
 	guestKernel string // its folder in the cache
 	release     bootslot.Release
 	trees       *trees
@@ -128,6 +134,9 @@ func (b *build) check() error {
 		if !slices.Contains(allOutputs, output) {
 			return fmt.Errorf("there is no output %q; choose from %v", output, allOutputs)
 		}
+	}
+	if b.SectorSize != 512 && b.SectorSize != 4096 {
+		return fmt.Errorf("a disk's sectors have 512 or 4096 bytes, not %d; `lsblk -o NAME,LOG-SEC` shows which", b.SectorSize)
 	}
 	for _, name := range b.Packages {
 		if !packageName.MatchString(name) || strings.HasSuffix(name, ".deb") {

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"crypto/ed25519"
 	"crypto/rsa"
@@ -36,8 +37,12 @@ func (b *build) readInputs() (err error) {
 		if b.config, err = os.ReadFile(b.Config); err != nil {
 			return err
 		}
-		if _, err := hostconfig.Parse(b.Config, b.config, nil); err != nil {
+		rack, err := hostconfig.Parse(b.Config, b.config, nil)
+		if err != nil {
 			return err
+		}
+		if err := rack.CheckInstall(); err != nil {
+			return fmt.Errorf("%s: %w", b.Config, err)
 		}
 	}
 	if b.SecureBootKey != "" || b.SecureBootCertificate != "" {
@@ -83,6 +88,13 @@ func (b *build) findParts(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	for _, path := range b.EarlierFirecrackers {
+		earlier, err := hostinfo.FindFirecracker(path)
+		if err = cmp.Or(err, checkStatic(earlier)); err != nil {
+			return err
+		}
+		b.earlier = append(b.earlier, earlier)
+	}
 	guest := kernel.Tuned(kernel.Options{})
 	if guest == nil {
 		if guest, err = kernel.Build(ctx, kernel.Options{Progress: b.Progress}); err != nil {
@@ -92,7 +104,7 @@ func (b *build) findParts(ctx context.Context) error {
 	b.guestKernel = filepath.Dir(guest.Path)
 	b.release = bootslot.Release{
 		Version: b.Version, StateFormat: hostinfo.StateFormat,
-		Firecracker: b.firecracker.Version, SnapshotFormat: format, GuestKernel: guest.Release,
+		Firecracker: b.firecracker.Version, SnapshotFormat: format, GuestKernel: guest.Release, Sentinel: true,
 	}
 	if b.BaseImage == "" {
 		b.BaseImage, err = template.BaseImage(ctx, template.BaseOptions{Progress: b.Progress})
@@ -107,11 +119,15 @@ func (b *build) findFirecracker(ctx context.Context) (snapshotFormat string, err
 			b.firecracker, err = hostinfo.FindFirecracker("")
 		}
 	}
-	if err != nil {
+	if err = cmp.Or(err, checkStatic(b.firecracker)); err != nil {
 		return "", err
 	}
-	if !b.firecracker.Static {
-		return "", fmt.Errorf("%s is dynamically linked and cannot run in a jail; use the official release", b.firecracker.Path)
-	}
 	return b.firecracker.SnapshotFormat()
+}
+
+func checkStatic(firecracker hostinfo.Firecracker) error {
+	if !firecracker.Static {
+		return fmt.Errorf("%s is dynamically linked and cannot run in a jail; use the official release", firecracker.Path)
+	}
+	return nil
 }

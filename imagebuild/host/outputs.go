@@ -24,11 +24,15 @@ const (
 	sumsFile = "SHA256SUMS"
 )
 
+// installArguments make a boot the installer's.
+const installArguments = "systemd.unit=kiln-install.target kiln.install"
+
 // ipxeScript takes the kernel's command line. Old iPXE needs the initrd= in it.
 const ipxeScript = `#!ipxe
-# Set kiln-config to the URL of the host config before chaining to this file.
+# Set kiln-config to the URL of the host config before chaining to this file,
+# and kiln-arguments to any further arguments for the kernel.
 isset ${kiln-config} && set kiln-argument kiln.config=${kiln-config} ||
-kernel vmlinuz initrd=initrd %s systemd.unit=kiln-install.target kiln.install ${kiln-argument}
+kernel vmlinuz initrd=initrd %s %s ${kiln-argument} ${kiln-arguments}
 initrd initrd
 boot
 `
@@ -46,21 +50,22 @@ func (b *build) writeOutputs(ctx context.Context) error {
 		wanted bool
 		write  func(f *os.File) error
 	}{
-		{rawFile, wants(Raw) || wants(Compressed), func(f *os.File) error { return system.WriteImage(f.Name()) }},
+		{rawFile, wants(Raw) || wants(Compressed), func(f *os.File) error { return system.WriteImage(f.Name(), b.SectorSize) }},
 		{rawFile + ".zst", wants(Compressed), func(f *os.File) error { return compress(f, out(rawFile)) }},
 		{"kiln.bundle", wants(Bundle), func(f *os.File) error {
 			return bootslot.WriteBundle(f, b.key, b.release, b.work("kernel.efi"), system.Root)
 		}},
-		{"netboot/vmlinuz", wants(Netboot), func(f *os.File) error { return concatenate(f, b.work("vmlinuz")) }},
+		{"netboot/vmlinuz", wants(Netboot), func(f *os.File) error { return copyTo(f, b.work("vmlinuz")) }},
 		{"netboot/initrd", wants(Netboot), func(f *os.File) error { return b.writeInstaller(ctx, f, system) }},
+		{"netboot/install.efi", wants(Netboot) && b.secureBoot != nil, func(f *os.File) error { return copyTo(f, b.work("install.efi")) }},
 		{"netboot/boot.ipxe", wants(Netboot), func(f *os.File) error {
 			line, err := os.ReadFile(b.work("cmdline"))
 			if err == nil {
-				_, err = fmt.Fprintf(f, ipxeScript, bytes.TrimSpace(line))
+				_, err = fmt.Fprintf(f, ipxeScript, bytes.TrimSpace(line), installArguments)
 			}
 			return err
 		}},
-		{"packages.tsv", true, func(f *os.File) error { return concatenate(f, filepath.Join(b.trees.dir, "packages.tsv")) }},
+		{"packages.tsv", true, func(f *os.File) error { return copyTo(f, filepath.Join(b.trees.dir, "packages.tsv")) }},
 		{"release.json", true, func(f *os.File) error { return json.NewEncoder(f).Encode(b.release) }},
 	}
 	_ = os.Remove(out(sumsFile))
@@ -102,6 +107,7 @@ func (b *build) system() (s hostdisk.System, err error) {
 			return s, err
 		}
 	}
+	s.ESP["curtin/curtin-hooks"] = []byte(script("curtin_hooks.py"))
 	if b.config != nil {
 		s.ESP[hostconfig.ESPFile] = b.config
 	}
@@ -109,7 +115,7 @@ func (b *build) system() (s hostdisk.System, err error) {
 }
 
 // writeInstaller writes the initramfs with the system added, as hostdisk.Payload
-// reads it.
+// reads it. It leaves the signed form of both beside it.
 func (b *build) writeInstaller(ctx context.Context, w io.Writer, s hostdisk.System) error {
 	work, err := os.OpenRoot(b.trees.work)
 	if err != nil {
@@ -121,10 +127,10 @@ func (b *build) writeInstaller(ctx context.Context, w io.Writer, s hostdisk.Syst
 			return err
 		}
 	}
-	if err := b.trees.inTools(ctx, "ln root.img payload; find payload | sort | cpio --quiet --reproducible -o -H newc -C 65536 >payload.cpio"); err != nil {
+	if err := b.trees.inTools(ctx, script("installer"), "ARGUMENTS="+installArguments); err != nil {
 		return err
 	}
-	return concatenate(w, b.work("initrd"), b.work("payload.cpio"))
+	return copyTo(w, b.work("installer.initrd"))
 }
 
 // create has write fill a new file, and returns the file's SHA-256.
@@ -140,7 +146,7 @@ func create(path string, write func(*os.File) error) ([]byte, error) {
 		return nil, err
 	}
 	sum := sha256.New()
-	err = concatenate(sum, path)
+	err = copyTo(sum, path)
 	return sum.Sum(nil), err
 }
 
@@ -149,19 +155,14 @@ func compress(w io.Writer, path string) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(concatenate(packed, path), packed.Close())
+	return errors.Join(copyTo(packed, path), packed.Close())
 }
 
-func concatenate(w io.Writer, paths ...string) error {
-	for _, path := range paths {
-		f, err := os.Open(path)
-		if err != nil {
-			return err
-		}
-		_, err = io.Copy(w, f)
-		if err := errors.Join(err, f.Close()); err != nil {
-			return err
-		}
+func copyTo(w io.Writer, path string) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
 	}
-	return nil
+	_, err = io.Copy(w, f)
+	return errors.Join(err, f.Close())
 }

@@ -14,7 +14,11 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/pelletier/go-toml/v2"
+
 	"github.com/kilnvm/kiln/internal/appliance/bootslot"
+	"github.com/kilnvm/kiln/internal/appliance/hostsetup"
+	"github.com/kilnvm/kiln/internal/hostcheck"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/rootfs"
 	"github.com/kilnvm/kiln/systemd"
@@ -30,6 +34,9 @@ var cmdline = []string{
 	// What Firecracker asks of its host. Console messages slow each restore,
 	// sibling threads leak between tenants, and a new VM waits to join its cgroup.
 	"quiet", "loglevel=1", "nosmt", "cgroup_favordynmods=true",
+	// A start is over before another governor would have raised the clock. The node places
+	// each VM itself, and the balancer's scans would have guests fault their memory in again.
+	"cpufreq.default_governor=performance", "numa_balancing=disable",
 }
 
 // assemble makes the folder root in the work folder.
@@ -73,6 +80,21 @@ func (b *build) addKiln(t tree) error {
 	for _, name := range programs {
 		errs = append(errs, t.copy("usr/bin/"+name, 0o755, filepath.Join(b.Programs, name)))
 	}
+	for _, name := range hostcheck.Suites {
+		if suite := filepath.Join(b.Programs, name); hostinfo.IsStatic(suite) {
+			errs = append(errs, t.copy("usr/lib/kiln/"+name, 0o755, suite))
+		} else {
+			b.Progress("leaving out " + name + ", which `kiln host check` runs; `make suites` builds it")
+		}
+	}
+	var earlier []string
+	for _, release := range b.earlier {
+		dir := "usr/lib/kiln/firecracker-" + release.Version
+		errs, earlier = append(errs, t.copy(dir+"/firecracker", 0o755, release.Path), t.copy(dir+"/jailer", 0o755, release.Jailer)), append(earlier, "/"+dir+"/firecracker")
+	}
+	// An appliance never falls back to the emulator.
+	defaults, err := toml.Marshal(map[string]any{"vmm": "firecracker", "firecracker": "/usr/bin/firecracker", "earlier_firecrackers": earlier})
+	errs = append(errs, err, t.put("."+hostsetup.DefaultsFile, 0o644, bytes.NewReader(defaults)))
 	for i, key := range b.trusted {
 		errs = append(errs, t.put(fmt.Sprintf(".%s/%d.pem", bootslot.KeyDir, i), 0o644, bytes.NewReader(bootslot.EncodePublicKey(key))))
 	}

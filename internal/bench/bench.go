@@ -36,6 +36,8 @@ type Options struct {
 	Samples int
 	// Only names the groups to run. Empty means all of Groups.
 	Only []string
+	// Placement keeps a fleet to some nodes.
+	Placement api.Placement
 	// Baselines take turns with the node's creates.
 	Baselines []Baseline
 	Progress  func(string)
@@ -158,7 +160,7 @@ func (s *session) skip(format string, args ...any) {
 // create makes a sandbox that goes by itself, should the run be killed.
 func (s *session) create(ctx context.Context, pool bool) (*api.Sandbox, error) {
 	return s.client.CreateSandbox(ctx, api.CreateRequest{
-		Template: s.Template, NoPool: !pool, Labels: s.labels, Lifecycle: api.Lifecycle{TimeoutSeconds: 3600},
+		Template: s.Template, NoPool: !pool, Labels: s.labels, Placement: s.Placement, Lifecycle: api.Lifecycle{TimeoutSeconds: 3600},
 	})
 }
 

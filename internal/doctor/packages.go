@@ -43,7 +43,7 @@ var needs = map[Need]struct {
 	NeedTest:        {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "busybox-static", "libcap2-bin", "musl", "xz-utils"}},
 	NeedTestAll:     {includes: []Need{NeedTest, NeedLab}, packages: []string{"attr", "buildah", "bzip2", "chromium", "docker-registry", "gcc", "jq", "libc6-dev", "umoci"}},
 	NeedLab:         {includes: []Need{NeedRun, NeedBase}, packages: []string{qemuPackage, "xfsprogs"}},
-	NeedTestHost:    {includes: []Need{NeedBase, NeedKernel}, packages: []string{"busybox-static", "openssl", "swtpm", "zstd"}},
+	NeedTestHost:    {includes: []Need{NeedBase, NeedKernel}, packages: []string{"busybox-static", "efitools", "fdisk", "genisoimage", "openssl", "sbsigntool", "swtpm", "zstd"}},
 	NeedTestInstall: {includes: []Need{NeedTest, NeedLab}, packages: []string{"genisoimage", "openssh-client", "packer", "qemu-utils"}},
 	NeedLint:        {packages: []string{"shellcheck"}},
 	NeedFirecracker: {},

@@ -29,6 +29,7 @@ const spoolPatience = 10 * time.Second
 // own host.
 type system interface {
 	SetClock(time.Time) error
+	AdjustClock(by time.Duration) error
 	Reseed(entropy []byte) error
 	SetBootID(string) error
 	SetHostname(string) error
@@ -92,6 +93,17 @@ func (a *agent) Wake(ctx context.Context, req *connect.Request[guestv1.WakeReque
 		return nil, connect.NewError(connect.CodeInternal, err)
 	}
 	return connect.NewResponse(&guestv1.WakeResponse{Revision: protocol.Revision}), nil
+}
+
+func (a *agent) Clock(_ context.Context, req *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error) {
+	a.control.Lock()
+	defer a.control.Unlock()
+	if by := time.Duration(req.Msg.AdjustNanos); by != 0 && req.Msg.WakeStamp == a.wakeStamp {
+		if err := a.system.AdjustClock(by); err != nil {
+			return nil, connect.NewError(connect.CodeInternal, err)
+		}
+	}
+	return connect.NewResponse(&guestv1.ClockResponse{UnixNanos: time.Now().UnixNano(), WakeStamp: a.wakeStamp}), nil
 }
 
 func validHostname(name string) bool {

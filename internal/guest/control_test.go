@@ -57,6 +57,17 @@ func TestAStartWaitsForTheThawAndGetsTheNewDefaults(t *testing.T) {
 	equal(t, "steps", strings.Join(l.noted.steps, ", "), "sync, clock, entropy, boot id, host name")
 }
 
+func TestACorrectionFromBeforeAWakeIsDropped(t *testing.T) {
+	l := newLocal(t)
+	must(t, l.wake(t, "", &guestv1.WakeRequest{Stamp: 2}))
+	for stamp := range int64(3) {
+		response, err := l.rpc.Clock(t.Context(), connect.NewRequest(&guestv1.ClockRequest{AdjustNanos: 10 + stamp, WakeStamp: stamp}))
+		must(t, err)
+		equal(t, "the stamp", response.Msg.WakeStamp, 2)
+	}
+	equal(t, "steps", strings.Join(l.noted.steps, ", "), "adjust 12ns")
+}
+
 func TestWakeAfterARestore(t *testing.T) {
 	l := newLocal(t)
 	stream, err := l.exec.Start(t.Context(), connect.NewRequest(&guestv1.StartRequest{Id: "id", Command: shell("sleep 600"), Attach: true}))

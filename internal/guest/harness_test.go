@@ -60,6 +60,8 @@ func (s *notedSystem) Frozen()                  {}
 func (s *notedSystem) Trust(string)             {}
 func (s *notedSystem) Thawing(bool)             {}
 
+func (s *notedSystem) AdjustClock(by time.Duration) error { return s.note("adjust " + by.String()) }
+
 func (s *notedSystem) FreeExtents(int) ([]sysinit.Extent, error) { return nil, nil }
 
 // A local is the agent's server in this process, running commands on this

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/mod/semver"
 	"golang.org/x/sys/unix"
 )
 
@@ -37,6 +38,9 @@ var seriesPattern = regexp.MustCompile(`^\d+\.\d+`)
 
 // Series shortens a kernel's release to its first two numbers.
 func Series(release string) string { return cmp.Or(seriesPattern.FindString(release), release) }
+
+// OlderSeries reports whether one series of kernel came before another.
+func OlderSeries(a, b string) bool { return semver.Compare("v"+a, "v"+b) < 0 }
 
 // A cpu holds the fields of the first processor in /proc/cpuinfo.
 type cpu map[string]string

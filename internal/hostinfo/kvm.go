@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	features "github.com/kilnvm/kiln/internal/cpu"
 )
 
 // From linux/kvm.h.
@@ -75,6 +77,7 @@ func probeKVM(device string) error {
 	if version != kvmAPIVersion {
 		return fmt.Errorf("%s speaks KVM API %d, not %d", device, version, kvmAPIVersion)
 	}
+	features.AllowAMX()
 	vm, err := ioctl(kvm, kvmCreateVM)
 	if err != nil {
 		return fmt.Errorf("KVM cannot create a virtual machine (is another hypervisor running?): %w", err)

@@ -59,6 +59,8 @@ func conform(t *testing.T, suite conformance, booted *microvm.VM) {
 	t.Run("the page cache is reclaimed", suite.reclaim)
 	t.Run("freed memory becomes holes", suite.holes)
 	t.Run("a halted restore waits to be somebody", suite.haltedRestore)
+	t.Run("a new disk limit holds", suite.diskLimit)
+	t.Run("the clock follows the host's", suite.clock)
 	t.Run("the allowance", suite.allowance)
 	t.Run("a full disk loses no write unnoticed", suite.fullDisk)
 	t.Run("a failed disk is noticed", suite.failedDisk)

@@ -10,9 +10,11 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"slices"
+	"sync/atomic"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/clone"
+	"github.com/kilnvm/kiln/internal/cpu"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/internal/network"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -26,20 +28,25 @@ const Auto = "auto"
 // ErrFirecracker means that Firecracker was asked for by name, and cannot run here.
 var ErrFirecracker = errors.New("cannot use Firecracker")
 
+var errEarlier = errors.New("cannot use one of earlier_firecrackers")
+
 // HostConfig chooses and places the VMM.
 type HostConfig struct {
-	VMM         string // Auto, firecracker.Name or qemu.Name
-	Firecracker string // its path; empty means to look for it
-	CPUTemplate string // for Firecracker: a static template's name, or a custom one's file
-	Dir         string // gets the folders slots and vmm
-	FirstUID    int    // of the jailed VMMs
+	VMM         string   // Auto, firecracker.Name or qemu.Name
+	Firecracker string   // its path; empty means to look for it
+	Earlier     []string // the paths of earlier releases of it, for their snapshots
+	CPUTemplate string   // for Firecracker: a static template's name, or a custom one's file
+	Dir         string   // gets the folders slots and vmm
+	FirstUID    int      // of the jailed VMMs
 }
 
 // A Host starts guests.
 type Host struct {
 	// Driver boots guests, and restores the snapshots that fit it.
 	Driver vmm.Driver
-	Slots  *vmm.Slots
+	// Releases is nil unless that is Firecracker.
+	Releases *firecracker.Releases
+	Slots    *vmm.Slots
 	// Acceleration is "kvm", "nested-kvm" or "emulator".
 	Acceleration string
 	// Warnings say what this host lacks, and what that costs.
@@ -55,8 +62,9 @@ type Host struct {
 
 	spares *spares
 	builds builds
-	// earlier has the Firecracker releases that older snapshots need.
-	earlier []*firecracker.Driver
+	// restorable has only the CPU, which does not change.
+	restorable api.Restorable
+	kernels    atomic.Pointer[[]string]
 }
 
 // NewHost returns a host that lacks its Driver and Slots.
@@ -79,6 +87,9 @@ func OpenHost(config HostConfig) (*Host, error) {
 				h.Acceleration = "nested-kvm"
 			}
 			break
+		}
+		if errors.Is(err, firecracker.ErrCPUTemplate) || errors.Is(err, errEarlier) {
+			return nil, err
 		}
 		if config.VMM == firecracker.Name {
 			return nil, fmt.Errorf("%w: %w", ErrFirecracker, err)
@@ -125,43 +136,24 @@ func (h *Host) openFirecracker(config HostConfig, noNamespaces error) error {
 	if err := firecracker.ForgoHugePages(); err != nil {
 		return err
 	}
-	current, earlier, err := firecracker.Install(filepath.Join(config.Dir, "vmm"), binary, config.CPUTemplate)
-	if err == nil {
-		h.Driver, h.earlier = current, earlier
+	host, err := cpu.ThisHost()
+	if err != nil {
+		return err
 	}
-	return err
-}
-
-// MismatchError names the ways in which a snapshot does not fit this host.
-type MismatchError string
-
-func (e MismatchError) Error() string { return "the snapshot's memory needs " + string(e) }
-
-// DriverFor returns the driver that can restore a snapshot made on a platform.
-func (h *Host) DriverFor(platform vmm.Platform) (vmm.Driver, error) {
-	mismatch := platform.Mismatch(h.Driver.Platform())
-	if mismatch == "" {
-		return h.Driver, nil
+	if h.Releases, err = firecracker.Open(filepath.Join(config.Dir, "vmm"), binary, host, config.CPUTemplate); err != nil {
+		return err
 	}
-	for _, driver := range h.earlier {
-		if platform.Mismatch(driver.Platform()) == "" {
-			return driver, nil
+	for _, path := range config.Earlier {
+		if binary, err = hostinfo.FindFirecracker(path); err == nil {
+			err = h.Releases.Add(binary)
+		}
+		if err != nil {
+			return fmt.Errorf("%w: %w", errEarlier, err)
 		}
 	}
-	return nil, MismatchError(mismatch)
-}
-
-// Prune removes the earlier Firecracker releases whose snapshot format is not in
-// use. Nothing else may be using the host meanwhile.
-func (h *Host) Prune(formats map[string]bool) (err error) {
-	h.earlier = slices.DeleteFunc(h.earlier, func(driver *firecracker.Driver) bool {
-		if formats[driver.Platform().Format] {
-			return false
-		}
-		err = errors.Join(err, driver.Uninstall())
-		return true
-	})
-	return err
+	h.Driver = h.Releases.Current
+	h.restorable = api.Restorable{CPU: hostinfo.CPUModel(), CPUFeatures: host.String()}
+	return nil
 }
 
 // ErrOtherVMM marks a healthy guest that this host has no driver for.

@@ -94,8 +94,9 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 	}
 	machineSpec := vmm.Spec{Shape: spec.Shape, Dir: spec.Dir, Halted: spec.Halted}
 	machineSpec.DiskLimit = h.DiskLimit
-	var token string // a booted agent has none
+	token, platform := "", driver.Platform() // a booted agent has no token
 	if s := spec.Snapshot; s != nil {
+		platform = restoredPlatform(driver, s.Platform)
 		machineSpec.Snapshot, machineSpec.DiskLimit, token = s.Dir, s.Shape.DiskLimit, s.Token
 		// With this, a capture passes the working set on, even under a later node.
 		if err := vmm.Link(slot.Dir, s.Dir, snapshot.ManifestFile); err != nil {
@@ -112,7 +113,7 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 		return nil, err
 	}
 	phase.End(ctx, "vmm")
-	vm := h.newVM(slot, newControls(machine), driver.Platform(), machineSpec.Shape, spec.Identity)
+	vm := h.newVM(slot, newControls(machine), platform, machineSpec.Shape, spec.Identity)
 	if vm.cutOff = spec.Snapshot != nil; spec.Halted {
 		vm.identity.Token = token
 		vm.controls.setHalted(true)

@@ -5,9 +5,7 @@ package vmm
 
 import (
 	"context"
-	"fmt"
 	"net"
-	"strings"
 )
 
 // The files of a machine, named alike in a sandbox's folder, in a snapshot and
@@ -98,34 +96,3 @@ type Spec struct {
 // console shows only errors, since each character costs an exit to the VMM.
 const BootArgs = "console=ttyS0 quiet loglevel=4 panic=-1 swiotlb=noforce " +
 	"i8042.noaux i8042.nomux i8042.dumbkbd i8042.nopnp random.trust_cpu=on"
-
-// Platform is what a snapshot's memory depends on. An empty field is one that
-// does not matter to the VMM in question.
-type Platform struct {
-	VMM         string `json:"vmm"`
-	Version     string `json:"version"` // informative; Format decides
-	Format      string `json:"format"`
-	CPU         string `json:"cpu,omitempty"`
-	CPUTemplate string `json:"cpu_template,omitempty"`
-	HostKernel  string `json:"host_kernel,omitempty"`
-	Network     string `json:"network"` // "tap" or "user"
-}
-
-// Mismatch names each way in which a snapshot made on p does not fit host. It
-// is empty if the snapshot fits.
-func (p Platform) Mismatch(host Platform) string {
-	var differences []string
-	compare := func(what, needs, has string) {
-		if needs != has {
-			differences = append(differences, fmt.Sprintf("%s %q (this node has %q)", what, needs, has))
-		}
-	}
-	if compare("VMM", p.VMM, host.VMM); differences == nil {
-		compare("snapshot format", p.Format, host.Format)
-		compare("CPU", p.CPU, host.CPU)
-		compare("CPU template", p.CPUTemplate, host.CPUTemplate)
-		compare("host kernel", p.HostKernel, host.HostKernel)
-		compare("network", p.Network, host.Network)
-	}
-	return strings.Join(differences, ", ")
-}

@@ -46,9 +46,13 @@ func TestFirstBoot(t *testing.T) {
 		test -s /var/lib/kiln/system/journal/$(cat /efi/kiln/machine-id)/system.journal
 		echo "failed units: $(systemctl --failed --no-legend)."
 		echo "verify: $(systemd-analyze verify --man=no /usr/lib/systemd/system/{kiln*.*[^d],var-lib-kiln.mount} 2>&1)."
-		echo "nx_huge_pages=$(cat /sys/module/kvm/parameters/nx_huge_pages)"`),
+		echo "nx_huge_pages=$(cat /sys/module/kvm/parameters/nx_huge_pages)"
+		sysctl() { echo "$1=$(cat /proc/sys/$1)"; }
+		sysctl net/ipv4/ip_local_port_range
+		sysctl kernel/numa_balancing
+		echo "governor=$(cat /sys/module/cpufreq/parameters/default_governor)"`),
 		"rack-1\n", "from the partner", "Read-only file system", "verified", im.RootHash, "reflink=1", "root L ",
-		"failed units: .", "verify: .", "nx_huge_pages=never")
+		"failed units: .", "verify: .", "nx_huge_pages=never", "port_range=10000\t65535", "numa_balancing=0", "governor=performance")
 
 	var findings []doctor.Finding
 	must(t, json.Unmarshal([]byte(m.ssh(t, "kiln doctor --json")), &findings))

@@ -18,15 +18,13 @@ import (
 // fleetAddress is that of a machine's second port, which leads only to the other machine.
 func fleetAddress(i int) string { return fmt.Sprint("192.168.77.", i+1) }
 
-// cable returns QEMU's arguments for that port. A host's config knows one uplink, which
-// the test needs for the API and the store, so networkd is told of this one directly.
-func cable(i int, ports [2]int) []string {
+// cable returns QEMU's arguments for that port, and the config's uplink on it.
+func cable(i int, ports [2]int) (args []string, config string) {
 	mac := fmt.Sprint("52:54:00:77:00:0", i+1)
-	network := fmt.Sprintf(`[Match]\nMACAddress=%s\n[Network]\nAddress=%s/24\nConfigureWithoutCarrier=yes`, mac, fleetAddress(i))
-	return append(credential("systemd.unit-dropin.systemd-networkd.service",
-		`[Service]`+"\n"+`ExecStartPre=+/bin/sh -c 'mkdir -p /run/systemd/network && echo "`+network+`" >/run/systemd/network/10-fleet.network'`+"\n"),
+	return []string{
 		"-netdev", fmt.Sprintf("socket,id=fleet,localaddr=127.0.0.1:%d,udp=127.0.0.1:%d", ports[i], ports[1-i]),
-		"-device", "virtio-net-pci,netdev=fleet,romfile=,mac="+mac)
+		"-device", "virtio-net-pci,netdev=fleet,romfile=,mac=" + mac,
+	}, fmt.Sprintf("[uplinks.fleet]\ninterfaces = [%q]\naddresses = ['%s/24']\n", mac, fleetAddress(i))
 }
 
 // twoHosts boots a fleet of release A that shares SeaweedFS.
@@ -36,7 +34,8 @@ func twoHosts(t *testing.T) (hosts [2]*machine, ids [2]string) {
 	bucket, s3 := storetest.S3(t)
 	server, ports, secret := netip.MustParseAddrPort(strings.TrimPrefix(s3.Endpoint, "http://")), [2]int{freePort(t), freePort(t)}, rand.Text()
 	for i := range hosts {
-		config := fmt.Sprintf(`[files]
+		port, config := cable(i, ports)
+		config += fmt.Sprintf(`[files]
 secret = %q
 [node]
 store = %q
@@ -47,7 +46,7 @@ join = [%q]
 secret_file = "/run/kiln/files/secret"`, secret, bucket, serverAddress, s3.AccessKey, s3.SecretKey, fleetAddress(i), fleetAddress(0))
 		m := boot(t, options{
 			disks: []string{newDisk(t, im.file("kiln.raw"), 32<<30)}, config: hostConfig(config),
-			serverPort: int(server.Port()), lean: true, qemu: cable(i, ports),
+			serverPort: int(server.Port()), lean: true, qemu: port,
 		})
 		// A console is named for the test, which has two.
 		log := fmt.Sprintf("%s-%d.log", strings.TrimSuffix(m.log, ".log"), i+1)

@@ -25,9 +25,14 @@ func netboot(t *testing.T, config string, disks ...string) *machine {
 		}
 		fmt.Fprintln(w, "chain "+server+"/boot.ipxe")
 	})
+	return boot(t, options{disks: disks, serverPort: serve(t, routes), ipxe: server + "/rack.ipxe"})
+}
+
+// serve returns a port for options.serverPort.
+func serve(t *testing.T, routes http.Handler) int {
 	web := httptest.NewServer(routes)
 	t.Cleanup(web.Close)
-	return boot(t, options{disks: disks, serverPort: web.Listener.Addr().(*net.TCPAddr).Port, ipxe: server + "/rack.ipxe"})
+	return web.Listener.Addr().(*net.TCPAddr).Port
 }
 
 // usedDisk returns a disk with somebody's data, and a check that it is still so.

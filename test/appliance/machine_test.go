@@ -1,7 +1,10 @@
 package appliance
 
 import (
+	"bytes"
+	"cmp"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -30,6 +33,10 @@ var spared = strings.Fields(`kiln-host-console.service systemd-resolved.service 
 type options struct {
 	// disks are files. Each has the serial number diskN.
 	disks []string
+	// sector is the size of their sectors, unless it is 512.
+	sector int
+	// drives are files too, for NVMe with sectors of 4 KiB. Each has the serial number driveN.
+	drives []string
 	// config, unless empty, is given as the credential kiln.host. See hostConfig.
 	config string
 	// serverPort, unless zero, is a port of loopback that the machine reaches at
@@ -37,8 +44,16 @@ type options struct {
 	serverPort int
 	// ipxe, unless empty, is the URL of a script. The machine boots iPXE, which
 	// runs it, and goes off instead of restarting.
-	ipxe            string
+	ipxe string
+	// signedIPXE is the program to run in place of Debian's.
+	signedIPXE      string
 	tpm, secureBoot bool
+	// key is the operator's, unless that is operatorKey.
+	key string
+	// ports, unless nil, holds QEMU's arguments for the ports that lead to the netdev net.
+	ports []string
+	// waitsForClock keeps the wait for a time server, of which there is none.
+	waitsForClock bool
 	// lean leaves out the units in spared. It does not work with ipxe.
 	lean bool
 	// summary keeps the console's summary on a lean machine.
@@ -56,25 +71,26 @@ type machine struct {
 	fingerprint string
 	bin         string // the folder of the program that kiln runs
 
-	dir              string // the firmware's variables and the TPM's state
-	apiPort, sshPort int
-	log              string
-	read             int // how much of the log awaitConsole has passed
-	qemuProcess      *exec.Cmd
-	keyboard         io.Writer
-	off              chan struct{}
+	dir                           string // the firmware's variables and the TPM's state
+	apiPort, sshPort, monitorPort int
+	log                           string
+	read                          int // how much of the log awaitConsole has passed
+	qemuProcess                   *exec.Cmd
+	keyboard                      io.Writer
+	off                           chan struct{}
 }
 
 // boot switches a new machine on, and does not wait for it.
 func boot(t *testing.T, o options) *machine {
 	t.Helper()
 	wanted(t)
-	m := &machine{options: o, bin: binDir, dir: tempDir(t), apiPort: freePort(t), sshPort: freePort(t)}
+	m := &machine{options: o, bin: binDir, dir: tempDir(t), apiPort: freePort(t), sshPort: freePort(t), monitorPort: freePort(t)}
+	m.key = cmp.Or(m.key, operatorKey)
 	m.log = filepath.Join(home, "logs", strings.ReplaceAll(t.Name(), "/", "-")+".log")
 	must(t, os.WriteFile(m.log, nil, 0o644))
 	output(t, exec.Command("cp", emulator(t)+"/share/OVMF/OVMF_VARS_4M.fd", m.dir+"/variables"))
 	var err error
-	m.client, err = api.NewClient(m.url(), operatorKey)
+	m.client, err = api.NewClient(m.url(), m.key)
 	must(t, err)
 	m.powerOn(t)
 	t.Cleanup(m.cutPower)
@@ -99,11 +115,14 @@ func (m *machine) url() string {
 // pinFromConsole waits for a fingerprint, and has the operator trust it from then on.
 func (m *machine) pinFromConsole(t *testing.T) {
 	t.Helper()
-	const shown = `Fingerprint: +([0-9a-f]{64})`
-	m.awaitConsole(t, shown)
-	m.fingerprint = regexp.MustCompile(shown).FindStringSubmatch(m.console())[1]
+	m.awaitConsole(t, `Fingerprint: +[0-9a-f]{64}`)
+	m.pin(t, m.console()[m.read-64:m.read])
+}
+
+func (m *machine) pin(t *testing.T, fingerprint string) {
 	var err error
-	m.client, err = api.NewClient(m.url(), operatorKey, api.WithFingerprint(m.fingerprint))
+	m.fingerprint = fingerprint
+	m.client, err = api.NewClient(m.url(), m.key, api.WithFingerprint(m.fingerprint))
 	must(t, err)
 }
 
@@ -125,19 +144,28 @@ func (m *machine) arguments(t *testing.T, usr string) []string {
 		network += fmt.Sprintf(",guestfwd=tcp:%s:80-cmd:/proc/%d/exe %s %d", serverAddress, os.Getpid(), relayVerb, m.serverPort)
 	}
 	args := []string{
-		"-machine", board, "-serial", "stdio",
+		"-machine", board, "-serial", "stdio", "-monitor", fmt.Sprintf("tcp:127.0.0.1:%d,server=on,wait=off", m.monitorPort),
 		"-drive", "if=pflash,format=raw,readonly=on,file=" + usr + "/share/OVMF/" + firmware,
 		"-drive", "if=pflash,format=raw,file=" + m.dir + "/variables",
 	}
 	if m.ipxe != "" {
 		network += ",bootfile=" + m.ipxe
-		args = append(args, "-no-reboot", "-kernel", usr+"/lib/ipxe/ipxe.efi")
+		args = append(args, "-no-reboot", "-kernel", cmp.Or(m.signedIPXE, usr+"/lib/ipxe/ipxe.efi"))
 	}
-	args = append(args, "-netdev", network, "-device", "virtio-net-pci,netdev=net,romfile=")
-	for i, disk := range m.disks {
-		// What QEMU has written outlives it, flushed or not.
-		args = append(args, "-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,cache=unsafe,discard=unmap,file=%s", i, disk),
-			"-device", fmt.Sprintf("virtio-blk-pci,drive=disk%d,serial=disk%[1]d", i))
+	if args = append(append(args, "-netdev", network), m.ports...); m.ports == nil {
+		args = append(args, "-device", "virtio-net-pci,netdev=net,romfile=")
+	}
+	attach := func(device, name string, sector int, files []string) {
+		for i, file := range files {
+			// What QEMU has written outlives it, flushed or not.
+			args = append(args, "-drive", fmt.Sprintf("if=none,id=%s%d,format=raw,cache=unsafe,discard=unmap,detect-zeroes=unmap,file=%s", name, i, file),
+				"-device", fmt.Sprintf("%s,drive=%s%d,serial=%[2]s%[3]d,id=%[2]s%[3]d-device,logical_block_size=%d,physical_block_size=%[4]d", device, name, i, sector))
+		}
+	}
+	attach("virtio-blk-pci", "disk", cmp.Or(m.sector, 512), m.disks)
+	attach("nvme", "drive", 4096, m.drives)
+	if !m.waitsForClock {
+		args = append(args, credential("systemd.unit-dropin.kiln-clock.service", "[Unit]\nConditionPathExists=/absent\n")...)
 	}
 	if m.config != "" {
 		args = append(args, credential("kiln.host", m.config)...)
@@ -180,6 +208,26 @@ func (m *machine) powerOn(t *testing.T) {
 func (m *machine) cutPower() {
 	_ = m.qemuProcess.Process.Kill()
 	<-m.off
+}
+
+// tell gives QEMU's monitor a command, which must print nothing.
+func (m *machine) tell(t *testing.T, command string) {
+	t.Helper()
+	conn, err := net.Dial("tcp", fmt.Sprint("127.0.0.1:", m.monitorPort))
+	must(t, err)
+	defer conn.Close()
+	_, err = fmt.Fprintln(conn, command)
+	must(t, errors.Join(err, conn.SetDeadline(time.Now().Add(time.Minute))))
+	var said []byte
+	for piece := make([]byte, 4096); bytes.Count(said, []byte("(qemu) ")) < 2; {
+		n, err := conn.Read(piece)
+		must(t, err)
+		said = append(said, piece[:n]...)
+	}
+	// After its greeting, it echoes the command.
+	if lines := strings.Split(string(said), "\n"); len(lines) > 3 {
+		t.Fatalf("%s: %q", command, lines[2:])
+	}
 }
 
 func (m *machine) isOff() bool {

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -36,8 +37,13 @@ func hostConfig(more string) string { return leastConfig(more) + "[tls]\nplain_h
 // leastConfig lets the operator in, and suits the node to a slow, small machine.
 // more may have top-level keys, and then tables.
 func leastConfig(more string) string {
-	return fmt.Sprintf("operator_key_sha256 = \"%x\"\nssh_keys = [%q]\n%s\n[node.sandbox]\nmemory = \"256MiB\"\nstart_timeout = \"5m\"\n[node.pool]\nslots = 1\nbase_min = 0\nbase_max = 0\n",
-		sha256.Sum256([]byte(operatorKey)), strings.TrimSpace(string(ssh.MarshalAuthorizedKey(sshKey.PublicKey()))), more)
+	return fmt.Sprintf("operator_key_sha256 = \"%x\"\n", sha256.Sum256([]byte(operatorKey))) + forTests(more)
+}
+
+// forTests is leastConfig less the operator's key.
+func forTests(more string) string {
+	return fmt.Sprintf("ssh_keys = [%q]\n%s\n[node.sandbox]\nmemory = \"256MiB\"\nstart_timeout = \"5m\"\n[node.pool]\nslots = 1\nbase_min = 0\nbase_max = 0\n",
+		strings.TrimSpace(string(ssh.MarshalAuthorizedKey(sshKey.PublicKey()))), more)
 }
 
 // kiln runs the CLI from outside the machine, and returns all that it printed.
@@ -45,7 +51,7 @@ func (m *machine) kiln(t *testing.T, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, filepath.Join(m.bin, "kiln"), args...)
-	cmd.Env = append(os.Environ(), "KILN_URL="+m.url(), "KILN_API_KEY="+operatorKey, "KILN_FINGERPRINT="+m.fingerprint)
+	cmd.Env = append(os.Environ(), "KILN_URL="+m.url(), "KILN_API_KEY="+m.key, "KILN_FINGERPRINT="+m.fingerprint)
 	out, err := cmd.CombinedOutput()
 	return strings.TrimSpace(string(out)), err
 }
@@ -70,6 +76,24 @@ func (m *machine) awaitBase(t *testing.T) {
 		_, err := m.client.GetTemplate(ctx, api.DefaultTemplate)
 		return err
 	})
+}
+
+// awaitStatus waits until `kiln host status` matches a pattern, and returns it.
+func (m *machine) awaitStatus(t *testing.T, pattern string) (status string) {
+	t.Helper()
+	m.await(t, pattern, func() (err error) {
+		if status, err = m.kiln(t, "host", "status"); err != nil || !regexp.MustCompile(pattern).MatchString(status) {
+			return fmt.Errorf("the status is:\n%s", status)
+		}
+		return nil
+	})
+	return status
+}
+
+func (m *machine) metrics(t *testing.T) string {
+	text, err := m.client.Metrics(t.Context())
+	must(t, err)
+	return string(text)
 }
 
 // ssh runs a script as root, which must succeed, and returns all that it printed.

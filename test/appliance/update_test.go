@@ -171,6 +171,12 @@ func TestFailedUpdates(t *testing.T) {
 		returns(t, "broken-jailer", "has failed its trial")
 	})
 
+	t.Run("sentinel", func(t *testing.T) {
+		// New sandboxes would run under a kernel that withdraws a feature, and old ones would not.
+		stage(t, bundle(t, "lesser-cpu", "--cmdline", emulatedArgs(t)+" clearcpuid=rdseed"))
+		returns(t, "lesser-cpu", "a snapshot from before it does not restore.*CPUID 0x7.0 EBX bit 18")
+	})
+
 	t.Run("power", func(t *testing.T) {
 		m.mustKiln(t, "pause", w.id)
 		f := open(t, bundle(t, "B"))

@@ -98,7 +98,9 @@ func alertsNameRealMetrics(t *testing.T, n *testNode) {
 	n.create(t, api.CreateRequest{})
 	metrics, name := string(must(n.Metrics(t.Context()))(t)), regexp.MustCompile(`\bkiln_[a-z_]+`)
 	wantText(t, metrics, `kiln_sandboxes{state="running"} 1`)
-	wantText(t, metrics, name.FindAllString(string(must(os.ReadFile("../../docs/examples/alerts.yml"))(t)), -1)...)
+	// The package metrics has the test of the rest, which this host need not have.
+	alerts, _, _ := strings.Cut(string(must(os.ReadFile("../../docs/examples/alerts.yml"))(t)), "name: hardware")
+	wantText(t, metrics, name.FindAllString(alerts, -1)...)
 	manual := string(must(os.ReadFile("../../docs/operations.md"))(t))
 	for _, declared := range regexp.MustCompile(`# TYPE (kiln_\w+)`).FindAllStringSubmatch(metrics, -1) {
 		wantText(t, manual, "`"+declared[1]+"`")

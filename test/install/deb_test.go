@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 // labPackages is where the lab sees the packages. The variable marks a throw-away host.
@@ -33,15 +35,19 @@ func TestPackage(t *testing.T) {
 		"--", "/opt/install.test", "-test.v", "-test.run=^TestPackage$").Run())
 }
 
-func TestTheContainmentSuiteRunsBesideThePackage(t *testing.T) {
+func TestHostCheck(t *testing.T) {
 	wanted(t)
 	dir := t.TempDir()
 	pack(t, dir, "1.0", "-tarball=false")
-	output(t, inCheckout(t, "go", "test", "-c", "-o", dir+"/kiln-containment", "./test/e2e"))
-	check(t, labCommand(t, "--put", dir+"="+labPackages, "--env", "KILN_TEST_LAB=1", "--", "sh", "-ec", `
+	output(t, exec.Command("cp", strings.TrimPrefix(testimage.New(vmmtest.BusyboxLayer(t)).Archive(t), "oci-archive:"), dir+"/busybox.tar"))
+	check(t, labCommand(t, "--put", dir+"="+labPackages, "--", "sh", "-ec", `
 		rm -f /usr/sbin/policy-rc.d; cd `+labPackages+`; dpkg -i kiln_*.deb
-		./kiln-containment -test.v -test.run Containment/jail >said || { cat said; exit 1; }
-		cat said; grep -q 'Containment on firecracker' said; kiln status`).Run())
+		printf '[sandbox]\nstart_timeout = "10m"\n[pool]\nslots = 1\nbase_max = 0\nbase_min = 0\n' >>/etc/kiln/node.toml; systemctl restart kiln
+		kiln template build base --image oci-archive:busybox.tar --memory 128M --disk 256M
+		kiln host check --samples 3 --creates 20 --memory 512M >report || { cat report; exit 1; }
+		cat report
+		for check in conformance containment bench burst large-guest; do grep -q "^pass  $check " report; done
+		test -z "$(kiln ls -q)"`).Run())
 }
 
 func packageLifeCycle(t *testing.T) {
@@ -65,7 +71,7 @@ func packageLifeCycle(t *testing.T) {
 
 	sh("dpkg -i " + labPackages + "/kiln_1.0_amd64.deb")
 	expect("systemctl is-active kiln.socket kiln.service; systemctl is-enabled kiln.socket kiln.service", "active\nactive\nenabled\nenabled")
-	expect("cd /usr/lib/systemd/system; systemd-analyze verify kiln.service kiln.socket kiln-vms.service kiln.slice", "")
+	expect("cd /usr/lib/systemd/system; systemd-analyze verify kiln.service kiln.socket kiln-vms.service kiln-clock.service kiln.slice", "")
 	sh(fmt.Sprintf(`printf 'operator_key_sha256 = "%s"\n[sandbox]\nstart_timeout = "10m"\n[pool]\nslots = 1\n' >>/etc/kiln/node.toml; systemctl restart kiln`, operatorHash))
 	c, err := api.NewClient("http://127.0.0.1:7070", operatorKey)
 	check(t, err)

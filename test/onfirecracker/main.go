@@ -5,6 +5,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -50,9 +51,13 @@ func main() {
 
 func say(line string) { fmt.Fprintln(os.Stderr, line) }
 
+// earlierVariable names a release of Firecracker with an earlier snapshot format.
+const earlierVariable = "KILN_TEST_EARLIER_FIRECRACKER"
+
 // A kit is the test programs and all that they need.
 type kit struct {
 	firecracker hostinfo.Firecracker
+	earlier     hostinfo.Firecracker // zero if there is none
 	cache, bin  string
 	release1    string // the folder of its programs
 	direct      bool
@@ -76,6 +81,10 @@ func run(ctx context.Context) (err error) {
 	}
 	if s.cache, err = cache.Dir(); err != nil {
 		return err
+	}
+	earlier := cmp.Or(os.Getenv(earlierVariable), filepath.Join(s.cache, "firecracker", "v1.15.1", "firecracker"))
+	if s.earlier, err = hostinfo.FindFirecracker(earlier); err != nil {
+		say("The tests of Firecracker's upgrade will be skipped: " + err.Error())
 	}
 	// The jailer makes device nodes, which a /tmp mounted nodev would not open.
 	if s.bin, err = os.MkdirTemp("/var/tmp", "kiln-suite-"); err != nil {
@@ -208,7 +217,7 @@ func (s kit) start(ctx context.Context, title string, queue *suite.Queue, progra
 	var cmd *exec.Cmd
 	if s.direct {
 		cmd = exec.CommandContext(ctx, filepath.Join(s.bin, program), args...)
-		cmd.Env = append(append(os.Environ(), env...), "KILN_TEST_BIN="+s.bin, "KILN_FIRECRACKER="+s.firecracker.Path, "TMPDIR=/var/tmp")
+		cmd.Env = append(append(os.Environ(), env...), "KILN_TEST_BIN="+s.bin, "KILN_FIRECRACKER="+s.firecracker.Path, earlierVariable+"="+s.earlier.Path, "TMPDIR=/var/tmp")
 	} else {
 		flags := []string{
 			"--timeout=3h", "--put", s.bin + "=/opt/kiln", "--put", s.release1 + "=/cache/releases/1/bin",
@@ -217,6 +226,9 @@ func (s kit) start(ctx context.Context, title string, queue *suite.Queue, progra
 		}
 		if sdk := os.Getenv("KILN_TEST_SDK"); sdk != "" {
 			flags = append(flags, "--put", sdk+"="+sdk, "--put", filepath.Join(s.cache, "interpreter")+"=/cache/interpreter")
+		}
+		if s.earlier.Path != "" {
+			flags = append(flags, "--put", s.earlier.Path+"=/opt/earlier/firecracker", "--put", s.earlier.Jailer+"=/opt/earlier/jailer", "--env", earlierVariable+"=/opt/earlier/firecracker")
 		}
 		if queue != nil {
 			flags = append(flags, "--loopback", fmt.Sprint(queue.Port()), "--env", queue.Env())

@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"connectrpc.com/connect"
 
@@ -215,6 +216,11 @@ func (a agent) FreezeDisk(ctx context.Context, r *connect.Request[guestv1.Freeze
 		a.vm.memory.Frozen = true
 		return nil
 	})
+}
+
+// Clock is the host's own.
+func (a agent) Clock(ctx context.Context, r *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error) {
+	return connect.NewResponse(&guestv1.ClockResponse{UnixNanos: time.Now().UnixNano()}), a.serve(ctx, r.Header(), false, func() error { return nil })
 }
 
 // Reclaim has no cache to drop.

@@ -14,6 +14,7 @@ import (
 	"slices"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/hostinfo"
 )
 
 // A bundle is a tar archive of these members, in this order, so that a host can
@@ -39,6 +40,15 @@ type Release struct {
 	HostKernel     string `json:"host_kernel"`
 	GuestKernel    string `json:"guest_kernel"`
 	RootHash       string `json:"root_hash"`
+	// Sentinel says that it leaves a snapshot for the next release's trial, and restores the last
+	// one's in its own.
+	Sentinel bool `json:"sentinel,omitempty"`
+}
+
+// Restores reports whether a host that goes from one release to another stays only if the memory
+// that it has saved restores. Without a sentinel, that is known only of the same series of kernel.
+func (r Release) Restores(from Release) bool {
+	return r.HostKernel == from.HostKernel || r.Sentinel && from.Sentinel && hostinfo.OlderSeries(from.HostKernel, r.HostKernel)
 }
 
 var versionPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._+~-]{0,63}$`)

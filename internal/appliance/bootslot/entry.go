@@ -27,6 +27,15 @@ type entry struct {
 
 var entryPattern = regexp.MustCompile(`^kiln-(\d{1,9})-([ab])(\+\d+(?:-\d+)?)?\.conf$`)
 
+func parseEntry(name string) (e entry, ok bool) {
+	m := entryPattern.FindStringSubmatch(name)
+	if m == nil {
+		return e, false
+	}
+	sequence, _ := strconv.Atoi(m[1])
+	return entry{sequence: sequence, slot: m[2], counter: m[3]}, true
+}
+
 func (e entry) path() string {
 	return fmt.Sprintf("%s/kiln-%d-%s%s.conf", entryDir, e.sequence, e.slot, e.counter)
 }
@@ -50,13 +59,9 @@ func readEntries(dir string) (map[string]entry, error) {
 	}
 	entries := map[string]entry{}
 	for _, f := range files {
-		m := entryPattern.FindStringSubmatch(f.Name())
-		if m == nil {
-			continue
-		}
-		sequence, _ := strconv.Atoi(m[1])
-		if old, found := entries[m[2]]; !found || sequence > old.sequence || sequence == old.sequence && m[3] == "" {
-			entries[m[2]] = entry{sequence: sequence, slot: m[2], counter: m[3]}
+		e, ok := parseEntry(f.Name())
+		if old, found := entries[e.slot]; ok && (!found || e.sequence > old.sequence || e.sequence == old.sequence && e.counter == "") {
+			entries[e.slot] = e
 		}
 	}
 	return entries, nil

@@ -28,7 +28,7 @@ func IsHostname(name string) bool { return len(name) <= 64 && dnsNamePattern.Mat
 
 // check quotes no value that could be a secret, since its errors reach the console.
 func (c *Config) check() error {
-	return cmp.Or(c.checkNames(), c.checkAccess(), c.Network.check(), c.checkDisks(), c.checkNode())
+	return cmp.Or(c.checkNames(), c.checkAccess(), c.Networks.check(), c.checkDisks(), c.checkNode())
 }
 
 func (c *Config) checkNames() error {

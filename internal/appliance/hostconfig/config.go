@@ -36,10 +36,13 @@ type Config struct {
 	OperatorKeySHA256 string   `toml:"operator_key_sha256"`
 	SSHKeys           []string `toml:"ssh_keys"`
 	TimeServers       []string `toml:"time_servers"`
+	// RecoveryRecipients are the public keys to which an encrypted disk's recovery key is sealed.
+	RecoveryRecipients []string `toml:"recovery_recipients,omitempty"`
 
-	Network Network `toml:"network"`
+	Networks
 	TLS     TLS     `toml:"tls"`
 	Data    Data    `toml:"data"`
+	System  System  `toml:"system,omitempty"`
 	Install Install `toml:"install"`
 	// Files appear in FilesDir, for the node's keys that name a file.
 	Files map[string]string `toml:"files"`
@@ -113,7 +116,7 @@ func parse(name string, text []byte, check func(*Config) error) (*Rack, error) {
 		if err != nil {
 			return nil, fmt.Errorf("%s: machines.%q: %w", name, id, err)
 		}
-		for _, value := range append(config.Network.uniqueValues(), "the serial number or MAC address "+canonical(id)) {
+		for _, value := range append(config.uniqueValues(), "the serial number or MAC address "+canonical(id)) {
 			if other, ok := taken[value]; ok {
 				return nil, fmt.Errorf("%s: the machines %q and %q both have %s", name, other, id, value)
 			}
@@ -180,6 +183,15 @@ func merge(under, over map[string]any) map[string]any {
 
 // Machines counts the machines that have settings of their own.
 func (r *Rack) Machines() int { return len(r.machines) }
+
+// CheckInstall is Config.CheckInstall for every machine.
+func (r *Rack) CheckInstall() error {
+	err := r.common.CheckInstall()
+	for _, config := range r.machines {
+		err = cmp.Or(err, config.CheckInstall())
+	}
+	return err
+}
 
 // For returns a machine's settings. Its serial number counts before its MAC addresses.
 func (r *Rack) For(m Machine) *Config {

@@ -73,11 +73,45 @@ func TestEachMachineGetsItsOwnSettingsOverTheRacks(t *testing.T) {
 	}
 }
 
-func TestRender(t *testing.T) {
-	files, err := mustParse(t, rack).For(Machine{Serial: "CZ 001"}).Render([]byte("vmm = 'firecracker'\nstore = 'file:///s'"))
+func renderAll(t *testing.T, c *Config, nodeDefaults string) map[string]string {
+	files, err := c.Render([]byte(nodeDefaults))
 	if err != nil {
 		t.Fatal(err)
 	}
+	maps.Copy(files, c.Networks.Files(Machine{}))
+	return files
+}
+
+// racked has the keys that release 1 lacks.
+var racked = key + `recovery_recipients = ["age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p"]
+data = { disk = "transport=nvme, largest", raid = "mirror", count = 4, encrypt = "tpm" }
+system.mirror = "size<=1T"
+[network]
+interfaces = ["eno1"]
+addresses = ["192.0.2.10/24", "2001:db8::10/128"]
+gateways = ["192.0.2.1"]
+routes = [{ to = "2001:db8:7::/48", via = "2001:db8:1::1" }]
+[uplinks.store]
+vlan = 7
+[uplinks.peers]
+interfaces = ["ens*"]
+bond = "802.3ad"
+addresses = ["198.51.100.10/24"]
+gateways = ["203.0.113.1"]
+on_link = true
+`
+
+func TestRelease1IsGivenNoKeyThatItLacks(t *testing.T) {
+	text, err := mustParse(t, racked).For(Machine{}).ForRelease1()
+	for _, key := range []string{"recovery", "raid", "count", "system", "routes", "uplinks", "on_link"} {
+		if err != nil || strings.Contains(text, key) {
+			t.Errorf("%s is in the config (%v):\n%s", key, err, text)
+		}
+	}
+}
+
+func TestRender(t *testing.T) {
+	files := renderAll(t, mustParse(t, rack).For(Machine{Serial: "CZ 001"}), "vmm = 'firecracker'\nstore = 'file:///s'")
 	var node map[string]any
 	if err := toml.Unmarshal([]byte(files[NodeFile]), &node); err != nil || !reflect.DeepEqual(node, map[string]any{
 		"appliance": true, "operator_key_sha256": strings.Repeat("ab", 32), "vmm": "firecracker", "store": "s3://bucket/rack1",
@@ -117,9 +151,9 @@ func TestRender(t *testing.T) {
 		}
 	}
 
-	files, err = mustParse(t, key).For(Machine{}).Render(nil)
-	if err != nil || len(files) != 2 || !strings.Contains(files[NetworkDir+"/50-kiln-port.network"], "DHCP=yes") {
-		t.Errorf("the least config gives %q, %v", files, err)
+	files = renderAll(t, mustParse(t, key).For(Machine{}), "")
+	if len(files) != 3 || !strings.Contains(files[NetworkDir+"/50-kiln-port.network"], "DHCP=yes") {
+		t.Errorf("the least config gives %q", files)
 	}
 }
 
@@ -172,6 +206,22 @@ func TestFaultsAreNamedAndSecretsAreNot(t *testing.T) {
 		key + port + "mtu = 100":                                                "network.mtu",
 		key + port + "dns = ['dns.example']":                                    "network.dns",
 		key + port + "addresses = ['192.0.2.2']":                                "prefix length",
+		key + "recovery_recipients = ['hunter2']":                               "recovery_recipients: entry 1",
+		key + "data.raid = 'mirror'":                                            "needs data.disk",
+		key + "data = { disk = 'size>=1T', raid = '5' }":                        `write "mirror" or "stripe"`,
+		key + "data = { disk = 'size>=1T', count = 2 }":                         "needs data.raid",
+		key + "data = { disk = 'size>=1T', raid = 'mirror', count = 1 }":        "at least 2",
+		key + "data = { disk = 'largest', raid = 'mirror' }":                    "how many",
+		key + "system.mirror = 'other'":                                         "system.mirror",
+		key + port + "routes = [{ to = '192.0.2.1/24', via = '192.0.2.1' }]":    "not a subnet",
+		key + port + "routes = [{ to = '192.0.2.0/24' }]":                       "not an IP address",
+		key + port + "routes = [{ to = '192.0.2.0/24', via = 'fe80::1' }]":      "the other IPv6",
+		key + port + "[uplinks.'../a']\nvlan = 2":                               "cannot name one",
+		key + port + "[uplinks.a]":                                              "interfaces of its own",
+		key + port + "[uplinks.a]\nvlan = 5000":                                 "uplinks.a.vlan",
+		key + port + "[uplinks.a]\ninterfaces = ['eno1']":                       "both have the port eno1",
+		key + port + "vlan = 2\n[uplinks.a]\nvlan = 2":                          "both have the VLAN 2",
+		key + "[uplinks.a]\nvlan = 2":                                           "name exactly one",
 		key + "[machines.a]\n[machines.A]":                                      "both have the serial number",
 		key + port + "addresses = ['192.0.2.2/24']\ngateways = ['192.0.3.1']":   "in none of the subnets",
 		key + port + "addresses = ['192.0.2.2/24']\n[machines.a]\n[machines.b]": "both have the address 192.0.2.2",

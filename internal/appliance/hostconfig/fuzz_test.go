@@ -16,7 +16,7 @@ var unitLine = regexp.MustCompile(`^(|\[[A-Za-z0-9]+\]|[A-Za-z0-9]+=[ -\[\]-~]*)
 // What passes the check can be rendered, stays in its folders, and adds no line of its
 // own to systemd's files.
 func FuzzConfig(f *testing.F) {
-	testenv.Seed(f, rack, key+"[node.ingress]\nlisten = \"[::1]:80\"\n")
+	testenv.Seed(f, rack, racked, key+"[node.ingress]\nlisten = \"[::1]:80\"\n")
 	f.Fuzz(func(t *testing.T, text string) {
 		r, err := Parse("host.toml", []byte(text), nil)
 		if err != nil {
@@ -26,11 +26,7 @@ func FuzzConfig(f *testing.F) {
 			return
 		}
 		for _, c := range append(slices.Collect(maps.Values(r.machines)), r.common) {
-			files, err := c.Render(nil)
-			if err != nil {
-				t.Fatal(err)
-			}
-			for name, content := range files {
+			for name, content := range renderAll(t, c, "") {
 				switch {
 				case path.Dir(name) == NetworkDir || name == SocketFile || name == TimeFile:
 					for line := range strings.SplitSeq(content, "\n") {
@@ -38,7 +34,7 @@ func FuzzConfig(f *testing.F) {
 							t.Errorf("%s has the line %q", name, line)
 						}
 					}
-				case path.Dir(name) != FilesDir && path.Dir(name) != path.Dir(KeyFile) && name != NodeFile && name != SSHKeysFile:
+				case path.Dir(name) != FilesDir && path.Dir(name) != path.Dir(KeyFile) && name != NodeFile && name != SSHKeysFile && name != MirrorsFile:
 					t.Errorf("it renders %q", name)
 				}
 			}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -13,6 +14,24 @@ import (
 type Machine struct {
 	Serial string   // empty if the firmware has none
 	MACs   []string // of the physical ports, in the order of their names
+
+	ports map[string]string // their names, by MAC address
+}
+
+// bmcDrivers serve the USB link by which a BMC talks to its host. That link leads to no network, and
+// often has the same address in every server.
+var bmcDrivers = []string{"cdc_eem", "cdc_ether", "cdc_ncm", "cdc_subset", "rndis_host"}
+
+// firstPort returns the MAC address of the first of some ports that the machine has, or "".
+func (m Machine) firstPort(ports []string) string {
+	for _, port := range ports {
+		for _, mac := range m.MACs {
+			if named, _ := filepath.Match(port, m.ports[mac]); named || canonical(port) == mac {
+				return mac
+			}
+		}
+	}
+	return ""
 }
 
 // unsetSerial matches what vendors leave in place of a serial number.
@@ -27,12 +46,16 @@ func Identify(root string) (m Machine) {
 	if serial := read(root, "sys/class/dmi/id/product_serial"); !unsetSerial.MatchString(serial) {
 		m.Serial = serial
 	}
+	m.ports = map[string]string{}
 	devices, _ := filepath.Glob(filepath.Join(root, "sys/class/net/*/device"))
 	for _, device := range devices {
 		port := filepath.Dir(device)
+		if driver, _ := os.Readlink(device + "/driver"); slices.Contains(bmcDrivers, filepath.Base(driver)) {
+			continue
+		}
 		// A bond gives its ports one address.
 		if mac := cmp.Or(read(port, "bonding_slave/perm_hwaddr"), read(port, "address")); mac != "" {
-			m.MACs = append(m.MACs, mac)
+			m.MACs, m.ports[mac] = append(m.MACs, mac), filepath.Base(port)
 		}
 	}
 	return m

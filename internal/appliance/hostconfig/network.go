@@ -3,16 +3,25 @@ package hostconfig
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 )
 
-// Network is the host's one uplink: ports, then perhaps a bond, then perhaps a VLAN.
-// The zero value is DHCP on every wired port.
+// Networks are all of a host's uplinks. The zero value is DHCP on every wired port.
+type Networks struct {
+	// Network is the main one, whose default route comes first.
+	Network Network            `toml:"network"`
+	Uplinks map[string]Network `toml:"uplinks,omitempty"`
+}
+
+// A Network is one uplink: ports, then perhaps a bond, then perhaps a VLAN.
 type Network struct {
-	// Interfaces holds names, which may have wildcards, and MAC addresses.
+	// Interfaces holds names, which may have wildcards, and MAC addresses. A further uplink
+	// with none is a VLAN on the main one's port or bond.
 	Interfaces []string `toml:"interfaces"`
 	Bond       string   `toml:"bond"` // its mode
 	VLAN       int      `toml:"vlan"`
@@ -20,148 +29,199 @@ type Network struct {
 	// Addresses take the place of DHCP. Gateways count only with them.
 	Addresses []string `toml:"addresses"`
 	Gateways  []string `toml:"gateways"`
-	DNS       []string `toml:"dns"`
+	// OnLink allows gateways outside the subnets of Addresses.
+	OnLink bool     `toml:"on_link,omitempty"`
+	Routes []Route  `toml:"routes,omitempty"`
+	DNS    []string `toml:"dns"`
 }
 
-// The links that a config can add.
-const (
-	BondLink = "kiln-bond"
-	VLANLink = "kiln-vlan"
-)
+// A Route leads to a subnet through a gateway.
+type Route struct {
+	To  string `toml:"to"`
+	Via string `toml:"via"`
+}
 
 var (
 	bondModes        = []string{"802.3ad", "active-backup", "balance-alb", "balance-rr", "balance-tlb", "balance-xor"}
 	interfacePattern = regexp.MustCompile(`^[A-Za-z0-9*?_.\[\]-]{1,127}$`)
+	// uplinkPattern leaves room in a link's name, which has 15 characters at most.
+	uplinkPattern = regexp.MustCompile(`^[a-z][a-z0-9]{0,9}$`)
 )
 
-func (n Network) check() error {
+func (all Networks) names() []string { return slices.Sorted(maps.Keys(all.Uplinks)) }
+
+func (all Networks) check() error {
+	if err := all.Network.check("network"); err != nil {
+		return err
+	}
+	taken := map[string]string{}
+	claim := func(key string, n Network) error {
+		var claims []string
+		for _, port := range n.Interfaces {
+			claims = append(claims, "the port "+canonical(port))
+		}
+		if key == "network" || len(n.Interfaces) == 0 {
+			claims = append(claims, fmt.Sprint("the VLAN ", n.VLAN))
+		}
+		for _, claim := range claims {
+			if other, ok := taken[claim]; ok && other != key {
+				return fmt.Errorf("%s and %s both have %s", other, key, claim)
+			}
+			taken[claim] = key
+		}
+		return nil
+	}
+	err := claim("network", all.Network)
+	for _, name := range all.names() {
+		n, key := all.Uplinks[name], "uplinks."+name
+		switch rides := len(n.Interfaces) == 0; {
+		case err != nil:
+			return err
+		case !uplinkPattern.MatchString(name):
+			return fmt.Errorf("uplinks: %.80q cannot name one; use up to 10 small letters and digits", name)
+		case rides && (n.VLAN == 0 || n.Bond != ""):
+			return fmt.Errorf("%s needs interfaces of its own, or else a vlan on those of [network]", key)
+		case rides && all.Network.Bond == "" && len(all.Network.Interfaces) != 1:
+			return fmt.Errorf("%s is a VLAN on the port of [network]: name exactly one in network.interfaces, or join several with network.bond", key)
+		case rides:
+			err = claim(key, n)
+			n.Interfaces = all.Network.Interfaces[:1]
+		default:
+			err = claim(key, n)
+		}
+		err = errors.Join(err, n.check(key))
+	}
+	return err
+}
+
+// check names each fault by its key, below that of the uplink's table.
+func (n Network) check(table string) error {
 	for _, port := range n.Interfaces {
 		if _, mac := parseMAC(port); !mac && !interfacePattern.MatchString(port) {
-			return fmt.Errorf(`network.interfaces: %.80q is neither a name, like "eno1" or "enp*", nor a MAC address`, port)
+			return fmt.Errorf(`%s.interfaces: %.80q is neither a name, like "eno1" or "enp*", nor a MAC address`, table, port)
 		}
 	}
 	switch {
 	case n.Bond != "" && !slices.Contains(bondModes, n.Bond):
-		return fmt.Errorf("network.bond: there is no mode %.80q; choose from %s", n.Bond, strings.Join(bondModes, ", "))
+		return fmt.Errorf("%s.bond: there is no mode %.80q; choose from %s", table, n.Bond, strings.Join(bondModes, ", "))
 	case n.Bond != "" && len(n.Interfaces) == 0:
-		return errors.New("network.bond needs network.interfaces, to say which ports it joins")
+		return fmt.Errorf("%s.bond needs %[1]s.interfaces, to say which ports it joins", table)
 	case n.VLAN < 0 || n.VLAN > 4094:
-		return fmt.Errorf("network.vlan is 1 to 4094, not %d", n.VLAN)
+		return fmt.Errorf("%s.vlan is 1 to 4094, not %d", table, n.VLAN)
 	case n.MTU != 0 && (n.MTU < 1280 || n.MTU > 65535):
-		return fmt.Errorf("network.mtu is 1280 to 65535, not %d", n.MTU)
+		return fmt.Errorf("%s.mtu is 1280 to 65535, not %d", table, n.MTU)
 	case n.Bond == "" && (n.VLAN != 0 || len(n.Addresses) > 0) && len(n.Interfaces) != 1:
-		return errors.New("a static address or a VLAN needs one port: name exactly one in network.interfaces, or join several with network.bond")
+		return fmt.Errorf("a static address or a VLAN needs one port: name exactly one in %s.interfaces, or join several with %[1]s.bond", table)
 	}
 	for _, server := range n.DNS {
 		if ip, err := netip.ParseAddr(server); err != nil || ip.Zone() != "" {
-			return fmt.Errorf("network.dns: %.80q is not an IP address", server)
+			return fmt.Errorf("%s.dns: %.80q is not an IP address", table, server)
 		}
 	}
-	return n.checkAddresses()
+	for _, address := range n.Addresses {
+		if subnet, err := netip.ParsePrefix(address); err != nil || !subnet.Addr().IsGlobalUnicast() {
+			return fmt.Errorf(`%s.addresses: %.80q is not a host's address with its prefix length, like "192.0.2.10/24"`, table, address)
+		}
+	}
+	return n.checkRoutes(table)
 }
 
-func (n Network) checkAddresses() error {
-	var subnets []netip.Prefix
-	for _, address := range n.Addresses {
-		subnet, err := netip.ParsePrefix(address)
-		if err != nil || !subnet.Addr().IsGlobalUnicast() {
-			return fmt.Errorf(`network.addresses: %.80q is not a host's address with its prefix length, like "192.0.2.10/24"`, address)
-		}
-		subnets = append(subnets, subnet)
-	}
+func (n Network) checkRoutes(table string) error {
 	for _, gateway := range n.Gateways {
-		ip, err := netip.ParseAddr(gateway)
-		if err != nil || ip.Zone() != "" {
-			return fmt.Errorf("network.gateways: %.80q is not an IP address", gateway)
+		if err := n.checkGateway(gateway); err != nil {
+			return fmt.Errorf("%s.gateways: %w", table, err)
 		}
-		reachable := ip.Is6() && ip.IsLinkLocalUnicast() || slices.ContainsFunc(subnets, func(s netip.Prefix) bool { return s.Contains(ip) })
-		if subnets != nil && !reachable {
-			return fmt.Errorf("network.gateways: %s is in none of the subnets of network.addresses", ip)
+	}
+	for _, route := range n.Routes {
+		to, err := netip.ParsePrefix(route.To)
+		if err != nil || to != to.Masked() {
+			return fmt.Errorf(`%s.routes: to = %.80q is not a subnet, like "198.51.100.0/24"`, table, route.To)
+		}
+		if err := n.checkGateway(route.Via); err != nil {
+			return fmt.Errorf("%s.routes: via: %w", table, err)
+		}
+		if netip.MustParseAddr(route.Via).Is4() != to.Addr().Is4() {
+			return fmt.Errorf("%s.routes: of %s and %s, one is IPv4 and the other IPv6", table, route.To, route.Via)
 		}
 	}
 	return nil
 }
 
-// uniqueValues lists what no two machines may share.
-func (n Network) uniqueValues() (uniqueValues []string) {
+// checkGateway takes one that is outside the subnets for a slip, unless the config says that it
+// is not, or an address has no subnet round it.
+func (n Network) checkGateway(gateway string) error {
+	ip, err := netip.ParseAddr(gateway)
+	if err != nil || ip.Zone() != "" {
+		return fmt.Errorf("%.80q is not an IP address", gateway)
+	}
+	alone := slices.ContainsFunc(n.subnets(), func(s netip.Prefix) bool { return s.IsSingleIP() && s.Addr().Is4() == ip.Is4() })
+	if n.isOutside(ip) && !n.OnLink && !alone {
+		return fmt.Errorf("%s is in none of the subnets of the addresses; if it is on the link all the same, add on_link = true", ip)
+	}
+	return nil
+}
+
+func (n Network) subnets() (subnets []netip.Prefix) {
 	for _, address := range n.Addresses {
-		uniqueValues = append(uniqueValues, "the address "+netip.MustParsePrefix(address).Addr().String())
+		subnets = append(subnets, netip.MustParsePrefix(address))
+	}
+	return subnets
+}
+
+func (n Network) isOutside(gateway netip.Addr) bool {
+	inside := gateway.Is6() && gateway.IsLinkLocalUnicast() || slices.ContainsFunc(n.subnets(), func(s netip.Prefix) bool { return s.Contains(gateway) })
+	return len(n.Addresses) > 0 && !inside
+}
+
+func (all Networks) staticAddresses() (addresses []string) {
+	subnets := all.Network.subnets()
+	for _, name := range all.names() {
+		subnets = append(subnets, all.Uplinks[name].subnets()...)
+	}
+	for _, subnet := range subnets {
+		addresses = append(addresses, subnet.Addr().String())
+	}
+	return addresses
+}
+
+// uniqueValues lists what no two machines may share.
+func (all Networks) uniqueValues() (uniqueValues []string) {
+	for _, address := range all.staticAddresses() {
+		uniqueValues = append(uniqueValues, "the address "+address)
 	}
 	return uniqueValues
 }
 
-// NetworkDir is where networkd reads what Files renders.
-const NetworkDir = "/run/systemd/network"
+// HasBond reports whether Files depends on the machine's ports.
+func (all Networks) HasBond() bool {
+	return all.Network.Bond != "" || slices.ContainsFunc(all.names(), func(name string) bool { return all.Uplinks[name].Bond != "" })
+}
 
-// NetworkFiles matches the names of those files.
-const NetworkFiles = "50-kiln-*"
+// argumentPrefix begins the kernel's arguments that stand for the keys of [network].
+const argumentPrefix = "kiln.network."
 
-// wired matches every physical Ethernet port.
-const wired = "Type=ether\nKind=!*\n"
-
-// Files renders networkd's files, by name. networkd gives a link the first, by name,
-// that matches it.
-func (n Network) Files() map[string]string {
-	files := map[string]string{}
-	// Each layer carries the one above it, and the top one has the addresses.
-	above := n.addressing()
-	carry := func(setting string) string {
-		return "\n[Link]\nRequiredForOnline=no\n" + n.mtu() + "\n[Network]\n" + setting + "\nLinkLocalAddressing=no\nIPv6AcceptRA=no\n"
-	}
-	if n.VLAN != 0 {
-		files["50-kiln-vlan.netdev"] = fmt.Sprintf("[NetDev]\nName=%s\nKind=vlan\n\n[VLAN]\nId=%d\n", VLANLink, n.VLAN)
-		files["50-kiln-vlan.network"] = "[Match]\nName=" + VLANLink + "\n" + above
-		above = carry("VLAN=" + VLANLink)
-	}
-	if n.Bond != "" {
-		// The bond takes its first port's MAC address, which a DHCP server may know.
-		files["50-kiln-bond.link"] = "[Match]\nOriginalName=" + BondLink + "\n\n[Link]\nMACAddressPolicy=none\n"
-		files["50-kiln-bond.netdev"] = fmt.Sprintf("[NetDev]\nName=%s\nKind=bond\nMACAddress=none\n\n[Bond]\nMode=%s\nMIIMonitorSec=100ms\n", BondLink, n.Bond)
-		if n.Bond == "802.3ad" {
-			files["50-kiln-bond.netdev"] += "LACPTransmitRate=fast\nTransmitHashPolicy=layer3+4\n"
+// NetworkOfArguments reads the network over which a config is to be fetched.
+func NetworkOfArguments(arguments []string) (n Network, err error) {
+	lists := map[string]*[]string{"interfaces": &n.Interfaces, "addresses": &n.Addresses, "gateways": &n.Gateways, "dns": &n.DNS}
+	numbers := map[string]*int{"vlan": &n.VLAN, "mtu": &n.MTU}
+	for _, argument := range arguments {
+		setting, ours := strings.CutPrefix(argument, argumentPrefix)
+		switch key, value, _ := strings.Cut(setting, "="); {
+		case !ours:
+		case lists[key] != nil:
+			*lists[key] = strings.Split(value, ",")
+		case numbers[key] != nil:
+			*numbers[key], err = strconv.Atoi(value)
+		case key == "on_link":
+			n.OnLink, err = strconv.ParseBool(value)
+		case key == "bond":
+			n.Bond = value
+		default:
+			return Network{}, fmt.Errorf("there is no argument %.80q; after %s write interfaces, bond, vlan, mtu, addresses, gateways, on_link or dns", argument, argumentPrefix)
 		}
-		files["50-kiln-bond.network"] = "[Match]\nName=" + BondLink + "\n" + above
-		above = carry("Bond=" + BondLink)
-	}
-	if len(n.Interfaces) == 0 {
-		files["50-kiln-port.network"] = "[Match]\n" + wired + above
-		return files
-	}
-	for i, port := range n.Interfaces {
-		match := "Name=" + port
-		if mac, ok := parseMAC(port); ok {
-			match = "PermanentMACAddress=" + mac
+		if err != nil {
+			return Network{}, fmt.Errorf("the argument %.80q has no valid value", argument)
 		}
-		files[fmt.Sprintf("50-kiln-port%d.network", i)] = "[Match]\n" + wired + match + "\n" + above
 	}
-	files["50-kiln-unused.network"] = "[Match]\n" + wired + "\n[Link]\nActivationPolicy=down\n"
-	return files
-}
-
-func (n Network) mtu() string {
-	if n.MTU == 0 {
-		return ""
-	}
-	return fmt.Sprintf("MTUBytes=%d\n", n.MTU)
-}
-
-func (n Network) addressing() string {
-	text := "\n[Link]\nRequiredForOnline=routable\n" + n.mtu() + "\n[Network]\n" + lines("DNS=", n.DNS)
-	if len(n.Addresses) > 0 {
-		return text + lines("Address=", n.Addresses) + lines("Gateway=", n.Gateways) + "IPv6AcceptRA=no\n"
-	}
-	// The host sets its name itself, since networkd could do so only through polkit.
-	text += "DHCP=yes\n\n[DHCPv4]\nClientIdentifier=mac\nUseHostname=no\nUseDomains=yes\n"
-	if len(n.DNS) > 0 {
-		text += "UseDNS=no\n"
-	}
-	return text
-}
-
-func lines(prefix string, values []string) string {
-	var text strings.Builder
-	for _, value := range values {
-		text.WriteString(prefix + strings.TrimSpace(value) + "\n")
-	}
-	return text.String()
+	return n, n.check(strings.TrimSuffix(argumentPrefix, "."))
 }

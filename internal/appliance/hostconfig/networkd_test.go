@@ -15,17 +15,18 @@ func TestNetworkdTakesEverySetting(t *testing.T) {
 	if _, err := os.Stat(networkd); err != nil || exec.Command("unshare", "--net", "--mount", "true").Run() != nil {
 		t.Skip("needs systemd-networkd, and the right to make namespaces")
 	}
-	for _, network := range []Network{
-		{DNS: []string{"192.0.2.53"}},
-		{
+	for _, network := range []Networks{
+		{Network: Network{DNS: []string{"192.0.2.53"}}},
+		mustParse(t, racked).common.Networks,
+		{Network: Network{
 			Interfaces: []string{"en*", "52:54:00:aa:00:02"}, Bond: "802.3ad", VLAN: 100, MTU: 9000,
 			Addresses: []string{"192.0.2.10/24", "2001:db8::10/64"}, Gateways: []string{"192.0.2.1", "fe80::1"},
-		},
+		}},
 	} {
-		dir, files := t.TempDir(), network.Files()
+		dir, files := t.TempDir(), network.Files(Machine{MACs: []string{"52:54:00:aa:00:02"}})
 		files["50-kiln-witness.network"] = "[Match]\nName=absent\n[Network]\nNonsense=yes\n"
 		for name, content := range files {
-			if err := os.WriteFile(filepath.Join(dir, name), []byte(content), 0o644); err != nil {
+			if err := os.WriteFile(filepath.Join(dir, filepath.Base(name)), []byte(content), 0o644); err != nil {
 				t.Fatal(err)
 			}
 		}

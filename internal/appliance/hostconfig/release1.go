@@ -32,7 +32,8 @@ func FromRelease1(name, text string, m Machine) (string, error) {
 // ForRelease1 returns a config with which release 1 boots, and keeps closed all that c
 // does. The host's own certificate must have been put in c.TLS.
 func (c Config) ForRelease1() (string, error) {
-	c.TLS.PlainHTTP = false
+	c.TLS.PlainHTTP, c.RecoveryRecipients, c.System, c.Data.RAID, c.Data.Count = false, nil, System{}, "", 0
+	c.Uplinks, c.Network.Routes, c.Network.OnLink = nil, nil, false
 	if s := c.settings(); s.encryptsAlone() {
 		c.Node = merge(without(c.Node, "cluster"), map[string]any{"cluster": map[string]any{"gossip": GossipAlone, "secret_file": s.Cluster.SecretFile}})
 	}

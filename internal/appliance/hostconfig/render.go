@@ -2,6 +2,7 @@ package hostconfig
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"net/netip"
 	"path"
@@ -10,6 +11,8 @@ import (
 	"strings"
 
 	"github.com/pelletier/go-toml/v2"
+
+	"github.com/kilnvm/kiln/internal/appliance/hostdisk"
 )
 
 // Where the rest of what Render makes is read.
@@ -21,12 +24,14 @@ const (
 	SSHKeysFile     = "/run/kiln/authorized_keys"
 	SocketFile      = "/run/systemd/system/kiln.socket.d/listen.conf"
 	TimeFile        = "/run/systemd/timesyncd.conf.d/kiln.conf"
+	// MirrorsFile has a hostdisk.Data, on a host with mirrors to look after.
+	MirrorsFile = "/run/kiln/mirrors.json"
 )
 
 // defaultListen is also the address of the appliance's kiln.socket.
 const defaultListen = ":7070"
 
-// Render returns every file that the config stands for, by its path. nodeDefaults is
+// Render returns every file that the config stands for but networkd's, by its path. nodeDefaults is
 // the image's own config for the node.
 func (c *Config) Render(nodeDefaults []byte) (map[string]string, error) {
 	node, err := c.nodeFile(nodeDefaults)
@@ -34,8 +39,12 @@ func (c *Config) Render(nodeDefaults []byte) (map[string]string, error) {
 		return nil, err
 	}
 	files := map[string]string{NodeFile: string(node)}
-	for name, content := range c.Network.Files() {
-		files[path.Join(NetworkDir, name)] = content
+	if c.Data.RAID == hostdisk.Mirror || c.System.Mirror != "" {
+		disks, err := json.Marshal(c.Disks())
+		if err != nil {
+			return nil, err
+		}
+		files[MirrorsFile] = string(disks)
 	}
 	for name, content := range c.Files {
 		files[path.Join(FilesDir, name)] = content
@@ -81,9 +90,7 @@ func (c *Config) nodeFile(defaults []byte) ([]byte, error) {
 
 // Names lists the static addresses, and the pattern of the names of sandboxes' ports.
 func (c *Config) Names() (names []string) {
-	for _, address := range c.Network.Addresses {
-		names = append(names, netip.MustParsePrefix(address).Addr().String())
-	}
+	names = c.staticAddresses()
 	if domain := strings.Trim(strings.ToLower(c.settings().Ingress.Domain), "*."); domain != "" {
 		names = append(names, "*."+domain)
 	}

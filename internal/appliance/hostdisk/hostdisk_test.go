@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -99,7 +100,7 @@ func TestDisksWithDataAreLeftAlone(t *testing.T) {
 			if err := newSystem(t).Install(d, false); !errors.Is(err, ErrHoldsData) {
 				t.Errorf("Install: %v", err)
 			}
-			if _, err := checkUsable(f, d, false); err == nil || !strings.Contains(err.Error(), "holds data") {
+			if err := checkUsable(d); err == nil || !strings.Contains(err.Error(), "holds data") {
 				t.Errorf("checkUsable: %v", err)
 			}
 			if !has(f, offset, "magic") || has(f, slotStart, "the root") {
@@ -110,46 +111,119 @@ func TestDisksWithDataAreLeftAlone(t *testing.T) {
 }
 
 func TestANewImageKeepsTheDataAndAWipeDoesNot(t *testing.T) {
-	d, f := newDisk(t, 512)
-	s := newSystem(t)
-	put(t, f, dataStart, "XFSB")
-	put(t, f, dataStart+108, dataLabel)
-	must(t, s.write(f, ImageSize, 512))
-	before, err := gpt.Read(f, 512, 512)
-	must(t, err)
-	if kept, err := checkUsable(f, d, true); !kept || err != nil {
-		t.Fatalf("kept = %v, %v", kept, err)
-	}
-	after, err := gpt.Read(f, 512, 512)
-	must(t, errors.Join(err, after.Verify(f, uint64(d.Size))))
-	if data := after.Partitions[3]; data.Start*512 != dataStart || data.End != after.LastDataSector() || after.Partitions[0].GUID != before.Partitions[0].GUID {
-		t.Errorf("the table is now %+v, with %+v", after, data)
-	}
-	if _, err := checkUsable(f, d, true); err == nil {
-		t.Error("the data partition was listed twice")
-	}
+	const driveStart = 16<<30 - 64*mib
+	for name, c := range map[string]struct {
+		marks       map[int64]string
+		kind        gpt.Type
+		configDrive bool
+	}{
+		"XFS":           {map[int64]string{0: "XFSB", 108: dataLabel}, dataType, false},
+		"LUKS":          {map[int64]string{0: "LUKS\xba\xbe", 24: dataLabel}, dataType, true},
+		"half a mirror": {map[int64]string{4096: "\xfc\x4e\x2b\xa9", 4128: arrayName}, memberType, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			d, f := newDisk(t, 512)
+			s := newSystem(t)
+			for offset, mark := range c.marks {
+				put(t, f, dataStart+offset, mark)
+			}
+			must(t, s.write(f, ImageSize, 512))
+			before, err := gpt.Read(f, 512, 512)
+			must(t, err)
+			if c.configDrive {
+				must(t, writeTable(f, d.Size, 512, before.GUID, append(before.Partitions, partition(4, "config-2", gpt.LinuxFilesystem, driveStart, 63*mib, 512))))
+			}
+			if kept, err := relistData(f, d.Size, 512); !kept || err != nil {
+				t.Fatalf("kept = %v, %v", kept, err)
+			}
+			after, err := gpt.Read(f, 512, 512)
+			must(t, errors.Join(err, after.Verify(f, uint64(d.Size))))
+			data, end := after.Partitions[len(after.Partitions)-1], after.LastDataSector()
+			if c.configDrive {
+				end = driveStart/512 - 1
+			}
+			if data.Start*512 != dataStart || data.End != end || data.Type != c.kind || after.Partitions[0].GUID != before.Partitions[0].GUID {
+				t.Errorf("the table is now %+v, with %+v", after, data)
+			}
+			if _, err := relistData(f, d.Size, 512); err == nil {
+				t.Error("the data partition was listed twice")
+			}
 
-	must(t, s.Install(d, true))
-	if kept, err := checkUsable(f, d, true); kept || err != nil {
-		t.Fatalf("after a wipe, kept = %v, %v", kept, err)
+			must(t, s.Install(d, true))
+			if kept, err := relistData(f, d.Size, 512); kept || err != nil {
+				t.Fatalf("after a wipe, kept = %v, %v", kept, err)
+			}
+		})
+	}
+}
+
+// rack has a word for what some disks hold, as in "second=data". That is a system, data, or a
+// member of the array that the word names.
+func rack(holdings ...string) []Disk {
+	disks := []Disk{
+		{Path: "/dev/system", Size: 8 << 40},
+		{Path: "/dev/sata", Size: 4 << 40, Transport: "sata", Model: "ST4000 NM  "},
+		{Path: "/dev/second", Size: 2 << 40, Transport: "nvme", Serial: "S2"},
+		{Path: "/dev/first", Size: 2 << 40, Transport: "nvme", Serial: "S1"},
+	}
+	for _, holding := range append([]string{"system=system"}, holdings...) {
+		name, what, _ := strings.Cut(holding, "=")
+		d := &disks[slices.Index(paths(disks), "/dev/"+name)]
+		switch slot := (Disk{PartType: string(slotType)}); what {
+		case "system":
+			d.Partitions = []Disk{{}, slot, slot}
+		case "data", "":
+			d.Partitions = append(d.Partitions, Disk{PartType: strings.ToLower(string(dataType))})
+		default:
+			d.Partitions = append(d.Partitions, Disk{Path: d.Path + "1", PartType: string(memberType), FileSystem: "linux_raid_member", UUID: what})
+		}
+	}
+	return disks
+}
+
+func wantPlace(t *testing.T, data Data, disks []Disk, want string) {
+	t.Helper()
+	p, err := data.place(disks, "/dev/system")
+	got := strings.Join(paths(append(p.disks, p.members...)), " ")
+	if (err != nil || got != want) && (err == nil || want[0] == '/' || !strings.Contains(err.Error(), want)) {
+		t.Errorf("%+v gives %q, %v; want %s", data, got, err, want)
+	}
+}
+
+func TestWhichDisksAreJoined(t *testing.T) {
+	nvme, twin := Data{Disk: "transport=nvme", RAID: Mirror}, Data{Mirror: "transport=sata"}
+	for _, c := range []struct {
+		data  Data
+		disks []Disk
+		want  string
+	}{
+		{nvme, rack(), "/dev/first /dev/second"},
+		{Data{Disk: "largest", RAID: Stripe, Count: 2}, rack(), "/dev/sata /dev/first"},
+		{Data{Disk: "size>=1T", RAID: Stripe, Mirror: "transport=sata"}, rack(), "/dev/first /dev/second"},
+		{Data{Disk: "size>=1T", RAID: Stripe, Count: 2}, rack(), "narrow it to 2"},
+		{Data{Disk: "size>=1T", RAID: Stripe, Count: 4}, rack(), "it takes 4"},
+		{Data{Disk: "serial=S1", RAID: Mirror}, rack(), "it takes 2"},
+		{twin, rack(), "/dev/system /dev/sata"},
+		{twin, rack("sata=data"), "[system] mirror: no disk matches"},
+
+		// What exists is never passed over, whatever the config has come to say.
+		{nvme, rack("first=data"), "/dev/first"},
+		{nvme, rack("first=ours"), "/dev/first1"},
+		{nvme, rack("first=ours", "sata=ours"), "/dev/sata1 /dev/first1"},
+		{nvme, rack("first=ours", "second=theirs"), "several disks hold"},
+		{nvme, rack("first=ours", "second=data"), "several disks hold"},
+		{Data{Disk: "largest"}, rack("first=ours", "second=ours"), "/dev/second1 /dev/first1"},
+		{Data{Unknown: true}, rack("first=ours", "second=ours"), "/dev/second1 /dev/first1"},
+		{Data{}, rack("system=ours", "sata=system", "sata=ours"), "/dev/system1 /dev/sata1"},
+		{twin, rack("sata=system", "sata=ours"), "/dev/sata1"},
+		{twin, rack("system=ours", "sata=system", "sata=theirs"), "/dev/system1"},
+		{twin, rack("system=data", "sata=system", "sata=theirs"), "/dev/system"},
+	} {
+		wantPlace(t, c.data, c.disks, c.want)
 	}
 }
 
 func TestWhereTheDataGoes(t *testing.T) {
-	rack := func(withData ...string) []Disk {
-		disks := []Disk{
-			{Path: "/dev/system", Size: 8 << 40},
-			{Path: "/dev/sata", Size: 4 << 40, Transport: "sata", Model: "ST4000 NM  "},
-			{Path: "/dev/second", Size: 2 << 40, Transport: "nvme", Serial: "S2"},
-			{Path: "/dev/first", Size: 2 << 40, Transport: "nvme", Serial: "S1"},
-		}
-		for i, d := range disks {
-			if strings.Contains(strings.Join(withData, " "), filepath.Base(d.Path)) {
-				disks[i].Partitions = []Disk{{PartType: strings.ToLower(string(dataType))}}
-			}
-		}
-		return disks
-	}
 	for _, c := range []struct {
 		rule  string
 		disks []Disk
@@ -174,9 +248,6 @@ func TestWhereTheDataGoes(t *testing.T) {
 		{"size>=big", rack(), "not a size"},
 		{"largest, smallest", rack(), "only once"},
 	} {
-		d, err := Data{Disk: c.rule}.chooseDisk(c.disks, "/dev/system")
-		if d.Path != c.want && (err == nil || c.want[0] == '/' || !strings.Contains(err.Error(), c.want)) {
-			t.Errorf("%q gives %q, %v; want %s", c.rule, d.Path, err, c.want)
-		}
+		wantPlace(t, Data{Disk: c.rule}, c.disks, c.want)
 	}
 }

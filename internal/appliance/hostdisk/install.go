@@ -19,7 +19,7 @@ import (
 // payloadDir is where the initramfs of a network boot leaves what to install.
 const payloadDir = bootslot.RunDir + "/payload"
 
-// ErrHoldsData means that Install left a disk alone.
+// ErrHoldsData means that a disk was left alone.
 var ErrHoldsData = errors.New("holds data")
 
 // Payload returns the system that came with this network boot.
@@ -44,6 +44,8 @@ type Installer struct {
 	Disk string
 	// Wipe allows a disk that holds data.
 	Wipe bool
+	// Mirror is the Rule for a second system disk, which a wipe erases too. It may be empty.
+	Mirror string
 	// Answers is the operator's terminal, or nil if there is none.
 	Answers io.Reader
 	Say     func(line string)
@@ -58,15 +60,15 @@ func (in Installer) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var d Disk
+	var chosen []Disk
 	err = await(ctx, func(disks []Disk) (err error) {
-		d, err = rule.choose(disks)
+		chosen, err = rule.choose(disks, 1)
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	return in.installOn(ctx, d, in.Wipe)
+	return in.installOn(ctx, chosen[0], in.Wipe)
 }
 
 // promptAndInstall asks until an installation has succeeded.
@@ -113,8 +115,13 @@ func (in Installer) installOn(ctx context.Context, d Disk, wipe bool) error {
 	if err := in.System.Install(d, wipe); err != nil {
 		return err
 	}
+	if wipe && in.Mirror != "" {
+		if err := in.eraseTwin(ctx, d); err != nil {
+			return err
+		}
+	}
 	// Otherwise the firmware may boot from the network, and install, for ever.
-	_, err := run(ctx, "efibootmgr", "--create", "--disk", d.Path, "--part", "1", "--label", "Kiln", "--loader", `\EFI\BOOT\BOOTX64.EFI`)
+	_, err := run(ctx, "efibootmgr", append(bootEntry(d), "--create")...)
 	if err != nil {
 		return fmt.Errorf("the system is on %s, but the boot order is unchanged; put that disk first in the firmware: %w", d, err)
 	}
@@ -122,27 +129,56 @@ func (in Installer) installOn(ctx context.Context, d Disk, wipe bool) error {
 	return nil
 }
 
+// bootEntry describes a system disk to efibootmgr.
+func bootEntry(d Disk) []string {
+	return []string{"--disk", d.Path, "--part", "1", "--label", "Kiln", "--loader", `\EFI\BOOT\BOOTX64.EFI`}
+}
+
+// eraseTwin keeps the first boot from taking the data back from an earlier installation's mirror.
+func (in Installer) eraseTwin(ctx context.Context, system Disk) error {
+	var twin Disk
+	err := await(ctx, func(disks []Disk) (err error) {
+		twin, err = chooseTwin(in.Mirror, filter(disks, func(d Disk) bool { return d.Path != system.Path }))
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return twin.erase()
+}
+
 // Install makes d a system disk. Unless wipe is set, d must be blank.
 func (s System) Install(d Disk, wipe bool) error {
 	if d.Size < ImageSize {
 		return fmt.Errorf("%s is too small; the system takes %s", d, size.Format(ImageSize))
 	}
+	if blank, err := d.isBlank(); err != nil {
+		return err
+	} else if !blank && !wipe {
+		return fmt.Errorf("%s %w, and is left as it is; to erase it, use --wipe or [install] wipe = true", d, ErrHoldsData)
+	}
+	return d.overwrite(func(f *os.File, diskSize int64) error { return s.write(f, diskSize, d.Sector) })
+}
+
+func (d Disk) erase() error { return d.overwrite(func(*os.File, int64) error { return nil }) }
+
+// overwrite makes a disk blank, and then has write fill it.
+func (d Disk) overwrite(write func(f *os.File, diskSize int64) error) error {
 	// On a block device, O_EXCL fails if any of it is in use.
 	f, err := os.OpenFile(d.Path, os.O_RDWR|os.O_EXCL, 0)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	if blank, err := isBlank(f, d.Size); err != nil {
+	end, err := f.Seek(0, io.SeekEnd)
+	if err != nil {
 		return err
-	} else if !blank && !wipe {
-		return fmt.Errorf("%s %w, and is left as it is; to erase it, use --wipe or [install] wipe = true", d, ErrHoldsData)
 	}
 	// Without the third, the first boot would keep an earlier installation's data.
-	for _, offset := range []int64{0, espStart, min(dataStart, d.Size-mib), d.Size - mib} {
+	for _, offset := range []int64{0, espStart, min(dataStart, end-mib), end - mib} {
 		if _, err := f.WriteAt(make([]byte, mib), offset); err != nil {
 			return err
 		}
 	}
-	return errors.Join(s.write(f, d.Size, d.Sector), f.Sync())
+	return errors.Join(write(f, end), f.Sync())
 }

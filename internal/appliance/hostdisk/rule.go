@@ -76,17 +76,26 @@ func (r Rule) matches(d Disk) bool {
 	return !slices.ContainsFunc(r.tests, func(test func(Disk) bool) bool { return !test(d) })
 }
 
-// choose returns the one disk that the rule means. Serial numbers settle a tie,
-// because device names change between boots.
-func (r Rule) choose(disks []Disk) (Disk, error) {
-	found := slices.DeleteFunc(slices.Clone(disks), func(d Disk) bool { return !r.matches(d) })
+// Ranks reports whether the rule says largest or smallest.
+func (r Rule) Ranks() bool { return r.order != 0 }
+
+// choose returns so many disks, or for zero all that match, which must be several. Serial
+// numbers settle a tie, because device names change between boots.
+func (r Rule) choose(disks []Disk, count int) ([]Disk, error) {
+	found := filter(disks, r.matches)
+	if count == 0 {
+		count = max(len(found), 2)
+	}
 	switch {
 	case len(found) == 0:
-		return Disk{}, fmt.Errorf("%w %q; there are: %s", errNoMatch, r.text, describe(disks))
-	case len(found) > 1 && r.order == 0:
-		return Disk{}, fmt.Errorf("%q matches several disks; narrow it, or add largest or smallest: %s", r.text, describe(found))
+		return nil, fmt.Errorf("%w %q; there are: %s", errNoMatch, r.text, describe(disks))
+	case len(found) < count:
+		return nil, fmt.Errorf("%w %q but %s, and it takes %d", errNoMatch, r.text, describe(found), count)
+	case len(found) > count && !r.Ranks():
+		return nil, fmt.Errorf("%q matches several disks; narrow it to %d, or add largest or smallest: %s", r.text, count, describe(found))
 	}
-	return slices.MinFunc(found, func(a, b Disk) int {
+	slices.SortFunc(found, func(a, b Disk) int {
 		return cmp.Or(cmp.Compare(r.order*a.Size, r.order*b.Size), cmp.Compare(a.Serial, b.Serial), cmp.Compare(a.Path, b.Path))
-	}), nil
+	})
+	return found[:count], nil
 }

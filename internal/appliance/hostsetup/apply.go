@@ -58,6 +58,9 @@ func (h *Host) Apply(ctx context.Context) error {
 		status.Fault = err.Error()
 	}
 	if config != nil {
+		if err := h.noteReach(config); err != nil {
+			status.Fault = cmp.Or(status.Fault, err.Error())
+		}
 		status.Source, status.SHA256, status.Warnings = current.Source, digest(current.Config), h.warnings(current, config)
 	}
 	return h.applyConfig(ctx, config, status, false)
@@ -66,7 +69,14 @@ func (h *Host) Apply(ctx context.Context) error {
 // applyConfig sets the host up for a config, which may be nil, and records status. With wait,
 // it fails if the node does not start.
 func (h *Host) applyConfig(ctx context.Context, config *hostconfig.Config, status api.HostConfig, wait bool) error {
-	err := h.setUpNetwork(ctx, config)
+	var (
+		networks   hostconfig.Networks
+		encryption *api.HostEncryption
+	)
+	if config != nil {
+		networks = config.Networks
+	}
+	err := h.setUpNetwork(ctx, networks)
 	leased := config != nil && len(config.Network.Addresses) == 0
 	if leased && (config.Hostname == "" || config.TLS == hostconfig.TLS{}) {
 		h.awaitAddress(ctx) // the name or the certificate depends on the lease
@@ -79,34 +89,42 @@ func (h *Host) applyConfig(ctx context.Context, config *hostconfig.Config, statu
 			names = append(names, leasedAddresses()...)
 		}
 		// Without its certificate the node refuses to start, and the rest is still worth having.
-		var noCertificate error
+		var noCertificate, notSealed error
 		config, noCertificate = h.withCertificate(*config, names...)
 		status.Fingerprint = fingerprint(config.TLS)
-		err = errors.Join(err, noCertificate, h.setUpServices(ctx, config, wait))
+		encryption, notSealed = h.sealData(ctx, config)
+		err = errors.Join(err, noCertificate, notSealed, h.setUpServices(ctx, config, wait))
 	}
 	if err != nil {
 		status.Fault = cmp.Or(status.Fault, err.Error())
 	}
-	return errors.Join(err, h.store(statusFile, Status{Config: status, Hostname: name, URL: localURL(config)}))
+	return errors.Join(err, h.store(statusFile, Status{Config: status, Hostname: name, URL: localURL(config), Encryption: encryption}))
 }
 
-// setUpNetwork restarts networkd if its files change. With no config the host gets DHCP.
-func (h *Host) setUpNetwork(ctx context.Context, config *hostconfig.Config) error {
-	var network hostconfig.Network
-	if config != nil {
-		network = config.Network
+// setUpNetwork restarts networkd if its files change.
+func (h *Host) setUpNetwork(ctx context.Context, networks hostconfig.Networks) error {
+	if networks.HasBond() {
+		h.awaitDevices(ctx)
 	}
-	files := map[string]string{}
-	for name, content := range network.Files() {
-		files[path.Join(hostconfig.NetworkDir, name)] = content
+	var links []string
+	definitions, _ := filepath.Glob(h.path(hostconfig.NetworkFiles + ".netdev"))
+	for _, file := range definitions {
+		content, _ := os.ReadFile(file)
+		links = append(links, variable(string(content), "Name"))
 	}
-	changed, err := h.sync(files, []string{path.Join(hostconfig.NetworkDir, hostconfig.NetworkFiles)})
+	changed, err := h.sync(networks.Files(hostconfig.Identify(h.Root)), hostconfig.NetworkFiles)
 	if !changed {
 		return err
 	}
 	// networkd neither changes nor removes the links that it has made.
-	return errors.Join(err, h.RemoveLink(hostconfig.VLANLink), h.RemoveLink(hostconfig.BondLink), h.systemctl(ctx, "restart", "systemd-networkd.service"))
+	for _, link := range links {
+		err = errors.Join(err, h.RemoveLink(link))
+	}
+	return errors.Join(err, h.systemctl(ctx, "restart", "systemd-networkd.service"))
 }
+
+// awaitDevices returns when the ports and disks have their drivers and names, or have had their time.
+func (h *Host) awaitDevices(ctx context.Context) { _, _ = h.Run(ctx, "udevadm", "settle") }
 
 // setUpServices writes a config's other files, and restarts only what reads one that has changed.
 func (h *Host) setUpServices(ctx context.Context, config *hostconfig.Config, wait bool) error {
@@ -117,7 +135,7 @@ func (h *Host) setUpServices(ctx context.Context, config *hostconfig.Config, wai
 	var failures []error
 	do := func(err error) { failures = append(failures, err) }
 	changed := func(patterns ...string) bool {
-		changed, err := h.sync(files, patterns)
+		changed, err := h.sync(files, patterns...)
 		do(err)
 		return changed
 	}
@@ -130,6 +148,9 @@ func (h *Host) setUpServices(ctx context.Context, config *hostconfig.Config, wai
 			verb = "start"
 		}
 		do(h.systemctl(ctx, "--no-block", verb, "ssh.service"))
+	}
+	if changed(hostconfig.MirrorsFile) {
+		do(h.systemctl(ctx, "--no-block", "restart", mirrorsUnit))
 	}
 	restart := []string{"--no-block", "restart", "kiln.service"}
 	if wait {
@@ -155,7 +176,7 @@ func (h *Host) setUpServices(ctx context.Context, config *hostconfig.Config, wai
 }
 
 // sync makes the host's files that match the patterns be those of files that do.
-func (h *Host) sync(files map[string]string, patterns []string) (changed bool, err error) {
+func (h *Host) sync(files map[string]string, patterns ...string) (changed bool, err error) {
 	for _, pattern := range patterns {
 		present := map[string]bool{}
 		existing, _ := filepath.Glob(h.path(pattern))

@@ -20,12 +20,16 @@ import (
 	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
 )
 
-// keyFile holds the key of the host's own certificates, which is what clients pin.
-const keyFile = "/var/lib/kiln/host-key.pem"
+const (
+	// keyFile holds the key of the host's own certificates, which is what clients pin.
+	keyFile = "/var/lib/kiln/host-key.pem"
+	// lockedKeyFile stands in for it while the data disk is locked.
+	lockedKeyFile = "/run/kiln/locked-key.pem"
+)
 
-// ownKey returns the host's key, which it makes if there is none that can be read.
-func (h *Host) ownKey() (key *ecdsa.PrivateKey, text string, err error) {
-	text = h.read(keyFile)
+// keyIn returns the key in a file, which it makes if there is none that can be read.
+func (h *Host) keyIn(file string) (key *ecdsa.PrivateKey, text string, err error) {
+	text = h.read(file)
 	if block, _ := pem.Decode([]byte(text)); block != nil {
 		if key, err = x509.ParseECPrivateKey(block.Bytes); err == nil {
 			return key, text, nil
@@ -39,16 +43,16 @@ func (h *Host) ownKey() (key *ecdsa.PrivateKey, text string, err error) {
 		return nil, "", err
 	}
 	text = string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der}))
-	if err := h.write(keyFile, text); err != nil {
+	if err := h.write(file, text); err != nil {
 		return nil, "", fmt.Errorf("save the key of the host's certificate: %w", err)
 	}
 	return key, text, nil
 }
 
-// ownCertificate signs a certificate for loopback and some names and addresses. The same
+// certificateOf signs a certificate for loopback and some names and addresses. The same
 // ones give the same bytes, so a copy that a client trusts stays good from boot to boot.
-func (h *Host) ownCertificate(names ...string) (hostconfig.TLS, error) {
-	key, keyText, err := h.ownKey()
+func (h *Host) certificateOf(file string, names ...string) (hostconfig.TLS, error) {
+	key, keyText, err := h.keyIn(file)
 	if err != nil {
 		return hostconfig.TLS{}, err
 	}
@@ -76,7 +80,7 @@ func (h *Host) ownCertificate(names ...string) (hostconfig.TLS, error) {
 // for the names in the config, and for more.
 func (h *Host) withCertificate(config hostconfig.Config, more ...string) (_ *hostconfig.Config, err error) {
 	if config.TLS == (hostconfig.TLS{}) {
-		config.TLS, err = h.ownCertificate(append(config.Names(), more...)...)
+		config.TLS, err = h.certificateOf(keyFile, append(config.Names(), more...)...)
 	}
 	return &config, err
 }

@@ -36,11 +36,13 @@ func Addresses() (list []string) {
 func (h *Host) Console(ctx context.Context) error {
 	// The host asks itself and sends no secret. Its certificate need not name loopback.
 	client := &http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}}}
+	// The initramfs makes this link if the firmware names a port that the kernel does not use.
+	firmwares, _ := os.Readlink(h.path("/dev/console"))
 	var shown string
 	for {
 		if summary := h.summary(ctx, client); summary != shown && ctx.Err() == nil {
 			shown = summary
-			for name := range strings.FieldsSeq(h.read("/sys/class/tty/console/active")) {
+			for name := range strings.FieldsSeq(h.read("/sys/class/tty/console/active") + " " + firmwares) {
 				// A serial line with nothing at its end must not hold up the others.
 				if fd, err := unix.Open(h.path("/dev/"+name), unix.O_WRONLY|unix.O_APPEND|unix.O_NOCTTY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
 					console := os.NewFile(uintptr(fd), name)
@@ -74,7 +76,7 @@ func (h *Host) summary(ctx context.Context, client *http.Client) string {
 		{"Address", cmp.Or(strings.Join(Addresses(), " "), "none yet")},
 		{"Config", config.Source},
 		{"Fingerprint", config.Fingerprint},
-		{"Warning", strings.Join(config.Warnings, "; and ")},
+		{"Warning", strings.Join(status.Warnings(), "; and ")},
 		{"Bad config", config.Fault},
 		{"Reverted", config.Reverted},
 		{"Health", h.health(ctx, client, status)},
@@ -97,6 +99,8 @@ func (h *Host) health(ctx context.Context, client *http.Client, status Status) s
 	switch {
 	case status.Hostname == "":
 		return "starting"
+	case status.LockedPort != 0:
+		return fmt.Sprintf("the data disk is locked; run `kiln host unlock` at https on port %d, with this fingerprint", status.LockedPort)
 	case status.URL == "":
 		return "the node needs a valid config to start"
 	}

@@ -100,6 +100,19 @@ type Status struct {
 	Hostname string         `json:"hostname"`
 	// URL reaches the node from the host itself. It is empty with no valid config.
 	URL string `json:"url,omitempty"`
+	// Encryption is nil if the data partition has none.
+	Encryption *api.HostEncryption `json:"encryption,omitempty"`
+	// LockedPort is where the host waits for `kiln host unlock`, if it does.
+	LockedPort uint16 `json:"locked_port,omitempty"`
+}
+
+// Warnings say what the host leaves open or could lose, and how to mend that.
+func (s Status) Warnings() []string {
+	if s.Encryption == nil || s.Encryption.RecoveryRecipients != nil {
+		return s.Config.Warnings
+	}
+	return append(s.Config.Warnings, "the encrypted data disk has no recovery key, so a new board or a change of the firmware's keys can lose it; "+
+		"add the line from `kiln host new-recovery-key` to the config, and run `kiln host apply-config FILE`")
 }
 
 // Status reads what the last change left. Before the first it is empty.

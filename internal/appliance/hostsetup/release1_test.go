@@ -118,7 +118,7 @@ func TestAnUpdatedHostDoesWhatItDidAndSaysHowToStop(t *testing.T) {
 }
 
 func TestMigrationOpensOnlyWhatWasOpen(t *testing.T) {
-	pair, err := newMachine(t).ownCertificate()
+	pair, err := newMachine(t).certificateOf(keyFile)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -56,7 +56,11 @@ func (h *Host) save(s saved) error {
 		return err
 	}
 	s.Format = savedFormat
-	return h.store(savedFile, s)
+	if err := h.store(savedFile, s); err != nil {
+		return err
+	}
+	_ = h.noteReach(config) // the next boot tries again, and says if it cannot
+	return nil
 }
 
 // releaseOnTrial reports whether the host may yet return, unasked, to the release that it came from.
@@ -103,7 +107,7 @@ func (h *Host) warnings(current saved, config *hostconfig.Config) (warnings []st
 	command := "kiln host apply-config FILE"
 	if config.TLS.PlainHTTP {
 		command += fmt.Sprintf(" --new-url https://HOST:%d", config.OperatorPort())
-		if own, err := h.ownCertificate(); err == nil {
+		if own, err := h.certificateOf(keyFile); err == nil {
 			command += " --new-fingerprint " + fingerprint(own)
 		}
 		warnings = append(warnings, "the host serves plain HTTP, as it did before its update, so keys travel in the clear; "+

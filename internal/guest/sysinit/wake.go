@@ -23,6 +23,20 @@ func (s *System) SetClock(now time.Time) error {
 	return nil
 }
 
+// maxSlew takes the kernel about four minutes, at half a millisecond a second.
+const maxSlew = 128 * time.Millisecond
+
+// AdjustClock moves the wall clock. A small change is gradual, so that time never runs back.
+func (s *System) AdjustClock(by time.Duration) error {
+	if by.Abs() > maxSlew {
+		return s.SetClock(time.Now().Add(by))
+	}
+	if _, err := unix.Adjtimex(&unix.Timex{Modes: unix.ADJ_OFFSET_SINGLESHOT, Offset: by.Microseconds()}); err != nil {
+		return fmt.Errorf("slew the clock: %w", err)
+	}
+	return nil
+}
+
 // Reseed credits entropy to the kernel's pool and rekeys its generator at once,
 // which the kernel alone would do only within a minute.
 func (s *System) Reseed(entropy []byte) error {

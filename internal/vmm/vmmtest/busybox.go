@@ -2,6 +2,7 @@ package vmmtest
 
 import (
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -9,8 +10,8 @@ import (
 	"github.com/kilnvm/kiln/test/testimage"
 )
 
-// BusyboxLayer holds this machine's static busybox with its commands in /bin, and
-// nothing else: no /etc, no /tmp.
+// BusyboxLayer holds this machine's busybox with its commands in /bin, and any libraries that
+// it needs, and nothing else: no /etc, no /tmp.
 func BusyboxLayer(t testing.TB) testimage.Layer {
 	t.Helper()
 	busybox := testenv.Program(t, "busybox")
@@ -21,6 +22,10 @@ func BusyboxLayer(t testing.TB) testimage.Layer {
 		if command != "busybox" {
 			layer = append(layer, testimage.Symlink("bin/"+command, "busybox"))
 		}
+	}
+	libraries, _ := exec.Command("ldd", busybox).Output() // which fails for a static one
+	for _, library := range regexp.MustCompile(`/\S+`).FindAllString(string(libraries), -1) {
+		layer = append(layer, testimage.HostFile(library[1:], library))
 	}
 	return layer
 }

@@ -31,15 +31,25 @@ type Sandboxes interface {
 	ResumeMarked(ctx context.Context)
 }
 
+// Sentinel is what the host needs of sentinel.Keeper.
+type Sentinel interface {
+	Renew(ctx context.Context) error
+	Waive(release string) error
+	Verdict(release string) error
+}
+
 // An Appliance is safe for concurrent use, once its fields are set.
 type Appliance struct {
 	Setup     *hostsetup.Host
 	Slots     *bootslot.Slots
 	Sandboxes Sandboxes
+	Sentinel  Sentinel
 	// Records lists every sandbox, and Platform is the node's.
 	Records  func() ([]*state.Sandbox, error)
 	Platform api.Platform
-	Log      *slog.Logger
+	// EarlierKernels lists the other series whose memory the node resumes.
+	EarlierKernels func() []string
+	Log            *slog.Logger
 
 	trial atomic.Pointer[api.Error] // set until the boot is good
 	// changing is held while the hold on the sandboxes changes.
@@ -51,6 +61,9 @@ type Appliance struct {
 func Open(setup *hostsetup.Host, slots *bootslot.Slots) (*Appliance, error) {
 	a := &Appliance{Setup: setup, Slots: slots}
 	running, _, err := slots.Status()
+	if err != nil && setup.Mirrors().System != nil {
+		return a, nil // a mirrored host goes on without the disk that it booted from
+	}
 	if running.State == bootslot.Trial {
 		a.trial.Store(api.Errorf(api.CodeHostBusy,
 			"the release %s is on trial, and changes nothing until it has run a scratch sandbox; try again in a moment", running.Release.Version))
@@ -66,23 +79,41 @@ func (a *Appliance) Trial() *api.Error {
 	return a.trial.Load()
 }
 
-// Warnings say what the host's config leaves open. a may be nil.
+// Warnings say what the host's config leaves open or puts at risk. a may be nil.
 func (a *Appliance) Warnings() []string {
 	if a == nil {
 		return nil
 	}
 	status, _ := a.Setup.Status()
-	return status.Config.Warnings
+	return status.Warnings()
 }
 
-// EndTrial ends a trial, if there is one. If selfTest succeeds the boot is good, and the
-// sandboxes may go on. Otherwise the host reboots into the release that it came from,
-// which finds its state as it left it.
+// WithMirrors adds what only an appliance knows of its disks. a may be nil.
+func (a *Appliance) WithMirrors(h api.Hardware) api.Hardware {
+	if a == nil {
+		return h
+	}
+	mirrors := a.Setup.Mirrors()
+	for i, data := range h.Arrays {
+		h.Arrays[i].Problem = cmp.Or(data.Problem, mirrors.DataProblem)
+	}
+	if mirrors.System != nil {
+		h.Arrays = append(h.Arrays, *mirrors.System)
+	}
+	return h
+}
+
+// EndTrial ends a trial, if there is one. If the sentinel has gone on and selfTest succeeds, the
+// boot is good, and the sandboxes may go on. Otherwise the host reboots into the release that
+// it came from, which finds its state as it left it.
 func (a *Appliance) EndTrial(ctx context.Context, selfTest func(context.Context) error) (good bool) {
 	if a.Trial() == nil {
 		return true
 	}
-	err := selfTest(ctx)
+	running, _, err := a.Slots.Status()
+	if err = cmp.Or(err, a.Sentinel.Verdict(running.Release.Version)); err == nil {
+		err = selfTest(ctx)
+	}
 	if ctx.Err() != nil {
 		return false // the node's next start judges again
 	}
@@ -119,13 +150,16 @@ func (a *Appliance) EndTrial(ctx context.Context, selfTest func(context.Context)
 // Describe reports on the host.
 func (a *Appliance) Describe(ctx context.Context) (api.Host, error) {
 	running, other, err := a.Slots.Status()
+	if err != nil && a.Setup.Mirrors().System != nil {
+		running, other, err = bootslot.Slot{State: bootslot.Empty}, bootslot.Slot{State: bootslot.Empty}, nil // the warnings say why
+	}
 	status, statusErr := a.Setup.Status()
 	bootID, bootErr := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err := errors.Join(err, statusErr, bootErr); err != nil {
 		return api.Host{}, err
 	}
 	h := api.Host{
-		Hostname: status.Hostname, Addresses: hostsetup.Addresses(), Config: status.Config, Running: view(running), Other: view(other),
+		Hostname: status.Hostname, Addresses: hostsetup.Addresses(), Config: status.Config, Encryption: status.Encryption, Running: view(running), Other: view(other),
 		BootID: strings.TrimSpace(string(bootID)), BootedAt: time.Now().Add(-uptime.Now()).UTC().Round(time.Second),
 	}
 	if why := a.Sandboxes.Held(); why != nil {
@@ -142,7 +176,7 @@ func (a *Appliance) Describe(ctx context.Context) (api.Host, error) {
 }
 
 func view(s bootslot.Slot) api.Slot {
-	return api.Slot{Name: s.Name, State: api.SlotState(s.State), Version: s.Release.Version, HostKernel: s.Release.HostKernel, Firecracker: s.Release.Firecracker}
+	return api.Slot{Name: s.Name, State: api.SlotState(s.State), Version: s.Release.Version, HostKernel: s.Release.HostKernel, Firecracker: s.Release.Firecracker, Sentinel: s.Release.Sentinel}
 }
 
 // Reboot pauses every sandbox and reboots. If one cannot be paused, and force is not

@@ -29,6 +29,22 @@ type rig struct {
 	hold       *api.Error
 	pauseFault error
 	steps      []string
+
+	earlier []string // kernels
+	// noSentinel is why none can be made, and deadSentinel why the last does not restore.
+	noSentinel, deadSentinel error
+	waived                   string
+}
+
+func (r *rig) Renew(context.Context) error { return r.noSentinel }
+
+func (r *rig) Waive(release string) error { r.waived = release; return nil }
+
+func (r *rig) Verdict(release string) error {
+	if release == r.waived {
+		return nil
+	}
+	return r.deadSentinel
 }
 
 func (r *rig) Hold(why *api.Error) { r.hold = why }
@@ -64,6 +80,7 @@ func (r *rig) boot() {
 	}
 	a.Sandboxes, a.Platform, a.Log = r, api.Platform{HostKernel: "6.12"}, slog.New(slog.DiscardHandler)
 	a.Records = func() ([]*state.Sandbox, error) { return r.records, nil }
+	a.Sentinel, a.EarlierKernels = r, func() []string { return r.earlier }
 	r.Appliance, r.hold, r.steps = a, a.Trial(), nil
 }
 
@@ -114,7 +131,7 @@ func TestARollbackThatCouldNotReadTheStateIsRefused(t *testing.T) {
 	old.StateFormat--
 	r := newRig(t, old)
 	r.try(release("B"), nil)
-	_, rollback := r.Rollback(true)
+	_, rollback := r.Rollback(t.Context(), true)
 	_, downgrade := r.update(old, true)
 	for _, err := range []error{rollback, downgrade} {
 		if api.CodeOf(err) != api.CodeHostRefused || !strings.Contains(err.Error(), "the release A reads the node's state up to format") {
@@ -143,10 +160,44 @@ func TestAReleaseThatStrandsMemoryNeedsForce(t *testing.T) {
 	if change, err := r.update(next, true); err != nil || len(change.Warnings) != 1 || change.Next.Version != "B" {
 		t.Errorf("with force: %+v, %v", change, err)
 	}
-	if change, err := r.Rollback(false); err != nil || change.Next.Version != "A" {
+	if change, err := r.Rollback(t.Context(), false); err != nil || change.Next.Version != "A" {
 		t.Errorf("withdrawing the update: %+v, %v", change, err)
 	}
 	r.want("A good empty")
+}
+
+func TestASentinelDecidesOnANewKernel(t *testing.T) {
+	r := newRig(t, release("A"))
+	r.records = []*state.Sandbox{{ID: "paused", State: api.StatePaused, Pause: &state.Snapshot{Platform: r.Platform}}}
+	with := func(version, kernel string) bootslot.Release {
+		return bootslot.Release{Version: version, StateFormat: state.Format, HostKernel: kernel, Sentinel: true}
+	}
+	refused := func(why string, next bootslot.Release) {
+		t.Helper()
+		if _, err := r.update(next, false); api.CodeOf(err) != api.CodePlatformMismatch {
+			t.Errorf("%s: %v", why, err)
+		}
+	}
+	refused("an earlier series", with("B", "6.9"))
+	r.noSentinel = errors.New("the disk is full")
+	refused("with no sentinel", with("B", "6.18"))
+	if change, err := r.update(with("B", "6.12"), false); err != nil || len(change.Warnings) != 1 {
+		t.Errorf("the same series with no sentinel: %+v, %v", change, err)
+	}
+
+	r.noSentinel, r.deadSentinel = nil, errors.New("it does not restore")
+	if r.try(with("B", "6.18"), nil) {
+		t.Error("the trial has passed")
+	}
+	r.want("B trial A good", "reboot")
+	r.boot()
+	_, err := r.update(with("B", "6.18"), true)
+	if r.boot(); err != nil || !r.EndTrial(t.Context(), func(context.Context) error { return nil }) {
+		t.Errorf("a forced update has failed: %v", err)
+	}
+
+	r.earlier, r.records[0].Pause.Platform.HostKernel = []string{"6.1"}, "6.1"
+	refused("a release that would not try an earlier series", release("C"))
 }
 
 func TestARebootPausesFirstOrDoesNotHappen(t *testing.T) {

@@ -15,7 +15,7 @@ import (
 // Update writes a bundle into the other slot, for the next boot.
 func (a *Appliance) Update(ctx context.Context, bundle io.Reader, force bool) (change api.HostChange, err error) {
 	_, err = a.Slots.Stage(ctx, bundle, func(next bootslot.Release) (err error) {
-		change.Warnings, err = a.checkRelease(next, force)
+		change.Warnings, err = a.prepareFor(ctx, next, force)
 		return err
 	}, func(line string) { a.Log.Info(line) })
 	if err != nil {
@@ -26,10 +26,10 @@ func (a *Appliance) Update(ctx context.Context, bundle io.Reader, force bool) (c
 
 // Rollback has the next boot return to the other slot. If that holds an update which
 // has not been booted, it withdraws the update instead.
-func (a *Appliance) Rollback(force bool) (change api.HostChange, err error) {
+func (a *Appliance) Rollback(ctx context.Context, force bool) (change api.HostChange, err error) {
 	_, other, err := a.Slots.Status()
 	if err == nil && other.State == bootslot.Good {
-		change.Warnings, err = a.checkRelease(other.Release, force)
+		change.Warnings, err = a.prepareFor(ctx, other.Release, force)
 	}
 	if err == nil {
 		err = a.Slots.Rollback()
@@ -50,34 +50,49 @@ func (a *Appliance) describeChange(change api.HostChange) (api.HostChange, error
 	return change, err
 }
 
-// checkRelease decides whether the host may go to a release.
-func (a *Appliance) checkRelease(next bootslot.Release, force bool) (warnings []string, err error) {
+// prepareFor decides whether the host may go to a release, and leaves a sentinel for its trial.
+func (a *Appliance) prepareFor(ctx context.Context, next bootslot.Release, force bool) (warnings []string, err error) {
 	if next.StateFormat < state.Format {
 		return nil, api.Errorf(api.CodeHostRefused, "the release %s reads the node's state up to format %d, and this host's has format %d, "+
 			"so it would find no sandbox or tenant; update to a later release instead", next.Version, next.StateFormat, state.Format)
 	}
-	records, err := a.Records()
+	// A host that can make no sentinel may need the update all the more.
+	noSentinel := a.Sentinel.Renew(ctx)
+	if noSentinel != nil {
+		warnings = append(warnings, fmt.Sprintf("the trial may restore no snapshot from before it, since none could be made: %.500v", noSentinel))
+	}
+	stranded, err := a.strandedBy(next, noSentinel == nil)
 	if err != nil {
 		return nil, err
 	}
-	var stranded []string
+	if stranded != nil {
+		warning := fmt.Sprintf("the release %s has the host kernel %s, under which memory from %s is not known to resume; "+
+			"these sandboxes and their checkpoints would keep only their disks: %s", next.Version, next.HostKernel, a.Platform.HostKernel, abridge(stranded))
+		if !force {
+			return nil, api.Errorf(api.CodePlatformMismatch, "%s; delete or move them, or go on with --force", warning)
+		}
+		warnings = append(warnings, warning)
+	}
+	if !force {
+		next.Version = ""
+	}
+	return warnings, a.Sentinel.Waive(next.Version)
+}
+
+// strandedBy lists the sandboxes with memory that the host resumes now, and that a release might
+// not and yet pass its trial. A new snapshot format strands none: the node keeps its Firecracker.
+func (a *Appliance) strandedBy(next bootslot.Release, hasSentinel bool) (stranded []string, err error) {
+	records, err := a.Records()
+	earlier := a.EarlierKernels()
 	for _, record := range records {
 		if slices.ContainsFunc(memoryPlatforms(record), func(p api.Platform) bool {
-			// A new snapshot format strands nothing: the node keeps the Firecracker that reads the old.
-			return p.HostKernel == a.Platform.HostKernel && p.HostKernel != next.HostKernel
+			own, tried := p.HostKernel == a.Platform.HostKernel, slices.Contains(earlier, p.HostKernel)
+			return (own || tried) && !next.Restores(bootslot.Release{HostKernel: p.HostKernel, Sentinel: tried || hasSentinel})
 		}) {
 			stranded = append(stranded, record.ID)
 		}
 	}
-	if stranded == nil {
-		return nil, nil
-	}
-	warning := fmt.Sprintf("the release %s has the host kernel %s, and cannot resume memory that was saved under %s; "+
-		"these sandboxes and their checkpoints would keep only their disks: %s", next.Version, next.HostKernel, a.Platform.HostKernel, abridge(stranded))
-	if !force {
-		return nil, api.Errorf(api.CodePlatformMismatch, "%s; delete or move them, or go on with --force", warning)
-	}
-	return []string{warning}, nil
+	return stranded, err
 }
 
 // memoryPlatforms lists the platforms of the memory that a sandbox has, live or saved.

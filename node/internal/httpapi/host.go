@@ -10,6 +10,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/hostcheck"
 	"github.com/kilnvm/kiln/internal/uptime"
 	"github.com/kilnvm/kiln/node/internal/appliance"
 )
@@ -32,7 +33,10 @@ func NoteConnection(ctx context.Context, _ net.Conn) context.Context {
 func (s *Server) hostRoutes() {
 	register(s, route{pattern: "GET /v1/host", id: "get-host", scope: api.ScopeOperator, summary: "Describe the appliance"},
 		func(ctx context.Context, _ *nothing) (*body[api.Host], error) {
-			return answer(s.Appliance.Describe(ctx))
+			h, err := s.Appliance.Describe(ctx)
+			n := s.Describe()
+			h.Hardware, h.Warnings = n.Hardware, n.Warnings
+			return answer(h, err)
 		})
 	register(s, route{pattern: "GET /v1/host/logs", id: "read-host-logs", scope: api.ScopeOperator, summary: "Read the appliance's journal", response: linesOf[api.HostLogEntry](s)},
 		func(ctx context.Context, in *api.HostLogOptions) (*huma.StreamResponse, error) {
@@ -57,9 +61,20 @@ func (s *Server) hostRoutes() {
 		defer cancel()
 		return answer(s.Appliance.Update(ctx, in.reader, in.Force))
 	})
+	register(s, route{pattern: "POST /v1/host/check", id: "start-host-check", scope: api.ScopeOperator, summary: "Have the appliance check itself, unless it is doing so", status: http.StatusAccepted},
+		func(ctx context.Context, in *body[*api.HostCheckRequest]) (*nothing, error) {
+			if err := hostcheck.Validate(orZero(in.Body)); err != nil {
+				return nil, err
+			}
+			return nil, s.Appliance.Setup.StartCheck(ctx, orZero(in.Body))
+		})
+	register(s, route{pattern: "GET /v1/host/check", id: "get-host-check", scope: api.ScopeOperator, summary: "Read the report of the appliance's last check"},
+		func(ctx context.Context, _ *nothing) (*body[api.HostCheck], error) {
+			return answer(s.Appliance.Setup.Check(ctx))
+		})
 	register(s, route{pattern: "POST /v1/host/rollback", id: "roll-back-host", scope: api.ScopeOperator, summary: "Have the next boot return to the other boot slot"},
-		func(_ context.Context, in *body[*api.ForceRequest]) (*body[api.HostChange], error) {
-			return answer(s.Appliance.Rollback(orZero(in.Body).Force))
+		func(ctx context.Context, in *body[*api.ForceRequest]) (*body[api.HostChange], error) {
+			return answer(s.Appliance.Rollback(ctx, orZero(in.Body).Force))
 		})
 	register(s, route{pattern: "POST /v1/host/reboot", id: "reboot-host", scope: api.ScopeOperator, summary: "Pause every sandbox and reboot", status: http.StatusAccepted},
 		func(ctx context.Context, in *body[*api.ForceRequest]) (*body[api.Host], error) {

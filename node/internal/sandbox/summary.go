@@ -8,6 +8,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/size"
+	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -33,6 +34,14 @@ func (d *Directory) Count(tenant string) map[api.State]int {
 // Unstored counts the sandboxes of which something is still to go to the store.
 func (d *Directory) Unstored() int {
 	return len(slices.DeleteFunc(d.recorder.table.all(), func(sb *sandbox) bool { return !d.uploader.isBehind(sb.get()) }))
+}
+
+// Outdated counts the sandboxes that run, or would resume, on an earlier VMM than the node's.
+func (d *Directory) Outdated() int {
+	own := d.recorder.launcher.Host.Driver.Platform()
+	return len(slices.DeleteFunc(d.records(""), func(record *state.Sandbox) bool {
+		return record.Pause != nil && record.Pause.DiskOnly || !vmm.Platform(record.Platform).Outdated(record.State, own)
+	}))
 }
 
 // Warnings says when the clock holds back expiry, what waits for room, when the disk has failed,

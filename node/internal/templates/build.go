@@ -170,6 +170,12 @@ func (b *build) writeBootFiles(ctx context.Context, log func(string)) error {
 	return nil
 }
 
+// WriteBootFiles gives a folder all that a guest needs but its base disk.
+func (r *Builder) WriteBootFiles(ctx context.Context, dir string, diskBytes int64) error {
+	_, err := r.writeBootFilesIn(ctx, dir, diskBytes, func(string) {})
+	return err
+}
+
 func (r *Builder) writeBootFilesIn(ctx context.Context, dir string, diskBytes int64, log func(string)) (*kernel.Kernel, error) {
 	k, err := r.Kernel(ctx, log)
 	if err != nil {

@@ -165,7 +165,11 @@ func (r *Builder) snapshotKey(ctx context.Context, t *state.Build, p *artifact.A
 	if p.Snapshot == nil {
 		return key, "it was pushed without a snapshot"
 	}
-	if mismatch := vmm.Platform(p.Snapshot.Platform).Mismatch(r.catalog.Host.Driver.Platform()); mismatch != "" {
+	var also api.Restorable
+	if t.FromCheckpoint {
+		also = r.catalog.Host.Restorable() // any other is better baked again
+	}
+	if mismatch := vmm.Platform(p.Snapshot.Platform).Unrestorable(r.catalog.Host.Driver.Platform(), also); mismatch != "" {
 		return key, fmt.Sprintf("its snapshot needs %.500s", mismatch)
 	}
 	key, err := r.artifactKey(ctx, t.Tenant)

@@ -15,6 +15,7 @@ import (
 	"runtime"
 
 	"github.com/kilnvm/kiln/internal/clone"
+	"github.com/kilnvm/kiln/internal/cpu"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/seam"
@@ -46,9 +47,11 @@ func openHost(config microvm.HostConfig) (*microvm.Host, error) {
 		return nil, err
 	}
 	h := microvm.NewHost(runtime.NumCPU())
-	if h.Driver, _, err = firecracker.Install(filepath.Join(config.Dir, "vmm"), binary, ""); err != nil {
+	releases, err := firecracker.Open(filepath.Join(config.Dir, "vmm"), binary, cpu.Host{}, "")
+	if err != nil {
 		return nil, err
 	}
+	h.Driver = releases.Current
 	h.Acceleration, h.Reflink = "emulator", clone.Probe(config.Dir) == nil
 	h.Slots, err = vmm.OpenSlots(vmm.SlotsConfig{Dir: filepath.Join(config.Dir, "slots"), Namespaces: true, FirstUID: config.FirstUID})
 	return h, err

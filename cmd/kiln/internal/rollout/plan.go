@@ -59,8 +59,8 @@ type Step struct {
 	Action  Action `json:"action"`
 	Canary  bool   `json:"canary,omitempty"`
 
-	// before and after are its platform. They are zero for a node that is down.
-	before, after api.Platform
+	// before and after are zero for a node that is down.
+	before, after abilities
 	cordoned      bool // by the operator
 	sandboxes     int
 }
@@ -123,12 +123,7 @@ func (u *Update) Plan(ctx context.Context) (*Plan, error) {
 }
 
 func (u *Update) chosen(n api.ClusterNode, self string) bool {
-	for name, value := range u.Only.Labels {
-		if has, ok := n.Labels[name]; !ok || has != value {
-			return false
-		}
-	}
-	return u.Only.Node == "" || u.Only.Node == n.ID || u.Only.Node == api.ThisNode && n.ID == self
+	return n.HasLabels(u.Only.Labels) && (u.Only.Node == "" || u.Only.Node == n.ID || u.Only.Node == api.ThisNode && n.ID == self)
 }
 
 func (u *Update) planStep(ctx context.Context, n api.ClusterNode, chosen bool, release bootslot.Release) (Step, error) {
@@ -149,7 +144,8 @@ func (u *Update) planStep(ctx context.Context, n api.ClusterNode, chosen bool, r
 	if err != nil {
 		return s, err
 	}
-	s.before, s.after, s.cordoned = described.Platform, described.Platform, n.State != api.NodeReady && !marked
+	s.before = abilities{described.Platform, described.Restorable}
+	s.after, s.cordoned = s.before, n.State != api.NodeReady && !marked
 	if !chosen {
 		return s, nil
 	}
@@ -163,7 +159,7 @@ func (u *Update) planStep(ctx context.Context, n api.ClusterNode, chosen bool, r
 	}
 	switch s.Version = host.Running.Version; {
 	case s.Version != release.Version:
-		s.Action, s.after.Format, s.after.HostKernel = InPlace, release.SnapshotFormat, release.HostKernel
+		s.Action, s.after = InPlace, s.before.under(release, host.Running.Sentinel)
 	case marked || host.NotReady != "":
 		s.Action = Finish
 	default:
@@ -176,7 +172,7 @@ func (u *Update) planStep(ctx context.Context, n api.ClusterNode, chosen bool, r
 // none, a drain would only heap sandboxes on the hosts that are still to come.
 func (p *Plan) drainTargets(of Step) (nodes []string) {
 	for _, s := range p.Steps {
-		if s.Node != of.Node && !s.cordoned && fits(of.before, s.before) && fits(of.before, s.after) {
+		if s.Node != of.Node && !s.cordoned && s.before.restores(of.before.own) && s.after.restores(of.before.own) {
 			nodes = append(nodes, s.Node)
 		}
 	}

@@ -38,6 +38,7 @@ type host struct {
 	boots           int
 	plain           bool // not an appliance
 	failsTrial      bool
+	forced          bool
 }
 
 // A fleet serves the API of hosts named a, b, c and so on, through a.
@@ -110,7 +111,7 @@ func (f *fleet) answer(h *host, verb string, r *http.Request) any {
 		return h.describe()
 	case "update":
 		h.staged, _ = bootslot.Describe(r.Body)
-		if h.staged.HostKernel != h.running.HostKernel && len(f.sandboxes) > 0 && r.URL.Query().Get("force") != "true" {
+		if h.forced = r.URL.Query().Get("force") == "true"; !h.staged.Restores(h.running) && len(f.sandboxes) > 0 && !h.forced {
 			return api.Errorf(api.CodePlatformMismatch, "it would strand sandboxes")
 		}
 	case "reboot":
@@ -143,7 +144,7 @@ func (f *fleet) answer(h *host, verb string, r *http.Request) any {
 }
 
 func (h *host) describe() api.Host {
-	described := api.Host{BootID: fmt.Sprint(h.boots), Running: api.Slot{Name: h.running.Version, Version: h.running.Version, State: api.SlotGood}}
+	described := api.Host{BootID: fmt.Sprint(h.boots), Running: api.Slot{Name: h.running.Version, Version: h.running.Version, State: api.SlotGood, Sentinel: h.running.Sentinel}}
 	if h.staged.Version != "" {
 		described.Other = api.Slot{Name: h.staged.Version, Version: h.staged.Version, State: api.SlotNext}
 	}
@@ -285,6 +286,20 @@ func TestHostsThatAreLeftOut(t *testing.T) {
 		t.Fatal(err)
 	}
 	f.expect(t, f.run(t.Context()), "not an update bundle", "2 1 1 2")
+}
+
+func TestATrialWithASentinelNeedsNoForceAndGetsNone(t *testing.T) {
+	for name, to := range map[string]bootslot.Release{"patch": patch, "format": newFormat, "kernel": newKernel} {
+		t.Run(name, func(t *testing.T) {
+			to.Sentinel = true
+			f := newFleet(t, 2, to)
+			f.hosts["a"].running.Sentinel, f.hosts["b"].running.Sentinel = true, true
+			f.sandboxes = map[string][]api.Sandbox{"acme": {{State: api.StatePaused, Platform: oldPlatform}}}
+			if f.expect(t, f.run(t.Context()), "", "2 2"); f.hosts["a"].forced || f.hosts["b"].forced || !slices.Contains(f.calls, "a drain") {
+				t.Errorf("a host was told to pass its trial in any case, or was not drained: %q", f.calls)
+			}
+		})
+	}
 }
 
 func TestNoDrainWithNowhereToStay(t *testing.T) {

@@ -129,9 +129,10 @@ func (u *Update) reboot(ctx context.Context, p *Plan, s Step, say func(string)) 
 	}
 	defer bundle.Close()
 	say("sending " + p.Version)
-	// A host counts only itself as compatible, so the fleet's count overrules it.
-	c := u.Client.OnNode(s.Node)
-	if _, err := c.UpdateHost(ctx, bundle, u.Force || !p.strands(s.before)); err != nil {
+	// A host counts only itself as compatible, so the fleet's count overrules it. But force also
+	// waives the sentinel, and so is given only where the host would refuse.
+	c, overrule := u.Client.OnNode(s.Node), !s.after.restores(s.before.own) && !p.strands(s.before.own)
+	if _, err := c.UpdateHost(ctx, bundle, u.Force || overrule); err != nil {
 		return nil, err
 	}
 	if !s.cordoned {

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/appliance/bootslot"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
@@ -29,23 +30,54 @@ func (s Stranded) String() string {
 	return text
 }
 
-func fits(saved, host api.Platform) bool {
-	return vmm.Platform(saved).Mismatch(vmm.Platform(host)) == ""
+// abilities say what a node restores.
+type abilities struct {
+	own  api.Platform
+	also api.Restorable
 }
 
-// strands leaves the snapshot format aside, since a node keeps the Firecracker that
-// reads those it has.
+func (a abilities) restores(saved api.Platform) bool {
+	return vmm.Platform(saved).Unrestorable(vmm.Platform(a.own), a.also) == ""
+}
+
+func (a abilities) kernels() []string {
+	return slices.Concat(a.also.HostKernels, []string{a.own.HostKernel})
+}
+
+// under returns what a node restores if a release passes its trial there.
+func (a abilities) under(release bootslot.Release, hasSentinel bool) abilities {
+	next := a
+	next.own.Format, next.own.HostKernel = release.SnapshotFormat, release.HostKernel
+	// A release from before sentinels takes only sandboxes of its own format from other nodes.
+	if next.also.Formats = nil; release.Sentinel {
+		next.also.Formats = slices.Concat(a.also.Formats, []string{a.own.Format})
+	}
+	next.also.HostKernels = slices.DeleteFunc(a.kernels(), func(series string) bool {
+		return !release.Restores(bootslot.Release{HostKernel: series, Sentinel: hasSentinel})
+	})
+	return next
+}
+
+// strands leaves the snapshot format aside, since a node keeps each Firecracker that it has had,
+// though one of release 1 does not say so.
 func (p *Plan) strands(saved api.Platform) bool {
-	suits := func(host api.Platform) bool {
-		host.Format = saved.Format
-		return fits(saved, host)
+	suits := func(a abilities) bool {
+		a.own.Format = saved.Format
+		return a.restores(saved)
 	}
 	return slices.ContainsFunc(p.Steps, func(s Step) bool { return suits(s.before) }) &&
 		!slices.ContainsFunc(p.Steps, func(s Step) bool { return suits(s.after) })
 }
 
 func (u *Update) countStranded(ctx context.Context, p *Plan) (count Stranded, err error) {
-	if !slices.ContainsFunc(p.Steps, func(s Step) bool { return s.reboots() && p.strands(s.before) }) {
+	losesKernel := func(s Step) bool {
+		return slices.ContainsFunc(s.before.kernels(), func(series string) bool {
+			saved := s.before.own
+			saved.HostKernel = series
+			return p.strands(saved)
+		})
+	}
+	if !slices.ContainsFunc(p.Steps, func(s Step) bool { return s.reboots() && losesKernel(s) }) {
 		return count, nil
 	}
 	tenants, err := u.Client.ListTenants(ctx)
@@ -79,7 +111,7 @@ func (p *Plan) countTenant(ctx context.Context, c *api.Client, count *Stranded, 
 			return err
 		}
 		for _, s := range p.Steps {
-			if s.before != (api.Platform{}) && slices.Contains(page.Unanswered, s.Node) {
+			if s.before.own != (api.Platform{}) && slices.Contains(page.Unanswered, s.Node) {
 				return api.Errorf(api.CodeNodeUnreachable, "the node %s did not answer; try again", s.Node)
 			}
 		}

@@ -128,7 +128,7 @@ func (x StartFailure_Reason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use StartFailure_Reason.Descriptor instead.
 func (StartFailure_Reason) EnumDescriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{12, 0}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{14, 0}
 }
 
 type WakeRequest struct {
@@ -614,6 +614,113 @@ func (*ReclaimResponse) Descriptor() ([]byte, []int) {
 	return file_kiln_guest_proto_rawDescGZIP(), []int{8}
 }
 
+type ClockRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Added to the clock: gradually if it is little, and else at once.
+	AdjustNanos int64 `protobuf:"varint,1,opt,name=adjust_nanos,json=adjustNanos,proto3" json:"adjust_nanos,omitempty"`
+	// From the response by which that was worked out. If a Wake has set the clock
+	// since, nothing is added.
+	WakeStamp     int64 `protobuf:"varint,2,opt,name=wake_stamp,json=wakeStamp,proto3" json:"wake_stamp,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClockRequest) Reset() {
+	*x = ClockRequest{}
+	mi := &file_kiln_guest_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClockRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClockRequest) ProtoMessage() {}
+
+func (x *ClockRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClockRequest.ProtoReflect.Descriptor instead.
+func (*ClockRequest) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *ClockRequest) GetAdjustNanos() int64 {
+	if x != nil {
+		return x.AdjustNanos
+	}
+	return 0
+}
+
+func (x *ClockRequest) GetWakeStamp() int64 {
+	if x != nil {
+		return x.WakeStamp
+	}
+	return 0
+}
+
+type ClockResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	UnixNanos     int64                  `protobuf:"varint,1,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
+	WakeStamp     int64                  `protobuf:"varint,2,opt,name=wake_stamp,json=wakeStamp,proto3" json:"wake_stamp,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClockResponse) Reset() {
+	*x = ClockResponse{}
+	mi := &file_kiln_guest_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClockResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClockResponse) ProtoMessage() {}
+
+func (x *ClockResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClockResponse.ProtoReflect.Descriptor instead.
+func (*ClockResponse) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *ClockResponse) GetUnixNanos() int64 {
+	if x != nil {
+		return x.UnixNanos
+	}
+	return 0
+}
+
+func (x *ClockResponse) GetWakeStamp() int64 {
+	if x != nil {
+		return x.WakeStamp
+	}
+	return 0
+}
+
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// argv[0] is looked up in the command's own PATH.
@@ -637,7 +744,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_kiln_guest_proto_msgTypes[9]
+	mi := &file_kiln_guest_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -649,7 +756,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[9]
+	mi := &file_kiln_guest_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -662,7 +769,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{9}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Command) GetArgv() []string {
@@ -731,7 +838,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_kiln_guest_proto_msgTypes[10]
+	mi := &file_kiln_guest_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -743,7 +850,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[10]
+	mi := &file_kiln_guest_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -756,7 +863,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{10}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *TerminalSize) GetCols() uint32 {
@@ -785,7 +892,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[11]
+	mi := &file_kiln_guest_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -797,7 +904,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[11]
+	mi := &file_kiln_guest_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -810,7 +917,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{11}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StartRequest) GetId() string {
@@ -844,7 +951,7 @@ type StartFailure struct {
 
 func (x *StartFailure) Reset() {
 	*x = StartFailure{}
-	mi := &file_kiln_guest_proto_msgTypes[12]
+	mi := &file_kiln_guest_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -856,7 +963,7 @@ func (x *StartFailure) String() string {
 func (*StartFailure) ProtoMessage() {}
 
 func (x *StartFailure) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[12]
+	mi := &file_kiln_guest_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -869,7 +976,7 @@ func (x *StartFailure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartFailure.ProtoReflect.Descriptor instead.
 func (*StartFailure) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{12}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *StartFailure) GetReason() StartFailure_Reason {
@@ -898,7 +1005,7 @@ type Process struct {
 
 func (x *Process) Reset() {
 	*x = Process{}
-	mi := &file_kiln_guest_proto_msgTypes[13]
+	mi := &file_kiln_guest_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -910,7 +1017,7 @@ func (x *Process) String() string {
 func (*Process) ProtoMessage() {}
 
 func (x *Process) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[13]
+	mi := &file_kiln_guest_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -923,7 +1030,7 @@ func (x *Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Process.ProtoReflect.Descriptor instead.
 func (*Process) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{13}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Process) GetId() string {
@@ -1003,7 +1110,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_kiln_guest_proto_msgTypes[14]
+	mi := &file_kiln_guest_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1015,7 +1122,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[14]
+	mi := &file_kiln_guest_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1028,7 +1135,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{14}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -1079,7 +1186,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_kiln_guest_proto_msgTypes[15]
+	mi := &file_kiln_guest_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1091,7 +1198,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[15]
+	mi := &file_kiln_guest_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1104,7 +1211,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{15}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Output) GetStream() Stream {
@@ -1139,7 +1246,7 @@ type Gap struct {
 
 func (x *Gap) Reset() {
 	*x = Gap{}
-	mi := &file_kiln_guest_proto_msgTypes[16]
+	mi := &file_kiln_guest_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1151,7 +1258,7 @@ func (x *Gap) String() string {
 func (*Gap) ProtoMessage() {}
 
 func (x *Gap) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[16]
+	mi := &file_kiln_guest_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1164,7 +1271,7 @@ func (x *Gap) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Gap.ProtoReflect.Descriptor instead.
 func (*Gap) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{16}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Gap) GetOffset() uint64 {
@@ -1196,7 +1303,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_kiln_guest_proto_msgTypes[17]
+	mi := &file_kiln_guest_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1208,7 +1315,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[17]
+	mi := &file_kiln_guest_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1221,7 +1328,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{17}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Event) GetEvent() isEvent_Event {
@@ -1307,7 +1414,7 @@ type OutputRequest struct {
 
 func (x *OutputRequest) Reset() {
 	*x = OutputRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[18]
+	mi := &file_kiln_guest_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1319,7 +1426,7 @@ func (x *OutputRequest) String() string {
 func (*OutputRequest) ProtoMessage() {}
 
 func (x *OutputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[18]
+	mi := &file_kiln_guest_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1332,7 +1439,7 @@ func (x *OutputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputRequest.ProtoReflect.Descriptor instead.
 func (*OutputRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{18}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *OutputRequest) GetId() string {
@@ -1365,7 +1472,7 @@ type GetRequest struct {
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[19]
+	mi := &file_kiln_guest_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1377,7 +1484,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[19]
+	mi := &file_kiln_guest_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1390,7 +1497,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{19}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetRequest) GetId() string {
@@ -1408,7 +1515,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[20]
+	mi := &file_kiln_guest_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1420,7 +1527,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[20]
+	mi := &file_kiln_guest_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1433,7 +1540,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{20}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{22}
 }
 
 type ListResponse struct {
@@ -1445,7 +1552,7 @@ type ListResponse struct {
 
 func (x *ListResponse) Reset() {
 	*x = ListResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[21]
+	mi := &file_kiln_guest_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1457,7 +1564,7 @@ func (x *ListResponse) String() string {
 func (*ListResponse) ProtoMessage() {}
 
 func (x *ListResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[21]
+	mi := &file_kiln_guest_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1470,7 +1577,7 @@ func (x *ListResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListResponse.ProtoReflect.Descriptor instead.
 func (*ListResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{21}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ListResponse) GetProcesses() []*Process {
@@ -1492,7 +1599,7 @@ type InputRequest struct {
 
 func (x *InputRequest) Reset() {
 	*x = InputRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[22]
+	mi := &file_kiln_guest_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1504,7 +1611,7 @@ func (x *InputRequest) String() string {
 func (*InputRequest) ProtoMessage() {}
 
 func (x *InputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[22]
+	mi := &file_kiln_guest_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1517,7 +1624,7 @@ func (x *InputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputRequest.ProtoReflect.Descriptor instead.
 func (*InputRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{22}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *InputRequest) GetId() string {
@@ -1549,7 +1656,7 @@ type InputResponse struct {
 
 func (x *InputResponse) Reset() {
 	*x = InputResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[23]
+	mi := &file_kiln_guest_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1561,7 +1668,7 @@ func (x *InputResponse) String() string {
 func (*InputResponse) ProtoMessage() {}
 
 func (x *InputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[23]
+	mi := &file_kiln_guest_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1574,7 +1681,7 @@ func (x *InputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputResponse.ProtoReflect.Descriptor instead.
 func (*InputResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{23}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{25}
 }
 
 type ResizeRequest struct {
@@ -1587,7 +1694,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[24]
+	mi := &file_kiln_guest_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1599,7 +1706,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[24]
+	mi := &file_kiln_guest_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1612,7 +1719,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{24}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ResizeRequest) GetId() string {
@@ -1637,7 +1744,7 @@ type ResizeResponse struct {
 
 func (x *ResizeResponse) Reset() {
 	*x = ResizeResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[25]
+	mi := &file_kiln_guest_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1649,7 +1756,7 @@ func (x *ResizeResponse) String() string {
 func (*ResizeResponse) ProtoMessage() {}
 
 func (x *ResizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[25]
+	mi := &file_kiln_guest_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1662,7 +1769,7 @@ func (x *ResizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeResponse.ProtoReflect.Descriptor instead.
 func (*ResizeResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{25}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{27}
 }
 
 type SignalRequest struct {
@@ -1677,7 +1784,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[26]
+	mi := &file_kiln_guest_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1689,7 +1796,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[26]
+	mi := &file_kiln_guest_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1702,7 +1809,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{26}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *SignalRequest) GetId() string {
@@ -1734,7 +1841,7 @@ type SignalResponse struct {
 
 func (x *SignalResponse) Reset() {
 	*x = SignalResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[27]
+	mi := &file_kiln_guest_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1746,7 +1853,7 @@ func (x *SignalResponse) String() string {
 func (*SignalResponse) ProtoMessage() {}
 
 func (x *SignalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[27]
+	mi := &file_kiln_guest_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1759,7 +1866,7 @@ func (x *SignalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalResponse.ProtoReflect.Descriptor instead.
 func (*SignalResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{27}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{29}
 }
 
 var File_kiln_guest_proto protoreflect.FileDescriptor
@@ -1798,7 +1905,16 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\x06offset\x18\x01 \x01(\x03R\x06offset\x12\x16\n" +
 	"\x06length\x18\x02 \x01(\x03R\x06length\"\x10\n" +
 	"\x0eReclaimRequest\"\x11\n" +
-	"\x0fReclaimResponse\"\xc2\x02\n" +
+	"\x0fReclaimResponse\"P\n" +
+	"\fClockRequest\x12!\n" +
+	"\fadjust_nanos\x18\x01 \x01(\x03R\vadjustNanos\x12\x1d\n" +
+	"\n" +
+	"wake_stamp\x18\x02 \x01(\x03R\twakeStamp\"M\n" +
+	"\rClockResponse\x12\x1d\n" +
+	"\n" +
+	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x1d\n" +
+	"\n" +
+	"wake_stamp\x18\x02 \x01(\x03R\twakeStamp\"\xc2\x02\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\tR\x04argv\x121\n" +
 	"\x03env\x18\x02 \x03(\v2\x1f.kiln.guest.v1.Command.EnvEntryR\x03env\x12\x18\n" +
@@ -1885,13 +2001,14 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\x06Stream\x12\x16\n" +
 	"\x12STREAM_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rSTREAM_STDOUT\x10\x01\x12\x11\n" +
-	"\rSTREAM_STDERR\x10\x022\xb1\x02\n" +
+	"\rSTREAM_STDERR\x10\x022\xf5\x02\n" +
 	"\aControl\x12?\n" +
 	"\x04Wake\x12\x1a.kiln.guest.v1.WakeRequest\x1a\x1b.kiln.guest.v1.WakeResponse\x12H\n" +
 	"\aQuiesce\x12\x1d.kiln.guest.v1.QuiesceRequest\x1a\x1e.kiln.guest.v1.QuiesceResponse\x12Q\n" +
 	"\n" +
 	"FreezeDisk\x12 .kiln.guest.v1.FreezeDiskRequest\x1a!.kiln.guest.v1.FreezeDiskResponse\x12H\n" +
-	"\aReclaim\x12\x1d.kiln.guest.v1.ReclaimRequest\x1a\x1e.kiln.guest.v1.ReclaimResponse2\xd1\x03\n" +
+	"\aReclaim\x12\x1d.kiln.guest.v1.ReclaimRequest\x1a\x1e.kiln.guest.v1.ReclaimResponse\x12B\n" +
+	"\x05Clock\x12\x1b.kiln.guest.v1.ClockRequest\x1a\x1c.kiln.guest.v1.ClockResponse2\xd1\x03\n" +
 	"\x04Exec\x12<\n" +
 	"\x05Start\x12\x1b.kiln.guest.v1.StartRequest\x1a\x14.kiln.guest.v1.Event0\x01\x12>\n" +
 	"\x06Output\x12\x1c.kiln.guest.v1.OutputRequest\x1a\x14.kiln.guest.v1.Event0\x01\x128\n" +
@@ -1914,7 +2031,7 @@ func file_kiln_guest_proto_rawDescGZIP() []byte {
 }
 
 var file_kiln_guest_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_kiln_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_kiln_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
 var file_kiln_guest_proto_goTypes = []any{
 	(Stream)(0),                // 0: kiln.guest.v1.Stream
 	(StartFailure_Reason)(0),   // 1: kiln.guest.v1.StartFailure.Reason
@@ -1927,67 +2044,71 @@ var file_kiln_guest_proto_goTypes = []any{
 	(*Extent)(nil),             // 8: kiln.guest.v1.Extent
 	(*ReclaimRequest)(nil),     // 9: kiln.guest.v1.ReclaimRequest
 	(*ReclaimResponse)(nil),    // 10: kiln.guest.v1.ReclaimResponse
-	(*Command)(nil),            // 11: kiln.guest.v1.Command
-	(*TerminalSize)(nil),       // 12: kiln.guest.v1.TerminalSize
-	(*StartRequest)(nil),       // 13: kiln.guest.v1.StartRequest
-	(*StartFailure)(nil),       // 14: kiln.guest.v1.StartFailure
-	(*Process)(nil),            // 15: kiln.guest.v1.Process
-	(*Exit)(nil),               // 16: kiln.guest.v1.Exit
-	(*Output)(nil),             // 17: kiln.guest.v1.Output
-	(*Gap)(nil),                // 18: kiln.guest.v1.Gap
-	(*Event)(nil),              // 19: kiln.guest.v1.Event
-	(*OutputRequest)(nil),      // 20: kiln.guest.v1.OutputRequest
-	(*GetRequest)(nil),         // 21: kiln.guest.v1.GetRequest
-	(*ListRequest)(nil),        // 22: kiln.guest.v1.ListRequest
-	(*ListResponse)(nil),       // 23: kiln.guest.v1.ListResponse
-	(*InputRequest)(nil),       // 24: kiln.guest.v1.InputRequest
-	(*InputResponse)(nil),      // 25: kiln.guest.v1.InputResponse
-	(*ResizeRequest)(nil),      // 26: kiln.guest.v1.ResizeRequest
-	(*ResizeResponse)(nil),     // 27: kiln.guest.v1.ResizeResponse
-	(*SignalRequest)(nil),      // 28: kiln.guest.v1.SignalRequest
-	(*SignalResponse)(nil),     // 29: kiln.guest.v1.SignalResponse
-	nil,                        // 30: kiln.guest.v1.WakeRequest.EnvEntry
-	nil,                        // 31: kiln.guest.v1.Command.EnvEntry
+	(*ClockRequest)(nil),       // 11: kiln.guest.v1.ClockRequest
+	(*ClockResponse)(nil),      // 12: kiln.guest.v1.ClockResponse
+	(*Command)(nil),            // 13: kiln.guest.v1.Command
+	(*TerminalSize)(nil),       // 14: kiln.guest.v1.TerminalSize
+	(*StartRequest)(nil),       // 15: kiln.guest.v1.StartRequest
+	(*StartFailure)(nil),       // 16: kiln.guest.v1.StartFailure
+	(*Process)(nil),            // 17: kiln.guest.v1.Process
+	(*Exit)(nil),               // 18: kiln.guest.v1.Exit
+	(*Output)(nil),             // 19: kiln.guest.v1.Output
+	(*Gap)(nil),                // 20: kiln.guest.v1.Gap
+	(*Event)(nil),              // 21: kiln.guest.v1.Event
+	(*OutputRequest)(nil),      // 22: kiln.guest.v1.OutputRequest
+	(*GetRequest)(nil),         // 23: kiln.guest.v1.GetRequest
+	(*ListRequest)(nil),        // 24: kiln.guest.v1.ListRequest
+	(*ListResponse)(nil),       // 25: kiln.guest.v1.ListResponse
+	(*InputRequest)(nil),       // 26: kiln.guest.v1.InputRequest
+	(*InputResponse)(nil),      // 27: kiln.guest.v1.InputResponse
+	(*ResizeRequest)(nil),      // 28: kiln.guest.v1.ResizeRequest
+	(*ResizeResponse)(nil),     // 29: kiln.guest.v1.ResizeResponse
+	(*SignalRequest)(nil),      // 30: kiln.guest.v1.SignalRequest
+	(*SignalResponse)(nil),     // 31: kiln.guest.v1.SignalResponse
+	nil,                        // 32: kiln.guest.v1.WakeRequest.EnvEntry
+	nil,                        // 33: kiln.guest.v1.Command.EnvEntry
 }
 var file_kiln_guest_proto_depIdxs = []int32{
-	30, // 0: kiln.guest.v1.WakeRequest.env:type_name -> kiln.guest.v1.WakeRequest.EnvEntry
+	32, // 0: kiln.guest.v1.WakeRequest.env:type_name -> kiln.guest.v1.WakeRequest.EnvEntry
 	8,  // 1: kiln.guest.v1.FreezeDiskResponse.free:type_name -> kiln.guest.v1.Extent
-	31, // 2: kiln.guest.v1.Command.env:type_name -> kiln.guest.v1.Command.EnvEntry
-	12, // 3: kiln.guest.v1.Command.terminal:type_name -> kiln.guest.v1.TerminalSize
-	11, // 4: kiln.guest.v1.StartRequest.command:type_name -> kiln.guest.v1.Command
+	33, // 2: kiln.guest.v1.Command.env:type_name -> kiln.guest.v1.Command.EnvEntry
+	14, // 3: kiln.guest.v1.Command.terminal:type_name -> kiln.guest.v1.TerminalSize
+	13, // 4: kiln.guest.v1.StartRequest.command:type_name -> kiln.guest.v1.Command
 	1,  // 5: kiln.guest.v1.StartFailure.reason:type_name -> kiln.guest.v1.StartFailure.Reason
-	16, // 6: kiln.guest.v1.Process.exit:type_name -> kiln.guest.v1.Exit
+	18, // 6: kiln.guest.v1.Process.exit:type_name -> kiln.guest.v1.Exit
 	0,  // 7: kiln.guest.v1.Output.stream:type_name -> kiln.guest.v1.Stream
-	15, // 8: kiln.guest.v1.Event.process:type_name -> kiln.guest.v1.Process
-	17, // 9: kiln.guest.v1.Event.output:type_name -> kiln.guest.v1.Output
-	18, // 10: kiln.guest.v1.Event.gap:type_name -> kiln.guest.v1.Gap
-	16, // 11: kiln.guest.v1.Event.exit:type_name -> kiln.guest.v1.Exit
-	15, // 12: kiln.guest.v1.ListResponse.processes:type_name -> kiln.guest.v1.Process
-	12, // 13: kiln.guest.v1.ResizeRequest.size:type_name -> kiln.guest.v1.TerminalSize
+	17, // 8: kiln.guest.v1.Event.process:type_name -> kiln.guest.v1.Process
+	19, // 9: kiln.guest.v1.Event.output:type_name -> kiln.guest.v1.Output
+	20, // 10: kiln.guest.v1.Event.gap:type_name -> kiln.guest.v1.Gap
+	18, // 11: kiln.guest.v1.Event.exit:type_name -> kiln.guest.v1.Exit
+	17, // 12: kiln.guest.v1.ListResponse.processes:type_name -> kiln.guest.v1.Process
+	14, // 13: kiln.guest.v1.ResizeRequest.size:type_name -> kiln.guest.v1.TerminalSize
 	2,  // 14: kiln.guest.v1.Control.Wake:input_type -> kiln.guest.v1.WakeRequest
 	4,  // 15: kiln.guest.v1.Control.Quiesce:input_type -> kiln.guest.v1.QuiesceRequest
 	6,  // 16: kiln.guest.v1.Control.FreezeDisk:input_type -> kiln.guest.v1.FreezeDiskRequest
 	9,  // 17: kiln.guest.v1.Control.Reclaim:input_type -> kiln.guest.v1.ReclaimRequest
-	13, // 18: kiln.guest.v1.Exec.Start:input_type -> kiln.guest.v1.StartRequest
-	20, // 19: kiln.guest.v1.Exec.Output:input_type -> kiln.guest.v1.OutputRequest
-	21, // 20: kiln.guest.v1.Exec.Get:input_type -> kiln.guest.v1.GetRequest
-	22, // 21: kiln.guest.v1.Exec.List:input_type -> kiln.guest.v1.ListRequest
-	24, // 22: kiln.guest.v1.Exec.Input:input_type -> kiln.guest.v1.InputRequest
-	26, // 23: kiln.guest.v1.Exec.Resize:input_type -> kiln.guest.v1.ResizeRequest
-	28, // 24: kiln.guest.v1.Exec.Signal:input_type -> kiln.guest.v1.SignalRequest
-	3,  // 25: kiln.guest.v1.Control.Wake:output_type -> kiln.guest.v1.WakeResponse
-	5,  // 26: kiln.guest.v1.Control.Quiesce:output_type -> kiln.guest.v1.QuiesceResponse
-	7,  // 27: kiln.guest.v1.Control.FreezeDisk:output_type -> kiln.guest.v1.FreezeDiskResponse
-	10, // 28: kiln.guest.v1.Control.Reclaim:output_type -> kiln.guest.v1.ReclaimResponse
-	19, // 29: kiln.guest.v1.Exec.Start:output_type -> kiln.guest.v1.Event
-	19, // 30: kiln.guest.v1.Exec.Output:output_type -> kiln.guest.v1.Event
-	15, // 31: kiln.guest.v1.Exec.Get:output_type -> kiln.guest.v1.Process
-	23, // 32: kiln.guest.v1.Exec.List:output_type -> kiln.guest.v1.ListResponse
-	25, // 33: kiln.guest.v1.Exec.Input:output_type -> kiln.guest.v1.InputResponse
-	27, // 34: kiln.guest.v1.Exec.Resize:output_type -> kiln.guest.v1.ResizeResponse
-	29, // 35: kiln.guest.v1.Exec.Signal:output_type -> kiln.guest.v1.SignalResponse
-	25, // [25:36] is the sub-list for method output_type
-	14, // [14:25] is the sub-list for method input_type
+	11, // 18: kiln.guest.v1.Control.Clock:input_type -> kiln.guest.v1.ClockRequest
+	15, // 19: kiln.guest.v1.Exec.Start:input_type -> kiln.guest.v1.StartRequest
+	22, // 20: kiln.guest.v1.Exec.Output:input_type -> kiln.guest.v1.OutputRequest
+	23, // 21: kiln.guest.v1.Exec.Get:input_type -> kiln.guest.v1.GetRequest
+	24, // 22: kiln.guest.v1.Exec.List:input_type -> kiln.guest.v1.ListRequest
+	26, // 23: kiln.guest.v1.Exec.Input:input_type -> kiln.guest.v1.InputRequest
+	28, // 24: kiln.guest.v1.Exec.Resize:input_type -> kiln.guest.v1.ResizeRequest
+	30, // 25: kiln.guest.v1.Exec.Signal:input_type -> kiln.guest.v1.SignalRequest
+	3,  // 26: kiln.guest.v1.Control.Wake:output_type -> kiln.guest.v1.WakeResponse
+	5,  // 27: kiln.guest.v1.Control.Quiesce:output_type -> kiln.guest.v1.QuiesceResponse
+	7,  // 28: kiln.guest.v1.Control.FreezeDisk:output_type -> kiln.guest.v1.FreezeDiskResponse
+	10, // 29: kiln.guest.v1.Control.Reclaim:output_type -> kiln.guest.v1.ReclaimResponse
+	12, // 30: kiln.guest.v1.Control.Clock:output_type -> kiln.guest.v1.ClockResponse
+	21, // 31: kiln.guest.v1.Exec.Start:output_type -> kiln.guest.v1.Event
+	21, // 32: kiln.guest.v1.Exec.Output:output_type -> kiln.guest.v1.Event
+	17, // 33: kiln.guest.v1.Exec.Get:output_type -> kiln.guest.v1.Process
+	25, // 34: kiln.guest.v1.Exec.List:output_type -> kiln.guest.v1.ListResponse
+	27, // 35: kiln.guest.v1.Exec.Input:output_type -> kiln.guest.v1.InputResponse
+	29, // 36: kiln.guest.v1.Exec.Resize:output_type -> kiln.guest.v1.ResizeResponse
+	31, // 37: kiln.guest.v1.Exec.Signal:output_type -> kiln.guest.v1.SignalResponse
+	26, // [26:38] is the sub-list for method output_type
+	14, // [14:26] is the sub-list for method input_type
 	14, // [14:14] is the sub-list for extension type_name
 	14, // [14:14] is the sub-list for extension extendee
 	0,  // [0:14] is the sub-list for field type_name
@@ -1998,7 +2119,7 @@ func file_kiln_guest_proto_init() {
 	if File_kiln_guest_proto != nil {
 		return
 	}
-	file_kiln_guest_proto_msgTypes[17].OneofWrappers = []any{
+	file_kiln_guest_proto_msgTypes[19].OneofWrappers = []any{
 		(*Event_Process)(nil),
 		(*Event_Output)(nil),
 		(*Event_Gap)(nil),
@@ -2010,7 +2131,7 @@ func file_kiln_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kiln_guest_proto_rawDesc), len(file_kiln_guest_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   30,
+			NumMessages:   32,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -6,8 +6,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/kilnvm/kiln/internal/uptime"
 )
 
@@ -20,10 +18,6 @@ type Host struct {
 	Synchronised bool
 }
 
-// unboundedError is the kernel's estimate, in microseconds, when no daemon keeps the time.
-// Unlike the flag STA_UNSYNC, it does not depend on whether that daemon also keeps the RTC.
-const unboundedError = 16_000_000
-
 var bootID = sync.OnceValue(func() string {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	return strings.TrimSpace(string(id))
@@ -31,7 +25,5 @@ var bootID = sync.OnceValue(func() string {
 
 // ThisHost asks the kernel.
 func ThisHost() Host {
-	var state unix.Timex
-	_, err := unix.Adjtimex(&state)
-	return Host{BootID: bootID(), Booted: time.Now().Round(0).Add(-uptime.Now()), Synchronised: err == nil && state.Maxerror < unboundedError}
+	return Host{BootID: bootID(), Booted: time.Now().Round(0).Add(-uptime.Now()), Synchronised: uptime.Synchronised()}
 }

@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/sandbox/access"
@@ -74,20 +73,17 @@ func (l *Launcher) adopt(ctx context.Context, g access.Guest, slot *vmm.Slot) (*
 	return vm, nil
 }
 
-// Sweep removes the disks, snapshots and kept VMMs that no sandbox or bake needs.
+// Sweep removes the disks and snapshots that no sandbox or bake needs.
 func (l *Launcher) Sweep(records []*state.Sandbox, bakes []state.Bake) error {
-	disks, snapshots, formats := map[string]bool{}, map[string]bool{}, map[string]bool{}
+	disks, snapshots := map[string]bool{}, map[string]bool{}
 	for _, b := range bakes {
-		snapshots[b.ID], formats[b.Platform.Format] = true, true
+		snapshots[b.ID] = true
 	}
 	for _, record := range records {
 		disks[record.Disks] = true
-		if record.State == api.StateRunning {
-			formats[record.Platform.Format] = true
-		}
 		for _, s := range record.Snapshots() {
-			snapshots[s.ID], formats[s.Platform.Format] = true, true
+			snapshots[s.ID] = true
 		}
 	}
-	return errors.Join(l.Disks.Sweep(disks), l.Snapshots.Sweep(snapshots), l.Host.Prune(formats))
+	return errors.Join(l.Disks.Sweep(disks), l.Snapshots.Sweep(snapshots))
 }

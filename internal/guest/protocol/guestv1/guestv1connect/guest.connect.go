@@ -46,6 +46,8 @@ const (
 	ControlFreezeDiskProcedure = "/kiln.guest.v1.Control/FreezeDisk"
 	// ControlReclaimProcedure is the fully-qualified name of the Control's Reclaim RPC.
 	ControlReclaimProcedure = "/kiln.guest.v1.Control/Reclaim"
+	// ControlClockProcedure is the fully-qualified name of the Control's Clock RPC.
+	ControlClockProcedure = "/kiln.guest.v1.Control/Clock"
 	// ExecStartProcedure is the fully-qualified name of the Exec's Start RPC.
 	ExecStartProcedure = "/kiln.guest.v1.Exec/Start"
 	// ExecOutputProcedure is the fully-qualified name of the Exec's Output RPC.
@@ -76,6 +78,8 @@ type ControlClient interface {
 	// Reclaim drops the clean page cache, and gathers free memory into the large
 	// pieces that free page reporting needs. Since revision 4.
 	Reclaim(context.Context, *connect.Request[guestv1.ReclaimRequest]) (*connect.Response[guestv1.ReclaimResponse], error)
+	// Clock corrects the wall clock, and reads it. Since revision 5.
+	Clock(context.Context, *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error)
 }
 
 // NewControlClient constructs a client for the kiln.guest.v1.Control service. By default, it uses
@@ -113,6 +117,12 @@ func NewControlClient(httpClient connect.HTTPClient, baseURL string, opts ...con
 			connect.WithSchema(controlMethods.ByName("Reclaim")),
 			connect.WithClientOptions(opts...),
 		),
+		clock: connect.NewClient[guestv1.ClockRequest, guestv1.ClockResponse](
+			httpClient,
+			baseURL+ControlClockProcedure,
+			connect.WithSchema(controlMethods.ByName("Clock")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
@@ -122,6 +132,7 @@ type controlClient struct {
 	quiesce    *connect.Client[guestv1.QuiesceRequest, guestv1.QuiesceResponse]
 	freezeDisk *connect.Client[guestv1.FreezeDiskRequest, guestv1.FreezeDiskResponse]
 	reclaim    *connect.Client[guestv1.ReclaimRequest, guestv1.ReclaimResponse]
+	clock      *connect.Client[guestv1.ClockRequest, guestv1.ClockResponse]
 }
 
 // Wake calls kiln.guest.v1.Control.Wake.
@@ -144,6 +155,11 @@ func (c *controlClient) Reclaim(ctx context.Context, req *connect.Request[guestv
 	return c.reclaim.CallUnary(ctx, req)
 }
 
+// Clock calls kiln.guest.v1.Control.Clock.
+func (c *controlClient) Clock(ctx context.Context, req *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error) {
+	return c.clock.CallUnary(ctx, req)
+}
+
 // ControlHandler is an implementation of the kiln.guest.v1.Control service.
 type ControlHandler interface {
 	// Wake follows every boot, restore and capture, even a failed capture. It is
@@ -158,6 +174,8 @@ type ControlHandler interface {
 	// Reclaim drops the clean page cache, and gathers free memory into the large
 	// pieces that free page reporting needs. Since revision 4.
 	Reclaim(context.Context, *connect.Request[guestv1.ReclaimRequest]) (*connect.Response[guestv1.ReclaimResponse], error)
+	// Clock corrects the wall clock, and reads it. Since revision 5.
+	Clock(context.Context, *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error)
 }
 
 // NewControlHandler builds an HTTP handler from the service implementation. It returns the path on
@@ -191,6 +209,12 @@ func NewControlHandler(svc ControlHandler, opts ...connect.HandlerOption) (strin
 		connect.WithSchema(controlMethods.ByName("Reclaim")),
 		connect.WithHandlerOptions(opts...),
 	)
+	controlClockHandler := connect.NewUnaryHandler(
+		ControlClockProcedure,
+		svc.Clock,
+		connect.WithSchema(controlMethods.ByName("Clock")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/kiln.guest.v1.Control/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case ControlWakeProcedure:
@@ -201,6 +225,8 @@ func NewControlHandler(svc ControlHandler, opts ...connect.HandlerOption) (strin
 			controlFreezeDiskHandler.ServeHTTP(w, r)
 		case ControlReclaimProcedure:
 			controlReclaimHandler.ServeHTTP(w, r)
+		case ControlClockProcedure:
+			controlClockHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -224,6 +250,10 @@ func (UnimplementedControlHandler) FreezeDisk(context.Context, *connect.Request[
 
 func (UnimplementedControlHandler) Reclaim(context.Context, *connect.Request[guestv1.ReclaimRequest]) (*connect.Response[guestv1.ReclaimResponse], error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("kiln.guest.v1.Control.Reclaim is not implemented"))
+}
+
+func (UnimplementedControlHandler) Clock(context.Context, *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("kiln.guest.v1.Control.Clock is not implemented"))
 }
 
 // ExecClient is a client for the kiln.guest.v1.Exec service.
