@@ -143,7 +143,7 @@ var statuses = func() map[Code]int {
 		http.StatusConflict: {
 			CodeIdempotencyMismatch, CodeSandboxPaused, CodeSandboxFailed, CodeSandboxElsewhere, CodeAlreadyExists,
 			CodeLimitReached, CodeInterrupted, CodePlatformMismatch, CodeSnapshotDamaged, CodeNoMemory,
-			CodeNotAppliance, CodeHostRefused, CodeHostLocked, CodeNotInFleet, CodeNodeAlive,
+			CodeNotAppliance, CodeHostRefused, CodeNotInFleet, CodeNodeAlive,
 		},
 		http.StatusUnprocessableEntity: {
 			CodeImageInvalid, CodeImageDenied, CodeProgramNotFound, CodeProgramNotExecutable, CodeBuildFailed,
@@ -151,7 +151,7 @@ var statuses = func() map[Code]int {
 		http.StatusServiceUnavailable: {
 			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable, CodeSecretUnavailable,
 			CodeTemplatePreparing, CodeSandboxUnavailable, CodeSandboxHeld,
-			CodeHostBusy, CodeNodeCordoned, CodeNodeUnreachable,
+			CodeHostBusy, CodeHostLocked, CodeNodeCordoned, CodeNodeUnreachable,
 		},
 	} {
 		for _, code := range codes {

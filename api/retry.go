@@ -17,7 +17,7 @@ const (
 
 func retryFor(code Code, status int) Retry {
 	switch code {
-	case CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeHostBusy, CodeNodeCordoned, CodePlatformMismatch, CodeSandboxElsewhere:
+	case CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeHostBusy, CodeHostLocked, CodeNodeCordoned, CodePlatformMismatch, CodeSandboxElsewhere:
 		return RetryElsewhere
 	case CodeRateLimited, CodeInterrupted, CodePortClosed, CodeRegistryError:
 		return RetryHere

@@ -3,7 +3,6 @@ package cluster
 import (
 	"crypto/sha256"
 	"slices"
-	"strings"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/cpu"
@@ -29,9 +28,8 @@ func newRestorable(r api.Restorable) restorable {
 	if r.CPU == "" {
 		return restorable{}
 	}
-	vendor, _, _ := strings.Cut(r.CPU, "/")
 	hint := restorable{features: int64(cpu.Count(r.CPUFeatures))}
-	texts := slices.Concat([]string{r.CPU, vendor}, r.HostKernels, r.Formats)
+	texts := slices.Concat([]string{r.CPU, cpu.Vendor(r.CPU)}, r.HostKernels, r.Formats)
 	for _, text := range texts[:min(len(texts), maxMarks)] {
 		hint.marks += markOfText(text)
 	}

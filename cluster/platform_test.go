@@ -26,7 +26,7 @@ func TestACardFitsWhatItsNodeRestores(t *testing.T) {
 			CPU: also.CPU, CPUFeatures: also.CPUFeatures, CPUTemplate: pick("", "", "T2S", "custom-1", "custom-2"),
 		}
 		if own.CPUTemplate != "" {
-			own.CPU, own.CPUFeatures = vmm.Vendor(own.CPU), features[random.IntN(level+1)]
+			own.CPU, own.CPUFeatures = cpu.Vendor(own.CPU), features[random.IntN(level+1)]
 		}
 		release1 := random.IntN(5) == 0
 		if release1 {

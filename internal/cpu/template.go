@@ -10,6 +10,12 @@ import (
 	"strings"
 )
 
+// Vendor returns the first part of a model's name. It is all that a platform with a template has of it.
+func Vendor(model string) string {
+	vendor, _, _ := strings.Cut(model, "/")
+	return vendor
+}
+
 // A Template is one of Firecracker's custom CPU templates.
 type Template struct {
 	Capabilities []string       `json:"kvm_capabilities,omitempty"`

@@ -34,7 +34,10 @@ func (c conformance) clock(t *testing.T) {
 	for _, off := range []time.Duration{time.Hour, -24 * time.Hour} {
 		vmmtest.Shell(t, vm, fmt.Sprint("date -s @", time.Now().Add(off).Unix()))
 		// A call that is slow to be answered gives up, and the node's next one mends the clock.
-		for tries := 10; vm.FollowClock(t.Context()) != nil && tries > 0; tries-- {
+		for range 10 {
+			if vm.FollowClock(t.Context()) == nil {
+				break
+			}
 		}
 		before := time.Now().Unix()
 		shown, err := strconv.ParseInt(strings.TrimSpace(vmmtest.Shell(t, vm, "date +%s")), 10, 64)

@@ -62,16 +62,10 @@ func (p Platform) Unrestorable(host Platform, also api.Restorable) string {
 	// and no features, only that template tells what it needs.
 	if also.CPU != "" && (p.CPUTemplate == "" || p.CPUFeatures != "") {
 		if host.CPU, host.CPUTemplate, host.CPUFeatures = also.CPU, p.CPUTemplate, also.CPUFeatures; p.CPUTemplate != "" {
-			host.CPU = Vendor(also.CPU)
+			host.CPU = cpu.Vendor(also.CPU)
 		}
 	}
 	return p.Mismatch(host)
-}
-
-// Vendor returns the first part of a CPU's model. It is all that a platform with a template has of it.
-func Vendor(model string) string {
-	vendor, _, _ := strings.Cut(model, "/")
-	return vendor
 }
 
 // Outdated reports whether a sandbox on p, which has its memory, runs on an earlier release of the

@@ -1,8 +1,11 @@
 package appliance
 
 import (
+	"slices"
 	"strings"
 	"testing"
+
+	"github.com/kilnvm/kiln/internal/appliance/recovery"
 )
 
 // A ledger is a sandbox that keeps writing numbered files to its disk.
@@ -41,15 +44,57 @@ func TestADataMirrorLosesAMember(t *testing.T) {
 	contains(t, "the metrics", m.metrics(t), `kiln_array_members{array="md0",figure="working"} 1`, `kiln_array_members{array="md0",figure="wanted"} 2`, `serial="drive1"} 1`)
 	m.runsFirecracker(t, "new", "echo", "new")
 
-	// A blank disk that is a little smaller takes its place, and then has to do alone.
+	swap := func(drives ...string) {
+		m.mustKiln(t, "pause", l.id)
+		m.cutPower()
+		m.drives = drives
+		m.powerOn(t)
+		m.awaitBase(t)
+		m.mustKiln(t, "resume", l.id)
+	}
+	// Once it is whole again, the member that has been rebuilt has to do alone.
+	outlives := func(other string) {
+		m.awaitStatus(t, `2 of 2 members working\n`)
+		m.tell(t, "drive_del "+other)
+		l.holds(t, m)
+	}
+	// The first comes back, having fallen behind. A blank one that is a little smaller replaces the second.
+	swap(m.drives...)
+	outlives("drive1")
+	swap(m.drives[0], newDisk(t, "", 8<<30-32<<20))
+	outlives("drive0")
+
+	// Two members that have each gone on alone are not made one.
+	both := m.drives
+	for _, drives := range [][]string{both[:1], both} {
+		m.cutPower()
+		m.drives = drives
+		m.powerOn(t)
+		m.awaitBase(t)
+	}
+	m.awaitStatus(t, "1 of 2 members working; .* may hold data that the array lacks")
+}
+
+func TestAnEncryptedMirrorOfFourDisks(t *testing.T) {
+	disks := []string{newDisk(t, releaseA(t).file("kiln.raw"), 5<<30)}
+	for range 4 {
+		disks = append(disks, newDisk(t, "", 8<<30))
+	}
+	_, recipient, err := recovery.NewKey()
+	must(t, err)
+	config := "recovery_recipients = ['" + recipient + "']\ndata = { disk = 'serial=disk*', raid = 'mirror', encrypt = 'tpm' }"
+	m := boot(t, options{disks: disks, config: hostConfig(config), tpm: true, lean: true})
+	m.awaitBase(t)
+	l := m.newLedger(t)
+	m.tell(t, "drive_del disk2")
+	l.holds(t, m)
+	m.awaitStatus(t, "raid10, 3 of 4 members working")
 	m.mustKiln(t, "pause", l.id)
 	m.cutPower()
-	m.drives[0] = newDisk(t, "", 8<<30-32<<20)
+	m.disks = slices.Delete(disks, 2, 3)
 	m.powerOn(t)
 	m.awaitBase(t)
 	m.mustKiln(t, "resume", l.id)
-	m.awaitStatus(t, `2 of 2 members working\n`)
-	m.tell(t, "drive_del drive1")
 	l.holds(t, m)
 }
 

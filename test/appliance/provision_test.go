@@ -52,8 +52,8 @@ func TestAServerFromIronic(t *testing.T) {
 		})
 	})
 	t.Run("a BMC's link is no uplink", func(t *testing.T) {
-		contains(t, "the link", m.ssh(t, "ip -brief link | grep 40:00:00:00:0b:0c"), "DOWN")
-		if text, _ := os.ReadFile(second); strings.Contains(string(text), "40:00:00:00:0b:0c") {
+		contains(t, "the link", m.ssh(t, "ip -brief link show $(ls /sys/bus/usb/drivers/cdc_ether/*/net)"), "DOWN", "00:00:00:0b:0c")
+		if text, _ := os.ReadFile(second); strings.Contains(string(text), "00:00:00:0b:0c") {
 			t.Error("the console lists it")
 		}
 	})

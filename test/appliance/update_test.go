@@ -11,6 +11,7 @@ import (
 	"github.com/diskfs/go-diskfs/partition/gpt"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/test/releases"
 )
 
 // releaseA is the small image from which most tests start.
@@ -100,6 +101,27 @@ func TestUpdates(t *testing.T) {
 	if after := m.ssh(t, identity); after != before {
 		t.Errorf("the host's identity went from %q to %q", before, after)
 	}
+}
+
+func TestAnUpdateOfFirecracker(t *testing.T) {
+	wanted(t)
+	earlier, err := releases.EarlierFirecracker()
+	if err != nil {
+		t.Skip(err)
+	}
+	first := small(t, "earlier", "raw", "--firecracker", earlier.Path)
+	next, carrying := bundle(t, "B"), bundle(t, "carrying", "--earlier-firecracker", earlier.Path)
+	m := boot(t, options{disks: []string{newDisk(t, first.file("kiln.raw"), 32<<30)}, config: hostConfig(""), lean: true})
+	m.awaitBase(t)
+	w := m.newWitness(t)
+	m.mustKiln(t, "host", "update", next)
+	w.survives(t, m)
+	contains(t, "what is outdated", m.mustKiln(t, "cluster", "outdated"), w.id, earlier.Version)
+
+	// A host that has never had the earlier release takes it from a bundle.
+	m.ssh(t, "rm -r /var/lib/kiln/vmm/"+first.SnapshotFormat)
+	m.mustKiln(t, "host", "update", carrying)
+	w.survives(t, m)
 }
 
 // badBundles returns updates that must not take.

@@ -19,6 +19,7 @@ import (
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/internal/vmm/qemu"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
+	"github.com/kilnvm/kiln/test/releases"
 	"github.com/kilnvm/kiln/test/testenv"
 )
 
@@ -80,11 +81,11 @@ func onFirecracker(t *testing.T) {
 func earlierFirecracker(t *testing.T) string {
 	t.Helper()
 	onFirecracker(t)
-	path := os.Getenv("KILN_TEST_EARLIER_FIRECRACKER")
-	if path == "" {
-		t.Skip("needs Firecracker v1.15.1 too; docs/testing.md says where to put it")
+	earlier, err := releases.EarlierFirecracker()
+	if err != nil {
+		t.Skip(err)
 	}
-	return path
+	return earlier.Path
 }
 
 func TestAFirecrackerUpgradeOnOneNode(t *testing.T) {

@@ -5,7 +5,6 @@ package main
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -51,9 +50,6 @@ func main() {
 
 func say(line string) { fmt.Fprintln(os.Stderr, line) }
 
-// earlierVariable names a release of Firecracker with an earlier snapshot format.
-const earlierVariable = "KILN_TEST_EARLIER_FIRECRACKER"
-
 // A kit is the test programs and all that they need.
 type kit struct {
 	firecracker hostinfo.Firecracker
@@ -82,10 +78,7 @@ func run(ctx context.Context) (err error) {
 	if s.cache, err = cache.Dir(); err != nil {
 		return err
 	}
-	earlier := cmp.Or(os.Getenv(earlierVariable), filepath.Join(s.cache, "firecracker", "v1.15.1", "firecracker"))
-	if s.earlier, err = hostinfo.FindFirecracker(earlier); err != nil {
-		say("The tests of Firecracker's upgrade will be skipped: " + err.Error())
-	}
+	s.earlier, _ = releases.EarlierFirecracker() // the tests that need it say so
 	// The jailer makes device nodes, which a /tmp mounted nodev would not open.
 	if s.bin, err = os.MkdirTemp("/var/tmp", "kiln-suite-"); err != nil {
 		return err
@@ -217,7 +210,7 @@ func (s kit) start(ctx context.Context, title string, queue *suite.Queue, progra
 	var cmd *exec.Cmd
 	if s.direct {
 		cmd = exec.CommandContext(ctx, filepath.Join(s.bin, program), args...)
-		cmd.Env = append(append(os.Environ(), env...), "KILN_TEST_BIN="+s.bin, "KILN_FIRECRACKER="+s.firecracker.Path, earlierVariable+"="+s.earlier.Path, "TMPDIR=/var/tmp")
+		cmd.Env = append(append(os.Environ(), env...), "KILN_TEST_BIN="+s.bin, "KILN_FIRECRACKER="+s.firecracker.Path, "TMPDIR=/var/tmp")
 	} else {
 		flags := []string{
 			"--timeout=3h", "--put", s.bin + "=/opt/kiln", "--put", s.release1 + "=/cache/releases/1/bin",
@@ -228,7 +221,7 @@ func (s kit) start(ctx context.Context, title string, queue *suite.Queue, progra
 			flags = append(flags, "--put", sdk+"="+sdk, "--put", filepath.Join(s.cache, "interpreter")+"=/cache/interpreter")
 		}
 		if s.earlier.Path != "" {
-			flags = append(flags, "--put", s.earlier.Path+"=/opt/earlier/firecracker", "--put", s.earlier.Jailer+"=/opt/earlier/jailer", "--env", earlierVariable+"=/opt/earlier/firecracker")
+			flags = append(flags, "--put", s.earlier.Path+"=/opt/earlier/firecracker", "--put", s.earlier.Jailer+"=/opt/earlier/jailer", "--env", releases.EarlierFirecrackerVariable+"=/opt/earlier/firecracker")
 		}
 		if queue != nil {
 			flags = append(flags, "--loopback", fmt.Sprint(queue.Port()), "--env", queue.Env())

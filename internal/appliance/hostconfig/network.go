@@ -1,7 +1,7 @@
 package hostconfig
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -51,47 +51,49 @@ var (
 func (all Networks) names() []string { return slices.Sorted(maps.Keys(all.Uplinks)) }
 
 func (all Networks) check() error {
-	if err := all.Network.check("network"); err != nil {
-		return err
+	err, owners := all.Network.check("network"), map[string]string{}
+	for _, claim := range all.Network.claims(true) {
+		owners[claim] = "network"
 	}
-	taken := map[string]string{}
-	claim := func(key string, n Network) error {
-		var claims []string
-		for _, port := range n.Interfaces {
-			claims = append(claims, "the port "+canonical(port))
-		}
-		if key == "network" || len(n.Interfaces) == 0 {
-			claims = append(claims, fmt.Sprint("the VLAN ", n.VLAN))
-		}
-		for _, claim := range claims {
-			if other, ok := taken[claim]; ok && other != key {
-				return fmt.Errorf("%s and %s both have %s", other, key, claim)
-			}
-			taken[claim] = key
-		}
-		return nil
-	}
-	err := claim("network", all.Network)
 	for _, name := range all.names() {
-		n, key := all.Uplinks[name], "uplinks."+name
-		switch rides := len(n.Interfaces) == 0; {
-		case err != nil:
-			return err
-		case !uplinkPattern.MatchString(name):
+		n, table := all.Uplinks[name], "uplinks."+name
+		if !uplinkPattern.MatchString(name) {
 			return fmt.Errorf("uplinks: %.80q cannot name one; use up to 10 small letters and digits", name)
-		case rides && (n.VLAN == 0 || n.Bond != ""):
-			return fmt.Errorf("%s needs interfaces of its own, or else a vlan on those of [network]", key)
-		case rides && all.Network.Bond == "" && len(all.Network.Interfaces) != 1:
-			return fmt.Errorf("%s is a VLAN on the port of [network]: name exactly one in network.interfaces, or join several with network.bond", key)
-		case rides:
-			err = claim(key, n)
-			n.Interfaces = all.Network.Interfaces[:1]
-		default:
-			err = claim(key, n)
 		}
-		err = errors.Join(err, n.check(key))
+		err = cmp.Or(err, n.checkBeside(all.Network, table))
+		for _, claim := range n.claims(len(n.Interfaces) == 0) {
+			if other, taken := owners[claim]; taken && other != table {
+				return cmp.Or(err, fmt.Errorf("%s and %s both have %.80s", other, table, claim))
+			}
+			owners[claim] = table
+		}
 	}
 	return err
+}
+
+// claims lists what no two uplinks may share: ports, and VLANs on the main one's.
+func (n Network) claims(onMain bool) (claims []string) {
+	for _, port := range n.Interfaces {
+		claims = append(claims, "the port "+canonical(port))
+	}
+	if onMain {
+		claims = append(claims, fmt.Sprint("the VLAN ", n.VLAN))
+	}
+	return claims
+}
+
+// checkBeside is check for a further uplink.
+func (n Network) checkBeside(main Network, table string) error {
+	switch {
+	case len(n.Interfaces) > 0:
+	case n.VLAN == 0 || n.Bond != "":
+		return fmt.Errorf("%s needs interfaces of its own, or else a vlan on those of [network]", table)
+	case main.Bond == "" && len(main.Interfaces) != 1:
+		return fmt.Errorf("%s is a VLAN on the port of [network]: name exactly one in network.interfaces, or join several with network.bond", table)
+	default:
+		n.Interfaces, n.Bond = main.Interfaces, main.Bond
+	}
+	return n.check(table)
 }
 
 // check names each fault by its key, below that of the uplink's table.

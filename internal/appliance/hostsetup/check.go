@@ -21,8 +21,8 @@ func (h *Host) checking(ctx context.Context) bool {
 
 // StartCheck starts a check, unless one is under way.
 func (h *Host) StartCheck(ctx context.Context, request api.HostCheckRequest) error {
-	h.proposing.Lock()
-	defer h.proposing.Unlock()
+	h.starting.Lock()
+	defer h.starting.Unlock()
 	if h.checking(ctx) {
 		return nil
 	}

@@ -48,8 +48,9 @@ type Host struct {
 	CheckNode func([]byte) error
 
 	// settle is how long a trial lets requests from before the change drain.
-	settle    time.Duration
-	proposing sync.Mutex
+	settle time.Duration
+	// starting is held while a trial or a check is started, so that there are never two.
+	starting sync.Mutex
 }
 
 // System is all that is done to a host besides writing its files.

@@ -37,8 +37,8 @@ func (h *Host) Propose(ctx context.Context, text string, within time.Duration) (
 	if former, err := h.parse("", current.Config); err == nil && former.Data != config.Data {
 		return "", api.Errorf(api.CodeInvalidRequest, "[data] was settled at the host's first boot; keep it as it was, or install the host again")
 	}
-	h.proposing.Lock()
-	defer h.proposing.Unlock()
+	h.starting.Lock()
+	defer h.starting.Unlock()
 	if h.Trying() {
 		return "", api.Errorf(api.CodeHostBusy, "another config is being tried; confirm it with `kiln host confirm-config`, or wait until it is taken back")
 	}

@@ -119,7 +119,7 @@ func (r *Releases) open(format string) (*Driver, error) {
 	}
 	if r.template.name != "" {
 		// A template makes the models of one vendor look alike.
-		platform.CPU = vmm.Vendor(platform.CPU)
+		platform.CPU = cpu.Vendor(platform.CPU)
 	}
 	return &Driver{binary: binary, template: r.template, platform: platform}, err
 }

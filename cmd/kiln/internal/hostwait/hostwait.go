@@ -29,7 +29,7 @@ func Rebooted(ctx context.Context, c *api.Client, before *api.Host, say func(str
 	err = poll(ctx, rebootTimeout, func(ctx context.Context) (bool, error) {
 		if after, err = c.Host(ctx); err != nil {
 			_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
-			return untrusted || api.CodeOf(err) == api.CodeUnauthorized, err
+			return untrusted || api.CodeOf(err) == api.CodeUnauthorized || api.CodeOf(err) == api.CodeHostLocked, err
 		}
 		if after.BootID == before.BootID {
 			return false, errors.New("it has not rebooted")

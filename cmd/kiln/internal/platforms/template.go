@@ -8,7 +8,6 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/cpu"
-	"github.com/kilnvm/kiln/internal/vmm"
 )
 
 // CPUTemplate returns the template for the nodes with some labels. The warnings name the moves
@@ -24,7 +23,7 @@ func CPUTemplate(ctx context.Context, c *api.Client, labels map[string]string) (
 		if n.Restorable.CPUFeatures == "" {
 			return cpu.Template{}, nil, fmt.Errorf("the node %s tells no features of its CPU; it must run Firecracker and this release of Kiln, or be left out by --node-label", n.ID)
 		}
-		if first, vendor := vmm.Vendor(nodes[0].Restorable.CPU), vmm.Vendor(n.Restorable.CPU); vendor != first {
+		if first, vendor := cpu.Vendor(nodes[0].Restorable.CPU), cpu.Vendor(n.Restorable.CPU); vendor != first {
 			return cpu.Template{}, nil, fmt.Errorf("the node %s has %s and %s has %s, and no snapshot moves between vendors; make a template for each, by --node-label", nodes[0].ID, first, n.ID, vendor)
 		}
 		if features[i], err = cpu.Parse(n.Restorable.CPUFeatures); err != nil {
