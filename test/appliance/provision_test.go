@@ -37,7 +37,7 @@ func TestAServerFromIronic(t *testing.T) {
 	output(t, exec.Command("sh", "-ec", `sfdisk --relocate gpt-bak-std "$0"; echo "$(($2 / 512)),+" | sfdisk --append "$0"; dd if="$1" of="$0" bs=1M seek=$(($2 >> 20)) conv=notrunc`,
 		disk, drive, fmt.Sprint(diskSize-driveSize)))
 	second := filepath.Join(home, "logs", t.Name()+"-ttyS1.log")
-	bmc := []string{"-device", "qemu-xhci", "-netdev", "user,id=bmc,restrict=on,ipv6=off,net=169.254.3.0/24", "-device", "usb-net,netdev=bmc,mac=40:00:00:00:0b:0c"}
+	bmc := []string{"-device", "qemu-xhci", "-netdev", "user,id=bmc,restrict=on,ipv6=off,net=169.254.3.0/24", "-device", "usb-net,netdev=bmc"}
 	m := boot(t, options{disks: []string{disk}, qemu: append(spcr(t, second), bmc...), waitsForClock: true})
 	m.awaitBase(t)
 	w := m.newWitness(t)
@@ -52,9 +52,9 @@ func TestAServerFromIronic(t *testing.T) {
 		})
 	})
 	t.Run("a BMC's link is no uplink", func(t *testing.T) {
-		contains(t, "the link", m.ssh(t, "ip -brief link show $(ls /sys/bus/usb/drivers/cdc_ether/*/net)"), "DOWN", "00:00:00:0b:0c")
-		if text, _ := os.ReadFile(second); strings.Contains(string(text), "00:00:00:0b:0c") {
-			t.Error("the console lists it")
+		link := strings.Fields(m.ssh(t, "name=$(ls /sys/bus/usb/devices/*/net); ip -brief link show $name"))
+		if text, _ := os.ReadFile(second); link[1] != "DOWN" || strings.Contains(string(text), link[2]) {
+			t.Errorf("the link is %q, or is on the console", link)
 		}
 	})
 	t.Run("the node waits for the clock, but not for ever", func(t *testing.T) {

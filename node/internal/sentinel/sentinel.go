@@ -71,30 +71,29 @@ func (k *Keeper) Try(ctx context.Context) {
 	own := k.Host.Driver.Platform()
 	var accepted []string
 	for _, series := range k.series() {
-		dir := filepath.Join(k.Dir, series)
-		s, err := snapshot.Open(dir)
-		if err != nil || hostinfo.OlderSeries(own.HostKernel, series) || s.Platform.VMM != own.VMM {
+		if hostinfo.OlderSeries(own.HostKernel, series) {
 			continue
 		}
-		isCurrent := s.Platform == own
-		s.Platform.HostKernel = own.HostKernel
-		switch err := k.restore(ctx, s); {
-		case err != nil:
-			k.failures = append(k.failures, failure{series, err, exists(filepath.Join(dir, failedFile))})
+		dir := filepath.Join(k.Dir, series)
+		s, err := snapshot.Open(dir)
+		isCurrent := err == nil && s.Platform == own
+		if err == nil {
+			s.Platform.HostKernel = own.HostKernel
+			err = k.restore(ctx, s)
+		}
+		if err != nil {
+			_, unmarked := os.Stat(filepath.Join(dir, failedFile))
+			k.failures = append(k.failures, failure{series, err, unmarked == nil})
 			continue
-		case series != own.HostKernel:
+		}
+		if series != own.HostKernel {
 			accepted = append(accepted, series)
-		default:
+		} else {
 			k.current.Store(isCurrent)
 		}
 		_ = os.Remove(filepath.Join(dir, failedFile))
 	}
 	k.Host.AcceptKernels(accepted)
-}
-
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return err == nil
 }
 
 // Verdict fails a release on trial under which a sentinel has failed for the first time, unless
