@@ -23,7 +23,7 @@ type Host struct {
 	Client *api.Client
 	// Doctor has the settings of that node.
 	Doctor doctor.Options
-	// Progress hears of the report before each check.
+	// Progress hears of the report before each check, and each part of a suite.
 	Progress func(api.HostCheck)
 }
 
@@ -32,6 +32,8 @@ type run struct {
 	Host
 	api.HostCheckRequest
 	node *api.Node
+	// tell names the part of a check that is under way.
+	tell func(part string)
 }
 
 // A check returns an error if it could not be carried out, which is a failure too.
@@ -86,8 +88,11 @@ func (h Host) Run(ctx context.Context, request api.HostCheckRequest) (report api
 		if len(r.Only) > 0 && !slices.Contains(r.Only, c.name) {
 			continue
 		}
-		report.Running = c.name
-		h.Progress(report)
+		r.tell = func(part string) {
+			report.Running = strings.TrimSuffix(c.name+": "+part, ": ")
+			h.Progress(report)
+		}
+		r.tell("")
 		began := time.Now()
 		result, err := c.run(r, ctx)
 		if ctx.Err() != nil {

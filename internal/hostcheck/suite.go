@@ -1,6 +1,7 @@
 package hostcheck
 
 import (
+	"bufio"
 	"context"
 	"fmt"
 	"os"
@@ -8,7 +9,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
-	"time"
 
 	"github.com/kilnvm/kiln/api"
 )
@@ -51,9 +51,23 @@ func (r *run) suite(ctx context.Context, name, test string) (api.Check, error) {
 	if r.Doctor.Firecracker != "" {
 		cmd.Env = append(cmd.Env, "KILN_FIRECRACKER="+r.Doctor.Firecracker)
 	}
-	cmd.WaitDelay = time.Minute
-	output, err := cmd.CombinedOutput()
-	return judgeSuite(string(output), test, err), nil
+	printed, err := cmd.StdoutPipe()
+	if cmd.Stderr = cmd.Stdout; err == nil {
+		err = cmd.Start()
+	}
+	if err != nil {
+		return api.Check{}, err
+	}
+	var output strings.Builder
+	for lines := bufio.NewReader(printed); err == nil; {
+		var line string
+		line, err = lines.ReadString('\n')
+		output.WriteString(line)
+		if part, begins := strings.CutPrefix(line, "=== RUN   "+test+"/"); begins && !strings.Contains(part, "/") {
+			r.tell(strings.ReplaceAll(strings.TrimSpace(part), "_", " "))
+		}
+	}
+	return judgeSuite(output.String(), test, cmd.Wait()), nil
 }
 
 var outcome = regexp.MustCompile(`(?m)^ *--- (PASS|FAIL|SKIP): (\S+)`)

@@ -41,7 +41,8 @@ func TestHostCheck(t *testing.T) {
 	pack(t, dir, "1.0", "-tarball=false")
 	output(t, exec.Command("cp", strings.TrimPrefix(testimage.New(vmmtest.BusyboxLayer(t)).Archive(t), "oci-archive:"), dir+"/busybox.tar"))
 	check(t, labCommand(t, "--put", dir+"="+labPackages, "--", "sh", "-ec", `
-		rm -f /usr/sbin/policy-rc.d; cd `+labPackages+`; dpkg -i kiln_*.deb
+		rm -f /usr/sbin/policy-rc.d; cd `+labPackages+`
+		mkdir /data/kiln /var/lib/kiln; mount --bind /data/kiln /var/lib/kiln; dpkg -i kiln_*.deb
 		printf '[sandbox]\nstart_timeout = "10m"\n[pool]\nslots = 1\nbase_max = 0\nbase_min = 0\n' >>/etc/kiln/node.toml; systemctl restart kiln
 		kiln template build base --image oci-archive:busybox.tar --memory 128M --disk 256M
 		kiln host check --samples 3 --creates 20 --memory 512M >report || { cat report; exit 1; }
