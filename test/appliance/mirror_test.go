@@ -137,3 +137,21 @@ func TestASystemMirrorLosesEitherDisk(t *testing.T) {
 		}
 	}
 }
+
+func TestASystemMirrorThatIsAddedLaterKeepsTheData(t *testing.T) {
+	m := boot(t, options{disks: []string{newDisk(t, releaseA(t).file("kiln.raw"), 12<<30), newDisk(t, "", 12<<30)}, config: hostConfig(""), lean: true})
+	m.awaitBase(t)
+	w := m.newWitness(t)
+	m.mustKiln(t, "host", "apply-config", files(t, map[string]string{"host.toml": hostConfig("[system]\nmirror = 'size>=10G'")})+"/host.toml")
+	m.awaitStatus(t, "Array system +raid1, 2 of 2")
+	m.mustKiln(t, "pause", w.id)
+	m.cutPower()
+
+	// The firmware now prefers the disk that has no data.
+	slices.Reverse(m.disks)
+	m.powerOn(t)
+	m.awaitBase(t)
+	contains(t, "the disks", m.ssh(t, "readlink /run/kiln-boot/disk /run/kiln-boot/data"), "/dev/vda\n/dev/vdb4")
+	m.mustKiln(t, "resume", w.id)
+	w.survives(t, m)
+}

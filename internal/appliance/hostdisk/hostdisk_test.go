@@ -216,6 +216,7 @@ func TestWhichDisksAreJoined(t *testing.T) {
 		{Data{Unknown: true}, rack("first=ours", "second=ours"), "/dev/second1 /dev/first1"},
 		{Data{}, rack("system=ours", "sata=system", "sata=ours"), "/dev/system1 /dev/sata1"},
 		{twin, rack("sata=system", "sata=ours"), "/dev/sata1"},
+		{twin, rack("sata=system", "sata=data"), "/dev/sata"},
 		{twin, rack("system=ours", "sata=system", "sata=theirs"), "/dev/system1"},
 		{twin, rack("system=data", "sata=system", "sata=theirs"), "/dev/system"},
 	} {

@@ -15,7 +15,10 @@ import (
 const (
 	mirrorsUnit       = "kiln-host-mirrors.service"
 	mirrorsStatusFile = "/run/kiln/mirrors-status.json"
-	mendEvery         = 30 * time.Second
+	// twinRuleFile has the rule for the second system disk. A host that boots from that one
+	// must look for its data on the first, even if the rule is only in its saved config.
+	twinRuleFile = "/efi/kiln/mirror"
+	mendEvery    = 30 * time.Second
 )
 
 // Mirrors is what KeepMirrors last found.
@@ -44,6 +47,11 @@ func (h *Host) KeepMirrors(ctx context.Context, progress func(line string)) erro
 	slots, err := bootslot.Open()
 	if err != nil {
 		return err
+	}
+	if want.Mirror != "" {
+		if _, err := h.sync(map[string]string{twinRuleFile: want.Mirror}, twinRuleFile); err != nil {
+			return err
+		}
 	}
 	system := hostdisk.SystemMirror{Rule: want.Mirror, Slots: slots, Progress: progress}
 	for {

@@ -1,6 +1,7 @@
 package hostsetup
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
@@ -51,6 +52,7 @@ func (h *Host) OpenData(ctx context.Context, progress func(line string)) error {
 	if booted, err := hostconfig.Booted(); err == nil {
 		want, config = booted.Disks(), booted
 	}
+	want.Mirror = cmp.Or(want.Mirror, h.read(twinRuleFile))
 	err := hostdisk.OpenData(ctx, want, progress)
 	if !errors.Is(err, hostdisk.ErrLocked) {
 		return err

@@ -110,8 +110,12 @@ func (k *Keeper) Verdict(release string) error {
 	return nil
 }
 
-// Waive names the release that Verdict is to pass in any case. Empty means none.
+// Waive names the release that Verdict is to pass in any case. Empty means none, and takes
+// no room on the disk.
 func (k *Keeper) Waive(release string) error {
+	if release == "" {
+		return os.RemoveAll(filepath.Join(k.Dir, waivedFile))
+	}
 	if err := os.MkdirAll(k.Dir, 0o700); err != nil {
 		return err
 	}
