@@ -93,7 +93,7 @@ func (n *testNode) descriptors() map[string]int {
 	for _, link := range links {
 		target, _ := os.Readlink(link)
 		for _, kind := range []string{"net:[", "pidfd", "socket:", "/slots/", "/machines/", "/snapshots/", "/builds/"} {
-			if strings.Contains(strings.TrimPrefix(target, n.dataDir), kind) {
+			if strings.HasPrefix(target, n.dataDir+kind) || kind[0] != '/' && strings.Contains(target, kind) {
 				held[kind]++
 			}
 		}
