@@ -191,6 +191,8 @@ func TestEachPlatformHasItsOwnBake(t *testing.T) {
 	old.want("the old platform's memory", old.memory("acme", "app"), id)
 	waiter.want("fetched", waiter.folders(), []string{baked.BuildID})
 
+	// A job that still waited for the lock would find its bake pushed out, and make it again.
+	waiter.baking.work.Wait()
 	for i := range 2 * maxPlatforms {
 		baker.Host.Driver = driverOf{vmm: string(rune('a' + i))}
 		baker.check(baker.addBake(id, baker.whole("acme")))
