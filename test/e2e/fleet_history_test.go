@@ -6,6 +6,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -143,12 +144,16 @@ func (m *member) awaitDown(t testing.TB, others ...*member) {
 	})
 }
 
-// awaitStill waits until a sandbox's own node refuses calls to it.
-func (b box) awaitStill() {
-	b.t.Helper()
-	eventually(b.t, func() error {
-		if _, err := b.exec(api.ExecRequest{Shell: "true"}); api.CodeOf(err) != api.CodeSandboxUnavailable {
-			return fmt.Errorf("a command in %s gives %w", b.ID, err)
+// standStill takes the store down, and waits until m has halted a sandbox that recovers. It
+// makes no call to learn that, since one that is under way at the halt waits for the store.
+func (m *member) standStill(t testing.TB) {
+	t.Helper()
+	halts := func() int { return strings.Count(m.log(), "the sandbox stands still until") }
+	before := halts()
+	m.fleet.store(t).Down()
+	eventually(t, func() error {
+		if halts() == before {
+			return fmt.Errorf("the node %s has halted no sandbox", m.name)
 		}
 		return nil
 	})
@@ -239,8 +244,13 @@ func TestFleetRunsNoSandboxTwice(t *testing.T) {
 	step("an outage of the store", func(t *testing.T) {
 		before, home := w.owner(opted), w.home(t, opted)
 		home.cli(t, "cluster", "prefetch", busybox) // a recovery needs no template, so its node may lack it
-		f.store(t).Down()
-		opted.via(t, home).awaitStill()
+		b, underWay := opted.via(t, home), make(chan error, 1)
+		go func() {
+			underWay <- failure(b.exec(api.ExecRequest{Shell: "touch /run/began; until [ -e /run/end ]; do sleep 0.2; done"}))
+		}()
+		b.patiently("until [ -e /run/began ]; do sleep 0.2; done")
+		home.standStill(t)
+		wantError(t, failure(b.exec(api.ExecRequest{Shell: "true"})), api.CodeSandboxUnavailable, "stands still")
 		f.a.createOn(t, f.a, api.Lifecycle{}).delete()
 		plain.via(t, w.home(t, plain)).expect("echo works", "works")
 		_, err := home.CreateSandbox(t.Context(), api.CreateRequest{Template: busybox, Placement: api.Placement{Node: home.id}, Lifecycle: recovering})
@@ -258,7 +268,10 @@ func TestFleetRunsNoSandboxTwice(t *testing.T) {
 		w.awaitBeat(t, opted, home)
 		time.Sleep(testLease + testMargin)
 		equal(t, "the epoch", w.owner(opted).Epoch, before.Epoch)
-		equal(t, "the word", opted.via(t, home).patiently(askKeeper), "third\n")
+		equal(t, "the word", b.patiently(askKeeper), "third\n")
+		equal(t, "the calls that ended with the outage", len(underWay), 0)
+		b.patiently("touch /run/end")
+		check(t, <-underWay)
 	})
 
 	step("racing resumes", func(t *testing.T) {

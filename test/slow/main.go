@@ -94,7 +94,7 @@ func run(ctx context.Context) error {
 		return err
 	}
 
-	r := report{results: map[string]string{}}
+	r := report{results: map[string]string{}, messages: map[string]string{}}
 	endToEnd := func(pattern string, env ...string) error {
 		cmd := exec.CommandContext(ctx, program, "-test.v", "-test.timeout=30m", "-test.run="+pattern)
 		cmd.Dir, cmd.Env = e2e, append(os.Environ(), env...)
@@ -127,8 +127,9 @@ func run(ctx context.Context) error {
 
 // A report prints each test's result as it comes.
 type report struct {
-	mu      sync.Mutex
-	results map[string]string // PASS, FAIL or SKIP, by folder and name
+	mu       sync.Mutex
+	results  map[string]string // PASS, FAIL or SKIP, by folder and name
+	messages map[string]string // of a test that failed, for the summary
 }
 
 var result = regexp.MustCompile(`--- (PASS|FAIL|SKIP): (\w+) \(([\d.]+s)\)`)
@@ -161,10 +162,12 @@ func (r *report) follow(dir string, cmd *exec.Cmd) error {
 		if match[1] == "SKIP" && len(kept) > 1 {
 			fmt.Print(kept[len(kept)-2])
 		}
-		r.mu.Unlock()
-		if match[1] != "FAIL" {
+		if match[1] == "FAIL" {
+			r.messages[dir+" "+match[2]] = lastMessages(kept[current:])
+		} else {
 			kept = kept[:current]
 		}
+		r.mu.Unlock()
 		current = len(kept)
 	}
 	if err := <-ended; err != nil {
@@ -175,6 +178,19 @@ func (r *report) follow(dir string, cmd *exec.Cmd) error {
 	return nil
 }
 
+var message = regexp.MustCompile(`^\s+\w+\.go:\d+: .{0,300}`)
+
+// lastMessages returns how a test's last messages begin. In its whole output they are lost among logs.
+func lastMessages(lines []string) string {
+	var found []string
+	for _, line := range lines {
+		if m := message.FindString(line); m != "" {
+			found = append(found, "\n"+m)
+		}
+	}
+	return strings.Join(found[max(len(found)-8, 0):], "")
+}
+
 // sum prints the totals. It is an error if a test has failed, or has no result.
 func (r *report) sum(tests []suite.Test) error {
 	counts := map[string]int{}
@@ -182,7 +198,7 @@ func (r *report) sum(tests []suite.Test) error {
 	for _, t := range tests {
 		result := r.results[t.Dir+" "+t.Name]
 		if result != "PASS" && result != "SKIP" {
-			failures = append(failures, fmt.Errorf("%s %s: %s", t.Dir, t.Name, cmp.Or(result, "no result")))
+			failures = append(failures, fmt.Errorf("%s %s: %s%s", t.Dir, t.Name, cmp.Or(result, "no result"), r.messages[t.Dir+" "+t.Name]))
 		}
 		counts[result]++
 	}
