@@ -67,5 +67,7 @@ func TestABondHasItsFirstPortsAddressAndNoBMC(t *testing.T) {
 		m.check(m.write(esp, named("{mac}")+"[network]\nbond = '802.3ad'\ninterfaces = ["+ports+"]"))
 		m.want(m.boot("").Hostname+m.read(hostconfig.NetworkDir+"/50-kiln-bond.netdev"), "525400000001", "MACAddress=52:54:00:00:00:"+want)
 	}
-	m.want(m.read(hostconfig.NetworkDir+"/50-kiln-port1.network"), "Driver=!", "cdc_ether")
+	m.check(m.write(esp, named("{mac}")+"[network]\nbond = '802.3ad'\ninterfaces = ['en*']"))
+	m.boot("")
+	m.want(m.read(hostconfig.NetworkDir+"/50-kiln-port0.network"), "Driver=!", "cdc_ether")
 }
