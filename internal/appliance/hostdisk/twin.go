@@ -51,7 +51,10 @@ func layOutTwin(ctx context.Context, d Disk) (Disk, error) {
 	}
 	// udev may have read the table already.
 	_, _ = run(ctx, "partx", "--update", d.Path)
-	return reread(ctx, d.Path)
+	if d, err = reread(ctx, d.Path); err == nil && !d.isSystem() {
+		err = fmt.Errorf("the new partitions of %s have not appeared", d)
+	}
+	return d, err
 }
 
 // A SystemMirror keeps the twin of the system disk. It is not for concurrent use.
@@ -100,20 +103,24 @@ func (m *SystemMirror) mend(ctx context.Context, system string) error {
 	if err == nil {
 		err = probe(ctx, twin.Path)
 	}
-	if err == nil && !twin.isSystem() {
-		m.Progress("mirroring the system on " + twin.String())
-		twin, err = layOutTwin(ctx, twin)
-	}
 	if err != nil {
 		return err
 	}
-	if !twin.isSystem() {
-		return fmt.Errorf("the new partitions of %s have not appeared", twin)
-	}
 	edition, err := m.Slots.Edition()
-	// A release on trial is not copied, so the twin stays a way back.
-	if err != nil || edition == "" || twin.Partitions[0].PartUUID+edition == m.copied {
+	switch {
+	case err != nil:
 		return err
+	case edition == "" && twin.isSystem():
+		return nil // a release on trial is not copied, so the twin stays a way back
+	case edition == "":
+		return fmt.Errorf("%s gets its copy once this release has passed its trial", twin)
+	case !twin.isSystem():
+		m.Progress("mirroring the system on " + twin.String())
+		if twin, err = layOutTwin(ctx, twin); err != nil {
+			return err
+		}
+	case twin.Partitions[0].PartUUID+edition == m.copied:
+		return nil
 	}
 	if err := errors.Join(m.copyTo(ctx, twin), tellFirmware(ctx, twin)); err != nil {
 		return err
