@@ -50,10 +50,10 @@ type ClusterNode struct {
 	AgeSeconds float64           `json:"age_seconds" doc:"How long ago the node measured its capacity and counted its sandboxes."`
 }
 
-// HasLabels reports whether the node has all of some labels.
-func (n ClusterNode) HasLabels(labels map[string]string) bool {
-	for name, value := range labels {
-		if has, ok := n.Labels[name]; !ok || has != value {
+// HasLabels reports whether labels include all that are wanted.
+func HasLabels(labels, wanted map[string]string) bool {
+	for name, value := range wanted {
+		if has, ok := labels[name]; !ok || has != value {
 			return false
 		}
 	}

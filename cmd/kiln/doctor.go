@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/support"
+	"github.com/kilnvm/kiln/internal/display"
 	"github.com/kilnvm/kiln/internal/doctor"
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/node"

@@ -18,9 +18,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/endpoint"
 	"github.com/kilnvm/kiln/internal/cache"
+	"github.com/kilnvm/kiln/internal/display"
 	"github.com/kilnvm/kiln/internal/durable"
 )
 

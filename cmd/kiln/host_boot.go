@@ -36,7 +36,9 @@ func newHostBoot() *cobra.Command {
 			return h.Find(ctx, os.Getenv("CREDENTIALS_DIRECTORY"), os.Stderr)
 		}),
 		step("data", "Find or make the data partition", func(h *hostsetup.Host, ctx context.Context) error { return h.OpenData(ctx, say) }),
-		step("mirrors", "Keep the mirrored disks whole", func(h *hostsetup.Host, ctx context.Context) error { return h.KeepMirrors(ctx, say) }),
+		step("mirrors", "Keep the mirrored disks whole", func(h *hostsetup.Host, ctx context.Context) error {
+			return hostsetup.Mirrors{On: h.Machine}.Keep(ctx, say)
+		}),
 		step("apply", "Apply it", func(h *hostsetup.Host, ctx context.Context) error {
 			// On any other host a disk's scheduling is for the operator, whom `kiln doctor` tells.
 			if err := cgroup.WeighIO(systemDataDir); err != nil {
@@ -47,11 +49,14 @@ func newHostBoot() *cobra.Command {
 		step("trial", "Try the config that the node was sent", (*hostsetup.Host).Try),
 		step("revert", "Take that back, unless it was confirmed", (*hostsetup.Host).Revert),
 		step("check", "Run the check that the node was asked for", func(h *hostsetup.Host, ctx context.Context) error {
-			return h.RunCheck(func(request api.HostCheckRequest, progress func(api.HostCheck)) (api.HostCheck, error) {
+			checker := hostsetup.Checker{On: h.Machine}
+			return checker.Run(func(request api.HostCheckRequest, progress func(api.HostCheck)) (api.HostCheck, error) {
 				return checkThisHost(ctx, request, progress)
 			})
 		}),
-		step("console", "Show the host's address and health on its consoles", (*hostsetup.Host).Console),
+		step("console", "Show the host's address and health on its consoles", func(h *hostsetup.Host, ctx context.Context) error {
+			return hostsetup.Console{On: h.Machine}.Show(ctx)
+		}),
 	)
 	cmd.Hidden = true
 	return cmd

@@ -7,9 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
 	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
 	"github.com/kilnvm/kiln/internal/appliance/hostdisk"
+	"github.com/kilnvm/kiln/internal/display"
 )
 
 func newHostInstall() *cobra.Command {

@@ -16,8 +16,8 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/attach"
-	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/endpoint"
+	"github.com/kilnvm/kiln/internal/display"
 	"github.com/kilnvm/kiln/node"
 )
 

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
+	"github.com/kilnvm/kiln/internal/display"
 )
 
 func printJSON(cmd *cobra.Command, value any) error {

@@ -9,7 +9,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/cmd/kiln/internal/attach"
-	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
+	"github.com/kilnvm/kiln/internal/display"
 )
 
 func newPs() *cobra.Command {

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
+	"github.com/kilnvm/kiln/internal/display"
 	"github.com/kilnvm/kiln/internal/size"
 )
 

@@ -32,13 +32,13 @@ var workloads = []workload{
 }
 
 func (s *session) guestSpeed(ctx context.Context) error {
-	todo := slices.Clone(workloads)
+	possible := slices.Clone(workloads)
 	return s.takeTurns(ctx, s.rounds(), func() error {
 		sandbox, err := s.ready(ctx)
 		if err != nil {
 			return err
 		}
-		todo = slices.DeleteFunc(todo, func(w workload) (lacking bool) {
+		possible = slices.DeleteFunc(possible, func(w workload) (lacking bool) {
 			if err == nil {
 				lacking, err = s.timeWorkload(ctx, sandbox.ID, w)
 			}

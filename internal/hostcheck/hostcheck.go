@@ -10,10 +10,10 @@ import (
 	"slices"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/bench"
+	"github.com/kilnvm/kiln/internal/display"
 	"github.com/kilnvm/kiln/internal/doctor"
 )
 
@@ -175,11 +175,6 @@ func Print(w io.Writer, report api.HostCheck) error {
 		}
 	}
 	// A guest's words can be among the details.
-	_, err := io.WriteString(w, strings.Map(func(r rune) rune {
-		if r != '\n' && !unicode.IsPrint(r) {
-			return ' '
-		}
-		return r
-	}, text.String()))
+	_, err := io.WriteString(w, display.Text(text.String()))
 	return err
 }

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"path"
 	"path/filepath"
 	"strings"
 
@@ -123,9 +122,6 @@ func (h *Host) setUpNetwork(ctx context.Context, networks hostconfig.Networks) e
 	return errors.Join(err, h.systemctl(ctx, "restart", "systemd-networkd.service"))
 }
 
-// awaitDevices returns when the ports and disks have their drivers and names, or have had their time.
-func (h *Host) awaitDevices(ctx context.Context) { _, _ = h.Run(ctx, "udevadm", "settle") }
-
 // setUpServices writes a config's other files, and restarts only what reads one that has changed.
 func (h *Host) setUpServices(ctx context.Context, config *hostconfig.Config, wait bool) error {
 	files, err := config.Render([]byte(h.read(DefaultsFile)))
@@ -175,32 +171,6 @@ func (h *Host) setUpServices(ctx context.Context, config *hostconfig.Config, wai
 	return errors.Join(failures...)
 }
 
-// sync makes the host's files that match the patterns be those of files that do.
-func (h *Host) sync(files map[string]string, patterns ...string) (changed bool, err error) {
-	for _, pattern := range patterns {
-		present := map[string]bool{}
-		existing, _ := filepath.Glob(h.path(pattern))
-		for _, file := range existing {
-			name := path.Join(path.Dir(pattern), filepath.Base(file))
-			present[name] = true
-			if _, wanted := files[name]; !wanted {
-				changed, err = true, errors.Join(err, os.Remove(file))
-			}
-		}
-		for name, content := range files {
-			if ours, _ := path.Match(pattern, name); ours && (!present[name] || h.read(name) != content) {
-				changed, err = true, errors.Join(err, h.write(name, content))
-			}
-		}
-	}
-	return changed, err
-}
-
-// awaitAddress returns when the uplink has an address, or has had its time to get one.
-func (h *Host) awaitAddress(ctx context.Context) {
-	_, _ = h.Run(ctx, "/usr/lib/systemd/systemd-networkd-wait-online", "--any", "--quiet", "--timeout=30")
-}
-
 func (h *Host) hostname(config *hostconfig.Config) string {
 	machine := hostconfig.Identify(h.Root)
 	if config != nil && config.Hostname != "" {
@@ -241,14 +211,4 @@ func localURL(config *hostconfig.Config) string {
 		return "https://" + socket.String()
 	}
 	return "http://" + socket.String()
-}
-
-// nodeError returns the last words of a node that has failed in this boot, if any has.
-func (h *Host) nodeError(ctx context.Context) string {
-	// The node logs through the journal's socket, and prints only why it gives up.
-	output, err := h.Run(ctx, "journalctl", "--quiet", "--boot", "--lines=1", "--output=cat", "_SYSTEMD_UNIT=kiln.service", "_TRANSPORT=stdout")
-	if err != nil {
-		return ""
-	}
-	return strings.TrimPrefix(strings.TrimSpace(output), "kiln: ")
 }

@@ -29,7 +29,7 @@ func TestAHostMakesItsOwnCertificate(t *testing.T) {
 	if status.URL != "https://127.0.0.1:7070" || status.Config.Fingerprint != api.Fingerprint(first) || status.Config.Warnings != nil {
 		t.Errorf("the status is %+v", status)
 	}
-	m.want(m.summary(t.Context(), noNode), "Fingerprint: "+api.Fingerprint(first)+"\n")
+	m.want(Console{m.Machine}.summary(t.Context(), noNode), "Fingerprint: "+api.Fingerprint(first)+"\n")
 	if info, err := os.Stat(m.path(keyFile)); err != nil || info.Mode().Perm() != 0o600 {
 		t.Errorf("the key's file: %v, %v", info, err)
 	}

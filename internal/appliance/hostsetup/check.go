@@ -3,55 +3,62 @@ package hostsetup
 import (
 	"context"
 	"strings"
+	"sync"
 
 	"github.com/kilnvm/kiln/api"
 )
 
-// A check runs in a unit of its own, since it needs more than the node may do.
 const (
 	checkUnit        = "kiln-host-check.service"
 	checkRequestFile = "/run/kiln/check-request.json"
 	checkReportFile  = "/run/kiln/check.json"
 )
 
-func (h *Host) checking(ctx context.Context) bool {
-	state, _ := h.Run(ctx, "systemctl", "is-active", checkUnit)
+// A Checker runs `kiln host check` in a unit of its own, since that needs more than the node may do.
+type Checker struct {
+	On Machine
+
+	starting sync.Mutex
+}
+
+func (c *Checker) running(ctx context.Context) bool {
+	state, _ := c.On.Run(ctx, "systemctl", "is-active", checkUnit)
 	return strings.TrimSpace(state) == "active"
 }
 
-// StartCheck starts a check, unless one is under way.
-func (h *Host) StartCheck(ctx context.Context, request api.HostCheckRequest) error {
-	h.starting.Lock()
-	defer h.starting.Unlock()
-	if h.checking(ctx) {
+// Start starts a check, unless one is under way.
+func (c *Checker) Start(ctx context.Context, request api.HostCheckRequest) error {
+	c.starting.Lock()
+	defer c.starting.Unlock()
+	if c.running(ctx) {
 		return nil
 	}
-	if err := h.store(checkRequestFile, request); err != nil {
+	if err := c.On.store(checkRequestFile, request); err != nil {
 		return err
 	}
-	if err := h.store(checkReportFile, api.HostCheck{Running: "the start", Checks: []api.Check{}}); err != nil {
+	if err := c.On.store(checkReportFile, api.HostCheck{Running: "the start", Checks: []api.Check{}}); err != nil {
 		return err
 	}
-	return h.systemctl(ctx, "start", checkUnit)
+	return c.On.systemctl(ctx, "start", checkUnit)
 }
 
-// RunCheck is that unit's work. check tells of the report as it grows.
-func (h *Host) RunCheck(check func(request api.HostCheckRequest, progress func(api.HostCheck)) (api.HostCheck, error)) error {
+// Run is the unit's work. check tells of the report as it grows.
+func (c *Checker) Run(check func(request api.HostCheckRequest, progress func(api.HostCheck)) (api.HostCheck, error)) error {
 	var request api.HostCheckRequest
-	if err := h.load(checkRequestFile, &request); err != nil {
+	if err := c.On.load(checkRequestFile, &request); err != nil {
 		return err
 	}
-	report, err := check(request, func(sofar api.HostCheck) { _ = h.store(checkReportFile, sofar) })
+	report, err := check(request, func(sofar api.HostCheck) { _ = c.On.store(checkReportFile, sofar) })
 	if err != nil {
 		return err
 	}
-	return h.store(checkReportFile, report)
+	return c.On.store(checkReportFile, report)
 }
 
-// Check returns the last report, as far as it has come.
-func (h *Host) Check(ctx context.Context) (report api.HostCheck, err error) {
-	running := h.checking(ctx)
-	switch err = h.load(checkReportFile, &report); {
+// Report returns the last report, as far as it has come.
+func (c *Checker) Report(ctx context.Context) (report api.HostCheck, err error) {
+	running := c.running(ctx)
+	switch err = c.On.load(checkReportFile, &report); {
 	case err == nil && report.Checks == nil:
 		err = api.Errorf(api.CodeNotFound, "the host has not been checked in this boot; run `kiln host check`")
 	case report.Running != "" && !running:

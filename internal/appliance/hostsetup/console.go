@@ -11,12 +11,12 @@ import (
 	"os"
 	"strings"
 	"time"
-	"unicode"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/appliance/hostconfig"
+	"github.com/kilnvm/kiln/internal/display"
 	"github.com/kilnvm/kiln/internal/retry"
 )
 
@@ -31,20 +31,22 @@ func Addresses() (list []string) {
 	return list
 }
 
-// Console prints a summary of the host on each console whenever it changes, until
-// ctx ends.
-func (h *Host) Console(ctx context.Context) error {
+// A Console tells whoever stands before a machine how it is.
+type Console struct{ On Machine }
+
+// Show prints a summary on each console device whenever it changes, until ctx ends.
+func (c Console) Show(ctx context.Context) error {
 	// The host asks itself and sends no secret. Its certificate need not name loopback.
 	client := &http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}}}
 	// The initramfs makes this link if the firmware names a port that the kernel does not use.
-	firmwares, _ := os.Readlink(h.path("/dev/console"))
+	firmwares, _ := os.Readlink(c.On.path("/dev/console"))
 	var shown string
 	for {
-		if summary := h.summary(ctx, client); summary != shown && ctx.Err() == nil {
+		if summary := c.summary(ctx, client); summary != shown && ctx.Err() == nil {
 			shown = summary
-			for name := range strings.FieldsSeq(h.read("/sys/class/tty/console/active") + " " + firmwares) {
+			for name := range strings.FieldsSeq(c.On.read("/sys/class/tty/console/active") + " " + firmwares) {
 				// A serial line with nothing at its end must not hold up the others.
-				if fd, err := unix.Open(h.path("/dev/"+name), unix.O_WRONLY|unix.O_APPEND|unix.O_NOCTTY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
+				if fd, err := unix.Open(c.On.path("/dev/"+name), unix.O_WRONLY|unix.O_APPEND|unix.O_NOCTTY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
 					console := os.NewFile(uintptr(fd), name)
 					_ = console.SetWriteDeadline(time.Now().Add(5 * time.Second))
 					_, _ = console.WriteString(summary)
@@ -58,8 +60,8 @@ func (h *Host) Console(ctx context.Context) error {
 	}
 }
 
-func (h *Host) summary(ctx context.Context, client *http.Client) string {
-	status, _ := h.Status()
+func (c Console) summary(ctx context.Context, client *http.Client) string {
+	status, _ := c.On.Status()
 	config := status.Config
 	if config.Source != "" {
 		config.Source += fmt.Sprintf(" (%.12s)", config.SHA256)
@@ -67,8 +69,8 @@ func (h *Host) summary(ctx context.Context, client *http.Client) string {
 	if !config.ConfirmBy.IsZero() {
 		config.Source += ", on trial until " + config.ConfirmBy.Format("15:04:05 UTC")
 	}
-	machine := hostconfig.Identify(h.Root)
-	text := "\nKiln " + variable(h.read("/etc/os-release"), "IMAGE_VERSION") + "\n"
+	machine := hostconfig.Identify(c.On.Root)
+	text := "\nKiln " + variable(c.On.read("/etc/os-release"), "IMAGE_VERSION") + "\n"
 	for _, row := range [][2]string{
 		{"Host", status.Hostname},
 		{"Serial", machine.Serial},
@@ -79,23 +81,16 @@ func (h *Host) summary(ctx context.Context, client *http.Client) string {
 		{"Warning", strings.Join(status.Warnings(), "; and ")},
 		{"Bad config", config.Fault},
 		{"Reverted", config.Reverted},
-		{"Health", h.health(ctx, client, status)},
+		{"Health", c.health(ctx, client, status)},
 	} {
 		if row[1] != "" {
-			text += fmt.Sprintf("  %-12s %s\n", row[0]+":", strings.Map(printable, row[1]))
+			text += fmt.Sprintf("  %-12s %s\n", row[0]+":", oneLine(row[1]))
 		}
 	}
 	return text
 }
 
-func printable(r rune) rune {
-	if !unicode.IsPrint(r) {
-		return ' '
-	}
-	return r
-}
-
-func (h *Host) health(ctx context.Context, client *http.Client, status Status) string {
+func (c Console) health(ctx context.Context, client *http.Client, status Status) string {
 	switch {
 	case status.Hostname == "":
 		return "starting"
@@ -110,7 +105,7 @@ func (h *Host) health(ctx context.Context, client *http.Client, status Status) s
 	}
 	response, err := client.Do(request)
 	if err != nil {
-		return "the node does not answer: " + cmp.Or(h.nodeError(ctx), "it may still be starting")
+		return "the node does not answer: " + cmp.Or(c.On.nodeError(ctx), "it may still be starting")
 	}
 	defer response.Body.Close()
 	if response.StatusCode < http.StatusMultipleChoices {
@@ -120,3 +115,5 @@ func (h *Host) health(ctx context.Context, client *http.Client, status Status) s
 	_ = json.NewDecoder(response.Body).Decode(&problem)
 	return "not ready: " + cmp.Or(problem.Detail, response.Status)
 }
+
+func oneLine(text string) string { return display.Line(strings.ReplaceAll(text, "\n", " ")) }

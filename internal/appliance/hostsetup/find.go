@@ -38,7 +38,7 @@ func (h *Host) Find(ctx context.Context, credentials string, console io.Writer) 
 		fault = fmt.Errorf("%s has user data for cloud-init; give the host's config itself as the user data", source)
 	}
 	if fault != nil {
-		fmt.Fprintln(console, "Bad config:", strings.Map(printable, fault.Error()))
+		fmt.Fprintln(console, "Bad config:", oneLine(fault.Error()))
 		return h.store(foundFile, found{source, fault.Error()})
 	}
 	return errors.Join(h.write(hostconfig.BootFile, text), h.store(foundFile, found{Source: source}))

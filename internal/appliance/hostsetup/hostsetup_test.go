@@ -48,7 +48,7 @@ func (m *machine) RemoveLink(string) error { return nil }
 
 func newMachine(t *testing.T) *machine {
 	m := &machine{t: t}
-	m.Host = &Host{System: m, Root: t.TempDir()}
+	m.Host = &Host{Machine: Machine{m, t.TempDir()}}
 	m.check(m.write("/sys/class/dmi/id/product_serial", "SN 7\n"))
 	return m
 }
@@ -134,7 +134,7 @@ func TestTheConsoleNamesABadConfig(t *testing.T) {
 	m := newMachine(t)
 	m.check(errors.Join(m.write(esp, named("a")+"\"\\u001b[2J\" = 1"), m.write("/etc/os-release", "IMAGE_VERSION=\"2026.3\"\n")))
 	m.boot("")
-	m.want(m.summary(t.Context(), http.DefaultClient), "Kiln 2026.3\n", "kiln-sn-7", esp+`:3: there is no key "\x1b[2J"`, "needs a valid config")
+	m.want(Console{m.Machine}.summary(t.Context(), http.DefaultClient), "Kiln 2026.3\n", "kiln-sn-7", esp+`:3: there is no key "\x1b[2J"`, "needs a valid config")
 	m.want(m.read(hostconfig.NetworkDir+"/50-kiln-port.network"), "DHCP=yes")
 }
 

@@ -1,11 +1,9 @@
 package hostsetup
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -44,29 +42,6 @@ func (h *Host) noteReach(config *hostconfig.Config) error {
 		_, err = h.sync(map[string]string{reachFile: string(content)}, reachFile)
 	}
 	return err
-}
-
-// OpenData opens the data partition. If only its recovery key can, it waits for `kiln host unlock`.
-func (h *Host) OpenData(ctx context.Context, progress func(line string)) error {
-	want, config := hostdisk.Data{Unknown: true}, &hostconfig.Config{}
-	if booted, err := hostconfig.Booted(); err == nil {
-		want, config = booted.Disks(), booted
-	}
-	want.Mirror = cmp.Or(want.Mirror, h.read(twinRuleFile))
-	err := hostdisk.OpenData(ctx, want, progress)
-	if !errors.Is(err, hostdisk.ErrLocked) {
-		return err
-	}
-	progress(err.Error())
-	// The node's socket has the port, and to stop it calls off the node's start.
-	if err := h.systemctl(ctx, "stop", "kiln.socket"); err != nil {
-		return err
-	}
-	volume, _ := hostdisk.EncryptedVolume(h.Root)
-	if err := h.awaitUnlock(ctx, config, volume); err != nil {
-		return err
-	}
-	return errors.Join(h.store(statusFile, Status{}), h.systemctl(ctx, "--no-block", "start", "kiln.socket", "kiln.service"))
 }
 
 // A lockedVolume is a hostdisk.Volume.

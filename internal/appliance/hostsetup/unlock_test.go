@@ -38,7 +38,7 @@ func TestALockedHostIsReachedAsItsSavedConfigSays(t *testing.T) {
 	for len(ended) == 0 && m.status().LockedPort == 0 {
 		time.Sleep(time.Millisecond)
 	}
-	m.want(m.read(hostconfig.NetworkDir+"/50-kiln-vlan.netdev")+m.summary(t.Context(), nil), "Id=9", "the data disk is locked", m.status().Config.Fingerprint)
+	m.want(m.read(hostconfig.NetworkDir+"/50-kiln-vlan.netdev")+Console{m.Machine}.summary(t.Context(), nil), "Id=9", "the data disk is locked", m.status().Config.Fingerprint)
 
 	c, err := api.NewClient(fmt.Sprint("https://127.0.0.1:", port), "any", api.WithFingerprint(m.status().Config.Fingerprint))
 	m.check(err)

@@ -41,6 +41,8 @@ type Sentinel interface {
 // An Appliance is safe for concurrent use, once its fields are set.
 type Appliance struct {
 	Setup     *hostsetup.Host
+	Mirrors   hostsetup.Mirrors
+	Checker   *hostsetup.Checker
 	Slots     *bootslot.Slots
 	Sandboxes Sandboxes
 	Sentinel  Sentinel
@@ -59,9 +61,9 @@ type Appliance struct {
 
 // Open finds out whether this boot is on trial.
 func Open(setup *hostsetup.Host, slots *bootslot.Slots) (*Appliance, error) {
-	a := &Appliance{Setup: setup, Slots: slots}
+	a := &Appliance{Setup: setup, Mirrors: hostsetup.Mirrors{On: setup.Machine}, Checker: &hostsetup.Checker{On: setup.Machine}, Slots: slots}
 	running, _, err := slots.Status()
-	if err != nil && setup.Mirrors().System != nil {
+	if err != nil && a.Mirrors.Status().System != nil {
 		return a, nil // a mirrored host goes on without the disk that it booted from
 	}
 	if running.State == bootslot.Trial {
@@ -93,7 +95,7 @@ func (a *Appliance) WithMirrors(h api.Hardware) api.Hardware {
 	if a == nil {
 		return h
 	}
-	mirrors := a.Setup.Mirrors()
+	mirrors := a.Mirrors.Status()
 	for i, data := range h.Arrays {
 		h.Arrays[i].Problem = cmp.Or(data.Problem, mirrors.DataProblem)
 	}
@@ -150,7 +152,7 @@ func (a *Appliance) EndTrial(ctx context.Context, selfTest func(context.Context)
 // Describe reports on the host.
 func (a *Appliance) Describe(ctx context.Context) (api.Host, error) {
 	running, other, err := a.Slots.Status()
-	if err != nil && a.Setup.Mirrors().System != nil {
+	if err != nil && a.Mirrors.Status().System != nil {
 		running, other, err = bootslot.Slot{State: bootslot.Empty}, bootslot.Slot{State: bootslot.Empty}, nil // the warnings say why
 	}
 	status, statusErr := a.Setup.Status()

@@ -74,7 +74,7 @@ func newRig(t *testing.T, first bootslot.Release) *rig {
 }
 
 func (r *rig) boot() {
-	a, err := Open(&hostsetup.Host{System: r, Root: r.machine.Root}, r.machine.Boot(r.t))
+	a, err := Open(&hostsetup.Host{Machine: hostsetup.Machine{System: r, Root: r.machine.Root}}, r.machine.Boot(r.t))
 	if err != nil {
 		r.t.Fatal(err)
 	}

@@ -76,7 +76,7 @@ func (f *Fleet) createHere(ctx context.Context, o order) (s api.Sandbox, err err
 			claimed.Push(release)
 			phase.End(ctx, "claim")
 		}
-		if !hasLabels(f.Labels(), o.Request.Placement.Labels) {
+		if !api.HasLabels(f.Labels(), o.Request.Placement.Labels) {
 			return api.Errorf(api.CodeNodeNotFound, "node %s does not have the labels %s; `kiln cluster ls` shows each node's", f.self, formatLabels(o.Request.Placement.Labels))
 		}
 		arrived, err := f.expectArrival()
@@ -229,7 +229,7 @@ func wantLike(s api.Sandbox, boot bool) cluster.Want {
 // The fleet has been tried, so its advice is never to go elsewhere.
 func (f *Fleet) placementError(ctx context.Context, want cluster.Want, refusal error) error {
 	labelled := func(m cluster.Member) bool {
-		return hasLabels(m.Labels, want.Labels) && !slices.Contains(want.Not, m.ID)
+		return api.HasLabels(m.Labels, want.Labels) && !slices.Contains(want.Not, m.ID)
 	}
 	fitting := func(m cluster.Member) bool { return labelled(m) && (want.Platform == nil || m.Fits(*want.Platform)) }
 	var p *api.Error
@@ -253,15 +253,6 @@ func (f *Fleet) placementError(ctx context.Context, want cluster.Want, refusal e
 }
 
 func isReady(m cluster.Member) bool { return m.Liveness == cluster.Alive && m.State == cluster.Ready }
-
-func hasLabels(labels, wanted map[string]string) bool {
-	for name, value := range wanted {
-		if has, ok := labels[name]; !ok || has != value {
-			return false
-		}
-	}
-	return true
-}
 
 func formatLabels(labels map[string]string) string {
 	var pairs []string

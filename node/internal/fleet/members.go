@@ -94,7 +94,7 @@ func (f *Fleet) Prefetch(ctx context.Context, tenant string, request api.Prefetc
 		}
 	}
 	nodes := f.members(func(m cluster.Member) bool {
-		return hasLabels(m.Labels, to.Labels) && (m.ID == to.Node || to.Node == "" && isReady(m))
+		return api.HasLabels(m.Labels, to.Labels) && (m.ID == to.Node || to.Node == "" && isReady(m))
 	})
 	if nodes == nil {
 		return nil, api.Errorf(api.CodeNodeNotFound, "no node is ready and has the labels %q; `kiln cluster ls` lists them", formatLabels(to.Labels))

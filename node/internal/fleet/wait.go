@@ -154,7 +154,7 @@ func (w *waiting) timedOut() error {
 func (w *waiting) others(ctx context.Context) []cluster.Member {
 	want, tied := w.want, w.onlyPrefer != nil && w.onlyPrefer(ctx)
 	others := slices.DeleteFunc(w.fleet.Cluster.Members(), func(m cluster.Member) bool {
-		suits := !tied && isReady(m) && hasLabels(m.Labels, want.Labels) && (want.Platform == nil || m.Fits(*want.Platform))
+		suits := !tied && isReady(m) && api.HasLabels(m.Labels, want.Labels) && (want.Platform == nil || m.Fits(*want.Platform))
 		own := m.ID == want.Prefer && (tied || w.onlyPrefer != nil && m.ID == w.fleet.self) // even if it is cordoned
 		return !suits && !own || w.places[m.ID] != nil || w.skipped[m.ID]
 	})

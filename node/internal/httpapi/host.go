@@ -66,11 +66,11 @@ func (s *Server) hostRoutes() {
 			if err := hostcheck.Validate(orZero(in.Body)); err != nil {
 				return nil, err
 			}
-			return nil, s.Appliance.Setup.StartCheck(ctx, orZero(in.Body))
+			return nil, s.Appliance.Checker.Start(ctx, orZero(in.Body))
 		})
 	register(s, route{pattern: "GET /v1/host/check", id: "get-host-check", scope: api.ScopeOperator, summary: "Read the report of the appliance's last check"},
 		func(ctx context.Context, _ *nothing) (*body[api.HostCheck], error) {
-			return answer(s.Appliance.Setup.Check(ctx))
+			return answer(s.Appliance.Checker.Report(ctx))
 		})
 	register(s, route{pattern: "POST /v1/host/rollback", id: "roll-back-host", scope: api.ScopeOperator, summary: "Have the next boot return to the other boot slot"},
 		func(ctx context.Context, in *body[*api.ForceRequest]) (*body[api.HostChange], error) {

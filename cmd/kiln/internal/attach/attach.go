@@ -16,7 +16,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/kilnvm/kiln/api"
-	"github.com/kilnvm/kiln/cmd/kiln/internal/display"
+	"github.com/kilnvm/kiln/internal/display"
 )
 
 // Exit statuses that are not a command's own. They are those of timeout and docker.

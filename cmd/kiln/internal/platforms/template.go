@@ -49,7 +49,7 @@ func describe(ctx context.Context, c *api.Client, labels map[string]string) (nod
 		return nil, err
 	}
 	for _, member := range fleet.Nodes {
-		if !member.HasLabels(labels) {
+		if !api.HasLabels(member.Labels, labels) {
 			continue
 		}
 		n, err := c.OnNode(member.ID).Node(ctx)

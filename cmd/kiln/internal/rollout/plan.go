@@ -123,7 +123,7 @@ func (u *Update) Plan(ctx context.Context) (*Plan, error) {
 }
 
 func (u *Update) chosen(n api.ClusterNode, self string) bool {
-	return n.HasLabels(u.Only.Labels) && (u.Only.Node == "" || u.Only.Node == n.ID || u.Only.Node == api.ThisNode && n.ID == self)
+	return api.HasLabels(n.Labels, u.Only.Labels) && (u.Only.Node == "" || u.Only.Node == n.ID || u.Only.Node == api.ThisNode && n.ID == self)
 }
 
 func (u *Update) planStep(ctx context.Context, n api.ClusterNode, chosen bool, release bootslot.Release) (Step, error) {

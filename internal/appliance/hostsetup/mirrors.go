@@ -2,7 +2,6 @@ package hostsetup
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -21,27 +20,30 @@ const (
 	mendEvery    = 30 * time.Second
 )
 
-// Mirrors is what KeepMirrors last found.
-type Mirrors struct {
+// Mirrors are a machine's second system disk and its data array.
+type Mirrors struct{ On Machine }
+
+// MirrorStatus is what Keep last found.
+type MirrorStatus struct {
 	// System is nil without a second system disk.
 	System *api.Array `json:"system,omitempty"`
 	// DataProblem says why the data array cannot be rebuilt.
 	DataProblem string `json:"data_problem,omitempty"`
 }
 
-// Mirrors returns the zero value on a host that has none.
-func (h *Host) Mirrors() (m Mirrors) {
-	if h.read(hostconfig.MirrorsFile) != "" {
-		_ = h.load(mirrorsStatusFile, &m)
+// Status returns the zero value on a host that has none.
+func (m Mirrors) Status() (s MirrorStatus) {
+	if m.On.read(hostconfig.MirrorsFile) != "" {
+		_ = m.On.load(mirrorsStatusFile, &s)
 	}
-	return m
+	return s
 }
 
-// KeepMirrors copies the system to its twin and rebuilds the data array, whenever they need it,
+// Keep copies the system to its twin and rebuilds the data array, whenever they need it,
 // until ctx ends.
-func (h *Host) KeepMirrors(ctx context.Context, progress func(line string)) error {
+func (m Mirrors) Keep(ctx context.Context, progress func(line string)) error {
 	var want hostdisk.Data
-	if err := h.load(hostconfig.MirrorsFile, &want); err != nil {
+	if err := m.On.load(hostconfig.MirrorsFile, &want); err != nil {
 		return err
 	}
 	slots, err := bootslot.Open()
@@ -49,40 +51,27 @@ func (h *Host) KeepMirrors(ctx context.Context, progress func(line string)) erro
 		return err
 	}
 	if want.Mirror != "" {
-		if _, err := h.sync(map[string]string{twinRuleFile: want.Mirror}, twinRuleFile); err != nil {
+		if _, err := m.On.sync(map[string]string{twinRuleFile: want.Mirror}, twinRuleFile); err != nil {
 			return err
 		}
 	}
 	system := hostdisk.SystemMirror{Rule: want.Mirror, Slots: slots, Progress: progress}
 	for {
-		var m Mirrors
+		var found MirrorStatus
 		if want.Mirror != "" {
-			m.System = new(system.Mend(ctx))
+			found.System = new(system.Mend(ctx))
 		}
 		if err := want.MendArray(ctx, progress); err != nil {
-			m.DataProblem = err.Error()
+			found.DataProblem = err.Error()
 		}
 		if ctx.Err() != nil {
 			return nil
 		}
-		if err := h.store(mirrorsStatusFile, m); err != nil {
+		if err := m.On.store(mirrorsStatusFile, found); err != nil {
 			return err
 		}
 		if retry.Sleep(ctx, mendEvery) != nil {
 			return nil
 		}
 	}
-}
-
-// sealData returns nil if the data partition is not encrypted.
-func (h *Host) sealData(ctx context.Context, config *hostconfig.Config) (*api.HostEncryption, error) {
-	volume, encrypted := hostdisk.EncryptedVolume(h.Root)
-	if !encrypted {
-		return nil, nil
-	}
-	state, err := volume.Seal(ctx, config.RecoveryRecipients)
-	if err != nil {
-		err = fmt.Errorf("seal the data disk: %w", err)
-	}
-	return &state, err
 }
