@@ -21,6 +21,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/guest/protocol/filesystem"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
+	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
 	"github.com/kilnvm/kiln/test/probe"
 )
 
@@ -50,6 +51,11 @@ func agentTrials(t *testing.T, a *arena, guarded bool) []trial {
 	i.set(t, a.host, ":8080")
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
+		// The node reads the clock when it likes, and that must not pass for a trial's call.
+		if r.URL.Path == guestv1connect.ControlClockProcedure {
+			http.NotFound(w, r)
+			return
+		}
 		i.calls.Add(1)
 		(*i.lie.Load())(w, r)
 	})}
