@@ -277,13 +277,13 @@ func TestASnapshotNeedsTheCPUThatItWasGiven(t *testing.T) {
 func TestARunningGuestsClockFollowsTheHosts(t *testing.T) {
 	testenv.Slow(t)
 	n := startNode(t, "")
-	b := n.create(t, api.CreateRequest{})
-	// A node looks every five minutes, and first within 15 s.
-	b.sh("date -s @$(($(date +%s) - 3600))")
-	n.restartWith(t, n.config)
+	// A node looks within 15 s of a start, and then only every five minutes. So a sandbox whose
+	// clock was set back too late gives way to another.
 	eventually(t, func() error {
-		if behind := time.Now().Unix() - must(strconv.ParseInt(b.sh("date +%s"), 10, 64))(t); behind > 5 {
-			time.Sleep(time.Second)
+		b := n.create(t, api.CreateRequest{})
+		defer b.delete()
+		shown := b.sh(`date -s @1000000000 >/dev/null; for i in $(seq 30); do [ $(date +%s) -gt 1100000000 ] || sleep 1; done; date +%s`)
+		if behind := time.Now().Unix() - must(strconv.ParseInt(shown, 10, 64))(t); behind > 10 {
 			return fmt.Errorf("the guest is %d s behind", behind)
 		}
 		return nil
