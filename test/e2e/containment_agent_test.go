@@ -51,9 +51,9 @@ func agentTrials(t *testing.T, a *arena, guarded bool) []trial {
 	i.set(t, a.host, ":8080")
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
-		// The node reads the clock when it likes, and that must not pass for a trial's call.
-		if r.URL.Path == guestv1connect.ControlClockProcedure {
-			http.NotFound(w, r)
+		// The node makes these calls when it likes, and they must not pass for a trial's.
+		if r.URL.Path == guestv1connect.ControlWakeProcedure || r.URL.Path == guestv1connect.ControlClockProcedure {
+			unary(nil)(w, r)
 			return
 		}
 		i.calls.Add(1)
