@@ -22,7 +22,7 @@ func TestTwoBuildsGiveOneRootHash(t *testing.T) {
 	for _, input := range []string{"kernel", "firecracker"} {
 		must(t, os.Symlink(filepath.Join(shared, input), filepath.Join(fresh, input)))
 	}
-	again := buildCommand(t, tempDir(t), "1", "--only", "bundle", "--base", base)
+	again := buildCommand(t, binDir, tempDir(t), "1", "--only", "bundle", "--base", base)
 	again = exec.Command("sh", append([]string{"-c", `umask 077 && exec "$@"`, "sh"}, again.Args...)...)
 	again.Env = append(os.Environ(), "KILN_CACHE_DIR="+fresh, "TZ=Asia/Tokyo")
 	if second := output(t, again); second != first || len(first) != 64 {
