@@ -10,6 +10,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/appliance/bootslot"
 	"github.com/kilnvm/kiln/internal/appliance/bootslot/bootslottest"
+	"github.com/kilnvm/kiln/internal/appliance/hostsetup"
 	"github.com/kilnvm/kiln/node/internal/appliance"
 )
 
@@ -19,7 +20,7 @@ func TestOnTrialOnlyTheHostsRoutesChangeAnything(t *testing.T) {
 	if _, err := machine.Boot(t).Stage(t.Context(), bytes.NewReader(bundle), nil, nil); err != nil {
 		t.Fatal(err)
 	}
-	appliance, err := appliance.Open(nil, machine.Boot(t))
+	appliance, err := appliance.Open(&hostsetup.Host{}, machine.Boot(t))
 	if err != nil {
 		t.Fatal(err)
 	}
