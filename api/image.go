@@ -18,6 +18,10 @@ type ImageConfig struct {
 	StopSignal   string            `json:"StopSignal,omitempty"`
 }
 
+// WorkdirLabel is a label by which an image gives its sandboxes another working folder than
+// its WorkingDir. "~" is each user's home. A Dockerfile that starts from the image ignores it.
+const WorkdirLabel = "kiln.workdir"
+
 // Healthcheck is an image's HEALTHCHECK. Its times are in nanoseconds.
 type Healthcheck struct {
 	Test          []string `json:"Test,omitempty" doc:"NONE, or CMD and a program with its arguments, or CMD-SHELL and a script."`

@@ -8,6 +8,12 @@ const DefaultTemplate = "base"
 // InterpreterTemplate is the template that E2B's code interpreter SDKs ask for.
 const InterpreterTemplate = "code-interpreter-v1"
 
+// DesktopTemplate is the template that E2B's desktop SDKs ask for.
+const DesktopTemplate = "desktop"
+
+// DockerTemplate is the template that a Compose project is built on.
+const DockerTemplate = "docker-engine"
+
 // DefaultTag is the tag that a template's name alone stands for.
 const DefaultTag = "latest"
 
@@ -22,6 +28,8 @@ type Template struct {
 	Config      *ImageConfig    `json:"config,omitempty"`
 	Start       string          `json:"start,omitempty"`
 	Ready       string          `json:"ready,omitempty"`
+	Init        bool            `json:"init,omitempty" doc:"The image's systemd runs, with its enabled services."`
+	SharedBake  bool            `json:"shared_bake,omitempty" doc:"All tenants start from its owner's snapshot."`
 	Secrets     []SecretBinding `json:"secrets,omitempty" doc:"Every sandbox of the template gets these."`
 	Published   bool            `json:"published,omitempty" doc:"The operator has made it available to all tenants."`
 	Size

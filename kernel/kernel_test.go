@@ -113,7 +113,7 @@ func serveStock(t *testing.T, change func(files map[string][]byte)) *debiantest.
 		"/boot/vmlinuz-6.12.1-cloud":  bzImage(vmlinux("6.12.1-cloud")),
 		moduleDir + "modules.builtin": []byte("kernel/drivers/net/tun.ko\n"),
 	}
-	for _, name := range append([]string{"unwanted"}, stockModules...) {
+	for _, name := range append([]string{"unwanted", "net_failover", "inet_diag"}, stockModules...) {
 		depends := map[string]string{"virtio_net": "net_failover", "tcp_diag": "inet_diag"}[name]
 		files[moduleDir+name+".ko.xz"] = debiantest.XZ(t, smallELF(elf.EM_X86_64, 0, "depends="+depends+"\x00"))
 	}
@@ -145,7 +145,7 @@ func TestStockIsFetchedOnceAndMended(t *testing.T) {
 	if k.Flavor != "stock" || k.Release != "6.12.1-cloud" || !bytes.Equal(image, vmlinux(k.Release)) {
 		t.Errorf("got %+v", k)
 	}
-	if len(k.Modules) != len(stockModules)-1 || filepath.Base(k.Modules[0]) != "virtio_mmio.ko" {
+	if len(k.Modules) != len(stockModules)+1 || filepath.Base(k.Modules[2]) != "net_failover.ko" || filepath.Base(k.Modules[3]) != "virtio_net.ko" {
 		t.Errorf("modules = %v", k.Modules)
 	}
 
@@ -160,10 +160,10 @@ func TestStockIsFetchedOnceAndMended(t *testing.T) {
 func TestStockRefusesAPackageThatWouldNotBoot(t *testing.T) {
 	const image, overlay = "/boot/vmlinuz-6.12.1-cloud", moduleDir + "overlay.ko.xz"
 	for want, change := range map[string]func(map[string][]byte){
-		"no vmlinuz":         func(f map[string][]byte) { delete(f, image) },
-		"cut short":          func(f map[string][]byte) { f[image] = f[image][:1150] },
-		"overlay is missing": func(f map[string][]byte) { delete(f, overlay) },
-		"overlay needs xyz":  func(f map[string][]byte) { f[overlay] = smallELF(elf.EM_X86_64, 0, "depends=xyz") },
+		"no vmlinuz":                         func(f map[string][]byte) { delete(f, image) },
+		"cut short":                          func(f map[string][]byte) { f[image] = f[image][:1150] },
+		"overlay is missing":                 func(f map[string][]byte) { delete(f, overlay) },
+		"overlay: the module xyz is missing": func(f map[string][]byte) { f[overlay] = smallELF(elf.EM_X86_64, 0, "depends=xyz") },
 	} {
 		t.Run(want, func(t *testing.T) {
 			serveStock(t, change)

@@ -3,12 +3,10 @@ package kernel
 import (
 	"bytes"
 	"context"
-	"debug/elf"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path"
 	"path/filepath"
 	"slices"
@@ -21,12 +19,16 @@ import (
 // stockPackage depends on the current cloud kernel.
 const stockPackage = "linux-image-cloud-amd64"
 
-// stockModules are what a guest needs and Debian does not build in, each after
-// those that it depends on.
-var stockModules = []string{
-	"virtio_mmio", "virtio_blk", "failover", "net_failover", "virtio_net", "overlay",
-	"virtio-rng", "virtio_balloon", "tun", "inet_diag", "tcp_diag",
-}
+// stockModules give Debian's kernel what the tuned one has built in. A guest has no modprobe,
+// so it loads them all, with those that they depend on.
+var stockModules = strings.Fields(`
+	virtio_mmio virtio_blk virtio_net virtio-rng virtio_balloon
+	overlay fuse loop squashfs autofs4 binfmt_misc
+	tun tcp_diag udp_diag unix_diag veth bridge br_netfilter
+	nf_conntrack_netlink nft_chain_nat nft_compat nft_ct nft_fib_inet nft_limit nft_masq nft_nat nft_redir nft_reject_inet
+	xt_addrtype xt_comment xt_conntrack xt_limit xt_mark xt_multiport xt_nat xt_owner xt_state xt_tcpudp xt_MASQUERADE xt_REDIRECT
+	ipt_REJECT iptable_filter iptable_nat iptable_raw
+`)
 
 // Stock returns Debian's cloud kernel with the modules that a guest needs. It
 // downloads the current one unless the cache has one.
@@ -64,7 +66,7 @@ func fetchStock(ctx context.Context, o Options, dir string) (manifest, error) {
 		return manifest{}, err
 	}
 
-	var builtin []byte
+	modules := moduleSet{dir: dir, packed: map[string][]byte{}}
 	var hasImage bool
 	err = mirror.Walk(ctx, pkg, func(name string, content io.Reader) (err error) {
 		base := path.Base(name)
@@ -74,9 +76,9 @@ func fetchStock(ctx context.Context, o Options, dir string) (manifest, error) {
 			hasImage = true
 			return unpackBzImage(filepath.Join(dir, imageFile), content)
 		case base == "modules.builtin":
-			builtin, err = io.ReadAll(content)
-		case isModule && slices.Contains(stockModules, module):
-			return unpack(filepath.Join(dir, module+".ko"), content)
+			modules.builtin, err = io.ReadAll(content)
+		case isModule:
+			modules.packed[module], err = io.ReadAll(content)
 		}
 		return err
 	})
@@ -86,59 +88,10 @@ func fetchStock(ctx context.Context, o Options, dir string) (manifest, error) {
 	if !hasImage {
 		return manifest{}, fmt.Errorf("%s holds no vmlinuz", pkg.Name)
 	}
-	modules, err := checkModules(dir, string(builtin))
-	if err != nil {
+	if err := modules.add(stockModules...); err != nil {
 		return manifest{}, fmt.Errorf("%s: %w; use `kiln kernel build` instead", pkg.Name, err)
 	}
-	return manifest{Flavor: flavorStock, Source: pkg.Name + " " + pkg.Version, Modules: modules}, nil
-}
-
-// checkModules returns the files in dir to load. If Debian's configuration has
-// drifted from stockModules, it is better to say so here than in a failed boot.
-func checkModules(dir, builtin string) ([]string, error) {
-	var files, loaded []string
-	for _, module := range stockModules {
-		file := module + ".ko"
-		if strings.Contains(builtin, "/"+file+"\n") {
-			continue
-		}
-		depends, err := moduleDepends(filepath.Join(dir, file))
-		if errors.Is(err, os.ErrNotExist) {
-			return nil, fmt.Errorf("the module %s is missing", module)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("read module %s: %w", module, err)
-		}
-		for _, dep := range depends {
-			if !slices.Contains(loaded, dep) {
-				return nil, fmt.Errorf("the module %s needs %s, which Kiln does not load before it", module, dep)
-			}
-		}
-		files, loaded = append(files, file), append(loaded, module)
-	}
-	return files, nil
-}
-
-func moduleDepends(path string) ([]string, error) {
-	f, err := elf.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	section := f.Section(".modinfo")
-	if section == nil {
-		return nil, errors.New("no .modinfo section")
-	}
-	info, err := section.Data()
-	if err != nil {
-		return nil, err
-	}
-	for field := range strings.SplitSeq(string(info), "\x00") {
-		if list, ok := strings.CutPrefix(field, "depends="); ok && list != "" {
-			return strings.Split(list, ","), nil
-		}
-	}
-	return nil, nil
+	return manifest{Flavor: flavorStock, Source: pkg.Name + " " + pkg.Version, Modules: modules.files}, nil
 }
 
 // Offsets in a bzImage, from the x86 boot protocol.

@@ -1,23 +1,37 @@
-// Command kiln-guest is PID 1 of every sandbox. The kernel starts it from the
-// initramfs; it takes no arguments. In a build it also runs each step.
+// Command kiln-guest is the agent of every sandbox. The kernel starts it from the initramfs,
+// as PID 1. Under other names it also runs a build's steps, serves SFTP, and stands in
+// front of the runtimes of containers.
 package main
 
 import (
 	"fmt"
 	"os"
+	"slices"
 
 	"github.com/kilnvm/kiln/internal/guest"
 	"github.com/kilnvm/kiln/internal/guest/builder"
+	"github.com/kilnvm/kiln/internal/guest/containers"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/guest/sysinit"
 )
 
 func main() {
-	if os.Args[0] == protocol.StepProgram {
+	var err error
+	switch name := os.Args[0]; {
+	case name == protocol.StepProgram:
 		os.Exit(builder.Main())
-	}
-	if os.Getpid() != 1 {
+	case containers.IsRuntime(name):
+		err = containers.Main()
+	case slices.Equal(os.Args[1:], []string{protocol.SFTPArgument}):
+		err = guest.ServeSFTP()
+	case os.Getpid() == 1 || name == sysinit.ChildName:
+		guest.Run()
+	default:
 		fmt.Fprintln(os.Stderr, "kiln-guest runs only as PID 1 of a sandbox; to start one, use `kiln run`")
 		os.Exit(2)
 	}
-	guest.Run()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "kiln-guest:", err)
+		os.Exit(1)
+	}
 }

@@ -2,58 +2,31 @@ package template
 
 import (
 	"context"
-	"crypto/sha256"
-	"fmt"
-	"io"
-	"runtime"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
-	"github.com/kilnvm/kiln/internal/cache"
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/debian"
 )
 
-// BaseOptions configure BaseImage. The zero value works.
-type BaseOptions struct {
-	// CacheDir defaults to KILN_CACHE_DIR, or else kiln in the user's cache.
-	CacheDir string
-	// Progress, if not nil, is told of each slow step.
-	Progress func(line string)
+var base = debianImage{
+	name: "base", packages: basePackages, files: baseFiles, config: baseConfig,
+	setup: []string{"useradd --uid 1000 --user-group --groups sudo --create-home --shell /bin/bash user"},
 }
-
-// baseRevision must grow when the code changes what the recipe below yields.
-const baseRevision = 1
-
-// A debianImage is a recipe for mmdebstrap.
-type debianImage struct {
-	name     string // of its folder in the cache
-	packages []string
-	files    []addedFile
-	config   v1.Config
-}
-
-type addedFile struct {
-	name    string
-	mode    int64
-	content string
-}
-
-var base = debianImage{"base", basePackages, baseFiles, baseConfig}
 
 // basePackages are installed beside Debian's essential packages and apt.
 var basePackages = []string{
 	"ca-certificates", "curl", "git", "iproute2", "mount", "passwd", "procps", "sudo",
 	"python3", "python-is-python3", "python3-pip", "python3-venv",
+	"adduser", "jq", "less", "nano", "openssh-client", "unzip", "vim-tiny", "xz-utils",
 }
-
-// baseSetup runs in the image once the packages are installed.
-const baseSetup = "useradd --uid 1000 --user-group --groups sudo --create-home --shell /bin/bash user"
 
 var baseConfig = v1.Config{
 	User:       "user",
 	WorkingDir: "/home/user",
 	Env:        []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8"},
 	Cmd:        []string{"/bin/bash"},
+	Labels:     map[string]string{api.WorkdirLabel: "~"},
 }
 
 // baseNoDocs keeps dpkg from unpacking documentation, now and in a sandbox.
@@ -88,31 +61,22 @@ Signed-By: /usr/share/keyrings/debian-archive-keyring.gpg
 	{"etc/sudoers.d/user", 0o440, "user ALL=(ALL:ALL) NOPASSWD: ALL\n"},
 }
 
-// BaseImage returns a reference, "oci:DIR", to the default image: Debian with
-// bash, sudo, git, curl and Python, and an account named user. Unless the cache
+// BaseImage returns a reference, "oci:DIR", to the default image: Debian with bash, sudo,
+// git, curl, Python, editors and an SSH client, and an account named user. Unless the cache
 // has it, mmdebstrap builds it from Debian's mirror, with or without root.
 func BaseImage(ctx context.Context, o BaseOptions) (ref string, err error) {
 	return base.reference(ctx, o)
 }
 
-func (d debianImage) reference(ctx context.Context, o BaseOptions) (ref string, err error) {
-	if o.Progress == nil {
-		o.Progress = func(string) {}
-	}
-	recipe := sha256.Sum256(fmt.Append(nil, baseRevision, debian.Suite, d.packages, baseSetup, d.files,
-		d.config.User, d.config.WorkingDir, d.config.Env, d.config.Cmd, d.config.Healthcheck))
-	dir, err := cache.Path(o.CacheDir, d.name, fmt.Sprintf("%x", recipe[:8]))
-	if err != nil {
-		return "", err
-	}
-	err = cache.Ensure(ctx, dir, func() bool { return baseIsWhole(dir) }, func(partial string) error {
-		if runtime.GOARCH != "amd64" {
-			return fmt.Errorf("it is for x86-64, and this host is %s", runtime.GOARCH)
-		}
-		return bootstrapBase(ctx, d.packages, o.Progress, func(tree io.Reader) error { return d.writeLayout(partial, tree) })
-	})
-	if err != nil {
-		return "", fmt.Errorf("build the %s image: %w", d.name, err)
-	}
-	return "oci:" + dir, nil
+// DevImage is BaseImage with compilers, Node.js and the tools that go with them.
+func DevImage(ctx context.Context, o BaseOptions) (ref string, err error) {
+	return base.with("dev", "build-essential", "cmake", "file", "fuse3", "nodejs", "npm", "pkgconf", "python3-dev", "ripgrep",
+		"rsync", "sqlite3", "tmux", "wget", "zip").reference(ctx, o)
+}
+
+// DockerImage is BaseImage with systemd, Docker, Buildx and Compose. Bake it with Init.
+func DockerImage(ctx context.Context, o BaseOptions) (ref string, err error) {
+	image := base.with("docker", "dbus", "docker-buildx", "docker-cli", "docker-compose", "docker.io", "systemd", "systemd-sysv")
+	image.setup = append(image.setup, "usermod --append --groups docker user")
+	return image.reference(ctx, o)
 }

@@ -120,7 +120,7 @@ func (a *agent) setDefaults(d account.Defaults) {
 		return
 	}
 	if user, err := a.accounts.Lookup(""); err == nil {
-		_ = user.MkdirAll(user.Resolve(user.Home, d.Workdir))
+		_ = user.MkdirAll(a.accounts.Workdir(user))
 	}
 }
 

@@ -1,4 +1,4 @@
-// Package guest is the agent that runs as PID 1 in every sandbox. It boots the
+// Package guest is the agent of every sandbox. It boots the
 // system and serves the node: Control and Exec here, envd's protocol in package
 // envd. It needs nothing from the image, and its imports are kept light because
 // all of it stays in every guest's memory.
@@ -32,7 +32,7 @@ import (
 const maxMessageSize = 8 << 20
 
 // Run boots the guest and serves the node. It never returns, and must be called
-// only by PID 1 of a guest.
+// only by PID 1 of a guest, or by the child that sysinit starts.
 func Run() {
 	log.SetFlags(0)
 	log.SetPrefix("kiln-guest: ")
@@ -47,7 +47,7 @@ func Run() {
 		sysinit.Fatal(err)
 	}
 	accounts := account.Open("/etc")
-	commands := command.NewTable(command.Config{Accounts: accounts, OutputMemory: m.OutputMemory, Workload: m.Workload})
+	commands := command.NewTable(command.Config{Accounts: accounts, OutputMemory: m.OutputMemory, Workload: m.Workload, BeforeStart: newNewcomers().look})
 	a := newAgent(m, accounts, commands)
 	a.addresses = append(a.addresses, netip.MustParseAddr(protocol.WorkloadLink.GuestIP))
 	go a.serveEnv(protocol.EnvSocket)

@@ -6,6 +6,7 @@ import os
 import queue
 import re
 import signal
+import site
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -26,15 +27,16 @@ FORMS = {
     "application/json": "json",
     "application/javascript": "javascript",
     "application/vnd.kiln.table+json": "data",
+    "application/vnd.kiln.chart+json": "chart",
 }
 COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 # What this loads is in the snapshot. It leaves no names behind.
 WARM_UP = """
-import io, matplotlib.pyplot, pandas
+import e2b_charts, io, matplotlib.pyplot, pandas
 pandas.DataFrame({"a": [1, 2]}).plot().figure.savefig(io.BytesIO())
 display(pandas.DataFrame({"a": [1]}))
-del io, matplotlib, pandas
+del e2b_charts, io, matplotlib, pandas
 """
 
 
@@ -60,6 +62,9 @@ class PythonContext(Context):
     _manager: Any = None
 
     async def start(self) -> None:
+        # Python looks in this folder, where `pip install` puts things, only if it is there at the start.
+        with contextlib.suppress(OSError):
+            os.makedirs(site.getusersitepackages(), exist_ok=True)
         # Sockets in a private folder, since TCP ports could be public.
         self._folder = tempfile.TemporaryDirectory(prefix="kiln-kernel-")
         self._manager = AsyncKernelManager(

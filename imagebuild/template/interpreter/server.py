@@ -14,12 +14,14 @@ from typing import Any
 
 from bash_context import BashContext
 from context import Context, Event
+from node_context import NodeContext
 from python_context import PythonContext
 from tornado import iostream, web
 
 PORT = 49999
 KEEPALIVE_SECONDS = 5
-LANGUAGES: dict[str, type[Context]] = {"python": PythonContext, "bash": BashContext}
+LANGUAGES: dict[str, type[Context]] = {"python": PythonContext, "bash": BashContext, "javascript": NodeContext, "typescript": NodeContext}
+SHORT_NAMES = {"js": "javascript", "ts": "typescript"}
 
 # By id. A language's default context has the language's name.
 contexts: dict[str, Context] = {}
@@ -32,7 +34,7 @@ def refusal(status: int, message: str) -> Exception:
 
 def new_context(context_id: str, language: str, cwd: str) -> Context:
     if language not in LANGUAGES:
-        raise refusal(400, f"Kiln's interpreter runs python and bash, and not {language!r}")
+        raise refusal(400, f"Kiln's interpreter runs {', '.join(LANGUAGES)}, and not {language!r}")
     if not os.path.isdir(cwd):
         raise refusal(400, f"there is no folder {cwd!r}; make it first")
     contexts[context_id] = LANGUAGES[language](context_id, language, cwd)
@@ -40,7 +42,7 @@ def new_context(context_id: str, language: str, cwd: str) -> Context:
 
 
 def default_context(language: str) -> Context:
-    return contexts.get(language) or new_context(language, language, os.path.expanduser("~"))
+    return contexts.get(language) or new_context(language, language, os.getcwd())
 
 
 def find_context(context_id: str) -> Context:
@@ -58,6 +60,10 @@ class Handler(web.RequestHandler):
         if value is not None and not isinstance(value, kind):
             raise refusal(400, f"{name} is not a {kind.__name__}")
         return value
+
+    def language(self) -> str:
+        name: str = (self.field("language", str) or "python").lower()
+        return SHORT_NAMES.get(name, name)
 
     def answer(self, value: object) -> None:
         self.set_header("Content-Type", "application/json")
@@ -79,8 +85,7 @@ class Contexts(Handler):
         self.answer([context.describe() for context in contexts.values()])
 
     async def post(self) -> None:
-        language = (self.field("language", str) or "python").lower()
-        context = new_context(str(uuid.uuid4()), language, self.field("cwd", str) or os.path.expanduser("~"))
+        context = new_context(str(uuid.uuid4()), self.language(), self.field("cwd", str) or os.getcwd())
         await context.restart()
         self.answer(context.describe())
 
@@ -112,7 +117,7 @@ class Execute(Handler):
         env = {name: str(value) for name, value in (self.field("env_vars", dict) or {}).items()}
         if not all(name.isascii() and name.isidentifier() and "\0" not in env[name] for name in env):
             raise refusal(400, "a variable's name is of letters, digits and _, and its value has no NUL")
-        context = find_context(context_id) if context_id else default_context((language or "python").lower())
+        context = find_context(context_id) if context_id else default_context(self.language())
 
         self.set_header("Content-Type", "application/x-ndjson")
         running = asyncio.create_task(context.execute(code, env, self.send, self.abandoned))

@@ -19,7 +19,7 @@ var ErrUnknown = errors.New("unknown")
 // Defaults apply to calls that do not say otherwise.
 type Defaults struct {
 	User    string // empty means root
-	Workdir string // empty means the user's home
+	Workdir string // empty or "~" means each user's home
 	Env     map[string]string
 }
 
@@ -122,6 +122,19 @@ func (u User) Resolve(base, path string) string {
 		return filepath.Join(u.Home, path[1:])
 	}
 	return filepath.Join(base, path)
+}
+
+// Workdir is where a user's commands and relative paths start: in the default folder, else at
+// home, else at the root, since many system users have no home.
+func (db *DB) Workdir(u User) string {
+	if workdir := db.Defaults().Workdir; workdir != "" && workdir != "~" {
+		return u.Resolve(u.Home, workdir)
+	}
+	// A user's FUSE mount is closed to root alone.
+	if info, err := os.Stat(u.Home); err == nil && info.IsDir() || errors.Is(err, syscall.EACCES) {
+		return u.Home
+	}
+	return "/"
 }
 
 // MkdirAll creates a folder and its missing parents, and gives the user those

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/kilnvm/kiln/internal/guest/layer"
 	"github.com/kilnvm/kiln/internal/guest/sysinit"
 )
 
@@ -39,7 +40,7 @@ func Serve(w http.ResponseWriter, r *http.Request) {
 	err := mountDisks()
 	if err == nil && r.Method == http.MethodGet {
 		out := bufio.NewWriterSize(w, 256<<10)
-		if err = pack(out, dir); err == nil {
+		if err = layer.Pack(out, dir); err == nil {
 			err = out.Flush()
 		}
 		if err != nil {
@@ -49,7 +50,7 @@ func Serve(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	if err == nil {
-		err = unpack(bufio.NewReaderSize(r.Body, 256<<10), dir)
+		err = layer.Unpack(bufio.NewReaderSize(r.Body, 256<<10), dir)
 	}
 	// An answer that came early could be lost to a reset.
 	_, _ = io.Copy(io.Discard, r.Body)

@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/guest/layer"
 )
 
 // completeUpper makes an overlay's upper folder tell the whole change. As it is, the folder
@@ -20,11 +22,11 @@ func completeUpper(upper string) error {
 			return err
 		}
 		name := strings.TrimPrefix(file, upper)
-		if strings.HasPrefix(entry.Name(), whiteoutPrefix) {
-			return fmt.Errorf("the step made %s, but no name in an image can start with %q", name, whiteoutPrefix)
+		if strings.HasPrefix(entry.Name(), layer.WhiteoutPrefix) {
+			return fmt.Errorf("the step made %s, but no name in an image can start with %q", name, layer.WhiteoutPrefix)
 		}
 		if entry.IsDir() {
-			if _, err := unix.Lgetxattr(file, overlayXattr+"redirect", nil); err == nil {
+			if _, err := unix.Lgetxattr(file, layer.OverlayXattr+"redirect", nil); err == nil {
 				renamed = append(renamed, rootDir+name)
 			}
 		}
@@ -74,7 +76,7 @@ func copyUp(dir string, wanted func(*unix.Stat_t) bool) error {
 		return err
 	}
 	for file, modified := range times {
-		if err := touch(file, modified); err != nil {
+		if err := layer.Touch(file, modified); err != nil {
 			return &fs.PathError{Op: "copy", Path: strings.TrimPrefix(file, rootDir), Err: err}
 		}
 	}

@@ -114,6 +114,11 @@ func (w *Workload) EnterNamespace() error {
 	return os.NewSyscallError("setns", unix.Setns(w.namespace, unix.CLONE_NEWCGROUP))
 }
 
+// NamespacePath is where another process of root's can open the workload's cgroup namespace.
+func (w *Workload) NamespacePath() string {
+	return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), w.namespace)
+}
+
 // Freeze stops the workload, and reports whether all of it had stopped within
 // patience. A task in an uninterruptible wait stops when that wait ends.
 func (w *Workload) Freeze(patience time.Duration) (bool, error) {

@@ -7,6 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -14,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/guest/account"
+	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/guest/trust"
 )
 
@@ -114,17 +117,21 @@ func prepare(accounts *account.DB, spec Spec) (*launch, error) {
 		return nil, failure(UnknownUser, "%v", err)
 	}
 	l := &launch{argv: spec.Argv, user: user}
-	if l.dir, err = workdir(user, defaults.Workdir, spec.Workdir); err != nil {
+	if l.dir, err = workdir(user, accounts.Workdir(user), spec.Workdir); err != nil {
 		return nil, err
 	}
 
-	env := map[string]string{"PATH": defaultPath, "HOME": user.Home, "USER": user.Name, "LOGNAME": user.Name}
+	hostname, _ := os.Hostname()
+	env := map[string]string{"PATH": defaultPath, "HOME": user.Home, "USER": user.Name, "LOGNAME": user.Name, "HOSTNAME": hostname}
 	if spec.Terminal != nil {
 		env["TERM"] = "xterm"
 	}
 	maps.Copy(env, trust.Variables("/"))
 	maps.Copy(env, defaults.Env)
 	maps.Copy(env, spec.Env)
+	if isLoginShell(spec.Argv) {
+		env[protocol.LoginPathVariable] = env["PATH"]
+	}
 	for name, value := range env {
 		if name == "" || strings.Contains(name, "=") || hasNUL(name) || hasNUL(value) {
 			return nil, failure(Invalid, "variable %q: a name must not be empty or contain '=', and no part may contain NUL", name)
@@ -137,12 +144,28 @@ func prepare(accounts *account.DB, spec Spec) (*launch, error) {
 	return l, err
 }
 
+// isLoginShell reports whether argv starts one, as E2B's SDKs do for every command.
+func isLoginShell(argv []string) bool {
+	if !slices.Contains([]string{"bash", "sh", "dash", "ash", "zsh"}, filepath.Base(argv[0])) {
+		return false
+	}
+	for _, option := range argv[1:] {
+		if !strings.HasPrefix(option, "-") {
+			break
+		}
+		if option == "--login" || !strings.HasPrefix(option, "--") && strings.Contains(option, "l") {
+			return true
+		}
+	}
+	return false
+}
+
 func hasNUL(s string) bool { return strings.IndexByte(s, 0) >= 0 }
 
 // workdir creates the default folder if it is missing, but never one that the
 // command named.
 func workdir(user account.User, fallback, asked string) (string, error) {
-	dir := user.Resolve(user.Resolve(user.Home, fallback), asked)
+	dir := user.Resolve(fallback, asked)
 	var st unix.Stat_t
 	err := unix.Stat(dir, &st)
 	switch {
@@ -150,8 +173,6 @@ func workdir(user account.User, fallback, asked string) (string, error) {
 		return dir, nil
 	case errors.Is(err, unix.EACCES):
 		return dir, nil // a user's FUSE mount, which is closed to root alone
-	case asked == "" && fallback == "":
-		return "/", nil // many system users have no home
 	case asked == "" && errors.Is(err, unix.ENOENT):
 		if err = user.MkdirAll(dir); err == nil {
 			return dir, nil

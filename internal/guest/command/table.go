@@ -44,6 +44,8 @@ type Config struct {
 	// orphan. With nil, it waits for its own children only, a command's group is
 	// its process group, and Freeze merely holds back new commands.
 	Workload *cgroup.Workload
+	// BeforeStart, if set, is given the variables of each command that is about to start.
+	BeforeStart func(env []string)
 }
 
 // A Table is the set of running and remembered processes.
@@ -52,6 +54,7 @@ type Table struct {
 	outputLogs *outputlog.Pool
 	groups     *groups // nil without a workload
 	sigchld    chan os.Signal
+	before     func(env []string)
 
 	// mu is held from a fork until the child is in the table, and from a wait
 	// until it is out. A pid in unreaped is therefore safe to signal.
@@ -69,6 +72,7 @@ func NewTable(c Config) *Table {
 		accounts:   c.Accounts,
 		outputLogs: outputlog.NewPool(OutputLogSize, c.OutputMemory),
 		sigchld:    make(chan os.Signal, 1),
+		before:     c.BeforeStart,
 		unreaped:   map[int]*Process{},
 	}
 	if c.Workload != nil {
@@ -134,6 +138,9 @@ func (t *Table) Start(ctx context.Context, spec Spec) (*Process, *outputlog.Read
 			var err error
 			if ready, err = prepare(t.accounts, spec); err != nil {
 				return nil, nil, err
+			}
+			if t.before != nil {
+				t.before(ready.env)
 			}
 		}
 	}

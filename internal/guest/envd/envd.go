@@ -7,7 +7,6 @@
 package envd
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -54,7 +53,7 @@ func Register(mux *http.ServeMux, accounts *account.DB, commands *command.Table,
 // callers works out who is calling.
 type callers struct{ accounts *account.DB }
 
-// A caller is a user, with the folder that an empty path stands for.
+// A caller is a user, with the folder at which relative paths start.
 type caller struct {
 	account.User
 	workdir string
@@ -62,7 +61,7 @@ type caller struct {
 
 func (c callers) named(name string) (caller, error) {
 	user, err := c.accounts.Lookup(name)
-	return caller{user, c.accounts.Defaults().Workdir}, err
+	return caller{user, c.accounts.Workdir(user)}, err
 }
 
 // ofRPC returns the user that an RPC's Basic authorization names.
@@ -76,7 +75,7 @@ func userName(header http.Header) string {
 	return name
 }
 
-func (c caller) resolve(path string) string { return c.Resolve(c.Home, cmp.Or(path, c.workdir)) }
+func (c caller) resolve(path string) string { return c.Resolve(c.workdir, path) }
 
 // keepalives ticks while a stream is idle, as often as its client asked.
 type keepalives struct {

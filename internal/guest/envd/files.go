@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -162,7 +163,7 @@ func (c uploader) upload(w http.ResponseWriter, r *http.Request) error {
 	case "application/octet-stream":
 		err = save(name, body)
 	case "multipart/form-data":
-		err = saveParts(multipart.NewReader(body, parameters["boundary"]), name, save)
+		err = saveParts(multipart.NewReader(body, parameters["boundary"]), name, r.UserAgent(), save)
 	default:
 		err = refuse("Content-Type %q is not supported; use multipart/form-data or application/octet-stream", kind)
 	}
@@ -175,7 +176,7 @@ func (c uploader) upload(w http.ResponseWriter, r *http.Request) error {
 }
 
 // saveParts stores each part called "file" under name or else its own file name.
-func saveParts(parts *multipart.Reader, name string, save func(string, io.Reader) error) error {
+func saveParts(parts *multipart.Reader, name, client string, save func(string, io.Reader) error) error {
 	for saved := 0; ; {
 		part, err := parts.NextRawPart()
 		switch {
@@ -192,15 +193,35 @@ func saveParts(parts *multipart.Reader, name string, save func(string, io.Reader
 		}
 		target := name
 		if target == "" {
-			// Part.FileName would drop the folders.
-			_, parameters, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
-			target = parameters["filename"]
+			if target, err = partName(part.Header.Get("Content-Disposition"), client); err != nil {
+				return err
+			}
 		}
 		if err := save(target, part); err != nil {
 			return err
 		}
 		saved++
 	}
+}
+
+// formEscape matches what a form's encoder makes of a quote or a control character. None
+// escapes a percent sign, so nothing tells such a name from one that was written so.
+var formEscape = regexp.MustCompile(`%(22|[01][0-9A-F])`)
+
+// partName is Part.FileName with the folders, and refuses to guess.
+func partName(disposition, client string) (string, error) {
+	if !strings.Contains(disposition, "filename*=") {
+		if formEscape.MatchString(disposition) {
+			return "", refuse("%s: in a batch, %s may stand for itself or for a quote or a control character; "+
+				"write this file by itself, or pass use_octet_stream (useOctetStream in JavaScript)", disposition, formEscape.FindString(disposition))
+		}
+		// JavaScript's encoder alone leaves backslashes as they are.
+		if strings.HasPrefix(client, "e2b-js-sdk") {
+			disposition = strings.ReplaceAll(disposition, `\`, `\\`)
+		}
+	}
+	_, parameters, _ := mime.ParseMediaType(disposition)
+	return parameters["filename"], nil
 }
 
 // store writes in place, as a shell's > does, so that links, modes, mounts and watches

@@ -4,7 +4,7 @@ package protocol
 
 // Revision is what this agent reports from Wake. It grows with the protocol, and is 3 in
 // release 1.
-const Revision = 5
+const Revision = 6
 
 // MaxFreeExtents bounds the answer to FreezeDisk.
 const MaxFreeExtents = 1 << 16
@@ -56,7 +56,22 @@ const (
 	// ModulesDir, if present, holds uncompressed kernel modules that the agent
 	// loads in the order of their names.
 	ModulesDir = "/modules"
+	// SystemdWanted, if present, has the image's systemd started, if it has one.
+	SystemdWanted = "/systemd"
 )
+
+// Paths that the workload sees, since revision 6.
+const (
+	AgentDir = "/run/kiln"
+	// AgentPath is kiln-guest itself. With SFTPArgument, it serves that on its standard streams.
+	AgentPath    = AgentDir + "/kiln-guest"
+	SFTPArgument = "sftp"
+	// SystemdRuns is there if systemd is PID 1, or is about to be.
+	SystemdRuns = AgentDir + "/systemd"
+)
+
+// LoginPathVariable carries a login shell's PATH past /etc/profile, which would replace it.
+const LoginPathVariable = "KILN_LOGIN_PATH"
 
 // A guest has two virtio disks, in no promised order: the read-only one is the
 // image, and the writable one is the sandbox's private ext4.

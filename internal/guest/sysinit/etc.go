@@ -106,6 +106,18 @@ func writeResolver(etc string) error {
 	})
 }
 
+// keepLoginPath gives a login shell back the PATH that it was started with. The image's other
+// scripts come later, and may add to it.
+func keepLoginPath(etc string) error {
+	if info, err := os.Stat(etc + "/profile.d"); err != nil || !info.IsDir() {
+		return nil //nolint:nilerr // no shell would read the script
+	}
+	const script = `if [ -n "${NAME-}" ]; then export PATH="$NAME"; unset NAME; fi` + "\n"
+	return edit(etc+"/profile.d/00-kiln-path.sh", func([]byte) []byte {
+		return []byte(strings.ReplaceAll(script, "NAME", protocol.LoginPathVariable))
+	})
+}
+
 func writeHostname(etc, name string) error {
 	return errors.Join(
 		edit(etc+"/hostname", func([]byte) []byte { return []byte(name + "\n") }),

@@ -42,7 +42,12 @@ type plan struct {
 	shm, run int64
 }
 
-func planMemory(memory MemoryInfo) plan {
+func planMemory() (plan, error) {
+	memory, err := Memory()
+	return planFor(memory), err
+}
+
+func planFor(memory MemoryInfo) plan {
 	const (
 		mib         = 1 << 20
 		agentHeap   = 12 * mib

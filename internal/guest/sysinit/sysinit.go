@@ -40,51 +40,74 @@ type System struct {
 	trusted string
 	// noSockets means that the workload is frozen and has no TCP socket.
 	noSockets bool
+	// goAhead is a pipe to PID 1 while that waits to become systemd.
+	goAhead *os.File
 }
 
-// Boot assembles the root file system, enters it, and sets up the rest.
-func Boot() (*System, error) {
-	// Two steps change the namespaces of the thread that they run on.
+// Boot assembles the root file system, enters it, and sets up the rest. If PID 1 is to be
+// systemd, Boot returns in a child of it.
+func Boot() (s *System, err error) {
+	// Some steps change the namespaces of the thread that they run on.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 
-	// These mounts stay behind, covered by the new root. That matters for /proc:
-	// a user namespace may mount its own only while one with nothing mounted
-	// over its files exists, and the workload's has the boot id over one.
-	if err := mountAll(kernelMounts); err != nil {
-		return nil, err
+	var p plan
+	if os.Getpid() == 1 {
+		s, p, err = assemble()
+	} else if s, err = inherit(); err == nil {
+		p, err = planMemory()
 	}
-	if err := loadModules(); err != nil {
-		return nil, err
-	}
-	memory, err := Memory()
 	if err != nil {
 		return nil, err
 	}
-	plan := planMemory(memory)
-	s := &System{OutputMemory: int(plan.outputLogs)}
-	if s.bootIDFile, err = unix.Open("/boot_id", unix.O_RDWR|unix.O_CREAT|unix.O_CLOEXEC, 0o444); err != nil {
-		return nil, fmt.Errorf("create the boot id: %w", err)
-	}
-	if s.disk, err = enterRoot(); err != nil {
-		return nil, err
-	}
-	if err := s.populateRoot(plan); err != nil {
-		return nil, err
-	}
+	s.OutputMemory = int(p.outputLogs)
 	if s.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0); err != nil {
 		return nil, fmt.Errorf("open /dev/urandom: %w", err)
 	}
-	if err := setLimits(plan); err != nil {
+	if err := setLimits(p); err != nil {
 		return nil, err
 	}
-	if s.Workload, err = cgroup.Mount("/sys/fs/cgroup", plan.workload); err != nil {
+	if s.Workload, err = cgroup.Mount("/sys/fs/cgroup", p.workload); err != nil {
 		return nil, fmt.Errorf("confine the workload: %w", err)
 	}
 	if s.Listener, err = setUpNetwork(); err != nil {
 		return nil, fmt.Errorf("set up the network: %w", err)
 	}
 	return s, nil
+}
+
+// assemble is the part of a boot that only PID 1 can do.
+func assemble() (s *System, p plan, err error) {
+	// These mounts stay behind, covered by the new root. That matters for /proc:
+	// a user namespace may mount its own only while one with nothing mounted
+	// over its files exists, and the workload's has the boot id over one.
+	if err := mountAll(kernelMounts); err != nil {
+		return nil, p, err
+	}
+	if err := loadModules(); err != nil {
+		return nil, p, err
+	}
+	if p, err = planMemory(); err != nil {
+		return nil, p, err
+	}
+	_, unwanted := os.Stat(protocol.SystemdWanted)
+	if unwanted == nil {
+		p.run = max(p.run, 32<<20) // systemd reloads its units only with 16 MiB free
+	}
+	s = &System{}
+	if s.bootIDFile, err = unix.Open("/boot_id", unix.O_RDWR|unix.O_CREAT|unix.O_CLOEXEC, 0o444); err != nil {
+		return nil, p, fmt.Errorf("create the boot id: %w", err)
+	}
+	if s.disk, err = enterRoot(); err != nil {
+		return nil, p, err
+	}
+	if err := s.populateRoot(p); err != nil {
+		return nil, p, err
+	}
+	if systemd := findSystemd(); unwanted == nil && systemd != "" {
+		return nil, p, s.becomeSystemd(systemd)
+	}
+	return s, p, nil
 }
 
 // Fatal says on the console why the guest cannot go on, and reboots it, which
@@ -145,7 +168,12 @@ func setLimits(p plan) error {
 	warn(errors.Join(
 		sysctl("fs/inotify/max_user_watches", "524288"),
 		sysctl("fs/inotify/max_user_instances", "1024"),
+		// Docker sets these two.
 		sysctl("net/ipv4/ping_group_range", "0 2147483647"),
+		sysctl("net/ipv4/ip_unprivileged_port_start", "0"),
+		// A container has these from a host with systemd.
+		sysctl("vm/max_map_count", "1048576"),
+		sysctl("fs/file-max", "9223372036854775807"),
 		// Each kill would print the whole task list to a slow serial port.
 		sysctl("vm/oom_dump_tasks", "0"),
 		// It would wake an idle guest twice a second, and move pages that its clones share.

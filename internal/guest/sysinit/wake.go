@@ -113,4 +113,5 @@ func (s *System) Thawing(restored bool) {
 		warn(destroyOutsideConnections())
 	}
 	s.noSockets = false
+	s.releaseSystemd() // whose services need the name and the CA
 }

@@ -2,7 +2,8 @@
 //
 // Most programs read the system's bundle, so the CA is added to that, and to the
 // folder from which the distribution's tools rebuild it. Programs that bring their
-// own roots are pointed at the bundle by variables.
+// own roots are pointed at the bundle by variables. Browsers and Java heed neither, and
+// get the CA in their own places.
 package trust
 
 import (
@@ -46,10 +47,35 @@ var bundles = []string{
 // the one that it put there before. It does all that it can, whatever fails.
 func Install(root, certificate string) error {
 	in := func(name string) string { return filepath.Join(root, name) }
+	var errs []error
+	if _, err := os.Lstat(in(chromiumPolicy)); err != nil { // the first time since the boot
+		errs = append(errs, pointBrowsers(root))
+	}
+	first, err := addToBundles(root, certificate)
+	errs = append(errs, err, write(in(sudoersFile), sudoers, 0o440), write(in(caFile), certificate, 0o644),
+		writeChromiumPolicy(root, certificate), os.RemoveAll(in(bundleFile)))
+	if first.written {
+		errs = append(errs, os.Symlink(first.path, in(bundleFile)))
+	} else if first.path != "" {
+		errs = append(errs, write(in(bundleFile), first.roots, 0o644))
+	}
+	if err := errors.Join(errs...); err != nil {
+		return fmt.Errorf("install the CA: %w", err)
+	}
+	return nil
+}
+
+// A bundle is a file of roots, and what it should hold.
+type bundle struct {
+	path, roots string
+	written     bool
+}
+
+// addToBundles returns the bundle that variables are to lead to.
+func addToBundles(root, certificate string) (first bundle, err error) {
+	in := func(name string) string { return filepath.Join(root, name) }
 	previous, _ := read(in(anchor))
 	var errs []error
-	var first, roots string // the bundle that variables lead to, and what it should hold
-	var inPlace bool
 	for _, path := range findBundles(root) {
 		text, err := read(path)
 		if err != nil && !errors.Is(err, os.ErrNotExist) {
@@ -60,8 +86,8 @@ func Install(root, certificate string) error {
 			text += "\n"
 		}
 		err = write(path, text+certificate, 0o644)
-		if errs = append(errs, err); first == "" {
-			first, roots, inPlace = path, text+certificate, err == nil
+		if errs = append(errs, err); first.path == "" {
+			first = bundle{path, text + certificate, err == nil}
 		}
 	}
 	// Until the bundles are rid of the previous certificate, the anchor must name it.
@@ -73,16 +99,7 @@ func Install(root, certificate string) error {
 			errs = append(errs, write(in(dir+"/kiln.crt"), certificate, 0o644))
 		}
 	}
-	errs = append(errs, write(in(sudoersFile), sudoers, 0o440), write(in(caFile), certificate, 0o644), os.RemoveAll(in(bundleFile)))
-	if inPlace {
-		errs = append(errs, os.Symlink(first, in(bundleFile)))
-	} else if first != "" {
-		errs = append(errs, write(in(bundleFile), roots, 0o644))
-	}
-	if err := errors.Join(errs...); err != nil {
-		return fmt.Errorf("install the CA: %w", err)
-	}
-	return nil
+	return first, errors.Join(errs...)
 }
 
 // findBundles returns the files that the bundles' names lead to.

@@ -1,4 +1,6 @@
-package builder
+// Package layer moves a guest's folders as tar streams, with all that an image can say of a
+// file, and with no bytes for holes.
+package layer
 
 import (
 	"archive/tar"
@@ -12,26 +14,38 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kilnvm/kiln/internal/sparse"
 )
 
+// The marks of a deletion or a move, in an overlay and in an image.
 const (
-	xattrRecord    = "SCHILY.xattr."
-	overlayXattr   = "trusted.overlay."
-	whiteoutPrefix = ".wh."
+	OverlayXattr   = "trusted.overlay."
+	WhiteoutPrefix = ".wh."
 	opaqueMarker   = ".wh..wh..opq"
 )
+
+const xattrRecord = "SCHILY.xattr."
+
+// Copy gives the empty folder to all that from has.
+func Copy(to, from string) error {
+	r, w := io.Pipe()
+	defer r.Close()
+	go func() { w.CloseWithError(Pack(w, from)) }()
+	return Unpack(r, to)
+}
 
 // special has, by tar type, the kinds of file that mknod makes.
 var special = [256]uint32{tar.TypeChar: unix.S_IFCHR, tar.TypeBlock: unix.S_IFBLK, tar.TypeFifo: unix.S_IFIFO}
 
-// pack writes the tree at dir with all its metadata, as a layer.
-func pack(w io.Writer, dir string) error {
+// Pack writes the tree at dir as a layer.
+func Pack(w io.Writer, dir string) error {
 	p := &packer{Writer: tar.NewWriter(w), linked: map[uint64]string{}, buffer: make([]byte, 256<<10)}
 	err := filepath.WalkDir(dir, func(file string, _ fs.DirEntry, err error) error {
 		if err != nil {
 			return err
 		}
-		return p.add(file, "."+strings.TrimPrefix(file, dir))
+		return p.add(file, "."+strings.TrimPrefix(strings.TrimSuffix(file, "/"), strings.TrimSuffix(dir, "/")))
 	})
 	if err != nil {
 		return err
@@ -55,7 +69,7 @@ func (p *packer) add(file, name string) (err error) {
 	case kind == unix.S_IFSOCK:
 		return nil
 	case kind == unix.S_IFCHR && st.Rdev == 0:
-		return p.WriteHeader(&tar.Header{Name: path.Join(path.Dir(name), whiteoutPrefix+path.Base(name))})
+		return p.WriteHeader(&tar.Header{Name: path.Join(path.Dir(name), WhiteoutPrefix+path.Base(name))})
 	case seen:
 		return p.WriteHeader(&tar.Header{Typeflag: tar.TypeLink, Name: name, Linkname: first})
 	case kind != unix.S_IFDIR && st.Nlink > 1:
@@ -80,21 +94,36 @@ func (p *packer) add(file, name string) (err error) {
 		}
 	}
 	opaque, err := p.addXattrs(h, file)
-	if err == nil {
-		err = p.WriteHeader(h)
-	}
 	switch {
-	case err == nil && opaque:
-		return p.WriteHeader(&tar.Header{Name: name + "/" + opaqueMarker})
-	case err != nil || h.Size == 0:
+	case err != nil:
 		return err
+	case h.Size > 0:
+		return p.addContent(h, file, st.Blocks*512 < st.Size)
+	case opaque:
+		return errors.Join(p.WriteHeader(h), p.WriteHeader(&tar.Header{Name: name + "/" + opaqueMarker}))
 	}
+	return p.WriteHeader(h)
+}
+
+func (p *packer) addContent(h *tar.Header, file string, hasHoles bool) error {
 	f, err := os.Open(file)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	_, err = io.CopyBuffer(p.Writer, io.LimitReader(f, h.Size), p.buffer)
+	content := io.LimitReader(f, h.Size)
+	if hasHoles {
+		holes, err := sparse.MapOf(f, h.Size)
+		if err != nil {
+			return err
+		}
+		holes.Mark(h)
+		content = holes.Gather(f)
+	}
+	if err := p.WriteHeader(h); err != nil {
+		return err
+	}
+	_, err = io.CopyBuffer(p.Writer, content, p.buffer)
 	return err
 }
 
@@ -106,7 +135,7 @@ func (p *packer) addXattrs(h *tar.Header, file string) (opaque bool, err error) 
 		return false, &fs.PathError{Op: "listxattr", Path: file, Err: err}
 	}
 	for name := range strings.FieldsFuncSeq(string(p.buffer[:n]), func(r rune) bool { return r == 0 }) {
-		if mark, ok := strings.CutPrefix(name, overlayXattr); ok {
+		if mark, ok := strings.CutPrefix(name, OverlayXattr); ok {
 			opaque = opaque || h.Typeflag == tar.TypeDir && (mark == "opaque" || mark == "redirect")
 			continue
 		}
@@ -121,9 +150,9 @@ func (p *packer) addXattrs(h *tar.Header, file string) (opaque bool, err error) 
 	return opaque, nil
 }
 
-// unpack makes dir of an archive that has every folder before its contents, and no
+// Unpack makes dir of an archive that has every folder before its contents, and no
 // name that leads through a link.
-func unpack(r io.Reader, dir string) error {
+func Unpack(r io.Reader, dir string) error {
 	archive, buffer := tar.NewReader(r), make([]byte, 256<<10)
 	folders := map[string]*tar.Header{}
 	for {
@@ -160,11 +189,7 @@ func create(dir, file string, h *tar.Header, content io.Reader, buffer []byte) (
 	case tar.TypeSymlink:
 		err = unix.Symlink(h.Linkname, file)
 	case tar.TypeReg:
-		var f *os.File
-		if f, err = os.OpenFile(file, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err == nil {
-			_, err = io.CopyBuffer(struct{ io.Writer }{f}, content, buffer)
-			err = errors.Join(err, f.Close())
-		}
+		err = createRegular(file, h, content, buffer)
 	default:
 		err = unix.Mknod(file, special[h.Typeflag], int(unix.Mkdev(uint32(h.Devmajor), uint32(h.Devminor))))
 	}
@@ -172,6 +197,23 @@ func create(dir, file string, h *tar.Header, content io.Reader, buffer []byte) (
 		return err
 	}
 	return describe(file, h)
+}
+
+func createRegular(file string, h *tar.Header, content io.Reader, buffer []byte) error {
+	holes, err := sparse.Marked(h)
+	if err != nil {
+		return err
+	}
+	f, err := os.OpenFile(file, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	if holes != nil {
+		err = holes.Scatter(f, content)
+	} else {
+		_, err = io.CopyBuffer(struct{ io.Writer }{f}, content, buffer)
+	}
+	return errors.Join(err, f.Close())
 }
 
 // describe sets the owner first, since that clears capabilities and the setuid bit.
@@ -184,16 +226,17 @@ func describe(file string, h *tar.Header) error {
 		return err
 	}
 	for record, value := range h.PAXRecords {
-		if name, ok := strings.CutPrefix(record, xattrRecord); ok && !strings.HasPrefix(name, overlayXattr) {
+		if name, ok := strings.CutPrefix(record, xattrRecord); ok && !strings.HasPrefix(name, OverlayXattr) {
 			// What Linux cannot hold is left off the template's disk as well.
 			if err := unix.Lsetxattr(file, name, []byte(value), 0); errors.Is(err, unix.ENOSPC) {
 				return err
 			}
 		}
 	}
-	return touch(file, unix.Timespec{Sec: h.ModTime.Unix(), Nsec: int64(h.ModTime.Nanosecond())})
+	return Touch(file, unix.Timespec{Sec: h.ModTime.Unix(), Nsec: int64(h.ModTime.Nanosecond())})
 }
 
-func touch(file string, t unix.Timespec) error {
+// Touch sets the times of a file, or of a link itself.
+func Touch(file string, t unix.Timespec) error {
 	return unix.UtimesNanoAt(unix.AT_FDCWD, file, []unix.Timespec{t, t}, unix.AT_SYMLINK_NOFOLLOW)
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -19,8 +20,15 @@ import (
 	"github.com/kilnvm/kiln/internal/doctor"
 )
 
-// bootstrapBase runs mmdebstrap and hands the tar that it writes to consume.
-func bootstrapBase(ctx context.Context, packages []string, progress func(string), consume func(tree io.Reader) error) error {
+var packageName = regexp.MustCompile(`^[a-z0-9][a-z0-9+.-]+$`)
+
+// bootstrap runs mmdebstrap and hands the tar that it writes to consume.
+func (d debianImage) bootstrap(ctx context.Context, progress func(string), consume func(tree io.Reader) error) error {
+	for _, name := range d.packages {
+		if !packageName.MatchString(name) {
+			return fmt.Errorf("%q cannot name a Debian package; give each name by itself", name)
+		}
+	}
 	if err := doctor.Require(doctor.NeedBase); err != nil {
 		return err
 	}
@@ -48,12 +56,11 @@ func bootstrapBase(ctx context.Context, packages []string, progress func(string)
 	defer cancel()
 	cmd := mode.command(ctx, slices.Concat([]string{
 		"--variant=apt", "--format=tar", "--verbose", "--keyring=" + keyring,
-		"--include=" + strings.Join(packages, ","),
+		"--include=" + strings.Join(d.packages, ","),
 		`--aptopt=Acquire::Retries "3"`, "--dpkgopt=force-unsafe-io",
 		// As --dpkgopt, these would send every essential package through a slow filter.
 		`--extract-hook=printf %s '` + baseNoDocs + `' >"$1/etc/dpkg/dpkg.cfg.d/no-docs"`,
-		`--customize-hook=chroot "$1" ` + baseSetup,
-	}, mode.flags, []string{debian.Suite, "-", "deb " + debian.MirrorURL() + " " + debian.Suite + " main"}))
+	}, d.hooks(), mode.flags, []string{debian.Suite, "-", "deb " + debian.MirrorURL() + " " + debian.Suite + " main"}))
 	progress("building Debian " + debian.Suite + " with mmdebstrap, " + mode.name)
 
 	tree, err := cmd.StdoutPipe()
@@ -86,12 +93,28 @@ func bootstrapBase(ctx context.Context, packages []string, progress func(string)
 	return consumeErr
 }
 
+// pipHook lends the image this host's roots, which a private index may need.
+const pipHook = `cat "${PIP_CERT:-/dev/null}" "$1/etc/ssl/certs/ca-certificates.crt" >"$1/tmp/roots" && ` +
+	`chroot "$1" pip install --cert=/tmp/roots --break-system-packages --ignore-installed --no-cache-dir --only-binary=:all: %s >&2 && ` +
+	`rm "$1/tmp/roots"`
+
+func (d debianImage) hooks() (flags []string) {
+	if len(d.wheels) > 0 {
+		flags = append(flags, "--customize-hook="+fmt.Sprintf(pipHook, strings.Join(d.wheels, " ")))
+	}
+	for _, command := range d.setup {
+		flags = append(flags, `--customize-hook=chroot "$1" `+command)
+	}
+	return flags
+}
+
 // baseSteps turns lines of mmdebstrap's log into progress.
 var baseSteps = map[string]string{
 	"I: running apt-get update":     "reading the package index",
 	"I: downloading packages":       "downloading the essential packages",
 	"I: installing essential":       "installing the essential packages",
-	"I: installing remaining":       "installing git, curl, sudo and Python",
+	"I: installing remaining":       "installing the other packages",
+	"Installing collected packages": "installing Python's libraries",
 	"Setting up python3-minimal":    "compiling Python's modules",
 	"Setting up ca-certificates":    "adding CA certificates",
 	"I: cleaning package lists and": "packing the image",
@@ -182,12 +205,14 @@ func (m baseMode) command(ctx context.Context, args []string) *exec.Cmd {
 	return cmd
 }
 
-// baseEnvironment passes on only what it takes to reach the mirror, since the
+// baseEnvironment passes on only what it takes to reach the mirror and the index, since the
 // packages' scripts see it too.
 func baseEnvironment() []string {
 	env := append(debian.ProxyEnvironment(), "PATH=/usr/sbin:/usr/bin:/sbin:/bin:"+os.Getenv("PATH"))
-	if dir := os.Getenv("TMPDIR"); dir != "" {
-		env = append(env, "TMPDIR="+dir)
+	for _, name := range []string{"TMPDIR", "PIP_INDEX_URL", "PIP_CERT"} {
+		if value := os.Getenv(name); value != "" {
+			env = append(env, name+"="+value)
+		}
 	}
 	return env
 }
