@@ -11,7 +11,7 @@ import (
 )
 
 // BuildTemplate bakes a template. archive, unless nil, is uploaded: it is the context of
-// r.Dockerfile as a tar archive, or else an OCI archive. log, unless nil, hears each line of progress.
+// r.Dockerfile or r.Compose as a tar archive, or else an OCI archive. log, unless nil, hears each line of progress.
 func (c *Client) BuildTemplate(ctx context.Context, r BuildRequest, archive io.Reader, log func(line string)) (*Template, error) {
 	req := request{method: http.MethodPost, path: []string{"templates"}, query: waitQuery(r.WaitForRoomSeconds)}
 	if archive == nil {
@@ -37,7 +37,7 @@ func buildForm(r BuildRequest, archive io.Reader) (body io.Reader, mediaType str
 		return nil, "", err
 	}
 	name := "image"
-	if r.Dockerfile != nil {
+	if r.Dockerfile != nil || r.Compose != nil {
 		name = "context"
 	}
 	if _, err := form.CreateFormFile(name, name+".tar"); err != nil {

@@ -66,7 +66,7 @@ func (c *Client) RevokeKey(ctx context.Context, id string) error {
 
 // Usage sums what was used.
 func (c *Client) Usage(ctx context.Context, o UsageOptions) (*Usage, error) {
-	query := queryOf(map[string]string{"sandbox": o.Sandbox}, map[string]time.Time{"from": o.From.UTC(), "to": o.To.UTC()})
+	query := queryOf(map[string]string{"sandbox": o.Sandbox, "label": o.ByLabel}, map[string]time.Time{"from": o.From.UTC(), "to": o.To.UTC()})
 	if o.BySandbox {
 		query.Set("by", "sandbox")
 	}

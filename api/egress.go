@@ -24,6 +24,17 @@ type EgressPolicy struct {
 	Strict bool       `json:"strict,omitempty" doc:"End TLS at the node, to check the Host of each request too."`
 }
 
+// Proxy is a SOCKS5 server that carries all TCP which a sandbox's policy admits. In an update,
+// one with no address removes it.
+type Proxy struct {
+	Address    string `json:"address,omitempty" maxLength:"260" doc:"HOST:PORT."`
+	Username   string `json:"username,omitempty"`
+	Password   string `json:"password,omitempty" doc:"It is never shown."`
+	TLS        bool   `json:"tls,omitempty" doc:"Speak TLS with it."`
+	ServerName string `json:"server_name,omitempty" maxLength:"253" doc:"The name in its certificate. The default is its host."`
+	CA         string `json:"ca,omitempty" maxLength:"8192" doc:"PEM certificates, in place of the node's roots."`
+}
+
 // EgressVerdict is a policy's answer about one destination.
 type EgressVerdict struct {
 	Allowed bool   `json:"allowed"`

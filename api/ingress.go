@@ -38,6 +38,7 @@ const (
 type Ingress struct {
 	Public      bool  `json:"public,omitempty" doc:"Anyone who knows the sandbox's id may reach every port but 49983 and 49999."`
 	PublicPorts []int `json:"public_ports,omitempty" maxItems:"64" doc:"Anyone who knows the sandbox's id may reach these ports."`
+	HTTPSPorts  []int `json:"https_ports,omitempty" maxItems:"128" doc:"The guest speaks TLS on these. Their certificates are not checked."`
 
 	Host string `json:"host,omitempty" maxLength:"260" doc:"The Host that the guest is shown instead of the client's, with {port} for the port's number."`
 }

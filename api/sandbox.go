@@ -136,6 +136,7 @@ type Access struct {
 	Egress  *EgressPolicy `json:"egress,omitempty"`
 	Ingress *Ingress      `json:"ingress,omitempty"`
 	Limits  *Limits       `json:"limits,omitempty"`
+	Proxy   *Proxy        `json:"proxy,omitempty"`
 	// An empty list removes the rules.
 	HeaderRules []HeaderRule `json:"header_rules,omitzero" required:"false" maxItems:"32" doc:"Headers that the node sets on HTTPS requests of the sandbox. A list replaces all the rules."`
 }

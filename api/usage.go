@@ -4,19 +4,20 @@ import "time"
 
 // Amounts is what was used over some time.
 type Amounts struct {
-	CPUSeconds        float64 `json:"cpu_seconds" doc:"vCPUs of running sandboxes, busy or not."`
-	MemoryByteSeconds float64 `json:"memory_byte_seconds" doc:"Memory of running sandboxes, touched or not."`
+	CPUSeconds        float64 `json:"cpu_seconds" doc:"vCPUs of running sandboxes and builds, busy or not."`
+	MemoryByteSeconds float64 `json:"memory_byte_seconds" doc:"Memory of running sandboxes and builds, touched or not."`
 	StoredByteSeconds float64 `json:"stored_byte_seconds"`
 	EgressBytes       int64   `json:"egress_bytes" doc:"Sent by guests."`
 }
 
 // UsageOptions selects usage. Its fields are the query parameters from, to,
-// sandbox, by=sandbox and all.
+// sandbox, by=sandbox, label and all.
 type UsageOptions struct {
 	From       time.Time // zero means the start of the month, in UTC, that the range ends in
 	To         time.Time // not included; zero means now
 	Sandbox    string    // only this one
 	BySandbox  bool      // a line for each sandbox and template, not for each tenant
+	ByLabel    string    // a line for each value of this label
 	AllTenants bool      // for operators; deleted tenants are included
 }
 
@@ -33,5 +34,6 @@ type UsageLine struct {
 	Tenant   string `json:"tenant"`
 	Sandbox  string `json:"sandbox,omitempty"`
 	Template string `json:"template,omitempty"`
+	Label    string `json:"label,omitempty" doc:"The value of the label that was asked for. What lacked it has a line with none."`
 	Amounts
 }

@@ -24,6 +24,15 @@ func WriteInitramfs(w io.Writer, guestBinary string, k *Kernel) error {
 	return nil
 }
 
+// AskForSystemd adds to an initramfs that WriteInitramfs has written, so that the guest starts
+// its image's systemd, if that has one. A kernel reads any number of archives in a row.
+func AskForSystemd(w io.Writer) error {
+	c := &cpioWriter{w: bufio.NewWriter(w)}
+	c.header(cpioEntry{name: protocol.SystemdWanted, mode: unix.S_IFREG | 0o644})
+	c.header(cpioEntry{name: "TRAILER!!!"})
+	return c.w.Flush()
+}
+
 func writeInitramfs(c *cpioWriter, guestBinary string, k *Kernel) error {
 	c.header(cpioEntry{name: "/dev", mode: unix.S_IFDIR | 0o755})
 	// The kernel opens this as init's standard streams, before anything is mounted.

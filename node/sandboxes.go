@@ -79,7 +79,9 @@ func (p *parts) openSandboxes(ctx context.Context) error {
 	p.undo.Push(p.pools.Close)
 	launcher := &launch.Launcher{
 		Host: p.host, Snapshots: p.cache, Disks: disks, Teardown: teardown, Pools: p.pools, Timeout: p.config.Sandbox.StartTimeout.Duration, Log: p.log,
-		Access: &access.Control{Egress: p.egress, Secrets: p.secrets, Limits: p.config.Limits.resolve(), HasEgress: p.host.Driver.Platform().Network != "user"},
+		Access: &access.Control{
+			Egress: p.egress, Secrets: p.secrets, Limits: p.config.Limits.resolve(), HasEgress: p.host.Driver.Platform().Network != "user", HoldNewFormats: p.holdNewFormats,
+		},
 	}
 	durability := api.DurabilityLocal
 	if p.cluster != nil {

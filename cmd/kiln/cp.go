@@ -11,11 +11,13 @@ func newCp() *cobra.Command {
 	var (
 		options  transfer.Options
 		from, to transfer.Place
+		in       service
 	)
 	cmd := &cobra.Command{
 		Use:   "cp SOURCE DESTINATION",
 		Short: "Copy files into or out of a sandbox",
-		Long: `Copy a file or folder by the rules of "docker cp". One side is ID:PATH.
+		Long: `Copy a file or folder by the rules of "docker cp". One side is ID:PATH, and
+a relative PATH starts at the working folder.
 
 A folder goes inside a destination that exists, unless SOURCE ends in "/.", which
 copies its contents. "-" is a tar stream on standard input or output. Write a local
@@ -28,6 +30,9 @@ path that has a colon as ./a:b.`,
 			if from, to, err = transfer.ParsePlaces(args[0], args[1]); err != nil {
 				return usageError{err}
 			}
+			if in != "" && options.User != "" {
+				return usagef("what is copied into a service is root's; leave out --user")
+			}
 			return nil
 		},
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
@@ -36,10 +41,14 @@ path that has a colon as ./a:b.`,
 			}
 			options.In, options.Out = cmd.InOrStdin(), cmd.OutOrStdout()
 			options.Warn = func(line string) { progress(cmd)("kiln: " + line) }
+			if in != "" {
+				return in.copy(cmd.Context(), c, from, to, options)
+			}
 			return transfer.Copy(cmd.Context(), c, from, to, options)
 		}),
 	}
 	cmd.Flags().BoolVarP(&options.FollowLink, "follow-link", "L", false, "if SOURCE is a symbolic link, copy what it points to")
 	cmd.Flags().StringVarP(&options.User, "user", "u", "", "act in the sandbox as `USER`, who owns what is copied in")
+	in.addFlag(cmd.Flags(), "copy to or from")
 	return cmd
 }

@@ -2,7 +2,9 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"net"
+	"net/url"
 	"strconv"
 	"strings"
 	"time"
@@ -37,6 +39,21 @@ func addEgressFlags(flags *pflag.FlagSet, to **api.EgressPolicy) {
 		p.Strict, err = strconv.ParseBool(text)
 		return err
 	}), "strict", "", "end its TLS at the node, to check the Host of each request").NoOptDefVal = "true"
+}
+
+func addProxyFlag(flags *pflag.FlagSet, to **api.Proxy) {
+	flags.Func("proxy", "send its TCP through the SOCKS5 server at `URL`: socks5://[USER:PASSWORD@]HOST:PORT, socks5+tls://…, or none", func(text string) error {
+		if *to = (&api.Proxy{}); text == "none" {
+			return nil
+		}
+		address, err := url.Parse(text)
+		if err != nil || address.Scheme != "socks5" && address.Scheme != "socks5+tls" || address.Port() == "" {
+			return errors.New("write socks5://[USER:PASSWORD@]HOST:PORT, the same with socks5+tls, or none")
+		}
+		password, _ := address.User.Password()
+		*to = &api.Proxy{Address: address.Host, Username: address.User.Username(), Password: password, TLS: address.Scheme != "socks5"}
+		return nil
+	})
 }
 
 func newEgress() *cobra.Command {

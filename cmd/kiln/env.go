@@ -10,10 +10,12 @@ import (
 	"net"
 	"net/url"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -56,6 +58,9 @@ node's certificate is saved in Kiln's cache, since the SDKs cannot pin one.`,
 			if err != nil {
 				return err
 			}
+			if domain := variables["E2B_DOMAIN"]; domain == "localhost" && !resolves(cmd.Context(), "kiln."+domain) {
+				progress(cmd)("kiln: this machine does not resolve names under localhost, so Python cannot reach what get_host() gives; install libnss-myhostname")
+			}
 			if isOn(cmd, "json") {
 				return printJSON(cmd, variables)
 			}
@@ -70,6 +75,14 @@ node's certificate is saved in Kiln's cache, since the SDKs cannot pin one.`,
 	}
 	addJSONFlag(cmd.Flags())
 	return cmd
+}
+
+// resolves asks the C library, as Python does. Browsers and curl know *.localhost by themselves.
+func resolves(ctx context.Context, name string) bool {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	_, lacking := errors.AsType[*exec.ExitError](exec.CommandContext(ctx, "getent", "hosts", name).Run())
+	return !lacking
 }
 
 // savePinnedCertificate returns a file by which a program that cannot pin trusts the node.

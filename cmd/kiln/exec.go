@@ -21,6 +21,7 @@ type commandFlags struct {
 	request api.ExecRequest
 	env     envFlags
 	tty     bool
+	service service
 }
 
 // add makes cmd a verb of the form VERB [flags] TARGET [flags] [--] [CMD...].
@@ -61,14 +62,20 @@ func (f *commandFlags) parse(cmd *cobra.Command, args []string) (err error) {
 // run runs the command, or a shell if there is none, and returns its exit status.
 func (f *commandFlags) run(cmd *cobra.Command, c *api.Client, id string) error {
 	run := attach.Run
-	if len(f.request.Command) == 0 {
+	request := f.request
+	switch {
+	case f.service != "" && len(request.Command) == 0:
+		request = f.service.exec(attach.ForShell(request, streams(cmd)))
+	case f.service != "":
+		request = f.service.exec(request)
+	case len(request.Command) == 0:
 		run = attach.Shell
 	}
-	status, err := run(cmd.Context(), c, id, f.request, streams(cmd))
+	status, err := run(cmd.Context(), c, id, request, streams(cmd))
 	if err == nil && status != 0 {
 		return exitStatus(status)
 	}
-	return err
+	return f.service.explain(err)
 }
 
 func streams(cmd *cobra.Command) attach.Streams {
@@ -89,6 +96,7 @@ restart of the node. Ctrl-C interrupts it.
 ` + statusHelp,
 		Example: `  kiln exec $id -- python -c 'print(6 * 7)'
   kiln exec -it -u root $id top
+  kiln exec --service db $id -- psql -c 'select 1'
   kiln exec -d $id -- python -m http.server`,
 		Args: arity(2, many),
 		PreRunE: func(cmd *cobra.Command, args []string) error {
@@ -104,15 +112,19 @@ restart of the node. Ctrl-C interrupts it.
 			if !detach {
 				return f.run(cmd, c, args[0])
 			}
+			if f.service != "" {
+				f.request = f.service.exec(f.request)
+			}
 			process, err := attach.Detach(cmd.Context(), c, args[0], f.request)
 			if err != nil {
-				return err
+				return f.service.explain(err)
 			}
 			return printLine(cmd, process.ID)
 		}),
 	}
 	f.add(cmd)
 	f.addStreams(cmd)
+	f.service.addFlag(cmd.Flags(), "run it in")
 	cmd.Flags().BoolVarP(&detach, "detach", "d", false, "leave it running, and print its id for logs and kill")
 	return cmd
 }
@@ -131,5 +143,6 @@ func newShell() *cobra.Command {
 		}),
 	}
 	f.add(cmd)
+	f.service.addFlag(cmd.Flags(), "open it in")
 	return cmd
 }

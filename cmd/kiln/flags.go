@@ -175,6 +175,7 @@ func addLifecycleFlags(flags *pflag.FlagSet, l *api.Lifecycle) {
 
 func addAccessFlags(flags *pflag.FlagSet, a *api.Access) {
 	addEgressFlags(flags, &a.Egress)
+	addProxyFlag(flags, &a.Proxy)
 	addIngressFlags(flags, &a.Ingress)
 	addLimitFlags(flags, &a.Limits)
 }

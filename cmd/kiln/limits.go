@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"strconv"
 	"strings"
@@ -13,25 +14,39 @@ import (
 
 // addIngressFlags leaves *to nil unless a flag is given, as addLimitFlags does.
 func addIngressFlags(flags *pflag.FlagSet, to **api.Ingress) {
-	flags.Func("public", "let anyone reach these `PORTS` without the token: a list such as 80,8080, all, or none", func(text string) error {
-		if *to == nil || text == "none" {
-			*to = &api.Ingress{}
+	change := func(f func(i *api.Ingress, text string) error) func(string) error {
+		return func(text string) error {
+			*to = cmp.Or(*to, &api.Ingress{})
+			return f(*to, text)
 		}
+	}
+	flags.Func("public", "let anyone reach these `PORTS` without the token: a list such as 80,8080, all, or none", change(func(i *api.Ingress, text string) error {
 		switch text {
 		case "none":
+			i.Public, i.PublicPorts = false, nil
 		case "all":
-			(*to).Public = true
+			i.Public = true
 		default:
-			for word := range strings.SplitSeq(text, ",") {
-				port, err := parsePort(strings.TrimSpace(word), 1)
-				if err != nil {
-					return errors.New("write ports from 1 to 65535, such as 80,8080, or all, or none")
-				}
-				(*to).PublicPorts = append((*to).PublicPorts, port)
+			if addPorts(&i.PublicPorts, text) != nil {
+				return errors.New("write ports from 1 to 65535, such as 80,8080, or all, or none")
 			}
 		}
 		return nil
-	})
+	}))
+	flags.Func("https", "speak TLS to these `PORTS`; this and --public together replace its settings for ports", change(func(i *api.Ingress, text string) error {
+		return addPorts(&i.HTTPSPorts, text)
+	}))
+}
+
+func addPorts(to *[]int, list string) error {
+	for word := range strings.SplitSeq(list, ",") {
+		port, err := parsePort(strings.TrimSpace(word), 1)
+		if err != nil {
+			return err
+		}
+		*to = append(*to, port)
+	}
+	return nil
 }
 
 func addLimitFlags(flags *pflag.FlagSet, to **api.Limits) {

@@ -70,12 +70,22 @@ func newKill() *cobra.Command {
 
 func newLogs() *cobra.Command {
 	var follow bool
+	var of service
 	cmd := &cobra.Command{
 		Use:     "logs ID [PROCESS]",
-		Short:   "Print a command's output, or a sandbox's console",
+		Short:   "Print a command's or a service's output, or a sandbox's console",
 		Example: "  kiln logs $id\n  kiln logs -f $id $(kiln exec -d $id -- make)",
 		Args:    arity(1, 2),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
+			if of != "" && len(args) == 2 {
+				return usagef("name a command or a service, not both")
+			} else if of != "" {
+				status, err := attach.Run(cmd.Context(), c, args[0], of.request("logs", fmt.Sprintf("--follow=%t", follow)), streams(cmd))
+				if err == nil && status != 0 {
+					return exitStatus(1)
+				}
+				return of.explain(err)
+			}
 			if len(args) == 2 {
 				return attach.Logs(cmd.Context(), c, args[0], args[1], follow, streams(cmd))
 			}
@@ -86,5 +96,6 @@ func newLogs() *cobra.Command {
 		}),
 	}
 	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on until the command ends, or the sandbox stops running")
+	of.addFlag(cmd.Flags(), "print the log of")
 	return cmd
 }

@@ -14,9 +14,10 @@ import (
 )
 
 func newTemplate() *cobra.Command {
-	return newGroup("template", "Bake and manage templates",
-		withStatus(newTemplateBuild()), withStatus(newTemplateBase()), withStatus(newTemplateInterpreter()), newTemplateLs(), newTemplateBuilds(), newTemplateLogs(), newTemplateInspect(),
-		newTemplateTag(), newTemplateUntag(), withStatus(newTemplatePush()), withStatus(newTemplatePull()), newTemplateRm())
+	return newGroup("template", "Bake and manage templates", slices.Concat([]*cobra.Command{withStatus(newTemplateBuild())}, ownTemplateVerbs(), []*cobra.Command{
+		newTemplateLs(), newTemplateBuilds(), newTemplateLogs(), newTemplateInspect(),
+		newTemplateTag(), newTemplateUntag(), withStatus(newTemplatePush()), withStatus(newTemplatePull()), newTemplateRm(),
+	})...)
 }
 
 func newTemplateLs() *cobra.Command {

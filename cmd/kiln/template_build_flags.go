@@ -63,9 +63,6 @@ func argFlag(args map[string]string) parsedFlag {
 	}}
 }
 
-// maxBuildSecret is BuildKit's limit.
-const maxBuildSecret = 500 << 10
-
 // readSecrets reads what the flags name, in the form of `docker build --secret`.
 func (d *dockerfileFlags) readSecrets(stdin io.Reader) error {
 	d.file.Secrets = map[string][]byte{}
@@ -85,7 +82,7 @@ func (d *dockerfileFlags) readSecrets(stdin io.Reader) error {
 			file, variable = "", cmp.Or(variable, file)
 		}
 		if file != "" {
-			if d.file.Secrets[id], err = transfer.ReadSmall(file, stdin, maxBuildSecret); err != nil {
+			if d.file.Secrets[id], err = transfer.ReadSmall(file, stdin, transfer.MaxBuildSecret); err != nil {
 				return fmt.Errorf("the build secret %s: %w", id, err)
 			}
 		} else if value, ok := os.LookupEnv(cmp.Or(variable, id)); ok {

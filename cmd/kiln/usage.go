@@ -18,7 +18,7 @@ func newUsage() *cobra.Command {
 		Use:     "usage [ID]",
 		Short:   "Sum what a tenant or a sandbox has used",
 		Long:    "Sum what a tenant or a sandbox has used, by default since the start of the month in UTC.",
-		Example: "  kiln usage --by-sandbox --from 24h\n  kiln usage --all --from 2026-11-01 --to 2026-12-01 --json",
+		Example: "  kiln usage --by-sandbox --from 24h\n  kiln usage --by-label job\n  kiln usage --all --from 2026-11-01 --to 2026-12-01 --json",
 		Args:    arity(0, 1),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
 			if len(args) == 1 {
@@ -39,6 +39,11 @@ func newUsage() *cobra.Command {
 				} else if line.Template != "" {
 					name += " template " + line.Template
 				}
+				if line.Label != "" {
+					name += " " + options.ByLabel + "=" + line.Label
+				} else if options.ByLabel != "" {
+					name += " with no " + options.ByLabel
+				}
 				rows = append(rows, usageRow(name, line.Amounts))
 			}
 			return display.Table(cmd.OutOrStdout(), append(rows, usageRow("Total", usage.Total)))
@@ -48,6 +53,7 @@ func newUsage() *cobra.Command {
 	flags.Var(instantFlag(&options.From), "from", "the start: a date in UTC, a time in RFC 3339, or how long ago")
 	flags.Var(instantFlag(&options.To), "to", "the end, which is not included; the default is now")
 	flags.BoolVar(&options.BySandbox, "by-sandbox", false, "a line for each sandbox and template")
+	flags.StringVar(&options.ByLabel, "by-label", "", "a line for each value of the label `KEY`")
 	flags.BoolVar(&options.AllTenants, "all", false, "every tenant, deleted ones too; for operators")
 	addJSONFlag(flags)
 	return addTenantFlag(cmd)

@@ -45,6 +45,19 @@ type stage struct {
 	tree   *rootfs.Tree // made only when needed
 }
 
+// load gives an empty tree the stage's files.
+func (s *stage) load(ctx context.Context, tree *rootfs.Tree) (err error) {
+	if s.image != nil {
+		err = s.image.Load(ctx, tree)
+	}
+	for _, layer := range s.layers {
+		if err == nil {
+			err = layer.Read(func(r io.Reader) error { return tree.Apply(ctx, r) })
+		}
+	}
+	return err
+}
+
 func (b *build) close() {
 	for _, s := range b.unpacked {
 		_ = s.tree.Close()
@@ -147,15 +160,7 @@ func (b *build) tree(ctx context.Context, s *stage) (*rootfs.Tree, error) {
 		if err != nil {
 			return nil, err
 		}
-		if s.image != nil {
-			err = s.image.Load(ctx, tree)
-		}
-		for _, layer := range s.layers {
-			if err == nil {
-				err = layer.Read(func(r io.Reader) error { return tree.Apply(ctx, r) })
-			}
-		}
-		if err != nil {
+		if err := s.load(ctx, tree); err != nil {
 			_ = tree.Close()
 			return nil, err
 		}

@@ -56,7 +56,9 @@ type Options struct {
 	Limits  rootfs.Limits
 	Machine Machine
 
-	// Template is asked about each image's name first. It returns nil to leave the name
+	// Images are the results of other builds, which the file may name. It may be nil.
+	Images map[string]*Image
+	// Template is asked about any other image's name first. It returns nil to leave the name
 	// to a registry, and may itself be nil.
 	Template func(ctx context.Context, name string) (*Template, error)
 	// Registry says how to pull from the registry at host.

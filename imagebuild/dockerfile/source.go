@@ -24,6 +24,9 @@ import (
 // resolve asks the registry at every build, with that build's credentials, however
 // much of the image the node already has.
 func (b *build) resolve(ctx context.Context, name, platform string) (*plan.Image, error) {
+	if image := b.Images[name]; image != nil {
+		return &plan.Image{ID: "built " + image.target.id, Config: image.Config, Load: image.target.load}, nil
+	}
 	if b.Template != nil && platform == plan.Platform {
 		t, err := b.Template(ctx, name)
 		if err != nil {

@@ -3,6 +3,7 @@ package microvm
 import (
 	"bufio"
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -48,6 +49,9 @@ func newPorts(agent *Agent) *Ports {
 			// The transport would let a dial outlast its request, and so Admit's count.
 			return p.Dial(ctx.Value(requestKey{}).(context.Context), port)
 		},
+		// The connection can lead nowhere but into this VM, so a certificate would prove nothing.
+		TLSClientConfig:        &tls.Config{InsecureSkipVerify: true, ServerName: "localhost"},
+		TLSHandshakeTimeout:    DefaultStartTimeout,
 		DisableCompression:     true,
 		MaxIdleConns:           16,
 		MaxIdleConnsPerHost:    16,

@@ -2,7 +2,10 @@
 // error message.
 package transcript
 
-import "strings"
+import (
+	"regexp"
+	"strings"
+)
 
 const (
 	maxLogged = 2 << 20
@@ -10,6 +13,11 @@ const (
 	// TailSize is how many bytes of the end are kept.
 	TailSize = 2 << 10
 )
+
+// terminalOrder matches what would colour text, move the cursor or name a window.
+var terminalOrder = regexp.MustCompile(`\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\)|[ -/]*[0-~])`)
+
+func plain(output []byte) string { return string(terminalOrder.ReplaceAll(output, nil)) }
 
 // A Transcript takes one command's output.
 type Transcript struct {
@@ -37,7 +45,7 @@ func (t *Transcript) Write(p []byte) (int, error) {
 // Flush logs a line that has not ended.
 func (t *Transcript) Flush() {
 	if t.Log != nil && len(t.line) > 0 && t.logged < maxLogged {
-		t.Log(string(t.line))
+		t.Log(plain(t.line))
 		if t.logged += len(t.line) + 1; t.logged >= maxLogged {
 			t.Log("(the rest of this step's output is not shown)")
 		}
@@ -47,7 +55,7 @@ func (t *Transcript) Flush() {
 
 // String is the end of an error message.
 func (t *Transcript) String() string {
-	if text := strings.TrimSpace(string(t.tail)); text != "" {
+	if text := strings.TrimSpace(plain(t.tail)); text != "" {
 		return "; its output ended with:\n" + text
 	}
 	return ""

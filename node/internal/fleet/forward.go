@@ -130,7 +130,7 @@ func (fw *Forwarder) forward(w http.ResponseWriter, r *http.Request, node string
 func (fw *Forwarder) wrap(pr *httputil.ProxyRequest, node string) {
 	in, out := pr.In, pr.Out
 	envelope := url.Values{
-		"uri": {in.URL.RequestURI()}, "host": {in.Host}, "client": {in.RemoteAddr},
+		"uri": {out.URL.RequestURI()}, "host": {in.Host}, "client": {in.RemoteAddr},
 		"via": append(slices.Clip(via(in.Context())), fw.fleet.self),
 	}
 	if in.TLS != nil {
@@ -139,9 +139,6 @@ func (fw *Forwarder) wrap(pr *httputil.ProxyRequest, node string) {
 	out.URL, out.Host = &url.URL{Scheme: "https", Host: node, Path: fw.path}, node
 	out.Header.Set(envelopeHeader, envelope.Encode())
 	out.Header.Del("Expect") // this node's server has answered it
-	if said, ok := in.Header["X-Forwarded-Proto"]; ok {
-		out.Header["X-Forwarded-Proto"] = said
-	}
 }
 
 // carry joins the client to an upgraded connection. The standard proxy would too, but it

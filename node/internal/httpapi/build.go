@@ -91,7 +91,7 @@ func readBuild(in *Unread) (request api.BuildRequest, archive io.Reader, err err
 	next := func(name string) (io.Reader, error) {
 		part, err := parts.NextPart()
 		if err != nil || part.FormName() != name {
-			return nil, api.Errorf(api.CodeInvalidRequest, `the form needs the part "request" and then the part "image", or with a Dockerfile the part "context"`)
+			return nil, api.Errorf(api.CodeInvalidRequest, `the form needs the part "request" and then the part "image", or with a Dockerfile or a Compose project the part "context"`)
 		}
 		return part, nil
 	}
@@ -99,7 +99,7 @@ func readBuild(in *Unread) (request api.BuildRequest, archive io.Reader, err err
 	if err == nil {
 		err = decodeStrictly(first, &request)
 	}
-	if err == nil && request.Dockerfile != nil {
+	if err == nil && (request.Dockerfile != nil || request.Compose != nil) {
 		archive, err = next("context")
 	} else if err == nil {
 		archive, err = next("image")

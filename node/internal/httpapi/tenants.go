@@ -96,12 +96,13 @@ type getUsage struct {
 	To      time.Time `query:"to" doc:"Not included. The default is now."`
 	Sandbox string    `query:"sandbox" doc:"Only this sandbox, which may have been deleted."`
 	By      string    `query:"by" enum:"tenant,sandbox" doc:"What gets a line. With sandbox, templates get theirs too."`
+	Label   string    `query:"label" doc:"Give each value of this label a line."`
 	All     bool      `query:"all" doc:"Every tenant, deleted ones too; for operators."`
 }
 
 func (s *Server) usage(ctx context.Context, in *getUsage) (*body[*api.Usage], error) {
 	query := usage.Query{Tenant: tenant(ctx), UsageOptions: api.UsageOptions{
-		From: in.From, To: in.To, Sandbox: in.Sandbox, BySandbox: in.By == "sandbox", AllTenants: in.All,
+		From: in.From, To: in.To, Sandbox: in.Sandbox, BySandbox: in.By == "sandbox", ByLabel: in.Label, AllTenants: in.All,
 	}}
 	if !in.All {
 		query.Since = s.Tenants.Record(query.Tenant).CreatedAt

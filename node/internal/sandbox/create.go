@@ -32,7 +32,7 @@ func (m *Manager) CheckCreate(tenant string, request api.CreateRequest) (*api.Sa
 	if request.Template != "" && request.Checkpoint != nil {
 		return nil, api.Errorf(api.CodeInvalidRequest, "a sandbox starts from a template or from a checkpoint, not both")
 	}
-	if err := cmp.Or(checkLabels(request.Labels), CheckEnv(request.Env), m.steps.room.held()); err != nil {
+	if err := cmp.Or(state.CheckLabels(request.Labels), CheckEnv(request.Env), m.steps.room.held()); err != nil {
 		return nil, err
 	}
 	earlier, err := m.madeBy(requestOf(tenant, request.IdempotencyKey, request))
@@ -140,7 +140,7 @@ func (m *Manager) Fork(ctx context.Context, tenant, id string, request api.ForkR
 		model = offspring(sb.get())
 		model.Labels, model.Request = merge(model.Labels, request.Labels), key
 		model.TimeoutSeconds = cmp.Or(request.TimeoutSeconds, model.TimeoutSeconds)
-		if err := cmp.Or(checkLabels(model.Labels), sb.verifyOffer(ctx)); err != nil {
+		if err := cmp.Or(state.CheckLabels(model.Labels), sb.verifyOffer(ctx)); err != nil {
 			return err
 		}
 		if err := t.take(ctx, model, count); err != nil {
@@ -203,22 +203,8 @@ func merge(under, over map[string]string) map[string]string {
 }
 
 const (
-	maxLabels                 = 64
-	maxLabelKey, maxLabelText = 128, 1024
-	maxEnvBytes               = 256 << 10
+	maxEnvBytes = 256 << 10
 )
-
-func checkLabels(labels map[string]string) error {
-	if len(labels) > maxLabels {
-		return api.Errorf(api.CodeInvalidRequest, "a sandbox has at most %d labels", maxLabels)
-	}
-	for key, value := range labels {
-		if key == "" || strings.Contains(key, "=") || len(key) > maxLabelKey || len(value) > maxLabelText {
-			return api.Errorf(api.CodeInvalidRequest, "label %.40q: a key has 1 to %d bytes and no =, and a value up to %d", key, maxLabelKey, maxLabelText)
-		}
-	}
-	return nil
-}
 
 // CheckEnv refuses variables that no process could be given.
 func CheckEnv(env map[string]string) error {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"net/http"
+	"slices"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
@@ -50,7 +51,11 @@ func (p *Port) RoundTrip(request *http.Request) (*http.Response, error) {
 	if p.number == api.AgentPort {
 		return p.session.Do(request)
 	}
-	request.Host = cmp.Or(access.HostHeader(p.session.sandbox.get().Ingress, p.number), request.Host)
+	settings := p.session.sandbox.get().Ingress
+	request.Host = cmp.Or(access.HostHeader(settings, p.number), request.Host)
+	if settings != nil && slices.Contains(settings.HTTPSPorts, p.number) {
+		request.URL.Scheme = "https"
+	}
 	return p.session.Ports.RoundTrip(request)
 }
 

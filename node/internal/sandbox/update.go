@@ -30,7 +30,7 @@ func (m *Manager) amend(ctx context.Context, tenant, id string, f func(context.C
 
 // Update changes a sandbox's labels, life cycle and access.
 func (m *Manager) Update(ctx context.Context, tenant, id string, request api.UpdateRequest) (view api.Sandbox, err error) {
-	if err := checkLabels(request.Labels); err != nil {
+	if err := state.CheckLabels(request.Labels); err != nil {
 		return view, err
 	}
 	control := m.steps.launcher.Access

@@ -14,6 +14,7 @@ import (
 	"strings"
 
 	"github.com/kilnvm/kiln/node/internal/network/egress"
+	"github.com/kilnvm/kiln/node/internal/network/relay"
 	"github.com/kilnvm/kiln/node/internal/secret/mask"
 )
 
@@ -147,9 +148,9 @@ func (x *exchange) substitute(e *entry, l lease, name string, field *string) err
 }
 
 func (x *exchange) rewrite(r *httputil.ProxyRequest) {
-	target := *r.In.URL // with its query as it was sent
+	relay.Verbatim(r)
+	target := r.Out.URL
 	target.Scheme, target.User, target.Host = "https", nil, net.JoinHostPort(x.route.Host, strconv.Itoa(int(x.route.Port)))
-	r.Out.URL = &target
 	// Any earlier, and the guest could have a header dropped by naming it in Connection.
 	maps.Copy(r.Out.Header, x.ruled)
 	if !x.hidden.Empty() {

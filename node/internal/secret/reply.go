@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/kilnvm/kiln/node/internal/network/relay"
 	"github.com/kilnvm/kiln/node/internal/secret/mask"
 )
 
@@ -112,7 +113,7 @@ func (b *maskedBody) Close() error {
 }
 
 // A replyWriter masks interim replies, such as early hints, which the proxy passes
-// on by itself. It also keeps net/http from guessing a type that the server left out.
+// on by itself. It also keeps net/http from adding what the server left out.
 type replyWriter struct {
 	http.ResponseWriter
 	hidden *mask.Set
@@ -121,8 +122,8 @@ type replyWriter struct {
 func (w replyWriter) WriteHeader(status int) {
 	if header := w.Header(); status < http.StatusOK {
 		w.hidden.Header(header)
-	} else if _, typed := header["Content-Type"]; !typed {
-		header["Content-Type"] = nil
+	} else {
+		relay.AddNothing(header)
 	}
 	w.ResponseWriter.WriteHeader(status)
 }

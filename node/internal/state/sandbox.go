@@ -201,6 +201,10 @@ func (s *Sandbox) View() api.Sandbox {
 		Labels: s.Labels, NodeLabels: s.NodeLabels, Size: s.Size, Lifecycle: s.Lifecycle, Access: s.Access, Secrets: s.Secrets,
 		Platform: s.Platform, StartedFrom: s.StartedFrom, CreatedAt: s.CreatedAt, Failure: s.Failure, Recovered: s.Recovered, Pressure: s.Pressure,
 	}
+	if s.Proxy != nil {
+		view.Proxy = new(*s.Proxy)
+		view.Proxy.Password = ""
+	}
 	if s.State == api.StateRunning {
 		view.ExpiresAt = s.ExpiresAt
 	}
@@ -234,7 +238,7 @@ func (db *DB) Save(sandboxes []*Sandbox, events ...api.Event) error {
 				err = put(tx, sandboxesBucket, key, s)
 			}
 			if err == nil {
-				err = db.meter(tx, s.Subject(), s.Level())
+				err = db.meter(tx, s.Subject(), s.Level(), countedLabels(s.Labels))
 			}
 			if err != nil {
 				return err

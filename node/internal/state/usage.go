@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -40,8 +41,10 @@ type Level struct {
 // stands for bytes that were sent, the last of them at that instant.
 type Span struct {
 	Subject
-	Start time.Time `json:"start"`
-	End   time.Time `json:"end"`
+	// Labels are those that the sandbox had meanwhile, or the build.
+	Labels map[string]string `json:"labels,omitempty"`
+	Start  time.Time         `json:"start"`
+	End    time.Time         `json:"end"`
 	Level
 	EgressBytes int64 `json:"egress_bytes,omitempty"`
 }
@@ -91,36 +94,48 @@ func readSpan(tx *bbolt.Tx, bucket []byte, key string) (span Span, err error) {
 	return span, err
 }
 
-// meter makes level hold from now on.
-func (db *DB) meter(tx *bbolt.Tx, subject Subject, level Level) error {
+// meter makes level and labels hold from now on.
+func (db *DB) meter(tx *bbolt.Tx, subject Subject, level Level, labels map[string]string) error {
 	open, err := readSpan(tx, metersBucket, subject.key())
-	if err != nil || open.Level == level {
+	if err != nil || open.Level == level && (level == Level{} || maps.Equal(open.Labels, labels)) {
 		return err
 	}
-	return turn(tx, subject, open, level, db.Now().UTC())
+	return turn(tx, open, Span{Subject: subject, Labels: labels, Start: db.Now().UTC(), Level: level})
 }
 
 // turn ends an open span and opens the next. If the clock has gone back, time that
 // was already counted is not counted again.
-func turn(tx *bbolt.Tx, subject Subject, open Span, level Level, now time.Time) error {
-	if !now.After(open.Start) {
-		now = open.Start
+func turn(tx *bbolt.Tx, open, next Span) error {
+	if !next.Start.After(open.Start) {
+		next.Start = open.Start
 	} else if open.Level != (Level{}) {
-		open.End = now
-		sequence, err := tx.Bucket(spansBucket).NextSequence()
-		if err := errors.Join(err, put(tx, spansBucket, sequenceKey(sequence), open)); err != nil {
+		open.End = next.Start
+		if err := addSpan(tx, open); err != nil {
 			return err
 		}
 	}
-	if level == (Level{}) {
-		return tx.Bucket(metersBucket).Delete([]byte(subject.key()))
+	if next.Level == (Level{}) {
+		return tx.Bucket(metersBucket).Delete([]byte(next.key()))
 	}
-	return put(tx, metersBucket, subject.key(), Span{Subject: subject, Start: now, Level: level})
+	return put(tx, metersBucket, next.key(), next)
+}
+
+func addSpan(tx *bbolt.Tx, ended Span) error {
+	sequence, err := tx.Bucket(spansBucket).NextSequence()
+	return errors.Join(err, put(tx, spansBucket, sequenceKey(sequence), ended))
 }
 
 // Meter sets a template's level. Save sets a sandbox's.
 func (db *DB) Meter(subject Subject, level Level) error {
-	return db.updateUsage(func(tx *bbolt.Tx) error { return db.meter(tx, subject, level) })
+	return db.updateUsage(func(tx *bbolt.Tx) error { return db.meter(tx, subject, level, nil) })
+}
+
+// EndSpan counts a span that no meter has followed, from its start until now.
+func (db *DB) EndSpan(span Span) error {
+	if span.End, span.Labels = db.Now().UTC(), countedLabels(span.Labels); !span.End.After(span.Start) {
+		return nil
+	}
+	return db.updateUsage(func(tx *bbolt.Tx) error { return addSpan(tx, span) })
 }
 
 // MeterLostVM is for a VM that ended at a time unknown. It is counted only until it
@@ -131,7 +146,7 @@ func (db *DB) MeterLostVM(s *Sandbox) error {
 		if err != nil {
 			return err
 		}
-		return turn(tx, s.Subject(), open, Level{StoredBytes: open.StoredBytes}, open.Start)
+		return turn(tx, open, Span{Subject: s.Subject(), Labels: open.Labels, Start: open.Start, Level: Level{StoredBytes: open.StoredBytes}})
 	})
 }
 
@@ -141,13 +156,28 @@ func (db *DB) AddEgress(sent map[Subject]int64) error {
 		now := db.Now().UTC()
 		for subject, bytes := range sent {
 			earlier, err := readSpan(tx, spansBucket, subject.key())
-			span := Span{Subject: subject, Start: now, End: now, EgressBytes: earlier.EgressBytes + bytes}
+			span := Span{Subject: subject, Labels: labelsOf(tx, subject), Start: now, End: now, EgressBytes: earlier.EgressBytes + bytes}
 			if err := errors.Join(err, put(tx, spansBucket, subject.key(), span)); err != nil {
 				return err
 			}
 		}
 		return nil
 	})
+}
+
+// labelsOf returns a sandbox's last labels, even if it has just been deleted.
+func labelsOf(tx *bbolt.Tx, subject Subject) map[string]string {
+	if open, _ := readSpan(tx, metersBucket, subject.key()); open.Subject == subject || subject.Sandbox == "" {
+		return open.Labels
+	}
+	cursor := tx.Bucket(spansBucket).Cursor()
+	for key, content := cursor.Last(); key != nil; key, content = cursor.Prev() {
+		var span Span
+		if bytes.Contains(content, []byte(subject.Sandbox)) && json.Unmarshal(content, &span) == nil && span.Subject == subject {
+			return span.Labels
+		}
+	}
+	return nil
 }
 
 // MaxRestingSealed is how many meters of stored bytes alone one round seals. Beyond
@@ -188,7 +218,9 @@ func (db *DB) SealUsage(group func([]Span) []Batch) error {
 		now := db.Now().UTC()
 		meters, err := db.dueMeters(tx)
 		for _, open := range meters {
-			err = errors.Join(err, turn(tx, open.Subject, open, open.Level, now))
+			next := open
+			next.Start = now
+			err = errors.Join(err, turn(tx, open, next))
 		}
 		if err != nil {
 			return err

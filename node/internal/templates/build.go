@@ -119,7 +119,7 @@ func (b *build) run(ctx context.Context, log func(string)) (same *result, err er
 	if t.Secrets, err = c.Secrets.Bind(ctx, t.Tenant, nil, b.request.Secrets); err != nil {
 		return nil, err
 	}
-	if b.request.Dockerfile != nil {
+	if b.request.Dockerfile != nil || b.request.Compose != nil {
 		same, err = b.runDockerfile(ctx, log)
 	} else {
 		same, err = b.runImage(ctx, log)
@@ -129,6 +129,12 @@ func (b *build) run(ctx context.Context, log func(string)) (same *result, err er
 	}
 	if err := b.bake(ctx, log); err != nil {
 		return nil, err
+	}
+	if t.Init && c.HoldNewFormats != nil {
+		if err := c.HoldNewFormats(); err != nil {
+			c.Snapshots.Remove(t.BuildID)
+			return nil, api.Errorf(api.CodeBuildFailed, "a template with systemd: %v", err)
+		}
 	}
 	return c.baked(t)
 }
@@ -167,7 +173,15 @@ func (b *build) writeBootFiles(ctx context.Context, log func(string)) error {
 	}
 	b.template.Kernel = api.Kernel{Flavor: k.Flavor, Release: k.Release}
 	log(fmt.Sprintf("Using the %s kernel %s", k.Flavor, k.Release))
-	return nil
+	if !b.template.Init {
+		return nil
+	}
+	// The initramfs goes wherever the snapshot does, so every later boot starts it too.
+	initramfs, err := os.OpenFile(filepath.Join(b.dir, vmm.InitramfsFile), os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		return err
+	}
+	return errors.Join(kernel.AskForSystemd(initramfs), initramfs.Close())
 }
 
 // WriteBootFiles gives a folder all that a guest needs but its base disk.
@@ -196,7 +210,7 @@ func (r *Builder) writeBootFilesIn(ctx context.Context, dir string, diskBytes in
 
 // bake boots the build's folder and fills in the template's snapshot.
 func (b *build) bake(ctx context.Context, log func(string)) error {
-	m := &machine{build: b}
+	m := &machine{build: b, log: log}
 	err := template.Bake(ctx, m, recipe(b.template), log)
 	if err = errors.Join(err, m.stop()); err != nil {
 		if m.snapshot != "" {

@@ -44,7 +44,9 @@ type Config struct {
 	// Fleet is nil outside a fleet.
 	Fleet *Fleet
 	// Building is for the builder.
-	Building BuilderConfig
+	// HoldNewFormats, if set, says why nothing may be stored that an earlier release would misread.
+	HoldNewFormats func() error
+	Building       BuilderConfig
 }
 
 // Catalog is safe for concurrent use.

@@ -15,14 +15,11 @@ import (
 	"github.com/kilnvm/kiln/rootfs"
 )
 
-// checkDockerfile returns the size of the VM for the steps of a build whose template has
+// stepSizeFor returns the size of the VM for the steps of a build whose template has
 // the size own.
-func (r *Builder) checkDockerfile(request api.BuildRequest, own api.Size) (api.Size, error) {
+func (r *Builder) stepSizeFor(request api.BuildRequest, own api.Size) (api.Size, error) {
 	if request.Image != "" || request.Credentials != nil {
 		return api.Size{}, api.Errorf(api.CodeInvalidRequest, "a Dockerfile names its own images; leave the image out, and give credentials as logins")
-	}
-	if _, err := dockerfile.Check(*request.Dockerfile); err != nil {
-		return api.Size{}, err
 	}
 	builder := withDefaults(request.Builder, larger(own, r.StepSize))
 	if err := CheckSize(builder); err != nil {
@@ -39,7 +36,7 @@ func larger(a, b api.Size) api.Size {
 	return api.Size{CPUs: max(a.CPUs, b.CPUs), MemoryBytes: max(a.MemoryBytes, b.MemoryBytes), DiskBytes: max(a.DiskBytes, b.DiskBytes)}
 }
 
-// runDockerfile takes the Dockerfile's steps and writes the build's files, unless an earlier build
+// runDockerfile takes the steps of the Dockerfile, or of a Compose project's, and writes the build's files, unless an earlier build
 // turns out to be the same: it then returns that one.
 func (b *build) runDockerfile(ctx context.Context, log func(string)) (same *result, err error) {
 	t, endReading := b.template, func() {}
@@ -71,7 +68,12 @@ func (b *build) runDockerfile(ctx context.Context, log func(string)) (same *resu
 		defer upload.Close()
 		options.Context = upload
 	}
-	image, err := dockerfile.Build(ctx, *b.request.Dockerfile, options)
+	var image *dockerfile.Image
+	if b.request.Compose != nil {
+		image, err = b.buildCompose(ctx, options)
+	} else {
+		image, err = dockerfile.Build(ctx, *b.request.Dockerfile, options)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/display"
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
@@ -49,8 +50,10 @@ func (r *Builder) start(ctx context.Context, b *build, until time.Time) *buildJo
 }
 
 func (j *buildJob) attempt(ctx context.Context, b *build) error {
+	log, stop := display.Pulse(j.log.Add)
+	defer stop()
 	err := b.withLimits(ctx, func(ctx context.Context) (err error) {
-		j.result, err = b.run(ctx, j.log.Add)
+		j.result, err = b.run(ctx, log)
 		return err
 	})
 	if j.joined != nil { // whatever else has ended the attempt
@@ -63,7 +66,7 @@ func (j *buildJob) attempt(ctx context.Context, b *build) error {
 // source stands for b's images and files.
 func (b *build) joinEqual(source string) error {
 	request := b.request
-	request.Name, request.Tags, request.WaitForRoomSeconds = "", nil, 0
+	request.Name, request.Tags, request.Labels, request.WaitForRoomSeconds = "", nil, nil, 0
 	if request.Dockerfile != nil {
 		file := *request.Dockerfile
 		file.Name, request.Dockerfile = "", &file

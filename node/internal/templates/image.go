@@ -1,6 +1,7 @@
 package templates
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"path/filepath"
@@ -30,7 +31,7 @@ func (b *build) runImage(ctx context.Context, log func(string)) (same *result, e
 	if err := b.joinEqual(digest); err != nil {
 		return nil, err
 	}
-	if t.Start == "" && t.Ready == "" && !b.request.Autostart {
+	if t.Start == "" && t.Ready == "" && !t.Init && !b.request.Autostart {
 		if same, err = b.lookUp(ctx, t.Image+" "+digest, log); same != nil || err != nil {
 			return same, err
 		}
@@ -90,5 +91,6 @@ func (b *build) describe(base string, image *rootfs.Image) error {
 	if err := b.configure(image.Digest, image.ImageConfig); err != nil {
 		return err
 	}
+	b.template.Workdir = cmp.Or(image.Labels[api.WorkdirLabel], b.template.Workdir)
 	return os.Chmod(base, 0o644) // a jailed VMM must be able to read it, whatever the umask
 }

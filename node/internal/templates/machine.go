@@ -1,15 +1,17 @@
 package templates
 
 import (
+	"cmp"
 	"context"
-	"crypto/rand"
-	"errors"
+	"fmt"
 	"io"
+	"maps"
+	"path"
+	"slices"
 	"strings"
 
-	"connectrpc.com/connect"
-
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/template"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -21,6 +23,9 @@ type machine struct {
 	*build
 	vm       *microvm.VM
 	snapshot string
+	log      func(string)
+	// count ends the VM's time in the tenant's usage.
+	count func()
 }
 
 func (m *machine) Boot(ctx context.Context) (err error) {
@@ -32,42 +37,62 @@ func (m *machine) Boot(ctx context.Context) (err error) {
 	}
 	guest := guestOf(t)
 	guest.Interceptor = c.Secrets.Interceptor(t.Tenant, t.Secrets, func() []api.HeaderRule { return nil })
+	m.count = m.countTime(t.Size)
 	m.vm, err = c.Host.Start(ctx, microvm.Spec{
 		Shape: vmm.Shape{CPUs: t.CPUs, Memory: t.MemoryBytes}, Dir: m.dir, Timeout: m.StartTimeout, Tenant: t.Tenant, Build: true,
 		Identity: identity, Prepare: func(slot *vmm.Slot) error { return m.Egress.Attach(slot, guest) },
 	})
-	return err
+	if err != nil {
+		return err
+	}
+	if t.Config != nil {
+		// Docker makes these, and images count on it.
+		for _, volume := range slices.Sorted(maps.Keys(t.Config.Volumes)) {
+			if err := m.vm.MakeFolder(ctx, path.Join("/", volume)); err != nil {
+				m.log(fmt.Sprintf("The volume %.200q was not made: %v", volume, err))
+			}
+		}
+	}
+	if t.Init {
+		return m.awaitServices(ctx)
+	}
+	return nil
+}
+
+// awaitServices also learns whether the image has a systemd.
+func (m *machine) awaitServices(ctx context.Context) (err error) {
+	limit := cmp.Or(recipe(m.template).ReadyTimeout, template.DefaultReadyTimeout)
+	limited, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	failed := &firstBytes{}
+	m.template.Init, err = m.vm.AwaitServices(limited, failed)
+	switch {
+	case err != nil && ctx.Err() == nil && limited.Err() != nil:
+		return fmt.Errorf("%w: systemd had not started all services within %v; raise --ready-timeout, or disable the one that hangs", template.ErrNotReady, limit)
+	case err != nil:
+		return err
+	case m.template.Init:
+		m.log("systemd has started the enabled services")
+	case m.request.Init != api.InitAuto:
+		return api.Errorf(api.CodeInvalidRequest, "the image has no systemd to start; install it, or leave out --init")
+	}
+	for line := range strings.Lines(string(*failed)) {
+		m.log("  failed: " + strings.Join(strings.Fields(line), " "))
+	}
+	return nil
+}
+
+// firstBytes keeps the beginning of a guest's output.
+type firstBytes []byte
+
+func (b *firstBytes) Write(p []byte) (int, error) {
+	*b = append(*b, p[:min(len(p), 4<<10-len(*b))]...)
+	return len(p), nil
 }
 
 func (m *machine) Run(ctx context.Context, argv []string, output io.Writer) (int, error) {
-	exit, err := execute(ctx, m.vm, &guestv1.Command{Argv: argv}, output)
+	exit, err := m.vm.Run(ctx, &guestv1.Command{Argv: argv}, output)
 	return int(exit.GetCode()), err
-}
-
-// execute runs a command and copies its output. When ctx ends, the command goes on.
-func execute(ctx context.Context, vm *microvm.VM, command *guestv1.Command, output io.Writer) (*guestv1.Exit, error) {
-	bound, cancel := vm.Slot.Process.Bind(ctx)
-	defer cancel()
-	stream, err := vm.Exec.Start(bound, connect.NewRequest(&guestv1.StartRequest{Id: strings.ToLower(rand.Text()), Attach: true, Command: command}))
-	if err == nil {
-		defer stream.Close()
-		for stream.Receive() {
-			if exit := stream.Msg().GetExit(); exit != nil {
-				return exit, nil
-			}
-			if _, err := output.Write(stream.Msg().GetOutput().GetData()); err != nil {
-				return nil, err
-			}
-		}
-		err = stream.Err()
-	}
-	if ctx.Err() != nil {
-		return nil, context.Cause(ctx)
-	}
-	if refusal, ok := errors.AsType[*connect.Error](err); ok && connect.IsWireError(err) {
-		return nil, errors.New(refusal.Message())
-	}
-	return nil, vm.Slot.Process.Explain(errors.Join(errors.New("the guest stopped reporting"), err))
 }
 
 func (m *machine) Capture(ctx context.Context) error {
@@ -95,6 +120,9 @@ func (m *machine) Capture(ctx context.Context) error {
 }
 
 func (m *machine) stop() error {
+	if m.count != nil {
+		defer m.count()
+	}
 	if m.vm == nil {
 		return nil
 	}

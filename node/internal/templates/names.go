@@ -14,7 +14,7 @@ import (
 const maxTags = 64 // of one build
 
 var (
-	namePattern = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,62}$`)
+	namePattern = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,199}$`)
 	tagPattern  = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9._-]{0,127}$`)
 )
 
@@ -31,7 +31,7 @@ func splitRef(ref string) (name, tag string) {
 func parseNames(ref string, more ...string) (name string, tags []string, err error) {
 	name, tag := splitRef(ref)
 	if !namePattern.MatchString(name) {
-		return "", nil, api.Errorf(api.CodeInvalidRequest, "%.80q cannot name a template; use up to 63 of a-z, 0-9, - and _, starting with a letter or digit", name)
+		return "", nil, api.Errorf(api.CodeInvalidRequest, "%.220q cannot name a template; use up to 200 of a-z, 0-9, - and _, starting with a letter or digit", name)
 	}
 	tags, err = addTags([]string{tag}, more...)
 	return name, tags, err
@@ -51,6 +51,11 @@ func addTags(tags []string, more ...string) ([]string, error) {
 	return tags, nil
 }
 
+// ownTemplates has the verb that bakes each of Kiln's own.
+var ownTemplates = map[string]string{
+	api.DefaultTemplate: "base", api.InterpreterTemplate: "code-interpreter", api.DesktopTemplate: "desktop", api.DockerTemplate: "docker", "dev": "dev",
+}
+
 // find reads a build id, NAME or NAME:TAG. The tenant's own tag wins over a published one.
 func (x index) find(tenant, ref string) (*state.Build, error) {
 	name, tag := splitRef(ref)
@@ -65,8 +70,8 @@ func (x index) find(tenant, ref string) (*state.Build, error) {
 		}
 	}
 	remedy := "`kiln template ls` lists them, and `kiln template build` makes one"
-	if name == api.DefaultTemplate {
-		remedy = "bake it with `kiln template base`"
+	if verb := ownTemplates[name]; verb != "" {
+		remedy = "bake it with `kiln template " + verb + "`"
 	}
 	return nil, api.Errorf(api.CodeTemplateNotFound, "there is no template %.200q; %s", ref, remedy)
 }

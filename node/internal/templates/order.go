@@ -1,6 +1,7 @@
 package templates
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -32,9 +34,17 @@ func (r *Builder) Order(tenant string, operator bool, request api.BuildRequest) 
 	if err != nil {
 		return nil, err
 	}
+	if request.Compose != nil {
+		if request, err = withComposeRecipe(request); err != nil {
+			return nil, err
+		}
+	}
+	if err := cmp.Or(checkInit(request.Init), checkSharedBake(request), state.CheckLabels(request.Labels)); err != nil {
+		return nil, err
+	}
 	t := &state.Build{Tenant: tenant, ReadyTimeoutSeconds: request.ReadyTimeoutSeconds, Template: api.Template{
 		Name: name, Tags: tags, Image: request.Image, Start: request.Start, Ready: request.Ready, Secrets: request.Secrets, Published: request.Publish,
-		Size: withDefaults(request.Size, r.DefaultSize),
+		Init: request.Init != "", SharedBake: request.SharedBake, Size: withDefaults(request.Size, r.DefaultSize),
 	}}
 	if err := errors.Join(CheckSize(t.Size), recipe(t).Check()); err != nil {
 		return nil, api.Errorf(api.CodeInvalidRequest, "%v", err)
@@ -52,7 +62,12 @@ func (r *Builder) Order(tenant string, operator bool, request api.BuildRequest) 
 		file := *request.Dockerfile
 		file.NoCache = file.NoCache || request.NoCache
 		request.Dockerfile, request.NoCache = &file, file.NoCache
-		if stepSize, err = r.checkDockerfile(request, t.Size); err != nil {
+		if _, err := dockerfile.Check(file); err != nil {
+			return nil, err
+		}
+	}
+	if request.Dockerfile != nil || request.Compose != nil {
+		if stepSize, err = r.stepSizeFor(request, t.Size); err != nil {
 			return nil, err
 		}
 	}
@@ -66,6 +81,13 @@ func (r *Builder) Order(tenant string, operator bool, request api.BuildRequest) 
 	// The VM for the steps has stopped before the template's boots.
 	b.request, b.operator, b.stepSize, b.room.Size = request, operator, stepSize, larger(t.Size, stepSize)
 	return &Order{build: b, name: name, tags: tags, patience: time.Duration(request.WaitForRoomSeconds) * time.Second}, nil
+}
+
+func checkInit(asked string) error {
+	if asked != "" && asked != api.InitAlways && asked != api.InitAuto {
+		return api.Errorf(api.CodeInvalidRequest, "init is %s or %s, not %.20q", api.InitAlways, api.InitAuto, asked)
+	}
+	return nil
 }
 
 // Cancel ends an order that will not be run.

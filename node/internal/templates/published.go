@@ -14,9 +14,16 @@ func isVisible(t *state.Build, tenant string) bool { return t.Tenant == tenant |
 
 // bakesPerTenant reports that commands run in the build's bakes, or that it has secrets.
 // A bake's memory and disk may then hold its tenant's CA and placeholders, and whatever
-// was fetched with them, so no other tenant may start from it.
+// was fetched with them, so no other tenant may start from it, unless the operator knows better.
 func bakesPerTenant(t *state.Build) bool {
-	return t.Start != "" || t.Ready != "" || len(t.Secrets) > 0
+	return (t.Start != "" || t.Ready != "" || t.Init) && !t.SharedBake || len(t.Secrets) > 0
+}
+
+func checkSharedBake(r api.BuildRequest) error {
+	if r.SharedBake && (!r.Publish || len(r.Secrets) > 0) {
+		return api.Errorf(api.CodeInvalidRequest, "only a template that is published, and has no secrets, can share its bake")
+	}
+	return nil
 }
 
 // mayUse reports whether a tenant's sandboxes may start from one of t's bakes.

@@ -103,7 +103,7 @@ func (b *build) pack(ctx context.Context, t *state.Build, s *snapshot.Snapshot, 
 func recipeOf(t *state.Build) artifact.Recipe {
 	r := artifact.Recipe{
 		Size: t.Size, Start: t.Start, Ready: t.Ready, ReadyTimeoutSeconds: t.ReadyTimeoutSeconds,
-		User: t.User, Workdir: t.Workdir, FromCheckpoint: t.FromCheckpoint,
+		Init: t.Init, User: t.User, Workdir: t.Workdir, FromCheckpoint: t.FromCheckpoint,
 	}
 	if !t.FromCheckpoint { // else they are a sandbox's, and not an image's
 		r.Env, r.Config = t.Env, t.Config

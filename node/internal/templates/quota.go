@@ -1,6 +1,9 @@
 package templates
 
-import "github.com/kilnvm/kiln/node/internal/state"
+import (
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/state"
+)
 
 func subjectOf(t *state.Build) state.Subject {
 	return state.Subject{Tenant: t.Tenant, Template: t.Name}
@@ -41,6 +44,19 @@ func (c *Catalog) meter(subject state.Subject, was int64) {
 	}
 	if err := c.DB.Meter(subject, state.Level{StoredBytes: bytes}); err != nil {
 		c.Log.Error("cannot meter a template until the next start", "tenant", subject.Tenant, "template", subject.Template, "error", err)
+	}
+}
+
+// countTime puts a VM of the build's in the usage, from now until end is called.
+func (b *build) countTime(size api.Size) (end func()) {
+	c := b.catalog
+	span := state.Span{
+		Subject: subjectOf(b.template), Labels: b.request.Labels, Start: c.DB.Now().UTC(), Level: state.Level{CPUs: size.CPUs, MemoryBytes: size.MemoryBytes},
+	}
+	return func() {
+		if err := c.DB.EndSpan(span); err != nil {
+			c.Log.Error("cannot count a build's time", "tenant", span.Tenant, "template", span.Template, "error", err)
+		}
 	}
 }
 

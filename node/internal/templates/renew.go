@@ -7,9 +7,9 @@ import (
 )
 
 // agentRevision must grow when kiln-guest gets a fix that new sandboxes of old templates
-// should have. Revision 1 keeps a file until its upload is whole, and 2 follows the
-// host's clock.
-const agentRevision = 2
+// should have. Revision 1 keeps a file until its upload is whole, 2 follows the
+// host's clock, and 3 has one working folder and the image's /run.
+const agentRevision = 3
 
 // renewAgents bakes again, one at a time, what this node has of the tagged builds with an
 // older guest agent. The old bake serves until the new one is there, and stays if that fails.

@@ -25,6 +25,7 @@ type stepMachine struct {
 	build *build
 	log   func(string)
 	vm    *microvm.VM
+	count func()
 }
 
 func (m *stepMachine) dir() string { return filepath.Join(m.build.dir, "steps") }
@@ -39,6 +40,7 @@ func (m *stepMachine) Boot(ctx context.Context, disk string) (err error) {
 		return err
 	}
 	guest := guestOf(b.template)
+	m.count = b.countTime(b.stepSize)
 	m.vm, err = c.Host.Start(ctx, microvm.Spec{
 		Shape: vmm.Shape{CPUs: b.stepSize.CPUs, Memory: b.stepSize.MemoryBytes}, Dir: m.dir(), Timeout: b.StartTimeout, Tenant: b.template.Tenant, Build: true,
 		Identity: microvm.Identity{}.Renamed("build"), Prepare: func(slot *vmm.Slot) error { return b.Egress.Attach(slot, guest) },
@@ -81,7 +83,7 @@ func (m *stepMachine) transfer(ctx context.Context, method, folder string, in io
 }
 
 func (m *stepMachine) Exec(ctx context.Context, argv []string, input []byte, output io.Writer) (int, error) {
-	exit, err := execute(ctx, m.vm, &guestv1.Command{Argv: argv, Input: input}, output)
+	exit, err := m.vm.Run(ctx, &guestv1.Command{Argv: argv, Input: input}, output)
 	if exit.GetCode() != 0 && exit.GetOutOfMemory() {
 		err = fmt.Errorf("exited with status %d, out of its %s of memory; raise --build-memory", exit.Code, size.Format(m.build.stepSize.MemoryBytes))
 	}
@@ -91,6 +93,10 @@ func (m *stepMachine) Exec(ctx context.Context, argv []string, input []byte, out
 func (m *stepMachine) Stop() (err error) {
 	if m.vm != nil {
 		err, m.vm = m.vm.Stop(), nil
+	}
+	if m.count != nil {
+		m.count()
+		m.count = nil
 	}
 	return errors.Join(err, os.RemoveAll(m.dir()))
 }

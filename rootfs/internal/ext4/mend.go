@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
 )
 
@@ -43,7 +44,8 @@ const (
 
 // volume is a file system that tar2ext4 has just written.
 type volume struct {
-	f *os.File
+	f    *os.File
+	maps []*sparse.Map
 }
 
 // edit reads size bytes at offset, and writes back what change makes of them.
@@ -62,8 +64,8 @@ func (v volume) edit(offset int64, size int, change func([]byte) error) error {
 // blockAt returns the position of the block whose number is stored in field.
 func blockAt(field []byte) int64 { return int64(le.Uint32(field)) * blockSize }
 
-func mend(f *os.File) error {
-	v := volume{f}
+func mend(f *os.File, maps []*sparse.Map) error {
+	v := volume{f, maps}
 	err := v.edit(superOffset, 1024, func(super []byte) error {
 		perGroup := int(le.Uint32(super[superInodesPerGroup:]))
 		groups := int(le.Uint32(super[superInodes:])) / perGroup
@@ -113,6 +115,11 @@ func (v volume) mendGroup(group []byte, inodes int) (freed int, err error) {
 }
 
 func (v volume) mendInode(inode []byte) error {
+	if number := le.Uint32(inode[inodeAtime:]); number != 0 && le.Uint16(inode)&unix.S_IFMT == unix.S_IFREG {
+		if err := v.mendHoles(inode, v.maps[number-1]); err != nil {
+			return err
+		}
+	}
 	// Set here, these times cost no PAX header for each file.
 	copy(inode[inodeAtime:][:4], inode[inodeMtime:])
 	copy(inode[inodeCtime:][:4], inode[inodeMtime:])

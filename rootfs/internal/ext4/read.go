@@ -36,7 +36,7 @@ var fileTypes = map[uint16]byte{
 }
 
 // Read is the inverse of Write: it gives w the disk's tree as a tar stream. It knows
-// only the layout that Write makes, in which every file is in one piece. The disk may
+// only the layout that Write makes, in which every file's data is in one piece. The disk may
 // be hostile, and so then is the stream.
 func Read(w io.Writer, disk *os.File) error {
 	info, err := disk.Stat()
@@ -126,7 +126,12 @@ func (r *reader) emit(path string, number uint32) error {
 		device := le.Uint32(inode[inodeBlocks+4:])
 		h.Devmajor, h.Devminor = int64(device>>8&0xfff), int64(device&0xff|device>>12&0xfff00)
 	}
-	if h.PAXRecords = r.xattrs(inode); r.err != nil {
+	if h.PAXRecords = r.xattrs(inode); h.Size > 0 {
+		if holes := r.holes(inode, size); holes != nil {
+			holes.Mark(h)
+		}
+	}
+	if r.err != nil {
 		return r.err
 	}
 	// Write adds a lost+found to every disk.
@@ -138,7 +143,7 @@ func (r *reader) emit(path string, number uint32) error {
 	if h.Typeflag == tar.TypeDir {
 		return r.children(path, r.start(inode), size)
 	}
-	if h.Size == 0 {
+	if h.Size <= 0 {
 		return nil
 	}
 	n, err := io.CopyBuffer(r.tw, io.NewSectionReader(r.disk, r.start(inode), h.Size), r.buf)

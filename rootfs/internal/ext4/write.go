@@ -68,7 +68,7 @@ func Write(ctx context.Context, tree *flatten.Tree, f *os.File, progress func(by
 	if err != nil {
 		return Report{}, err
 	}
-	return e.report, mend(f)
+	return e.report, mend(f, e.maps)
 }
 
 // emitter turns a tree into a tar stream in which parents come before their
@@ -81,6 +81,7 @@ type emitter struct {
 	seen     map[*flatten.Inode]linked
 	buf      []byte
 	report   Report
+	maps     []*sparse.Map // of the files with holes
 }
 
 // linked is a file that was written: its first name, and how many it has.
@@ -97,7 +98,11 @@ func (e *emitter) omit(format string, args ...any) {
 
 // emit writes n, and all below it, at path.
 func (e *emitter) emit(path string, n *flatten.Inode) error {
-	if n.Size > maxFile {
+	content, size, accessed := n.Data(e.tree.Open(n)), n.Size, time.Time{}
+	if n.Holes != nil {
+		content, size, accessed = e.withHoles(n.Holes, content)
+	}
+	if size > maxFile {
 		return fault.TooLarge("%.200q is larger than the limit of %d GiB for one file", path, maxFile>>30)
 	}
 	records, err := e.xattrs(path, n)
@@ -106,17 +111,17 @@ func (e *emitter) emit(path string, n *flatten.Inode) error {
 	}
 	stamp := encodeTime(n.ModTime)
 	err = e.tw.WriteHeader(&tar.Header{
-		Format: tar.FormatPAX, Typeflag: n.Type, Name: "." + path, Linkname: n.Target, Size: n.Size,
+		Format: tar.FormatPAX, Typeflag: n.Type, Name: "." + path, Linkname: n.Target, Size: size,
 		Mode: int64(n.Mode), Uid: int(n.UID), Gid: int(n.GID), Devmajor: int64(n.Major), Devminor: int64(n.Minor),
-		ModTime: stamp, PAXRecords: records,
+		ModTime: stamp, AccessTime: accessed, PAXRecords: records,
 	})
 	switch {
 	case err != nil:
 		return err
 	case n.Type == tar.TypeDir:
 		return e.children(path, n)
-	case n.Size > 0:
-		_, err = io.CopyBuffer(e, e.tree.Open(n), e.buf)
+	case size > 0:
+		_, err = io.CopyBuffer(e, content, e.buf)
 	}
 	return err
 }

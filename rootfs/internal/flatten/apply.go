@@ -13,6 +13,7 @@ import (
 
 	"github.com/docker/go-units"
 
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/rootfs/internal/fault"
 )
 
@@ -215,6 +216,9 @@ func (t *Tree) newFile(h *tar.Header, contents io.Reader) (*Inode, error) {
 		}
 		n.Type, n.Size, n.offset = tar.TypeReg, h.Size, t.spooled
 		t.spooled += h.Size
+		if err := t.findHoles(n, h); err != nil {
+			return nil, err
+		}
 		if _, err := t.spool.ReadFrom(contents); err != nil {
 			return nil, malformed(err)
 		}
@@ -233,6 +237,17 @@ func (t *Tree) newFile(h *tar.Header, contents io.Reader) (*Inode, error) {
 		return nil, fault.Invalid("unknown entry type %q", h.Typeflag)
 	}
 	return n, nil
+}
+
+func (t *Tree) findHoles(n *Inode, h *tar.Header) (err error) {
+	if n.Holes, err = sparse.Marked(h); err != nil {
+		return fault.Invalid("%w", err)
+	} else if n.Holes == nil {
+		return nil
+	}
+	n.Size = n.Holes.Size
+	t.metadata += int64(16 * len(n.Holes.Data))
+	return nil
 }
 
 // describe replaces n's metadata with the header's.

@@ -41,8 +41,9 @@ type Inode struct {
 	UID, GID     uint32
 	Major, Minor uint32
 	ModTime      time.Time
-	Size         int64  // of a regular file
-	Target       string // of a symbolic link
+	Size         int64       // of a regular file
+	Holes        *sparse.Map // nil unless it has some
+	Target       string      // of a symbolic link
 	Xattrs       map[string]string
 	Implied      bool // a directory that no entry has described
 
@@ -93,7 +94,20 @@ func (t *Tree) Close() error { return t.scratch.Close() }
 func (t *Tree) Root() *Inode { return t.root }
 
 // Open returns the contents of a regular file.
-func (t *Tree) Open(n *Inode) io.Reader { return io.NewSectionReader(t.scratch, n.offset, n.Size) }
+func (t *Tree) Open(n *Inode) io.Reader {
+	if n.Holes != nil {
+		return n.Holes.Whole(io.NewSectionReader(t.scratch, n.offset, n.Holes.Stored()))
+	}
+	return io.NewSectionReader(t.scratch, n.offset, n.Size)
+}
+
+// Data leaves the holes out of contents, which Open has returned.
+func (n *Inode) Data(contents io.Reader) io.Reader {
+	if whole, ok := contents.(io.ReaderAt); ok && n.Holes != nil {
+		return n.Holes.Gather(whole)
+	}
+	return contents
+}
 
 func impliedDir() *Inode {
 	return &Inode{Type: tar.TypeDir, Mode: 0o755, Implied: true, ModTime: time.Unix(0, 0), children: map[string]dirent{}}

@@ -59,12 +59,18 @@ func FailureStatus(err error) int {
 	return statusFailed
 }
 
-// Shell is Run for bash, or else sh, on a terminal if the user is at one.
-func Shell(ctx context.Context, c *api.Client, sandbox string, r api.ExecRequest, s Streams) (status int, err error) {
+// ForShell gives a request input, and a terminal if the user is at one.
+func ForShell(r api.ExecRequest, s Streams) api.ExecRequest {
 	r.Stdin = true
 	if display.IsTerminal(s.In) && display.IsTerminal(s.Out) {
 		r.Terminal = &api.TerminalSize{}
 	}
+	return r
+}
+
+// Shell is Run for bash, or else sh.
+func Shell(ctx context.Context, c *api.Client, sandbox string, r api.ExecRequest, s Streams) (status int, err error) {
+	r = ForShell(r, s)
 	for _, shell := range []string{"bash", "sh", "/bin/sh"} {
 		r.Command = []string{shell}
 		if status, err = Run(ctx, c, sandbox, r, s); api.CodeOf(err) != api.CodeProgramNotFound {

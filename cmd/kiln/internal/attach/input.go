@@ -20,6 +20,11 @@ const (
 	requestSize = 1 << 20
 )
 
+// Feed sends in to a process, and then the end of its input. It returns once either has ended.
+func Feed(ctx context.Context, c *api.Client, sandbox, id string, in io.Reader) error {
+	return process{c, sandbox, id}.forwardInput(ctx, in, false)
+}
+
 // forwardInput sends in to the process until either ends. With lossy, as for
 // typing, what may not have arrived is dropped; else that is an error.
 func (p process) forwardInput(ctx context.Context, in io.Reader, lossy bool) error {

@@ -44,30 +44,38 @@ func Build(ctx context.Context, c *api.Client, r api.BuildRequest, from Context,
 	if r.Dockerfile.Text = text; file != "-" {
 		r.Dockerfile.Name = file
 	}
-	unplaced := *r.Dockerfile
-	unplaced.Platform = "" // the node's need not be this machine's
-	images, err := dockerfile.Check(unplaced)
-	if err != nil {
-		return nil, err
-	}
 	r.Logins = map[string]*api.Credentials{}
-	for _, image := range images {
-		host := rootfs.RegistryOf(image)
-		if host == "" || r.Logins[host] != nil {
-			continue
-		}
-		// The image may be public, a template, or in a stage that is not built.
-		if login, err := rootfs.LookupCredentials(ctx, image); err != nil {
-			progress(fmt.Sprintf("Going on without credentials: %v", err))
-		} else if login != nil {
-			r.Logins[host] = (*api.Credentials)(login)
-		}
+	if err := addLogins(ctx, r.Logins, *r.Dockerfile, progress); err != nil {
+		return nil, err
 	}
 	ignored, err := from.ignored(file)
 	if err != nil {
 		return nil, err
 	}
 	return buildFrom(ctx, c, r, progress, func(w io.Writer) error { return from.pack(w, ignored) })
+}
+
+// addLogins checks a Dockerfile, and finds the credentials for the registries that it names.
+func addLogins(ctx context.Context, logins map[string]*api.Credentials, file api.Dockerfile, progress func(string)) error {
+	unplaced := file
+	unplaced.Platform = "" // the node's need not be this machine's
+	images, err := dockerfile.Check(unplaced)
+	if err != nil {
+		return err
+	}
+	for _, image := range images {
+		host := rootfs.RegistryOf(image)
+		if host == "" || logins[host] != nil {
+			continue
+		}
+		// The image may be public, a template, or in a stage that is not built.
+		if login, err := rootfs.LookupCredentials(ctx, image); err != nil {
+			progress(fmt.Sprintf("Going on without credentials: %v", err))
+		} else if login != nil {
+			logins[host] = (*api.Credentials)(login)
+		}
+	}
+	return nil
 }
 
 // buildFrom sends the archive that produce writes, as it is written.

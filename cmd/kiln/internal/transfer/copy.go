@@ -34,16 +34,16 @@ func (p Place) String() string {
 }
 
 // wantsFolder reports whether the path is written so that it can only be a folder's.
-func (p Place) wantsFolder() bool { return strings.HasSuffix(p.Path, "/") || p.wantsContents() }
+func (p Place) wantsFolder() bool { return strings.HasSuffix(p.Path, "/") || p.WantsContents() }
 
-// wantsContents reports whether the path has no name of its own to be copied under.
-func (p Place) wantsContents() bool {
+// WantsContents reports whether the path has no name of its own to be copied under.
+func (p Place) WantsContents() bool {
 	base := path.Base(p.Path)
 	return base == "." || base == ".." || base == "/"
 }
 
 // ParsePlaces reads a source and a destination, of which exactly one is ID:PATH.
-// Paths in a sandbox count from its root.
+// A relative path in a sandbox starts at its working folder.
 func ParsePlaces(source, destination string) (from, to Place, err error) {
 	from, to = parsePlace(source), parsePlace(destination)
 	switch {
@@ -61,9 +61,6 @@ func parsePlace(text string) Place {
 	sandbox, inside, ok := strings.Cut(text, ":")
 	if !ok || sandbox == "" || strings.ContainsAny(sandbox, "/.") {
 		return Place{Path: text}
-	}
-	if inside != "" && !path.IsAbs(inside) {
-		inside = "/" + inside
 	}
 	return Place{Sandbox: sandbox, Path: inside}
 }
@@ -111,7 +108,7 @@ func plan(from Place, source kind, to Place, destination kind) (inside string, e
 	switch {
 	case source != folder && from.wantsFolder():
 		return "", fmt.Errorf("%s is not a folder", from)
-	case destination == folder && from.wantsContents():
+	case destination == folder && from.WantsContents():
 		return ".", nil
 	case destination == folder:
 		return path.Base(from.Path), nil

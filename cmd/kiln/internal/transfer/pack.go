@@ -17,7 +17,14 @@ import (
 // so that the one that they land in keeps its owner and mode.
 func pack(w io.Writer, source, name string, warn func(string)) error {
 	p := packer{archive: tar.NewWriter(w), linked: map[inode]string{}}
-	err := filepath.WalkDir(source, func(file string, entry fs.DirEntry, err error) error {
+	if err := p.addTree(source, name, warn); err != nil {
+		return err
+	}
+	return p.archive.Close()
+}
+
+func (p packer) addTree(source, name string, warn func(string)) error {
+	return filepath.WalkDir(source, func(file string, entry fs.DirEntry, err error) error {
 		if err != nil {
 			return err
 		}
@@ -36,10 +43,6 @@ func pack(w io.Writer, source, name string, warn func(string)) error {
 		warn(fmt.Sprintf("left out %q: not a file, a folder or a link", file))
 		return nil
 	})
-	if err != nil {
-		return err
-	}
-	return p.archive.Close()
 }
 
 type inode struct{ device, number uint64 }

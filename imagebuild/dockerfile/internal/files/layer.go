@@ -43,6 +43,9 @@ func (it Item) header(name string, f *rootfs.File) *tar.Header {
 	if !it.Unowned {
 		h.Uid, h.Gid = int(f.UID), int(f.GID)
 	}
+	if f.Holes != nil {
+		f.Holes.Mark(h)
+	}
 	for name, value := range f.Xattrs {
 		if h.PAXRecords == nil {
 			h.PAXRecords = map[string]string{}
@@ -81,7 +84,7 @@ func (l *Layer) put(it Item, name string, f *rootfs.File, owner *Owner, mode Mod
 	if err := l.w.WriteHeader(h); err != nil || f.Size == 0 {
 		return err
 	}
-	_, err := io.CopyBuffer(l.w, it.Open(f), l.buffer)
+	_, err := io.CopyBuffer(l.w, f.Data(it.Open(f)), l.buffer)
 	return err
 }
 

@@ -167,8 +167,11 @@ func Digest(ctx context.Context, items []Item) (string, error) {
 			seen[f] = name
 			h := it.header(name, f)
 			fmt.Fprintf(sum, "%q %c %o %d:%d %d:%d %q %q %d\n", name, f.Type, f.Mode, h.Uid, h.Gid, f.Major, f.Minor, f.Target, f.Xattrs, f.Size)
+			if f.Holes != nil {
+				fmt.Fprintln(sum, f.Holes.Data)
+			}
 			if f.Size > 0 {
-				if _, err := io.CopyBuffer(sum, it.Open(f), buffer); err != nil {
+				if _, err := io.CopyBuffer(sum, f.Data(it.Open(f)), buffer); err != nil {
 					return err
 				}
 			}

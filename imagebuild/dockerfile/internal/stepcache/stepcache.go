@@ -26,7 +26,7 @@ import (
 
 // format names the folder of entries. It changes with their form, and with what any
 // instruction does.
-const format = "v1"
+const format = "v2"
 
 // Key stands for its parts, which must be of types that JSON can encode.
 func Key(parts ...any) string {

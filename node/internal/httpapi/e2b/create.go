@@ -68,6 +68,9 @@ func (n newSandbox) translate(defaultTimeout int64) (r api.CreateRequest, err er
 	if r.Egress, r.HeaderRules, err = n.Network.translate(n.AllowInternetAccess); err != nil {
 		return r, err
 	}
+	if proxy := n.Network.proxy(); *proxy != (api.Proxy{}) {
+		r.Proxy = proxy
+	}
 	// The SDKs allow the internet unless told otherwise, which is no wish to open a snapshot that was confined.
 	if r.Egress.Mode == api.EgressOpen && len(n.Network.AllowOut) == 0 {
 		if r.Egress.Mode = ""; len(r.Egress.Deny) == 0 {

@@ -90,15 +90,26 @@ func v1Of(r *http.Request) http.Handler { return r.Context().Value(v1Key{}).(htt
 // Beside serves the SDKs' routes by way of v1, and passes all others to it.
 func (s *Server) Beside(v1 http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		switch first, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/"); first {
-		case "sandboxes", "snapshots", "secrets", "templates", "default-templates", "volumes", "volumecontent", "teams", "health", "v2", "v3", "unstable":
-			w.Header().Set("X-Content-Type-Options", "nosniff")
-			r = requestid.Assign(w, r)
-			s.mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), v1Key{}, v1)))
-		default:
+		if !isForE2B(r) {
 			v1.ServeHTTP(w, r)
+			return
 		}
+		w.Header().Set("X-Content-Type-Options", "nosniff")
+		r = requestid.Assign(w, r)
+		s.mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), v1Key{}, v1)))
 	})
+}
+
+// isForE2B goes by the path, or else by the header for the key, which /v1 does not read: it
+// would call a good key missing on a route that only E2B has.
+func isForE2B(r *http.Request) bool {
+	switch first, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/"); first {
+	case "sandboxes", "snapshots", "secrets", "templates", "default-templates", "volumes", "volumecontent", "teams", "health", "v2", "v3", "unstable":
+		return true
+	case "v1":
+		return false
+	}
+	return r.Header.Get("X-API-Key") != "" && r.Header.Get("Authorization") == ""
 }
 
 // A call is one request of an SDK's.

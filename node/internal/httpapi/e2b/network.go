@@ -22,8 +22,14 @@ type network struct {
 // outbound is those that can be changed later.
 type outbound struct {
 	AllowOut, DenyOut, DNSServers []string
-	EgressProxy                   map[string]any
-	Rules                         map[string][]struct {
+	EgressProxy                   struct {
+		Address, Username, Password string
+		TLS                         struct {
+			Enabled            bool
+			ServerName, CACert string
+		}
+	}
+	Rules map[string][]struct {
 		Transform struct{ Headers map[string]string }
 	}
 }
@@ -41,20 +47,20 @@ var (
 )
 
 func (n network) ingress() (*api.Ingress, error) {
-	if len(n.HTTPSPorts) > 0 {
-		return nil, unsupported("httpsPorts", "serve plain HTTP in the sandbox, or use `kiln port-forward`")
-	}
 	if isFalse(n.ExposeLocalhostPorts) {
 		return nil, unsupported("a way to hide ports on the sandbox's loopback", "set allowPublicTraffic to false")
 	}
-	return &api.Ingress{Public: !isFalse(n.AllowPublicTraffic), Host: strings.ReplaceAll(n.MaskRequestHost, portMark, api.PortMark)}, nil
+	return &api.Ingress{Public: !isFalse(n.AllowPublicTraffic), Host: strings.ReplaceAll(n.MaskRequestHost, portMark, api.PortMark), HTTPSPorts: n.HTTPSPorts}, nil
+}
+
+// proxy returns one that replaces the sandbox's, if only by none.
+func (o outbound) proxy() *api.Proxy {
+	p := o.EgressProxy
+	return &api.Proxy{Address: p.Address, Username: p.Username, Password: p.Password, TLS: p.TLS.Enabled, ServerName: p.TLS.ServerName, CA: p.TLS.CACert}
 }
 
 // translate returns values that replace all that the sandbox has.
 func (o outbound) translate(internet *bool) (*api.EgressPolicy, []api.HeaderRule, error) {
-	if len(o.EgressProxy) > 0 {
-		return nil, nil, unsupported("a proxy of a sandbox's own", "the operator sets egress.proxy for all")
-	}
 	rules := []api.HeaderRule{}
 	for _, host := range slices.Sorted(maps.Keys(o.Rules)) {
 		headers := map[string]string{}
@@ -182,7 +188,7 @@ type networkUpdate struct {
 }
 
 func updateNetwork(c *call, asked networkUpdate) (_ any, err error) {
-	var request api.UpdateRequest
+	request := api.UpdateRequest{Access: api.Access{Proxy: asked.proxy()}}
 	if request.Egress, request.HeaderRules, err = asked.translate(asked.AllowInternetAccess); err == nil {
 		_, err = c.v1.UpdateSandbox(c.ctx, c.id(), request)
 	}
@@ -193,6 +199,15 @@ func showNetwork(a api.Access) object {
 	shown := object{"allowPublicTraffic": a.Ingress != nil && a.Ingress.Public}
 	if a.Ingress != nil && a.Ingress.Host != "" {
 		shown["maskRequestHost"] = strings.ReplaceAll(a.Ingress.Host, api.PortMark, portMark)
+	}
+	if a.Ingress != nil && len(a.Ingress.HTTPSPorts) > 0 {
+		shown["httpsPorts"] = a.Ingress.HTTPSPorts
+	}
+	if p := a.Proxy; p != nil {
+		proxy := object{"address": p.Address, "username": p.Username}
+		if shown["egressProxy"] = proxy; p.TLS {
+			proxy["tls"] = object{"enabled": true, "serverName": p.ServerName}
+		}
 	}
 	switch p := a.Egress; {
 	case p == nil:

@@ -61,16 +61,40 @@ if [ -n "$missing" ]; then
 fi
 mkdir -p /etc/sudoers.d && echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user`
 
+// Every guest of E2B's has systemd. Here an image gets it only if its steps call systemctl, or
+// leave a service enabled, as a package does even where there is no systemd.
+const (
+	hasServices = `ls /etc/systemd/system/multi-user.target.wants 2>/dev/null | grep -v ^e2scrub | grep -q '\.service$' || exit 0
+`
+	installSystemd = `[ -e /lib/systemd/systemd ] ||
+	{ apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends systemd; } ||
+	echo "warning: the image lacks systemd, and apt-get could not add it, so no service will start"`
+)
+
 // translate fills in the request's recipe.
 func (r recipe) translate(c *call, request *api.BuildRequest) (*script, error) {
 	s := &script{step: "base"}
 	if err := r.begin(c, s, request); err != nil {
 		return nil, err
 	}
+	if slices.ContainsFunc(r.Steps, func(s step) bool {
+		return s.Type == "RUN" && len(s.Args) > 0 && strings.Contains(s.Args[0], "systemctl")
+	}) {
+		if err := s.runAs("root", template.Command("/bin/sh", "-c", installSystemd)); err != nil {
+			return nil, err
+		}
+	}
 	for i, step := range r.Steps {
 		s.step = strconv.Itoa(i + 1)
 		if err := s.addStep(step); err != nil {
 			return nil, invalid("step %d, %.20s: %v", i+1, step.Type, err)
+		}
+	}
+	// Steps that run are what can enable a service, and they have paid for the VM already.
+	if request.Init = api.InitAuto; slices.ContainsFunc(r.Steps, func(s step) bool { return s.Type == "RUN" }) {
+		s.step = "finalize"
+		if err := s.runAs("root", template.Command("/bin/sh", "-c", hasServices+installSystemd)); err != nil {
+			return nil, err
 		}
 	}
 	if r.StartCmd != "" {

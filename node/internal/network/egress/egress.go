@@ -81,6 +81,7 @@ func (s *Service) Close() { s.Decisions.Close() }
 type Guest struct {
 	Tenant, ID  string
 	Policy      *api.EgressPolicy // nil means the default
+	Proxy       *api.Proxy        // may be nil
 	Limits      api.Limits
 	Interceptor Interceptor // may be nil
 	// Fence, if set, is asked before anything is passed on in either direction. Its error
@@ -129,6 +130,7 @@ func (s *Service) Attach(slot *vmm.Slot, guest Guest) error {
 		return errors.Join(err, l.Close())
 	}
 	l.update(rules, guest.Limits)
+	l.setProxy(guest.Proxy)
 	s.links.Store(slot, l)
 	slot.Connect(l)
 	go l.acceptStreams()
@@ -144,6 +146,13 @@ func (s *Service) Update(slot *vmm.Slot, asked *api.EgressPolicy, limits api.Lim
 		l.(*link).update(rules, limits)
 	}
 	return err
+}
+
+// SetProxy gives an attached slot another proxy, or with nil none.
+func (s *Service) SetProxy(slot *vmm.Slot, p *api.Proxy) {
+	if l, ok := s.links.Load(slot); ok {
+		l.(*link).setProxy(p)
+	}
 }
 
 // Cut resets all of a slot's connections, so that what the host's kernel still holds for

@@ -113,6 +113,9 @@ func (f *flow) dial(ctx context.Context, to policy.Destination) (net.Conn, error
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	defer context.AfterFunc(f.life, cancel)()
+	if p := f.proxy.Load(); p != nil && to.Protocol == policy.TCP {
+		return f.dialByProxy(ctx, *p, to)
+	}
 	candidates, err := f.candidates(ctx, f.guest.Tenant, to)
 	if err != nil {
 		d := decisionOn(to)

@@ -3,6 +3,7 @@ package egress
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"net"
 	"net/netip"
@@ -36,7 +37,7 @@ const (
 // A link serves one VM.
 type link struct {
 	*Service
-	guest     Guest // but for its policy and limits, which change
+	guest     Guest // but for its policy, proxy and limits, which change
 	slot      *vmm.Slot
 	diversion *network.Diversion
 	names     *names
@@ -50,6 +51,7 @@ type link struct {
 	omitted                           atomic.Int64
 
 	policy atomic.Pointer[policy.Policy] // replaced under mu
+	proxy  atomic.Pointer[api.Proxy]
 
 	mu        sync.Mutex
 	maxFlows  int
@@ -112,6 +114,9 @@ func (l *link) fenced() error {
 
 // hangUpOn closes a connection to a server, and behind a fence drops what is unsent.
 func (l *link) hangUpOn(server net.Conn) error {
+	if sealed, ok := server.(*tls.Conn); ok {
+		server = sealed.NetConn() // its own Close would wait to say goodbye
+	}
 	if tcp, ok := server.(*upstream.TCPConn); ok && l.fenced() != nil {
 		_ = tcp.SetLinger(0)
 	}

@@ -3,12 +3,15 @@ package egress
 import (
 	"cmp"
 	"errors"
+	"io"
 	"net"
 	"os"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
+
+	"github.com/kilnvm/kiln/node/internal/network/egress/upstream"
 )
 
 const (
@@ -22,6 +25,33 @@ const (
 // evenly and does not stall between large chunks.
 func chunkSizeFor(limit *rate.Limiter, most int) int {
 	return int(min(max(limit.Limit()/20, 1<<10), rate.Limit(most)))
+}
+
+// carry is splice for any two connections.
+func carry(to, from net.Conn, limit *rate.Limiter, pace func(int) error) error {
+	if to, from := socketOf(to), socketOf(from); to != nil && from != nil {
+		return splice(to, from, limit, pace)
+	}
+	for buffer := make([]byte, 16<<10); ; {
+		n, readErr := from.Read(buffer[:chunkSizeFor(limit, len(buffer))])
+		if err := pace(n); err != nil {
+			return err
+		}
+		if _, err := to.Write(buffer[:n]); err != nil || readErr == io.EOF {
+			return err
+		} else if readErr != nil {
+			return readErr
+		}
+	}
+}
+
+// socketOf returns nil for a connection whose bytes are not its socket's.
+func socketOf(conn net.Conn) *net.TCPConn {
+	if dialled, ok := conn.(*upstream.TCPConn); ok {
+		return dialled.TCPConn
+	}
+	socket, _ := conn.(*net.TCPConn)
+	return socket
 }
 
 // splice moves bytes between two sockets, inside the kernel, until from ends. It calls

@@ -14,7 +14,6 @@ import (
 
 	"github.com/kilnvm/kiln/node/internal/network/egress/inspect"
 	"github.com/kilnvm/kiln/node/internal/network/egress/policy"
-	"github.com/kilnvm/kiln/node/internal/network/egress/upstream"
 )
 
 const (
@@ -26,6 +25,12 @@ const (
 	refuseAfter = 3 * time.Second
 )
 
+// A serverConn is an *upstream.TCPConn, or TLS on one to a sandbox's own proxy.
+type serverConn interface {
+	net.Conn
+	CloseWrite() error
+}
+
 // A stream is one TCP connection of a guest's.
 type stream struct {
 	*flow
@@ -35,12 +40,12 @@ type stream struct {
 	opening *inspect.Opening // nil until the guest has spoken
 	passed  int              // how much of the opening the server has
 
-	server   *upstream.TCPConn // nil until it is dialled
-	asked    bool              // it has been sent something
-	answered chan struct{}     // closed when the server has spoken, or never will
-	switched bool              // its first words were HTTP's 101
-	drained  chan struct{}     // closed when nothing more is copied to the guest
-	leaving  atomic.Bool       // the server's end is not to be the guest's
+	server   serverConn    // nil until it is dialled
+	asked    bool          // it has been sent something
+	answered chan struct{} // closed when the server has spoken, or never will
+	switched bool          // its first words were HTTP's 101
+	drained  chan struct{} // closed when nothing more is copied to the guest
+	leaving  atomic.Bool   // the server's end is not to be the guest's
 }
 
 func (s *stream) serve() {
@@ -154,7 +159,7 @@ func (s *stream) connect() error {
 	if err != nil {
 		return err
 	}
-	s.server, s.answered, s.drained = conn.(*upstream.TCPConn), make(chan struct{}), make(chan struct{})
+	s.server, s.answered, s.drained = conn.(serverConn), make(chan struct{}), make(chan struct{})
 	context.AfterFunc(s.life, func() { _ = s.hangUpOn(conn) })
 	go func() {
 		defer close(s.drained)
@@ -186,7 +191,7 @@ func (s *stream) copyToGuest() error {
 	if err != nil {
 		return err
 	}
-	return splice(s.conn, s.server.TCPConn, s.received, s.paceReceived)
+	return carry(s.conn, s.server, s.received, s.paceReceived)
 }
 
 // hangUp leaves the server, and keeps the guest's side open. A server that was sent
@@ -221,7 +226,7 @@ func (s *stream) relay() (err error) {
 	default:
 		if _, err = s.toServer().Write(s.opening.Head); err == nil {
 			s.opening = &inspect.Opening{}
-			err = splice(s.server.TCPConn, s.conn, s.sent, s.paceSent)
+			err = carry(s.server, s.conn, s.sent, s.paceSent)
 		}
 	}
 	if reason, ok := errors.AsType[inspect.Refusal](err); ok {

@@ -116,10 +116,12 @@ func (t target) refuse(w http.ResponseWriter, p *api.Error) {
 		status, answer = http.StatusBadGateway, map[string]any{"message": message, "sandboxId": t.id, "detail": p.Detail}
 	}
 	switch p.Code {
-	case api.CodeUnauthorized, api.CodeSandboxNotFound, api.CodeSandboxPaused:
+	case api.CodeUnauthorized, api.CodeSandboxNotFound:
 		if !t.signed || p.Code != api.CodeUnauthorized {
 			reword("The sandbox was not found")
 		}
+	case api.CodeSandboxPaused:
+		reword("The sandbox is paused, and so was not found among the running; Sandbox.connect resumes it, as any call does if its lifecycle has auto_resume")
 	case api.CodeSandboxFailed:
 		reword("The sandbox was not found: " + p.Detail) // the SDKs show only the message
 	case api.CodePortClosed:

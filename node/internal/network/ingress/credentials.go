@@ -87,7 +87,7 @@ func cleanHeader(header http.Header) {
 	for _, name := range []string{api.SandboxHeader, api.PortHeader, api.TokenHeader, e2bSandboxHeader, e2bPortHeader, e2bTokenHeader} {
 		header.Del(name)
 	}
-	if cookies := strings.Join(header["Cookie"], "; "); cookies != "" {
+	if cookies := strings.Join(header["Cookie"], "; "); cookies != without(cookies, ";", tokenCookie) {
 		header.Del("Cookie")
 		if rest := strings.TrimSpace(without(cookies, ";", tokenCookie)); rest != "" {
 			header.Set("Cookie", rest)

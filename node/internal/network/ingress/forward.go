@@ -3,6 +3,7 @@ package ingress
 import (
 	"context"
 	"errors"
+	"io"
 	"net/http"
 	"net/http/httputil"
 	"strconv"
@@ -37,11 +38,29 @@ func forward(w http.ResponseWriter, r *http.Request, t target, number int, port 
 	}
 }
 
+// cleanedAtEnd is a body whose trailer gets what a header does, once it has arrived.
+type cleanedAtEnd struct {
+	io.ReadCloser
+	trailer http.Header
+}
+
+func (b cleanedAtEnd) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if err == io.EOF {
+		cleanHeader(b.trailer)
+	}
+	return n, err
+}
+
 func rewrite(pr *httputil.ProxyRequest, port int) {
 	out := pr.Out
 	out.URL.Scheme, out.URL.Host, out.URL.User = "http", "guest:"+strconv.Itoa(port), nil
-	out.URL.RawQuery, out.Trailer = cleanQuery(pr.In.URL.RawQuery), nil
-	cleanHeader(out.Header)
+	out.URL.RawQuery = cleanQuery(out.URL.RawQuery)
+	if cleanHeader(out.Header); out.Trailer != nil && out.Body != nil {
+		out.Body = cleanedAtEnd{out.Body, out.Trailer}
+	}
+	out.Header.Del("Forwarded") // a client could say anything, as in the others that the node sets
+	out.Header.Del("X-Forwarded-For")
 	if port == api.AgentPort {
 		out.Header.Del(protocol.TokenHeader) // for the guest's own to take its place
 	}

@@ -44,13 +44,17 @@ func Pass(w http.ResponseWriter, r *http.Request, rules Rules) (failure error) {
 	}
 	client := &boundWriter{ResponseWriter: w, ctx: r.Context()}
 	proxy := httputil.ReverseProxy{
-		Transport: rules.Transport, Rewrite: rules.Rewrite, FlushInterval: -1, BufferPool: &buffers, ErrorLog: silent,
+		Transport: rules.Transport, FlushInterval: -1, BufferPool: &buffers, ErrorLog: silent,
+		Rewrite: func(pr *httputil.ProxyRequest) {
+			Verbatim(pr)
+			rules.Rewrite(pr)
+		},
 		ModifyResponse: func(response *http.Response) error {
 			if err := rules.Inspect(response); err != nil || response.StatusCode == http.StatusSwitchingProtocols {
 				return err
 			}
 			closeIfUnread(response.Header)
-			w.Header()["Content-Type"] = nil // if the answer names none, none is guessed
+			AddNothing(w.Header())
 			return nil
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {

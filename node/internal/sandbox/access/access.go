@@ -22,13 +22,26 @@ type Control struct {
 	Limits api.Limits
 	// HasEgress is false on a node that cannot make network namespaces.
 	HasEgress bool
+	// HoldNewFormats, if set, says why nothing may be stored that an earlier release would misread.
+	HoldNewFormats func() error
 }
 
 // Choose checks the settings that were asked for, and puts them in record. Those that are
 // left out stay as they are.
 func (c *Control) Choose(ctx context.Context, record *state.Sandbox, asked api.Access) error {
 	return cmp.Or(c.chooseEgress(record, asked.Egress), chooseIngress(record, asked.Ingress), c.chooseLimits(record, asked.Limits),
-		c.chooseHeaderRules(ctx, record, asked.HeaderRules))
+		c.chooseHeaderRules(ctx, record, asked.HeaderRules), c.chooseProxy(ctx, record, asked.Proxy), c.checkFormat(asked))
+}
+
+// checkFormat refuses the settings that a node of release 1 would drop, if it took the sandbox.
+func (c *Control) checkFormat(asked api.Access) error {
+	if c.HoldNewFormats == nil || (asked.Proxy == nil || asked.Proxy.Address == "") && (asked.Ingress == nil || len(asked.Ingress.HTTPSPorts) == 0) {
+		return nil
+	}
+	if err := c.HoldNewFormats(); err != nil {
+		return api.Errorf(api.CodeInvalidRequest, "a proxy, and ports with TLS: %v", err)
+	}
+	return nil
 }
 
 func (c *Control) chooseHeaderRules(ctx context.Context, record *state.Sandbox, asked []api.HeaderRule) (err error) {
@@ -70,12 +83,13 @@ type Guest struct {
 func (c *Control) Connect(g Guest, slot *vmm.Slot) error {
 	r := g.Record
 	return c.Egress.Attach(slot, egress.Guest{
-		Tenant: r.Tenant, ID: r.ID, Policy: r.Egress, Limits: c.LimitsOf(r), Fence: g.Fence, Names: r.Names,
+		Tenant: r.Tenant, ID: r.ID, Policy: r.Egress, Proxy: r.Proxy, Limits: c.LimitsOf(r), Fence: g.Fence, Names: r.Names,
 		Interceptor: c.Secrets.Interceptor(r.Tenant, r.Secrets, func() []api.HeaderRule { return g.Current().HeaderRules }),
 	})
 }
 
 // Update makes a changed record hold for a running sandbox.
 func (c *Control) Update(ctx context.Context, record *state.Sandbox, vm *microvm.VM) error {
+	c.Egress.SetProxy(vm.Slot, record.Proxy)
 	return cmp.Or(c.Egress.Update(vm.Slot, record.Egress, c.LimitsOf(record)), c.ApplyLimits(ctx, record, vm))
 }

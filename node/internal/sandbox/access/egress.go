@@ -30,6 +30,20 @@ func (c *Control) chooseEgress(record *state.Sandbox, asked *api.EgressPolicy) e
 	return nil
 }
 
+func (c *Control) chooseProxy(ctx context.Context, record *state.Sandbox, asked *api.Proxy) error {
+	switch {
+	case asked == nil:
+		return nil
+	case *asked == api.Proxy{}:
+		record.Proxy = nil
+		return nil
+	case !c.HasEgress:
+		return api.Errorf(api.CodeInvalidRequest, "proxy: %s; leave it out", noEgress)
+	}
+	record.Proxy = asked
+	return c.Egress.CheckProxy(ctx, record.Tenant, *asked)
+}
+
 const noEgress = "this node cannot make network namespaces, so its sandboxes reach nothing (`kiln doctor` says why)"
 
 // CheckEgress asks a policy about a destination. Nil is the default one.

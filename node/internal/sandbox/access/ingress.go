@@ -1,6 +1,7 @@
 package access
 
 import (
+	"cmp"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,18 +18,27 @@ func chooseIngress(record *state.Sandbox, asked *api.Ingress) error {
 	if asked == nil {
 		return nil
 	}
-	for _, port := range asked.PublicPorts {
-		if port < 1 || port > 65535 {
-			return api.Errorf(api.CodeInvalidRequest, "ingress.public_ports: %d is not a port; give a number from 1 to 65535", port)
-		}
-		if port == api.AgentPort {
-			return api.Errorf(api.CodeInvalidRequest, "ingress.public_ports: %d leads to the guest agent, and is never public; serve on another", port)
-		}
+	if err := cmp.Or(checkPorts("public_ports", asked.PublicPorts), checkPorts("https_ports", asked.HTTPSPorts)); err != nil {
+		return err
 	}
 	if !httpguts.ValidHostHeader(HostHeader(asked, 1)) {
 		return api.Errorf(api.CodeInvalidRequest, "ingress.host: %.80q is not a host; write one like localhost:%s", asked.Host, api.PortMark)
 	}
-	record.Ingress = &api.Ingress{Public: asked.Public, Host: asked.Host, PublicPorts: slices.Compact(slices.Sorted(slices.Values(asked.PublicPorts)))}
+	record.Ingress = &api.Ingress{Public: asked.Public, Host: asked.Host, PublicPorts: asSet(asked.PublicPorts), HTTPSPorts: asSet(asked.HTTPSPorts)}
+	return nil
+}
+
+func asSet(ports []int) []int { return slices.Compact(slices.Sorted(slices.Values(ports))) }
+
+func checkPorts(field string, ports []int) error {
+	for _, port := range ports {
+		if port < 1 || port > 65535 {
+			return api.Errorf(api.CodeInvalidRequest, "ingress.%s: %d is not a port; give a number from 1 to 65535", field, port)
+		}
+		if port == api.AgentPort {
+			return api.Errorf(api.CodeInvalidRequest, "ingress.%s: %d leads to the guest agent, which is never public and speaks no TLS; serve on another", field, port)
+		}
+	}
 	return nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"time"
 
@@ -133,7 +134,12 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 // runStartCommand brings back a template's workload after a boot. If it cannot, the
 // sandbox is still worth having for its disk.
 func (l *Launcher) runStartCommand(ctx context.Context, record *state.Sandbox, vm *microvm.VM) {
-	ctx, cancel := context.WithTimeout(ctx, l.Timeout)
+	waiting, cancel := context.WithTimeout(ctx, l.Timeout)
+	defer cancel()
+	if _, err := vm.AwaitServices(waiting, io.Discard); err != nil {
+		l.Log.Warn("the services may not have started", "sandbox", record.ID, "error", err)
+	}
+	ctx, cancel = context.WithTimeout(ctx, l.Timeout)
 	defer cancel()
 	stream, err := vm.Exec.Start(ctx, connect.NewRequest(&guestv1.StartRequest{
 		Id: "start", Command: &guestv1.Command{Argv: template.Argv(record.Start)},

@@ -16,8 +16,9 @@ import (
 	"github.com/kilnvm/kiln/rootfs"
 )
 
-// Format is the version of Recipe and of the two layers.
-const Format = 1
+// Format is the version of Recipe and of the two layers. 2 adds Init, and is written only for
+// a recipe that has that.
+const Format = 2
 
 // The media types of the artifact's configuration and layers.
 const (
@@ -38,6 +39,7 @@ type Recipe struct {
 	Start               string            `json:"start,omitempty"`
 	Ready               string            `json:"ready,omitempty"`
 	ReadyTimeoutSeconds int64             `json:"ready_timeout_seconds,omitempty"`
+	Init                bool              `json:"init,omitempty"`
 	Env                 map[string]string `json:"env,omitempty"`
 	User                string            `json:"user,omitempty"`
 	Workdir             string            `json:"workdir,omitempty"`
@@ -116,6 +118,8 @@ func checkEnv(env map[string]string) error {
 
 // Encode returns the recipe as the artifact's configuration.
 func (r Recipe) Encode() ([]byte, error) {
-	r.Format, r.Architecture = Format, runtime.GOARCH
+	if r.Format, r.Architecture = 1, runtime.GOARCH; r.Init {
+		r.Format = Format
+	}
 	return json.Marshal(r)
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"path"
 	"slices"
@@ -28,7 +29,11 @@ func (l *Ledger) addDay(ctx context.Context, t *tally, d time.Time, local state.
 	}
 	lines, err := l.wholeDay(ctx, t.Tenant, d, objects, local.Round)
 	for _, line := range lines {
-		t.addAmounts(state.Subject{Tenant: line.Tenant, Sandbox: line.Sandbox, Template: line.Template}, line.Amounts)
+		var labels map[string]string
+		if t.ByLabel != "" && line.Label != "" {
+			err = errors.Join(err, json.Unmarshal([]byte(line.Label), &labels))
+		}
+		t.addAmounts(state.Subject{Tenant: line.Tenant, Sandbox: line.Sandbox, Template: line.Template}, labels, line.Amounts)
 	}
 	return err
 }
@@ -47,10 +52,13 @@ func isShipped(local state.LocalUsage, end time.Time) bool {
 type summary struct {
 	Format  int             `json:"format"`
 	Batches string          `json:"batches"` // a hash of their keys
-	Lines   []api.UsageLine `json:"lines"`
+	Lines   []api.UsageLine `json:"lines"`   // each Label has all the labels, in JSON
 }
 
-// wholeDay sums a day's batches for each sandbox and template.
+// summaryFormat 2 has labels.
+const summaryFormat = 2
+
+// wholeDay sums a day's batches for each sandbox and template, and each set of labels.
 func (l *Ledger) wholeDay(ctx context.Context, tenant string, d time.Time, objects []store.Object, round uint64) ([]api.UsageLine, error) {
 	hash := sha256.New()
 	for _, object := range objects {
@@ -59,14 +67,15 @@ func (l *Ledger) wholeDay(ctx context.Context, tenant string, d time.Time, objec
 	batches := fmt.Sprintf("%x", hash.Sum(nil))
 	key := "usage-sums/" + d.Format(time.DateOnly) + "/" + cmp.Or(tenant, "_all")
 	var s summary
-	if content, _, err := l.store.Get(ctx, key); err == nil && json.Unmarshal(content, &s) == nil && s.Format == format && s.Batches == batches {
+	if content, _, err := l.store.Get(ctx, key); err == nil && json.Unmarshal(content, &s) == nil && s.Format == summaryFormat && s.Batches == batches {
 		return s.Lines, nil
 	}
 	t := newTally(Query{Tenant: tenant, UsageOptions: api.UsageOptions{From: d, To: d.Add(day), BySandbox: true}})
+	t.allLabels = true
 	if err := l.addBatches(ctx, t, objects, round); err != nil {
 		return nil, err
 	}
-	s = summary{format, batches, t.report().Lines}
+	s = summary{summaryFormat, batches, t.report().Lines}
 	if content, err := json.Marshal(s); err == nil && len(t.seen) == len(objects) {
 		_ = l.store.Put(ctx, key, content) // without it, the next sum is only slower
 	}

@@ -3,6 +3,7 @@ package usage
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -82,11 +83,18 @@ type tally struct {
 
 	mu    sync.Mutex
 	seen  map[string]bool // batches, which can be in both the outbox and the store
-	lines map[state.Subject]api.Amounts
+	lines map[lineKey]api.Amounts
+	// allLabels keeps apart what differs in any label, for a summary.
+	allLabels bool
+}
+
+type lineKey struct {
+	state.Subject
+	label string // its value, or with allLabels all of them in JSON
 }
 
 func newTally(q Query) *tally {
-	return &tally{Query: q, seen: map[string]bool{}, lines: map[state.Subject]api.Amounts{}}
+	return &tally{Query: q, seen: map[string]bool{}, lines: map[lineKey]api.Amounts{}}
 }
 
 // add is safe for concurrent use.
@@ -98,18 +106,23 @@ func (t *tally) add(batch state.Batch) {
 	}
 	t.seen[batch.ID] = true
 	for _, span := range batch.Spans {
-		t.addAmounts(span.Subject, within(span, t.From, t.To))
+		t.addAmounts(span.Subject, span.Labels, within(span, t.From, t.To))
 	}
 }
 
-func (t *tally) addAmounts(s state.Subject, amounts api.Amounts) {
+func (t *tally) addAmounts(s state.Subject, labels map[string]string, amounts api.Amounts) {
 	if t.Tenant != "" && s.Tenant != t.Tenant || t.Sandbox != "" && s.Sandbox != t.Sandbox || amounts == (api.Amounts{}) {
 		return
 	}
+	key := lineKey{s, labels[t.ByLabel]}
 	if !t.BySandbox {
-		s = state.Subject{Tenant: s.Tenant}
+		key.Subject = state.Subject{Tenant: s.Tenant}
 	}
-	t.lines[s] = plus(t.lines[s], amounts)
+	if t.allLabels && len(labels) > 0 {
+		encoded, _ := json.Marshal(labels) // strings always can be
+		key.label = string(encoded)
+	}
+	t.lines[key] = plus(t.lines[key], amounts)
 }
 
 // within is the part of a span that lies in [from, to).
@@ -134,10 +147,10 @@ func plus(a, b api.Amounts) api.Amounts {
 
 func (t *tally) report() *api.Usage {
 	report := &api.Usage{Lines: []api.UsageLine{}}
-	for _, s := range slices.SortedFunc(maps.Keys(t.lines), func(a, b state.Subject) int {
-		return cmp.Or(cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.Template, b.Template), cmp.Compare(a.Sandbox, b.Sandbox))
+	for _, s := range slices.SortedFunc(maps.Keys(t.lines), func(a, b lineKey) int {
+		return cmp.Or(cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.label, b.label), cmp.Compare(a.Template, b.Template), cmp.Compare(a.Sandbox, b.Sandbox))
 	}) {
-		report.Lines = append(report.Lines, api.UsageLine{Tenant: s.Tenant, Sandbox: s.Sandbox, Template: s.Template, Amounts: t.lines[s]})
+		report.Lines = append(report.Lines, api.UsageLine{Tenant: s.Tenant, Sandbox: s.Sandbox, Template: s.Template, Label: s.label, Amounts: t.lines[s]})
 		report.Total = plus(report.Total, t.lines[s])
 	}
 	return report

@@ -145,12 +145,22 @@ type dialled struct{ conn net.Conn }
 
 func (d dialled) Dial(_, _ string) (net.Conn, error) { return d.conn, nil }
 
-func (d *Dialer) socks(conn net.Conn, to netip.AddrPort) error {
-	client, err := proxy.FromURL(d.proxy, dialled{conn})
+// Socks has the SOCKS5 server at the other end of conn connect it to an address. login may be nil.
+func Socks(conn net.Conn, login *proxy.Auth, address string) error {
+	client, err := proxy.SOCKS5("tcp", conn.RemoteAddr().String(), login, dialled{conn})
 	if err == nil {
-		_, err = client.Dial("tcp", to.String())
+		_, err = client.Dial("tcp", address)
 	}
-	return err
+	return withoutAddresses(err)
+}
+
+func (d *Dialer) socks(conn net.Conn, to netip.AddrPort) error {
+	var login *proxy.Auth
+	if user := d.proxy.User; user != nil {
+		login = &proxy.Auth{User: user.Username()}
+		login.Password, _ = user.Password()
+	}
+	return Socks(conn, login, to.String())
 }
 
 func (d *Dialer) connect(conn net.Conn, to netip.AddrPort) error {
