@@ -11,7 +11,8 @@ const one, other = "abc00000000000000000node00", "abd00000000000000000node00"
 func TestEveryIDMayBeShortened(t *testing.T) {
 	lines := []string{"cp abc:/a -", "create --checkpoint abc:latest", "template build t --checkpoint abc:latest", "update abc --timeout 1", "egress check abc a.test"}
 	for _, cmd := range verbs(newRoot()) {
-		if placeholder(cmd, 0, 1) != "ID" || strings.Contains("update events port-forward", cmd.Name()) {
+		// ssh would replace this process.
+		if placeholder(cmd, 0, 1) != "ID" || strings.Contains("update events port-forward ssh", cmd.Name()) {
 			continue
 		}
 		line := strings.TrimPrefix(cmd.CommandPath(), "kiln") + " abc"

@@ -58,7 +58,7 @@ node's certificate is saved in Kiln's cache, since the SDKs cannot pin one.`,
 			if err != nil {
 				return err
 			}
-			if domain := variables["E2B_DOMAIN"]; domain == "localhost" && !resolves(cmd.Context(), "kiln."+domain) {
+			if domain := variables["E2B_DOMAIN"]; domain == "localhost" && display.IsTerminal(cmd.ErrOrStderr()) && !resolves(cmd.Context(), "kiln."+domain) {
 				progress(cmd)("kiln: this machine does not resolve names under localhost, so Python cannot reach what get_host() gives; install libnss-myhostname")
 			}
 			if isOn(cmd, "json") {

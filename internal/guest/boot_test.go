@@ -34,7 +34,7 @@ func TestBootedGuest(t *testing.T) {
 
 	t.Run("system", func(t *testing.T) {
 		expect(t, vm, "stat -c %a /tmp /dev/shm; cat /etc/resolv.conf; hostname -i", "1777 1777 nameserver 169.254.1.1 127.0.1.1")
-		expect(t, vm, "mv /old /new; echo linked >/new/a; cat /new/b; grep -c '/var/lib/[a-z]* ext4' /proc/mounts", "linked 2")
+		expect(t, vm, "mv /old /new; echo linked >/new/a; cat /new/b; grep -c '/var/lib/[a-z]* ext4' /proc/mounts", "linked 3")
 		expect(t, vm, "ls /sys/class/net; ip route | grep default; netstat -ltn | grep -c :; :",
 			"eth0 lo default via 169.254.1.1 dev eth0 0")
 		expect(t, vm, "for ns in /proc/1/task/*/ns/net /proc/self/ns/net; do readlink $ns; done | sort -u | wc -l; ls /proc/self/fd", "1 0 1 2 3")

@@ -131,7 +131,9 @@ func TestImportsStayLight(t *testing.T) {
 		// Templates keep the linker from dropping unused methods, and os/exec
 		// would wait for children behind the process table's back.
 		if within(path, "text/template", "html/template", "os/exec", "debug", "testing") ||
-			standard != "true" && !within(path, "connectrpc.com/connect", "google.golang.org/protobuf", "golang.org/x/sys",
+			standard != "true" && !within(path, "connectrpc.com/connect", "google.golang.org/protobuf", "golang.org/x/sys", "github.com/kilnvm/kiln/internal/sparse",
+				// SFTP and Java's key stores add half a megabyte, since the linker drops most of these.
+				"github.com/pkg/sftp", "github.com/kr/fs", "golang.org/x/crypto", "github.com/pavlo-v-chernykh/keystore-go", "software.sslmate.com/src/go-pkcs12",
 				"github.com/kilnvm/kiln/internal/guest", "github.com/kilnvm/kiln/cmd/kiln-guest") {
 			t.Errorf("kiln-guest imports %s", path)
 		}

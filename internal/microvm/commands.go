@@ -43,24 +43,19 @@ func (vm *VM) Run(ctx context.Context, command *guestv1.Command, output io.Write
 	return nil, vm.Slot.Process.Explain(errors.Join(errors.New("the guest stopped reporting"), err))
 }
 
-// asRoot is a file call of root's.
-func asRoot[T any](message *T) *connect.Request[T] {
-	request := connect.NewRequest(message)
-	(&http.Request{Header: request.Header()}).SetBasicAuth("0", "")
-	return request
-}
-
-// MakeFolder makes one, of root's, unless the path is taken.
+// MakeFolder makes one, of the default user's, unless the path is taken.
 func (vm *VM) MakeFolder(ctx context.Context, path string) error {
 	if found, err := vm.has(ctx, path); found || err != nil {
 		return err
 	}
-	_, err := vm.Filesystem.MakeDir(ctx, asRoot(&filesystem.MakeDirRequest{Path: path}))
+	_, err := vm.Filesystem.MakeDir(ctx, connect.NewRequest(&filesystem.MakeDirRequest{Path: path}))
 	return err
 }
 
 func (vm *VM) has(ctx context.Context, path string) (bool, error) {
-	_, err := vm.Filesystem.Stat(ctx, asRoot(&filesystem.StatRequest{Path: path}))
+	request := connect.NewRequest(&filesystem.StatRequest{Path: path})
+	(&http.Request{Header: request.Header()}).SetBasicAuth("0", "") // the default user may not exist
+	_, err := vm.Filesystem.Stat(ctx, request)
 	if connect.CodeOf(err) == connect.CodeNotFound {
 		return false, nil
 	}

@@ -56,7 +56,7 @@ const unittest = "python -m unittest -v "
 
 func TestE2BPythonSDK(t *testing.T) {
 	sdkFolder(t)
-	withBase(t).sdk(t, unittest+"test_sandbox test_refusals test_template")
+	withBase(t).sdk(t, unittest+"test_sandbox test_refusals test_template test_field_cases")
 }
 
 func TestE2BJavaScriptSDK(t *testing.T) {
@@ -84,6 +84,16 @@ func TestE2BCodeInterpreter(t *testing.T) {
 	build.Stdout, build.Stderr = t.Output(), t.Output()
 	check(t, build.Run())
 	n.sdk(t, unittest+"test_interpreter")
+
+	// A tenant's first create needs no bake, and its cells trust its own CA.
+	must(n.CreateTenant(t.Context(), api.CreateTenantRequest{Name: "newcomer"}))(t)
+	newcomer := n.AsTenant("newcomer")
+	first := must(newcomer.CreateSandbox(t.Context(), api.CreateRequest{Template: api.InterpreterTemplate, NoWait: true}))(t)
+	const roots = "cat $NODE_EXTRA_CA_CERTS"
+	if theirs := must(newcomer.Exec(t.Context(), first.ID, api.ExecRequest{Shell: roots}))(t).Stdout; strings.Contains(theirs, n.create(t, api.CreateRequest{}).sh(roots)) {
+		t.Error("the newcomer has the operator's CA")
+	}
+	check(t, newcomer.DeleteSandbox(t.Context(), first.ID))
 	n.sdk(t, "node --test interpreter.test.mjs")
 }
 

@@ -179,16 +179,19 @@ func pipRepository(t *testing.T) map[string][]byte {
 
 // aptRepository is flat and unsigned, and has the package greeting.
 func aptRepository(t *testing.T) map[string][]byte {
-	const control = "Package: greeting\nVersion: 1\nArchitecture: all\nMaintainer: Test <test@example.com>\nDescription: test\n"
-	deb := []byte("!<arch>\n")
+	deb, entry := debianPackage(t, "greeting", "1", map[string][]byte{"/etc/greeting": []byte("from apt\n")})
+	return map[string][]byte{"apt/greeting.deb": deb, "apt/Packages": []byte(entry)}
+}
+
+// debianPackage returns the file NAME.deb, and its entry in an index.
+func debianPackage(t *testing.T, name, version string, files map[string][]byte) (deb []byte, entry string) {
+	control := fmt.Sprintf("Package: %s\nVersion: %s\nArchitecture: all\nMaintainer: Test <test@example.com>\nDescription: test\n", name, version)
+	deb = []byte("!<arch>\n")
 	member := func(name string, content []byte) { // all have even lengths
 		deb = fmt.Appendf(deb, "%-16s%-12d%-6d%-6d%-8s%-10d`\n%s", name, 0, 0, 0, "100644", len(content), content)
 	}
 	member("debian-binary", []byte("2.0\n"))
 	member("control.tar", debiantest.Tar(t, map[string][]byte{"/control": []byte(control)}))
-	member("data.tar", debiantest.Tar(t, map[string][]byte{"/etc/greeting": []byte("from apt\n")}))
-	return map[string][]byte{
-		"apt/greeting.deb": deb,
-		"apt/Packages":     fmt.Appendf(nil, "%sFilename: greeting.deb\nSize: %d\nSHA256: %x\n", control, len(deb), sha256.Sum256(deb)),
-	}
+	member("data.tar", debiantest.Tar(t, files))
+	return deb, fmt.Sprintf("%sFilename: %s.deb\nSize: %d\nSHA256: %x\n", control, name, len(deb), sha256.Sum256(deb))
 }

@@ -27,11 +27,12 @@ const (
 	childGoAhead
 )
 
-// maskedUnits would hide or empty /tmp, wait for a network or a person, or take apt's lock
-// as soon as a sandbox's clock is set.
+// maskedUnits would hide or empty /tmp, wait for a network or a person, take apt's lock as
+// soon as a sandbox's clock is set, or look for modules.
 var maskedUnits = []string{
 	"tmp.mount", "systemd-tmpfiles-clean.timer", "getty.target", "systemd-firstboot.service", "systemd-networkd-wait-online.service",
 	"NetworkManager-wait-online.service", "apt-daily.timer", "apt-daily-upgrade.timer", "unattended-upgrades.service", "fstrim.timer",
+"systemd-modules-load.service",
 }
 
 // findSystemd returns "" if the image has none.

@@ -205,7 +205,7 @@ func TestTarStreams(t *testing.T) {
 func TestParsePlaces(t *testing.T) {
 	for _, local := range []string{"./a:b", "/a:b", "dir/a:b", "a.txt:b", ":a", "-"} {
 		from, to, err := ParsePlaces(local, "s:x:y")
-		if err != nil || from != (Place{Path: local}) || to != (Place{"s", "/x:y"}) {
+		if err != nil || from != (Place{Path: local}) || to != (Place{"s", "x:y"}) {
 			t.Errorf("%s: %#v %#v %v", local, from, to, err)
 		}
 	}

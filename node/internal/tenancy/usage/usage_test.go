@@ -243,3 +243,45 @@ func TestASumIsRefusedRatherThanWrong(t *testing.T) {
 		}
 	}
 }
+
+// Each way of being counted keeps the labels of its time: open, sealed, in the store, and in a day's summary.
+func TestUsageByLabel(t *testing.T) {
+	f := newFixture(t)
+	label := func(s *state.Sandbox, job string) {
+		s.Labels = map[string]string{"job": job, "other": s.ID}
+		check(t, f.db.Save([]*state.Sandbox{s}))
+	}
+	moved, kept := f.run("moved"), f.run("kept")
+	f.run("plain")
+	label(moved, "a")
+	label(kept, "b")
+	build := state.Span{Subject: state.Subject{Tenant: "acme", Template: "t"}, Labels: map[string]string{"job": "a"}, Start: f.now, Level: state.Level{CPUs: 1}}
+	f.now = f.now.Add(time.Hour)
+	check(t, f.db.EndSpan(build))
+	label(moved, "b")
+	f.now = f.now.Add(time.Hour)
+	f.Egress("acme", "moved", 7)
+	moved.State = state.Deleted
+	check(t, f.db.Save([]*state.Sandbox{moved}))
+	wantHours := func(when string, from, to time.Time, want string) {
+		t.Helper()
+		usage, err := f.Sum(t.Context(), Query{Tenant: "acme", UsageOptions: api.UsageOptions{From: from, To: to, ByLabel: "job"}})
+		check(t, err)
+		var got string
+		for _, line := range usage.Lines {
+			got += fmt.Sprintf("%s:%v/%d ", line.Label, line.CPUSeconds/3600, line.EgressBytes)
+		}
+		if got != want {
+			t.Errorf("%s: got %q, want %q", when, got, want)
+		}
+	}
+	wantHours("before the seal", epoch, time.Time{}, ":4/0 a:3/0 b:6/7 ")
+	for _, id := range []string{"kept", "plain"} {
+		check(t, f.db.Save([]*state.Sandbox{{ID: id, Tenant: "acme", State: state.Deleted}}))
+	}
+	f.now = f.now.Add(3 * day)
+	f.flush()
+	for _, when := range []string{"from the store", "from the summary"} {
+		wantHours(when, epoch.Truncate(day), f.now, ":4/0 a:3/0 b:6/7 ")
+	}
+}

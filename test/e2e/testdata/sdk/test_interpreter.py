@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import io
 import os
+import zipfile
 
 import e2b
 from common import PATIENCE, SLOW, Case, fetch
@@ -18,6 +20,64 @@ def run(box, code, **options):
 class Interpreter(Case):
     def start(self, **options):
         return self.own(Sandbox.create(timeout=3600, **SLOW, **options))
+
+    def test_a_package_from_a_cell_and_charts(self):
+        box, wheel = self.start(), io.BytesIO()
+        with zipfile.ZipFile(wheel, "w") as files:
+            files.writestr("made.py", "answer = 42")
+            files.writestr("made-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: made\nVersion: 1\n")
+            files.writestr("made-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            files.writestr("made-1.dist-info/RECORD", "")
+        box.files.write("made-1-py3-none-any.whl", wheel.getvalue())
+        self.assertEqual(run(box, "import made").error.name, "ModuleNotFoundError")
+        run(box, "!pip install --no-index --disable-pip-version-check made-1-py3-none-any.whl")
+        self.assertEqual(run(box, "import made; made.answer").text, "42")
+        libraries = "bs4 openpyxl PIL plotly requests scipy seaborn sklearn sympy yaml".split()
+        self.assertEqual(run(box, f"import importlib.util; [name for name in {libraries} if not importlib.util.find_spec(name)]").text, "[]")
+
+        def chart(drawing):
+            (result,) = run(box, f"import matplotlib.pyplot as plt, numpy; {drawing}; plt.title('T'); plt.show()").results
+            self.assertTrue(result.png)
+            return result.chart
+
+        line = chart("plt.plot(numpy.arange(2), [3, 4.5], label='L')")
+        self.assertEqual((line.type, line.title, line.elements[0].label, line.elements[0].points), ("line", "T", "L", [(0, 3), (1, 4.5)]))
+        self.assertEqual([(bar.label, bar.value) for bar in chart("plt.bar(['a', 'b'], [1, 2])").elements], [("a", 1), ("b", 2)])
+        for kind, drawing in {
+            "pie": "plt.pie([1, 3], labels=['a', 'b'])",
+            "scatter": "plt.scatter([1, 2], [3, float('nan')])",
+            "box_and_whisker": "plt.boxplot([[1, 2, 3, 9]], patch_artist=True)",
+            "superchart": "plt.subplot(121).plot([1]); plt.subplot(122).plot([2])",
+            "unknown": "plt.imshow([[1]])",
+        }.items():
+            self.assertEqual(chart(drawing).type, kind)
+
+    def test_javascript_and_typescript(self):
+        box = self.start(envs={"WHO": "sandbox"})
+
+        def js(code, language="javascript", **options):
+            return run(box, code, language=language, **options)
+
+        done = js("import fs, { existsSync as has } from 'node:fs'\nconst x = 6; console.log('é'); process.env.WHO + process.env.ONCE", envs={"ONCE": "!"})
+        self.assertEqual((done.error, done.text, done.logs.stdout), (None, "sandbox!", ["é\n"]))
+        box.files.write("node_modules/own/index.js", "exports.seven = 7")
+        done = js("const x = await Promise.resolve(6 * (await import('own')).seven); ({ x, there: has('node_modules'), once: process.env.ONCE })", "js")
+        self.assertEqual(done.results[0].json, {"x": 42, "there": True})
+        error = js("null.x").error
+        self.assertEqual((error.name, "null" in error.value), ("TypeError", True))
+
+        def leave(_):
+            raise KeyboardInterrupt
+
+        with self.assertRaises(KeyboardInterrupt):
+            js("console.log('begun'); for (;;);", on_stdout=leave)
+        self.assertEqual(js("x").text, "42")
+        js("Math.random()")
+        self.assertEqual(len({run(b, "Math.random()", language="js").text for b in [box, self.own(box.fork(**SLOW)[0])]}), 2)
+
+        self.assertIsNone(js("import { EOL } from 'os'; enum Size { Big = 7 }; export const times = (n: number): number => n * Size.Big", "ts").error)
+        self.assertEqual(js("interface A { n: number }; const a: A = { n: 6 }; times(a.n) + EOL", "typescript").text, "42\n")
+        self.assertEqual(js("const n: = 1", "ts").error.name, "SyntaxError")
 
     def test_python(self):
         box, lines = self.start(envs={"WHO": "sandbox"}), []
@@ -46,7 +106,7 @@ class Interpreter(Case):
         self.assertEqual(run(box, "os.kill(os.getpid(), 9)", context=other).error.name, "ContextEnded")
         box.remove_code_context(other)
         self.assertEqual([context.language for context in box.list_code_contexts()], ["python"])
-        with self.assertRaisesRegex(e2b.SandboxException, "python and bash"):
+        with self.assertRaisesRegex(e2b.SandboxException, "python, bash, javascript"):
             run(box, "1", language="r")
         # The sandbox's ports are public, but for this one.
         self.assertEqual(fetch(os.environ["E2B_SANDBOX_URL"] + "/health", Host=box.get_host(49999))[0], 401)

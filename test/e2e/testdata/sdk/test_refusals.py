@@ -12,7 +12,7 @@ class Refusals(Case):
             "mcp": {"mcp": {"duckduckgo": {}}},
             "iam": {"iam": {"tokens": {"t": {"audience": "a", "token_type": "JWT-SVID"}}}},
             "volumes": {"volume_mounts": {"/mnt": "v"}},
-            "httpsPorts": {"network": {"https_ports": [8443]}},
+            "guest agent": {"network": {"https_ports": [49983]}},
             "proxy": {"network": {"egress_proxy": {"address": "proxy.test:1080"}}},
             "denyOut": {"network": {"allow_out": ["example.test"]}},
             "no template": {"template": "absent"},
