@@ -86,6 +86,7 @@ long := $(long)|NoisyNeighbour|ThatFillsTheDiskLoses|ThatFillTheMemoryLose
 test-slow: build sdks ## The slow tests, and those with a real registry, S3, Vault and E2B's SDKs; RUN=regexp
 	@$(need) test-all
 	@test/tools.sh $(cache)/tools weed vault promtool
+	@test/harnesses/install.sh $(cache) harbor inspect
 	$(with_all) go run ./test/slow $(if $(RUN),-run '$(RUN)',-skip '$(long)')
 	$(if $(RUN),,$(cache)/sdk/bin/node --test node/internal/httpapi/console/screen.test.mjs)
 
@@ -121,6 +122,21 @@ test-neighbours-lab: ## The same on Firecracker
 test-sdk: build sdks ## Only those with E2B's SDKs
 	@$(need) test-all
 	$(slow_tests) -run '^TestE2B' ./test/e2e
+
+.PHONY: test-harnesses test-workloads test-workloads-lab
+test-harnesses: build sdks ## Harbor, Inspect and the other evaluation harnesses, as root; RUN=regexp
+	@$(need) test-all
+	@test/harnesses/install.sh $(cache) harbor inspect verifiers openai-agents deepagents smolagents
+	KILN_TEST_HARNESSES=1 $(with_all) $(go_test) -v -timeout 3h -run '^TestHarness.*$(RUN)' ./test/e2e
+
+test-workloads: build sdks ## Docker, Compose, Java, browsers and the desktop in guests, as root; RUN=regexp, SCREENSHOTS=folder
+	@$(need) test-all kernel
+	@test/harnesses/install.sh $(cache) desktop
+	bin/kiln kernel build
+	KILN_TEST_WORKLOADS=1 KILN_TEST_SCREENSHOTS='$(abspath $(SCREENSHOTS))' $(with_all) $(go_test) -v -timeout 3h -run '^TestWorkload.*$(RUN)' ./test/e2e
+
+test-workloads-lab: ## The same on Firecracker
+	KILN_TEST_WORKLOADS=1 $(MAKE) --no-print-directory test-lab RUN='^TestWorkload.*$(RUN)'
 
 test-console: build sdks ## The web console in Chromium, as root; SCREENSHOTS=folder keeps pictures
 	@$(need) test-all
@@ -222,7 +238,7 @@ lint-scripts:
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
 	git ls-files '*.py' | xargs ruff check --no-cache
 	biome lint --error-on-warnings
-	mypy imagebuild/template/interpreter && mypy imagebuild/host/recipe/curtin_hooks.py docs/demo-site.py docs/examples/python/server.py
+	mypy imagebuild/template/interpreter && mypy integrations/harbor && mypy imagebuild/host/recipe/curtin_hooks.py docs/demo-site.py docs/examples/python/server.py
 
 references: go-version ## Remake api/openapi.json and docs/reference
 	KILN_GENERATE=1 go test -p 1 -count 1 -run Generated ./node/internal/httpapi ./cmd/kiln ./test

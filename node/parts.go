@@ -93,7 +93,7 @@ type parts struct {
 func (p *parts) open(ctx context.Context) error {
 	p.peers, p.metrics = rpc.New(), metrics.New()
 	for _, step := range []func(context.Context) error{
-		p.openDataDir, p.openAudit, p.openHost, p.openCluster, p.openStore, p.openKeys, p.openSnapshots,
+		p.openDataDir, p.openAudit, p.openHost, p.openCluster, p.openStore, p.openKeys, p.openUsage, p.openSnapshots,
 		p.openShared, p.openEgress, p.openSecrets, p.openCatalog, p.openSandboxes, p.openPlatform, p.workAhead,
 	} {
 		if err := step(ctx); err != nil {

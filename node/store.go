@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/store"
-	"github.com/kilnvm/kiln/node/internal/tenancy/usage"
 )
 
 // S3Config says how to reach an S3 store. Empty fields come from the AWS_* variables.
@@ -52,7 +51,7 @@ func (p *parts) openStore(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	p.objects, p.usage = guard, usage.New(p.db, guard, p.log)
+	p.objects = guard
 	if history.fromPrivate {
 		if err := history.fetchEvicted(ctx, p.tenants); err != nil {
 			p.log.Warn("cannot fetch all snapshots from the store in the data folder", "error", err)

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/kilnvm/kiln/node/internal/tenancy"
+	"github.com/kilnvm/kiln/node/internal/tenancy/usage"
 )
 
 // keepAccounts writes usage and finishes the deletion of tenants, until the node stops.
@@ -23,5 +24,10 @@ func (p *parts) purgeStore(ctx context.Context, tenant string) error {
 			return err
 		}
 	}
+	return nil
+}
+
+func (p *parts) openUsage(context.Context) error {
+	p.usage = usage.New(p.db, p.objects, p.keys, p.log)
 	return nil
 }

@@ -64,6 +64,12 @@ func TestHolesTakeNoRoomAndStayWhereTheyAre(t *testing.T) {
 			if must(t, err); !bytes.Equal(whole, read(t, copied)) {
 				t.Errorf("%v: the tree gives other bytes", c)
 			}
+			must(t, errors.Join(tree.FillHoles(), tree.WriteDisk(t.Context(), disk, nil)))
+			if !bytes.Contains(read(t, disk), whole) {
+				t.Errorf("%v: with its holes filled, the file is not in one piece", c)
+			}
+		} else if c.size > 128<<30 && !errors.Is(tree.FillHoles(), rootfs.ErrTooLarge) {
+			t.Errorf("%v: its holes were filled past the limit", c)
 		}
 		must(t, tree.Close())
 	}

@@ -86,6 +86,9 @@ func (t *Tree) ApplyDisk(ctx context.Context, disk *os.File) error {
 	return err
 }
 
+// FillHoles has WriteDisk write sparse files whole, as release 1 of ApplyDisk needs them.
+func (t *Tree) FillHoles() error { return t.flat.FillHoles() }
+
 // WriteDisk writes the tree as Build writes an image. tell, if not nil, is like
 // Options.Progress.
 func (t *Tree) WriteDisk(ctx context.Context, out string, tell func(line string)) error {

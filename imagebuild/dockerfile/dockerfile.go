@@ -55,6 +55,8 @@ type Options struct {
 	// Limits bound the context, each archive and each stage.
 	Limits  rootfs.Limits
 	Machine Machine
+	// FillHoles is as in rootfs.Tree.
+	FillHoles bool
 
 	// Images are the results of other builds, which the file may name. It may be nil.
 	Images map[string]*Image
@@ -116,6 +118,9 @@ func Build(ctx context.Context, file api.Dockerfile, opts Options) (*Image, erro
 // WriteDisk writes the image's files as rootfs.Build would.
 func (im *Image) WriteDisk(ctx context.Context, out string) error {
 	tree, err := im.build.tree(ctx, im.target)
+	if err == nil && im.build.FillHoles {
+		err = tree.FillHoles()
+	}
 	if err != nil {
 		return err
 	}

@@ -21,6 +21,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/template"
+	"github.com/kilnvm/kiln/internal/cache"
 	"github.com/kilnvm/kiln/internal/debian/debiantest"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 	"github.com/kilnvm/kiln/test/testenv"
@@ -32,7 +33,7 @@ import (
 // world, where it can reach nothing else.
 func (n *testNode) harness(t testing.TB, name, command string, env ...string) string {
 	t.Helper()
-	bin := filepath.Join(sdkFolder(t), "harnesses", name, "bin")
+	bin := filepath.Join(must(cache.Dir())(t), "harnesses", name, "bin")
 	if _, err := os.Stat(bin); err != nil {
 		t.Fatalf("%v; `make test-harnesses` installs it", err)
 	}

@@ -1,19 +1,19 @@
 #!/bin/sh
-# Installs evaluation harnesses below the folder of test/sdk/install.sh, with its Python. Each gets
-# an environment of its own, since their pins conflict.
+# Installs evaluation harnesses in Kiln's cache, with the Python that test/sdk/install.sh put there.
+# Each gets an environment of its own, since their pins conflict.
 #
-# Usage: install.sh FOLDER NAME...
+# Usage: install.sh CACHE NAME...
 set -eu
 
-folder=$1
+cache=$1 sdk=$1/sdk
 shift
 for name; do
-	requirements=$(dirname "$0")/$name.txt environment=$folder/harnesses/$name
+	requirements=$(dirname "$0")/$name.txt environment=$cache/harnesses/$name
 	! cmp -s "$requirements" "$environment/requirements.txt" || continue
 	echo "Installing $name"
-	[ -x "$folder/bin/uv" ] || "$folder/bin/python" -m pip install --quiet uv
+	[ -x "$sdk/bin/uv" ] || "$sdk/bin/python" -m pip install --quiet uv
 	rm -rf "$environment"
-	"$folder/bin/uv" venv --quiet --python "$folder/bin/python" "$environment"
-	"$folder/bin/uv" pip install --quiet --compile-bytecode --python "$environment/bin/python" --requirement "$requirements"
+	"$sdk/bin/uv" venv --quiet --python "$sdk/bin/python" "$environment"
+	"$sdk/bin/uv" pip install --quiet --compile-bytecode --python "$environment/bin/python" --requirement "$requirements"
 	cp "$requirements" "$environment/requirements.txt"
 done

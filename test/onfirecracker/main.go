@@ -27,6 +27,7 @@ import (
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/test/releases"
 	"github.com/kilnvm/kiln/test/suite"
+	"github.com/kilnvm/kiln/test/workloads"
 )
 
 var (
@@ -171,13 +172,8 @@ func (s *kit) prepare(ctx context.Context) error {
 	if _, err := kernel.Stock(ctx, kernel.Options{Progress: say}); err != nil {
 		return err
 	}
-	if _, err := template.BaseImage(ctx, template.BaseOptions{Progress: say}); err != nil {
+	if err := makeImages(ctx); err != nil {
 		return err
-	}
-	if os.Getenv("KILN_TEST_SDK") != "" {
-		if _, err := template.InterpreterImage(ctx, template.BaseOptions{Progress: say}); err != nil {
-			return err
-		}
 	}
 	release, err := releases.Checkout(ctx, 1)
 	if err != nil {
@@ -197,13 +193,32 @@ func (s *kit) prepare(ctx context.Context) error {
 	return nil
 }
 
+func makeImages(ctx context.Context) error {
+	options := template.BaseOptions{Progress: say}
+	if _, err := template.BaseImage(ctx, options); err != nil {
+		return err
+	}
+	if _, err := workloads.Systemd(ctx); err != nil {
+		return err
+	}
+	if os.Getenv("KILN_TEST_SDK") != "" {
+		if _, err := template.InterpreterImage(ctx, options); err != nil {
+			return err
+		}
+	}
+	if os.Getenv("KILN_TEST_WORKLOADS") != "" {
+		return workloads.ForTheLab(ctx, options)
+	}
+	return nil
+}
+
 // start runs a test program. Given a title, it prints the output in one piece at the
 // end, so that labs side by side do not mix their lines.
 func (s kit) start(ctx context.Context, title string, queue *suite.Queue, program string, args ...string) error {
 	env := []string{
 		"KILN_TEST_GUESTS=1", "KILN_TEST_SLOW=1", "KILN_TEST_VMM=firecracker",
 	}
-	for _, name := range []string{"KILN_TEST_SOAK", "KILN_TEST_ENDURE", "KILN_TEST_CONTAINMENT", "KILN_TEST_FLEET", "KILN_TEST_SDK", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY"} {
+	for _, name := range []string{"KILN_TEST_SOAK", "KILN_TEST_ENDURE", "KILN_TEST_CONTAINMENT", "KILN_TEST_FLEET", "KILN_TEST_SDK", "KILN_TEST_WORKLOADS", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY"} {
 		env = append(env, name+"="+os.Getenv(name))
 	}
 	args = append(args, "-test.timeout=0")
@@ -219,6 +234,12 @@ func (s kit) start(ctx context.Context, title string, queue *suite.Queue, progra
 		}
 		if sdk := os.Getenv("KILN_TEST_SDK"); sdk != "" {
 			flags = append(flags, "--put", sdk+"="+sdk, "--put", filepath.Join(s.cache, "interpreter")+"=/cache/interpreter")
+		}
+		if os.Getenv("KILN_TEST_WORKLOADS") != "" {
+			flags = append(flags, "--memory=6GiB")
+			for _, images := range []string{"desktop", "dev", "docker"} {
+				flags = append(flags, "--put", filepath.Join(s.cache, images)+"=/cache/"+images)
+			}
 		}
 		if s.earlier.Path != "" {
 			flags = append(flags, "--put", s.earlier.Path+"=/opt/earlier/firecracker", "--put", s.earlier.Jailer+"=/opt/earlier/jailer", "--env", releases.EarlierFirecrackerVariable+"=/opt/earlier/firecracker")

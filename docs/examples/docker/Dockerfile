@@ -1,4 +1,4 @@
-# Docker inside a sandbox, with its daemon already running. It needs the tuned kernel.
+# Docker inside a sandbox, with its daemon already running.
 #
 #   kiln template build dockerd docs/examples/docker --autostart --memory 1G
 FROM base

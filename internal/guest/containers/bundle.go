@@ -27,13 +27,15 @@ func prepare(args []string) error {
 	case bundle != "" && (slices.Contains(args, "create") || slices.Contains(args, "run")):
 		return editJSON(filepath.Join(bundle, "config.json"), func(config object) error { return prepareContainer(bundle, config, certificate) })
 	case process != "":
-		// containerd runs this in the bundle. Podman takes the variables from there by itself.
-		var added map[string]string
-		if content, err := os.ReadFile(addedFile); err == nil && json.Unmarshal(content, &added) == nil {
-			return editJSON(process, func(process object) error {
-				addVariables(process, added)
-				return nil
-			})
+		// containerd runs this in the bundle. Podman keeps the process's file in a folder of it.
+		for _, bundle := range []string{".", filepath.Dir(filepath.Dir(process))} {
+			var added map[string]string
+			if content, err := os.ReadFile(filepath.Join(bundle, addedFile)); err == nil && json.Unmarshal(content, &added) == nil {
+				return editJSON(process, func(process object) error {
+					addVariables(process, added)
+					return nil
+				})
+			}
 		}
 	}
 	return nil

@@ -32,7 +32,7 @@ const (
 var maskedUnits = []string{
 	"tmp.mount", "systemd-tmpfiles-clean.timer", "getty.target", "systemd-firstboot.service", "systemd-networkd-wait-online.service",
 	"NetworkManager-wait-online.service", "apt-daily.timer", "apt-daily-upgrade.timer", "unattended-upgrades.service", "fstrim.timer",
-"systemd-modules-load.service",
+	"systemd-modules-load.service",
 }
 
 // findSystemd returns "" if the image has none.

@@ -21,7 +21,7 @@ import (
 // AtPath is the parameters of every file route.
 type AtPath struct {
 	InSandbox
-	Path string `query:"path" required:"true" doc:"A relative path starts at the user's home."`
+	Path string `query:"path" required:"true" doc:"A relative path starts where the user's commands do."`
 	User string `query:"user" doc:"Who owns what is written. The default is the image's user."`
 }
 

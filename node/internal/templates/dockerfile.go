@@ -53,7 +53,7 @@ func (b *build) runDockerfile(ctx context.Context, log func(string)) (same *resu
 	defer fetch.Close()
 	options := dockerfile.Options{
 		Dir: b.dir, Cache: b.Steps, Tenant: t.Tenant, Limits: b.Images.Limits, Machine: &stepMachine{build: b, log: log},
-		Template: b.parent, HTTP: fetch.Client, Log: log, Resolved: b.joinEqual,
+		Template: b.parent, HTTP: fetch.Client, Log: log, Resolved: b.joinEqual, FillHoles: b.catalog.HoldNewFormats != nil && b.catalog.HoldNewFormats() != nil,
 		Registry: func(host string) rootfs.Options { return fetch.images(b.request.Logins[host], log) },
 		Admit: func() error {
 			endReading()

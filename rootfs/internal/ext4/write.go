@@ -98,9 +98,9 @@ func (e *emitter) omit(format string, args ...any) {
 
 // emit writes n, and all below it, at path.
 func (e *emitter) emit(path string, n *flatten.Inode) error {
-	content, size, accessed := n.Data(e.tree.Open(n)), n.Size, time.Time{}
-	if n.Holes != nil {
-		content, size, accessed = e.withHoles(n.Holes, content)
+	content, size, accessed := e.tree.Open(n), n.Size, time.Time{}
+	if n.Holes != nil && !e.tree.Filled() {
+		content, size, accessed = e.withHoles(n.Holes, n.Data(content))
 	}
 	if size > maxFile {
 		return fault.TooLarge("%.200q is larger than the limit of %d GiB for one file", path, maxFile>>30)

@@ -245,10 +245,21 @@ func (t *Tree) findHoles(n *Inode, h *tar.Header) (err error) {
 	} else if n.Holes == nil {
 		return nil
 	}
-	n.Size = n.Holes.Size
+	n.Size, t.holes = n.Holes.Size, min(t.holes+n.Holes.Size-h.Size, t.limits.Size)
 	t.metadata += int64(16 * len(n.Holes.Data))
 	return nil
 }
+
+// FillHoles has them count as data, on the disk and towards the limit.
+func (t *Tree) FillHoles() error {
+	if t.filled = true; t.streamed+t.holes > t.limits.Size {
+		return t.tooBig()
+	}
+	return nil
+}
+
+// Filled reports that FillHoles has been called.
+func (t *Tree) Filled() bool { return t.filled }
 
 // describe replaces n's metadata with the header's.
 func describe(n *Inode, h *tar.Header) error {

@@ -72,8 +72,9 @@ type Tree struct {
 	scratch *os.File
 	spool   *bufio.Writer // onto scratch
 
-	streamed, spooled, metadata int64
-	entries                     int
+	streamed, spooled, metadata, holes int64
+	entries                            int
+	filled                             bool
 }
 
 // New returns an empty tree whose scratch file lives in dir.

@@ -15,7 +15,7 @@ const maxPart = 32 << 10
 
 type inFile struct {
 	inSandbox
-	Path string `json:"path" jsonschema:"Absolute, or from the user's home folder."`
+	Path string `json:"path" jsonschema:"Absolute, or from the folder that commands start in."`
 }
 
 type content struct {

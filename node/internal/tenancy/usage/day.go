@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"path"
 	"slices"
@@ -27,13 +26,25 @@ func (l *Ledger) addDay(ctx context.Context, t *tally, d time.Time, local state.
 	if end := d.Add(day); d.Before(t.From) || t.To.Before(end) || !isShipped(local, end) {
 		return l.addBatches(ctx, t, objects, local.Round)
 	}
-	lines, err := l.wholeDay(ctx, t.Tenant, d, objects, local.Round)
-	for _, line := range lines {
-		var labels map[string]string
-		if t.ByLabel != "" && line.Label != "" {
-			err = errors.Join(err, json.Unmarshal([]byte(line.Label), &labels))
+	if t.ByLabel == "" {
+		return l.addWholeDay(ctx, t, t.Tenant, d, objects, local.Round)
+	}
+	byTenant := map[string][]store.Object{}
+	for _, object := range objects {
+		byTenant[tenantOf(object.Key)] = append(byTenant[tenantOf(object.Key)], object)
+	}
+	for tenant, objects := range byTenant {
+		if err := l.addWholeDay(ctx, t, tenant, d, objects, local.Round); err != nil {
+			return err
 		}
-		t.addAmounts(state.Subject{Tenant: line.Tenant, Sandbox: line.Sandbox, Template: line.Template}, labels, line.Amounts)
+	}
+	return nil
+}
+
+func (l *Ledger) addWholeDay(ctx context.Context, t *tally, tenant string, d time.Time, objects []store.Object, round uint64) error {
+	lines, err := l.wholeDay(ctx, Query{Tenant: tenant, UsageOptions: api.UsageOptions{From: d, To: d.Add(day), BySandbox: true, ByLabel: t.ByLabel}}, objects, round)
+	for _, line := range lines {
+		t.addAmounts(state.Subject{Tenant: line.Tenant, Sandbox: line.Sandbox, Template: line.Template}, line.Label, line.Amounts)
 	}
 	return err
 }
@@ -52,34 +63,47 @@ func isShipped(local state.LocalUsage, end time.Time) bool {
 type summary struct {
 	Format  int             `json:"format"`
 	Batches string          `json:"batches"` // a hash of their keys
-	Lines   []api.UsageLine `json:"lines"`   // each Label has all the labels, in JSON
+	Lines   []api.UsageLine `json:"lines"`
+	// ByLabel has the lines of a sum by label, which each tenant has one summary for: the last asked.
+	ByLabel *secret `json:"by_label,omitempty"`
 }
 
-// summaryFormat 2 has labels.
-const summaryFormat = 2
-
-// wholeDay sums a day's batches for each sandbox and template, and each set of labels.
-func (l *Ledger) wholeDay(ctx context.Context, tenant string, d time.Time, objects []store.Object, round uint64) ([]api.UsageLine, error) {
+// wholeDay sums a day's batches for each sandbox and template.
+func (l *Ledger) wholeDay(ctx context.Context, q Query, objects []store.Object, round uint64) ([]api.UsageLine, error) {
 	hash := sha256.New()
 	for _, object := range objects {
 		fmt.Fprintln(hash, object.Key)
 	}
 	batches := fmt.Sprintf("%x", hash.Sum(nil))
-	key := "usage-sums/" + d.Format(time.DateOnly) + "/" + cmp.Or(tenant, "_all")
-	var s summary
-	if content, _, err := l.store.Get(ctx, key); err == nil && json.Unmarshal(content, &s) == nil && s.Format == summaryFormat && s.Batches == batches {
-		return s.Lines, nil
+	key := "usage-sums/" + q.From.Format(time.DateOnly) + "/" + cmp.Or(q.Tenant, "_all")
+	if q.ByLabel != "" {
+		key += ".by-label"
 	}
-	t := newTally(Query{Tenant: tenant, UsageOptions: api.UsageOptions{From: d, To: d.Add(day), BySandbox: true}})
-	t.allLabels = true
+	var s summary
+	if content, _, err := l.store.Get(ctx, key); err == nil && json.Unmarshal(content, &s) == nil && s.Format == format && s.Batches == batches {
+		if q.ByLabel == "" {
+			return s.Lines, nil
+		}
+		var byKey map[string][]api.UsageLine
+		if l.reveal(ctx, q.Tenant, key, s.ByLabel, &byKey) == nil && byKey[q.ByLabel] != nil {
+			return byKey[q.ByLabel], nil
+		}
+	}
+	t := newTally(q)
 	if err := l.addBatches(ctx, t, objects, round); err != nil {
 		return nil, err
 	}
-	s = summary{summaryFormat, batches, t.report().Lines}
-	if content, err := json.Marshal(s); err == nil && len(t.seen) == len(objects) {
-		_ = l.store.Put(ctx, key, content) // without it, the next sum is only slower
+	lines := t.report().Lines
+	// Without a summary, the next sum is only slower.
+	if s = (summary{Format: format, Batches: batches}); q.ByLabel == "" {
+		s.Lines = lines
+	} else {
+		s.ByLabel, _ = l.hide(ctx, q.Tenant, key, map[string][]api.UsageLine{q.ByLabel: lines})
 	}
-	return s.Lines, nil
+	if content, err := json.Marshal(s); err == nil && len(t.seen) == len(objects) {
+		_ = l.store.Put(ctx, key, content)
+	}
+	return lines, nil
 }
 
 // addBatches leaves out this node's batches from after round: their spans were
@@ -98,16 +122,20 @@ func (l *Ledger) addBatches(ctx context.Context, t *tally, objects []store.Objec
 			if err != nil {
 				return err
 			}
-			var batch state.Batch
+			var batch storedBatch
 			switch err := json.Unmarshal(content, &batch); {
 			case batch.Format > format:
 				return fmt.Errorf("%s has format %d and this Kiln reads up to %d; upgrade Kiln", object.Key, batch.Format, format)
 			case err != nil || batch.ID == "":
 				return fmt.Errorf("%s is damaged; put back a copy, or delete it to sum without it", object.Key)
-			case batch.Node != l.db.NodeID || batch.Round <= round:
-				t.add(batch)
+			case batch.Node == l.db.NodeID && batch.Round > round:
+				return nil
 			}
-			return nil
+			if t.ByLabel != "" {
+				err = l.putLabelsBack(ctx, object.Key, &batch)
+			}
+			t.add(batch.Batch)
+			return err
 		})
 	}
 	return group.Wait()

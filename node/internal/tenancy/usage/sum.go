@@ -3,7 +3,6 @@ package usage
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -84,13 +83,11 @@ type tally struct {
 	mu    sync.Mutex
 	seen  map[string]bool // batches, which can be in both the outbox and the store
 	lines map[lineKey]api.Amounts
-	// allLabels keeps apart what differs in any label, for a summary.
-	allLabels bool
 }
 
 type lineKey struct {
 	state.Subject
-	label string // its value, or with allLabels all of them in JSON
+	label string // the value of the one that was asked for
 }
 
 func newTally(q Query) *tally {
@@ -106,21 +103,17 @@ func (t *tally) add(batch state.Batch) {
 	}
 	t.seen[batch.ID] = true
 	for _, span := range batch.Spans {
-		t.addAmounts(span.Subject, span.Labels, within(span, t.From, t.To))
+		t.addAmounts(span.Subject, span.Labels[t.ByLabel], within(span, t.From, t.To))
 	}
 }
 
-func (t *tally) addAmounts(s state.Subject, labels map[string]string, amounts api.Amounts) {
+func (t *tally) addAmounts(s state.Subject, label string, amounts api.Amounts) {
 	if t.Tenant != "" && s.Tenant != t.Tenant || t.Sandbox != "" && s.Sandbox != t.Sandbox || amounts == (api.Amounts{}) {
 		return
 	}
-	key := lineKey{s, labels[t.ByLabel]}
+	key := lineKey{s, label}
 	if !t.BySandbox {
 		key.Subject = state.Subject{Tenant: s.Tenant}
-	}
-	if t.allLabels && len(labels) > 0 {
-		encoded, _ := json.Marshal(labels) // strings always can be
-		key.label = string(encoded)
 	}
 	t.lines[key] = plus(t.lines[key], amounts)
 }

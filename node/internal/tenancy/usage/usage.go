@@ -3,7 +3,7 @@
 // The database notes each change of what a sandbox holds in the transaction that
 // saves the change, so a crash can neither lose nor repeat one. Every minute the
 // spans between changes are sealed into batches, which wait in an outbox until the
-// store has them. A batch's name and content are fixed before its first write, so
+// store has them. A batch's name and amounts are fixed before its first write, so
 // writing it again changes nothing.
 package usage
 
@@ -13,12 +13,14 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"path"
 	"strings"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
@@ -43,6 +45,7 @@ const (
 type Ledger struct {
 	db    *state.DB
 	store store.Store
+	keys  *keyring.Keyring
 	log   *slog.Logger
 
 	saving sync.Mutex // held while egress is in neither sent nor the database
@@ -51,8 +54,8 @@ type Ledger struct {
 }
 
 // New returns a ledger that writes nothing to the store until Run.
-func New(db *state.DB, objects store.Store, log *slog.Logger) *Ledger {
-	return &Ledger{db: db, store: objects, log: log, sent: map[state.Subject]int64{}}
+func New(db *state.DB, objects store.Store, keys *keyring.Keyring, log *slog.Logger) *Ledger {
+	return &Ledger{db: db, store: objects, keys: keys, log: log, sent: map[state.Subject]int64{}}
 }
 
 // Egress counts bytes that a guest has sent: a sandbox by its id, or a bake as
@@ -164,6 +167,8 @@ func folder(t time.Time, tenant string) string {
 	return prefix
 }
 
+func tenantOf(object string) string { return path.Base(path.Dir(object)) }
+
 // nameFormat has the Unix seconds of a batch's first and last instants, and its id.
 const nameFormat = "%d-%d-%s"
 
@@ -202,7 +207,11 @@ func (l *Ledger) ship(ctx context.Context) error {
 		var group errgroup.Group
 		for _, batch := range batches {
 			group.Go(func() error {
-				content, err := json.Marshal(batch)
+				stored, err := l.toStore(ctx, batch)
+				if err != nil {
+					return err
+				}
+				content, err := json.Marshal(stored)
 				if err == nil {
 					err = l.store.Put(ctx, objectKey(batch), content)
 				}

@@ -2,17 +2,22 @@ package usage
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"os"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"filippo.io/age"
+
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -59,6 +64,7 @@ type fixture struct {
 	t       *testing.T
 	path    string
 	objects *flaky
+	keyring *keyring.Keyring
 	now     time.Time
 }
 
@@ -81,7 +87,7 @@ func (f *fixture) restart() {
 	db, err := state.Open(f.path)
 	check(f.t, err)
 	db.Now = func() time.Time { return f.now }
-	f.Ledger = New(db, f.objects, slog.New(slog.DiscardHandler))
+	f.Ledger = New(db, f.objects, f.keyring, slog.New(slog.DiscardHandler))
 }
 
 func (f *fixture) run(id string) *state.Sandbox {
@@ -247,6 +253,7 @@ func TestASumIsRefusedRatherThanWrong(t *testing.T) {
 // Each way of being counted keeps the labels of its time: open, sealed, in the store, and in a day's summary.
 func TestUsageByLabel(t *testing.T) {
 	f := newFixture(t)
+	check(t, f.db.PutTenant(state.Tenant{Name: "acme"}))
 	label := func(s *state.Sandbox, job string) {
 		s.Labels = map[string]string{"job": job, "other": s.ID}
 		check(t, f.db.Save([]*state.Sandbox{s}))
@@ -283,5 +290,72 @@ func TestUsageByLabel(t *testing.T) {
 	f.flush()
 	for _, when := range []string{"from the store", "from the summary"} {
 		wantHours(when, epoch.Truncate(day), f.now, ":4/0 a:3/0 b:6/7 ")
+	}
+}
+
+func (f *fixture) takeNewKey() {
+	identity, err := age.GenerateX25519Identity()
+	file := filepath.Join(f.t.TempDir(), "key")
+	check(f.t, errors.Join(err, os.WriteFile(file, []byte(identity.String()), 0o600)))
+	f.keyring, err = keyring.New(map[string]keyring.Config{"acme": {AgeIdentity: file}})
+	check(f.t, err)
+	f.restart()
+}
+
+func TestLabelsReachTheStoreOnlyUnderTheTenantsKey(t *testing.T) {
+	f := newFixture(t)
+	f.takeNewKey()
+	check(t, f.db.PutTenant(state.Tenant{Name: "acme"}))
+	const word = "confidential"
+	runForAnHour := func() {
+		span := state.Span{Subject: state.Subject{Tenant: "acme", Template: "t"}, Labels: map[string]string{word: word}, Start: f.now, Level: state.Level{CPUs: 1}}
+		f.now = f.now.Add(time.Hour)
+		check(t, f.db.EndSpan(span))
+		f.now = f.now.Add(3 * day)
+		f.flush()
+	}
+	byLabel := func() (got string, err error) {
+		usage, err := f.Sum(t.Context(), Query{UsageOptions: api.UsageOptions{From: epoch.Truncate(day), To: f.now, ByLabel: word, AllTenants: true}})
+		if err != nil {
+			return "", err
+		}
+		for _, line := range usage.Lines {
+			got += fmt.Sprintf("%s:%v ", line.Label, line.CPUSeconds)
+		}
+		return got, nil
+	}
+	runForAnHour()
+	for range 2 { // the second is from the summary
+		if got, err := byLabel(); got != word+":3600 " {
+			t.Errorf("got %q, %v", got, err)
+		}
+	}
+	objects, err := f.objects.List(t.Context(), "")
+	if check(t, err); len(objects) != 2 {
+		t.Errorf("want a batch and a summary, got %v", objects)
+	}
+	for _, object := range objects {
+		content, _, err := f.objects.Get(t.Context(), object.Key)
+		var hidden struct {
+			Labels  secret
+			ByLabel secret `json:"by_label"`
+		}
+		check(t, errors.Join(err, json.Unmarshal(content, &hidden)))
+		if strings.Contains(object.Key+string(content)+string(hidden.Labels.Content)+string(hidden.ByLabel.Content), word) {
+			t.Errorf("%s shows the label", object.Key)
+		}
+	}
+
+	f.takeNewKey()
+	if _, err := byLabel(); !errors.Is(err, keyring.ErrKey) {
+		t.Errorf("by label with another key: %v", err)
+	}
+	if total := f.sum(epoch.Truncate(day), f.now); total.CPUSeconds != 3600 {
+		t.Errorf("the bill needs no key, but is %+v", total)
+	}
+	check(t, f.db.DeleteTenant("acme"))
+	runForAnHour()
+	if got, err := byLabel(); got != ":7200 " {
+		t.Errorf("a deleted tenant's: got %q, %v", got, err)
 	}
 }

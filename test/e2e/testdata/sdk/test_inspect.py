@@ -27,6 +27,9 @@ FAIL_ON_E2B = {
     "test_exec_large_command",
 }
 
+# These pass the provider an argument that it lacks, so no request is made.
+FAIL_IN_THE_PROVIDER = {"test_read_file_as_user", "test_write_file_as_user"}
+
 
 class SelfCheck(unittest.TestCase):
     def test_all(self):
@@ -44,7 +47,10 @@ class SelfCheck(unittest.TestCase):
             self.assertGreaterEqual(len(checks), 50)
             return failed
 
-        self.assertEqual({name: error for name, error in asyncio.run(failures()).items() if name not in FAIL_ON_E2B}, {})
+        failed = asyncio.run(failures())
+        for name in FAIL_IN_THE_PROVIDER:
+            self.assertIn("unexpected keyword argument", failed.pop(name))
+        self.assertEqual({name: error for name, error in failed.items() if name not in FAIL_ON_E2B}, {})
 
 
 @solver
