@@ -37,6 +37,8 @@ type debianImage struct {
 	setup  []string
 	files  []addedFile
 	config v1.Config
+	// wantsProc is set for a user's packages, whose scripts may need it, as Java's do.
+	wantsProc bool
 }
 
 type addedFile struct {
@@ -60,6 +62,7 @@ func (d debianImage) reference(ctx context.Context, o BaseOptions) (ref string, 
 		progress = func(string) {}
 	}
 	d = d.with(d.name, o.Packages...)
+	d.wantsProc = len(o.Packages) > 0
 	recipe := sha256.Sum256(fmt.Append(nil, baseRevision, debian.Suite, d.packages, d.wheels, d.setup, d.files,
 		d.config.User, d.config.WorkingDir, d.config.Env, d.config.Labels, d.config.Cmd, d.config.Healthcheck))
 	dir, err := cache.Path(o.CacheDir, d.name, fmt.Sprintf("%x", recipe[:8]))

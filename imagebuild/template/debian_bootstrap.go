@@ -39,7 +39,7 @@ func (d debianImage) bootstrap(ctx context.Context, progress func(string), consu
 		return err
 	}
 	defer os.RemoveAll(scratch)
-	mode, err := chooseBaseMode(ctx, scratch)
+	mode, err := chooseBaseMode(ctx, scratch, d.wantsProc)
 	if err != nil {
 		return err
 	}
@@ -170,19 +170,25 @@ func baseUnderFakeroot(scratch string) baseMode {
 // chooseBaseMode returns the quickest mode that works for this process.
 // mmdebstrap's fakechroot mode is never tried, because it works only where the
 // host has the image's C library.
-func chooseBaseMode(ctx context.Context, scratch string) (baseMode, error) {
+func chooseBaseMode(ctx context.Context, scratch string, wantsProc bool) (baseMode, error) {
 	works := func(command ...string) bool {
 		cmd := exec.CommandContext(ctx, command[0], command[1:]...)
 		cmd.Env = baseEnvironment()
 		return cmd.Run() == nil
 	}
 	switch fakeroot := baseUnderFakeroot(scratch); {
+	case os.Geteuid() == 0 && wantsProc && works("unshare", "--mount", "true"):
+		return baseMode{name: "as root", wrapper: []string{"unshare", "--mount"}, flags: []string{"--mode=root", "--skip=chroot/mount/dev,chroot/mount/sys"}}, nil
 	case os.Geteuid() == 0:
-		// No package here needs /proc or /sys. Without mounts, a plain container
+		// Kiln's own packages need no /proc or /sys. Without mounts, a plain container
 		// will do, and a killed build leaves none behind.
 		return baseMode{name: "as root", flags: []string{"--mode=root", "--skip=chroot/mount"}}, nil
 	case works("mmdebstrap", "--unshare-helper", "true"):
-		return baseMode{name: "in a user namespace", flags: []string{"--mode=unshare", "--skip=chroot/mount/proc,chroot/mount/sys"}}, nil
+		skip := "--skip=chroot/mount/sys"
+		if !wantsProc {
+			skip += ",chroot/mount/proc"
+		}
+		return baseMode{name: "in a user namespace", flags: []string{"--mode=unshare", skip}}, nil
 	case works(slices.Concat(fakeroot.wrapper, []string{"/usr/sbin/chroot", "/", "true"})...):
 		return fakeroot, nil
 	case ctx.Err() != nil:

@@ -77,10 +77,10 @@ func (i internet) serve(t *testing.T, name, address string, files map[string][]b
 }
 
 // push makes one of Kiln's images as Docker Hub's are: run as root, and trusting this internet.
-func (i internet) push(t *testing.T, name, ref string) {
+func (i internet) push(t *testing.T, name, ref string, more ...img.Entry) {
 	index := must(layout.ImageIndexFromPath(strings.TrimPrefix(ref, "oci:")))(t)
 	image := must(index.Image(must(index.IndexManifest())(t).Manifests[0].Digest))(t)
-	roots := img.New(img.Layer{img.HostFile("etc/ssl/certs/ca-certificates.crt", i.authority.file)}).V1(t)
+	roots := img.New(append(more, img.HostFile("etc/ssl/certs/ca-certificates.crt", i.authority.file))).V1(t)
 	image = must(mutate.AppendLayers(image, must(roots.Layers())(t)...))(t)
 	config := must(image.ConfigFile())(t).Config
 	config.User, config.WorkingDir, config.Labels = "", "", nil
@@ -145,7 +145,8 @@ func TestHarnessInspectWithSeveralServices(t *testing.T) {
 	allHarnesses(t)
 	i := newInternet(t)
 	i.relayDebian(t)
-	i.push(t, "library/ubuntu:24.04", must(workloads.DockerWithoutSystemd(t.Context()))(t))
+	keepDebians := img.File("etc/apt/apt.conf.d/keep", `APT::Update::Pre-Invoke { "sed -i '/^Conflicts: docker-ce/d' /var/lib/dpkg/status"; };`)
+	i.push(t, "library/ubuntu:24.04", must(workloads.DockerWithoutSystemd(t.Context()))(t), keepDebians)
 	i.serve(t, "download.docker.com", "203.0.113.22", dockerRepository(t))
 	i.startNode(t).harness(t, "inspect", unittest+"test_inspect.Services", "BUSYBOX="+testenv.Program(t, "busybox"))
 }
