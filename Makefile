@@ -238,7 +238,7 @@ lint-scripts:
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
 	git ls-files '*.py' | xargs ruff check --no-cache
 	biome lint --error-on-warnings
-	mypy imagebuild/template/interpreter && mypy integrations/harbor && mypy imagebuild/host/recipe/curtin_hooks.py docs/demo-site.py docs/examples/python/server.py
+	mypy imagebuild/template/interpreter && mypy --python-version 3.12 integrations/harbor && mypy imagebuild/host/recipe/curtin_hooks.py docs/demo-site.py docs/examples/python/server.py
 
 references: go-version ## Remake api/openapi.json and docs/reference
 	KILN_GENERATE=1 go test -p 1 -count 1 -run Generated ./node/internal/httpapi ./cmd/kiln ./test

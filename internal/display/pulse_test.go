@@ -11,9 +11,9 @@ func TestPulseFillsOnlyASilence(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		lines := make(chan string, 10)
 		log, stop := Pulse(func(line string) { lines <- line })
-		for _, pause := range []time.Duration{20, 20, 70} {
+		for _, pause := range []int{20, 20, 70} {
 			log("step")
-			time.Sleep(pause * time.Second)
+			time.Sleep(time.Duration(pause) * time.Second)
 		}
 		stop()
 		time.Sleep(time.Hour)

@@ -68,7 +68,7 @@ def as_chart(figure: Any) -> dict[str, Any] | None:
     try:
         # In JSON's terms, which have no NaN and no NumPy.
         chart: dict[str, Any] = json.loads(json.dumps(chart_figure_to_dict(figure), default=plain), parse_constant=lambda _: None)
-    except Exception:  # it reads only some kinds of figure, and the picture is there all the same
+    except Exception:  # noqa: BLE001  (it reads only some kinds of figure, and the picture is there all the same)
         return None
     return chart or None
 

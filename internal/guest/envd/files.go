@@ -193,9 +193,11 @@ func saveParts(parts *multipart.Reader, name, client string, save func(string, i
 		}
 		target := name
 		if target == "" {
-			if target, err = partName(part.Header.Get("Content-Disposition"), client); err != nil {
+			stated, err := partName(part.Header.Get("Content-Disposition"), client)
+			if err != nil {
 				return err
 			}
+			target = stated
 		}
 		if err := save(target, part); err != nil {
 			return err

@@ -37,7 +37,7 @@ func carry(to, from net.Conn, limit *rate.Limiter, pace func(int) error) error {
 		if err := pace(n); err != nil {
 			return err
 		}
-		if _, err := to.Write(buffer[:n]); err != nil || readErr == io.EOF {
+		if _, err := to.Write(buffer[:n]); err != nil || errors.Is(readErr, io.EOF) {
 			return err
 		} else if readErr != nil {
 			return readErr

@@ -40,7 +40,7 @@ class SelfCheck(unittest.TestCase):
             for name, check in checks.items():
                 try:
                     await check(sandboxes["default"])
-                except Exception as error:
+                except Exception as error:  # noqa: BLE001  (any of them fails a check)
                     failed[name] = repr(error)[:300]
             await E2BSandboxEnvironment.sample_cleanup("check", None, sandboxes, False)
             print(f"{len(failed)} of {len(checks)} fail:", *failed)

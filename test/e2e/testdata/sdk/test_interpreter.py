@@ -32,7 +32,7 @@ class Interpreter(Case):
         self.assertEqual(run(box, "import made").error.name, "ModuleNotFoundError")
         run(box, "!pip install --no-index --disable-pip-version-check made-1-py3-none-any.whl")
         self.assertEqual(run(box, "import made; made.answer").text, "42")
-        libraries = "bs4 openpyxl PIL plotly requests scipy seaborn sklearn sympy yaml".split()
+        libraries = ["bs4", "openpyxl", "PIL", "plotly", "requests", "scipy", "seaborn", "sklearn", "sympy", "yaml"]
         self.assertEqual(run(box, f"import importlib.util; [name for name in {libraries} if not importlib.util.find_spec(name)]").text, "[]")
 
         def chart(drawing):
