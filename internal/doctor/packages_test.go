@@ -17,7 +17,7 @@ func TestEachSuiteInstallsTheProgramsThatItRuns(t *testing.T) {
 	given := strings.Fields("bash cmp cp dd dpkg git go grep kiln ldd make mount nonesuch promtool setarch setpriv sh sha256sum systemd-analyze tar unshare vault weed")
 	packageOf := map[string]string{
 		"busybox": "busybox-static", "debugfs": "e2fsprogs", "mke2fs": "e2fsprogs",
-		"mkfs.xfs": "xfsprogs", "setcap": "libcap2-bin", "xz": "xz-utils",
+		"mkfs.xfs": "xfsprogs", "setcap": "libcap2-bin", "ssh": "openssh-client", "xz": "xz-utils",
 	}
 	runs := regexp.MustCompile(`\b(?:exec\.Command(?:Context)?|exec\.LookPath|[pP]rogram)\((?:[\w.()]+, )?"(\w[\w.-]*)"`)
 	repository, seen := os.DirFS("../.."), 0

@@ -3,6 +3,8 @@ package e2e
 import (
 	"os"
 	"testing"
+
+	"github.com/kilnvm/kiln/test/testenv"
 )
 
 func TestWorkloadBrowsersTrustTheTenantsCA(t *testing.T) {
@@ -27,6 +29,7 @@ func TestWorkloadBrowsersTrustTheTenantsCA(t *testing.T) {
 }
 
 func TestWorkloadDesktop(t *testing.T) {
+	testenv.Slow(t)
 	n, _ := workloadNode(t, false)
 	notInLab(t, "the speed for the desktop SDK's own timeouts")
 	n.show(t, "template", "desktop", "--memory=2G")

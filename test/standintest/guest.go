@@ -18,6 +18,8 @@ import (
 
 	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/guest/protocol/filesystem"
+	"github.com/kilnvm/kiln/internal/guest/protocol/filesystem/filesystemconnect"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -252,4 +254,13 @@ func (a agent) Start(ctx context.Context, r *connect.Request[guestv1.StartReques
 		stream.Send(&guestv1.Event{Event: &guestv1.Event_Output{Output: &guestv1.Output{Stream: guestv1.Stream_STREAM_STDOUT, Data: output}}}),
 		stream.Send(&guestv1.Event{Event: &guestv1.Event_Exit{Exit: exit}}),
 	)
+}
+
+// noFiles answers a boot that looks for systemd.
+type noFiles struct {
+	filesystemconnect.UnimplementedFilesystemHandler
+}
+
+func (noFiles) Stat(context.Context, *connect.Request[filesystem.StatRequest]) (*connect.Response[filesystem.StatResponse], error) {
+	return nil, connect.NewError(connect.CodeNotFound, os.ErrNotExist)
 }

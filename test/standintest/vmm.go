@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol"
+	"github.com/kilnvm/kiln/internal/guest/protocol/filesystem/filesystemconnect"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -121,6 +122,7 @@ func (d *Driver) find(slot *vmm.Slot) *vmm.Process {
 	mux := http.NewServeMux()
 	mux.Handle(guestv1connect.NewControlHandler(agent{machine: m}))
 	mux.Handle(guestv1connect.NewExecHandler(agent{machine: m}))
+	mux.Handle(filesystemconnect.NewFilesystemHandler(noFiles{}))
 	m.server = &http.Server{Handler: mux}
 	return m.process
 }
