@@ -74,7 +74,7 @@ func TestADockerfileBuildThatFailsLeavesNothing(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			fail(t)
 			n.wantNoStrays(t)
-			equal(t, "the entries of the cache", n.entries("steps/partial")+n.entries("steps/v1"), 0)
+			equal(t, "the entries of the cache", n.entries("steps/partial")+n.entries("steps/v2"), 0)
 			equal(t, "the build that has the name", must(n.GetTemplate(t.Context(), busybox))(t).BuildID, former.BuildID)
 		})
 	}
@@ -91,14 +91,14 @@ func TestADockerfileBuildGivesWayWhenTheNodesDiskFills(t *testing.T) {
 	request := api.BuildRequest{Name: "large", Dockerfile: &api.Dockerfile{Text: "FROM scratch\nCOPY . /\nRUN echo under way; sleep 10000\n"}}
 	_, err := n.BuildTemplate(t.Context(), request, bytes.NewReader(vmmtest.BusyboxLayer(t).Tar(t)), func(line string) {
 		if line == "  under way" {
-			equal(t, "the cached steps", n.entries("steps/v1/tenant-default"), 1)
+			equal(t, "the cached steps", n.entries("steps/v2/tenant-default"), 1)
 			fill(t, dir+"/filler", 100<<20)
 		}
 	})
 	wantError(t, err, api.CodeDiskPressure, "Dockerfile:3: ")
 	n.wantNoStrays(t)
 	eventually(t, func() error {
-		if n.entries("steps/v1/tenant-default") > 0 {
+		if n.entries("steps/v2/tenant-default") > 0 {
 			return errors.New("the cache has not made way")
 		}
 		return nil

@@ -27,20 +27,49 @@ func Checkout(ctx context.Context, number int) (dir string, err error) {
 		return "", err
 	}
 	defer unlock()
-	if _, err := os.Stat(filepath.Join(dir, "bin")); err == nil {
-		return dir, nil
+	fetch := filepath.Join(dir, "bin", "fetch-kernel")
+	if _, err := os.Stat(fetch); err != nil {
+		if err := build(ctx, dir, number); err != nil {
+			return "", err
+		}
 	}
+	if output, err := exec.CommandContext(ctx, fetch).CombinedOutput(); err != nil {
+		return "", fmt.Errorf("get the stock kernel of release %d: %w\n%s", number, err, output)
+	}
+	return dir, nil
+}
+
+// fetchKernel puts a release's own stock kernel in the cache, since a test's node has no network.
+const fetchKernel = `package main
+
+import (
+	"context"
+	"log"
+
+	"github.com/kilnvm/kiln/kernel"
+)
+
+func main() {
+	if _, err := kernel.Stock(context.Background(), kernel.Options{}); err != nil {
+		log.Fatal(err)
+	}
+}`
+
+func build(ctx context.Context, dir string, number int) error {
 	if err := os.RemoveAll(dir); err != nil {
-		return "", err
+		return err
 	}
-	build := exec.CommandContext(ctx, "sh", "-ec", `
+	cmd := exec.CommandContext(ctx, "sh", "-ec", `
 		git clone --quiet --no-checkout "$(git rev-parse --git-common-dir)" "$1"
 		cd "$1"
 		git checkout --quiet --detach "$2"
+		mkdir cmd/fetch-kernel
+		echo "$3" >cmd/fetch-kernel/main.go
 		CGO_ENABLED=0 go build -ldflags='-s -w' -o dist/bin/ ./cmd/...
-		mv dist/bin bin`, "sh", dir, commits[number])
-	if output, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("build release %d from git history, which a shallow clone gets by `git fetch --unshallow`: %w\n%s", number, err, output)
+		rm -r cmd/fetch-kernel
+		mv dist/bin bin`, "sh", dir, commits[number], fetchKernel)
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("build release %d from git history, which a shallow clone gets by `git fetch --unshallow`: %w\n%s", number, err, output)
 	}
-	return dir, nil
+	return nil
 }

@@ -46,11 +46,13 @@ class Interpreter(Case):
         for kind, drawing in {
             "pie": "plt.pie([1, 3], labels=['a', 'b'])",
             "scatter": "plt.scatter([1, 2], [3, float('nan')])",
-            "box_and_whisker": "plt.boxplot([[1, 2, 3, 9]], patch_artist=True)",
+            "box_and_whisker": "plt.boxplot([[1, 2, 3, 4, 5], [2, 3, 5, 7, 8, 30]], patch_artist=True)",
             "superchart": "plt.subplot(121).plot([1]); plt.subplot(122).plot([2])",
             "unknown": "plt.imshow([[1]])",
         }.items():
             self.assertEqual(chart(drawing).type, kind)
+        # e2b-charts fails on a lone box.
+        self.assertIsNone(chart("plt.boxplot([[1, 2, 3, 9]], patch_artist=True)"))
 
     def test_javascript_and_typescript(self):
         box = self.start(envs={"WHO": "sandbox"})
