@@ -10,7 +10,7 @@ import (
 const pulseAfter = 30 * time.Second
 
 // Pulse returns a log that passes lines on, and adds one of its own whenever none has come for
-// a while. It does so until stop is called.
+// a while. It adds none once stop has returned.
 func Pulse(log func(line string)) (pulsed func(line string), stop func()) {
 	var mu sync.Mutex
 	var timer *time.Timer
@@ -19,13 +19,10 @@ func Pulse(log func(line string)) (pulsed func(line string), stop func()) {
 	defer mu.Unlock()
 	timer = time.AfterFunc(pulseAfter, func() {
 		mu.Lock()
-		silence, ended := time.Since(last), stopped
-		if !ended {
+		defer mu.Unlock()
+		if !stopped {
+			log(fmt.Sprintf("  still at work, after %v with no output", time.Since(last).Round(time.Second)))
 			timer.Reset(pulseAfter)
-		}
-		mu.Unlock()
-		if !ended {
-			log(fmt.Sprintf("  still at work, after %v with no output", silence.Round(time.Second)))
 		}
 	})
 	return func(line string) {

@@ -73,7 +73,7 @@ func TestWorkloadComposeForksWithATransactionOpen(t *testing.T) {
 			t.Fatalf("psql ended with %s", &said)
 		}
 		tell(b, "create table sale (who text); begin; insert into sale values ('before');", "open")
-		for _, b := range append(b.fork(2), b) {
+		for _, b := range append(b.in(t).fork(2), b) {
 			tell(b, "insert into sale values ('"+b.ID+"'); commit;", "done")
 			equal(t, "the rows", in(b, "db", "", "sh", "-c", psql+" -c 'table sale'"), "before "+b.ID)
 			equal(t, "the page", b.page(8080, "/"), "built")
