@@ -20,9 +20,10 @@ type workload struct {
 	unit   string
 }
 
-// workloads run in order, in a new sandbox. The first touches memory that no guest has yet.
+// workloads run in order, in a new sandbox. The first touches memory that no guest has yet,
+// and must fit in the smallest sandbox.
 var workloads = []workload{
-	{"guest-first-touch", "dd", "dd if=/dev/zero of=/dev/null bs=32M count=1", 32, "MiB/s"},
+	{"guest-first-touch", "dd", "dd if=/dev/zero of=/dev/null bs=24M count=1", 24, "MiB/s"},
 	{"guest-memory", "dd", "dd if=/dev/zero of=/dev/null bs=4M count=256", 1024, "MiB/s"},
 	{"guest-disk-write", "dd", "dd if=/dev/zero of=/var/tmp/bench bs=1M count=32 conv=fsync", 32, "MiB/s"},
 	{"guest-disk-read", "dd", "dd if=/var/tmp/bench of=/dev/null bs=1M iflag=direct", 32, "MiB/s"},

@@ -67,7 +67,7 @@ func checkKernel(configured, tuned string) Finding {
 	}
 	if tuned == "" {
 		return warn("the tuned kernel has not been built",
-			"templates get Debian's cloud kernel, which boots more slowly and lacks the modules for Docker's networking", "kiln kernel build")
+			"templates get Debian's cloud kernel, which boots more slowly and leaves a sandbox less of its memory", "kiln kernel build")
 	}
 	return ok("tuned, " + tuned)
 }

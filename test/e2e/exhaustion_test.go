@@ -13,6 +13,12 @@ import (
 	"github.com/kilnvm/kiln/test/testenv"
 )
 
+// Whatever the kernel, its modules or the agent come to take is missed here first.
+func TestTheSmallestSandboxHasRoomToWork(t *testing.T) {
+	b := shared(t).create(t, api.CreateRequest{})
+	b.expect("dd if=/dev/zero bs=30M count=1 | wc -c", fmt.Sprint(30<<20))
+}
+
 func TestTheAgentSurvivesExhaustion(t *testing.T) {
 	testenv.Slow(t)
 	n := shared(t)

@@ -44,7 +44,24 @@ type plan struct {
 
 func planMemory() (plan, error) {
 	memory, err := Memory()
+	if err != nil {
+		return plan{}, err
+	}
+	zones, err := os.ReadFile("/proc/zoneinfo")
+	memory.Available += freeOnCPUs(string(zones))
 	return planFor(memory), err
+}
+
+// freeOnCPUs adds up the CPUs' own lists of free pages, which MemAvailable leaves out.
+// At boot they hold megabytes, such as the modules' files that have just been deleted.
+func freeOnCPUs(zoneinfo string) (bytes int64) {
+	for line := range strings.Lines(zoneinfo) {
+		if fields := strings.Fields(line); len(fields) == 2 && fields[0] == "count:" {
+			pages, _ := strconv.ParseInt(fields[1], 10, 64)
+			bytes += pages * int64(os.Getpagesize())
+		}
+	}
+	return bytes
 }
 
 func planFor(memory MemoryInfo) plan {
