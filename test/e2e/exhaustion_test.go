@@ -13,9 +13,13 @@ import (
 	"github.com/kilnvm/kiln/test/testenv"
 )
 
-// Whatever the kernel, its modules or the agent come to take is missed here first.
+// The stock kernel leaves the least, so whatever its modules or the agent come to take is missed here first.
 func TestTheSmallestSandboxHasRoomToWork(t *testing.T) {
-	b := shared(t).create(t, api.CreateRequest{})
+	n := newNode(t, "")
+	n.onStockKernel(t)
+	n.start(t)
+	n.bakeBusybox(t)
+	b := n.create(t, api.CreateRequest{})
 	b.expect("dd if=/dev/zero bs=30M count=1 | wc -c", fmt.Sprint(30<<20))
 }
 

@@ -14,9 +14,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/template"
-	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
-	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/test/testenv"
 	"github.com/kilnvm/kiln/test/testimage"
 )
@@ -212,13 +210,7 @@ func TestTheStockKernelStandsIn(t *testing.T) {
 	if os.Getenv("KILN_TEST_KERNEL") != "" {
 		t.Skip("KILN_TEST_KERNEL names the kernel")
 	}
-	// A cache with the stock kernel alone.
-	stock := filepath.Dir(must(kernel.Stock(t.Context(), kernel.Options{}))(t).Path)
-	check(t, os.CopyFS(filepath.Join(n.dir, "kernel", filepath.Base(stock)), os.DirFS(stock)))
-	n.env = []string{"KILN_CACHE_DIR=" + n.dir}
-	if found, err := hostinfo.FindFirecracker(""); err == nil {
-		n.env = append(n.env, "KILN_FIRECRACKER="+found.Path)
-	}
+	n.onStockKernel(t)
 	n.start(t)
 	n.bakeBusybox(t)
 	baked := must(n.GetTemplate(t.Context(), busybox))(t).Kernel

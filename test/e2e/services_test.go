@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/test/testenv"
@@ -20,6 +21,9 @@ func (n *testNode) onStockKernel(t testing.TB) {
 	check(t, os.Mkdir(filepath.Join(cache, "kernel"), 0o755))
 	check(t, os.Symlink(stock, filepath.Join(cache, "kernel", filepath.Base(stock))))
 	n.env = append(n.env, "KILN_CACHE_DIR="+cache)
+	if found, err := hostinfo.FindFirecracker(""); err == nil {
+		n.env = append(n.env, "KILN_FIRECRACKER="+found.Path)
+	}
 }
 
 const counterUnit = `[Service]
