@@ -5,7 +5,6 @@ package clone
 import (
 	"errors"
 	"os"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -61,18 +60,3 @@ func Probe(dir string) error {
 
 // Rewrite is File without the reflink, so dst gets blocks of its own, in order.
 func Rewrite(dst, src *os.File) error { return sparse.Copy(dst, src, 256<<10) }
-
-// Extents counts the pieces that f is stored in, which is what a reflink of it
-// costs. It is zero where the file system does not say.
-func Extents(f *os.File) int {
-	// struct fiemap, with room for no extent: the kernel then only counts them.
-	request := struct {
-		start, length                  uint64
-		flags, mapped, count, reserved uint32
-	}{length: ^uint64(0)}
-	const fsIocFiemap = 0xc020660b
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, f.Fd(), fsIocFiemap, uintptr(unsafe.Pointer(&request))); errno != 0 {
-		return 0
-	}
-	return int(request.mapped)
-}

@@ -47,6 +47,8 @@ type Manifest struct {
 	StateCRC uint32 `json:"state_crc,omitempty"`
 	// WorkingSet is only a hint, and may be empty.
 	WorkingSet WorkingSet `json:"working_set,omitempty"`
+	// First is, by file name, what a restore and its first command touch. It too is only a hint.
+	First map[string]WorkingSet `json:"first,omitempty"`
 }
 
 func (m *Manifest) encode() []byte {
