@@ -68,6 +68,7 @@ type Sandbox struct {
 	Durability  Durability      `json:"durability,omitempty" doc:"Of a paused sandbox: local or stored."`
 	Failure     *Failure        `json:"failure,omitempty"`
 	Pressure    *Pressure       `json:"pressure,omitempty" doc:"What the node is doing to it for lack of room."`
+	Fetching    *Fetching       `json:"fetching,omitempty" doc:"Set while its memory or disks are still arriving on its node. Once that is over, it runs without the store."`
 	Recovered   *Recovery       `json:"recovered,omitempty" doc:"The latest time that it came back from a checkpoint by itself."`
 
 	EffectiveRetentionSeconds int64 `json:"effective_retention_seconds,omitempty" doc:"Its own retention, or else its tenant's, or else its node's. Zero means that it is kept until it is deleted."`
@@ -92,6 +93,12 @@ type Lifecycle struct {
 	CheckpointIntervalSeconds int64  `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Take rolling checkpoints while it runs. Zero means none."`
 	RetentionSeconds          int64  `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"Delete it once it has been paused or failed for this long. -1 means never. Zero leaves it to the tenant's setting, and then the node's, which by default keep it."`
 	Recover                   bool   `json:"recover,omitempty" doc:"In a fleet: if its node dies, go on from its last stored checkpoint on another. It stands still while its node cannot reach the store. The checkpoint interval is then 60 by default."`
+}
+
+// Fetching is what a sandbox that started lazily still lacks.
+type Fetching struct {
+	RemainingBytes int64  `json:"remaining_bytes"`
+	Problem        string `json:"problem,omitempty" doc:"Why they do not arrive. A guest that needs one of them waits."`
 }
 
 // Pressure is what a node does to a sandbox while room is short. It ends by itself.

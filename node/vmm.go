@@ -26,7 +26,7 @@ func (p *parts) openHost(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	p.undo.Push(p.host.Slots.Close)
+	p.undo.Push(p.host.Close)
 	p.host.DiskLimit = access.DiskLimit(p.config.Limits.resolve())
 	return nil
 }

@@ -50,6 +50,10 @@ func sandboxRow(s api.Sandbox) []string {
 	state := string(s.State)
 	if p := s.Pressure; p != nil {
 		state += fmt.Sprintf(" (%s for %s)", p.Action, p.Cause)
+	} else if f := s.Fetching; f != nil && f.Problem != "" {
+		state += " (cannot fetch)"
+	} else if f != nil {
+		state += " (fetching)"
 	} else if s.Durability != "" {
 		state += " (" + string(s.Durability) + ")"
 	}

@@ -114,7 +114,7 @@ func TestUploadCostsWhatChanged(t *testing.T) {
 	}
 
 	out, key := t.TempDir(), must(a.keys.Current(ctx, tenant))
-	expect(t, a.Download(ctx, tenant, "two", out, nil), nil)
+	expect(t, a.Download(ctx, tenant, "two", out), nil)
 	for _, name := range []string{"memory", "disk.ext4"} {
 		digest := func(dir string) []byte {
 			path := filepath.Join(dir, name)
@@ -146,7 +146,7 @@ func TestSharedFilesAreLinkedAndNotRead(t *testing.T) {
 
 	for _, base := range []Base{template, {"not-stored", template.Dir}} {
 		out := t.TempDir()
-		expect(t, a.Download(ctx, tenant, "child", out, nil, Base{"template", t.TempDir()}, base), nil)
+		expect(t, a.Download(ctx, tenant, "child", out, Base{"template", t.TempDir()}, base), nil)
 		for name, want := range map[string]bool{"kernel": true, "memory": false} {
 			if got := os.SameFile(must(os.Stat(filepath.Join(out, name))), must(os.Stat(filepath.Join(base.Dir, name)))); got != want {
 				t.Errorf("base %s: %s linked = %v", base.ID, name, got)
@@ -185,7 +185,7 @@ func TestBadArguments(t *testing.T) {
 			}
 		}
 	}
-	if err := a.Download(ctx, tenant, "id", dir, nil); !strings.Contains(fmt.Sprint(err), "not empty") {
+	if err := a.Download(ctx, tenant, "id", dir); !strings.Contains(fmt.Sprint(err), "not empty") {
 		t.Errorf("into a full folder: %v", err)
 	}
 	expect(t, os.Symlink("state", filepath.Join(dir, "z")), nil)
@@ -209,7 +209,7 @@ func BenchmarkStore(b *testing.B) {
 			"first":     func() { must(New(newMemoryStore(), keys).Upload(ctx, tenant, "id", dir)) },
 			"unchanged": func() { must(New(s.clone(), keys).Upload(ctx, tenant, "id", dir, Base{ID: "base"})) },
 			"download": func() {
-				expect(b, New(s, keys).Download(ctx, tenant, "base", out, nil), nil)
+				expect(b, New(s, keys).Download(ctx, tenant, "base", out), nil)
 				expect(b, os.Remove(filepath.Join(out, "memory")), nil)
 			},
 		} {

@@ -158,7 +158,7 @@ func (e *encrypter) snapshot(ctx context.Context, r *record) error {
 	if err := errors.Join(err, os.MkdirAll(this.Dir, 0o700)); err != nil {
 		return err
 	}
-	if err := e.Download(ctx, e.tenant, this.ID, this.Dir, nil, e.last); err != nil {
+	if err := e.Download(ctx, e.tenant, this.ID, this.Dir, e.last); err != nil {
 		return err
 	}
 	bases := []Base{e.last}

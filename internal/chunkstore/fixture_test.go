@@ -103,7 +103,7 @@ func (c content) upload(t testing.TB, a *Store, id string, bases ...Base) Stats 
 func (c content) check(t testing.TB, a *Store, id string, bases ...Base) error {
 	t.Helper()
 	dir, got := t.TempDir(), content{}
-	err := a.Download(t.Context(), tenant, id, dir, nil, bases...)
+	err := a.Download(t.Context(), tenant, id, dir, bases...)
 	for _, entry := range must(os.ReadDir(dir)) {
 		got[entry.Name()] = must(os.ReadFile(filepath.Join(dir, entry.Name())))
 	}

@@ -169,6 +169,3 @@ func (p *pack) decodeFrame(frame int, sealed, buffer []byte) ([]byte, error) {
 	}
 	return chunks, nil
 }
-
-// holds reports whether e lies within the pack.
-func (p *pack) holds(e extent) bool { return int(e.chunk+e.count) <= len(p.names) }

@@ -36,7 +36,7 @@ type HostConfig struct {
 	Firecracker string   // its path; empty means to look for it
 	Earlier     []string // the paths of earlier releases of it, for their snapshots
 	CPUTemplate string   // for Firecracker: a static template's name, or a custom one's file
-	Dir         string   // gets the folders slots and vmm
+	Dir         string   // gets the folders slots, pager and vmm
 	FirstUID    int      // of the jailed VMMs
 }
 
@@ -47,6 +47,10 @@ type Host struct {
 	// Releases is nil unless that is Firecracker.
 	Releases *firecracker.Releases
 	Slots    *vmm.Slots
+	// Pager is nil on a host that can start guests only from whole files.
+	Pager Pager
+	// NoPager says why.
+	NoPager error
 	// Acceleration is "kvm", "nested-kvm" or "emulator".
 	Acceleration string
 	// Warnings say what this host lacks, and what that costs.
@@ -113,6 +117,7 @@ func OpenHost(config HostConfig) (*Host, error) {
 	if noNamespaces != nil {
 		h.Warnings = append(h.Warnings, fmt.Sprintf("guests are on QEMU's user networking, which allows no egress (%v)", noNamespaces))
 	}
+	h.openPager(config)
 	if h.Slots.NoCgroup != nil {
 		h.Warnings = append(h.Warnings, fmt.Sprintf("VMMs have no CPU or memory limits of their own (%v)", h.Slots.NoCgroup))
 	}
@@ -166,7 +171,12 @@ func (h *Host) Adopt(ctx context.Context, slot *vmm.Slot, platform vmm.Platform,
 		return nil, fmt.Errorf("%w: it runs on %s with %s networking, and this node on %s with %s networking; start the node as it was, and pause or delete its sandboxes first",
 			ErrOtherVMM, platform.VMM, platform.Network, ours.VMM, ours.Network)
 	}
-	machine, err := h.adoptMachine(ctx, slot)
+	slot.FollowPager()
+	adopt := h.adoptMachine
+	if slot.Fetching() {
+		adopt = h.adoptLater
+	}
+	machine, err := adopt(ctx, slot)
 	if err != nil {
 		return nil, err
 	}

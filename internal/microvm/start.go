@@ -24,6 +24,9 @@ type Spec struct {
 	Dir string
 	// Snapshot has the memory to restore. Nil means a cold boot.
 	Snapshot *snapshot.Snapshot
+	// Partial, if set, is the partial snapshot that Dir was made from, and Snapshot if there is one.
+	// The pager serves what it lacks, until VM.LeavePager.
+	Partial *snapshot.Snapshot
 	Identity Identity
 	// Tenant is whose turn a restore waits for. Empty means the node's own.
 	Tenant string
@@ -58,7 +61,9 @@ func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 		}
 		defer done()
 		phase.End(ctx, "queue")
-		spec.Snapshot.Prefetch()
+		if spec.Partial == nil {
+			spec.Snapshot.Prefetch()
+		}
 		phase.End(ctx, "prefetch")
 	}
 	limited, cancel := context.WithTimeout(ctx, spec.Timeout)
@@ -99,7 +104,7 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 		platform = restoredPlatform(driver, s.Platform)
 		machineSpec.Snapshot, machineSpec.DiskLimit, token = s.Dir, s.Shape.DiskLimit, s.Token
 		// With this, a capture passes the working set on, even under a later node.
-		if err := vmm.Link(slot.Dir, s.Dir, snapshot.ManifestFile); err != nil {
+		if err := s.LinkManifest(slot.Dir); err != nil {
 			return nil, err
 		}
 	}
@@ -108,7 +113,7 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 	}
 	slot.Place(spec.Shape)
 	phase.End(ctx, "slot")
-	machine, err := place.start(ctx, machineSpec)
+	machine, err := h.startMachine(ctx, place, spec, machineSpec)
 	if err != nil {
 		return nil, err
 	}

@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"errors"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,10 +18,18 @@ import (
 // guest would wait for the disk at one fault after another, and KVM would give it a copy of each
 // such page where its forks could have shared one.
 func (s *Snapshot) Prefetch() {
+	s.prefetch(filepath.Join(s.Dir, vmm.MemoryFile), s.WorkingSet.ranges())
+}
+
+// PrefetchFirst is Prefetch for a file that stands in for the memory, and is sure to have only what
+// FirstRanges names.
+func (s *Snapshot) PrefetchFirst(path string) { s.prefetch(path, s.FirstRanges(vmm.MemoryFile)) }
+
+func (s *Snapshot) prefetch(path string, ranges []sparse.Range) {
 	// The kernel cuts one request short at the device's read-ahead size, at least this.
 	const most = 128 << 10
 	var pieces []sparse.Range
-	for _, r := range s.WorkingSet.ranges() {
+	for _, r := range ranges {
 		for start := r.Start; start < r.End; start += most {
 			pieces = append(pieces, sparse.Range{Start: start, End: min(start+most, r.End)})
 		}
@@ -28,7 +37,7 @@ func (s *Snapshot) Prefetch() {
 	if len(pieces) == 0 {
 		return
 	}
-	memory, err := os.Open(filepath.Join(s.Dir, vmm.MemoryFile))
+	memory, err := os.Open(path)
 	if err != nil {
 		return // the restore will say so
 	}
@@ -49,6 +58,24 @@ func (s *Snapshot) Prefetch() {
 	for _, piece := range pieces {
 		_, _ = memory.ReadAt([]byte{0}, piece.End-1)
 	}
+}
+
+// IsCached reports that a file's data is in the page cache, by a sample of it.
+func IsCached(path string) bool {
+	const samples = 32
+	f, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	size, err := f.Seek(0, io.SeekEnd)
+	var sample []sparse.Range
+	for at, page := int64(0), int64(os.Getpagesize()); err == nil && at < size; at += max(size/samples, page) {
+		if at, err = f.Seek(at, unix.SEEK_DATA); err == nil {
+			sample = append(sample, sparse.Range{Start: at / page * page, End: at/page*page + page})
+		}
+	}
+	return len(sample) == 0 || cached(f, size, sample...)
 }
 
 // cached reports that all of some pieces of a file are in memory. A read that may not wait would not

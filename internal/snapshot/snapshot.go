@@ -8,6 +8,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -17,8 +18,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/blocksum"
 	"github.com/kilnvm/kiln/internal/clone"
 	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -29,6 +32,13 @@ const Format = 1
 
 // ManifestFile is the manifest's name in the folder.
 const ManifestFile = "snapshot.json"
+
+// PartialManifestFile is the manifest's only name until all of a fetched folder has arrived. So
+// whoever does not know of partial files finds no snapshot there.
+const PartialManifestFile = ".partial-v1.json"
+
+// IsSidecar tells the files that a node keeps beside a snapshot's own, such as their sums.
+func IsSidecar(name string) bool { return strings.HasPrefix(name, ".") }
 
 // ErrDamaged marks a snapshot whose files are not as they were written.
 var ErrDamaged = errors.New("the snapshot is damaged")
@@ -66,6 +76,10 @@ func (m *Manifest) HasMemory() bool {
 type Snapshot struct {
 	Dir string
 	Manifest
+	// Partial means that some of its files may be, as package lazy has it. Only a VM may then use them.
+	Partial bool
+
+	manifestFile string
 }
 
 // Seal is Describe, and then flushes everything to disk.
@@ -86,6 +100,9 @@ func Describe(dir string, m Manifest) (*Snapshot, error) {
 	}
 	m.Format, m.Sizes = Format, map[string]int64{}
 	for _, entry := range entries {
+		if IsSidecar(entry.Name()) {
+			continue
+		}
 		info, err := entry.Info()
 		if err != nil {
 			return nil, err
@@ -97,16 +114,21 @@ func Describe(dir string, m Manifest) (*Snapshot, error) {
 			return nil, err
 		}
 	}
-	return &Snapshot{dir, m}, os.WriteFile(filepath.Join(dir, ManifestFile), m.encode(), 0o600)
+	return &Snapshot{Dir: dir, Manifest: m, manifestFile: ManifestFile}, os.WriteFile(filepath.Join(dir, ManifestFile), m.encode(), 0o600)
 }
 
 // Open reads a snapshot's manifest.
-func Open(dir string) (*Snapshot, error) {
-	content, err := os.ReadFile(filepath.Join(dir, ManifestFile))
+func Open(dir string) (*Snapshot, error) { return open(dir, ManifestFile) }
+
+// OpenPartial is Open for a folder that is being fetched.
+func OpenPartial(dir string) (*Snapshot, error) { return open(dir, PartialManifestFile) }
+
+func open(dir, manifestFile string) (*Snapshot, error) {
+	content, err := os.ReadFile(filepath.Join(dir, manifestFile))
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
 	}
-	s := &Snapshot{Dir: dir}
+	s := &Snapshot{Dir: dir, manifestFile: manifestFile}
 	if err := json.Unmarshal(content, &s.Manifest); err != nil {
 		return nil, fmt.Errorf("%w: %s: %w", ErrDamaged, ManifestFile, err)
 	}
@@ -145,10 +167,26 @@ func (s *Snapshot) Check(memory bool) error {
 // CopyDisks gives dst, a new folder, what a VM or a snapshot in src boots
 // from: links to the shared files, and a private disk of its own.
 func CopyDisks(dst, src string) error {
-	if err := vmm.Link(dst, src, vmm.SharedFiles...); err != nil {
+	if err := LinkFiles(dst, src, vmm.SharedFiles...); err != nil {
 		return err
 	}
 	return clone.Path(filepath.Join(dst, vmm.DiskFile), filepath.Join(src, vmm.DiskFile))
+}
+
+// LinkFiles makes hard links in dst to the named files of src, and to their sums.
+func LinkFiles(dst, src string, names ...string) error {
+	err := vmm.Link(dst, src, names...)
+	for _, name := range names {
+		if err == nil {
+			err = blocksum.Link(filepath.Join(dst, name), filepath.Join(src, name))
+		}
+	}
+	return err
+}
+
+// LinkManifest makes the manifest one that Open finds in dir.
+func (s *Snapshot) LinkManifest(dir string) error {
+	return os.Link(filepath.Join(s.Dir, cmp.Or(s.manifestFile, ManifestFile)), filepath.Join(dir, ManifestFile))
 }
 
 func checksum(path string) (uint32, error) {
@@ -164,7 +202,7 @@ func checksum(path string) (uint32, error) {
 
 // LinkInto makes dir, an empty folder, a second snapshot of the same files.
 func (s *Snapshot) LinkInto(dir string) error {
-	if err := vmm.Link(dir, s.Dir, append(slices.Collect(maps.Keys(s.Sizes)), ManifestFile)...); err != nil {
+	if err := errors.Join(LinkFiles(dir, s.Dir, slices.Collect(maps.Keys(s.Sizes))...), s.LinkManifest(dir)); err != nil {
 		return err
 	}
 	return durable.SyncAll(dir, filepath.Dir(dir))

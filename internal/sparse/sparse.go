@@ -160,3 +160,12 @@ func Scratch(dir string) (*os.File, error) {
 	}
 	return f, nil
 }
+
+// Data lists what is not a hole in a file.
+func Data(f *os.File) (data []Range, err error) {
+	err = walk(f, 1<<62, func(r Range) error {
+		data = append(data, r)
+		return nil
+	})
+	return data, err
+}

@@ -37,7 +37,7 @@ func newThread() (*thread, error) {
 		return nil, err
 	}
 	t := &thread{calls: make(chan func()), sender: sender.(*net.UnixConn), receiver: pair[1]}
-	onOwnThread(func() {
+	OnOwnThread(func() {
 		for call := range t.calls {
 			call()
 		}
@@ -49,9 +49,9 @@ func newThread() (*thread, error) {
 	return t, nil
 }
 
-// onOwnThread starts f on a thread that ends with it. That is never the main thread, whose
+// OnOwnThread starts f on a thread that ends with it. That is never the main thread, whose
 // descriptors are those that /proc/self shows.
-func onOwnThread(f func()) {
+func OnOwnThread(f func()) {
 	locked := make(chan struct{})
 	go func() {
 		runtime.LockOSThread()
@@ -60,7 +60,7 @@ func onOwnThread(f func()) {
 			f()
 			return
 		}
-		onOwnThread(f)
+		OnOwnThread(f)
 		runtime.UnlockOSThread()
 		close(locked)
 	}()

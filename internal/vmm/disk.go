@@ -10,10 +10,16 @@ import (
 // gives others: a write to its read-only disk gives EBADF or EPERM.
 var HostErrors = []unix.Errno{unix.EIO, unix.ENOSPC, unix.EDQUOT, unix.EROFS, unix.EUCLEAN, unix.EBADMSG, unix.ENXIO, unix.ENODEV}
 
+// PagerErrors are those of a file whose pager has died.
+var PagerErrors = []unix.Errno{unix.ENOTCONN, unix.ECONNABORTED}
+
 // ReportDiskError is for a driver whose VMM has failed a request to one of the guest's disks.
 // If the host is at fault, it ends the VM: a file system that has lost a write would go on to
 // acknowledge others that it loses too. The disk stays as after a power cut.
 func (s *Slot) ReportDiskError(errno unix.Errno) {
+	if slices.Contains(PagerErrors, errno) {
+		s.Process.TerminateBecause(pagerDied)
+	}
 	if !slices.Contains(HostErrors, errno) || !s.diskError.CompareAndSwap(0, uint32(errno)) {
 		return
 	}

@@ -106,7 +106,7 @@ func (s *Slot) Hangs(ctx context.Context, patience time.Duration, call func(cont
 		}
 		after := s.Process.Threads()
 		switch did, saving := activityOf(before, after, patience/looks), s.saving.Load(); {
-		case did == waiting, did == busy && saving, s.Cgroup != "" && s.Cgroup.Frozen():
+		case did == waiting, did == busy && saving, s.Cgroup != "" && s.Cgroup.Frozen(), s.Fetching():
 			strikes = 0
 		case did == idle && saving:
 			strikes++

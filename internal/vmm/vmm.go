@@ -6,6 +6,7 @@ package vmm
 import (
 	"context"
 	"net"
+	"os"
 )
 
 // The files of a machine, named alike in a sandbox's folder, in a snapshot and
@@ -61,6 +62,9 @@ type Machine interface {
 	Resume(ctx context.Context) error
 	// LimitDisks replaces the limit on each disk.
 	LimitDisks(ctx context.Context, limit DiskLimit) error
+	// LeavePager has the VMM use the files in dir in the place of Spec.Paged, which are now the
+	// same, as far as it can. It reports that none is left. It may be repeated.
+	LeavePager(ctx context.Context, dir string) (left bool, err error)
 }
 
 // Shape is a machine's size. A snapshot restores only into its own shape.
@@ -90,6 +94,8 @@ type Spec struct {
 	Snapshot string
 	// Halted leaves a restored machine's CPUs stopped, until Resume.
 	Halted bool
+	// Paged has mounts of the pager's, which stand in for the files of those names.
+	Paged map[string]*os.File
 }
 
 // BootArgs is the part of the kernel's command line that both VMMs use. The

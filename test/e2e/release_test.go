@@ -144,7 +144,7 @@ func wantSnapshotsWhole(t *testing.T) {
 	for _, dir := range local {
 		s, fetched := must(snapshot.Open(dir))(t), t.TempDir()
 		check(t, s.Check(s.HasMemory()))
-		check(t, stored.Download(t.Context(), sampleTenant, filepath.Base(dir), fetched, nil))
+		check(t, stored.Download(t.Context(), sampleTenant, filepath.Base(dir), fetched))
 		for name := range s.Sizes {
 			if !bytes.Equal(must(os.ReadFile(filepath.Join(dir, name)))(t), must(os.ReadFile(filepath.Join(fetched, name)))(t)) {
 				t.Errorf("the store has another %s of %s", name, dir)

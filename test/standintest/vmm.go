@@ -188,6 +188,10 @@ func (m *machine) LimitDisks(ctx context.Context, _ vmm.DiskLimit) error {
 	return m.call(ctx, func() error { return nil })
 }
 
+func (m *machine) LeavePager(ctx context.Context, _ string) (bool, error) {
+	return true, m.call(ctx, func() error { return nil })
+}
+
 func (m *machine) Save(ctx context.Context, dir string) (vmm.Pages, error) {
 	return vmm.Pages{}, m.call(ctx, func() error {
 		m.vm.stopped = true

@@ -113,6 +113,13 @@ func (c *client) limitDisks(ctx context.Context, limit vmm.DiskLimit) error {
 	return nil
 }
 
+// reopenDisk has the VMM open a disk's file anew, between two of the guest's requests.
+func (c *client) reopenDisk(ctx context.Context, id, file string) error {
+	drive := &models.PartialDrive{DriveID: &id, PathOnHost: file}
+	_, err := c.ops.PatchGuestDriveByID(ops.NewPatchGuestDriveByIDParamsWithContext(ctx).WithDriveID(id).WithBody(drive))
+	return err
+}
+
 // rateLimiter has buckets that hold a second's worth. Firecracker refills one only
 // when it is empty, so a burst can be twice that. One of size zero is switched off.
 // A snapshot keeps them.

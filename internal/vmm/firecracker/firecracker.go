@@ -91,7 +91,7 @@ func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate
 	if err := os.Chown(filepath.Join(m.jail, vmm.DiskFile), m.slot.UID, m.slot.UID); err != nil {
 		return err
 	}
-	if err := m.firstDiffBase(spec); err != nil {
+	if err := errors.Join(m.firstDiffBase(spec), m.mountPaged(spec.Paged)); err != nil {
 		return err
 	}
 	ctx, cancel := m.slot.Process.Bind(ctx)

@@ -14,7 +14,7 @@ import (
 //
 // There is no balloon: with a private mapping, QEMU punches the pages that a
 // guest reports free out of the file that all clones share.
-func (d *Driver) arguments(spec vmm.Spec, taps bool) []string {
+func (d *Driver) arguments(spec vmm.Spec, taps bool, path func(name string) string) []string {
 	// A booted guest writes through to its memory file, which a capture then
 	// copies. A restored one maps its snapshot's file privately.
 	share := "on"
@@ -29,7 +29,7 @@ func (d *Driver) arguments(spec vmm.Spec, taps bool) []string {
 		"-cpu", "max,la57=off", // five-level paging only slows the emulator
 		"-smp", strconv.Itoa(spec.CPUs),
 		"-m", fmt.Sprintf("%dM", spec.Memory>>20),
-		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%d,mem-path=%s,share=%s", spec.Memory, vmm.MemoryFile, share),
+		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%d,mem-path=%s,share=%s", spec.Memory, path(vmm.MemoryFile), share),
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-S",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
 		"-chardev", "socket,id=monitor,fd=3,server=on,wait=off",
@@ -42,9 +42,9 @@ func (d *Driver) arguments(spec vmm.Spec, taps bool) []string {
 		// Calibrating the TSC against an emulated timer hangs on a busy host.
 		"-append", fmt.Sprintf("%s reboot=t tsc=reliable tsc_early_khz=%d no_timer_check mitigations=off", vmm.BootArgs, d.tscKHz),
 		"-global", "virtio-mmio.force-legacy=false",
-		"-drive", "id=base,if=none,format=raw,file.locking=off,readonly=on,werror=report,file=" + vmm.BaseFile + throttle,
+		"-drive", "id=base,if=none,format=raw,file.locking=off,readonly=on,werror=report,file=" + path(vmm.BaseFile) + throttle,
 		"-device", "virtio-blk-device,drive=base",
-		"-drive", "id=disk,if=none,format=raw,file.locking=off,werror=enospc,file=" + vmm.DiskFile + throttle,
+		"-drive", "id=disk,if=none,format=raw,file.locking=off,werror=enospc,file=" + path(vmm.DiskFile) + throttle,
 		"-device", "virtio-blk-device,drive=disk",
 		"-device", "virtio-rng-device",
 	}

@@ -2,6 +2,7 @@ package qemu
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -38,7 +39,7 @@ func (s *stall) setPaused(paused bool) {
 // diskError hears QEMU's event BLOCK_IO_ERROR.
 func (m *machine) diskError(action, reason string) {
 	if action != "stop" {
-		for _, errno := range vmm.HostErrors {
+		for _, errno := range slices.Concat(vmm.HostErrors, vmm.PagerErrors) {
 			if strings.EqualFold(reason, errno.Error()) { // the event has only the text
 				m.slot.ReportDiskError(errno)
 			}

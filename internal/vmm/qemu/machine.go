@@ -129,6 +129,9 @@ func (m *machine) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
 	return nil
 }
 
+// LeavePager does nothing, since QEMU keeps the descriptors that it was started with.
+func (*machine) LeavePager(context.Context, string) (bool, error) { return false, nil }
+
 func (m *machine) load(ctx context.Context) error {
 	state, err := os.Open(filepath.Join(m.slot.Dir, vmm.StateFile))
 	if err != nil {

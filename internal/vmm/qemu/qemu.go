@@ -71,7 +71,7 @@ func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.
 	if err := slot.Stage(slot.Dir, spec, vmm.SharedFiles...); err != nil {
 		return nil, err
 	}
-	cmd := spawn.Command{Path: d.path, Args: d.arguments(spec, slot.Net != nil), Dir: slot.Dir}
+	cmd := spawn.Command{Path: d.path, Dir: slot.Dir}
 	// Sockets that already listen can be dialled without waiting for QEMU.
 	closeSockets := func() {
 		for _, socket := range cmd.Files {
@@ -86,7 +86,16 @@ func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.
 		}
 		cmd.Files = append(cmd.Files, socket)
 	}
-	err := slot.Spawn(cmd)
+	// QEMU inherits the pager's mounts after those, and opens each through its descriptor.
+	withMounts := cmd
+	withMounts.Args = d.arguments(spec, slot.Net != nil, func(name string) string {
+		if spec.Paged[name] == nil {
+			return name
+		}
+		withMounts.Files = append(withMounts.Files, spec.Paged[name])
+		return fmt.Sprint("/proc/self/fd/", 2+len(withMounts.Files))
+	})
+	err := slot.Spawn(withMounts)
 	closeSockets()
 	if err != nil {
 		return nil, fmt.Errorf("start QEMU: %w", err)

@@ -92,7 +92,7 @@ func startCompressors() error {
 	}
 	chunks, fetched := chunkstore.New(&storetest.Memory{}, keys), filepath.Join(scratch, "fetched")
 	_, err = chunks.Upload(context.Background(), "any", "any", scratch)
-	return errors.Join(err, os.Mkdir(fetched, 0o700), chunks.Download(context.Background(), "any", "any", fetched, nil))
+	return errors.Join(err, os.Mkdir(fetched, 0o700), chunks.Download(context.Background(), "any", "any", fetched))
 }
 
 // stallLimit is real time, far beyond what any world needs.

@@ -54,7 +54,7 @@ func (f *fixture) folders() int {
 func startCompressors(t *testing.T) {
 	chunks, dir := chunkstore.New(&storetest.Memory{}, nil), t.TempDir()
 	_, err := chunks.Upload(t.Context(), "acme", "any", dir)
-	if err := errors.Join(err, chunks.Download(t.Context(), "acme", "any", dir, nil)); err != nil {
+	if err := errors.Join(err, chunks.Download(t.Context(), "acme", "any", dir)); err != nil {
 		t.Fatal(err)
 	}
 }

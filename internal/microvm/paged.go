@@ -1,0 +1,94 @@
+package microvm
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/kilnvm/kiln/internal/lazy"
+	"github.com/kilnvm/kiln/internal/pager"
+	"github.com/kilnvm/kiln/internal/phase"
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// A Pager serves partial files to VMMs, as pager.Client does.
+type Pager interface {
+	Warm() error
+	Serve(slot *vmm.Slot, file, disk string) (mount *os.File, err error)
+	Listen(func(lazy.Fault))
+	Close()
+}
+
+// pagerUID is the last of the user ids that are kept for slots, counted from the first.
+const pagerUID = 1<<16 - 1
+
+func (h *Host) openPager(config HostConfig) {
+	c := pager.Config{Dir: filepath.Join(config.Dir, "pager"), UID: config.FirstUID + pagerUID}
+	if h.Slots.Cgroup != "" {
+		c.Cgroup = h.Slots.Cgroup.Child("pager")
+	}
+	client, err := pager.Open(c)
+	if h.NoPager = err; err == nil {
+		h.Pager = client
+	}
+}
+
+// Close lets go of all that the host has beside its VMs.
+func (h *Host) Close() {
+	if h.Pager != nil {
+		h.Pager.Close()
+	}
+	h.Slots.Close()
+}
+
+// startMachine first has the pager serve whichever of the machine's files are partial.
+func (h *Host) startMachine(ctx context.Context, place *prepared, spec Spec, machineSpec vmm.Spec) (vmm.Machine, error) {
+	if spec.Partial == nil {
+		return place.start(ctx, machineSpec)
+	}
+	machineSpec.Paged = map[string]*os.File{}
+	for _, name := range []string{vmm.BaseFile, vmm.DiskFile, vmm.MemoryFile} {
+		file, disk := filepath.Join(spec.Partial.Dir, name), ""
+		served := lazy.IsPartial(file) && (name != vmm.MemoryFile || spec.Snapshot != nil)
+		if name == vmm.DiskFile {
+			disk = filepath.Join(spec.Dir, name)
+			served = lazy.IsPartial(disk)
+		}
+		if !served {
+			continue
+		}
+		mount, err := h.Pager.Serve(place.slot, file, disk)
+		if err != nil {
+			return nil, err
+		}
+		defer mount.Close()
+		machineSpec.Paged[name] = mount
+	}
+	if mount := machineSpec.Paged[vmm.MemoryFile]; mount != nil {
+		spec.Snapshot.PrefetchFirst(fmt.Sprint("/proc/self/fd/", mount.Fd()))
+	} else if spec.Snapshot != nil {
+		spec.Snapshot.Prefetch()
+	}
+	phase.End(ctx, "pager")
+	machine, err := place.start(ctx, machineSpec)
+	if err == nil {
+		place.slot.FollowPager()
+	}
+	return machine, err
+}
+
+// LeavePager is for a VM that was started with Spec.Partial, once all its files are whole and its
+// disk is merged. It may be called at any time, and repeated.
+func (vm *VM) LeavePager(ctx context.Context) error {
+	ctx, cancel := vm.callContext(ctx)
+	defer cancel()
+	return vm.Slot.Process.Explain(vm.controls.do(ctx, func(m vmm.Machine) error {
+		left, err := m.LeavePager(ctx, vm.Slot.MachineDir())
+		if err != nil {
+			return fmt.Errorf("give the VM its whole disks: %w", err)
+		}
+		return vm.Slot.Fetched(left)
+	}))
+}
+

@@ -1,0 +1,122 @@
+package pager
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"github.com/kilnvm/kiln/internal/lazy"
+	"github.com/kilnvm/kiln/internal/retry"
+)
+
+// A file answers the requests of one connection.
+type file struct {
+	fuse.RawFileSystem
+	conn  connection
+	lower *lazy.Reader
+	disk  *lazy.Overlay // nil if the file can only be read
+}
+
+// GetAttr gives the inode of the file below, by which the node finds it among a VMM's mappings.
+func (f *file) GetAttr(_ <-chan struct{}, _ *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	out.SetTimeout(1000 * 24 * time.Hour)
+	out.Ino, out.Size, out.Mode, out.Nlink = f.lower.Inode(), uint64(f.lower.Size()), syscall.S_IFREG|0o444, 1
+	if f.disk != nil {
+		out.Mode |= 0o222
+	}
+	return fuse.OK
+}
+
+// Open has a disk's requests pass the page cache, since the files below have theirs.
+func (f *file) Open(_ <-chan struct{}, _ *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
+	if out.OpenFlags = fuse.FOPEN_KEEP_CACHE; f.disk != nil {
+		out.OpenFlags = fuse.FOPEN_DIRECT_IO
+	}
+	return fuse.OK
+}
+
+// Flush is called at each close, until it has answered this.
+func (*file) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
+
+func (f *file) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
+	size := uint64(f.lower.Size())
+	if in.Offset >= size {
+		return fuse.ReadResultData(nil), fuse.OK
+	}
+	read, p := f.lower.Read, buffer[:min(uint64(in.Size), size-in.Offset)]
+	if f.disk != nil {
+		read = f.disk.Read
+	}
+	ctx, done := f.bind(interrupt, in.Pid)
+	defer done()
+	return fuse.ReadResultData(p), status(read(ctx, p, int64(in.Offset)))
+}
+
+func (f *file) Write(interrupt <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
+	if size := uint64(f.lower.Size()); f.disk == nil || in.Offset > size || uint64(len(data)) > size-in.Offset {
+		return 0, fuse.EPERM
+	}
+	ctx, done := f.bind(interrupt, in.Pid)
+	defer done()
+	return uint32(len(data)), status(f.disk.Write(ctx, data, int64(in.Offset)))
+}
+
+func (f *file) Fsync(<-chan struct{}, *fuse.FsyncIn) fuse.Status {
+	if f.disk == nil {
+		return fuse.OK
+	}
+	return status(f.disk.Flush())
+}
+
+func status(err error) fuse.Status {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		return fuse.Status(errno)
+	}
+	switch {
+	case err == nil:
+		return fuse.OK
+	case errors.Is(err, context.Canceled):
+		return fuse.EINTR
+	}
+	return fuse.EIO
+}
+
+// bind returns a context that ends when nobody waits for a request any more. The kernel interrupts
+// one for any signal, and only once. To give up then would turn the signal by which a VMM stops a
+// CPU into an I/O error. Never to give up would leave a killed VMM waiting for the store.
+func (f *file) bind(interrupt <-chan struct{}, thread uint32) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(context.Background())
+	look := time.AfterFunc(100*time.Millisecond, func() {
+		select {
+		case <-interrupt:
+			for !f.conn.isOver() && !isKilled(thread) && retry.Sleep(ctx, 100*time.Millisecond) == nil {
+			}
+			cancel()
+		case <-ctx.Done():
+		}
+	})
+	return ctx, func() {
+		look.Stop()
+		cancel()
+	}
+}
+
+// isKilled reports that a thread has SIGKILL pending. The pager's root is /proc.
+func isKilled(thread uint32) bool {
+	content, _ := os.ReadFile(fmt.Sprintf("/%d/status", thread))
+	for line := range strings.Lines(string(content)) {
+		if name, mask, _ := strings.Cut(line, ":"); name == "SigPnd" || name == "ShdPnd" {
+			if pending, _ := strconv.ParseUint(strings.TrimSpace(mask), 16, 64); pending&(1<<(syscall.SIGKILL-1)) != 0 {
+				return true
+			}
+		}
+	}
+	return false
+}
