@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"math/bits"
-	"os"
-	"path/filepath"
 	"slices"
 
 	"golang.org/x/sync/errgroup"
@@ -21,6 +19,10 @@ const (
 	thinBudget  = 4 << 20 / chunkSize
 )
 
+// indexesAtOnce is how many indexes of packs an upload asks for together. That is those of
+// 512 MiB, and about 2 MiB of answers.
+const indexesAtOnce = 64
+
 // A base is an opened Base.
 type base struct {
 	*snapshot
@@ -31,37 +33,56 @@ type base struct {
 // order matters: only a base that is still stored after the pins are written is
 // sure to have kept its packs from every collector until then.
 func (u *upload) pinBases(ctx context.Context, wanted []Base) ([]base, error) {
-	var found []base
-	for _, b := range wanted {
-		if b.ID == "" {
-			continue
+	found := make([]base, len(wanted))
+	err := forEach(ctx, len(wanted), lookups, func(ctx context.Context, i int) error {
+		if wanted[i].ID == "" {
+			return nil
 		}
-		s, err := u.open(ctx, u.tenant, b.ID)
-		if err != nil && !unusable(err) {
-			return nil, err
-		}
+		s, err := u.open(ctx, u.tenant, wanted[i].ID)
 		// A snapshot is under one key throughout, so that old keys can be retired.
 		if err == nil && s.key.ID() == u.key.ID() {
-			found = append(found, base{s, b.Dir})
-			u.pins = append(u.pins, s.packs...)
+			found[i] = base{s, wanted[i].Dir}
 		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	found = slices.DeleteFunc(found, base.isNone)
+	for _, b := range found {
+		u.pins = append(u.pins, b.packs...)
 	}
 	slices.Sort(u.pins)
 	u.pins = slices.Compact(u.pins)
 	if err := u.write(ctx, uploading, u.pins); err != nil {
 		return nil, err
 	}
-	var bases []base
-	for _, b := range found {
-		r, err := u.readRecord(ctx, b.object)
-		if err != nil && !unusable(err) {
-			return nil, err
-		}
+	bases := make([]base, len(found))
+	err = forEach(ctx, len(found), lookups, func(ctx context.Context, i int) error {
+		r, err := u.readRecord(ctx, found[i].object)
 		if err == nil && r.State == stored {
-			bases = append(bases, b)
+			bases[i] = found[i]
 		}
+		return err
+	})
+	return slices.DeleteFunc(bases, base.isNone), err
+}
+
+func (b base) isNone() bool { return b.snapshot == nil }
+
+// forEach looks at count objects, so many at once, and passes over those that are unusable.
+func forEach(ctx context.Context, count, atOnce int, look func(ctx context.Context, i int) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(atOnce)
+	for i := range count {
+		group.Go(func() error {
+			if err := look(ctx, i); !unusable(err) {
+				return err
+			}
+			return nil
+		})
 	}
-	return bases, nil
+	return group.Wait()
 }
 
 // indexBases puts the bases' packs at the start of u.packs and their chunks in the
@@ -82,20 +103,14 @@ func (u *upload) indexBases(ctx context.Context, bases []base) error {
 	}
 	u.inherited = len(u.packs)
 	u.chunkIndex.names = make([][]chunkName, len(u.packs))
-	group, groupCtx := errgroup.WithContext(ctx)
-	group.SetLimit(lookups)
-	for i, name := range u.packs {
-		group.Go(func() error {
-			p, err := u.openPack(groupCtx, u.tenant, name, u.key)
-			if err == nil {
-				u.chunkIndex.names[i] = p.names
-			} else if !unusable(err) {
-				return err
-			}
-			return nil
-		})
-	}
-	if err := group.Wait(); err != nil {
+	err := forEach(ctx, len(u.packs), indexesAtOnce, func(ctx context.Context, i int) error {
+		p, err := u.openPack(ctx, u.tenant, u.packs[i], u.key)
+		if err == nil {
+			u.chunkIndex.names[i] = p.names
+		}
+		return err
+	})
+	if err != nil {
 		return err
 	}
 	inUse := make([][packChunks / 64]uint64, len(u.packs))
@@ -110,9 +125,10 @@ func (u *upload) indexBases(ctx context.Context, bases []base) error {
 			}
 		}
 	}
-	dropped := u.thinnest(inUse)
+	u.dropped = u.thinnest(inUse)
+	u.chunkIndex.makeRoom()
 	for pack, names := range u.chunkIndex.names {
-		for chunk := 0; chunk < len(names) && !dropped[pack]; chunk++ {
+		for chunk := 0; chunk < len(names) && !u.dropped[pack]; chunk++ {
 			u.chunkIndex.add(place{uint32(pack), uint32(chunk)})
 		}
 	}
@@ -149,21 +165,4 @@ func (u *upload) thinnest(inUse [][packChunks / 64]uint64) map[int]bool {
 		dropped[pack] = true
 	}
 	return dropped
-}
-
-// linked returns a base's entry for the very same file, if all its packs are there.
-func (u *upload) linked(bases []base, info os.FileInfo) (file, bool) {
-	for _, b := range bases {
-		for _, f := range b.files {
-			if b.dir == "" || f.Size != info.Size() {
-				continue
-			}
-			other, err := os.Stat(filepath.Join(b.dir, f.Name))
-			if err == nil && os.SameFile(info, other) && !slices.ContainsFunc(f.extents, func(e extent) bool { return !u.isIndexed(e) }) {
-				f.Name, f.extents = info.Name(), slices.Clone(f.extents)
-				return f, true
-			}
-		}
-	}
-	return file{}, false
 }

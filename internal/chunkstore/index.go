@@ -1,6 +1,9 @@
 package chunkstore
 
-import "hash/maphash"
+import (
+	"hash/maphash"
+	"math/bits"
+)
 
 // A chunkIndex finds the place of a chunk by its name. It is most of an upload's
 // memory, so it is a table of places that leaves the names with their packs, at
@@ -41,6 +44,15 @@ func (x *chunkIndex) probe(name chunkName) *uint32 {
 func (x *chunkIndex) find(name chunkName) (place, bool) {
 	slot := *x.probe(name)
 	return placeOf(slot), slot != 0
+}
+
+// makeRoom sizes an empty table for all of names, which spares it growing by steps.
+func (x *chunkIndex) makeRoom() {
+	chunks := len(x.slots) / 2
+	for _, names := range x.names {
+		chunks += len(names)
+	}
+	x.slots = make([]uint32, 1<<bits.Len(uint(chunks/3*4)))
 }
 
 // add makes a chunk that is in names available, unless an equal one already is.

@@ -35,16 +35,19 @@ type extent struct {
 // chunk's position in that pack.
 type place struct{ pack, chunk uint32 }
 
-// add records the place of the chunk at position start, which is past all others.
-func (f *file) add(start int64, p place) {
+// past is the position of the first chunk after e.
+func (e extent) past() int64 { return e.start + int64(e.count) }
+
+// add appends an extent, as part of the last if it follows that.
+func (f *file) add(e extent) {
 	if n := len(f.extents); n > 0 {
 		last := &f.extents[n-1]
-		if last.start+int64(last.count) == start && p == (place{last.pack, last.chunk + last.count}) {
-			last.count++
+		if last.past() == e.start && e.place == (place{last.pack, last.chunk + last.count}) {
+			last.count += e.count
 			return
 		}
 	}
-	f.extents = append(f.extents, extent{start, p, 1})
+	f.extents = append(f.extents, e)
 }
 
 func (f *file) pack() {

@@ -4,11 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"sync/atomic"
 	"time"
-	"unicode/utf8"
 
 	"golang.org/x/sync/errgroup"
 
@@ -22,18 +19,21 @@ const heartbeat = time.Minute
 
 var errTooLarge = fmt.Errorf("the snapshot is too large: with its bases it needs more than %d packs", maxPacks)
 
-// Stats count bytes. Both are zero if the snapshot was already stored.
+// Stats count bytes. All are zero if the snapshot was already stored.
 type Stats struct {
 	// Uploaded is what was sent: compressed data, manifest and record.
 	Uploaded int64
 	// Reused is the content, before compression, that the bases already had.
 	Reused int64
+	// Read is what had to be read from the files, and hashed.
+	Read int64
 }
 
 // Upload stores the files of dir, a flat folder that must not change meanwhile,
-// as snapshot id. It sends only chunks that no base has, and does not even read a
-// file that is a hard link to one of a base's. Bases that are missing, deleted,
-// damaged or under another key are ignored.
+// as snapshot id. It leaves out those whose names start with a dot. It sends only
+// chunks that no base has, and does not even read what a file shares with a base's by
+// a hard link or a reflink. Bases that are missing, deleted, damaged or under another
+// key are ignored.
 //
 // If id is already stored, Upload does nothing. After a failure it may be called
 // again, and starts afresh. If Delete or Collect ends it, it returns
@@ -68,7 +68,7 @@ func (cs *Store) Upload(ctx context.Context, tenant, id, dir string, bases ...Ba
 		// The snapshot is stored, whatever becomes of this.
 		_, _ = cs.store.PutIf(ctx, object, tombstone(object), version)
 	}
-	return Stats{u.uploaded.Load(), u.reused}, nil
+	return Stats{u.uploaded.Load(), u.reused, u.read}, nil
 }
 
 // checkEarlierAttempts looks at earlier attempts. Either one of them succeeded, or it returns
@@ -124,6 +124,7 @@ type upload struct {
 	// bases, then the upload's own. The last is being filled if filling is set.
 	packs      []string
 	inherited  int
+	dropped    map[int]bool // inherited packs whose chunks are to be sent again
 	chunkIndex *chunkIndex
 	filling    bool
 	chunks     []byte   // of the frame being filled
@@ -133,6 +134,7 @@ type upload struct {
 
 	uploaded atomic.Int64
 	reused   int64
+	read     int64
 }
 
 func (cs *Store) newUpload(tenant, id string, key *keyring.Key) *upload {
@@ -142,7 +144,7 @@ func (cs *Store) newUpload(tenant, id string, key *keyring.Key) *upload {
 }
 
 func (u *upload) run(ctx context.Context, dir string, wanted []Base) error {
-	entries, err := os.ReadDir(dir)
+	sources, err := listSources(dir)
 	if err != nil {
 		return err
 	}
@@ -153,18 +155,13 @@ func (u *upload) run(ctx context.Context, dir string, wanted []Base) error {
 	if err := u.indexBases(ctx, bases); err != nil {
 		return err
 	}
-	files := make([]file, len(entries))
+	var files []file
 	var sendCtx context.Context
 	u.sending, sendCtx = errgroup.WithContext(ctx)
 	u.sending.SetLimit(1 + parallel)
 	u.sending.Go(func() (err error) {
-		for i, entry := range entries {
-			if files[i], err = u.addFile(sendCtx, filepath.Join(dir, entry.Name()), bases); err != nil {
-				return err
-			}
-		}
-		u.closePack(sendCtx)
-		return nil
+		files, err = u.addFiles(sendCtx, dir, sources, bases)
+		return err
 	})
 	if err := u.sending.Wait(); err != nil {
 		return err
@@ -219,42 +216,6 @@ func (u *upload) abandon(ctx context.Context, cause error) {
 func (u *upload) put(ctx context.Context, object string, data []byte) error {
 	u.uploaded.Add(int64(len(data)))
 	return u.store.Put(ctx, object, data)
-}
-
-func (u *upload) addFile(ctx context.Context, path string, bases []base) (file, error) {
-	info, err := os.Lstat(path)
-	if err != nil {
-		return file{}, err
-	}
-	if !info.Mode().IsRegular() || !utf8.ValidString(info.Name()) {
-		return file{}, fmt.Errorf("cannot upload %q: a snapshot has only regular files with names in UTF-8", path)
-	}
-	if f, ok := u.linked(bases, info); ok {
-		for _, e := range f.extents {
-			u.reused += min(int64(e.count)*chunkSize, f.Size-e.start*chunkSize)
-		}
-		return f, nil
-	}
-	f := file{Name: info.Name(), Size: info.Size()}
-	f.Digest, err = scan(ctx, path, f.Size, u.key, func(position int64, name chunkName, chunk []byte) error {
-		if time.Since(u.written) > heartbeat {
-			if err := u.write(ctx, uploading, u.pins); err != nil {
-				return err
-			}
-		}
-		p, ok := u.chunkIndex.find(name)
-		if !ok {
-			if len(u.packs) >= maxPacks {
-				return errTooLarge
-			}
-			p = u.addChunk(ctx, name, chunk)
-		} else if int(p.pack) < u.inherited {
-			u.reused += min(chunkSize, f.Size-position*chunkSize)
-		}
-		f.add(position, p)
-		return nil
-	})
-	return f, err
 }
 
 func (u *upload) addChunk(ctx context.Context, name chunkName, chunk []byte) place {

@@ -34,7 +34,7 @@ func (c *Cache) Upload(ctx context.Context, tenant, id string, baseIDs ...string
 	}
 	stats, err := c.Chunks.Upload(ctx, tenant, id, s.Dir, bases...)
 	if err == nil {
-		c.Log.Info("snapshot uploaded", "snapshot", id, "uploaded_bytes", stats.Uploaded, "reused_bytes", stats.Reused)
+		c.Log.Info("snapshot uploaded", "snapshot", id, "uploaded_bytes", stats.Uploaded, "reused_bytes", stats.Reused, "read_bytes", stats.Read)
 	}
 	return err
 }
