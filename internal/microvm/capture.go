@@ -66,7 +66,12 @@ func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (
 	phase.End(ctx, "disks")
 	return func() (*snapshot.Snapshot, error) {
 		if !options.DiskOnly {
-			manifest.WorkingSet = vm.firstWorkingSet().After(pages, vm.shape.Memory)
+			origin := vm.origin()
+			manifest.WorkingSet = origin.WorkingSet.After(pages, vm.shape.Memory)
+			// The kernel and the agent stay where they are. What was read of the disks is now in memory.
+			if first := origin.First[vmm.MemoryFile]; first != nil {
+				manifest.First = map[string]snapshot.WorkingSet{vmm.MemoryFile: first}
+			}
 		}
 		finish := snapshot.Seal
 		if options.Scratch {
@@ -80,13 +85,13 @@ func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (
 	}, nil
 }
 
-// firstWorkingSet is that of the snapshot that the VM was restored from, if any.
-func (vm *VM) firstWorkingSet() snapshot.WorkingSet {
-	origin, err := snapshot.Open(vm.Slot.Dir)
+// origin describes the snapshot that the VM was restored from. It is empty if there is none.
+func (vm *VM) origin() snapshot.Manifest {
+	s, err := snapshot.Open(vm.Slot.Dir)
 	if err != nil {
-		return nil
+		return snapshot.Manifest{}
 	}
-	return origin.WorkingSet
+	return s.Manifest
 }
 
 func (vm *VM) quiesce(ctx context.Context, options CaptureOptions) error {

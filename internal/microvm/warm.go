@@ -64,7 +64,7 @@ func (vm *VM) Assume(ctx context.Context, identity Identity) error {
 }
 
 // RecordWorkingSet restores a snapshot that nobody uses yet, runs a command, and notes
-// in the snapshot which of its memory that touched. It works in a new folder of scratch.
+// in the snapshot which of its memory and disks that touched. It works in a new folder of scratch.
 func (h *Host) RecordWorkingSet(ctx context.Context, s *snapshot.Snapshot, identity Identity, scratch string) (err error) {
 	dir, err := os.MkdirTemp(scratch, "rehearsal-")
 	if err != nil {
@@ -74,15 +74,20 @@ func (h *Host) RecordWorkingSet(ctx context.Context, s *snapshot.Snapshot, ident
 	if err := snapshot.CopyDisks(dir, s.Dir); err != nil {
 		return err
 	}
+	touched, err := snapshot.WatchDisks(dir)
+	if err != nil {
+		return err
+	}
 	vm, err := h.Start(ctx, Spec{Shape: s.Shape, Dir: dir, Snapshot: s, Identity: identity.Renamed("rehearsal"), Background: true})
 	if err != nil {
 		return fmt.Errorf("restore the new snapshot: %w", err)
 	}
 	defer func() { err = errors.Join(err, vm.Stop()) }()
 	vm.warmUp(ctx)
-	pages, err := vm.Slot.Process.Pages(filepath.Join(s.Dir, vmm.MemoryFile))
-	if err != nil {
-		return nil //nolint:nilerr // a host that hides page tables only starts more slowly
+	first := touched()
+	// A host that hides page tables only starts more slowly.
+	if pages, err := vm.Slot.Process.Pages(filepath.Join(s.Dir, vmm.MemoryFile)); err == nil {
+		first[vmm.MemoryFile] = snapshot.WorkingSet{}.After(pages, s.Shape.Memory)
 	}
-	return s.SetWorkingSet(snapshot.WorkingSet{}.After(pages, s.Shape.Memory))
+	return s.SetFirst(first)
 }

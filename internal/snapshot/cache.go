@@ -54,22 +54,29 @@ func (s *Snapshot) Prefetch() {
 // cached reports that all of some pieces of a file are in memory. A read that may not wait would not
 // do: it brings a page in, and a quick disk answers before it has returned.
 func cached(f *os.File, size int64, pieces ...sparse.Range) bool {
-	mapped, err := unix.Mmap(int(f.Fd()), 0, int(size), unix.PROT_READ, unix.MAP_SHARED)
-	if err != nil {
-		return false
-	}
-	defer unix.Munmap(mapped) //nolint:errcheck // it is mapped
 	for _, piece := range pieces {
 		if piece.End > size {
 			continue
 		}
-		resident := make([]byte, (piece.End-piece.Start)/int64(os.Getpagesize()))
-		_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mapped[piece.Start])), uintptr(piece.End-piece.Start), uintptr(unsafe.Pointer(&resident[0])))
-		if errno != 0 || slices.Contains(resident, 0) {
+		if pages := residency(f, piece); pages == nil || slices.Contains(pages, 0) {
 			return false
 		}
 	}
 	return true
+}
+
+// residency returns mincore's answer for each page of a range that starts with a page, or nil.
+func residency(f *os.File, r sparse.Range) []byte {
+	mapped, err := unix.Mmap(int(f.Fd()), r.Start, int(r.End-r.Start), unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
+		return nil
+	}
+	defer unix.Munmap(mapped) //nolint:errcheck // it is mapped
+	pages := make([]byte, (len(mapped)+os.Getpagesize()-1)/os.Getpagesize())
+	if _, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mapped[0])), uintptr(len(mapped)), uintptr(unsafe.Pointer(&pages[0]))); errno != 0 {
+		return nil
+	}
+	return pages
 }
 
 // DropCache takes the snapshot's own files out of the host's page cache, as a week of

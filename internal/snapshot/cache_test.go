@@ -22,7 +22,7 @@ func TestPrefetchReadsAWorkingSetThatIsNotCached(t *testing.T) {
 	check(os.WriteFile(filepath.Join(dir, vmm.StateFile), nil, 0o600))
 	s, err := Seal(dir, Manifest{})
 	check(err)
-	check(s.SetWorkingSet(WorkingSet{{0, 3}, {200, 1}, {500, 1}, {9000, 1}}))
+	check(s.SetFirst(map[string]WorkingSet{vmm.MemoryFile: {{0, 3}, {200, 1}, {500, 1}, {9000, 1}}}))
 	s, err = Open(dir)
 	check(err)
 

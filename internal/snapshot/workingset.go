@@ -68,8 +68,10 @@ func (w WorkingSet) ranges() (ranges []sparse.Range) {
 	return ranges
 }
 
-// SetWorkingSet is for a snapshot that nobody uses yet.
-func (s *Snapshot) SetWorkingSet(w WorkingSet) error {
-	s.WorkingSet = w
+// SetFirst notes what a rehearsal has touched, by file name. It is for a snapshot that nobody uses yet.
+func (s *Snapshot) SetFirst(first map[string]WorkingSet) error {
+	if s.First = first; first[vmm.MemoryFile] != nil {
+		s.WorkingSet = first[vmm.MemoryFile]
+	}
 	return durable.WriteFile(filepath.Join(s.Dir, ManifestFile), s.encode(), 0o600)
 }

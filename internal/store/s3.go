@@ -147,8 +147,12 @@ func parseEndpoint(endpoint string) (*url.URL, error) {
 
 func newTransport(secure bool, caFile string) (*http.Transport, error) {
 	transport, err := minio.DefaultTransport(secure)
-	if err != nil || caFile == "" {
-		return transport, err
+	if err != nil {
+		return nil, err
+	}
+	transport.MaxIdleConnsPerHost = 64 // an upload reads so many indexes at once
+	if caFile == "" {
+		return transport, nil
 	}
 	roots, err := textfile.Roots(caFile)
 	if err != nil {
