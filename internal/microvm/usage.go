@@ -1,8 +1,10 @@
 package microvm
 
 import (
+	"os"
 	"path/filepath"
 
+	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
 )
@@ -15,6 +17,15 @@ type Usage struct {
 	// Capture is the most that the host's disk would lose if the VM were now swapped for a
 	// snapshot. Scratch is what that needs beside it, only while it lasts.
 	Capture, Scratch int64
+}
+
+// ChangedSince is about the most that a capture would have, in bytes, that the snapshot in dir
+// lacks. It is known only if the VM was restored from that snapshot.
+func (vm *VM) ChangedSince(dir string) (bytes int64, known bool) {
+	origin, err := os.Stat(filepath.Join(vm.Slot.Dir, snapshot.ManifestFile))
+	other, otherErr := os.Stat(filepath.Join(dir, snapshot.ManifestFile))
+	u := vm.Usage()
+	return u.Private + min(u.Written, u.Disk), err == nil && otherErr == nil && os.SameFile(origin, other)
 }
 
 // Usage may be called at any time, and waits for nothing.

@@ -68,6 +68,7 @@ func (r *recorder) show(sb *sandbox) {
 	sb.restraint = restraintIn(record)
 	r.room.countSnapshots(record)
 	r.markStored(&state.Sandbox{}, record)
+	r.followBase(&state.Sandbox{}, record)
 	r.table.add(sb)
 	if vm != nil {
 		r.watch(sb, vm)
@@ -186,9 +187,12 @@ func (r *recorder) commit(sb *sandbox, c change) error {
 	r.retire(sb, old, oldVM, c.standBy)
 	for _, id := range dropped {
 		r.launcher.Pools.Standbys.Drop(r.launcher.Snapshots.Path(id))
-		r.launcher.Snapshots.Remove(id)
+		if id != next.Store.Base {
+			r.launcher.Snapshots.Remove(id)
+		}
 		r.room.disk.Refund(sb.id, id)
 	}
+	r.followBase(old, next)
 	r.updateTable(sb, next)
 	return nil
 }
@@ -221,8 +225,10 @@ func (r *recorder) save(sb *sandbox, next *state.Sandbox, events ...api.Event) e
 	if err := r.db.Save([]*state.Sandbox{next}, events...); err != nil {
 		return err
 	}
-	r.markStored(sb.get(), next)
+	old := sb.get()
+	r.markStored(old, next)
 	sb.locked(func() { sb.record = next })
+	r.followBase(old, next)
 	r.announce(next.Tenant, events)
 	r.updateTable(sb, next)
 	return nil
@@ -242,6 +248,26 @@ func (r *recorder) markStored(old, next *state.Sandbox) {
 		if was := old.Snapshot(s.ID); s.Stored && (was == nil || !was.Stored) {
 			r.launcher.Snapshots.MarkStored(s.ID)
 		}
+	}
+}
+
+// followBase keeps the folder of a sandbox's base for as long as it is that, unless the room is
+// needed. The next upload does not read what shares its blocks, which takes reflink.
+func (r *recorder) followBase(old, next *state.Sandbox) {
+	cache, was, is := r.launcher.Snapshots, old.Store.Base, next.Store.Base
+	if was == is {
+		return
+	}
+	if was != "" {
+		// A large folder is slow to go, and a sandbox that moves would stand still meanwhile.
+		release := cache.Hold(was)
+		cache.Remove(was)
+		r.tasks.Go(release)
+	}
+	if is != "" && r.launcher.Host.Reflink {
+		cache.MarkStored(is)
+	} else if is != "" {
+		cache.Remove(is)
 	}
 }
 

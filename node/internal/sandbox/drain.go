@@ -75,6 +75,9 @@ func (m *Maintenance) drain(ctx context.Context, sb *sandbox, move Mover) Draine
 	if record := sb.get(); err == nil && record.State == api.StateRunning {
 		err = m.uploader.catalog.Store(ctx, record.Tenant, record.BakeID)
 	}
+	if err == nil {
+		err = m.sendAhead(ctx, sb)
+	}
 	if record := sb.get(); err == nil && record.LostOn != "" {
 		err = comingBack(record.LostOn) // and would then run here
 	}

@@ -290,6 +290,9 @@ func (l lifecycle) delete(sb *sandbox, reason string) error {
 		for _, s := range record.Snapshots() {
 			l.launcher.Snapshots.Remove(s.ID)
 		}
+		if base := record.Store.Base; base != "" {
+			l.launcher.Snapshots.Remove(base)
+		}
 		err = l.commit(sb, deletion())
 	}
 	crashpoint.Reach(crashpoint.DeleteStopped)

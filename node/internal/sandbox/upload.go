@@ -58,6 +58,11 @@ func newestUploaded(record *state.Sandbox) string {
 	return ""
 }
 
+// basesOf lists what a sandbox's next upload may build on. Some may be empty.
+func basesOf(record *state.Sandbox) []string {
+	return []string{record.Store.Base, newestUploaded(record), record.Store.ParentBase, record.BakeID}
+}
+
 // isWhole holds for a sandbox that another node could take without loss.
 func isWhole(record *state.Sandbox) bool {
 	return record.State == api.StatePaused && !slices.ContainsFunc(record.Snapshots(), func(s *state.Snapshot) bool { return !s.Uploaded })
@@ -155,7 +160,7 @@ func (u *uploader) uploadNext(ctx context.Context, sb *sandbox) error {
 	}
 	err := u.catalog.Store(uploading, record.Tenant, record.BakeID)
 	if err == nil {
-		err = u.snapshots.Upload(uploading, record.Tenant, s.ID, record.Store.Base, newestUploaded(record), record.Store.ParentBase, record.BakeID)
+		err = u.snapshots.Upload(uploading, record.Tenant, s.ID, basesOf(record)...)
 	}
 	if sb.get().Snapshot(s.ID) == nil {
 		return nil // it was dropped meanwhile, and is on the list to delete

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/seam"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/store/storetest"
@@ -35,6 +36,8 @@ type host struct {
 	id, key string
 	// adjust, if set, changes the config of the nodes that start from now on.
 	adjust func(*node.Config)
+	// reflink has the nodes that start from now on believe that their disk has it.
+	reflink bool
 
 	mu      sync.Mutex // guards the rest
 	process *process   // the latest
@@ -119,7 +122,13 @@ func (h *host) start() {
 }
 
 func (h *host) standIns(p *process) context.Context {
-	ctx := seam.With(p.life, h.vms.Driver(p.life).Open)
+	ctx := seam.With(p.life, func(config microvm.HostConfig) (*microvm.Host, error) {
+		opened, err := h.vms.Driver(p.life).Open(config)
+		if err == nil {
+			opened.Reflink = h.reflink
+		}
+		return opened, err
+	})
 	ctx = seam.With(ctx, p.nic.listen)
 	ctx = seam.With(ctx, p.nic.dial)
 	ctx = seam.With(ctx, p.nic.gossip(h.port(7946)))

@@ -15,14 +15,20 @@ func TransfersAtOnce() int { return max(4, runtime.NumCPU()) }
 
 // Upload copies a snapshot to the store, less what the bases there already hold.
 func (c *Cache) Upload(ctx context.Context, tenant, id string, baseIDs ...string) error {
+	_, err := c.Send(ctx, tenant, id, baseIDs...)
+	return err
+}
+
+// Send is Upload, and says how many bytes it has sent.
+func (c *Cache) Send(ctx context.Context, tenant, id string, baseIDs ...string) (sent int64, err error) {
 	done, err := c.uploads.Wait(ctx, tenant)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	defer done()
 	s, release, err := c.Open(ctx, Want{Tenant: tenant, ID: id, Memory: true})
 	if err != nil {
-		return err
+		return 0, err
 	}
 	defer release()
 	var bases []chunkstore.Base
@@ -36,7 +42,7 @@ func (c *Cache) Upload(ctx context.Context, tenant, id string, baseIDs ...string
 	if err == nil {
 		c.Log.Info("snapshot uploaded", "snapshot", id, "uploaded_bytes", stats.Uploaded, "reused_bytes", stats.Reused, "read_bytes", stats.Read)
 	}
-	return err
+	return stats.Uploaded, err
 }
 
 // base describes a snapshot that an upload or a fetch may build on.

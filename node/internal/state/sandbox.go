@@ -154,8 +154,8 @@ func (c Checkpoint) View() api.Checkpoint {
 // StoreStatus is how far the store has followed a sandbox.
 type StoreStatus struct {
 	owner.Status
-	// Base is an earlier pause, kept in the store only for the next upload to
-	// build on. ParentBase serves the same end, but is the parent's to delete.
+	// Base is an earlier pause, or what was sent ahead of a move. It is kept only for the next
+	// upload to build on. ParentBase serves the same end, but is the parent's to delete.
 	Base       string `json:"base,omitempty"`
 	ParentBase string `json:"parent_base,omitempty"`
 	// Dropped lists snapshots that are still to be deleted from the store.

@@ -80,7 +80,7 @@ func (l *Launcher) Sweep(records []*state.Sandbox, bakes []state.Bake) error {
 		snapshots[b.ID] = true
 	}
 	for _, record := range records {
-		disks[record.Disks] = true
+		disks[record.Disks], snapshots[record.Store.Base] = true, true
 		for _, s := range record.Snapshots() {
 			snapshots[s.ID] = true
 		}
