@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/sparse"
 )
 
@@ -40,11 +41,39 @@ func Scrub(ctx context.Context, file string, pace func(bytes int) error) error {
 		return err
 	}
 	defer unix.Munmap(buffer) //nolint:errcheck // it is mapped
-	return each(ctx, f, covered, buffer, func(offset int64, data []byte) error {
-		good, err := sums.Matching(offset, data, true)
-		if err == nil && sparse.Total(good) < int64(len(data)) {
-			return ErrMismatch
+	err = each(ctx, f, covered, buffer, func(offset int64, data []byte) error {
+		if !sums.match(offset, data) {
+			if err := sums.writeBack(file, offset, data); err != nil {
+				return err
+			}
 		}
-		return errors.Join(err, pace(len(data)))
+		return pace(len(data))
 	})
+	if errors.Is(err, unix.EIO) {
+		return errors.Join(ErrMismatch, err)
+	}
+	return err
+}
+
+func (s Sums) match(offset int64, data []byte) bool {
+	good, _ := s.Matching(offset, data, true)
+	return sparse.Total(good) == int64(len(data))
+}
+
+// writeBack mends a piece from the page cache, whose good copy would hide the damage from a check.
+func (s Sums) writeBack(file string, offset int64, data []byte) error {
+	sealed := StateOf(file) == Sealed
+	f, err := os.OpenFile(file, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if _, err := f.ReadAt(data, offset); err != nil || !s.match(offset, data) {
+		return ErrMismatch
+	}
+	_, err = f.WriteAt(data, offset)
+	if err := errors.Join(err, durable.Flush(f)); err != nil || !sealed {
+		return err
+	}
+	return Seal(file)
 }

@@ -142,7 +142,9 @@ func (f *Fetcher) claim(wanted map[frameID]bool) (runs []run, others []chan stru
 	return runs, others
 }
 
-func compareFrames(a, b frameID) int { return cmp.Or(cmp.Compare(a.pack, b.pack), cmp.Compare(a.frame, b.frame)) }
+func compareFrames(a, b frameID) int {
+	return cmp.Or(cmp.Compare(a.pack, b.pack), cmp.Compare(a.frame, b.frame))
+}
 
 func (f *Fetcher) release(r run) {
 	f.mu.Lock()

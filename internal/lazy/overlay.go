@@ -220,7 +220,9 @@ func (o *Overlay) Merge(ctx context.Context) error {
 	}
 	for _, batch := range sparse.Batches(data, 4<<20) {
 		for _, r := range batch {
-			if err := o.locked(ctx, func() error { return o.copyUp(sparse.Range{Start: r.Blocks().Start, End: min(r.Blocks().End, o.Size())}) }); err != nil {
+			if err := o.locked(ctx, func() error {
+				return o.copyUp(sparse.Range{Start: r.Blocks().Start, End: min(r.Blocks().End, o.Size())})
+			}); err != nil {
 				return err
 			}
 		}

@@ -48,7 +48,7 @@ func (h *Host) startMachine(ctx context.Context, place *prepared, spec Spec, mac
 		return place.start(ctx, machineSpec)
 	}
 	machineSpec.Paged = map[string]*os.File{}
-	for _, name := range []string{vmm.BaseFile, vmm.DiskFile, vmm.MemoryFile} {
+	for _, name := range vmm.PagedFiles {
 		file, disk := filepath.Join(spec.Partial.Dir, name), ""
 		served := lazy.IsPartial(file) && (name != vmm.MemoryFile || spec.Snapshot != nil)
 		if name == vmm.DiskFile {
@@ -91,4 +91,3 @@ func (vm *VM) LeavePager(ctx context.Context) error {
 		return vm.Slot.Fetched(left)
 	}))
 }
-

@@ -26,7 +26,7 @@ type Spec struct {
 	Snapshot *snapshot.Snapshot
 	// Partial, if set, is the partial snapshot that Dir was made from, and Snapshot if there is one.
 	// The pager serves what it lacks, until VM.LeavePager.
-	Partial *snapshot.Snapshot
+	Partial  *snapshot.Snapshot
 	Identity Identity
 	// Tenant is whose turn a restore waits for. Empty means the node's own.
 	Tenant string

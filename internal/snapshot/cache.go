@@ -18,7 +18,7 @@ import (
 // guest would wait for the disk at one fault after another, and KVM would give it a copy of each
 // such page where its forks could have shared one.
 func (s *Snapshot) Prefetch() {
-	s.prefetch(filepath.Join(s.Dir, vmm.MemoryFile), s.WorkingSet.ranges())
+	s.prefetch(filepath.Join(s.Dir, vmm.MemoryFile), s.WorkingSet.Ranges())
 }
 
 // PrefetchFirst is Prefetch for a file that stands in for the memory, and is sure to have only what
@@ -109,10 +109,7 @@ func residency(f *os.File, r sparse.Range) []byte {
 // DropCache takes the snapshot's own files out of the host's page cache, as a week of
 // other work would. What a running VM has mapped stays.
 func (s *Snapshot) DropCache() (err error) {
-	for name := range s.Sizes {
-		if slices.Contains(vmm.SharedFiles, name) {
-			continue
-		}
+	for _, name := range s.OwnFiles() {
 		f, openErr := os.Open(filepath.Join(s.Dir, name))
 		if openErr != nil {
 			return openErr

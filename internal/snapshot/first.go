@@ -21,7 +21,7 @@ func (m *Manifest) FirstRanges(name string) (ranges []sparse.Range) {
 		}
 	}
 	var end int64
-	for _, r := range set.ranges() {
+	for _, r := range set.Ranges() {
 		r.Start = max(r.Start, end)
 		if r.End = min(r.End, m.Sizes[name], r.Start+left); r.Start < r.End {
 			ranges, end, left = sparse.Extend(ranges, r), r.End, left-(r.End-r.Start)

@@ -72,6 +72,11 @@ func (m *Manifest) HasMemory() bool {
 	return ok
 }
 
+// OwnFiles lists all but vmm.SharedFiles.
+func (m *Manifest) OwnFiles() []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.Sizes)), func(name string) bool { return slices.Contains(vmm.SharedFiles, name) })
+}
+
 // A Snapshot is an opened folder.
 type Snapshot struct {
 	Dir string

@@ -30,7 +30,7 @@ func (w WorkingSet) After(pages vmm.Pages, memory int64) (next WorkingSet) {
 			change(&marks[block])
 		}
 	}
-	for _, r := range w.ranges() {
+	for _, r := range w.Ranges() {
 		each(r, func(mark *uint8) { *mark = earlier })
 	}
 	for _, r := range pages.Freed {
@@ -57,8 +57,8 @@ func (w WorkingSet) After(pages vmm.Pages, memory int64) (next WorkingSet) {
 	return next
 }
 
-// ranges keeps to maxBlocks, since a manifest may have come from a registry.
-func (w WorkingSet) ranges() (ranges []sparse.Range) {
+// Ranges keeps to maxBlocks, since a manifest may have come from a registry.
+func (w WorkingSet) Ranges() (ranges []sparse.Range) {
 	left := int64(maxBlocks)
 	for _, run := range w {
 		if first, count := int64(run[0]), min(int64(run[1]), left); count > 0 {

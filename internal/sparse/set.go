@@ -7,7 +7,9 @@ type Set []byte
 func NewSet(size int64) Set { return make(Set, (size+8*Block-1)/(8*Block)) }
 
 // Blocks widens r to whole blocks.
-func (r Range) Blocks() Range { return Range{r.Start &^ (Block - 1), (r.End + Block - 1) &^ (Block - 1)} }
+func (r Range) Blocks() Range {
+	return Range{r.Start &^ (Block - 1), (r.End + Block - 1) &^ (Block - 1)}
+}
 
 // Len is the number of bytes in r.
 func (r Range) Len() int64 { return r.End - r.Start }

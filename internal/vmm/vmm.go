@@ -24,6 +24,9 @@ const (
 // the file system counts the references.
 var SharedFiles = []string{KernelFile, InitramfsFile, BaseFile}
 
+// PagedFiles are those that a VMM reads only as its guest touches them.
+var PagedFiles = []string{BaseFile, DiskFile, MemoryFile}
+
 // A Driver starts machines on one VMM.
 type Driver interface {
 	// Platform describes the snapshots that this driver makes and accepts.

@@ -1,5 +1,5 @@
 // Package snapshots owns the bytes of a node's snapshots: the local copies, their uploads
-// and fetches, their eviction, and the collection of what is deleted from the store.
+// and fetches, their checks, their eviction, and the collection of what is deleted from the store.
 //
 // A snapshot is a folder that never changes. Once the store has it, the folder is only a
 // copy, which goes when room is needed and comes back when it is opened. The records of
@@ -8,6 +8,7 @@ package snapshots
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -21,6 +22,7 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
@@ -28,7 +30,14 @@ import (
 type Config struct {
 	// Dir has a folder for each snapshot, and Node ends the ids of new ones.
 	Dir, Node string
-	Chunks    *chunkstore.Store
+	// PinsDir notes what the node has pinned in the store.
+	PinsDir string
+	Chunks  *chunkstore.Store
+	// Peers is nil outside a fleet.
+	Peers *Peers
+	// LazyFrom is the size above which a file is worth fetching under a running VM. Zero means that
+	// the host has no pager.
+	LazyFrom Threshold
 	// Disk is the one that Dir is on.
 	Disk *admission.Disk
 	// PrivateStore means that the store shares the data folder's fate. It then makes no
@@ -37,6 +46,12 @@ type Config struct {
 	Log          *slog.Logger
 }
 
+// A Threshold is a number of bytes.
+type Threshold int64
+
+// UsualLazyFrom takes about as long to fetch as a few faults do.
+const UsualLazyFrom Threshold = 8 << 20
+
 // Cache is safe for concurrent use.
 type Cache struct {
 	Config
@@ -44,17 +59,24 @@ type Cache struct {
 	// takes that for damage. Change it before any other use.
 	Missing error
 
-	life context.Context // of fetches
+	life context.Context // of fills
 	end  context.CancelFunc
 	work sync.WaitGroup
 
-	uploads, fetches *fair.Turns // by tenant
+	uploads, fetches, sums *fair.Turns // by tenant
 
-	evicting sync.Mutex
+	pins    *pins
+	layouts layouts
+	trust   *trust
+	damaged sync.Map // has the paths that the scrub could not mend
+
+	evicting, joining sync.Mutex
+	summing           keylock.Set // by id
 
 	mu     sync.Mutex
 	held   map[string]*hold
 	copies map[string]*storedCopy
+	parts  map[uint64]*part // by inode
 }
 
 // A hold keeps a folder in place while somebody uses it.
@@ -62,21 +84,27 @@ type hold struct {
 	users   int
 	removed bool // delete the folder when the last user is done
 	opened  bool // one of the users has had the snapshot
-	fetch   *fetch
+	fill    *fill
 }
 
 // New makes config.Dir if need be.
 func New(config Config) (*Cache, error) {
 	c := &Cache{
 		Config: config, Missing: fmt.Errorf("%w: the store has lost it", snapshot.ErrDamaged),
-		uploads: fair.NewTurns(TransfersAtOnce()), fetches: fair.NewTurns(2 * TransfersAtOnce()),
-		held: map[string]*hold{}, copies: map[string]*storedCopy{},
+		uploads: fair.NewTurns(TransfersAtOnce()), fetches: fair.NewTurns(2 * TransfersAtOnce()), sums: fair.NewTurns(TransfersAtOnce() / 2),
+		held: map[string]*hold{}, copies: map[string]*storedCopy{}, parts: map[uint64]*part{},
+		trust: &trust{until: map[uint64]time.Time{}},
 	}
 	c.life, c.end = context.WithCancel(context.Background())
-	return c, os.MkdirAll(c.Dir, 0o700)
+	if c.Peers != nil {
+		c.Peers.Net.Mux.HandleFunc("POST "+blocksPath, c.serveBlocks)
+	}
+	var err error
+	c.pins, err = openPins(config)
+	return c, errors.Join(err, os.MkdirAll(c.Dir, 0o700))
 }
 
-// Close ends the fetches under way, and the work that Start began.
+// Close ends the fills under way, and the work that Start began.
 func (c *Cache) Close() {
 	c.end()
 	c.work.Wait()
@@ -122,24 +150,35 @@ func (c *Cache) hold(id string) (h *hold, release func()) {
 	return h, sync.OnceFunc(func() {
 		var doomed string
 		c.mu.Lock()
-		switch h.users--; {
-		case h.users == 0:
-			delete(c.held, id)
-			if local := c.copies[id]; h.removed || h.opened && local != nil && local.borrowed {
-				doomed = c.setAside(id)
-			}
-		case h.users == 1 && h.removed && h.fetch != nil:
-			h.fetch.cancel() // it is the last user
+		if h.users--; h.users > 0 {
+			c.cancelIfUnwanted(h)
+		} else if delete(c.held, id); c.isNeedless(id, h) {
+			doomed = c.setAside(id)
 		}
 		c.mu.Unlock()
 		c.destroy(doomed)
 	})
 }
 
+// isNeedless holds for a folder that is to go with its last user. The caller holds c.mu.
+func (c *Cache) isNeedless(id string, h *hold) bool {
+	local := c.copies[id]
+	return h.removed || h.opened && local != nil && local.borrowed
+}
+
+// cancelIfUnwanted ends a fill that is its folder's last user, if it is failing or of no use. The
+// caller holds c.mu.
+func (c *Cache) cancelIfUnwanted(h *hold) {
+	if f := h.fill; f != nil && h.users == 1 && (c.isNeedless(f.want.ID, h) || f.problem() != nil) {
+		f.cancel()
+	}
+}
+
 // setAside takes a folder out of sight in one quick step, so that nobody opens it half
 // deleted, and returns where it is now. The caller holds c.mu.
 func (c *Cache) setAside(id string) string {
 	delete(c.copies, id)
+	c.layouts.forget(id)
 	aside := c.Path(ids.New(c.Node) + ".removed")
 	if os.Rename(c.Path(id), aside) != nil {
 		return c.Path(id) // it is absent, or the disk is too full to rename on
@@ -162,13 +201,15 @@ func (c *Cache) Remove(id string) {
 	release()
 }
 
-// Sweep removes every folder that is not to be kept. Nothing else may be using the
-// cache meanwhile.
+// Sweep removes every folder that is not to be kept, or was left partial. It spares those that
+// are held.
 func (c *Cache) Sweep(keep map[string]bool) error {
 	entries, err := os.ReadDir(c.Dir)
 	for _, entry := range entries {
-		if !keep[entry.Name()] {
-			c.Remove(entry.Name())
+		if id := entry.Name(); !keep[id] {
+			c.Remove(id)
+		} else if _, err := os.Stat(filepath.Join(c.Path(id), snapshot.PartialManifestFile)); err == nil && !c.IsWhole(id) && c.fillOf(id) == nil {
+			c.destroy(c.Path(id))
 		}
 	}
 	return err
@@ -186,12 +227,18 @@ func (c *Cache) LastUsed(id string) (time.Time, bool) {
 	return info.ModTime(), true
 }
 
-// Size is the room that the files in dir take, not counting holes or the files named in
+// IsWhole reports that a snapshot is here, and is not being fetched.
+func (c *Cache) IsWhole(id string) bool {
+	_, err := os.Stat(filepath.Join(c.Path(id), snapshot.ManifestFile))
+	return err == nil && id != ""
+}
+
+// Size is the room that the files in dir take, not counting holes, sidecars or the files named in
 // except. What they share with other files is counted in full.
 func Size(dir string, except ...string) (bytes int64) {
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
-		if !slices.Contains(except, entry.Name()) {
+		if !slices.Contains(except, entry.Name()) && !snapshot.IsSidecar(entry.Name()) {
 			bytes += sparse.Allocated(filepath.Join(dir, entry.Name()))
 		}
 	}

@@ -12,6 +12,7 @@ import (
 
 // A storedCopy is the folder of a snapshot that the store has too, and so may be evicted.
 type storedCopy struct {
+	tenant string
 	// borrowed means that no record of this node names the snapshot; see Want.
 	borrowed bool
 	fetched  time.Time
@@ -21,13 +22,13 @@ type storedCopy struct {
 const keepBorrowed = 10 * time.Minute
 
 // MarkStored says that a record of this node names a snapshot, and that the store has it.
-func (c *Cache) MarkStored(id string) {
+func (c *Cache) MarkStored(tenant, id string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if local := c.copies[id]; local != nil {
 		local.borrowed = false
 	} else if _, here := c.LastUsed(id); here {
-		c.copies[id] = &storedCopy{}
+		c.copies[id] = &storedCopy{tenant: tenant}
 	}
 }
 

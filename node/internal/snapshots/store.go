@@ -3,6 +3,7 @@ package snapshots
 import (
 	"context"
 	"runtime"
+	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/chunkstore"
@@ -38,6 +39,9 @@ func (c *Cache) Send(ctx context.Context, tenant, id string, baseIDs ...string) 
 			bases = append(bases, c.base(base))
 		}
 	}
+	var summing sync.WaitGroup
+	defer summing.Wait()
+	summing.Go(func() { _ = c.Sum(ctx, id, baseIDs...) }) // or else the scrub will
 	stats, err := c.Chunks.Upload(ctx, tenant, id, s.Dir, bases...)
 	if err == nil {
 		c.Log.Info("snapshot uploaded", "snapshot", id, "uploaded_bytes", stats.Uploaded, "reused_bytes", stats.Reused, "read_bytes", stats.Read)
@@ -47,7 +51,7 @@ func (c *Cache) Send(ctx context.Context, tenant, id string, baseIDs ...string) 
 
 // base describes a snapshot that an upload or a fetch may build on.
 func (c *Cache) base(id string) chunkstore.Base {
-	if _, local := c.LastUsed(id); local && id != "" {
+	if c.IsWhole(id) {
 		return chunkstore.Base{ID: id, Dir: c.Path(id)}
 	}
 	return chunkstore.Base{ID: id}
@@ -70,7 +74,7 @@ const (
 	collectEvery = 5 * time.Second
 )
 
-// Start evicts and collects in the background, whenever held returns nil. Each has its own
+// Start evicts, scrubs, unpins and collects in the background, whenever held returns nil. Each has its own
 // loop, so that a slow store never keeps the disk full.
 func (c *Cache) Start(held func() error) {
 	c.work.Go(func() {
@@ -78,6 +82,21 @@ func (c *Cache) Start(held func() error) {
 			if held() == nil {
 				c.Evict()
 				c.evictUncollected()
+				c.trust.prune()
+			}
+		}
+	})
+	c.work.Go(func() {
+		for wait := scrubAfter; retry.Sleep(c.life, wait) == nil; wait = scrubEvery {
+			if held() == nil {
+				c.scrub(c.life)
+			}
+		}
+	})
+	c.work.Go(func() {
+		for retry.Sleep(c.life, evictEvery) == nil {
+			if held() == nil {
+				_ = c.pins.drop(c.life, c.needsPin) // the collector reports a store that is down
 			}
 		}
 	})

@@ -2,9 +2,11 @@
 package disks
 
 import (
+	"context"
 	"log/slog"
 	"os"
 	"path/filepath"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -12,6 +14,7 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
@@ -20,13 +23,27 @@ type Set struct {
 	// Reserve, if set, claims the room for a copy. With reflink there is no need.
 	Reserve func(dir string, bytes int64) (release func(), err error)
 
+	snapshots *snapshots.Cache
 	dir, node string
 	log       *slog.Logger
+
+	life    context.Context
+	end     context.CancelFunc
+	work    sync.WaitGroup
+	origins sync.Map // *origin, by the name of the disks
 }
 
 // Open uses dir, making it if need be.
-func Open(dir, node string, log *slog.Logger) (*Set, error) {
-	return &Set{dir: dir, node: node, log: log}, os.MkdirAll(dir, 0o700)
+func Open(dir, node string, cache *snapshots.Cache, log *slog.Logger) (*Set, error) {
+	s := &Set{snapshots: cache, dir: dir, node: node, log: log}
+	s.life, s.end = context.WithCancel(context.Background())
+	return s, os.MkdirAll(dir, 0o700)
+}
+
+// Close leaves the disks that are not settled to the next node. It keeps their snapshots held.
+func (s *Set) Close() {
+	s.end()
+	s.work.Wait()
 }
 
 // Dir is where a VM's disks are.
@@ -43,9 +60,14 @@ func (s *Set) Size(name string) int64 {
 // The source may be deleted once that record is saved, so the copy must be on disk by
 // then. flushed waits for that, which lets the flush hide behind the VM's start.
 func (s *Set) Add(from string) (name string, flushed func() error, err error) {
+	return s.add(from, true, func(name string) ([]string, error) { return nil, snapshot.CopyDisks(s.Dir(name), from) })
+}
+
+// add has a new folder filled by fill, which returns what it has written beside the private disk.
+func (s *Set) add(from string, copies bool, fill func(name string) ([]string, error)) (name string, flushed func() error, err error) {
 	name = ids.New(s.node)
 	dir := s.Dir(name)
-	if s.Reserve != nil {
+	if s.Reserve != nil && copies {
 		release, err := s.Reserve(dir, sparse.Allocated(filepath.Join(from, vmm.DiskFile)))
 		if err != nil {
 			return "", nil, err
@@ -55,12 +77,13 @@ func (s *Set) Add(from string) (name string, flushed func() error, err error) {
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return "", nil, err
 	}
-	if err := snapshot.CopyDisks(dir, from); err != nil {
+	written, err := fill(name)
+	if err != nil {
 		s.Remove(name)
 		return "", nil, err
 	}
 	var flushing errgroup.Group
-	flushing.Go(func() error { return durable.SyncAll(filepath.Join(dir, vmm.DiskFile), dir, s.dir) })
+	flushing.Go(func() error { return durable.SyncAll(append(written, filepath.Join(dir, vmm.DiskFile), dir, s.dir)...) })
 	return name, flushing.Wait, nil
 }
 
@@ -69,6 +92,7 @@ func (s *Set) Remove(name string) {
 	if name == "" {
 		return
 	}
+	defer s.forget(name)
 	if err := os.RemoveAll(s.Dir(name)); err != nil {
 		s.log.Error("cannot remove a VM's disks", "error", err)
 	}

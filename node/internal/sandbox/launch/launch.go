@@ -100,13 +100,13 @@ func (l *Launcher) takeHalted(ctx context.Context, u *undo.Stack, g access.Guest
 // LoadAhead has the VM of a resume loaded while the sandbox is not yet known to be this node's.
 // It runs only once Start has taken it. u drops it otherwise.
 func (l *Launcher) LoadAhead(u *undo.Stack, tenant string, from Source) {
-	if from.Resumes {
+	if from.Resumes && from.Partial == nil {
 		u.Push(l.Pools.Standbys.Load(from.Memory, tenant))
 	}
 }
 
 func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, from Source) (*microvm.VM, error) {
-	name, flushed, err := l.Disks.Add(from.Disks)
+	name, flushed, err := l.addDisks(from)
 	if err != nil {
 		return nil, err
 	}
@@ -120,15 +120,28 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 	if from.Memory == nil {
 		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, uuid.NewString()
 	}
-	vm, err = l.Host.Start(ctx, microvm.Spec{
-		Shape: shapeOf(record), Dir: l.Disks.Dir(name), Snapshot: from.Memory, Identity: record.Identity, Tenant: record.Tenant, Timeout: l.Timeout,
+	starting, done := l.Disks.UnlessLost(ctx, name)
+	defer done()
+	vm, err = l.Host.Start(starting, microvm.Spec{
+		Shape: shapeOf(record), Dir: l.Disks.Dir(name), Snapshot: from.Memory, Partial: from.Partial, Identity: record.Identity, Tenant: record.Tenant, Timeout: l.Timeout,
 		Prepare: func(slot *vmm.Slot) error { return l.Access.Connect(g, slot) },
 	})
 	flushErr := flushed()
 	if err != nil {
+		if _, _, cause := l.Disks.Progress(name); cause != nil && ctx.Err() == nil {
+			err = cause
+		}
 		return nil, problem.From(fmt.Errorf("start the VM: %w", err), api.CodeStartFailed)
 	}
+	l.Disks.Follow(name, vm)
 	return vm, flushErr
+}
+
+func (l *Launcher) addDisks(from Source) (name string, flushed func() error, err error) {
+	if from.Partial != nil {
+		return l.Disks.AddPartial(from.Partial, from.Origin)
+	}
+	return l.Disks.Add(from.Disks)
 }
 
 // runStartCommand brings back a template's workload after a boot. If it cannot, the

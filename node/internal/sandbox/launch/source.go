@@ -2,6 +2,7 @@ package launch
 
 import (
 	"context"
+	"slices"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/snapshot"
@@ -15,21 +16,29 @@ import (
 type Source struct {
 	Disks  string             // a snapshot's folder, or a failed sandbox's
 	Memory *snapshot.Snapshot // nil for a boot
+	// Partial is the snapshot in Disks if not all of it is there yet, and Origin how to get the rest.
+	Partial *snapshot.Snapshot
+	Origin  snapshots.Want
 	// Poolable lets a pooled guest of Memory stand in for a restore.
 	Poolable bool
 	// Resumes says that Memory is the sandbox's own pause, and lets its standby do so.
 	Resumes bool
 }
 
-// SourceOf never falls back to a boot unasked.
-func SourceOf(s *snapshot.Snapshot, boot bool) (Source, error) {
+// SourceOf takes a snapshot and what it was opened by. It never falls back to a boot unasked.
+func SourceOf(s *snapshot.Snapshot, origin snapshots.Want, boot bool) (Source, error) {
+	from := Source{Disks: s.Dir, Origin: origin}
+	if s.Partial {
+		from.Partial = s
+	}
 	if boot {
-		return Source{Disks: s.Dir}, nil
+		return from, nil
 	}
 	if !s.HasMemory() {
 		return Source{}, api.Errorf(api.CodeNoMemory, `the snapshot is of the disk alone, so no process can go on; ask for a boot (--boot, or "boot": true)`)
 	}
-	return Source{Disks: s.Dir, Memory: s}, nil
+	from.Memory = s
+	return from, nil
 }
 
 // Want names one of a sandbox's snapshots.
@@ -42,28 +51,38 @@ type Want struct {
 	Borrow bool
 }
 
-// Open holds a snapshot until u is run, fetching it from the store if need be.
+func (w Want) inCache(lazy bool) snapshots.Want {
+	r := w.Record
+	return snapshots.Want{
+		Tenant: r.Tenant, ID: w.Snapshot.ID, Memory: !w.Boot, Lazy: lazy, Uploaded: w.Snapshot.Uploaded, Borrow: w.Borrow,
+		Like: slices.DeleteFunc([]string{r.BakeID, r.Store.Base}, func(id string) bool { return id == "" }), Build: r.BuildID, Bake: r.BakeID, Node: r.Node,
+	}
+}
+
+// Open holds a whole snapshot until u is run, fetching it from the store if need be.
 func (l *Launcher) Open(ctx context.Context, u *undo.Stack, w Want) (*snapshot.Snapshot, error) {
-	s, release, err := l.Snapshots.Open(ctx, snapshots.Want{
-		Tenant: w.Record.Tenant, ID: w.Snapshot.ID, Memory: !w.Boot, Uploaded: w.Snapshot.Uploaded, Borrow: w.Borrow, Like: w.Record.BakeID,
-	})
+	return l.open(ctx, u, w.inCache(false))
+}
+
+func (l *Launcher) open(ctx context.Context, u *undo.Stack, want snapshots.Want) (*snapshot.Snapshot, error) {
+	s, release, err := l.Snapshots.Open(ctx, want)
 	if err == nil {
 		u.Push(release)
 	}
 	return s, err
 }
 
-// OpenSource is Open for a VM to start from. It spares the fetch of a snapshot that could
-// not be restored here.
+// OpenSource is Open for a VM to start from, which need not wait for all of it. It spares the
+// fetch of a snapshot that could not be restored here.
 func (l *Launcher) OpenSource(ctx context.Context, u *undo.Stack, w Want) (Source, error) {
 	if err := l.CheckPlatform(w.Snapshot); err != nil && !w.Boot {
 		return Source{}, err
 	}
-	s, err := l.Open(ctx, u, w)
+	s, err := l.open(ctx, u, w.inCache(true))
 	if err != nil {
 		return Source{}, err
 	}
-	return SourceOf(s, w.Boot)
+	return SourceOf(s, w.inCache(true), w.Boot)
 }
 
 // OpenPause is OpenSource for a resume. A pause of the disk alone is booted.

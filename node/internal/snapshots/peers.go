@@ -1,0 +1,120 @@
+package snapshots
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/kilnvm/kiln/internal/chunkstore"
+	"github.com/kilnvm/kiln/internal/sparse"
+	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
+)
+
+// Peers are the other nodes of a fleet, which are asked for blocks before the store.
+type Peers struct {
+	Net *rpc.Net
+	// Having lists those that are up and may have a build, and the node named last, if it is up.
+	Having func(build, last string) []string
+}
+
+const (
+	blocksPath = rpc.Prefix + "blocks"
+	// peersAsked bounds the peers that one fill tries, and peerPatience its wait for each.
+	peersAsked   = 3
+	peerPatience = 2 * time.Second
+)
+
+// A blocksRequest is answered with the bytes of its ranges, from the first of the snapshots that
+// the peer has whole.
+type blocksRequest struct {
+	IDs    []string       `json:"ids"`
+	File   string         `json:"file"`
+	Ranges []sparse.Range `json:"ranges"`
+}
+
+// of returns what asks for a snapshot's blocks. It asks no peer again that has failed it for a file.
+func (ps *Peers) of(want Want) chunkstore.Peer {
+	if ps == nil {
+		return nil
+	}
+	nodes := ps.Having(want.Build, want.Node)
+	nodes = nodes[:min(len(nodes), peersAsked)]
+	var failed sync.Map
+	return func(ctx context.Context, name string, ranges []sparse.Range) []byte {
+		request := blocksRequest{IDs: []string{want.ID}, File: name, Ranges: ranges}
+		if want.Bake != "" && slices.Contains(vmm.SharedFiles, name) {
+			request.IDs = append(request.IDs, want.Bake)
+		}
+		for _, node := range nodes {
+			_, lacks := failed.Load([2]string{node, name})
+			_, silent := failed.Load(node)
+			if lacks || silent || len(request.IDs) == 1 && want.ID != want.Bake && node != want.Node {
+				continue
+			}
+			switch data, err := ps.read(ctx, node, request); {
+			case data != nil || ctx.Err() != nil:
+				return data
+			case err != nil:
+				failed.Store(node, nil)
+			default:
+				failed.Store([2]string{node, name}, nil)
+			}
+		}
+		return nil
+	}
+}
+
+// read returns nothing if the peer lacks the file.
+func (ps *Peers) read(ctx context.Context, node string, r blocksRequest) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, peerPatience)
+	defer cancel()
+	body, _ := json.Marshal(r) // nothing in it can fail
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "https://"+node+blocksPath, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	response, err := ps.Net.RoundTrip(request)
+	if err != nil {
+		return nil, err
+	}
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		return nil, nil
+	}
+	data := make([]byte, sparse.Total(r.Ranges))
+	if _, err := io.ReadFull(response.Body, data); err != nil {
+		return nil, err
+	}
+	return data, nil
+}
+
+// serveBlocks checks nothing of what it reads, since the asker does.
+func (c *Cache) serveBlocks(w http.ResponseWriter, r *http.Request) {
+	var request blocksRequest
+	err := json.NewDecoder(http.MaxBytesReader(w, r.Body, 1<<20)).Decode(&request)
+	absurd := func(r sparse.Range) bool { return r.Start < 0 || r.End < r.Start || r.Len() > chunkstore.MaxPeerRead }
+	if err != nil || slices.ContainsFunc(request.Ranges, absurd) || sparse.Total(request.Ranges) > chunkstore.MaxPeerRead || request.File != filepath.Base(request.File) {
+		http.Error(w, "that is no request for blocks", http.StatusBadRequest)
+		return
+	}
+	for _, id := range request.IDs {
+		if !ids.Valid(id) || !c.IsWhole(id) {
+			continue
+		}
+		if f, err := os.Open(filepath.Join(c.Path(id), request.File)); err == nil {
+			defer f.Close()
+			_, _ = io.Copy(w, (&sparse.Map{Data: request.Ranges}).Gather(f))
+			return
+		}
+	}
+	http.NotFound(w, r)
+}
