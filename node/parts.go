@@ -139,19 +139,6 @@ func (p *parts) openDataDir(context.Context) (err error) {
 	return err
 }
 
-func (p *parts) openSnapshots(ctx context.Context) (err error) {
-	p.chunks = chunkstore.New(p.objects, p.keys)
-	if p.gate, err = openGate(ctx, p.config, p.host.Slots.Cgroup); err != nil {
-		return err
-	}
-	p.queue = admission.NewQueue(p.gate, p.tenants)
-	p.cache, err = snapshots.New(snapshots.Config{Dir: p.path("snapshots"), Node: p.db.NodeID, Chunks: p.chunks, Disk: p.gate.Disk, PrivateStore: p.config.hasPrivateStore(), Log: p.log})
-	if err == nil {
-		p.undo.Push(p.cache.Close)
-	}
-	return err
-}
-
 // runJobs runs jobs until the node stops, which waits for them to return.
 func (p *parts) runJobs(jobs ...func(context.Context)) {
 	ctx, stop := context.WithCancel(context.Background())
@@ -167,7 +154,7 @@ func (p *parts) runJobs(jobs ...func(context.Context)) {
 
 // warnings are what the operator should mend.
 func (p *parts) warnings() []string {
-	return slices.Concat(p.host.Warnings, p.sentinel.Warnings(), hardware.Warnings(*p.hardware.Load()), p.appliance.Warnings(), p.storeWarnings(), p.upkeep.Warnings(), p.sandboxes.Directory.Warnings())
+	return slices.Concat(p.host.Warnings, p.sentinel.Warnings(), hardware.Warnings(*p.hardware.Load()), p.appliance.Warnings(), p.storeWarnings(), p.snapshotWarnings(), p.upkeep.Warnings(), p.sandboxes.Directory.Warnings())
 }
 
 func openGate(ctx context.Context, config Config, vms cgroup.Group) (*admission.Gate, error) {

@@ -61,10 +61,11 @@ func (s SandboxConfig) check() error {
 }
 
 func (p *parts) openSandboxes(ctx context.Context) error {
-	disks, err := disks.Open(p.path("machines"), p.db.NodeID, p.log)
+	disks, err := disks.Open(p.path("machines"), p.db.NodeID, p.cache, p.log)
 	if err != nil {
 		return err
 	}
+	p.undo.Push(disks.Close)
 	if !p.host.Reflink {
 		disks.Reserve = p.cache.Reserve
 	}

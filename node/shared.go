@@ -181,9 +181,15 @@ func (p *parts) settle(ctx context.Context) {
 }
 
 // forgetNode ends what a node that has been removed from the fleet still had a part in.
-func (p *parts) forgetNode(_ context.Context, id string) error {
+func (p *parts) forgetNode(ctx context.Context, id string) error {
 	if p.shared == nil {
 		return nil
 	}
-	return errors.Join(p.tenants.RevokeKeysOf(id), p.catalog.MeterBuildsOf(id))
+	err := errors.Join(p.tenants.RevokeKeysOf(id), p.catalog.MeterBuildsOf(id))
+	for _, tenant := range p.tenants.List() {
+		if err == nil {
+			err = p.cache.DropPinsOf(ctx, id, tenant.Name)
+		}
+	}
+	return err
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -92,7 +93,7 @@ func (h *storeHistory) unstoredIn(ctx context.Context, to store.Store) (changed 
 				continue
 			}
 			s.Uploaded, whole = false, false
-			if _, err := os.Stat(filepath.Join(h.snapshotsFolder(), s.ID)); err != nil {
+			if _, err := os.Stat(filepath.Join(h.snapshotsFolder(), s.ID, snapshot.ManifestFile)); err != nil {
 				stuck = append(stuck, record.ID)
 			}
 		}
@@ -140,10 +141,10 @@ func (h *storeHistory) fetchEvicted(ctx context.Context, tenants *tenancy.Regist
 	var failures []error
 	for _, record := range records {
 		for _, s := range record.Snapshots() {
-			if _, here := cache.LastUsed(s.ID); here || !s.Uploaded {
+			if cache.IsWhole(s.ID) || !s.Uploaded {
 				continue
 			}
-			_, release, err := cache.Open(ctx, snapshots.Want{Tenant: record.Tenant, ID: s.ID, Memory: true, Uploaded: true, Like: record.BakeID})
+			_, release, err := cache.Open(ctx, snapshots.Want{Tenant: record.Tenant, ID: s.ID, Memory: true, Uploaded: true, Like: []string{record.BakeID}})
 			if err != nil {
 				failures = append(failures, err)
 				continue

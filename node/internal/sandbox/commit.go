@@ -246,7 +246,7 @@ func (r *recorder) updateTable(sb *sandbox, record *state.Sandbox) {
 func (r *recorder) markStored(old, next *state.Sandbox) {
 	for _, s := range next.Snapshots() {
 		if was := old.Snapshot(s.ID); s.Stored && (was == nil || !was.Stored) {
-			r.launcher.Snapshots.MarkStored(s.ID)
+			r.launcher.Snapshots.MarkStored(next.Tenant, s.ID)
 		}
 	}
 }
@@ -265,7 +265,7 @@ func (r *recorder) followBase(old, next *state.Sandbox) {
 		r.tasks.Go(release)
 	}
 	if is != "" && r.launcher.Host.Reflink {
-		cache.MarkStored(is)
+		cache.MarkStored(next.Tenant, is)
 	} else if is != "" {
 		cache.Remove(is)
 	}

@@ -105,14 +105,14 @@ func (m *Manager) origin(ctx context.Context, u *undo.Stack, tenant string, requ
 		return offspring(want.Record), from, err
 	}
 	t, s, release, err := m.catalog.Open(ctx, templates.Want{
-		Tenant: tenant, Template: cmp.Or(request.Template, api.DefaultTemplate), Size: request.Size, Boot: request.Boot, NoWait: request.NoWait,
+		Tenant: tenant, Template: cmp.Or(request.Template, api.DefaultTemplate), Size: request.Size, Boot: request.Boot, Lazy: true, NoWait: request.NoWait,
 		Patience: admission.WaitOf(ctx).Left(),
 	})
 	if err != nil {
 		return nil, from, err
 	}
 	u.Push(release)
-	from, err = launch.SourceOf(s, request.Boot)
+	from, err = launch.SourceOf(s, m.catalog.Origin(t, !request.Boot), request.Boot)
 	return &state.Sandbox{
 		Tenant: tenant, Template: t.Name, BuildID: t.BuildID, BakeID: t.Bake().ID, Size: t.Size, Secrets: t.Secrets, Access: api.Access{Egress: t.SandboxEgress},
 		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir}, Start: t.Start, Kernel: t.Kernel,

@@ -15,6 +15,7 @@ import (
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/network/ingress"
 	"github.com/kilnvm/kiln/node/internal/owner"
+	"github.com/kilnvm/kiln/node/internal/problem"
 	"github.com/kilnvm/kiln/node/internal/sandbox/access"
 	"github.com/kilnvm/kiln/node/internal/sandbox/clock"
 	"github.com/kilnvm/kiln/node/internal/sandbox/expiry"
@@ -43,6 +44,11 @@ func (d *Directory) view(record *state.Sandbox) api.Sandbox {
 	view.ExpiresAt = d.expiry.DeadlineOf(record, tenant).At(d.clock.Read())
 	if record.Pause != nil {
 		view.Durability = d.durability(*record.Pause)
+	}
+	if unsettled, remaining, cause := d.recorder.launcher.Disks.Progress(record.Disks); unsettled {
+		if view.Fetching = (&api.Fetching{RemainingBytes: remaining}); cause != nil {
+			view.Fetching.Problem = problem.From(cause, api.CodeInternal).Detail
+		}
 	}
 	return view
 }

@@ -39,6 +39,10 @@ type capture struct {
 func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next *state.Sandbox, c capture) (*snapshot.Snapshot, state.Snapshot, error) {
 	var vm, halted *microvm.VM
 	sb.locked(func() { vm, halted = sb.vm, sb.halted })
+	// A snapshot needs no other, so all that the VM started from must have arrived.
+	if err := l.launcher.Disks.Settle(ctx, sb.get().Disks); err != nil {
+		return nil, state.Snapshot{}, fmt.Errorf("the sandbox goes on, but cannot be captured until all its files have arrived: %w", err)
+	}
 	cache := l.launcher.Snapshots
 	id, err := cache.Add()
 	if err != nil {
@@ -79,8 +83,18 @@ func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next
 		// A VMM reports a full disk only in words.
 		return nil, state.Snapshot{}, errors.Join(fmt.Errorf("capture the sandbox: %w", err), l.room.gate.AdmitWrite())
 	}
+	if record := sb.get(); !c.scratch {
+		cache.SumSoon(record.Tenant, id, newestSnapshot(record), record.Store.Base, record.BakeID)
+	}
 	next.Names = l.launcher.Access.Egress.Names(vm.Slot)
 	return s, state.Snapshot{ID: id, Taken: l.now().UTC(), DiskOnly: c.diskOnly, Platform: api.Platform(s.Platform), Bytes: snapshots.Size(s.Dir, vmm.SharedFiles...)}, nil
+}
+
+func newestSnapshot(record *state.Sandbox) string {
+	if all := record.Snapshots(); len(all) > 0 {
+		return all[len(all)-1].ID
+	}
+	return ""
 }
 
 // reserveCapture claims the room for a snapshot. A pause has room kept for it, and any

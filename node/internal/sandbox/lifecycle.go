@@ -17,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/sandbox/access"
 	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
@@ -135,6 +136,9 @@ func (l lifecycle) resume(ctx context.Context, sb *sandbox, boot bool, reason st
 		if !boot || record.Disks == "" {
 			return notRunning(record)
 		}
+		if err := l.launcher.Disks.Settle(ctx, record.Disks); err != nil {
+			return err
+		}
 		from.Disks = l.launcher.Disks.Dir(record.Disks)
 	default:
 		if from, err = l.launcher.OpenPause(ctx, &opened, launch.Want{Record: record, Boot: boot}); err != nil {
@@ -188,7 +192,7 @@ func (l lifecycle) fork(ctx context.Context, u *undo.Stack, sb *sandbox, model *
 		if err != nil {
 			return launch.Source{}, err
 		}
-		return launch.SourceOf(s, boot)
+		return launch.SourceOf(s, snapshots.Want{}, boot)
 	case api.StatePaused:
 		return l.launcher.OpenSource(ctx, u, launch.Want{Record: record, Snapshot: record.Pause, Boot: boot})
 	default:

@@ -168,7 +168,7 @@ func (m *Manager) DropCache(ctx context.Context, tenant, id string) error {
 			return err
 		}
 		m.steps.launcher.Pools.Standbys.Drop(s.Dir)
-		return s.DropCache()
+		return m.steps.launcher.Snapshots.Chill(s)
 	})
 	return err
 }

@@ -130,7 +130,7 @@ func adopt(ctx context.Context, l lifecycle) error {
 	}
 	vms, err := l.launcher.Adopt(ctx, running)
 	if err == nil {
-		err = l.launcher.Sweep(records, bakes)
+		err = l.launcher.Sweep(records, bakes, vms)
 	}
 	if err != nil {
 		for _, vm := range vms {
@@ -146,6 +146,8 @@ func adopt(ctx context.Context, l lifecycle) error {
 		sb.locked(func() { sb.vm = vm })
 		if l.show(sb); vm != nil {
 			l.room.occupy(record)
+			// The guard then gives its disks their limit, which the adoption has not waited to do.
+			sb.locked(func() { sb.restraint.slowed = vm.Slot.Fetching() })
 			l.thawLater(sb, vm, 0) // the last node may have died in mid-capture
 		}
 	}

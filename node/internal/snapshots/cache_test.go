@@ -120,7 +120,14 @@ func TestTenantsTakeTurnsAtTransfers(t *testing.T) {
 		want := f.uploaded()
 		for name, transfer := range map[string]func(tenant, id string) error{
 			"upload": func(tenant, _ string) error { return f.Upload(f.t.Context(), tenant, want.ID) },
-			"fetch":  func(tenant, id string) error { return f.download(f.t.Context(), Want{Tenant: tenant, ID: id}) },
+			"fetch": func(tenant, id string) error {
+				f.Remove(id)
+				_, release, err := f.Open(f.t.Context(), Want{Tenant: tenant, ID: id, Uploaded: true})
+				if err == nil {
+					release()
+				}
+				return err
+			},
 		} {
 			var backlog sync.WaitGroup
 			var ended atomic.Int64
@@ -144,7 +151,7 @@ func TestRoomIsMadeFromTheOldestCopiesThatAreStoredAndIdle(t *testing.T) {
 	withFixture(t, func(f *fixture) {
 		all := []Want{f.uploaded(), f.uploaded(), f.uploaded(), f.uploaded()}
 		for _, s := range all[1:] {
-			f.MarkStored(s.ID)
+			f.MarkStored(s.Tenant, s.ID)
 		}
 		letGo := f.Hold(all[1].ID)
 		release := f.reserve(each)
@@ -190,7 +197,7 @@ func TestAFetchMakesRoomForItself(t *testing.T) {
 		f.Remove(absent.ID)
 		all := []Want{absent, f.uploaded(), f.uploaded(), f.uploaded(), f.uploaded()}
 		for _, s := range all {
-			f.MarkStored(s.ID)
+			f.MarkStored(s.Tenant, s.ID)
 		}
 		_, release, err := f.Open(f.t.Context(), absent)
 		f.check(err)
@@ -228,15 +235,15 @@ func TestABorrowedCopyGoesUnlessARecordComesToNameIt(t *testing.T) {
 		used, kept, left, removed := f.uploaded(), f.uploaded(), f.uploaded(), f.uploaded()
 		gone, cancel := context.WithCancel(f.t.Context())
 		cancel()
-		for s, ctx := range map[Want]context.Context{used: f.t.Context(), kept: f.t.Context(), left: gone, removed: gone} {
+		for s, ctx := range map[*Want]context.Context{&used: f.t.Context(), &kept: f.t.Context(), &left: gone, &removed: gone} {
 			f.Remove(s.ID)
-			borrowed := s
+			borrowed := *s
 			borrowed.Borrow = true
 			_, release, err := f.Open(ctx, borrowed)
 			switch s {
-			case kept:
-				f.MarkStored(s.ID)
-			case removed:
+			case &kept:
+				f.MarkStored(s.Tenant, s.ID)
+			case &removed:
 				f.Remove(s.ID)
 			}
 			if err == nil {

@@ -217,7 +217,7 @@ func (c *Catalog) Refresh(ctx context.Context) {
 		switch {
 		case err != nil || len(t.Tags) == 0:
 		case c.Fleet == nil && c.outdated(t, t.Bake()):
-			err = c.baking.prepare(ctx, choice{t, state.Bake{Tenant: t.Tenant, Size: t.Size}}, time.Time{}, false)
+			err = c.baking.prepare(ctx, choice{build: t, bake: state.Bake{Tenant: t.Tenant, Size: t.Size}}, time.Time{}, false)
 		case c.Fleet != nil && stale:
 			_, err = c.Prefetch(ctx, Want{Tenant: t.Tenant, Template: t.BuildID})
 		}

@@ -167,7 +167,7 @@ func (c *Catalog) bakeLockName(buildID, tenant string, size api.Size) string {
 func (c *Catalog) markStored(t *state.Build) {
 	for _, b := range t.Bakes {
 		if c.Fleet != nil {
-			c.Snapshots.MarkStored(b.ID)
+			c.Snapshots.MarkStored(b.Tenant, b.ID)
 		}
 	}
 }

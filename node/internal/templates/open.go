@@ -26,6 +26,8 @@ type Want struct {
 	Size api.Size
 	// Boot says that only the disks will be used, so any platform's will do.
 	Boot bool
+	// Lazy says that a VM is to start from it, which can do with a partial snapshot.
+	Lazy bool
 	// NoWait has Open answer template_preparing instead of waiting for a bake.
 	NoWait bool
 	// Patience is how long that bake may wait for room.
@@ -49,6 +51,7 @@ func (c *Catalog) outdated(t *state.Build, b state.Bake) bool {
 type choice struct {
 	build *state.Build
 	bake  state.Bake // has only its tenant and size if it is yet to be made
+	lazy  bool       // see Want
 }
 
 // choose reads only the index. The caller holds c.mu.
@@ -64,18 +67,18 @@ func (c *Catalog) choose(want Want) (choice, error) {
 	size = roundSize(size)
 	for _, b := range t.Bakes {
 		if b.Size == size && mayUse(want.Tenant, t, b) && (want.Boot || !c.outdated(t, b)) {
-			return choice{t, b}, nil
+			return choice{build: t, bake: b}, nil
 		}
 	}
 	switch first := t.Bake(); {
 	case t.FromCheckpoint:
 		return choice{}, api.Errorf(api.CodeInvalidRequest, "the template %s was made from a checkpoint, which fixes its size; leave the CPUs, memory and disk out", t.Name)
 	case size == first.Size && mayUse(want.Tenant, t, first):
-		return choice{t, state.Bake{Tenant: t.Tenant, Size: size}}, nil
+		return choice{build: t, bake: state.Bake{Tenant: t.Tenant, Size: size}}, nil
 	case size != first.Size && c.MaxSizes == 0:
 		return choice{}, api.Errorf(api.CodeLimitReached, "this node bakes no other sizes (templates.max_sizes); build a template of the size that you need")
 	}
-	return choice{t, state.Bake{Tenant: want.Tenant, Size: size}}, nil
+	return choice{build: t, bake: state.Bake{Tenant: want.Tenant, Size: size}}, nil
 }
 
 // view is the build as a tenant's sandbox gets it, with the chosen bake alone.
@@ -111,7 +114,7 @@ func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Build, s *snaps
 		if err != nil {
 			return nil, nil, nil, err
 		}
-		if ch.bake.ID == "" || c.needsFetch(ch.bake.ID) {
+		if ch.lazy = want.Lazy; ch.bake.ID == "" || c.needsFetch(ch.bake.ID) {
 			letGo()
 			if err := c.baking.prepare(ctx, ch, until, want.NoWait); err != nil {
 				return nil, nil, nil, err
@@ -158,20 +161,28 @@ func (c *Catalog) openBase(ctx context.Context, tenant, ref string) (t *state.Bu
 	if err != nil {
 		return nil, nil, nil, err
 	}
-	if s, release, err = c.Snapshots.Open(ctx, c.wantOf(choice{t, t.Bake()}, false)); err != nil {
+	if s, release, err = c.Snapshots.Open(ctx, c.wantOf(choice{build: t, bake: t.Bake()}, false)); err != nil {
 		return nil, nil, nil, damaged(t, err)
 	}
-	return choice{t, t.Bake()}.view(tenant), s, release, nil
+	return choice{build: t, bake: t.Bake()}.view(tenant), s, release, nil
 }
 
 // wantOf names a bake to the cache. A fleet has each in the store, under the tenant that
 // it was made for.
 func (c *Catalog) wantOf(ch choice, memory bool) snapshots.Want {
-	want := snapshots.Want{Tenant: ch.bake.Tenant, ID: ch.bake.ID, Memory: memory, Uploaded: c.Fleet != nil}
+	want := snapshots.Want{Tenant: ch.bake.Tenant, ID: ch.bake.ID, Memory: memory, Lazy: ch.lazy, Uploaded: c.Fleet != nil, Build: ch.build.BuildID, Bake: ch.bake.ID}
+	if !c.needsFetch(want.ID) {
+		return want
+	}
 	if i := slices.IndexFunc(ch.build.Bakes, func(b state.Bake) bool { return b != ch.bake && b.Tenant == want.Tenant && !c.needsFetch(b.ID) }); i >= 0 {
-		want.Like = ch.build.Bakes[i].ID
+		want.Like = []string{ch.build.Bakes[i].ID}
 	}
 	return want
+}
+
+// Origin names to the cache the snapshot that Open has returned with t.
+func (c *Catalog) Origin(t *state.Build, memory bool) snapshots.Want {
+	return c.wantOf(choice{build: t, bake: t.Bake()}, memory)
 }
 
 func damaged(t *state.Build, err error) error {

@@ -20,7 +20,7 @@ func (y *bakery) renewAgents(ctx context.Context) {
 			if ctx.Err() != nil || b.Agent >= agentRevision || t.FromCheckpoint || len(t.Tags) == 0 || c.outdated(t, b) || c.needsFetch(b.ID) {
 				continue
 			}
-			y.awaitRenewal(ctx, choice{t, b})
+			y.awaitRenewal(ctx, choice{build: t, bake: b})
 		}
 	}
 }

@@ -106,7 +106,7 @@ func (c *Catalog) Warm() []string {
 	used := map[string]time.Time{}
 	for _, t := range c.all() {
 		for _, b := range t.Bakes {
-			if at, here := c.Snapshots.LastUsed(b.ID); here && !c.outdated(t, b) && at.After(used[t.BuildID]) {
+			if at, here := c.Snapshots.LastUsed(b.ID); here && c.Snapshots.IsWhole(b.ID) && !c.outdated(t, b) && at.After(used[t.BuildID]) {
 				used[t.BuildID] = at
 			}
 		}

@@ -72,9 +72,14 @@ func (c *Control) LimitsOf(record *state.Sandbox) api.Limits {
 // ApplyLimits bounds a VM's disks and what comes in to its ports, after each start,
 // adoption and change of the record.
 func (c *Control) ApplyLimits(ctx context.Context, record *state.Sandbox, vm *microvm.VM) error {
+	c.LimitPorts(record, vm)
+	return vm.LimitDisks(ctx, DiskLimit(c.LimitsOf(record)))
+}
+
+// LimitPorts is the part of ApplyLimits that needs nothing of the VMM.
+func (c *Control) LimitPorts(record *state.Sandbox, vm *microvm.VM) {
 	limits := c.LimitsOf(record)
 	vm.Ports.Limit(limits.Connections, limits.NetworkBytesPerSecond)
-	return vm.LimitDisks(ctx, DiskLimit(limits))
 }
 
 // DiskLimit is the part of limits that a VMM enforces.

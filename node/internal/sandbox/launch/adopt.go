@@ -67,19 +67,29 @@ func (l *Launcher) adopt(ctx context.Context, g access.Guest, slot *vmm.Slot) (*
 	if err := l.Access.Connect(g, slot); err != nil {
 		l.Log.Error("an adopted sandbox has no egress", "sandbox", record.ID, "error", err)
 	}
-	if err := l.Access.ApplyLimits(ctx, record, vm); err != nil {
+	// The VMM may be waiting for a block. Its limits are seen to once it answers.
+	if slot.Fetching() {
+		l.Access.LimitPorts(record, vm)
+	} else if err := l.Access.ApplyLimits(ctx, record, vm); err != nil {
 		l.Log.Error("an adopted sandbox keeps its former limits", "sandbox", record.ID, "error", err)
 	}
 	return vm, nil
 }
 
-// Sweep removes the disks and snapshots that no sandbox or bake needs.
-func (l *Launcher) Sweep(records []*state.Sandbox, bakes []state.Bake) error {
+// Sweep removes the disks and snapshots that no sandbox or bake needs, and goes on fetching what
+// those that stay still lack. vms are those that Adopt has returned.
+func (l *Launcher) Sweep(records []*state.Sandbox, bakes []state.Bake, vms map[string]*microvm.VM) error {
 	disks, snapshots := map[string]bool{}, map[string]bool{}
 	for _, b := range bakes {
 		snapshots[b.ID] = true
 	}
 	for _, record := range records {
+		if record.Disks != "" {
+			if err := l.Disks.Adopt(record.Disks, vms[record.ID]); err != nil {
+				return err
+			}
+			defer l.Disks.Follow(record.Disks, vms[record.ID])
+		}
 		disks[record.Disks], snapshots[record.Store.Base] = true, true
 		for _, s := range record.Snapshots() {
 			snapshots[s.ID] = true

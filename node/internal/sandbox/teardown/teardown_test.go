@@ -27,7 +27,7 @@ func TestACallerWaitsOnlyIfTheHostNeedsTheRoom(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			set, err := disks.Open(t.TempDir(), "node", log)
+			set, err := disks.Open(t.TempDir(), "node", nil, log)
 			if err != nil {
 				t.Fatal(err)
 			}
