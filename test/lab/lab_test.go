@@ -87,7 +87,7 @@ func TestLabRunsCommand(t *testing.T) {
 printf '%s\n' "$1" "$TEXT" "$TMPDIR"
 cat /proc/1/comm /proc/self/cgroup
 systemctl show lab -p Delegate
-test -c /dev/kvm -a -c /dev/net/tun
+test -c /dev/kvm -a -c /dev/net/tun -a -c /dev/fuse
 cp "$0" a && cp --reflink=always a b
 echo changed >>"$0.log"
 ip route show default
