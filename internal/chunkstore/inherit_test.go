@@ -2,6 +2,7 @@ package chunkstore
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/clone"
+	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/keyring"
 	folder "github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/sparse"
@@ -22,7 +24,7 @@ import (
 )
 
 // descend makes a folder beside parent's, whose memory is a reflink of that one's. It returns the memory's path.
-func descend(t *testing.T, parent Base, id string) (Base, string) {
+func descend(t testing.TB, parent Base, id string) (Base, string) {
 	child := Base{id, filepath.Join(filepath.Dir(parent.Dir), id)}
 	expect(t, os.Mkdir(child.Dir, 0o700), nil)
 	memory := filepath.Join(child.Dir, "memory")
@@ -31,7 +33,7 @@ func descend(t *testing.T, parent Base, id string) (Base, string) {
 }
 
 // ancestor uploads the first of a line, from a disk with reflink.
-func ancestor(t *testing.T, a *Store, memory []byte) Base {
+func ancestor(t testing.TB, a *Store, memory []byte) Base {
 	b := Base{"ancestor", filepath.Join(testenv.XFS(t, 2<<30), "ancestor")}
 	expect(t, os.Mkdir(b.Dir, 0o700), nil)
 	expect(t, os.WriteFile(filepath.Join(b.Dir, "memory"), memory, 0o600), nil)
@@ -181,4 +183,40 @@ func TestWhatAStartNeedsComesFirst(t *testing.T) {
 	if got := strings.Join(order, " "); !strings.HasPrefix(got, want) {
 		t.Errorf("the pack has\n%s\nand should start with\n%s", got, want)
 	}
+}
+
+// Each request takes 20 ms, and 10 MiB have changed in scattered pages.
+func BenchmarkSmallChange(b *testing.B) {
+	for _, size := range []int{64 << 20, 512 << 20} {
+		b.Run(fmt.Sprint(size>>20, "MiB"), func(b *testing.B) {
+			s, keys := newMemoryStore(), ageKeys(b)
+			parent := ancestor(b, New(s, keys), noise(1, size))
+			child, memory := descend(b, parent, "child")
+			dirty := map[int64][]byte{}
+			for _, page := range rand.New(rand.NewPCG(1, 1)).Perm(size / chunkSize)[:10<<20/chunkSize] {
+				dirty[int64(page)*chunkSize] = noise(uint64(page+10), chunkSize)
+			}
+			patch(b, memory, int64(size), dirty)
+			expect(b, durable.SyncDir(child.Dir), nil)
+			for b.Loop() {
+				distant := hooked{sharedRanges{s.clone()}, func(op, _ string, call func() error) error {
+					if op != "relist" {
+						time.Sleep(20 * time.Millisecond)
+					}
+					return call()
+				}}
+				b.ReportMetric(float64(must(New(distant, keys).Upload(b.Context(), tenant, child.ID, child.Dir, parent)).Read)/(1<<20), "MiB-read")
+			}
+		})
+	}
+}
+
+// sharedRanges does not copy a whole pack to answer for its index.
+type sharedRanges struct{ *memoryStore }
+
+func (s sharedRanges) GetRange(_ context.Context, key string, offset, length int64) ([]byte, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	data := s.objects[key][offset:]
+	return bytes.Clone(data[:min(length, int64(len(data)))]), nil
 }

@@ -103,3 +103,15 @@ func TestNothingIsSharedByCopiesOrAcrossDisks(t *testing.T) {
 		t.Errorf("files on two disks share %v", shared)
 	}
 }
+
+func TestDedupeSharesOnlyWhatIsEqual(t *testing.T) {
+	const size = 9 << 20
+	dir, content := testenv.XFS(t, 512<<20), slices.Concat(noise(1, size), noise(2, block))
+	src, dst := create(t, dir, slices.Concat(noise(1, size), noise(3, block))), create(t, dir, content)
+	shared, err := clone.Dedupe(t.Context(), dst, src, []clone.Run{{Dst: size, Src: size, Length: block}, {Length: size}})
+	must(t, err)
+	got, _ := os.ReadFile(dst.Name())
+	if ranges := clone.Shared(dst, src); shared != size || !slices.Equal(ranges, []sparse.Range{{End: size}}) || !bytes.Equal(got, content) {
+		t.Errorf("%d bytes are shared, in %v, and that the content is the same is %v", shared, ranges, bytes.Equal(got, content))
+	}
+}

@@ -29,6 +29,9 @@ type Build struct {
 	Pulled bool `json:"pulled,omitempty"`
 	// Fingerprint stands for all that went into a Dockerfile's first bake on this node.
 	Fingerprint string `json:"fingerprint,omitempty"`
+	// Sketch is a sample of the base disk's blocks, by which builds that share some are found.
+	// Those of release 1 have none.
+	Sketch []byte `json:"sketch,omitempty"`
 	// Keeper is the node of a fleet that meters the build. It is empty outside a fleet.
 	Keeper string `json:"keeper,omitempty"`
 	// Used says, by a bake's id, when the nodes of a fleet have last said that they used it.

@@ -31,7 +31,9 @@ func (c *Catalog) addBake(buildID string, baked *state.Build) error {
 		if err != nil {
 			return change{}, err
 		}
-		t = edited(t)
+		if t = edited(t); t.Sketch == nil {
+			t.Sketch = baked.Sketch
+		}
 		i := c.replacedBake(t, baked)
 		if i < 0 {
 			i, t.Bakes = len(t.Bakes), append(t.Bakes, state.Bake{})

@@ -131,28 +131,34 @@ func (c *Catalog) scheduleRemovals(ch change) error {
 	return nil
 }
 
-// storeAndAdd calls add with a finished bake, whose id is baked.BuildID. In a fleet it first
-// stores the bake, less what the bake like has, and removes the snapshot if it cannot.
+// storeAndAdd calls add with a finished bake, whose id is baked.BuildID. like, if set, is a bake
+// with the same base disk. In a fleet it first stores the bake, less what that one and others have.
+// If it does not get to add, it removes the snapshot.
 func (c *Catalog) storeAndAdd(ctx context.Context, baked *state.Build, like string, add func(*state.Build) error) error {
-	if c.Fleet == nil {
-		return add(baked)
-	}
 	id := baked.BuildID
-	defer c.untidy.Store(true)
-	unlock, err := c.storing.Lock(ctx, id)
-	if err == nil {
-		defer unlock()
-		err = c.DB.PutStoredBake(state.StoredBake{Tenant: baked.Tenant, ID: id})
+	c.addSums(ctx, baked, like)
+	if c.Fleet != nil {
+		defer c.untidy.Store(true)
+		unlock, err := c.storing.Lock(ctx, id)
+		if err == nil {
+			defer unlock()
+			err = c.DB.PutStoredBake(state.StoredBake{Tenant: baked.Tenant, ID: id})
+		}
+		if err == nil {
+			err = c.Snapshots.Upload(ctx, baked.Tenant, id, append([]string{like}, c.alike(baked, func(id string) bool { return id != like })...)...)
+		}
+		if err != nil {
+			c.Snapshots.Remove(id)
+			return fmt.Errorf("store the template for the fleet: %w", err)
+		}
 	}
-	if err == nil {
-		err = c.Snapshots.Upload(ctx, baked.Tenant, id, like)
+	// This takes the disk out of the page cache, so it follows the upload.
+	if like == "" && !baked.FromCheckpoint {
+		c.shareBlocks(ctx, baked)
 	}
-	if err == nil {
-		err = context.Cause(ctx)
-	}
-	if err != nil {
+	if ctx.Err() != nil { // whoever has cancelled must find the tags where they were
 		c.Snapshots.Remove(id)
-		return fmt.Errorf("store the template for the fleet: %w", err)
+		return context.Cause(ctx)
 	}
 	return add(baked)
 }

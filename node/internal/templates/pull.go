@@ -75,10 +75,6 @@ func (r *Builder) pull(ctx context.Context, t *state.Build, oci *rootfs.Artifact
 	if err := b.withLimits(ctx, func(ctx context.Context) error { return b.unpack(ctx, oci, p, log) }); err != nil {
 		return err
 	}
-	if ctx.Err() != nil { // whoever has cancelled must find the tags where they were
-		c.Snapshots.Remove(t.BuildID)
-		return context.Cause(ctx)
-	}
 	return c.storeAndAdd(ctx, t, "", c.publish)
 }
 

@@ -26,7 +26,25 @@ func (c *Catalog) Store(ctx context.Context, tenant, bakeID string) error {
 		return err
 	}
 	c.untidy.Store(true) // the bake may have gone meanwhile
-	return c.Snapshots.Upload(ctx, tenant, bakeID)
+	bases, err := c.storedAlike(tenant, bakeID)
+	if err != nil {
+		return err
+	}
+	return c.Snapshots.Upload(ctx, tenant, bakeID, bases...)
+}
+
+// storedAlike lists the tenant's bakes that the upload of another may build on.
+func (c *Catalog) storedAlike(tenant, bakeID string) ([]string, error) {
+	c.mu.RLock()
+	t := c.index.bakes[bakeID]
+	c.mu.RUnlock()
+	stored, err := c.DB.StoredBakes()
+	if t == nil || err != nil {
+		return nil, err
+	}
+	return c.alike(&state.Build{Tenant: tenant, Sketch: t.Sketch}, func(id string) bool {
+		return id != bakeID && (c.Fleet != nil || slices.ContainsFunc(stored, func(b *state.StoredBake) bool { return b.ID == id }))
+	}), nil
 }
 
 // hasBake reports that a bake exists, and that the tenant may use it.
