@@ -70,7 +70,7 @@ func (m *move) drain() error {
 	})
 	m.from.onStore(func(call storetest.Call, fate *storetest.Fate) {
 		switch {
-		case call.Method != "Put" || !strings.Contains(call.Key, "/data/"):
+		case !strings.HasPrefix(call.Method, "Put") || !strings.Contains(call.Key, "/data/"):
 		case m.paused.Load():
 			m.behind.Add(call.Bytes)
 		default:
