@@ -51,6 +51,7 @@ func conform(t *testing.T, suite conformance, booted *microvm.VM) {
 	t.Run("clones are apart", suite.clonesAreApart)
 	t.Run("captures of clones", suite.generations)
 	t.Run("what a start touches is recorded and passed on", suite.first)
+	t.Run("guests start before their files are there", suite.paged)
 	t.Run("a failed capture spoils nothing", suite.failedCapture)
 	t.Run("a disk snapshot boots", suite.diskOnly)
 	t.Run("a new host adopts a running guest", suite.adoption)

@@ -48,16 +48,8 @@ func (s Set) Missing(r Range) (missing []Range) {
 }
 
 // Without returns the parts of r that no range of a sorted list covers.
-func (r Range) Without(list []Range) (rest []Range) {
-	for _, other := range list {
-		if end := min(other.Start, r.End); end > r.Start {
-			rest = append(rest, Range{r.Start, end})
-		}
-		r.Start = max(r.Start, other.End)
-	}
-	if r.Start < r.End {
-		rest = append(rest, r)
-	}
+func (r Range) Without(list []Range) []Range {
+	_, rest := Split([]Range{r}, list)
 	return rest
 }
 

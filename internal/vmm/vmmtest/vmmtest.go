@@ -95,7 +95,7 @@ func newHost(t testing.TB, dir string, open func(microvm.HostConfig) (*microvm.H
 	var err error
 	h.Host, err = open(h.Config)
 	must(t, err)
-	t.Cleanup(h.Slots.Close)
+	t.Cleanup(h.Close)
 	return h
 }
 

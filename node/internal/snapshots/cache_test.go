@@ -45,8 +45,8 @@ func (f *fixture) reserve(bytes int64) (release func()) {
 }
 
 func (f *fixture) folders() int {
-	disks, _ := filepath.Glob(filepath.Join(f.Dir, "*", vmm.DiskFile))
-	return len(disks)
+	manifests, _ := filepath.Glob(filepath.Join(f.Dir, "*", snapshot.ManifestFile))
+	return len(manifests)
 }
 
 // The chunk store's compressors must be made outside synctest, where a channel may be used by
