@@ -129,8 +129,9 @@ func (c conformance) paged(t *testing.T) {
 	if !c.linux {
 		t.Skip("the simulation tries the stand-in's pager")
 	}
-	source := c.host.Restore(t, c.template)
-	sum := vmmtest.Shell(t, source, "head -c 4000000 /dev/urandom | tee /one /two /three | md5sum; sync; echo 3 >/proc/sys/vm/drop_caches")
+	// QEMU reads all the memory of a snapshot whose guest was itself restored.
+	source := c.host.Boot(t, vmmtest.Shape, vmmtest.Busybox(t))
+	sum := vmmtest.Shell(t, source, "echo memory >/dev/shm/f; echo disk >/disk; head -c 4000000 /dev/urandom | tee /one /two /three | md5sum; sync; echo 3 >/proc/sys/vm/drop_caches")
 	f := c.feed(t, c.host.Capture(t, source))
 	check(t, source.Stop())
 

@@ -72,6 +72,12 @@ func (m *Manifest) HasMemory() bool {
 	return ok
 }
 
+// IsPaged reports that a VMM reads a file only as its guest touches it. QEMU goes through all the
+// memory if the state has pages of it.
+func (m *Manifest) IsPaged(name string) bool {
+	return slices.Contains(vmm.PagedFiles, name) && (name != vmm.MemoryFile || m.Sizes[vmm.StateFile] <= vmm.StateSize)
+}
+
 // OwnFiles lists all but vmm.SharedFiles.
 func (m *Manifest) OwnFiles() []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.Sizes)), func(name string) bool { return slices.Contains(vmm.SharedFiles, name) })

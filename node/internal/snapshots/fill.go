@@ -237,7 +237,7 @@ func (f *fill) openLazily(ctx context.Context, want Want) (pinned bool, err erro
 	})
 	for _, name := range want.files(f.snapshot) {
 		group.Go(func() error {
-			if p := f.parts[name]; p != nil && p.isWorthPaging(name, int64(f.cache.LazyFrom)) {
+			if p := f.parts[name]; p != nil && p.isWorthPaging(f.snapshot, int64(f.cache.LazyFrom)) {
 				return f.bring(ctx, name, false, f.snapshot.FirstRanges(name))
 			}
 			return f.complete(ctx, []string{name})

@@ -11,8 +11,8 @@ import (
 
 	"github.com/kilnvm/kiln/internal/blocksum"
 	"github.com/kilnvm/kiln/internal/lazy"
+	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/sparse"
-	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 )
 
@@ -87,11 +87,11 @@ const checkFactor = 16
 
 // isWorthPaging is false for a file that a VMM reads whole, that is small, or that somebody has
 // written to. That one is likely to be damaged, and a refusal is better than a failure later.
-func (p *part) isWorthPaging(name string, from int64) bool {
+func (p *part) isWorthPaging(s *snapshot.Snapshot, from int64) bool {
 	if p.doubt == cold {
 		from *= checkFactor
 	}
-	return slices.Contains(vmm.PagedFiles, name) && p.doubt != changed && p.Remaining() > from
+	return s.IsPaged(p.name) && p.doubt != changed && p.Remaining() > from
 }
 
 // check returns what is absent of some ranges, after a look in place.
