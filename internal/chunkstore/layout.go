@@ -88,10 +88,10 @@ func (f *file) data(r sparse.Range) (data []sparse.Range) {
 
 // pieces cuts an extent of a file at the ends of frames.
 func (e extent) pieces(file int, visit func(frame int, p piece)) {
-	for e.count > 0 {
-		count := min(e.count, frameChunks-e.chunk%frameChunks)
-		visit(int(e.chunk/frameChunks), piece{file, e.start, e.chunk, count})
-		e.start, e.chunk, e.count = e.start+int64(count), e.chunk+count, e.count-count
+	for chunk, end := e.chunk, e.chunk+e.count; chunk < end; {
+		count := min(end-chunk, frameChunks-chunk%frameChunks)
+		visit(int(chunk/frameChunks), piece{file, e.start + int64(chunk-e.chunk), chunk, count})
+		chunk += count
 	}
 }
 

@@ -56,6 +56,7 @@ func (c conformance) feed(t *testing.T, whole *snapshot.Snapshot) *feeder {
 	var err error
 	f.Snapshot, err = snapshot.Open(dir)
 	check(t, err)
+	f.WorkingSet = snapshot.WorkingSet{{256, 16}}
 	f.put(vmm.MemoryFile, f.FirstRanges(vmm.MemoryFile)...)
 	f.host.Pager.Listen(func(fault lazy.Fault) {
 		if f.withheld.Load() {

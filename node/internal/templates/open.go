@@ -176,6 +176,8 @@ func (c *Catalog) wantOf(ch choice, memory bool) snapshots.Want {
 	}
 	if i := slices.IndexFunc(ch.build.Bakes, func(b state.Bake) bool { return b != ch.bake && b.Tenant == want.Tenant && !c.needsFetch(b.ID) }); i >= 0 {
 		want.Like = []string{ch.build.Bakes[i].ID}
+	} else {
+		want.Like = c.alike(&state.Build{Tenant: want.Tenant, Sketch: ch.build.Sketch}, c.Snapshots.IsWhole)
 	}
 	return want
 }
