@@ -21,6 +21,7 @@ function facts(s) {
     Durability: s.durability,
     Egress: [s.egress?.mode, ...(s.egress?.allow ?? [])].join(" "),
     Labels: pairs(s.labels),
+    Fetching: s.fetching && (s.fetching.problem || "its files are still arriving"),
     Pressure: s.pressure && `${s.pressure.action} for lack of ${s.pressure.cause.replace("_", " ")}`,
     Failure: s.failure?.reason,
   });
