@@ -28,8 +28,8 @@ func (c conformance) first(t *testing.T) {
 		}
 		t.Logf("%s: %d KiB of %d", name, bytes[name]>>10, sparse.Allocated(filepath.Join(dir, name))>>10)
 	}
-	// The stand-in reads all of its private disk, and nothing of the other.
-	if c.linux && (bytes[vmm.BaseFile] == 0 || bytes[vmm.DiskFile] > 4<<20) || !c.linux && bytes[vmm.DiskFile] < 8e6 {
+	// The stand-in reads the head of its private disk, and nothing of the other.
+	if bytes[vmm.DiskFile] > 4<<20 || c.linux && bytes[vmm.BaseFile] == 0 || !c.linux && bytes[vmm.DiskFile] == 0 {
 		t.Errorf("a shell that is not in the guest's cache touched %v", bytes)
 	}
 	if s.First[vmm.MemoryFile] == nil { // this VMM does not map the file

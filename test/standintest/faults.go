@@ -34,7 +34,16 @@ func (m *machine) awaitVoice(ctx context.Context) error {
 	return errors.Join(ctx.Err(), context.Cause(m.driver.life))
 }
 
-func (m *machine) Ping(ctx context.Context) error { return m.awaitVoice(ctx) }
+func (m *machine) Ping(ctx context.Context) error {
+	if err := m.awaitVoice(ctx); err != nil {
+		return err
+	}
+	if err := m.enter(ctx); err != nil {
+		return err
+	}
+	m.vm.leave()
+	return nil
+}
 
 func (m *machine) Threads() []vmm.Thread {
 	m.vm.mu.Lock()

@@ -2,21 +2,15 @@ package standintest
 
 import (
 	"context"
-	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"hash/crc32"
-	"io"
 	"net/http"
 	"os"
-	"path/filepath"
 	"sync"
 	"time"
 
 	"connectrpc.com/connect"
 
-	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/guest/protocol/filesystem"
 	"github.com/kilnvm/kiln/internal/guest/protocol/filesystem/filesystemconnect"
@@ -31,6 +25,8 @@ type VM struct {
 	dir  string // its slot's
 	life context.Context
 	end  context.CancelCauseFunc
+	// entered is full during a call or a command; see enter.
+	entered chan struct{}
 
 	mu      sync.Mutex // guards the rest
 	changed chan struct{}
@@ -38,18 +34,18 @@ type VM struct {
 	ran     bool // its CPUs, at any time
 	woken   bool // since it was started
 	memory  memory
-	disk    files
+	pages   map[string][]byte // the files of memory that were written since the start
+	disk    diskHead
+	devices devices
 	slot    *vmm.Slot       // of the node that last took charge of it
 	silence context.Context // see Silence
 	state   byte
 }
 
-type files map[string][]byte
-
 type memory struct {
 	Token, Hostname, BootID string
 	Frozen                  bool
-	Files                   files
+	Files                   table
 }
 
 // Hostname is the id of the guest's sandbox, once it has been woken as one.
@@ -77,8 +73,8 @@ func (vm *VM) HasRun() bool {
 func (vm *VM) Memory() (bytes int64) {
 	vm.mu.Lock()
 	defer vm.mu.Unlock()
-	for _, content := range vm.memory.Files {
-		bytes += int64(len(content))
+	for _, e := range vm.memory.Files {
+		bytes += e.Size
 	}
 	return bytes
 }
@@ -95,64 +91,34 @@ func (vm *VM) exit(reason string) {
 	vm.end(errors.New(reason))
 }
 
-// seal puts a checksum before a value's JSON.
-func seal(value any) []byte {
-	content, _ := json.Marshal(value) // nothing in a guest can fail
-	return append(binary.BigEndian.AppendUint32([]byte{'k'}, crc32.ChecksumIEEE(content)), content...)
-}
-
-func (vm *VM) unseal(name string, into any) (sealed []byte, err error) {
-	if sealed, err = os.ReadFile(filepath.Join(vm.dir, name)); err != nil {
-		return nil, err
+// enter takes the VM's lock once nothing in the VM waits for a block. Like a real VMM, it answers no
+// call until then.
+func (m *machine) enter(ctx context.Context) error {
+	select {
+	case m.vm.entered <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-m.driver.life.Done():
+		return context.Cause(m.driver.life)
 	}
-	if len(sealed) < 5 || binary.BigEndian.Uint32(sealed[1:]) != crc32.ChecksumIEEE(sealed[5:]) {
-		return nil, fmt.Errorf("%s: its %s fails its checksum", Corrupt, name)
-	}
-	return sealed, json.Unmarshal(sealed[5:], into)
-}
-
-// Corrupt is in the error of a start from files that no guest left so.
-const Corrupt = "the guest is corrupt"
-
-// sums is the device state. It ties a memory to the disk of the same instant.
-func sums(memory, disk []byte) [2]uint32 {
-	return [2]uint32{crc32.ChecksumIEEE(memory), crc32.ChecksumIEEE(disk)}
-}
-
-func (vm *VM) load(restore bool) error {
-	vm.disk, vm.memory.Files = files{}, files{}
-	if !restore && vm.diskIsBlank() {
-		return vm.saveDisk()
-	}
-	disk, err := vm.unseal(vmm.DiskFile, &vm.disk)
-	if err != nil || !restore {
+	m.vm.mu.Lock()
+	if err := errors.Join(context.Cause(m.driver.life), context.Cause(m.vm.life)); err != nil {
+		m.vm.leave()
 		return err
 	}
-	var saved [2]uint32
-	memory, err := vm.unseal(vmm.MemoryFile, &vm.memory)
-	if err == nil {
-		_, err = vm.unseal(vmm.StateFile, &saved)
-	}
-	if err == nil && saved != sums(memory, disk) {
-		return errors.New(Corrupt + ": its memory and its disk are of different instants")
-	}
-	return err
+	return nil
 }
 
-func (vm *VM) diskIsBlank() bool {
-	f, err := os.Open(filepath.Join(vm.dir, vmm.DiskFile))
-	if err != nil {
-		return false
-	}
-	defer f.Close()
-	var first [1]byte
-	_, err = io.ReadFull(f, first[:])
-	return err == nil && first[0] == 0
+func (vm *VM) leave() {
+	vm.mu.Unlock()
+	<-vm.entered
 }
 
-func (vm *VM) saveDisk() error {
-	path := filepath.Join(vm.dir, vmm.DiskFile)
-	return errors.Join(os.WriteFile(path, seal(vm.disk), 0o644), durable.Sync(path))
+// closeDevices is for a VM that has ended.
+func (vm *VM) closeDevices() {
+	vm.entered <- struct{}{}
+	defer func() { <-vm.entered }()
+	_ = vm.devices.Close()
 }
 
 // agent answers the calls of the guest protocol that a life cycle and a command need.
@@ -168,22 +134,21 @@ func (a agent) serve(ctx context.Context, header http.Header, workload bool, f f
 	}
 	vm := a.vm
 	for {
-		vm.mu.Lock()
+		if err := a.enter(ctx); err != nil {
+			return err
+		}
 		if !vm.stopped && (!workload || !vm.memory.Frozen) {
 			break
 		}
 		changed := vm.changed
-		vm.mu.Unlock()
+		vm.leave()
 		select {
 		case <-changed:
 		case <-ctx.Done():
 			return ctx.Err()
 		}
 	}
-	defer vm.mu.Unlock()
-	if err := errors.Join(context.Cause(a.driver.life), context.Cause(vm.life)); err != nil {
-		return err
-	}
+	defer vm.leave()
 	if header.Get(protocol.TokenHeader) != vm.memory.Token {
 		return connect.NewError(connect.CodeUnauthenticated, errors.New("wrong token"))
 	}
@@ -212,7 +177,7 @@ func (a agent) Quiesce(ctx context.Context, r *connect.Request[guestv1.QuiesceRe
 	})
 }
 
-// FreezeDisk finds nothing free, since the disk's file shrinks with each deletion.
+// FreezeDisk finds nothing free, since each deletion discards its blocks.
 func (a agent) FreezeDisk(ctx context.Context, r *connect.Request[guestv1.FreezeDiskRequest]) (*connect.Response[guestv1.FreezeDiskResponse], error) {
 	return connect.NewResponse(&guestv1.FreezeDiskResponse{}), a.serve(ctx, r.Header(), false, func() error {
 		a.vm.memory.Frozen = true
@@ -243,6 +208,9 @@ func (a agent) Start(ctx context.Context, r *connect.Request[guestv1.StartReques
 		}
 		return nil
 	})
+	if !a.Alive() {
+		panic(http.ErrAbortHandler) // a dead guest sends no error
+	}
 	if err != nil {
 		return err
 	}

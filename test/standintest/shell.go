@@ -3,6 +3,7 @@ package standintest
 import (
 	"crypto/md5"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -12,8 +13,8 @@ import (
 )
 
 // shell runs commands that are parted by semicolons, and each of which may end in >FILE.
-// What is under /dev/shm is memory, and all other files are on the disk. The caller holds
-// the VM's lock.
+// What is under /dev/shm is memory, and all other files are on the disk. The caller has
+// entered the VM.
 func (a agent) shell(script string) (output []byte, err error) {
 	for line := range strings.SplitSeq(script, ";") {
 		command, target, redirected := strings.Cut(line, ">")
@@ -45,9 +46,9 @@ func (a agent) run(words []string) (printed []byte, err error) {
 		return printed, err
 	case "cat", "md5sum":
 		for _, path := range arguments {
-			content, found := a.holder(path)[path]
-			if !found {
-				return printed, fmt.Errorf("%s: no such file", path)
+			content, err := a.vm.readFile(path)
+			if err != nil {
+				return printed, err
 			}
 			if program == "md5sum" {
 				content = fmt.Appendf(nil, "%x  %s\n", md5.Sum(content), path)
@@ -55,14 +56,17 @@ func (a agent) run(words []string) (printed []byte, err error) {
 			printed = append(printed, content...)
 		}
 	case "ls": // of /dev/shm, or of the disk
-		for _, path := range slices.Sorted(maps.Keys(a.holder(strings.Join(arguments, "") + "/"))) {
-			printed = fmt.Appendln(printed, path)
+		for _, path := range slices.Sorted(maps.Keys(a.vm.tableOf(strings.Join(arguments, "") + "/"))) {
+			if path != systemFile {
+				printed = fmt.Appendln(printed, path)
+			}
 		}
 	case "rm":
 		for _, path := range arguments {
-			delete(a.holder(path), path)
+			err = errors.Join(err, a.vm.writeFile(path, nil))
 		}
-		err = a.vm.saveDisk()
+	case "fsck":
+		err = a.vm.check()
 	case "reboot":
 		time.AfterFunc(100*time.Millisecond, func() { a.vm.exit("the guest stopped: its kernel rebooted") })
 	default:
@@ -71,22 +75,10 @@ func (a agent) run(words []string) (printed []byte, err error) {
 	return printed, err
 }
 
-func (a agent) holder(path string) files {
-	switch {
-	case path == "/proc/sys/kernel/random/boot_id":
-		return files{path: []byte(a.vm.memory.BootID + "\n")}
-	case strings.HasPrefix(path, "/dev/"), strings.HasPrefix(path, "/proc/"):
-		return a.vm.memory.Files
-	default:
-		return a.vm.disk
-	}
-}
-
 func (a agent) write(path string, content []byte) error {
 	if path == "/dev/console" {
 		a.process.Console.Follow(strings.NewReader(string(content)))
 		return nil
 	}
-	a.holder(path)[path] = content
-	return a.vm.saveDisk()
+	return a.vm.writeFile(path, append([]byte{}, content...))
 }

@@ -9,11 +9,11 @@ import (
 	"maps"
 	"net"
 	"net/http"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol"
@@ -34,6 +34,12 @@ type Host struct {
 	Woken func(*VM)
 	// Ran, if set, hears of each command.
 	Ran func(*VM)
+	// Corrupted, if set, hears that a guest has read wrong bytes.
+	Corrupted func(error)
+	// Paging gives a pager to the nodes that start from now on.
+	Paging bool
+
+	pager atomic.Pointer[pager] // of the node that last listened
 
 	mu  sync.Mutex
 	vms map[string]*VM // by their slots' folders
@@ -51,19 +57,24 @@ func (h *Host) VMs() (vms []*VM) {
 
 // A Driver is one node's access to the VMs of its host.
 type Driver struct {
-	host *Host
-	life context.Context
+	host  *Host
+	life  context.Context
+	pager *pager // may be nil
 }
 
 // Driver returns a driver that dies with life, as with its node's process: its calls then
 // fail, its connections break, and it can harm no VM.
-func (h *Host) Driver(life context.Context) *Driver { return &Driver{h, life} }
+func (h *Host) Driver(life context.Context) *Driver { return &Driver{host: h, life: life} }
 
 // Open stands in for microvm.OpenHost.
 func (d *Driver) Open(config microvm.HostConfig) (host *microvm.Host, err error) {
 	host = microvm.NewHost(4)
 	host.Driver, host.Acceleration = d, "emulator"
 	host.Slots, err = vmm.OpenSlots(vmm.SlotsConfig{Dir: filepath.Join(config.Dir, "slots"), Find: d.find})
+	if err == nil && d.host.Paging {
+		d.pager, err = d.openPager(config.Dir)
+		host.Pager = d.pager
+	}
 	return host, err
 }
 
@@ -78,17 +89,14 @@ func (*Driver) Overhead() int64 { return 0 }
 // Prepare implements vmm.Driver.
 func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 	return func(ctx context.Context, spec vmm.Spec) (vmm.Machine, error) {
-		if err := d.delay(ctx); err != nil {
-			return nil, err
-		}
-		if err := slot.Stage(slot.Dir, spec, vmm.SharedFiles...); err != nil {
-			return nil, err
-		}
-		vm := &VM{host: d.host, dir: slot.Dir, changed: make(chan struct{}), stopped: spec.Halted, ran: !spec.Halted}
-		if err := vm.load(spec.Snapshot != ""); err != nil {
-			return nil, err
-		}
+		vm := &VM{host: d.host, dir: slot.Dir, entered: make(chan struct{}, 1), changed: make(chan struct{}), stopped: spec.Halted, ran: !spec.Halted}
 		vm.life, vm.end = context.WithCancelCause(context.Background())
+		vm.devices = *d.pager.take(slot)
+		context.AfterFunc(vm.life, vm.closeDevices)
+		if err := d.start(ctx, vm, slot, spec); err != nil {
+			vm.end(err)
+			return nil, err
+		}
 		d.host.mu.Lock()
 		if d.host.vms == nil {
 			d.host.vms = map[string]*VM{}
@@ -100,6 +108,25 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 		}
 		return d.Adopt(ctx, slot)
 	}, nil
+}
+
+// start gives up with its node, since no other would find the VM.
+func (d *Driver) start(ctx context.Context, vm *VM, slot *vmm.Slot, spec vmm.Spec) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(d.life, cancel)()
+	if err := d.delay(ctx); err != nil {
+		return err
+	}
+	if err := slot.Stage(slot.Dir, spec, vmm.SharedFiles...); err != nil {
+		return err
+	}
+	if err := vm.devices.open(slot.Dir, spec.Snapshot != ""); err != nil {
+		return err
+	}
+	vm.mu.Lock()
+	defer vm.mu.Unlock()
+	return vm.load(ctx)
 }
 
 // Adopt implements vmm.Driver.
@@ -169,8 +196,10 @@ func (m *machine) call(ctx context.Context, f func() error) error {
 	if err := errors.Join(m.awaitVoice(ctx), m.driver.delay(ctx), context.Cause(m.vm.life)); err != nil {
 		return err
 	}
-	m.vm.mu.Lock()
-	defer m.vm.mu.Unlock()
+	if err := m.enter(ctx); err != nil {
+		return err
+	}
+	defer m.vm.leave()
 	close(m.vm.changed)
 	m.vm.changed = make(chan struct{})
 	return f()
@@ -188,18 +217,10 @@ func (m *machine) LimitDisks(ctx context.Context, _ vmm.DiskLimit) error {
 	return m.call(ctx, func() error { return nil })
 }
 
-func (m *machine) LeavePager(ctx context.Context, _ string) (bool, error) {
-	return true, m.call(ctx, func() error { return nil })
-}
-
 func (m *machine) Save(ctx context.Context, dir string) (vmm.Pages, error) {
 	return vmm.Pages{}, m.call(ctx, func() error {
 		m.vm.stopped = true
-		memory := seal(m.vm.memory)
-		return errors.Join(
-			os.WriteFile(filepath.Join(dir, vmm.MemoryFile), memory, 0o644),
-			os.WriteFile(filepath.Join(dir, vmm.StateFile), seal(sums(memory, seal(m.vm.disk))), 0o644),
-		)
+		return m.vm.save(dir)
 	})
 }
 
@@ -208,9 +229,9 @@ func (m *machine) Usage() vmm.Usage {
 	return vmm.Usage{Private: memory, Resident: memory}
 }
 
-// SaveSize allows for base64.
+// SaveSize allows for the head, and for the rest of each last block.
 func (*machine) SaveSize(_ int64, usage vmm.Usage) vmm.SaveSize {
-	return vmm.SaveSize{Written: usage.Private*4/3 + 4096}
+	return vmm.SaveSize{Written: usage.Private*4/3 + 8192}
 }
 
 func (m *machine) Dial(context.Context) (net.Conn, error) {

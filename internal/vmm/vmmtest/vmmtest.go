@@ -85,6 +85,7 @@ func (h *Host) StandInDisks(t testing.TB) string {
 	for _, name := range append([]string{vmm.DiskFile}, vmm.SharedFiles...) {
 		must(t, os.WriteFile(filepath.Join(dir, name), []byte{0}, 0o644))
 	}
+	must(t, os.Truncate(filepath.Join(dir, vmm.DiskFile), 64<<20))
 	return dir
 }
 

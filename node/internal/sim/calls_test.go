@@ -113,7 +113,11 @@ func (r *run) operate(client *api.Client, s *sandbox, c call) error {
 	}
 	switch c.operation {
 	case opWrite:
-		_, err := client.Exec(ctx, s.id, api.ExecRequest{Shell: writeScript(c.serial)})
+		script := writeScript(c.serial)
+		if c.bulky != "" {
+			script += fmt.Sprintf("; head -c%d /dev/urandom >%s", bulk, c.bulky)
+		}
+		_, err := client.Exec(ctx, s.id, api.ExecRequest{Shell: script})
 		o := outcomeOf(err)
 		if o == refused && r.shaken {
 			o = uncertain // a pause or the VM's end may have cut off only its answer
@@ -123,7 +127,11 @@ func (r *run) operate(client *api.Client, s *sandbox, c call) error {
 		return err
 
 	case opRead:
-		result, err := client.Exec(ctx, s.id, api.ExecRequest{Shell: readScript})
+		script := readScript
+		if c.thorough {
+			script = "fsck; " + script
+		}
+		result, err := client.Exec(ctx, s.id, api.ExecRequest{Shell: script})
 		if r.used(s, outcomeOf(err)); err == nil {
 			r.holds(s, s.checkData(result.Stdout, r.shaken))
 		}

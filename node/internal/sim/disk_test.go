@@ -2,6 +2,7 @@ package sim
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"maps"
 	"os"
@@ -10,6 +11,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/kilnvm/kiln/internal/sparse"
 )
 
 // database flushes by itself, so it is always whole, as of its last commit.
@@ -34,7 +37,44 @@ type disk struct {
 type image struct {
 	root     uint64
 	folders  map[uint64]map[string]entry
-	contents map[uint64][]byte
+	contents map[uint64]content
+}
+
+// A content is a file's, without its holes.
+type content struct {
+	size     int64
+	modified time.Time // by which its sums are sealed
+	data     map[int64][]byte
+}
+
+func readContent(path string) (content, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return content{}, err
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err != nil {
+		return content{}, err
+	}
+	c := content{info.Size(), info.ModTime(), map[int64][]byte{}}
+	ranges, err := sparse.Data(f)
+	for _, r := range ranges {
+		c.data[r.Start] = make([]byte, r.Len())
+		err = errors.Join(err, errorOf(f.ReadAt(c.data[r.Start], r.Start)))
+	}
+	return c, err
+}
+
+func (c content) write(path string) error {
+	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
+	if err != nil {
+		return err
+	}
+	for at, data := range c.data {
+		err = errors.Join(err, errorOf(f.WriteAt(data, at)))
+	}
+	return errors.Join(err, f.Truncate(c.size), f.Close(), os.Chtimes(path, time.Time{}, c.modified))
 }
 
 type entry struct {
@@ -60,12 +100,15 @@ func (d *disk) flush(f *os.File) error {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.flushed.note(f.Name(), info)
+	if info.IsDir() {
+		return d.flushed.note(f.Name(), info)
+	}
+	return d.flushed.note(fmt.Sprint("/proc/self/fd/", f.Fd()), info) // its name may be gone
 }
 
 func (im image) note(path string, info fs.FileInfo) (err error) {
 	if !info.IsDir() {
-		im.contents[inode(info)], err = os.ReadFile(path)
+		im.contents[inode(info)], err = readContent(path)
 		return err
 	}
 	listed, err := os.ReadDir(path)
@@ -85,7 +128,7 @@ func (im image) note(path string, info fs.FileInfo) (err error) {
 
 // whole returns the image of a folder in which all is flushed.
 func whole(dir string) (image, error) {
-	im := image{folders: map[uint64]map[string]entry{}, contents: map[uint64][]byte{}}
+	im := image{folders: map[uint64]map[string]entry{}, contents: map[uint64]content{}}
 	err := filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
 		if err != nil || info.Mode().Type() == fs.ModeSymlink {
 			return err
@@ -100,7 +143,7 @@ func whole(dir string) (image, error) {
 
 // restore makes the data folder, which must be absent, from an image.
 func (d *disk) restore(from image) error {
-	flushed := image{folders: map[uint64]map[string]entry{}, contents: map[uint64][]byte{}}
+	flushed := image{folders: map[uint64]map[string]entry{}, contents: map[uint64]content{}}
 	made := map[uint64]string{}
 	var write func(path string, e entry) (entry, error)
 	write = func(path string, e entry) (_ entry, err error) {
@@ -118,7 +161,7 @@ func (d *disk) restore(from image) error {
 		case made[e.inode] != "":
 			err = os.Link(made[e.inode], path)
 		default:
-			made[e.inode], err = path, os.WriteFile(path, from.contents[e.inode], 0o644)
+			made[e.inode], err = path, from.contents[e.inode].write(path)
 		}
 		info, statErr := os.Stat(path)
 		if err := errors.Join(err, statErr); err != nil {
@@ -153,7 +196,7 @@ func (d *disk) hide(powerCut bool) (bringBack func() error, err error) {
 		} else {
 			err = errors.Join(err, os.Rename(hidden, d.dir))
 			d.mu.Lock()
-			d.flushed = left
+			d.flushed.folders = left.folders // guests have gone on flushing files
 			d.mu.Unlock()
 		}
 		path := filepath.Join(d.dir, database)
@@ -179,7 +222,7 @@ func (d *disk) usage() (total, used int64) {
 	for _, folder := range []string{"snapshots", "machines"} {
 		_ = filepath.Walk(filepath.Join(d.dir, folder), func(_ string, info fs.FileInfo, err error) error {
 			if err == nil && info.Mode().IsRegular() && !seen[inode(info)] {
-				seen[inode(info)], used = true, used+info.Size()
+				seen[inode(info)], used = true, used+min(info.Size(), info.Sys().(*syscall.Stat_t).Blocks*512)
 			}
 			return nil // what goes meanwhile takes no room
 		})

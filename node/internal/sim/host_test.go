@@ -19,6 +19,7 @@ import (
 	"github.com/kilnvm/kiln/internal/store/storetest"
 	"github.com/kilnvm/kiln/node"
 	"github.com/kilnvm/kiln/node/internal/admission"
+	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/test/standintest"
 )
 
@@ -64,7 +65,10 @@ func newHost(w *world, i int) *host {
 	name := string(rune('A' + i))
 	return &host{
 		world: w, name: name, address: netip.AddrFrom4([4]byte{127, 0, 1, byte(i + 1)}), disk: &disk{dir: filepath.Join(scratch, name)},
-		vms: &standintest.Host{Delay: func() time.Duration { return w.upTo(4 * time.Millisecond) }},
+		vms: &standintest.Host{
+			Delay: func() time.Duration { return w.upTo(4 * time.Millisecond) }, Paging: w.lazy,
+			Corrupted: func(err error) { w.failf("a guest on %s has met damage: %v", name, err) },
+		},
 	}
 }
 
@@ -129,6 +133,7 @@ func (h *host) standIns(p *process) context.Context {
 		}
 		return opened, err
 	})
+	ctx = seam.With(ctx, snapshots.Threshold(1))
 	ctx = seam.With(ctx, p.nic.listen)
 	ctx = seam.With(ctx, p.nic.dial)
 	ctx = seam.With(ctx, p.nic.gossip(h.port(7946)))

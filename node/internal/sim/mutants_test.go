@@ -38,6 +38,16 @@ var mutants = []mutant{
 		"return s, durable.SyncDir(dir)", "return s, durable.SyncAll(dir, filepath.Dir(dir))",
 		"snapshot is damaged|met damage",
 	},
+	{
+		"no pin", "node/internal/snapshots/source.go",
+		"if !o.pinned {", "if false {",
+		"snapshot is damaged|met damage",
+	},
+	{
+		"no flush of an overlay's map", "internal/lazy/overlay.go",
+		"if err == nil && len(pages) > 0 {", "if false {",
+		"as acknowledged|was acknowledged|met damage",
+	},
 }
 
 // TestMutants shows that the seeds notice when a safeguard is missing.

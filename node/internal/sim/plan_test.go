@@ -65,6 +65,9 @@ type call struct {
 	rivalDelay time.Duration
 
 	local, boot, recovers, wakes bool
+	// bulky is where a write also puts a large file, and thorough has a read check all that the guest has.
+	bulky    string
+	thorough bool
 }
 
 func (c call) String() string {
@@ -72,7 +75,7 @@ func (c call) String() string {
 	for _, option := range []struct {
 		set  bool
 		text string
-	}{{c.local, "local"}, {c.boot, "without memory"}, {c.recovers, "recovers"}, {c.wakes, "wakes"}, {c.pinned, "pinned"}, {c.rival != "", "against a " + string(c.rival)}} {
+	}{{c.local, "local"}, {c.boot, "without memory"}, {c.recovers, "recovers"}, {c.wakes, "wakes"}, {c.pinned, "pinned"}, {c.bulky != "", "and " + c.bulky}, {c.thorough, "thorough"}, {c.rival != "", "against a " + string(c.rival)}} {
 		if option.set {
 			text += ", " + option.text
 		}
@@ -87,6 +90,7 @@ const (
 	powerCut    trouble = "power cut"
 	restart     trouble = "restart"
 	deadVMM     trouble = "dead VMM"
+	deadPager   trouble = "dead pager"
 	diskFull    trouble = "no room for the database"
 	diskShort   trouble = "something else fills the disk"
 	memoryShort trouble = "something else takes the memory"
@@ -125,6 +129,8 @@ func pick[T any](r *rand.Rand, among ...T) T { return among[r.IntN(len(among))] 
 func planOf(seed uint64) plan {
 	r := &planner{Rand: rand.New(rand.NewPCG(seed, 0))}
 	p := plan{shape: pick(r.Rand, lonePrivate, lone, pair, pair, pair, pair, trio, trio), pools: r.IntN(6) == 0}
+	p.lazy = !p.private && r.IntN(4) > 0
+	p.cold = p.inFleet() && r.IntN(2) == 0
 	faultEvery := pick(r.Rand, 3, 5, 8)
 	for i := range 16 + r.IntN(12) {
 		s := step{audit: r.IntN(10) == 0, rest: pick(r.Rand, 0, 0, 0, 0, 0, 0, 300*time.Millisecond, 2500*time.Millisecond)}
@@ -176,6 +182,12 @@ func (r *planner) call(s shape, free *[]int) call {
 	case opCreate:
 		c.recovers, c.wakes = s.inFleet() && r.IntN(5) < 2, r.IntN(6) == 0
 		guess.exists, guess.paused, guess.checkpoints = true, false, 0
+	case opWrite:
+		if s.lazy && r.IntN(4) == 0 {
+			c.bulky = pick(r.Rand, "/bulk", "/dev/shm/bulk")
+		}
+	case opRead:
+		c.thorough = r.IntN(2) == 0
 	case opPause:
 		c.local, c.boot, guess.paused = s.private || r.IntN(4) == 0, r.IntN(10) == 0, true
 	case opResume, opRace, opRollback:
@@ -203,6 +215,9 @@ func (r *planner) fault(s shape, place int) fault {
 	among := []trouble{crash, crash, crash, powerCut, powerCut, powerCut, restart, deadVMM, diskFull, diskShort, memoryShort}
 	if !s.private {
 		among = append(among, storeDown, storeSilent, storeSlow, storeFlaky, storeFlaky)
+	}
+	if s.lazy {
+		among = append(among, deadPager)
 	}
 	if s.inFleet() {
 		among = append(among, partition, partition, brokenLink, isolation, isolation, isolation, outage)

@@ -53,9 +53,9 @@ type run struct {
 	// everShaken that there has been one at all.
 	shaken, everShaken bool
 	mends              []func() // end the faults
-	// templates has the snapshots that each host had before there was any sandbox.
-	templates [][]string
-	// evicted means that a disk has been so full that its host may have dropped them.
+	// templates has the snapshots that the first host had before there was any sandbox.
+	templates []string
+	// evicted means that a host may lack them: it began so, or its disk has been full.
 	evicted bool
 
 	mu  sync.Mutex // guards the rest
@@ -71,9 +71,8 @@ type guestCopy struct {
 }
 
 func newRun(w *world) *run {
-	r := &run{world: w, copies: map[string][]guestCopy{}}
+	r := &run{world: w, copies: map[string][]guestCopy{}, templates: w.hosts[0].disk.names("snapshots"), evicted: w.cold}
 	for _, h := range w.hosts {
-		r.templates = append(r.templates, h.disk.names("snapshots"))
 		h.vms.Woken = func(vm *standintest.VM) { r.woken(guestCopy{vm, h}) }
 		h.vms.Ran = func(vm *standintest.VM) { r.ran(guestCopy{vm, h}) }
 	}
@@ -196,7 +195,7 @@ func (r *run) take(s step) {
 	}
 	calls.Wait()
 	for _, sb := range r.all {
-		if slices.Contains(ended, sb.id) && (s.fault.trouble == deadVMM || !sb.recovers || !sb.recoverable) {
+		if slices.Contains(ended, sb.id) && (s.fault.trouble != powerCut || !sb.recovers || !sb.recoverable) {
 			sb.state.set(pending, api.StateFailed)
 		}
 	}
@@ -237,6 +236,8 @@ func (r *run) strike(f fault, h *host) (ended []string) {
 		mends = append(mends, h.start)
 	case deadVMM:
 		ended = h.killVMs()
+	case deadPager:
+		ended = h.vms.KillPager()
 	case diskFull:
 		h.onCommit(func() error { return syscall.ENOSPC })
 		mends = append(mends, func() { h.onCommit(nil) })
@@ -332,6 +333,12 @@ func (r *run) audit() {
 	}
 	for _, s := range r.all {
 		r.eventually(s.name+" to be as acknowledged", settling, func() error { return r.examine(s) })
+	}
+	if r.shaken {
+		// After that, a sandbox no longer needs the store.
+		for _, h := range r.hosts {
+			r.eventually("the fetches to end", settling, h.fetchesNothing)
+		}
 	}
 	r.shaken = false
 }
@@ -432,11 +439,11 @@ func (r *run) bringOut(s *sandbox) {
 	failed := slices.Contains(s.state.now, api.StateFailed)
 	if !failed || !s.recovers { // one that has failed to recover has no disk
 		do(call{operation: opResume, boot: failed})
-		do(call{operation: opRead})
+		do(call{operation: opRead, thorough: true})
 	}
 	if _, c := s.pick(1); !slices.Contains(c.exists.values(), false) {
 		do(call{operation: opRollback, choice: 1, boot: s.booted})
-		do(call{operation: opRead})
+		do(call{operation: opRead, thorough: true})
 	}
 }
 
@@ -460,17 +467,20 @@ func (r *run) clear(p plan) {
 	}
 	// A fetch that has outlasted its caller is kept for ten minutes, for a repeat.
 	r.eventually("the hosts to be as they were", 10*time.Minute+settling, func() error {
-		for i, h := range r.hosts {
+		for _, h := range r.hosts {
 			spares := 0
 			if p.pools {
 				spares = 1
 			}
 			snapshots, slots := h.disk.names("snapshots"), h.disk.names("slots")
 			if r.evicted && len(snapshots) == 0 {
-				snapshots = r.templates[i]
+				snapshots = r.templates
 			}
-			if vms, machines := len(h.vms.VMs()), h.disk.names("machines"); vms+len(machines) > 0 || len(slots) > spares || !slices.Equal(snapshots, r.templates[i]) {
+			if vms, machines := len(h.vms.VMs()), h.disk.names("machines"); vms+len(machines) > 0 || len(slots) > spares || !slices.Equal(snapshots, r.templates) {
 				return fmt.Errorf("%s has %d VMs, the slots %v, the machines %v and the snapshots %v", h, vms, slots, machines, snapshots)
+			}
+			if err := h.fetchesNothing(); err != nil {
+				return err
 			}
 		}
 		return nil

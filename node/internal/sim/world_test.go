@@ -30,13 +30,19 @@ type shape struct {
 	nodes int
 	// private gives a lone node the store in its data folder.
 	private bool
+	// lazy gives each host a pager, and has it serve files of any size.
+	lazy bool
+	// cold has only the first host of a fleet start with the template's snapshot.
+	cold bool
 }
 
 var (
-	lonePrivate = shape{1, true}
+	lonePrivate = shape{nodes: 1, private: true}
 	lone        = shape{nodes: 1}
 	pair        = shape{nodes: 2}
 	trio        = shape{nodes: 3}
+	lazyPair    = shape{nodes: 2, lazy: true}
+	coldPair    = shape{nodes: 2, lazy: true, cold: true}
 )
 
 func (s shape) inFleet() bool { return s.nodes > 1 }
@@ -64,13 +70,16 @@ type world struct {
 // simulate runs a test in a world whose nodes are up, and have the default template.
 func simulate(t *testing.T, s shape, seed uint64, test func(*world)) {
 	t.Helper()
-	from := originOf(t, s)
+	from := originOf(t, shape{nodes: s.nodes, private: s.private})
 	inBubble(t, s, seed, func(w *world) {
 		time.Sleep(time.Minute) // past all that the origin did
 		w.began, w.store = time.Now(), from.store.Clone()
 		for i, h := range w.hosts {
 			h.id, h.key = from.ids[i], from.keys[i]
 			w.must(h.disk.restore(from.disks[i]))
+			if s.cold && i > 0 {
+				w.must(os.RemoveAll(filepath.Join(h.disk.dir, "snapshots")))
+			}
 			h.start()
 		}
 		for _, key := range w.keys("") {
@@ -138,12 +147,26 @@ type origin struct {
 
 var origins = map[shape]*origin{}
 
+// bulk is enough bytes to fill a frame of a pack with nothing else. The rest of a small snapshot comes
+// with its manifest.
+const bulk = 520 << 10
+
+func noise(size int) string {
+	content := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(content)
+	return string(content)
+}
+
 func originOf(t *testing.T, s shape) *origin {
 	t.Helper()
 	if origins[s] != nil {
 		return origins[s]
 	}
-	archive, err := os.ReadFile(strings.TrimPrefix(testimage.New(testimage.Layer{testimage.File("f", "")}).Archive(t), "oci-archive:"))
+	file := testimage.File("f", "")
+	if s.inFleet() {
+		file = testimage.File("f", noise(bulk))
+	}
+	archive, err := os.ReadFile(strings.TrimPrefix(testimage.New(testimage.Layer{file}).Archive(t), "oci-archive:"))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,0 +1,212 @@
+package standintest
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/kilnvm/kiln/internal/vmm"
+)
+
+// All methods in this file need the VM to have been entered.
+
+// systemFile is on each disk and in each memory, is written once, and has no path. So every snapshot
+// has blocks of its template's, which a start does not touch.
+const systemFile = "system"
+
+type diskHead struct {
+	Base  extent // all of the base disk
+	Files table
+}
+
+func inMemory(path string) bool {
+	return strings.HasPrefix(path, "/dev/") || strings.HasPrefix(path, "/proc/")
+}
+
+// wait does what may wait for a block. Meanwhile the VM can be looked at, and not entered.
+func (vm *VM) wait(work func() error) error {
+	vm.mu.Unlock()
+	defer vm.mu.Lock()
+	err := work()
+	if corrupted := vm.host.Corrupted; errors.Is(err, errCorrupt) && corrupted != nil {
+		corrupted(err)
+	}
+	return err
+}
+
+func (vm *VM) fetch(from device, e extent, name string) (content []byte, err error) {
+	err = vm.wait(func() (err error) {
+		content, err = e.read(vm.life, from, name)
+		return err
+	})
+	return content, err
+}
+
+// load reads the heads of the disk and of any memory.
+func (vm *VM) load(ctx context.Context) error {
+	vm.memory.Files, vm.pages = table{}, map[string][]byte{}
+	return vm.wait(func() error {
+		if vm.devices.memory != nil {
+			return vm.restore(ctx)
+		}
+		vm.memory.Files[systemFile], vm.pages[systemFile] = extent{}, []byte(rand.Text())
+		var front [sealSize]byte
+		if err := vm.devices.disk.Read(ctx, front[:], 0); err != nil {
+			return err
+		} else if front == [sealSize]byte{} {
+			return vm.format(ctx)
+		}
+		_, err := unseal(ctx, vm.devices.disk, vmm.DiskFile, &vm.disk)
+		return err
+	})
+}
+
+// A deviceState ties a memory to the disk of the same instant, by the checksums of their heads.
+type deviceState struct{ Memory, Disk uint32 }
+
+func (vm *VM) restore(ctx context.Context) error {
+	state, err := openPlain(filepath.Join(vm.dir, vmm.StateFile), os.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	defer state.Close()
+	var saved, found deviceState
+	if _, err = unseal(ctx, state, vmm.StateFile, &saved); err == nil {
+		found.Disk, err = unseal(ctx, vm.devices.disk, vmm.DiskFile, &vm.disk)
+	}
+	if err == nil {
+		found.Memory, err = unseal(ctx, vm.devices.memory, vmm.MemoryFile, &vm.memory)
+	}
+	if err == nil && found != saved {
+		return fmt.Errorf("%w: its memory and its disk are of different instants", errCorrupt)
+	}
+	return err
+}
+
+func (vm *VM) format(ctx context.Context) error {
+	base := make([]byte, vm.devices.base.Size())
+	if err := vm.devices.base.Read(ctx, base, 0); err != nil {
+		return err
+	}
+	vm.disk = diskHead{extent{0, int64(len(base)), crc32.ChecksumIEEE(base)}, table{}}
+	return vm.commit(systemFile, []byte(rand.Text()))
+}
+
+// commit writes a file to the disk, or with nil removes it. As a journal would, it flushes the
+// content before the head.
+func (vm *VM) commit(path string, content []byte) error {
+	disk, old, head := vm.devices.disk, vm.disk.Files[path], diskHead{vm.disk.Base, maps.Clone(vm.disk.Files)}
+	if delete(head.Files, path); content != nil {
+		e := vm.disk.Files.place(content)
+		if head.Files[path] = e; e.blocks().End > disk.Size() {
+			return errors.New("no space left on device")
+		}
+		if err := errors.Join(disk.Write(vm.life, slices.Concat(content, make([]byte, e.blocks().Len()-e.Size)), e.At), disk.Flush()); err != nil {
+			return err
+		}
+	}
+	sealed := seal(head)
+	if len(sealed) > headRoom {
+		return errors.New("too many files")
+	}
+	if err := disk.Write(vm.life, sealed, 0); err != nil {
+		return err
+	}
+	vm.disk = head
+	if err := disk.Flush(); err != nil || old.Size == 0 {
+		return err
+	}
+	return disk.Discard(old.blocks())
+}
+
+func (vm *VM) tableOf(path string) table {
+	if inMemory(path) {
+		return vm.memory.Files
+	}
+	return vm.disk.Files
+}
+
+func (vm *VM) readFile(path string) ([]byte, error) {
+	switch e, found := vm.tableOf(path)[path]; {
+	case path == "/proc/sys/kernel/random/boot_id":
+		return []byte(vm.memory.BootID + "\n"), nil
+	case !found:
+		return nil, fmt.Errorf("%s: no such file", path)
+	case inMemory(path):
+		return vm.readMemory(path)
+	default:
+		return vm.fetch(vm.devices.disk, e, path)
+	}
+}
+
+func (vm *VM) readMemory(path string) ([]byte, error) {
+	if content, written := vm.pages[path]; written {
+		return content, nil
+	}
+	return vm.fetch(vm.devices.memory, vm.memory.Files[path], path)
+}
+
+// writeFile removes the file if content is nil.
+func (vm *VM) writeFile(path string, content []byte) error {
+	switch {
+	case !inMemory(path):
+		return vm.wait(func() error { return vm.commit(path, content) })
+	case content == nil:
+		delete(vm.memory.Files, path)
+		delete(vm.pages, path)
+	default:
+		vm.memory.Files[path], vm.pages[path] = extent{Size: int64(len(content))}, content
+	}
+	return nil
+}
+
+// check reads the base disk, and each file of the disk and the memory.
+func (vm *VM) check() error {
+	_, err := vm.fetch(vm.devices.base, vm.disk.Base, vmm.BaseFile)
+	for _, path := range slices.Sorted(maps.Keys(vm.disk.Files)) {
+		if err == nil {
+			_, err = vm.fetch(vm.devices.disk, vm.disk.Files[path], path)
+		}
+	}
+	for _, path := range slices.Sorted(maps.Keys(vm.memory.Files)) {
+		if err == nil {
+			_, err = vm.readMemory(path)
+		}
+	}
+	return err
+}
+
+// save writes the memory and the device state.
+func (vm *VM) save(dir string) error {
+	f, err := os.OpenFile(filepath.Join(dir, vmm.MemoryFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o644)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	head := vm.memory
+	head.Files = table{}
+	for _, path := range slices.Sorted(maps.Keys(vm.memory.Files)) {
+		content, err := vm.readMemory(path)
+		if err != nil {
+			return err
+		}
+		head.Files[path] = head.Files.place(content)
+		if _, err := f.WriteAt(content, head.Files[path].At); err != nil {
+			return err
+		}
+	}
+	sealed := seal(head)
+	if len(sealed) > headRoom {
+		return errors.New("too many files")
+	}
+	_, err = f.WriteAt(sealed, 0)
+	state := deviceState{crc32.ChecksumIEEE(sealed[sealSize:]), crc32.ChecksumIEEE(seal(vm.disk)[sealSize:])}
+	return errors.Join(err, os.WriteFile(filepath.Join(dir, vmm.StateFile), seal(state), 0o644))
+}
