@@ -20,6 +20,7 @@ func (p *parts) openSnapshots(ctx context.Context) (err error) {
 	p.queue = admission.NewQueue(p.gate, p.tenants)
 	config := snapshots.Config{
 		Dir: p.path("snapshots"), PinsDir: p.path("pins"), Node: p.db.NodeID, Chunks: p.chunks, Disk: p.gate.Disk, PrivateStore: p.config.hasPrivateStore(), Log: p.log,
+		Cached: seam.Or[snapshots.PageCache](ctx, nil),
 	}
 	if p.cluster != nil {
 		config.Peers = &snapshots.Peers{Net: p.peers, Having: p.peersHaving}

@@ -203,6 +203,9 @@ func (a agent) Start(ctx context.Context, r *connect.Request[guestv1.StartReques
 	var output []byte
 	exit := &guestv1.Exit{}
 	err := a.serve(ctx, r.Header(), true, func() (err error) {
+		if ran := a.vm.host.Ran; ran != nil {
+			_ = a.vm.wait(func() error { ran(a.vm); return nil })
+		}
 		if output, err = a.shell(argv[2]); err != nil {
 			output, exit.Code = fmt.Appendln(output, err), 1
 		}
@@ -213,9 +216,6 @@ func (a agent) Start(ctx context.Context, r *connect.Request[guestv1.StartReques
 	}
 	if err != nil {
 		return err
-	}
-	if ran := a.vm.host.Ran; ran != nil {
-		ran(a.vm)
 	}
 	return errors.Join(
 		stream.Send(&guestv1.Event{Event: &guestv1.Event_Process{Process: &guestv1.Process{Id: r.Msg.Id, Argv: argv}}}),

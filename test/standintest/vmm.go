@@ -32,7 +32,7 @@ type Host struct {
 	Delay func() time.Duration
 	// Woken, if set, hears that a guest has been woken for the first time, or under a new name.
 	Woken func(*VM)
-	// Ran, if set, hears of each command.
+	// Ran, if set, hears of each command as it begins.
 	Ran func(*VM)
 	// Corrupted, if set, hears that a guest has read wrong bytes.
 	Corrupted func(error)

@@ -3,6 +3,7 @@ package sim
 import (
 	"bytes"
 	"errors"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -115,47 +116,97 @@ func TestAPeerIsAskedFirstAndNeverTrusted(t *testing.T) {
 	}
 }
 
-func TestTheScrubFindsAFlippedBit(t *testing.T) {
-	for name, s := range map[string]shape{"and mends it": {nodes: 1, lazy: true}, "and warns of it": lonePrivate} {
-		for _, file := range []string{vmm.DiskFile, vmm.MemoryFile} {
-			t.Run(name+" in "+file, func(t *testing.T) {
-				simulate(t, s, 1, func(w *world) {
-					h := w.hosts[0]
-					templates := h.disk.names("snapshots")
-					g := guest{w, h.api(), w.create(h, api.CreateRequest{})}
-					sums := g.shell("head -c99999 /dev/urandom >" + onDisk + "; head -c99999 /dev/urandom >" + inMemory + "; " + sumOfAll)
-					w.must(errorOf(g.Pause(w.ctx(), g.id, api.PauseRequest{})))
-					time.Sleep(time.Minute)
-					h.stop()
-					pause := slices.DeleteFunc(h.disk.names("snapshots"), func(id string) bool { return slices.Contains(templates, id) })[0]
-					path := filepath.Join(h.disk.dir, "snapshots", pause, file)
-					block := func() []byte {
-						f, err := os.Open(path)
-						w.must(err)
-						defer f.Close()
-						content := make([]byte, sparse.Block)
-						w.must(errorOf(f.ReadAt(content, 64<<10)))
-						return content
-					}
-					sound := block()
-					w.rot(path, 64<<10, 1)
-					h.start()
-					time.Sleep(11 * time.Minute)
+// A stale is a sandbox that was paused before its node last started.
+type stale struct {
+	guest
+	host      *host
+	dir, sums string
+}
 
-					described, err := h.api().Node(w.ctx())
+func newStale(w *world) stale {
+	h := w.hosts[0]
+	templates := h.disk.names("snapshots")
+	s := stale{guest: guest{w, h.api(), w.create(h, api.CreateRequest{})}, host: h}
+	s.sums = s.shell("head -c99999 /dev/urandom >" + onDisk + "; head -c99999 /dev/urandom >" + inMemory + "; " + sumOfAll)
+	w.must(errorOf(s.Pause(w.ctx(), s.id, api.PauseRequest{})))
+	time.Sleep(time.Minute)
+	h.stop()
+	h.start()
+	h.awaitStart()
+	pause := slices.DeleteFunc(h.disk.names("snapshots"), func(id string) bool { return slices.Contains(templates, id) })[0]
+	s.dir = filepath.Join(h.disk.dir, "snapshots", pause)
+	return s
+}
+
+// rotten is within both the large files.
+const rotten = 64 << 10
+
+func (s stale) resume() error { return errorOf(s.Resume(s.ctx(), s.id, api.ResumeRequest{})) }
+
+// withAndWithoutACopy runs a test for each large file of a pause, which has a flipped bit.
+func withAndWithoutACopy(t *testing.T, test func(s stale, path string, sound content)) {
+	for name, private := range map[string]bool{"the store has a copy": false, "there is no copy": true} {
+		for _, file := range []string{vmm.DiskFile, vmm.MemoryFile} {
+			t.Run(name+"/"+file, func(t *testing.T) {
+				simulate(t, shape{nodes: 1, private: private, lazy: true}, 1, func(w *world) {
+					s := newStale(w)
+					path := filepath.Join(s.dir, file)
+					sound, err := readContent(path)
 					w.must(err)
-					warns := slices.ContainsFunc(described.Warnings, func(warning string) bool { return strings.Contains(warning, path) })
-					if mended := bytes.Equal(block(), sound); mended == s.private || warns != s.private {
-						w.fatalf("the file is mended: %v; the node warns of %q", mended, described.Warnings)
-					}
-					if err := errorOf(g.Resume(w.ctx(), g.id, api.ResumeRequest{})); s.private {
-						w.wantCode("a resume", err, api.CodeSnapshotDamaged)
-					} else {
-						w.must(err)
-						g.want(sumOfAll, sums)
-					}
+					w.rot(path, rotten, 1)
+					test(s, path, sound)
 				})
 			})
 		}
 	}
+}
+
+func TestTheScrubMendsAFlippedBitOrWarns(t *testing.T) {
+	withAndWithoutACopy(t, func(s stale, path string, sound content) {
+		time.Sleep(11 * time.Minute)
+		described, err := s.host.api().Node(s.ctx())
+		now, readErr := readContent(path)
+		s.must(errors.Join(err, readErr))
+		warns := slices.ContainsFunc(described.Warnings, func(warning string) bool { return strings.Contains(warning, path) })
+		if mended := maps.EqualFunc(now.data, sound.data, bytes.Equal); mended == s.private || warns != s.private {
+			s.fatalf("the file is mended: %v; the node warns of %q", mended, described.Warnings)
+		}
+		if s.private {
+			s.wantCode("a resume", s.resume(), api.CodeSnapshotDamaged)
+		} else {
+			s.must(s.resume())
+			s.want(sumOfAll, s.sums)
+		}
+	})
+}
+
+func TestAColdFileIsCheckedUnderItsVM(t *testing.T) {
+	withAndWithoutACopy(t, func(s stale, _ string, _ content) {
+		s.host.uncached = func(string) bool { return true }
+		if s.must(s.resume()); !s.host.vmmOf(s.id).Paged() {
+			s.fatalf("the resume has waited for the check")
+		}
+		if !s.private {
+			s.want(sumOfAll, s.sums)
+			return
+		}
+		s.wantCode("the read of a lost block", s.try(sumOfAll), api.CodeSandboxFailed)
+		s.awaitFailure(s.host, s.id, "fails its checksum", time.Second)
+	})
+}
+
+// The first check leaves its maps, and the next has no doubt about the base disk.
+func TestACheckThatIsCutShortHoldsUpNoLaterStart(t *testing.T) {
+	simulate(t, shape{nodes: 1, lazy: true}, 1, func(w *world) {
+		s := newStale(w)
+		s.host.uncached = func(string) bool { return true }
+		forks, err := s.Fork(w.ctx(), s.id, api.ForkRequest{})
+		w.must(errors.Join(err, s.DeleteSandbox(w.ctx(), forks[0].ID)))
+		s.host.crash()
+		s.host.uncached = func(name string) bool { return name != vmm.BaseFile }
+		s.host.start()
+		s.host.awaitStart()
+		w.must(s.resume())
+		s.want(sumOfAll, s.sums)
+	})
 }

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -183,7 +184,13 @@ func (h *host) partials() []string {
 	})
 }
 
-// pins lists the store's records of the host's.
+// pins lists the store's records of the host's, but for those that only wait for the collector.
 func (h *host) pins() []string {
-	return slices.DeleteFunc(h.world.keys("tenants/"), func(key string) bool { return !strings.Contains(key, "/pin-"+h.id) })
+	return slices.DeleteFunc(h.world.keys("tenants/"), func(key string) bool {
+		if !strings.Contains(key, "/pin-"+h.id) {
+			return true
+		}
+		record, _, _ := h.world.store.Get(context.Background(), key)
+		return strings.Contains(string(record), `"state":"deleted"`)
+	})
 }

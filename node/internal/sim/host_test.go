@@ -39,6 +39,8 @@ type host struct {
 	adjust func(*node.Config)
 	// reflink has the nodes that start from now on believe that their disk has it.
 	reflink bool
+	// uncached, if set, says which files are not in the page cache, and so are checked before or under a VM.
+	uncached func(name string) bool
 
 	mu      sync.Mutex // guards the rest
 	process *process   // the latest
@@ -134,6 +136,7 @@ func (h *host) standIns(p *process) context.Context {
 		return opened, err
 	})
 	ctx = seam.With(ctx, snapshots.Threshold(1))
+	ctx = seam.With(ctx, snapshots.PageCache(h.isCached))
 	ctx = seam.With(ctx, p.nic.listen)
 	ctx = seam.With(ctx, p.nic.dial)
 	ctx = seam.With(ctx, p.nic.gossip(h.port(7946)))
@@ -145,6 +148,10 @@ func (h *host) standIns(p *process) context.Context {
 	return seam.With(ctx, func(string, store.S3Options) (store.Store, error) {
 		return storetest.Faulty{Store: h.world.store, Decide: func(call storetest.Call) storetest.Fate { return h.decide(p, call) }}, nil
 	})
+}
+
+func (h *host) isCached(file string) bool {
+	return h.uncached == nil || !h.uncached(filepath.Base(file))
 }
 
 func (h *host) decide(p *process, call storetest.Call) storetest.Fate {

@@ -12,7 +12,9 @@ import (
 type plan struct {
 	shape
 	pools bool
-	steps []step
+	// uncached has most files be out of the page cache whenever a node looks.
+	uncached bool
+	steps    []step
 }
 
 // places is how many sandboxes a plan works on at a time.
@@ -129,7 +131,7 @@ func pick[T any](r *rand.Rand, among ...T) T { return among[r.IntN(len(among))] 
 func planOf(seed uint64) plan {
 	r := &planner{Rand: rand.New(rand.NewPCG(seed, 0))}
 	p := plan{shape: pick(r.Rand, lonePrivate, lone, pair, pair, pair, pair, trio, trio), pools: r.IntN(6) == 0}
-	p.lazy = !p.private && r.IntN(4) > 0
+	p.lazy, p.uncached = r.IntN(4) > 0, r.IntN(2) == 0
 	p.cold = p.inFleet() && r.IntN(2) == 0
 	faultEvery := pick(r.Rand, 3, 5, 8)
 	for i := range 16 + r.IntN(12) {

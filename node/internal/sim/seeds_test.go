@@ -136,7 +136,10 @@ func (r *run) entry(first int) *host {
 
 func (r *run) follow(p plan) {
 	defer r.heal()
-	r.logf("%+v, pools: %v", p.shape, p.pools)
+	r.logf("%+v, pools: %v, uncached: %v", p.shape, p.pools, p.uncached)
+	for _, h := range r.hosts {
+		h.uncached = func(string) bool { return p.uncached && !r.oneIn(3) }
+	}
 	if p.pools {
 		r.restartWith(func(c *node.Config) { c.Pool = node.PoolConfig{Slots: 1, BaseMin: 1, BaseMax: 1} })
 	}

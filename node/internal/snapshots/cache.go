@@ -38,6 +38,8 @@ type Config struct {
 	// LazyFrom is the size above which a file is worth fetching under a running VM. Zero means that
 	// the host has no pager.
 	LazyFrom Threshold
+	// Cached is nil for the host's own.
+	Cached PageCache
 	// Disk is the one that Dir is on.
 	Disk *admission.Disk
 	// PrivateStore means that the store shares the data folder's fate. It then makes no
@@ -89,11 +91,14 @@ type hold struct {
 
 // New makes config.Dir if need be.
 func New(config Config) (*Cache, error) {
+	if config.Cached == nil {
+		config.Cached = snapshot.IsCached
+	}
 	c := &Cache{
 		Config: config, Missing: fmt.Errorf("%w: the store has lost it", snapshot.ErrDamaged),
 		uploads: fair.NewTurns(TransfersAtOnce()), fetches: fair.NewTurns(2 * TransfersAtOnce()), sums: fair.NewTurns(TransfersAtOnce() / 2),
 		held: map[string]*hold{}, copies: map[string]*storedCopy{}, parts: map[uint64]*part{},
-		trust: &trust{until: map[uint64]time.Time{}},
+		trust: &trust{cached: config.Cached, until: map[uint64]time.Time{}},
 	}
 	c.life, c.end = context.WithCancel(context.Background())
 	if c.Peers != nil {

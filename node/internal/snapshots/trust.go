@@ -31,8 +31,13 @@ const (
 	trustCached = time.Minute
 )
 
+// A PageCache reports that a file's data is in memory.
+type PageCache func(file string) bool
+
 // trust knows which files need no check. It is safe for concurrent use.
 type trust struct {
+	cached PageCache
+
 	mu    sync.Mutex
 	until map[uint64]time.Time // by inode
 }
@@ -48,7 +53,7 @@ func (t *trust) judge(file string) doubt {
 	if t.holds(file) {
 		return trusted
 	}
-	if !snapshot.IsCached(file) {
+	if !t.cached(file) {
 		return cold
 	}
 	t.set(file, trustCached)
