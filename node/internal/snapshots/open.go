@@ -97,8 +97,8 @@ func (c *Cache) openWhole(want Want) (*snapshot.Snapshot, error) {
 }
 
 // Adopt goes on with a snapshot that the last node left partial under a VM that still runs. The
-// caller holds it.
-func (c *Cache) Adopt(want Want) { c.joinFill(want, true) }
+// caller holds it. It returns once it has the VM's maps, which a new check of a shared file would replace.
+func (c *Cache) Adopt(want Want) { <-c.joinFill(want, true).prepared }
 
 // Await returns once all that want names has arrived, without hurrying that. The caller holds the
 // snapshot. It outlasts every fault but the loss of a block that a guest has asked for.

@@ -87,6 +87,8 @@ func (f *fill) doubtFiles() error {
 			if err := f.cache.joinPart(f, name, doubt, func() (*lazy.Writer, error) { return lazy.Doubt(file) }); err != nil {
 				return err
 			}
+		} else if err := os.RemoveAll(lazy.MapPath(file)); err != nil { // of a check that was cut short, and which a VM would wait on
+			return err
 		}
 	}
 	return nil
