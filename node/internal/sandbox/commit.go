@@ -310,23 +310,26 @@ func (r *recorder) fail(sb *sandbox, vm *microvm.VM) error {
 	if _, current := sb.current(); current != vm {
 		return nil
 	}
-	err := r.exclusively(sb.life, sb, func(context.Context, *sandbox) error {
-		record, current := sb.current()
-		exit, ended := errors.AsType[*vmm.ExitError](vm.Slot.Process.Err())
-		if current != vm || !ended {
-			return nil
-		}
-		next := record.Clone()
-		markFailed(next, api.Failure{Reason: exit.Reason, Console: exit.Console}, r.now())
-		err := r.commit(sb, change{record: next, events: event(api.EventFailed, exit.Reason)})
-		if err != nil {
-			sb.unsaved.Store(next)
-			_ = vm.Close() // which ends the calls that are under way
-		}
-		return err
-	})
+	err := r.exclusively(sb.life, sb, func(context.Context, *sandbox) error { return r.commitDeath(sb, vm) })
 	if err != nil && sb.life.Err() == nil {
 		r.log.Error("cannot record a failure", "sandbox", sb.id, "error", err)
+	}
+	return err
+}
+
+// commitDeath is fail for a caller that has the sandbox to itself.
+func (r *recorder) commitDeath(sb *sandbox, vm *microvm.VM) error {
+	record, current := sb.current()
+	exit, ended := errors.AsType[*vmm.ExitError](vm.Slot.Process.Err())
+	if current != vm || !ended {
+		return nil
+	}
+	next := record.Clone()
+	markFailed(next, api.Failure{Reason: exit.Reason, Console: exit.Console}, r.now())
+	err := r.commit(sb, change{record: next, events: event(api.EventFailed, exit.Reason)})
+	if err != nil {
+		sb.unsaved.Store(next)
+		_ = vm.Close() // which ends the calls that are under way
 	}
 	return err
 }

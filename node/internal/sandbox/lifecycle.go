@@ -128,6 +128,12 @@ func (l lifecycle) pause(ctx context.Context, sb *sandbox, p pause) error {
 func (l lifecycle) resume(ctx context.Context, sb *sandbox, boot bool, reason string) (err error) {
 	var opened undo.Stack
 	defer opened.Run()
+	// It may show as failed before its record does.
+	if _, vm := sb.current(); vm != nil && sb.unsaved.Load() != nil {
+		if err := l.commitDeath(sb, vm); err != nil {
+			return err
+		}
+	}
 	var from launch.Source
 	switch record := sb.get(); record.State {
 	case api.StateRunning:

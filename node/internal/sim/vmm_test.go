@@ -105,6 +105,23 @@ func TestASlowVMMIsNotHung(t *testing.T) {
 	})
 }
 
+func TestABootFollowsAFailureThatIsNotYetSaved(t *testing.T) {
+	simulate(t, lone, 1, func(w *world) {
+		a := w.hosts[0]
+		id := w.create(a, api.CreateRequest{})
+		w.shell(a, id, "echo kept >/f")
+		a.onCommit(func() error { return syscall.ENOSPC })
+		a.vmmOf(id).Kill()
+		w.awaitFailure(a, id, "killed", time.Second)
+		boot := func() error { return errorOf(a.api().Resume(w.ctx(), id, api.ResumeRequest{Boot: true})) }
+		w.wantCode("a boot with no room for a record", boot(), api.CodeDiskPressure)
+		a.onCommit(nil)
+		if w.must(boot()); w.shell(a, id, "cat /f") != "kept" {
+			w.failf("the sandbox has lost its file")
+		}
+	})
+}
+
 func (w *world) isReady(h *host) bool {
 	request, err := http.NewRequestWithContext(w.ctx(), http.MethodGet, "http://"+h.port(7070)+"/readyz", nil)
 	w.must(err)
