@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -46,7 +47,10 @@ func (r *run) perform(c call) {
 			r.failf("%s was deleted, and %v has succeeded", s.name, c)
 		}
 	}
-	r.judge(s, c, err)
+	if r.judge(s, c, err); c.onward && err == nil {
+		last := slices.IndexFunc(r.hosts, func(h *host) bool { return h.id == s.node })
+		r.perform(call{operation: opResume, place: c.place, via: (last + 1) % r.nodes, pinned: true, serial: c.serial})
+	}
 }
 
 // contest starts a call's rival, and returns the function that waits for it.

@@ -165,15 +165,18 @@ func (f *fetch) deleteAll() {
 
 // fetchesNothing fails while the host has a pin, a partial folder, or disks that are not settled.
 func (h *host) fetchesNothing() error {
-	left := h.pins()
-	for _, pattern := range []string{"pins/*", "machines/*/.*.map-*", "machines/*/.origin-*"} {
-		found, _ := filepath.Glob(filepath.Join(h.disk.dir, pattern))
-		left = append(left, found...)
-	}
-	if left = append(left, h.partials()...); len(left) > 0 {
+	if left := slices.Concat(h.pins(), h.partials(), h.files("pins/*"), h.files("machines/*/.*.map-*"), h.files(unsettled)); len(left) > 0 {
 		return fmt.Errorf("%s still has %v", h, left)
 	}
 	return nil
+}
+
+// unsettled matches a file of each VM's disks that still depend on their snapshot.
+const unsettled = "machines/*/.origin-*"
+
+func (h *host) files(pattern string) []string {
+	found, _ := filepath.Glob(filepath.Join(h.disk.dir, pattern))
+	return found
 }
 
 // partials lists the snapshots that the host has a part of.

@@ -70,6 +70,8 @@ type call struct {
 	// bulky is where a write also puts a large file, and thorough has a read check all that the guest has.
 	bulky    string
 	thorough bool
+	// onward has a pause be followed by a resume on the next host, which must fetch it.
+	onward bool
 }
 
 func (c call) String() string {
@@ -77,7 +79,7 @@ func (c call) String() string {
 	for _, option := range []struct {
 		set  bool
 		text string
-	}{{c.local, "local"}, {c.boot, "without memory"}, {c.recovers, "recovers"}, {c.wakes, "wakes"}, {c.pinned, "pinned"}, {c.bulky != "", "and " + c.bulky}, {c.thorough, "thorough"}, {c.rival != "", "against a " + string(c.rival)}} {
+	}{{c.local, "local"}, {c.boot, "without memory"}, {c.recovers, "recovers"}, {c.wakes, "wakes"}, {c.pinned, "pinned"}, {c.bulky != "", "and " + c.bulky}, {c.thorough, "thorough"}, {c.onward, "onward"}, {c.rival != "", "against a " + string(c.rival)}} {
 		if option.set {
 			text += ", " + option.text
 		}
@@ -110,6 +112,8 @@ type fault struct {
 	trouble // empty for none
 	// It strikes the host that has the sandbox of place, or if there is none, host.
 	place, host int
+	// atFetch has it strike a host that is fetching under a VM instead, if there is one by then.
+	atFetch bool
 	// It strikes after so many crash points, or after delay, or when the calls have returned.
 	points int
 	delay  time.Duration
@@ -140,8 +144,10 @@ func planOf(seed uint64) plan {
 		for count := pick(r.Rand, 1, 1, 2, 3); count > 0 && len(free) > 0; count-- {
 			s.calls = append(s.calls, r.call(p.shape, &free))
 		}
-		if i > 1 && r.IntN(faultEvery) == 0 {
-			s.fault = r.fault(p.shape, s.calls[0].place)
+		onward := slices.IndexFunc(s.calls, func(c call) bool { return c.onward })
+		if i > 1 && (r.IntN(faultEvery) == 0 || onward >= 0 && r.IntN(2) == 0) {
+			s.fault = r.fault(p.shape, s.calls[max(onward, 0)].place)
+			s.fault.atFetch = p.lazy && r.IntN(3) > 0
 			if s.fault.lasts > 2*lease && r.IntN(2) == 0 {
 				s.rest = s.fault.lasts - time.Second // for the others to take over
 			}
@@ -185,13 +191,16 @@ func (r *planner) call(s shape, free *[]int) call {
 		c.recovers, c.wakes = s.inFleet() && r.IntN(5) < 2, r.IntN(6) == 0
 		guess.exists, guess.paused, guess.checkpoints = true, false, 0
 	case opWrite:
-		if s.lazy && r.IntN(4) == 0 {
+		if s.lazy && r.IntN(3) == 0 {
 			c.bulky = pick(r.Rand, "/bulk", "/dev/shm/bulk")
 		}
 	case opRead:
 		c.thorough = r.IntN(2) == 0
 	case opPause:
 		c.local, c.boot, guess.paused = s.private || r.IntN(4) == 0, r.IntN(10) == 0, true
+		if c.onward = s.lazy && s.inFleet() && !c.local && r.IntN(2) == 0; c.onward {
+			guess.paused = false
+		}
 	case opResume, opRace, opRollback:
 		c.boot, guess.paused = r.IntN(8) == 0, false
 	case opCheckpoint:

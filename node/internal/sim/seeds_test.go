@@ -194,6 +194,9 @@ func (r *run) take(s step) {
 	var ended []string
 	if s.fault.trouble != "" {
 		<-due.Done()
+		if i := slices.IndexFunc(r.hosts, func(h *host) bool { return len(h.files(unsettled)) > 0 }); i >= 0 && s.fault.atFetch {
+			victim = r.hosts[i]
+		}
 		ended = r.strike(s.fault, victim)
 	}
 	calls.Wait()
