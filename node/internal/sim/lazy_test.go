@@ -193,6 +193,15 @@ var sources = map[string]func(w *world) (f *fetch, remove func() error){
 		f, parent := clone(w)
 		return f, func() error { return f.DeleteSandbox(w.ctx(), parent) }
 	},
+	"parent on the same host": func(w *world) (*fetch, func() error) {
+		f := newFetch(w, api.DefaultTenant)
+		w.checkpoint(f.from, f.id, "c")
+		f.shell(fmt.Sprintf("head -c%d /dev/urandom >%s; head -c%[1]d /dev/urandom >%[3]s", bulk, onDisk, inMemory))
+		w.create(f.to, api.CreateRequest{}) // so that the host has the template
+		f.move().awaitFetched()
+		parent := f.clone()
+		return f, func() error { return f.DeleteSandbox(w.ctx(), parent) }
+	},
 	"checkpoint": func(w *world) (*fetch, func() error) {
 		f, parent := clone(w)
 		return f, func() error { return f.DeleteCheckpoint(w.ctx(), parent, "c") }
@@ -203,10 +212,14 @@ var sources = map[string]func(w *world) (f *fetch, remove func() error){
 func clone(w *world) (f *fetch, parent string) {
 	f = newFetch(w, api.DefaultTenant)
 	w.checkpoint(f.from, f.id, "c")
+	return f, f.clone()
+}
+
+func (f *fetch) clone() (parent string) {
 	parent, f.Client = f.id, f.to.api()
-	f.id = w.create(f.to, api.CreateRequest{Checkpoint: &api.CheckpointRef{Sandbox: parent, Checkpoint: "c"}})
+	f.id = f.create(f.to, api.CreateRequest{Checkpoint: &api.CheckpointRef{Sandbox: parent, Checkpoint: "c"}})
 	f.wantPartial()
-	return f, parent
+	return parent
 }
 
 func (w *world) storedBytes() (bytes int64) {
@@ -282,6 +295,7 @@ func TestABootAfterAPowerCutHasAllThatWasSynced(t *testing.T) {
 				w.awaitReady()
 				f.boot()
 				w.eventually("the pin to go", time.Minute, f.to.fetchesNothing)
+				f.deleteAll()
 			})
 		})
 	}

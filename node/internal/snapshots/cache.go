@@ -209,6 +209,11 @@ func (c *Cache) Remove(id string) {
 // Sweep removes every folder that is not to be kept, or was left partial. It spares those that
 // are held.
 func (c *Cache) Sweep(keep map[string]bool) error {
+	c.mu.Lock()
+	for id, h := range c.held {
+		h.removed = h.removed || !keep[id] // a power cut may have taken its folder, which is then fetched anew
+	}
+	c.mu.Unlock()
 	entries, err := os.ReadDir(c.Dir)
 	for _, entry := range entries {
 		if id := entry.Name(); !keep[id] {
