@@ -26,6 +26,8 @@ type disk struct {
 	broken atomic.Bool
 	// latency is the time that each flush takes.
 	latency atomic.Int64
+	// beforeFlush, if set, may hold each flush up.
+	beforeFlush atomic.Pointer[func()]
 
 	mu      sync.Mutex // guards the rest
 	size    int64      // zero means ample
@@ -91,6 +93,9 @@ func (d *disk) flush(f *os.File) error {
 	info, err := f.Stat()
 	if err != nil {
 		return err
+	}
+	if hold := d.beforeFlush.Load(); hold != nil {
+		(*hold)()
 	}
 	if time.Sleep(time.Duration(d.latency.Load())); d.broken.Load() {
 		return &os.PathError{Op: "sync", Path: f.Name(), Err: syscall.EIO}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -298,6 +299,61 @@ func TestABootAfterAPowerCutHasAllThatWasSynced(t *testing.T) {
 				f.deleteAll()
 			})
 		})
+	}
+}
+
+// The seeds strike only while no flush is under way. This strikes at each, from a resume until its
+// disks are settled, and then cuts the power once more.
+func TestALazyResumeSurvivesAFaultAtEachFlush(t *testing.T) {
+	for name, strike := range map[string]func(*host){"power cut": (*host).cutPower, "crash": (*host).crash} {
+		for flush, struck := int32(1), true; struck; flush++ {
+			struck = false
+			t.Run(fmt.Sprint(name, " at ", flush), func(t *testing.T) {
+				simulate(t, lazyPair, 1, func(w *world) {
+					f := newFetch(w, api.DefaultTenant)
+					f.shell("echo kept >/f")
+					w.pause(f.from, f.id)
+					f.Client = f.to.api()
+					var flushes atomic.Int32
+					due, over, synced := make(chan struct{}), make(chan struct{}), make(chan bool, 1)
+					f.to.disk.beforeFlush.Store(new(func() {
+						if flushes.Add(1) == flush {
+							close(due)
+							<-over
+						}
+					}))
+					go func() {
+						synced <- errorOf(f.to.itself().Resume(w.ctx(), f.id, api.ResumeRequest{})) == nil && f.try("echo synced >/g") == nil
+					}()
+					select {
+					case <-due:
+						struck = true
+					case <-time.After(10 * time.Second):
+						f.to.disk.beforeFlush.Store(nil)
+						f.awaitFetched()
+						return
+					}
+					strike(f.to)
+					close(over)
+					wasSynced := <-synced
+					f.to.start()
+					w.awaitReady()
+					w.eventually("the sandbox to start", time.Minute, func() error {
+						return errorOf(f.Resume(w.ctx(), f.id, api.ResumeRequest{Boot: f.view().State == api.StateFailed}))
+					})
+					if f.want("fsck; cat /f; echo last >/f", "kept\n"); wasSynced {
+						f.want("cat /g", "synced\n")
+					}
+					f.awaitFetched()
+					f.shell("echo kept >/f")
+					last := w.hosts[slices.IndexFunc(w.hosts, func(h *host) bool { return h.id == f.view().Node })]
+					last.cutPower()
+					last.start()
+					w.awaitReady()
+					f.boot()
+				})
+			})
+		}
 	}
 }
 
