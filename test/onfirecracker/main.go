@@ -58,6 +58,7 @@ type kit struct {
 	cache, bin  string
 	release1    string // the folder of its programs
 	direct      bool
+	bucket      []string // the lab's flags for reaching it, if there is one
 }
 
 func run(ctx context.Context) (err error) {
@@ -87,6 +88,13 @@ func run(ctx context.Context) (err error) {
 	defer os.RemoveAll(s.bin)
 	if err := s.prepare(ctx); err != nil {
 		return err
+	}
+	if !s.direct && needsBucket(chosen) {
+		var stop func()
+		if s.bucket, stop, err = serveBucket(ctx, s.bin+"-bucket"); err != nil {
+			return err
+		}
+		defer stop()
 	}
 	if *bench != "" {
 		return s.start(ctx, "", nil, "e2e.test", "-test.run=^$", "-test.benchtime=5x", "-test.bench="+*bench)
@@ -218,7 +226,7 @@ func (s kit) start(ctx context.Context, title string, queue *suite.Queue, progra
 	env := []string{
 		"KILN_TEST_GUESTS=1", "KILN_TEST_SLOW=1", "KILN_TEST_VMM=firecracker",
 	}
-	for _, name := range []string{"KILN_TEST_SOAK", "KILN_TEST_ENDURE", "KILN_TEST_CONTAINMENT", "KILN_TEST_FLEET", "KILN_TEST_SDK", "KILN_TEST_WORKLOADS", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY"} {
+	for _, name := range []string{"KILN_TEST_SOAK", "KILN_TEST_ENDURE", "KILN_TEST_CONTAINMENT", "KILN_TEST_FLEET", "KILN_TEST_SDK", "KILN_TEST_WORKLOADS", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY", "KILN_BENCH_SHRINK"} {
 		env = append(env, name+"="+os.Getenv(name))
 	}
 	args = append(args, "-test.timeout=0")
@@ -244,6 +252,7 @@ func (s kit) start(ctx context.Context, title string, queue *suite.Queue, progra
 		if s.earlier.Path != "" {
 			flags = append(flags, "--put", s.earlier.Path+"=/opt/earlier/firecracker", "--put", s.earlier.Jailer+"=/opt/earlier/jailer", "--env", releases.EarlierFirecrackerVariable+"=/opt/earlier/firecracker")
 		}
+		flags = append(flags, s.bucket...)
 		if queue != nil {
 			flags = append(flags, "--loopback", fmt.Sprint(queue.Port()), "--env", queue.Env())
 		}

@@ -7,6 +7,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	random "math/rand/v2"
@@ -37,44 +38,59 @@ import (
 func S3(t testing.TB) (url string, options store.S3Options) {
 	t.Helper()
 	testenv.Slow(t)
-	dir, ports := t.TempDir(), freePorts(t, 8)
-	address := "127.0.0.1:" + ports[0]
+	options, stop, err := StartS3(t.Context(), testenv.Program(t, "weed"), t.TempDir())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(stop)
+	return "s3://" + Bucket + "/test", options
+}
+
+// Bucket is the one that StartS3 makes.
+const Bucket = "kiln"
+
+// StartS3 runs the program weed in an empty folder, until stop is called.
+func StartS3(ctx context.Context, weed, dir string) (options store.S3Options, stop func(), err error) {
+	ports, err := freePorts(8)
+	if err != nil {
+		return options, nil, err
+	}
+	address, config := "127.0.0.1:"+ports[0], filepath.Join(dir, "s3.json")
 	options = store.S3Options{Endpoint: "http://" + address, Region: "us-east-1", AccessKey: rand.Text(), SecretKey: rand.Text()}
-	config := writeFile(t, "s3.json", fmt.Sprintf(
+	if err := os.WriteFile(config, fmt.Appendf(nil,
 		`{"identities":[{"name":"test","credentials":[{"accessKey":%q,"secretKey":%q}],"actions":["Admin","Read","Write","List"]}]}`,
-		options.AccessKey, options.SecretKey))
+		options.AccessKey, options.SecretKey), 0o600); err != nil {
+		return options, nil, err
+	}
+	var sockets []string // SeaweedFS has no flag to move these
 	args := []string{"-logtostderr", "server", "-dir=" + dir, "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false",
 		"-s3", "-s3.config=" + config, "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", "-volume.max=100",
 		"-volume.minFreeSpace=200MiB", "-volume.preStopSeconds=0", "-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"}
 	for i, service := range []string{"s3", "master", "volume", "filer"} {
 		args = append(args, "-"+service+".port="+ports[2*i], "-"+service+".port.grpc="+ports[2*i+1])
-		t.Cleanup(func() {
-			// SeaweedFS has no flag to move these.
-			_ = os.Remove(fmt.Sprintf("/tmp/seaweedfs-%s-grpc-%s.sock", service, ports[2*i+1]))
-		})
+		sockets = append(sockets, fmt.Sprintf("/tmp/seaweedfs-%s-grpc-%s.sock", service, ports[2*i+1]))
 	}
 	client, err := minio.New(address, &minio.Options{
 		Creds: credentials.NewStaticV4(options.AccessKey, options.SecretKey, ""), Region: options.Region, MaxRetries: 1,
 	})
 	if err != nil {
-		t.Fatal(err)
+		return options, nil, err
 	}
-	const bucket = "kiln"
-	start(t, dir, "weed", args, func(ctx context.Context) error {
-		if exists, _ := client.BucketExists(ctx, bucket); !exists {
-			if err := client.MakeBucket(ctx, bucket, minio.MakeBucketOptions{}); err != nil {
+	stop, err = start(ctx, dir, weed, args, sockets, func(ctx context.Context) error {
+		if exists, _ := client.BucketExists(ctx, Bucket); !exists {
+			if err := client.MakeBucket(ctx, Bucket, minio.MakeBucketOptions{}); err != nil {
 				return err
 			}
 		}
 		// A new server takes one write, and then holds the rest while it warms up.
 		for range 3 {
-			if _, err := client.PutObject(ctx, bucket, "ready", bytes.NewReader(make([]byte, 1<<16)), 1<<16, minio.PutObjectOptions{}); err != nil {
+			if _, err := client.PutObject(ctx, Bucket, "ready", bytes.NewReader(make([]byte, 1<<16)), 1<<16, minio.PutObjectOptions{}); err != nil {
 				return err
 			}
 		}
-		return client.RemoveObject(ctx, bucket, "ready", minio.RemoveObjectOptions{})
+		return client.RemoveObject(ctx, Bucket, "ready", minio.RemoveObjectOptions{})
 	})
-	return "s3://" + bucket + "/test", options
+	return options, stop, err
 }
 
 // Vault starts a development Vault until the test ends, and returns a transit key
@@ -82,16 +98,23 @@ func S3(t testing.TB) (url string, options store.S3Options) {
 func Vault(t testing.TB) *keyring.VaultConfig {
 	t.Helper()
 	testenv.Slow(t)
-	ports, token := freePorts(t, 2), rand.Text()
-	address := "127.0.0.1:" + ports[0]
+	ports, err := freePorts(2)
+	if err != nil {
+		t.Fatal(err)
+	}
+	address, token := "127.0.0.1:"+ports[0], rand.Text()
 	config := &keyring.VaultConfig{Address: "http://" + address, Mount: "transit", Key: "kiln", TokenFile: writeFile(t, "token", token+"\n")}
 	args := []string{"server", "-dev", "-dev-listen-address=" + address, "-dev-root-token-id=" + token, "-dev-no-store-token"}
-	start(t, t.TempDir(), "vault", args, func(ctx context.Context) error {
+	stop, err := start(t.Context(), t.TempDir(), testenv.Program(t, "vault"), args, nil, func(ctx context.Context) error {
 		// This fails if an earlier round got further, so only the next step counts.
 		_, _ = callVault(ctx, config, "sys/mounts/transit", `{"type":"transit"}`)
 		_, err := callVault(ctx, config, "transit/keys/kiln", `{}`)
 		return err
 	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(stop)
 	return config
 }
 
@@ -151,8 +174,7 @@ func writeFile(t testing.TB, name, content string) string {
 
 // freePorts returns a run of ports, since Vault also takes the one after its own.
 // They are below the ephemeral range, so no outgoing connection takes one first.
-func freePorts(t testing.TB, n int) []string {
-	t.Helper()
+func freePorts(n int) ([]string, error) {
 	for range 100 {
 		var ports []string
 		for port := 12000 + 8*random.IntN(1000); len(ports) < n; port++ {
@@ -164,22 +186,21 @@ func freePorts(t testing.TB, n int) []string {
 			ports = append(ports, strconv.Itoa(port))
 		}
 		if len(ports) == n {
-			return ports
+			return ports, nil
 		}
 	}
-	t.Fatal("found no free ports on loopback")
-	return nil
+	return nil, errors.New("found no free ports on loopback")
 }
 
-// start runs a server in dir until the test ends, and waits until ready succeeds.
-func start(t testing.TB, dir, program string, args []string, ready func(context.Context) error) {
-	t.Helper()
-	log, err := os.Create(filepath.Join(t.TempDir(), "log"))
+// start runs a server in dir until stop is called, and waits until ready succeeds. litter is
+// the files that the server leaves outside dir.
+func start(ctx context.Context, dir, program string, args, litter []string, ready func(context.Context) error) (stop func(), err error) {
+	log, err := os.Create(filepath.Join(dir, "log"))
 	if err != nil {
-		t.Fatal(err)
+		return nil, err
 	}
 	defer log.Close()
-	cmd := exec.Command(testenv.Program(t, program), args...)
+	cmd := exec.Command(program, args...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr = dir, log, log
 	// The server gets none of the user's settings or credentials.
 	cmd.Env = []string{"HOME=" + dir, "TMPDIR=" + dir, "PATH=" + os.Getenv("PATH"), "DBUS_SESSION_BUS_ADDRESS=disabled:"}
@@ -195,13 +216,16 @@ func start(t testing.TB, dir, program string, args []string, ready func(context.
 		}
 	}()
 	if err := <-started; err != nil {
-		t.Fatal(err)
+		return nil, err
 	}
-	t.Cleanup(func() {
+	stop = func() {
 		_ = cmd.Process.Kill()
 		<-exited
-	})
-	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+		for _, file := range litter {
+			_ = os.Remove(file)
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Minute)
 	defer cancel()
 	for err := ready(ctx); err != nil; err = ready(ctx) {
 		select {
@@ -210,7 +234,9 @@ func start(t testing.TB, dir, program string, args []string, ready func(context.
 		case <-exited:
 		case <-ctx.Done():
 		}
+		stop()
 		output, _ := os.ReadFile(log.Name())
-		t.Fatalf("%s did not start: %v\n%s", program, err, output[max(0, len(output)-4000):])
+		return nil, fmt.Errorf("%s did not start: %w\n%s", program, err, output[max(0, len(output)-4000):])
 	}
+	return stop, nil
 }
