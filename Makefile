@@ -147,10 +147,11 @@ test-sdk-lab: sdks ## The same on Firecracker
 
 test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp picks tests
 	@$(need) test-all
+	@test/tools.sh $(cache)/tools weed
 	go run ./test/onfirecracker -run '$(or $(RUN),.)' -skip '$(SKIP)'
 
 # What depends most on the VMM. CI runs these, and the rest, on QEMU too.
-short_in_lab := Conformance|RunsPython|TestFork|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM|TestEgress\b|PooledGuest|WorkingSet|HugePages
+short_in_lab := Conformance|RunsPython|TestFork|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM|TestEgress\b|PooledGuest|WorkingSet|HugePages|LazyStartsKeep
 
 test-lab-short: ## The part of that which fits in CI
 	$(MAKE) --no-print-directory test-lab RUN='$(short_in_lab)'
@@ -215,6 +216,7 @@ fuzz: go-version ## Fuzz each parser for a minute, or for TIME=10m; RUN=regexp p
 
 bench: build ## kiln bench beside its baselines, and the other benchmarks, on QEMU; RUN=regexp picks
 	@$(need) test-all
+	@test/tools.sh $(cache)/tools weed
 	$(with_guests) $(go_test) -run '^$$' -bench '$(or $(RUN),.)' -benchtime 5x -timeout 2h -p 1 ./test/bench ./test/e2e
 
 .PHONY: bench-host
@@ -224,6 +226,7 @@ bench-host: build ## The host's own share, natively, as root; RUN=regexp picks, 
 
 bench-lab: go-version ## The end-to-end benchmarks on Firecracker
 	@$(need) test-all
+	@test/tools.sh $(cache)/tools weed
 	test/matched.sh go run ./test/onfirecracker -bench '$(or $(RUN),.)'
 
 lint: go-version ## The linters, on all code

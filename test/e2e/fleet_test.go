@@ -83,6 +83,17 @@ func startFleet(t testing.TB, config string) *testFleet {
 // newFleet prepares the network, the store and a node for each configuration.
 func newFleet(t testing.TB, configs ...string) *testFleet {
 	t.Helper()
+	f := wireFleet(t)
+	f.openStore(t)
+	for _, config := range configs {
+		f.add(t, config)
+	}
+	return f
+}
+
+// wireFleet prepares only the network.
+func wireFleet(t testing.TB) *testFleet {
+	t.Helper()
 	testenv.Guests(t)
 	testenv.Slow(t)
 	f := &testFleet{world: &world{remote: newNamespace(t), records: map[string][]netip.Addr{}}, secret: rand.Text() + rand.Text()}
@@ -94,10 +105,6 @@ func newFleet(t testing.TB, configs ...string) *testFleet {
 	}))
 	check(t, f.remote.furnish("", fleetGateway+"/24", fleetStoreAddress.String()+"/24"))
 	f.serveDNS(t)
-	f.openStore(t)
-	for _, config := range configs {
-		f.add(t, config)
-	}
 	return f
 }
 
@@ -110,8 +117,13 @@ func (f *testFleet) openStore(t testing.TB) {
 	}
 	url, options := storetest.S3(t)
 	f.proxy, f.objects = storetest.NewProxy(t, options), must(store.Open(url, options))(t)
+	f.offerBucket(t, url, f.proxy.Options)
+}
+
+// offerBucket lets the nodes reach a server on the test's loopback, as their store.
+func (f *testFleet) offerBucket(t testing.TB, url string, options store.S3Options) {
 	address := fleetStoreAddress.String() + ":9000"
-	go forwardTo(f.listen(t, address), namespace{}, strings.TrimPrefix(f.proxy.Options.Endpoint, "http://"))
+	go forwardTo(f.listen(t, address), namespace{}, strings.TrimPrefix(options.Endpoint, "http://"))
 	options.Endpoint = "http://" + address
 	f.storeConfig = s3Config(url, options)
 }

@@ -118,6 +118,7 @@ func (n *testNode) descriptors() map[string]int {
 			held["socket:"]--
 		}
 	}
+	held["pidfd"] -= len(n.pagers())
 	if slices.Contains(n.args, "--gossip") {
 		held["socket:"]-- // for UDP
 	}
