@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -164,15 +165,18 @@ func (f *fetch) deleteAll() {
 
 // fetchesNothing fails while the host has a pin, a partial folder, or disks that are not settled.
 func (h *host) fetchesNothing() error {
-	left := h.pins()
-	for _, pattern := range []string{"pins/*", "machines/*/.*.map-*", "machines/*/.origin-*"} {
-		found, _ := filepath.Glob(filepath.Join(h.disk.dir, pattern))
-		left = append(left, found...)
-	}
-	if left = append(left, h.partials()...); len(left) > 0 {
+	if left := slices.Concat(h.pins(), h.partials(), h.files("pins/*"), h.files("machines/*/.*.map-*"), h.files(unsettled)); len(left) > 0 {
 		return fmt.Errorf("%s still has %v", h, left)
 	}
 	return nil
+}
+
+// unsettled matches a file of each VM's disks that still depend on their snapshot.
+const unsettled = "machines/*/.origin-*"
+
+func (h *host) files(pattern string) []string {
+	found, _ := filepath.Glob(filepath.Join(h.disk.dir, pattern))
+	return found
 }
 
 // partials lists the snapshots that the host has a part of.
@@ -183,7 +187,13 @@ func (h *host) partials() []string {
 	})
 }
 
-// pins lists the store's records of the host's.
+// pins lists the store's records of the host's, but for those that only wait for the collector.
 func (h *host) pins() []string {
-	return slices.DeleteFunc(h.world.keys("tenants/"), func(key string) bool { return !strings.Contains(key, "/pin-"+h.id) })
+	return slices.DeleteFunc(h.world.keys("tenants/"), func(key string) bool {
+		if !strings.Contains(key, "/pin-"+h.id) {
+			return true
+		}
+		record, _, _ := h.world.store.Get(context.Background(), key)
+		return strings.Contains(string(record), `"state":"deleted"`)
+	})
 }
