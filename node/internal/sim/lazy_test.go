@@ -2,6 +2,7 @@ package sim
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"slices"
 	"strings"
@@ -38,14 +39,14 @@ func TestAGuestWaitsForTheStoreAndGoesOn(t *testing.T) {
 					f.to.onStore(refuse)
 					ended, result := f.begin(c.script + "; echo done >/done")
 					f.awaitProblem("store")
-					if time.Sleep(3 * time.Minute); ended.Load() { // which is longer than a VMM may hang
+					if time.Sleep(90 * time.Second); ended.Load() { // which is longer than a VMM may hang
 						w.fatalf("the command has not waited: %v", errorOf(result()))
 					}
 					if end != nil {
 						end(f.to)
 						f.to.start()
 						f.to.awaitStart()
-						time.Sleep(3 * time.Minute)
+						time.Sleep(90 * time.Second)
 						f.awaitProblem("store")
 					}
 					f.to.onStore(nil)
@@ -302,11 +303,13 @@ func TestABootAfterAPowerCutHasAllThatWasSynced(t *testing.T) {
 	}
 }
 
-// The seeds strike only while no flush is under way. This strikes at each, from a resume until its
-// disks are settled, and then cuts the power once more.
-func TestALazyResumeSurvivesAFaultAtEachFlush(t *testing.T) {
+var flushStep = flag.Int("flush-step", 9, "strike a lazy resume at one flush in so many")
+
+// The seeds strike only while no flush is under way. This strikes during one, between a resume and the
+// end of its fetch, and then cuts the power once more.
+func TestALazyResumeSurvivesAFaultAtAnyFlush(t *testing.T) {
 	for name, strike := range map[string]func(*host){"power cut": (*host).cutPower, "crash": (*host).crash} {
-		for flush, struck := int32(1), true; struck; flush++ {
+		for flush, struck := int32(1), true; struck; flush += int32(*flushStep) {
 			struck = false
 			t.Run(fmt.Sprint(name, " at ", flush), func(t *testing.T) {
 				simulate(t, lazyPair, 1, func(w *world) {

@@ -18,51 +18,51 @@ type mutant struct {
 	name, file string
 	// old must stand in the file once.
 	old, new string
-	// symptom is what the first seed that fails must then say, or have in its history.
-	symptom string
+	// tests must notice, and symptom is what the first that fails must say, or have in its history.
+	tests, symptom string
 }
 
 var mutants = []mutant{
 	{
 		"no fencing", "node/internal/owner/owner.go",
 		"taken || !held || own != term {", "false && (taken || !held || own != term) {",
-		"runs twice",
+		"TestSeeds", "runs twice",
 	},
 	{
 		"no write before the answer", "node/internal/sandbox/stored.go",
 		"func publishChange(", "func publishChange(context.Context, *sandbox) error { return nil }\n\nfunc _(",
-		"as acknowledged|was acknowledged|was deleted",
+		"TestSeeds", "as acknowledged|was acknowledged|was deleted",
 	},
 	{
 		"no flush of a snapshot", "internal/snapshot/snapshot.go",
 		"return s, durable.SyncDir(dir)", "return s, durable.SyncAll(dir, filepath.Dir(dir))",
-		"snapshot is damaged|met damage",
+		"TestSeeds", "snapshot is damaged|met damage",
 	},
 	{
 		"no pin", "node/internal/snapshots/source.go",
 		"if !o.pinned {", "if false {",
-		"snapshot is damaged|met damage",
+		"TestAPinKeeps", "snapshot is damaged",
 	},
 	{
 		"no flush of an overlay's map", "internal/lazy/overlay.go",
 		"if err == nil && len(pages) > 0 {", "if false {",
-		"as acknowledged|was acknowledged|met damage",
+		"TestABootAfterAPowerCut", "lost its file|met damage|no such file",
 	},
 }
 
-// TestMutants shows that the seeds notice when a safeguard is missing.
+// TestMutants shows that the simulation notices when a safeguard is missing.
 func TestMutants(t *testing.T) {
 	if !*withMutants {
 		t.Skip("compiles the node once for each mutant: run `make test-sim-mutants`")
 	}
 	for _, m := range mutants {
 		t.Run(m.name, func(t *testing.T) {
-			output, _ := exec.Command("go", "test", "-vet=off", "-overlay", m.overlay(t), "-failfast", "-run", "TestSeeds", ".", "-seeds", "3000").CombinedOutput()
-			caught := regexp.MustCompile(`--- FAIL: TestSeeds/(\d+) (?:.*\n)+?\s*(.*(?:` + m.symptom + `).*)`).FindSubmatch(output)
+			output, _ := exec.Command("go", "test", "-vet=off", "-overlay", m.overlay(t), "-failfast", "-run", m.tests, ".", "-seeds", "3000").CombinedOutput()
+			caught := regexp.MustCompile(`--- FAIL: (\w+/\S+) (?:.*\n)+?\s*(.*(?:` + m.symptom + `).*)`).FindSubmatch(output)
 			if caught == nil {
-				t.Fatalf("no seed has failed with %q:\n%s", m.symptom, output)
+				t.Fatalf("no test has failed with %q:\n%s", m.symptom, output)
 			}
-			t.Logf("seed %s: %s", caught[1], caught[2])
+			t.Logf("%s: %s", caught[1], caught[2])
 		})
 	}
 }

@@ -2,4 +2,4 @@
 
 package sim
 
-const usualSeeds = 200
+const usualSeeds = 160

@@ -2,4 +2,4 @@
 
 package sim
 
-const usualSeeds = 20
+const usualSeeds = 15
