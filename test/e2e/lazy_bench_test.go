@@ -86,6 +86,7 @@ func (f figures) report(b *testing.B) {
 func (f *meteredFleet) timeStart(b *testing.B, to figures, name string, start func() box) (sandbox box) {
 	before, began := f.traffic(b), time.Now()
 	sandbox = start()
+	b.Logf("%s started after %v: %s", name, time.Since(began).Round(time.Millisecond), sandbox.Phases)
 	sandbox.firstCommand()
 	to.add(name+"-ms", time.Since(began).Seconds()*1000)
 	passed := f.traffic(b).Since(before)
