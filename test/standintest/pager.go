@@ -135,7 +135,8 @@ func openOverlay(path string, lower *lazy.Reader) (writable, error) {
 	ctx, stop := context.WithCancel(context.Background())
 	o.stop = stop
 	o.merging.Go(func() {
-		for o.Merge(ctx) != nil && retry.Sleep(ctx, time.Second) == nil {
+		for o.Merge(ctx) != nil && ctx.Err() == nil {
+			_ = retry.Sleep(ctx, time.Second)
 		}
 	})
 	return o, nil
