@@ -214,27 +214,30 @@ func BenchmarkLazyMove(b *testing.B) {
 			b.Fatal(result.Error)
 		}
 	}
-	for range samples(b, 1) {
-		for which, name := range []string{"small", "large"} {
-			sandbox := from.createBusy(b, shrunk(b, []int{64 * mib, 512 * mib}[which]))
-			sandbox.start(api.ExecRequest{Shell: noteGaps})
-			sandbox.sh("until [ -e /run/gaps ]; do sleep 0.2; done; sleep 1; : >/run/gaps")
-			all.add(name+"-drain-ms", timed(func() { must(from.drain(b, from))(b) }).Seconds()*1000)
-			sandbox = sandbox.through(to)
-			sandbox.awaitFetched()
-			equal(b, "the node", sandbox.get().Node, to.id)
-			var gaps []float64
-			var sum float64
-			for gap := range strings.FieldsSeq(sandbox.sh("sleep 1; cat /run/gaps")) {
-				ms := must(strconv.ParseFloat(gap, 64))(b) / 1000
-				gaps, sum = append(gaps, ms), sum+ms
-			}
-			b.Logf("%s stood still for %.0f ms", name, gaps)
-			all.add(name+"-longest-ms", slices.Max(append(gaps, 0)))
-			all.add(name+"-sum-ms", sum)
-			sandbox.delete()
-			check(b, from.Uncordon(b.Context(), from.id))
+	move := func(into figures, name string, size int) {
+		sandbox := from.createBusy(b, size)
+		sandbox.start(api.ExecRequest{Shell: noteGaps})
+		sandbox.sh("until [ -e /run/gaps ]; do sleep 0.2; done; sleep 1; : >/run/gaps")
+		into.add(name+"-drain-ms", timed(func() { must(from.drain(b, from))(b) }).Seconds()*1000)
+		sandbox = sandbox.through(to)
+		sandbox.awaitFetched()
+		equal(b, "the node", sandbox.get().Node, to.id)
+		var gaps []float64
+		var sum float64
+		for gap := range strings.FieldsSeq(sandbox.sh("sleep 1; cat /run/gaps")) {
+			ms := must(strconv.ParseFloat(gap, 64))(b) / 1000
+			gaps, sum = append(gaps, ms), sum+ms
 		}
+		b.Logf("%s stood still for %.0f ms", name, gaps)
+		into.add(name+"-longest-ms", slices.Max(append(gaps, 0)))
+		into.add(name+"-sum-ms", sum)
+		sandbox.delete()
+		check(b, from.Uncordon(b.Context(), from.id))
+	}
+	move(figures{}, "warming", mib)
+	for range samples(b, 1) {
+		move(all, "small", shrunk(b, 64*mib))
+		move(all, "large", shrunk(b, 512*mib))
 	}
 	all.ratio("longest-large/small", "large-longest-ms", "small-longest-ms")
 	all.ratio("sum-large/small", "large-sum-ms", "small-sum-ms")
