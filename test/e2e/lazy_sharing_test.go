@@ -49,9 +49,10 @@ func TestLazyStartsFetchNothingTwice(t *testing.T) {
 		b.sh("churn")
 		return b, f.growth(t, func() { b.pause(stored) })
 	}
-	stage(t, "the former node serves a pause", func(t *testing.T) {
+	t.Run("the former node serves a pause", func(t *testing.T) {
 		b, _ := pauseChanged(t)
-		b = f.wantFromBucket(t, slack, func() box { return m.resumeHere(t, b) })
+		// That is less than has changed on the disk, which arrives after the start.
+		b = f.wantFromBucket(t, slack/2, func() box { return m.resumeHere(t, b) })
 		b.verify()
 		// It stays, since its deletion would shrink the store while that is measured.
 	})
