@@ -2,9 +2,11 @@ package sim
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -37,14 +39,14 @@ func TestAGuestWaitsForTheStoreAndGoesOn(t *testing.T) {
 					f.to.onStore(refuse)
 					ended, result := f.begin(c.script + "; echo done >/done")
 					f.awaitProblem("store")
-					if time.Sleep(3 * time.Minute); ended.Load() { // which is longer than a VMM may hang
+					if time.Sleep(90 * time.Second); ended.Load() { // which is longer than a VMM may hang
 						w.fatalf("the command has not waited: %v", errorOf(result()))
 					}
 					if end != nil {
 						end(f.to)
 						f.to.start()
 						f.to.awaitStart()
-						time.Sleep(3 * time.Minute)
+						time.Sleep(90 * time.Second)
 						f.awaitProblem("store")
 					}
 					f.to.onStore(nil)
@@ -298,6 +300,63 @@ func TestABootAfterAPowerCutHasAllThatWasSynced(t *testing.T) {
 				f.deleteAll()
 			})
 		})
+	}
+}
+
+var flushStep = flag.Int("flush-step", 9, "strike a lazy resume at one flush in so many")
+
+// The seeds strike only while no flush is under way. This strikes during one, between a resume and the
+// end of its fetch, and then cuts the power once more.
+func TestALazyResumeSurvivesAFaultAtAnyFlush(t *testing.T) {
+	for name, strike := range map[string]func(*host){"power cut": (*host).cutPower, "crash": (*host).crash} {
+		for flush, struck := int32(1), true; struck; flush += int32(*flushStep) {
+			struck = false
+			t.Run(fmt.Sprint(name, " at ", flush), func(t *testing.T) {
+				simulate(t, lazyPair, 1, func(w *world) {
+					f := newFetch(w, api.DefaultTenant)
+					f.shell("echo kept >/f")
+					w.pause(f.from, f.id)
+					f.Client = f.to.api()
+					var flushes atomic.Int32
+					due, over, synced := make(chan struct{}), make(chan struct{}), make(chan bool, 1)
+					f.to.disk.beforeFlush.Store(new(func() {
+						if flushes.Add(1) == flush {
+							close(due)
+							<-over
+						}
+					}))
+					go func() {
+						synced <- errorOf(f.to.itself().Resume(w.ctx(), f.id, api.ResumeRequest{})) == nil && f.try("echo synced >/g") == nil
+					}()
+					select {
+					case <-due:
+						struck = true
+					case <-time.After(10 * time.Second):
+						f.to.disk.beforeFlush.Store(nil)
+						f.awaitFetched()
+						return
+					}
+					strike(f.to)
+					close(over)
+					wasSynced := <-synced
+					f.to.start()
+					w.awaitReady()
+					w.eventually("the sandbox to start", time.Minute, func() error {
+						return errorOf(f.Resume(w.ctx(), f.id, api.ResumeRequest{Boot: f.view().State == api.StateFailed}))
+					})
+					if f.want("fsck; cat /f; echo last >/f", "kept\n"); wasSynced {
+						f.want("cat /g", "synced\n")
+					}
+					f.awaitFetched()
+					f.shell("echo kept >/f")
+					last := w.hosts[slices.IndexFunc(w.hosts, func(h *host) bool { return h.id == f.view().Node })]
+					last.cutPower()
+					last.start()
+					w.awaitReady()
+					f.boot()
+				})
+			})
+		}
 	}
 }
 
