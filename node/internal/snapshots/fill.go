@@ -7,12 +7,14 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/lazy"
@@ -38,6 +40,7 @@ type fill struct {
 	tasks  sync.WaitGroup
 	hurry  chan struct{}
 	done   chan struct{}
+	room   *semaphore.Weighted // for batches
 
 	// The next four are set before prepared is closed.
 	prepared chan struct{}
@@ -60,7 +63,13 @@ var errEnded = errors.New("the fill has ended")
 const quietFor, lingerFor = 2 * time.Second, 15 * time.Second
 
 // The rest comes in batches, so that a fault never waits long behind it, and tenants take turns.
-const batchBytes, batchesAtOnce = 8 << 20, 4
+const batchBytes = 8 << 20
+
+// batchesAtOnce is for one fill. Each batch keeps a CPU busy for part of its time.
+var batchesAtOnce = min(runtime.NumCPU()+1, 8)
+
+// A batch stands back while guests fault, but for at most giveWayFor.
+const giveWayFor = time.Second
 
 // patience is how a fill that has failed tries again.
 var patience = retry.Backoff{Next: 250 * time.Millisecond, Max: 5 * time.Second}
@@ -84,6 +93,7 @@ func (c *Cache) joinFill(want Want, adopt bool) *fill {
 	h, release := c.hold(want.ID)
 	f := &fill{cache: c, want: want, parts: map[string]*part{}, prepared: make(chan struct{}), hurry: make(chan struct{}, 1), done: make(chan struct{})}
 	f.source = &source{cache: c, want: want, target: f.target}
+	f.room = semaphore.NewWeighted(int64(batchesAtOnce))
 	f.life, f.cancel = context.WithCancel(c.life)
 	h.fill = f
 	c.work.Go(func() {
@@ -279,7 +289,15 @@ func (f *fill) batches(ctx context.Context, name string, ranges []sparse.Range) 
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(batchesAtOnce)
 	for _, batch := range sparse.Batches(ranges, batchBytes) {
-		group.Go(func() error { return f.bring(ctx, name, true, batch) })
+		group.Go(func() error {
+			if err := f.room.Acquire(ctx, 1); err != nil {
+				return err
+			}
+			defer f.room.Release(1)
+			for began := time.Now(); f.isFaulting() && time.Since(began) < giveWayFor && retry.Sleep(ctx, faultGap/2) == nil; {
+			}
+			return f.bring(ctx, name, true, batch)
+		})
 	}
 	return group.Wait()
 }

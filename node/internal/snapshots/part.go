@@ -156,7 +156,7 @@ func (c *Cache) Fault(fault lazy.Fault) {
 	p.stream, p.asked[fault.Range] = wanted, true
 	f.tasks.Go(func() {
 		for _, f := range fills {
-			defer f.use()()
+			defer f.fault()()
 		}
 		err := f.bring(f.life, p.name, false, []sparse.Range{wanted})
 		if err != nil && wanted != fault.Range {

@@ -18,6 +18,8 @@ type status struct {
 	lost    error // a guest has asked for a block that is damaged wherever it is kept
 	users   int
 	used    time.Time
+	faults  int // that are being served
+	faulted time.Time
 }
 
 // note takes the outcome of an attempt.
@@ -61,6 +63,29 @@ func (s *status) use() (done func()) {
 		defer s.mu.Unlock()
 		s.users, s.used = s.users-1, time.Now()
 	}
+}
+
+// fault is use for a guest's fault.
+func (s *status) fault() (done func()) {
+	used := s.use()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.faults++
+	return func() {
+		used()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.faults, s.faulted = s.faults-1, time.Now()
+	}
+}
+
+// faultGap is longer than a guest takes from one fault of a series to the next.
+const faultGap = 20 * time.Millisecond
+
+func (s *status) isFaulting() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.faults > 0 || time.Since(s.faulted) < faultGap
 }
 
 // sinceUse is for how long nobody has waited.
