@@ -156,7 +156,7 @@ short_in_lab := Conformance|RunsPython|TestFork|LaterPauses|ClockIsRight|Outlive
 test-lab-short: ## The part of that which fits in CI
 	$(MAKE) --no-print-directory test-lab RUN='$(short_in_lab)'
 
-soaked := NoOutputIsLost|ClockIsRight|RoundsOf|TestFork|RandomNumbers|Generations|SurvivesExhaustion|Concurrent
+soaked := NoOutputIsLost|ClockIsRight|RoundsOf|TestFork|RandomNumbers|Generations|SurvivesExhaustion|Concurrent|LazyStartsKeep
 
 test-appliance: go-version ## Build, boot, update and install the appliance, as root; RUN=regexp picks tests
 	@$(need) test-appliance

@@ -94,7 +94,13 @@ func TestACloneInheritsItsSumsAndSoShowsInheritedDamage(t *testing.T) {
 			edit(t, child, scribble(random, 2<<20+random.Int64N(4<<20), 1+random.Int64N(20000)))
 		}
 		edit(t, child, func(f *os.File) error { return sparse.Punch(f, 3<<20, 64<<10) })
-		check(t, Make(t.Context(), child, parent))
+		content, err := os.ReadFile(child)
+		check(t, err)
+		var notes Notes
+		for _, block := range []int{256, 700, 701, 702, 1100, 512} {
+			notes = notes.Add(int64(block)*sparse.Block, content[block*sparse.Block:][:sparse.Block])
+		}
+		check(t, notes.Make(t.Context(), child, parent))
 	}
 	branch()
 	check(t, errors.Join(clone.Path(apart, child), Make(t.Context(), apart)))

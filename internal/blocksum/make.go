@@ -18,6 +18,29 @@ const piece = 1 << 20
 // Make gives a file its sums, unless it has them. It does not read what the file shares with one of
 // like, by a link or a reflink, but takes that one's sums. So damage that it has inherited shows.
 func Make(ctx context.Context, file string, like ...string) error {
+	return Notes(nil).Make(ctx, file, like...)
+}
+
+// Notes are the sums of some blocks of a file, which have been read for another purpose.
+type Notes []note
+
+type note struct {
+	sparse.Range
+	sums []byte
+}
+
+// Add returns the notes with those of some whole blocks.
+func (n Notes) Add(offset int64, data []byte) Notes {
+	if len(n) == 0 || n[len(n)-1].End != offset {
+		n = append(n, note{Range: sparse.Range{Start: offset, End: offset}})
+	}
+	last := &n[len(n)-1]
+	last.End, last.sums = last.End+int64(len(data)), append(last.sums, of(data)...)
+	return n
+}
+
+// Make is the package's, but does not read what is noted. Inherited sums go before noted ones.
+func (n Notes) Make(ctx context.Context, file string, like ...string) error {
 	if StateOf(file) != None {
 		return nil
 	}
@@ -46,9 +69,17 @@ func Make(ctx context.Context, file string, like ...string) error {
 		return err
 	}
 	sums := Sums{temporary}
+	noted := sparse.NewSet(info.Size())
+	for _, note := range n {
+		if _, err := sums.WriteAt(note.sums, place(note.Start)); err != nil {
+			return err
+		}
+		noted.Add(note.Range)
+	}
 	for _, other := range like {
 		unknown = sums.inherit(f, other, unknown)
 	}
+	unknown = missingOf(noted, unknown)
 	if err := each(ctx, f, unknown, make([]byte, min(piece, info.Size())), sums.Put); err != nil {
 		return err
 	}
@@ -60,7 +91,7 @@ func Make(ctx context.Context, file string, like ...string) error {
 }
 
 // inherit copies the sums of the blocks that f shares with another file, and returns the rest of unknown.
-func (s Sums) inherit(f *os.File, other string, unknown []sparse.Range) (rest []sparse.Range) {
+func (s Sums) inherit(f *os.File, other string, unknown []sparse.Range) []sparse.Range {
 	if len(unknown) == 0 || StateOf(other) != Sealed {
 		return unknown
 	}
@@ -84,10 +115,14 @@ func (s Sums) inherit(f *os.File, other string, unknown []sparse.Range) (rest []
 			known.Add(r)
 		}
 	}
-	for _, r := range unknown {
-		rest = append(rest, known.Missing(r)...)
+	return missingOf(known, unknown)
+}
+
+func missingOf(set sparse.Set, ranges []sparse.Range) (missing []sparse.Range) {
+	for _, r := range ranges {
+		missing = append(missing, set.Missing(r)...)
 	}
-	return rest
+	return missing
 }
 
 // each reads ranges of f, a buffer at a time.

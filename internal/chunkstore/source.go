@@ -106,6 +106,9 @@ func (u *upload) addRanges(ctx context.Context, s *source, ranges []sparse.Range
 				return err
 			}
 		}
+		if u.watch != nil {
+			u.watch(s.Name, position*chunkSize, chunk)
+		}
 		p, ok := u.chunkIndex.find(name)
 		if !ok {
 			if len(u.packs) >= maxPacks {

@@ -39,6 +39,14 @@ type Stats struct {
 // again, and starts afresh. If Delete or Collect ends it, it returns
 // store.ErrConflict.
 func (cs *Store) Upload(ctx context.Context, tenant, id, dir string, bases ...Base) (Stats, error) {
+	return cs.UploadWatched(ctx, tenant, id, dir, nil, bases...)
+}
+
+// A Watcher is shown each chunk that an upload reads, one at a time, and must not keep it.
+type Watcher func(file string, offset int64, chunk []byte)
+
+// UploadWatched is Upload for a caller that would else read the same chunks again.
+func (cs *Store) UploadWatched(ctx context.Context, tenant, id, dir string, watch Watcher, bases ...Base) (Stats, error) {
 	earlier, err := cs.listRecords(ctx, tenant, id)
 	if err != nil {
 		return Stats{}, err
@@ -52,6 +60,7 @@ func (cs *Store) Upload(ctx context.Context, tenant, id, dir string, bases ...Ba
 		return Stats{}, err
 	}
 	u := cs.newUpload(tenant, id, key)
+	u.watch = watch
 	err = u.run(ctx, dir, bases)
 	if errors.Is(err, store.ErrConflict) {
 		// Another upload of the same snapshot may have won and ended this one.
@@ -112,6 +121,7 @@ type upload struct {
 	attempt string
 	// stillWanted may stop the upload at its last step.
 	stillWanted func() error
+	watch       Watcher // or nil
 
 	// The record.
 	object  string

@@ -87,6 +87,7 @@ type hold struct {
 	removed bool // delete the folder when the last user is done
 	opened  bool // one of the users has had the snapshot
 	fill    *fill
+	lent    *time.Timer // ends the hold that a peer has
 }
 
 // New makes config.Dir if need be.

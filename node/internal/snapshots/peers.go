@@ -39,6 +39,8 @@ type blocksRequest struct {
 	IDs    []string       `json:"ids"`
 	File   string         `json:"file"`
 	Ranges []sparse.Range `json:"ranges"`
+	// Keep asks the peer to keep the first for a while, though it is about to lose its sandbox.
+	Keep bool `json:"keep,omitempty"`
 }
 
 // of returns what asks for a snapshot's blocks. It asks no peer again that has failed it for a file.
@@ -60,6 +62,7 @@ func (ps *Peers) of(want Want) chunkstore.Peer {
 			if lacks || silent || len(request.IDs) == 1 && want.ID != want.Bake && node != want.Node {
 				continue
 			}
+			request.Keep = node == want.Node
 			switch data, err := ps.read(ctx, node, request); {
 			case data != nil || ctx.Err() != nil:
 				return data
@@ -106,9 +109,12 @@ func (c *Cache) serveBlocks(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "that is no request for blocks", http.StatusBadRequest)
 		return
 	}
-	for _, id := range request.IDs {
+	for i, id := range request.IDs {
 		if !ids.Valid(id) || !c.IsWhole(id) {
 			continue
+		}
+		if request.Keep && i == 0 {
+			c.lend(id)
 		}
 		if f, err := os.Open(filepath.Join(c.Path(id), request.File)); err == nil {
 			defer f.Close()
@@ -117,4 +123,26 @@ func (c *Cache) serveBlocks(w http.ResponseWriter, r *http.Request) {
 		}
 	}
 	http.NotFound(w, r)
+}
+
+// lendFor outlasts the longest that a fill waits before it asks for the rest.
+const lendFor = lingerFor + 5*time.Second
+
+// lend holds a snapshot until no peer has read it for lendFor.
+func (c *Cache) lend(id string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if h := c.held[id]; h == nil || h.lent == nil {
+		h, release := c.hold(id)
+		h.lent = time.AfterFunc(lendFor, func() {
+			c.mu.Lock()
+			h.lent = nil
+			c.mu.Unlock()
+			if c.life.Err() == nil { // or else the next node sweeps it
+				release()
+			}
+		})
+	} else if h.lent.Stop() {
+		h.lent.Reset(lendFor)
+	}
 }

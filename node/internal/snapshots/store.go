@@ -2,10 +2,11 @@ package snapshots
 
 import (
 	"context"
+	"path/filepath"
 	"runtime"
-	"sync"
 	"time"
 
+	"github.com/kilnvm/kiln/internal/blocksum"
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/retry"
 )
@@ -39,10 +40,22 @@ func (c *Cache) Send(ctx context.Context, tenant, id string, baseIDs ...string) 
 			bases = append(bases, c.base(base))
 		}
 	}
-	var summing sync.WaitGroup
-	defer summing.Wait()
-	summing.Go(func() { _ = c.Sum(ctx, id, baseIDs...) }) // or else the scrub will
-	stats, err := c.Chunks.Upload(ctx, tenant, id, s.Dir, bases...)
+	// What the upload reads is not read again for its sums. If those fail, the scrub makes up for it.
+	unlock, err := c.summing.Lock(ctx, id)
+	if err != nil {
+		return 0, err
+	}
+	defer unlock()
+	notes, summed := map[string]blocksum.Notes{}, map[string]bool{}
+	for name := range s.Sizes {
+		summed[name] = blocksum.StateOf(filepath.Join(s.Dir, name)) != blocksum.None
+	}
+	stats, err := c.Chunks.UploadWatched(ctx, tenant, id, s.Dir, func(file string, offset int64, chunk []byte) {
+		if !summed[file] {
+			notes[file] = notes[file].Add(offset, chunk)
+		}
+	}, bases...)
+	_ = c.sum(ctx, id, notes, baseIDs)
 	if err == nil {
 		c.Log.Info("snapshot uploaded", "snapshot", id, "uploaded_bytes", stats.Uploaded, "reused_bytes", stats.Reused, "read_bytes", stats.Read)
 	}

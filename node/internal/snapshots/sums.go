@@ -10,6 +10,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/kilnvm/kiln/internal/blocksum"
 	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/snapshot"
@@ -23,11 +25,17 @@ func (c *Cache) Sum(ctx context.Context, id string, like ...string) error {
 		return err
 	}
 	defer unlock()
+	return c.sum(ctx, id, nil, like)
+}
+
+// sum is Sum for a caller that has the snapshot's lock, and notes on some of its files.
+func (c *Cache) sum(ctx context.Context, id string, notes map[string]blocksum.Notes, like []string) error {
 	s, err := snapshot.Open(c.Path(id))
 	if err != nil {
 		return err
 	}
 	like = slices.DeleteFunc(slices.Clone(like), func(other string) bool { return other == id || !c.IsWhole(other) })
+	var group errgroup.Group
 	for name := range s.Sizes {
 		file := filepath.Join(s.Dir, name)
 		if blocksum.StateOf(file) != blocksum.None {
@@ -37,12 +45,15 @@ func (c *Cache) Sum(ctx context.Context, id string, like ...string) error {
 		for _, other := range like {
 			others = append(others, filepath.Join(c.Path(other), name))
 		}
-		if err := blocksum.Make(ctx, file, others...); err != nil {
+		group.Go(func() error {
+			err := notes[name].Make(ctx, file, others...)
+			if err == nil {
+				c.trust.checked(file)
+			}
 			return err
-		}
-		c.trust.checked(file)
+		})
 	}
-	return nil
+	return group.Wait()
 }
 
 // sumAfter spares the work for a pause that is resumed at once.
@@ -54,9 +65,15 @@ func (c *Cache) SumSoon(tenant, id string, like ...string) {
 		if retry.Sleep(c.life, sumAfter) != nil || !c.IsWhole(id) {
 			return
 		}
+		// The lock comes first, since an upload may have it for long.
+		unlock, err := c.summing.Lock(c.life, id)
+		if err != nil {
+			return
+		}
+		defer unlock()
 		if done, err := c.sums.Wait(c.life, tenant); err == nil {
 			defer done()
-			_ = c.Sum(c.life, id, like...)
+			_ = c.sum(c.life, id, nil, like)
 		}
 	})
 }
