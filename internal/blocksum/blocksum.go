@@ -53,7 +53,16 @@ func Create(file string, size int64) (Sums, error) {
 	if err != nil {
 		return Sums{}, err
 	}
-	return Sums{f}, f.Truncate(place(size))
+	return sized(f, size)
+}
+
+func sized(f *os.File, size int64) (Sums, error) {
+	if info, err := f.Stat(); err != nil || info.Size() != place(size) {
+		if err := f.Truncate(place(size)); err != nil {
+			return Sums{}, errors.Join(err, f.Close())
+		}
+	}
+	return Sums{f}, nil
 }
 
 // Open makes up for sums that are cut short with those of zeros, which then do not match.
@@ -62,10 +71,7 @@ func Open(file string, size int64) (Sums, error) {
 	if err != nil {
 		return Sums{}, err
 	}
-	if info, err := f.Stat(); err == nil && info.Size() == place(size) {
-		return Sums{f}, nil
-	}
-	return Sums{f}, f.Truncate(place(size))
+	return sized(f, size)
 }
 
 // Put notes the content of the blocks from an offset on.

@@ -28,10 +28,10 @@ func Scrub(ctx context.Context, file string, pace func(bytes int) error) error {
 	}
 	_, _ = unix.FcntlInt(f.Fd(), unix.F_SETFL, unix.O_DIRECT) // which a file system in memory refuses
 	sums, err := Open(file, info.Size())
-	defer sums.Close()
 	if err != nil {
 		return err
 	}
+	defer sums.Close()
 	covered, err := sums.Covered(f, info.Size())
 	if err != nil {
 		return err

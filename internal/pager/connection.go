@@ -35,7 +35,7 @@ func (c connection) mount() (*os.File, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("fsopen", err)
 	}
-	defer unix.Close(context) //nolint:errcheck // nothing was written
+	defer unix.Close(context)
 	for key, value := range map[string]string{
 		"source": programName, "fd": strconv.Itoa(int(c)), "rootmode": strconv.FormatInt(unix.S_IFREG, 8), "user_id": "0", "group_id": "0",
 		"max_read": strconv.Itoa(maxTransfer),

@@ -96,7 +96,8 @@ func (f *file) bind(interrupt <-chan struct{}, thread uint32) (context.Context, 
 	look := time.AfterFunc(100*time.Millisecond, func() {
 		select {
 		case <-interrupt:
-			for !f.conn.isOver() && !isKilled(thread) && retry.Sleep(ctx, 100*time.Millisecond) == nil {
+			for ctx.Err() == nil && !f.conn.isOver() && !isKilled(thread) {
+				_ = retry.Sleep(ctx, 100*time.Millisecond)
 			}
 			cancel()
 		case <-ctx.Done():

@@ -124,7 +124,8 @@ func prepare(conn connection, r request) (serve func(), err error) {
 		ctx, stop := context.WithCancel(context.Background())
 		var merging sync.WaitGroup
 		merging.Go(func() {
-			for f.disk.Merge(ctx) != nil && retry.Sleep(ctx, time.Second) == nil { // as on a full disk
+			for ctx.Err() == nil && f.disk.Merge(ctx) != nil { // as on a full disk
+				_ = retry.Sleep(ctx, time.Second)
 			}
 		})
 		server.Serve()

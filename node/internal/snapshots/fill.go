@@ -294,7 +294,8 @@ func (f *fill) batches(ctx context.Context, name string, ranges []sparse.Range) 
 				return err
 			}
 			defer f.room.Release(1)
-			for began := time.Now(); f.isFaulting() && time.Since(began) < giveWayFor && retry.Sleep(ctx, faultGap/2) == nil; {
+			for began := time.Now(); f.isFaulting() && time.Since(began) < giveWayFor; {
+				time.Sleep(faultGap / 2)
 			}
 			return f.bring(ctx, name, true, batch)
 		})

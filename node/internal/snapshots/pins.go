@@ -27,10 +27,11 @@ type pins struct {
 
 	mu      sync.Mutex
 	tenants map[string]string // by id
+	going   map[string]bool   // those whose deletion has begun
 }
 
 func openPins(config Config) (*pins, error) {
-	ps := &pins{dir: config.PinsDir, node: config.Node, chunks: config.Chunks, tenants: map[string]string{}}
+	ps := &pins{dir: config.PinsDir, node: config.Node, chunks: config.Chunks, tenants: map[string]string{}, going: map[string]bool{}}
 	entries, err := os.ReadDir(ps.dir)
 	for _, entry := range entries {
 		id, tenant, _ := strings.Cut(entry.Name(), ".")
@@ -52,7 +53,7 @@ func (ps *pins) path(tenant, id string) string { return filepath.Join(ps.dir, id
 func (ps *pins) has(id string) bool {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	return ps.tenants[id] != ""
+	return ps.tenants[id] != "" && !ps.going[id]
 }
 
 func (ps *pins) add(ctx context.Context, tenant, id string, layout *chunkstore.Layout) error {
@@ -63,6 +64,7 @@ func (ps *pins) add(ctx context.Context, tenant, id string, layout *chunkstore.L
 	defer unlock()
 	ps.mu.Lock()
 	ps.tenants[id] = tenant
+	delete(ps.going, id)
 	ps.mu.Unlock()
 	if err := errors.Join(os.MkdirAll(ps.dir, 0o700), os.WriteFile(ps.path(tenant, id), nil, 0o600)); err != nil {
 		return err
@@ -95,7 +97,14 @@ func (ps *pins) dropOne(ctx context.Context, tenant, id string, needed func(id s
 		return err
 	}
 	defer unlock()
-	if needed(id) {
+	// No fill may find the pin once it has been judged needless.
+	ps.mu.Lock()
+	doomed := !needed(id)
+	if doomed {
+		ps.going[id] = true
+	}
+	ps.mu.Unlock()
+	if !doomed {
 		return nil
 	}
 	if err := ps.chunks.Delete(ctx, tenant, ps.name(id)); err != nil {
@@ -103,6 +112,7 @@ func (ps *pins) dropOne(ctx context.Context, tenant, id string, needed func(id s
 	}
 	ps.mu.Lock()
 	delete(ps.tenants, id)
+	delete(ps.going, id)
 	ps.mu.Unlock()
 	return os.RemoveAll(ps.path(tenant, id))
 }
