@@ -111,6 +111,20 @@ func (f *feeder) stall(vm *microvm.VM, path string) (output func() string) {
 	}
 }
 
+// memoryOf returns the device from which a VMM has mapped its memory file.
+func (f *feeder) memoryOf(vm *microvm.VM) string {
+	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", vm.Slot.Process.PID))
+	check(f.t, err)
+	for line := range strings.Lines(string(maps)) {
+		var span, permissions, offset, device string
+		var inode uint64
+		if _, _ = fmt.Sscan(line, &span, &permissions, &offset, &device, &inode); f.names[inode] == vmm.MemoryFile {
+			return device
+		}
+	}
+	return ""
+}
+
 // pagerOf finds the process that holds a slot's pipe.
 func pagerOf(t *testing.T, vm *microvm.VM) int {
 	pipe, err := os.Stat(filepath.Join(vm.Slot.Dir, "pager"))
@@ -141,6 +155,10 @@ func (c conformance) paged(t *testing.T) {
 	expect(t, doomed, "cat /disk", "disk")
 	if f.writers[vmm.MemoryFile].Remaining() == 0 || f.writers[vmm.DiskFile].Remaining() < 8e6 {
 		t.Error("the guests have asked for far more than they touch")
+	}
+
+	if one, other := f.memoryOf(vm), f.memoryOf(doomed); one == "" || one != other {
+		t.Errorf("the guests map their memory from %q and %q, and so share no page", one, other)
 	}
 
 	// A VMM that waits can be killed, and no other signal fails its wait.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -48,9 +49,18 @@ func (f *fetch) move() *fetch {
 	f.must(errorOf(f.Pause(f.ctx(), f.id, api.PauseRequest{Wait: api.DurabilityStored})))
 	f.Client = f.to.api().AsTenant(f.tenant)
 	f.must(errorOf(f.OnNode(f.to.id).Resume(f.ctx(), f.id, api.ResumeRequest{})))
-	time.Sleep(100 * time.Millisecond) // for the first host to drop its copy
 	f.wantPartial()
+	f.losePeersCopy()
 	return f
+}
+
+// losePeersCopy leaves the store as the only source of a pause or a checkpoint.
+func (f *fetch) losePeersCopy() {
+	for _, id := range f.to.partials() {
+		if id != f.view().BakeID {
+			f.must(os.RemoveAll(filepath.Join(f.from.disk.dir, "snapshots", id)))
+		}
+	}
 }
 
 // created returns a sandbox on the second host, which lacks much of its template.

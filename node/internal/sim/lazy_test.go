@@ -221,6 +221,7 @@ func (f *fetch) clone() (parent string) {
 	parent, f.Client = f.id, f.to.api()
 	f.id = f.create(f.to, api.CreateRequest{Checkpoint: &api.CheckpointRef{Sandbox: parent, Checkpoint: "c"}})
 	f.wantPartial()
+	f.losePeersCopy()
 	return parent
 }
 
@@ -435,5 +436,24 @@ func TestTheRemovalOfALostNodeDropsItsPins(t *testing.T) {
 			}
 			return nil
 		})
+	})
+}
+
+func TestAFormerNodeLendsAPauseUntilItHasArrived(t *testing.T) {
+	simulate(t, lazyPair, 1, func(w *world) {
+		f := newFetch(w, api.DefaultTenant)
+		w.must(errorOf(f.Pause(w.ctx(), f.id, api.PauseRequest{Wait: api.DurabilityStored})))
+		f.to.onStore(func(call storetest.Call, _ *storetest.Fate) {
+			if readsPack(call) && call.Bytes > 64<<10 { // and so is no index
+				w.failf("%d bytes have come from the store", call.Bytes)
+			}
+		})
+		w.must(errorOf(f.OnNode(f.to.id).Resume(w.ctx(), f.id, api.ResumeRequest{})))
+		f.wantPartial()
+		f.awaitFetched()
+		f.wantWhole()
+		if time.Sleep(30 * time.Second); len(f.from.disk.names("snapshots")) != 1 {
+			w.failf("the former node has more than its template: %v", f.from.disk.names("snapshots"))
+		}
 	})
 }
