@@ -76,6 +76,8 @@ long := $(long)|ChangingMemoryStaysRight
 long := $(long)|ASandboxMovesThroughAFolder
 # The change of secret in the package cluster:
 long := $(long)|FleetChangesItsSecret
+# The same operations under a fetch in the simulation:
+long := $(long)|LazyStartsAreCaptured
 # The other tests of Dockerfiles:
 long := $(long)|WhatBuildahGives
 # The other tests of the lab itself:
