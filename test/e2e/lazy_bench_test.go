@@ -250,7 +250,7 @@ func extraLayer() testimage.Layer {
 }
 
 // BenchmarkLazyGrowth has the store's growth for a template of 200 MiB, and for that with a layer of
-// 10 MiB more. The disk's share is that less the growth for busybox alone, which is nearly all memory.
+// 10 MiB more. Both include the template's memory.
 func BenchmarkLazyGrowth(b *testing.B) {
 	f, all := newFarFleet(b), figures{}
 	m := f.join(b)
@@ -261,8 +261,6 @@ func BenchmarkLazyGrowth(b *testing.B) {
 	}
 	build("first", shrunk(b, 200*mib))
 	build("second", shrunk(b, 200*mib), extraLayer())
-	build("busybox", 0)
-	all.add("second-disk-MiB", all.median("second-MiB")-all.median("busybox-MiB"))
 	all.ratio("second/first", "second-MiB", "first-MiB")
 	all.report(b)
 }
