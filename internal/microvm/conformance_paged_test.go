@@ -146,7 +146,7 @@ func (c conformance) paged(t *testing.T) {
 	}
 	// QEMU reads all the memory of a snapshot whose guest was itself restored.
 	source := c.host.Boot(t, vmmtest.Shape, vmmtest.Busybox(t))
-	sum := vmmtest.Shell(t, source, "echo memory >/dev/shm/f; echo disk >/disk; head -c 4000000 /dev/urandom | tee /one /two /three | md5sum; sync; echo 3 >/proc/sys/vm/drop_caches")
+	sum := vmmtest.Shell(t, source, "echo memory >/dev/shm/f; echo disk >/disk; head -c 4000000 /dev/urandom | tee /one /two /three /dev/shm/one | md5sum; sync; echo 3 >/proc/sys/vm/drop_caches")
 	f := c.feed(t, c.host.Capture(t, source))
 	check(t, source.Stop())
 
@@ -162,11 +162,13 @@ func (c conformance) paged(t *testing.T) {
 	}
 
 	// A VMM that waits can be killed, and no other signal fails its wait.
-	output := f.stall(doomed, "/one")
-	check(t, doomed.Stop())
-	output()
-	f.withheld.Store(false)
-	output = f.stall(vm, "/two")
+	for path, doomed := range map[string]*microvm.VM{"/one": doomed, "/dev/shm/one": f.start()} {
+		output := f.stall(doomed, path)
+		check(t, doomed.Stop())
+		output()
+		f.withheld.Store(false)
+	}
+	output := f.stall(vm, "/two")
 	for _, thread := range vm.Slot.Process.Threads() {
 		check(t, unix.Tgkill(vm.Slot.Process.PID, thread.ID, unix.SIGSTOP))
 	}

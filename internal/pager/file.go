@@ -45,7 +45,7 @@ func (f *file) Open(_ <-chan struct{}, _ *fuse.OpenIn, out *fuse.OpenOut) fuse.S
 // Flush is called at each close, until it has answered this.
 func (*file) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
 
-func (f *file) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
+func (f *file) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
 	size := uint64(f.lower.Size())
 	if in.Offset >= size {
 		return fuse.ReadResultData(nil), fuse.OK
@@ -54,16 +54,16 @@ func (f *file) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buffer []byte) (
 	if f.disk != nil {
 		read = f.disk.Read
 	}
-	ctx, done := f.bind(interrupt, in.Pid)
+	ctx, done := f.bind(in.Pid)
 	defer done()
 	return fuse.ReadResultData(p), status(read(ctx, p, int64(in.Offset)))
 }
 
-func (f *file) Write(interrupt <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
+func (f *file) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
 	if size := uint64(f.lower.Size()); f.disk == nil || in.Offset > size || uint64(len(data)) > size-in.Offset {
 		return 0, fuse.EPERM
 	}
-	ctx, done := f.bind(interrupt, in.Pid)
+	ctx, done := f.bind(in.Pid)
 	defer done()
 	return uint32(len(data)), status(f.disk.Write(ctx, data, int64(in.Offset)))
 }
@@ -88,20 +88,22 @@ func status(err error) fuse.Status {
 	return fuse.EIO
 }
 
-// bind returns a context that ends when nobody waits for a request any more. The kernel interrupts
-// one for any signal, and only once. To give up then would turn the signal by which a VMM stops a
-// CPU into an I/O error. Never to give up would leave a killed VMM waiting for the store.
-func (f *file) bind(interrupt <-chan struct{}, thread uint32) (context.Context, context.CancelFunc) {
+// lookEvery is how often a request that waits is asked whether anybody still wants it.
+const lookEvery = 200 * time.Millisecond
+
+// bind returns a context that ends when a request's thread no longer needs an answer. Without one,
+// a killed VMM would keep its memory and its slot until the store is back.
+//
+// The kernel's interrupts are of no use for that. It sends one for any signal, such as that by which
+// a VMM stops a CPU, and none for a read ahead. A request that fails harms only its own thread:
+// others that wait for the same pages then ask for themselves.
+func (f *file) bind(thread uint32) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancel(context.Background())
-	look := time.AfterFunc(100*time.Millisecond, func() {
-		select {
-		case <-interrupt:
-			for ctx.Err() == nil && !f.conn.isOver() && !isKilled(thread) {
-				_ = retry.Sleep(ctx, 100*time.Millisecond)
-			}
-			cancel()
-		case <-ctx.Done():
+	look := time.AfterFunc(lookEvery, func() {
+		for ctx.Err() == nil && !f.conn.isOver() && needsAnswer(thread) {
+			_ = retry.Sleep(ctx, lookEvery)
 		}
+		cancel()
 	})
 	return ctx, func() {
 		look.Stop()
@@ -109,15 +111,20 @@ func (f *file) bind(interrupt <-chan struct{}, thread uint32) (context.Context, 
 	}
 }
 
-// isKilled reports that a thread has SIGKILL pending. The pager's root is /proc.
-func isKilled(thread uint32) bool {
-	content, _ := os.ReadFile(fmt.Sprintf("/%d/status", thread))
+// needsAnswer is false for a thread that is killed or gone. It is also for one of the kernel's,
+// which faults pages in for KVM: if that fails, a guest that is still there faults again.
+func needsAnswer(thread uint32) bool {
+	content, err := os.ReadFile(fmt.Sprintf("/%d/status", thread)) // the pager's root is /proc
+	if errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ESRCH) {
+		_, hidden := os.Stat("/1/status") // as are all other users' processes, by hidepid
+		return hidden != nil
+	}
 	for line := range strings.Lines(string(content)) {
 		if name, mask, _ := strings.Cut(line, ":"); name == "SigPnd" || name == "ShdPnd" {
 			if pending, _ := strconv.ParseUint(strings.TrimSpace(mask), 16, 64); pending&(1<<(syscall.SIGKILL-1)) != 0 {
-				return true
+				return false
 			}
 		}
 	}
-	return false
+	return err != nil || strings.Contains(string(content), "\nVmSize:")
 }
