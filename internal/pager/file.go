@@ -56,7 +56,10 @@ func (f *file) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.Rea
 	}
 	ctx, done := f.bind(in.Pid)
 	defer done()
-	return fuse.ReadResultData(p), status(read(ctx, p, int64(in.Offset)))
+	if err := read(ctx, p, int64(in.Offset)); err != nil {
+		return nil, status(err) // the library would send any result as a success
+	}
+	return fuse.ReadResultData(p), fuse.OK
 }
 
 func (f *file) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
