@@ -202,6 +202,7 @@ test-buildah: build ## Compare what some 30 Dockerfiles give with what buildah m
 
 test-install: build suites ## The package and the guides in the lab, the tarball, go install and Packer's image; RUN=regexp
 	@$(need) test-install
+	@test/tools.sh $(cache)/tools weed
 	$(with_guests) KILN_TEST_INSTALL=1 $(go_test) -v -timeout 2h -run '$(or $(RUN),.)' ./test/install
 
 test-examples: build ## Build and try docs/examples; compiles the tuned kernel if need be

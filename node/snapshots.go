@@ -20,25 +20,22 @@ func (p *parts) openSnapshots(ctx context.Context) (err error) {
 	p.queue = admission.NewQueue(p.gate, p.tenants)
 	config := snapshots.Config{
 		Dir: p.path("snapshots"), PinsDir: p.path("pins"), Node: p.db.NodeID, Chunks: p.chunks, Disk: p.gate.Disk, PrivateStore: p.config.hasPrivateStore(), Log: p.log,
-		Cached: seam.Or[snapshots.PageCache](ctx, nil),
+		Cached: seam.Or[snapshots.PageCache](ctx, nil), LazyFrom: seam.Or(ctx, snapshots.UsualLazyFrom), CanPage: p.host.WarmPager,
 	}
 	if p.cluster != nil {
 		config.Peers = &snapshots.Peers{Net: p.peers, Having: p.peersHaving}
-	}
-	if p.host.Pager != nil {
-		config.LazyFrom = seam.Or(ctx, snapshots.UsualLazyFrom)
 	}
 	if p.cache, err = snapshots.New(config); err != nil {
 		return err
 	}
 	p.undo.Push(p.cache.Close)
-	if p.host.Pager == nil {
-		return nil
+	if p.host.Pager != nil {
+		p.host.Pager.Listen(p.cache.Fault)
 	}
-	if p.host.Pager.Listen(p.cache.Fault); config.PrivateStore {
-		return nil
+	if !config.PrivateStore {
+		p.host.WarmPager()
 	}
-	return p.host.Pager.Warm()
+	return nil
 }
 
 // peersHaving puts the node named last first, and spreads the load among the rest.
@@ -59,8 +56,8 @@ func (p *parts) peersHaving(build, last string) (nodes []string) {
 
 func (p *parts) snapshotWarnings() []string {
 	warnings := p.cache.Warnings()
-	if p.host.NoPager != nil && p.cluster != nil {
-		warnings = append(warnings, fmt.Sprintf("a start waits until all its files are fetched, since a lazy one needs root and FUSE (%v)", p.host.NoPager))
+	if err := p.host.NoPager(); err != nil && (p.cluster != nil || p.host.Pager != nil) {
+		warnings = append(warnings, fmt.Sprintf("a start waits until all its files are fetched, since the pager, which needs root and FUSE, cannot run (%v)", err))
 	}
 	return warnings
 }

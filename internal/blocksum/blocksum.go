@@ -147,14 +147,21 @@ const (
 
 // StateOf reads neither the file nor its sums.
 func StateOf(file string) State {
+	state, _ := Stat(file)
+	return state
+}
+
+// Stat is StateOf, and also describes a file that is Sealed.
+func Stat(file string) (State, fs.FileInfo) {
 	sums, err := os.Stat(Path(file))
 	if err != nil {
-		return None
+		return None, nil
 	}
-	if info, err := os.Stat(file); err != nil || !info.ModTime().Equal(sums.ModTime()) {
-		return Unsealed
+	info, err := os.Stat(file)
+	if err != nil || !info.ModTime().Equal(sums.ModTime()) {
+		return Unsealed, nil
 	}
-	return Sealed
+	return Sealed, info
 }
 
 // Link gives dst, a hard link to src, the sums of src if it has any.

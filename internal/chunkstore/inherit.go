@@ -69,15 +69,9 @@ func (u *upload) takeOver(s *source, f file, equal []sparse.Range) {
 	}
 	_, equal = sparse.Split(equal, unusable)
 	equal, s.unknown = sparse.Split(s.unknown, equal)
-	for extents := f.extents; len(extents) > 0 && len(equal) > 0; {
-		e, first, end := extents[0], equal[0].Start/chunkSize, equal[0].End/chunkSize
-		if from, to := max(e.start, first), min(e.past(), end); from < to {
-			s.add(extent{from, place{e.pack, e.chunk + uint32(from-e.start)}, uint32(to - from)})
-		}
-		if e.past() < end {
-			extents = extents[1:]
-		} else {
-			equal = equal[1:]
+	for _, r := range equal {
+		for _, e := range f.within(r) {
+			s.add(e)
 		}
 	}
 }

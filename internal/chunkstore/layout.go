@@ -6,9 +6,9 @@ import (
 	"path/filepath"
 	"slices"
 	"sort"
-	"strings"
 	"sync"
 
+	folder "github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/sparse"
 )
 
@@ -54,7 +54,7 @@ type File struct {
 // Files lists the snapshot's.
 func (l *Layout) Files() (files []File) {
 	for _, f := range l.files {
-		if !strings.HasPrefix(f.Name, ".") { // release 1 uploads whatever is in a folder
+		if !folder.IsSidecar(f.Name) { // release 1 uploads whatever is in a folder
 			files = append(files, File{f.Name, f.Size, f.data(sparse.Range{End: f.Size})})
 		}
 	}

@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 	"unicode/utf8"
 
@@ -31,7 +30,7 @@ func listSources(dir string) (sources []*source, err error) {
 		return nil, err
 	}
 	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), ".") {
+		if folder.IsSidecar(entry.Name()) {
 			continue
 		}
 		path := filepath.Join(dir, entry.Name())
@@ -68,9 +67,6 @@ func (u *upload) addFiles(ctx context.Context, dir string, sources []*source, ba
 	return files, nil
 }
 
-// smallState is the most device state that may stand between a manifest and the memory.
-const smallState = 1 << 20
-
 // addFirst puts what a start needs first at the front of the packs, where a few large requests get it.
 func (u *upload) addFirst(ctx context.Context, dir string, sources []*source) error {
 	described, err := folder.Open(dir)
@@ -83,7 +79,7 @@ func (u *upload) addFirst(ctx context.Context, dir string, sources []*source) er
 			continue
 		}
 		s, first := sources[i], described.FirstRanges(name)
-		if name == folder.ManifestFile || name == vmm.StateFile && s.Size <= smallState {
+		if name == folder.ManifestFile || name == vmm.StateFile && s.Size <= vmm.StateSize {
 			first = s.unknown
 		} else if n := len(first); n > 0 {
 			first[n-1].End = roundUp(first[n-1].End) // it may end with the file

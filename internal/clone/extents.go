@@ -9,9 +9,6 @@ import (
 	"github.com/kilnvm/kiln/internal/sparse"
 )
 
-// blockSize is the unit in which files are compared.
-const blockSize = 4096
-
 // From linux/fiemap.h.
 const (
 	fsIocFiemap  = 0xc020660b
@@ -79,7 +76,7 @@ func Shared(a, b *os.File) (shared []sparse.Range) {
 		}
 	}
 	for _, r := range exact {
-		if r.Start, r.End = (r.Start+blockSize-1)&-blockSize, r.End&-blockSize; r.Start < r.End {
+		if r.Start, r.End = (r.Start+sparse.Block-1)&-sparse.Block, r.End&-sparse.Block; r.Start < r.End {
 			shared = append(shared, r)
 		}
 	}

@@ -37,7 +37,7 @@ type feeder struct {
 func (c conformance) feed(t *testing.T, whole *snapshot.Snapshot) *feeder {
 	f := &feeder{t: t, host: c.newHost(t), whole: whole, names: map[uint64]string{}, writers: map[string]*lazy.Writer{}}
 	if f.host.Pager == nil {
-		t.Skipf("this host has no pager: %v", f.host.NoPager)
+		t.Skipf("this host has no pager: %v", f.host.NoPager())
 	}
 	dir := f.host.NewDir(t)
 	check(t, vmm.Link(dir, whole.Dir, vmm.KernelFile, vmm.InitramfsFile, vmm.StateFile, snapshot.ManifestFile))

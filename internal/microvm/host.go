@@ -49,8 +49,6 @@ type Host struct {
 	Slots    *vmm.Slots
 	// Pager is nil on a host that can start guests only from whole files.
 	Pager Pager
-	// NoPager says why.
-	NoPager error
 	// Acceleration is "kvm", "nested-kvm" or "emulator".
 	Acceleration string
 	// Warnings say what this host lacks, and what that costs.
@@ -64,8 +62,9 @@ type Host struct {
 	// Traffic tells work that is done ahead of need when to go on.
 	Traffic *Traffic
 
-	spares *spares
-	builds builds
+	spares  *spares
+	builds  builds
+	noPager atomic.Pointer[error]
 	// restorable has only the CPU, which does not change.
 	restorable api.Restorable
 	kernels    atomic.Pointer[[]string]

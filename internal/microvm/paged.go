@@ -29,9 +29,27 @@ func (h *Host) openPager(config HostConfig) {
 		c.Cgroup = h.Slots.Cgroup.Child("pager")
 	}
 	client, err := pager.Open(c)
-	if h.NoPager = err; err == nil {
+	if h.noPager.Store(&err); err == nil {
 		h.Pager = client
 	}
+}
+
+// WarmPager reports whether a guest can start from partial files now.
+func (h *Host) WarmPager() bool {
+	if h.Pager == nil {
+		return false
+	}
+	err := h.Pager.Warm()
+	h.noPager.Store(&err)
+	return err == nil
+}
+
+// NoPager says why the host has no pager, or why the last could not be started.
+func (h *Host) NoPager() error {
+	if err := h.noPager.Load(); err != nil {
+		return *err
+	}
+	return nil
 }
 
 // Close lets go of all that the host has beside its VMs.

@@ -148,7 +148,7 @@ func diagnose(err error, process *vmm.Process, timedOut bool, limit time.Duratio
 		return fmt.Errorf("the guest agent gave up: %.1000s", reason)
 	}
 	if timedOut {
-		return &vmm.ExitError{Reason: fmt.Sprintf("the guest did not answer within %v", limit), Console: process.Console.Tail(20)}
+		return &vmm.ExitError{Reason: fmt.Sprintf("the guest did not answer within %v", limit), Console: process.Console.Tail(20), Silent: true}
 	}
 	return err
 }

@@ -122,7 +122,7 @@ func (c *Client) forget(p *process) {
 	_, c.process = p.control.Close(), nil
 }
 
-// Warm starts the pager ahead of its first use.
+// Warm returns once a pager is ready to serve.
 func (c *Client) Warm() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -185,6 +185,11 @@ func (c *Client) start() error {
 		defer c.mu.Unlock()
 		c.forget(p)
 	}()
+	_ = theirs.Close() // or its death would not show
+	if err := p.answer(); err != nil {
+		c.forget(p)
+		return fmt.Errorf("start the pager: %w", err)
+	}
 	return nil
 }
 
@@ -264,8 +269,7 @@ type request struct{ data, present, disk, own *os.File }
 
 func (r *request) files() []**os.File { return []**os.File{&r.data, &r.present, &r.disk, &r.own} }
 
-// hand sends a byte for each of a request's files, which says whether it is there, and waits for
-// an answer of "ok" or an error's text.
+// hand sends a byte for each of a request's files, which says whether it is there.
 func (p *process) hand(conn connection, r request) error {
 	fds, has := []int{int(conn)}, make([]byte, len(r.files()))
 	for i, f := range r.files() {
@@ -273,10 +277,15 @@ func (p *process) hand(conn connection, r request) error {
 			fds, has[i] = append(fds, int((*f).Fd())), 1
 		}
 	}
-	_ = p.control.SetDeadline(time.Now().Add(time.Minute))
 	if _, _, err := p.control.WriteMsgUnix(has, unix.UnixRights(fds...), nil); err != nil {
 		return err
 	}
+	return p.answer()
+}
+
+// answer waits for the "ok" or the error's text that follows the pager's start, and each request.
+func (p *process) answer() error {
+	_ = p.control.SetReadDeadline(time.Now().Add(time.Minute))
 	answer := make([]byte, 1024)
 	n, err := p.control.Read(answer)
 	if errors.Is(err, io.EOF) {

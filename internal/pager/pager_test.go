@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/kilnvm/kiln/internal/lazy"
@@ -16,6 +17,19 @@ func check(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
+	}
+}
+
+func TestAPagerThatCannotStartSaysWhy(t *testing.T) {
+	client, err := Open(Config{Dir: t.TempDir(), UID: -1})
+	if err != nil {
+		t.Skipf("this host has no pager: %v", err)
+	}
+	defer client.Close()
+	for range 2 {
+		if err := client.Warm(); err == nil || !strings.Contains(err.Error(), "give up root") {
+			t.Errorf("a pager with no valid user gives %v", err)
+		}
 	}
 }
 

@@ -35,7 +35,7 @@ func init() {
 	done := make(chan error)
 	go func() { done <- run(os.Args[1]) }()
 	if err := <-done; err != nil {
-		fmt.Fprintln(os.Stderr, programName+":", err)
+		answer(err)
 		os.Exit(1)
 	}
 	os.Exit(0)
@@ -54,19 +54,26 @@ func run(user string) error {
 	debug.SetMaxThreads(math.MaxInt32) // each file takes some
 	var serving sync.WaitGroup
 	defer serving.Wait()
+	answer(nil)
 	for {
 		conn, r, ok := receive()
 		if !ok {
 			return nil
 		}
-		answer := answerOK
-		if serve, err := prepare(conn, r); err != nil {
-			answer = err.Error()
-		} else {
+		serve, err := prepare(conn, r)
+		if err == nil {
 			serving.Go(serve)
 		}
-		_ = unix.Send(controlFD, []byte(answer), unix.MSG_NOSIGNAL)
+		answer(err)
 	}
+}
+
+func answer(err error) {
+	text := answerOK
+	if err != nil {
+		text = err.Error()
+	}
+	_ = unix.Send(controlFD, []byte(text), unix.MSG_NOSIGNAL)
 }
 
 // receive undoes process.hand. It reports false once the node has gone.

@@ -50,26 +50,19 @@ func cachedData(path string) (ranges []sparse.Range) {
 		return nil
 	}
 	defer f.Close()
-	const window = 1 << 30
+	data, _ := sparse.Data(f)
 	page := int64(os.Getpagesize())
-	for offset := int64(0); ; {
-		start, end, err := sparse.NextData(f, offset)
-		if err != nil || start == end {
-			return ranges
-		}
-		for offset = start &^ (page - 1); offset < end; {
-			pages := residency(f, sparse.Range{Start: offset, End: min(offset+window, end)})
-			if pages == nil {
-				return ranges
-			}
-			for _, flags := range pages {
-				if flags&1 != 0 {
-					ranges = sparse.Extend(ranges, sparse.Range{Start: offset, End: offset + page})
+	for _, batch := range sparse.Batches(data, 1<<30) {
+		for _, r := range batch {
+			r.Start &^= page - 1
+			for i, flags := range residency(f, r) {
+				if start := r.Start + int64(i)*page; flags&1 != 0 {
+					ranges = sparse.Extend(ranges, sparse.Range{Start: start, End: start + page})
 				}
-				offset += page
 			}
 		}
 	}
+	return ranges
 }
 
 // blocksOf returns the first so many blocks that ranges reach into.

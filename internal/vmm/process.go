@@ -110,6 +110,8 @@ func (p *Process) KillBecause(reason string) {
 type ExitError struct {
 	Reason  string
 	Console string // its last lines, made printable
+	// Silent says that it was ended for a guest that did not answer in time.
+	Silent bool
 }
 
 func (e *ExitError) Error() string {

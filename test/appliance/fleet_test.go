@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -75,6 +76,31 @@ func awaitReady(t *testing.T, hosts [2]*machine) {
 			return err
 		})
 	}
+}
+
+func TestAResumeOnAnotherHostIsLazy(t *testing.T) {
+	hosts, ids := twoHosts(t)
+	awaitReady(t, hosts)
+	entry := hosts[0]
+	w := entry.newWitness(t)
+	const sum = "md5sum /dev/shm/random /random"
+	want := entry.mustKiln(t, "exec", w.id, "--", "sh", "-c", "head -c 24M /dev/urandom >/dev/shm/random; head -c 24M /dev/urandom >/random; "+sum)
+	paused, err := entry.client.Pause(t.Context(), w.id, api.PauseRequest{Wait: api.DurabilityStored})
+	must(t, err)
+
+	other := 1 - slices.Index(ids[:], paused.Node)
+	resumed, err := hosts[other].client.OnNode(ids[other]).Resume(t.Context(), w.id, api.ResumeRequest{})
+	must(t, err)
+	contains(t, "the phases of the resume", resumed.Phases, "pager")
+	w.survives(t, entry)
+	contains(t, "the sums", entry.mustKiln(t, "exec", w.id, "--", "sh", "-c", "sync; echo 3 >/proc/sys/vm/drop_caches; "+sum), want)
+	entry.await(t, "the fetch to end", func() error {
+		s, err := entry.client.GetSandbox(t.Context(), w.id)
+		if err == nil && s.Fetching != nil {
+			err = fmt.Errorf("it is %+v", *s.Fetching)
+		}
+		return err
+	})
 }
 
 func TestAFleetMovesASandboxAndUpdates(t *testing.T) {

@@ -20,12 +20,15 @@ const (
 	ballastBulk = 48 * mib // in the image
 )
 
-// ballastScripts are in /bin. After a boot, fill finds its files on the disk, and leaves them.
+// ballastScripts are in /bin. After a boot, fill finds its files on the disk, and leaves them. "fill all"
+// takes all the memory but what the other two need.
 var ballastScripts = map[string]string{
 	"fill": `set -e
 		put() { head -c $(($2 << 20)) /dev/urandom >$1; md5sum $1 >$1.md5; }
 		[ -e /kept ] || { put /kept 12; put /churned 4; }
-		put /dev/shm/kept 20; put /dev/shm/churned 4
+		put /dev/shm/churned 4
+		sync; echo 3 >/proc/sys/vm/drop_caches; mount -o remount,size=100% /dev/shm
+		put /dev/shm/kept $(awk -v all="$1" '/^MemAvailable/ { print all ? int($2 / 1024) - 8 : 20 }' /proc/meminfo)
 		sync; echo 3 >/proc/sys/vm/drop_caches; touch /run/filled`,
 	// It writes in place, over blocks that may not have arrived.
 	"churn": `set -e
@@ -57,9 +60,9 @@ func ballastLayer() (layer testimage.Layer) {
 	return append(layer, testimage.File("bulk.md5", sums.String()))
 }
 
-func (n *testNode) bakeBallast(t testing.TB) *api.Template {
+func (n *testNode) bakeBallast(t testing.TB, arguments ...string) *api.Template {
 	t.Helper()
-	request := api.BuildRequest{Name: ballast, Start: "fill", Ready: "test -e /run/filled"}
+	request := api.BuildRequest{Name: ballast, Start: "fill " + strings.Join(arguments, " "), Ready: "test -e /run/filled"}
 	return n.bakeLayers(t, request, bulkyImage(t, ballastSeed, ballastBulk, ballastLayer()))
 }
 
@@ -99,12 +102,12 @@ func newLazyFleet(t testing.TB) lazyFleet {
 }
 
 // newBallastFleet has the template in its store, and no node that runs.
-func newBallastFleet(t testing.TB) (lazyFleet, *api.Template) {
+func newBallastFleet(t testing.TB, arguments ...string) (lazyFleet, *api.Template) {
 	t.Helper()
 	f := newLazyFleet(t)
 	builder := f.join(t)
 	defer builder.leave()
-	return f, builder.bakeBallast(t)
+	return f, builder.bakeBallast(t, arguments...)
 }
 
 // Bandwidths that keep a fetch of the ballast under way: for the length of a start, for some seconds,

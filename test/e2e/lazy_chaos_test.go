@@ -9,9 +9,10 @@ import (
 )
 
 // Each seed creates a sandbox on an empty node, and resumes it on another. Both times the guest
-// writes and reads while its bytes arrive, the node is killed, and the store is taken down.
+// writes and reads while its bytes arrive, the node is killed, and the store is taken down. The guest
+// has checksums of all its memory but its kernel's, its agent's, and what the check itself needs.
 func TestLazyStartsKeepEveryByte(t *testing.T) {
-	f, _ := newBallastFleet(t)
+	f, _ := newBallastFleet(t, "all")
 	for seed := range rounds[uint64](1, 12) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			random := rand.New(rand.NewPCG(seed, 0))
@@ -63,4 +64,6 @@ func (f lazyFleet) harass(random *rand.Rand, m *member, b box) {
 	b.awaitFetched()
 	// What arrived late must not have replaced what the guest wrote.
 	b.verify()
+	t.Log(b.sh("grep -E '^(MemTotal|MemAvailable|Shmem):' /proc/meminfo"))
+	b.expect("awk '/^MemAvailable/ { print $2 < 12 * 1024 }' /proc/meminfo", "1")
 }

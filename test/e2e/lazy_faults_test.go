@@ -2,7 +2,11 @@ package e2e
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"os"
 	"path"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -27,6 +31,7 @@ func TestLazyStartsFailSafely(t *testing.T) {
 	}
 	onEmptyNode("a guest waits for the store", aGuestWaitsForTheStore)
 	onEmptyNode("the pager's death loses nothing synced", thePagersDeathLosesNothingSynced)
+	onEmptyNode("with no pager a start waits for whole files", withNoPagerAStartIsWhole)
 	onEmptyNode("a damaged pack reaches no guest", aDamagedPackReachesNoGuest)
 }
 
@@ -102,6 +107,19 @@ func thePagersDeathLosesNothingSynced(t *testing.T, f lazyFleet, m *member) {
 	b.expect("until [ -e /run/filled ]; do sleep 0.2; done; cat /note", "synced")
 	b.verify()
 	m.createHere(t, ofBallast).verify()
+}
+
+func withNoPagerAStartIsWhole(t *testing.T, f lazyFleet, m *member) {
+	f.lift()
+	// The next pager cannot be given its pipe.
+	pager, pipe := m.onlyPager(t), filepath.Join(m.dataDir, "pager", "faults-v1")
+	check(t, errors.Join(os.Remove(pipe), os.Mkdir(pipe, 0o700), syscall.Kill(pager, syscall.SIGKILL)))
+	eventually(t, func() error { return unless(syscall.Kill(pager, 0) != nil, "the pager is still there") })
+
+	b := m.createHere(t, ofBallast)
+	equal(t, "the fetch", b.get().Fetching, nil)
+	b.expect("md5sum -c /dev/shm/churned.md5", "/dev/shm/churned: OK")
+	wantText(t, fmt.Sprint(must(m.Node(t.Context()))(t).Warnings), "the pager")
 }
 
 // packOfBallast finds a full pack of nothing but random bytes, which no start needs.

@@ -3,7 +3,6 @@ package install
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
 	"os"
 	"os/exec"
@@ -16,23 +15,13 @@ import (
 	"github.com/kilnvm/kiln/test/testimage"
 )
 
-// labPackages is where the lab sees the packages. The variable marks a throw-away host.
-const labPackages, inLab = "/opt/packages", "KILN_TEST_PACKAGE_IN_LAB"
-
-// TestPackage runs itself again in the lab, where it may install things.
 func TestPackage(t *testing.T) {
 	if os.Getenv(inLab) != "" {
 		packageLifeCycle(t)
 		return
 	}
 	wanted(t)
-	dir := t.TempDir()
-	pack(t, dir, "1.0", "-tarball=false")
-	pack(t, dir, "1.1", "-tarball=false")
-	self, err := os.Executable()
-	check(t, err)
-	check(t, labCommand(t, "--put", dir+"="+labPackages, "--put", self+"=/opt/install.test", "--env", inLab+"=1",
-		"--", "/opt/install.test", "-test.v", "-test.run=^TestPackage$").Run())
+	againInLab(t)
 }
 
 func TestHostCheck(t *testing.T) {
@@ -52,31 +41,12 @@ func TestHostCheck(t *testing.T) {
 }
 
 func packageLifeCycle(t *testing.T) {
-	sh := func(script string) string {
-		t.Helper()
-		return output(t, exec.Command("sh", "-ec", script))
-	}
-	expect := func(script, want string) {
-		t.Helper()
-		if got := sh(script); got != want {
-			t.Errorf("%s printed %q, want %q", script, got, want)
-		}
-	}
-	defer func() {
-		if t.Failed() {
-			t.Log(sh("journalctl --no-pager --lines=60 --unit='kiln*'"))
-		}
-	}()
-	// What built the lab's disk left this to keep services from starting.
-	sh("rm -f /usr/sbin/policy-rc.d")
-
+	host := newLabHost(t)
+	sh, expect := host.sh, host.expect
 	sh("dpkg -i " + labPackages + "/kiln_1.0_amd64.deb")
 	expect("systemctl is-active kiln.socket kiln.service; systemctl is-enabled kiln.socket kiln.service", "active\nactive\nenabled\nenabled")
 	expect("cd /usr/lib/systemd/system; systemd-analyze verify kiln.service kiln.socket kiln-vms.service kiln-clock.service kiln.slice", "")
-	sh(fmt.Sprintf(`printf 'operator_key_sha256 = "%s"\n[sandbox]\nstart_timeout = "10m"\n[pool]\nslots = 1\n' >>/etc/kiln/node.toml; systemctl restart kiln`, operatorHash))
-	c, err := api.NewClient("http://127.0.0.1:7070", operatorKey)
-	check(t, err)
-	w := newWitness(t, c, "firecracker")
+	w := newWitness(t, host.configure(""), "firecracker")
 	expect("kiln ls -q", w.id)
 	expect("journalctl --quiet --output=cat KILN_SANDBOX="+w.id+" | cut -d ' ' -f 1 | uniq", api.EventCreated+"\ncall")
 	expect("grep -h . $(pidof firecracker | sed -E 's#[0-9]+#/proc/&/cgroup#g') | cut -d / -f 2,3 | sort -u", "kiln.slice/kiln-vms.service")

@@ -112,7 +112,7 @@ func (m *Manager) origin(ctx context.Context, u *undo.Stack, tenant string, requ
 		return nil, from, err
 	}
 	u.Push(release)
-	from, err = launch.SourceOf(s, m.catalog.Origin(t, !request.Boot), request.Boot)
+	from, err = launch.SourceOf(s, request.Boot)
 	return &state.Sandbox{
 		Tenant: tenant, Template: t.Name, BuildID: t.BuildID, BakeID: t.Bake().ID, Size: t.Size, Secrets: t.Secrets, Access: api.Access{Egress: t.SandboxEgress},
 		Identity: microvm.Identity{Env: t.Env, User: t.User, Workdir: t.Workdir}, Start: t.Start, Kernel: t.Kernel,

@@ -17,7 +17,6 @@ import (
 	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/sandbox/access"
 	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
-	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
@@ -198,7 +197,7 @@ func (l lifecycle) fork(ctx context.Context, u *undo.Stack, sb *sandbox, model *
 		if err != nil {
 			return launch.Source{}, err
 		}
-		return launch.SourceOf(s, snapshots.Want{}, boot)
+		return launch.SourceOf(s, boot)
 	case api.StatePaused:
 		return l.launcher.OpenSource(ctx, u, launch.Want{Record: record, Snapshot: record.Pause, Boot: boot})
 	default:

@@ -160,7 +160,7 @@ func (u *uploader) uploadNext(ctx context.Context, sb *sandbox) error {
 	}
 	err := u.catalog.Store(uploading, record.Tenant, record.BakeID)
 	if err == nil {
-		err = u.snapshots.Upload(uploading, record.Tenant, s.ID, basesOf(record)...)
+		_, err = u.snapshots.Upload(uploading, record.Tenant, s.ID, basesOf(record)...)
 	}
 	if sb.get().Snapshot(s.ID) == nil {
 		return nil // it was dropped meanwhile, and is on the list to delete

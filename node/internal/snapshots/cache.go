@@ -35,9 +35,10 @@ type Config struct {
 	Chunks  *chunkstore.Store
 	// Peers is nil outside a fleet.
 	Peers *Peers
-	// LazyFrom is the size above which a file is worth fetching under a running VM. Zero means that
-	// the host has no pager.
+	// LazyFrom is the size above which a file is worth fetching under a running VM.
 	LazyFrom Threshold
+	// CanPage reports whether the host's pager is ready for such a VM.
+	CanPage func() bool
 	// Cached is nil for the host's own.
 	Cached PageCache
 	// Disk is the one that Dir is on.
@@ -86,6 +87,7 @@ type hold struct {
 	users   int
 	removed bool // delete the folder when the last user is done
 	opened  bool // one of the users has had the snapshot
+	origin  Want // of the last who had it partial
 	fill    *fill
 	lent    *time.Timer // ends the hold that a peer has
 }

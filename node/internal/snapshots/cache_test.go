@@ -97,7 +97,9 @@ func (f *fixture) uploaded() Want {
 	}
 	f.check(os.WriteFile(filepath.Join(f.Path(id), vmm.DiskFile), bytes.Repeat([]byte{1}, each-4096), 0o600))
 	_, err = snapshot.Seal(f.Path(id), snapshot.Manifest{})
-	f.check(errors.Join(err, f.Upload(f.t.Context(), "acme", id)))
+	f.check(err)
+	_, err = f.Upload(f.t.Context(), "acme", id)
+	f.check(err)
 	time.Sleep(time.Second)
 	f.Touch(id)
 	return Want{Tenant: "acme", ID: id, Uploaded: true}
@@ -119,7 +121,10 @@ func TestTenantsTakeTurnsAtTransfers(t *testing.T) {
 	withFixture(t, func(f *fixture) {
 		want := f.uploaded()
 		for name, transfer := range map[string]func(tenant, id string) error{
-			"upload": func(tenant, _ string) error { return f.Upload(f.t.Context(), tenant, want.ID) },
+			"upload": func(tenant, _ string) error {
+				_, err := f.Upload(f.t.Context(), tenant, want.ID)
+				return err
+			},
 			"fetch": func(tenant, id string) error {
 				f.Remove(id)
 				_, release, err := f.Open(f.t.Context(), Want{Tenant: tenant, ID: id, Uploaded: true})

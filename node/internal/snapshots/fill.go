@@ -212,7 +212,7 @@ func (f *fill) open(ctx context.Context, want Want) (*snapshot.Snapshot, error) 
 	var s snapshot.Snapshot
 	err := f.do(ctx, func(ctx context.Context) (err error) {
 		defer f.use()()
-		if s = *f.snapshot; want.Lazy && f.remaining() > int64(f.cache.LazyFrom) {
+		if s = *f.snapshot; want.Lazy && f.remaining() > int64(f.cache.LazyFrom) && f.cache.CanPage() {
 			s.Partial, err = f.openLazily(ctx, want)
 		}
 		if want.Lazy = false; err == nil && !s.Partial {
@@ -313,7 +313,7 @@ func (f *fill) bring(ctx context.Context, name string, inTurn bool, ranges []spa
 	if err != nil || len(absent) == 0 {
 		return err
 	}
-	if p.doubt != trusted {
+	if p.doubt != unfetched {
 		p.reportDamage(f.cache.Log, filepath.Join(f.snapshot.Dir, name))
 	}
 	if inTurn {
@@ -329,7 +329,7 @@ func (f *fill) bring(ctx context.Context, name string, inTurn bool, ranges []spa
 		return nil
 	case ctx.Err() != nil:
 		return err
-	case p.doubt == trusted:
+	case p.doubt == unfetched:
 		return fmt.Errorf("fetch the %s of the snapshot %s from the store: %w", name, f.want.ID, err)
 	case !f.want.Uploaded || errors.Is(err, f.cache.Missing):
 		return fmt.Errorf("%w: its %s fails its checksum at byte %d, and the store has no copy", snapshot.ErrDamaged, name, absent[0].Start)

@@ -49,7 +49,6 @@ func (w Want) files(s *snapshot.Snapshot) []string {
 // Open checks a snapshot, and holds it until release is called. It fetches one whose folder is gone,
 // and mends one that is damaged. That goes on if ctx ends, and a later call joins it.
 func (c *Cache) Open(ctx context.Context, want Want) (s *snapshot.Snapshot, release func(), err error) {
-	want.Lazy = want.Lazy && c.LazyFrom > 0
 	c.mu.Lock()
 	h, release := c.hold(want.ID)
 	c.mu.Unlock()
@@ -64,12 +63,23 @@ func (c *Cache) Open(ctx context.Context, want Want) (s *snapshot.Snapshot, rele
 		return nil, nil, err
 	}
 	c.mu.Lock()
-	h.opened = true
+	if h.opened = true; s.Partial {
+		h.origin = want
+	}
 	c.mu.Unlock()
 	if want.Uploaded {
 		c.Touch(want.ID)
 	}
 	return s, release, nil
+}
+
+// Origin says how to get the rest of a partial snapshot, which the caller holds.
+func (c *Cache) Origin(s *snapshot.Snapshot, memory bool) Want {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	want := c.held[filepath.Base(s.Dir)].origin
+	want.Memory, want.Lazy = memory, false
+	return want
 }
 
 // find returns a snapshot that the caller holds if it can be used as it is, or else the fill that

@@ -23,7 +23,6 @@ type part struct {
 	inode uint64
 	name  string
 	maker *fill
-	// doubt is why the file is being checked, or trusted if it is being fetched.
 	doubt doubt
 
 	finishing keylock.Mutex
@@ -50,7 +49,7 @@ func (c *Cache) joinPart(f *fill, name string, doubt doubt, open func() (*lazy.W
 	p := c.parts[inode]
 	c.mu.Unlock()
 	switch {
-	case p != nil && p.finished.Load() && doubt == trusted:
+	case p != nil && p.finished.Load() && doubt == unfetched:
 		return nil
 	case p != nil && !p.finished.Load():
 		err = p.LinkMap(file)

@@ -43,7 +43,7 @@ func (f *fill) adopt(u *undo.Stack) (err error) {
 	}
 	doubt := cold
 	if f.fetching {
-		doubt = trusted
+		doubt = unfetched
 	}
 	for name := range f.snapshot.Sizes {
 		if file := filepath.Join(dir, name); lazy.IsPartial(file) {
@@ -62,7 +62,7 @@ func (f *fill) adopt(u *undo.Stack) (err error) {
 func (f *fill) claim() *admission.Claim {
 	var own []*part
 	for _, p := range f.parts {
-		if p.maker == f && p.doubt == trusted {
+		if p.maker == f && p.doubt == unfetched {
 			own = append(own, p)
 		}
 	}
@@ -155,7 +155,7 @@ func (f *fill) addFile(from *opened, file chunkstore.File) error {
 	if err != nil {
 		return err
 	}
-	return f.cache.joinPart(f, name, trusted, func() (*lazy.Writer, error) { return w, nil })
+	return f.cache.joinPart(f, name, unfetched, func() (*lazy.Writer, error) { return w, nil })
 }
 
 // link shares a file with another snapshot, and its part too if that one is still fetching it. It
@@ -171,7 +171,7 @@ func (f *fill) link(name, from string) (linked bool, err error) {
 			if err := snapshot.LinkFiles(c.Path(f.want.ID), from, name); err != nil || other.parts[name] == nil {
 				return err == nil, err
 			}
-			return true, c.joinPart(f, name, trusted, func() (*lazy.Writer, error) { return nil, errors.New("its part has gone") })
+			return true, c.joinPart(f, name, unfetched, func() (*lazy.Writer, error) { return nil, errors.New("its part has gone") })
 		}
 	}
 	return c.IsWhole(id) && snapshot.LinkFiles(c.Path(f.want.ID), from, name) == nil, nil

@@ -16,13 +16,7 @@ import (
 func TransfersAtOnce() int { return max(4, runtime.NumCPU()) }
 
 // Upload copies a snapshot to the store, less what the bases there already hold.
-func (c *Cache) Upload(ctx context.Context, tenant, id string, baseIDs ...string) error {
-	_, err := c.Send(ctx, tenant, id, baseIDs...)
-	return err
-}
-
-// Send is Upload, and says how many bytes it has sent.
-func (c *Cache) Send(ctx context.Context, tenant, id string, baseIDs ...string) (sent int64, err error) {
+func (c *Cache) Upload(ctx context.Context, tenant, id string, baseIDs ...string) (sent int64, err error) {
 	done, err := c.uploads.Wait(ctx, tenant)
 	if err != nil {
 		return 0, err

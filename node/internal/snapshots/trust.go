@@ -12,11 +12,13 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 )
 
-// A doubt is why a whole file is to be checked against its sums before it is used.
+// A doubt is why a file cannot be used as it is.
 type doubt int
 
 const (
 	trusted doubt = iota
+	// unfetched means that some of it has never been here.
+	unfetched
 	// cold means that it would be read from the disk, and has not been lately.
 	cold
 	// changed means that it has been written to, or is known to be damaged.
@@ -44,13 +46,14 @@ type trust struct {
 
 // judge trusts a file that has no sums, which is new or an earlier release's.
 func (t *trust) judge(file string) doubt {
-	switch blocksum.StateOf(file) {
+	state, info := blocksum.Stat(file)
+	switch state {
 	case blocksum.None:
 		return trusted
 	case blocksum.Unsealed:
 		return changed
 	}
-	if t.holds(file) {
+	if t.holds(lazy.Inode(info)) {
 		return trusted
 	}
 	if !t.cached(file) {
@@ -68,8 +71,7 @@ func inodeOf(file string) uint64 {
 	return lazy.Inode(info)
 }
 
-func (t *trust) holds(file string) bool {
-	inode := inodeOf(file)
+func (t *trust) holds(inode uint64) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return time.Now().Before(t.until[inode])

@@ -145,7 +145,7 @@ func (c *Catalog) storeAndAdd(ctx context.Context, baked *state.Build, like stri
 			err = c.DB.PutStoredBake(state.StoredBake{Tenant: baked.Tenant, ID: id})
 		}
 		if err == nil {
-			err = c.Snapshots.Upload(ctx, baked.Tenant, id, append([]string{like}, c.alike(baked, func(id string) bool { return id != like })...)...)
+			_, err = c.Snapshots.Upload(ctx, baked.Tenant, id, append([]string{like}, c.alike(baked, func(id string) bool { return id != like })...)...)
 		}
 		if err != nil {
 			c.Snapshots.Remove(id)

@@ -25,7 +25,7 @@ func Contribute(ctx context.Context, db *state.DB, snapshots *snapshots.Cache, r
 		// Any other bake can be made again from the first.
 		t.Keeper, t.Bakes = db.NodeID, t.Bakes[:1]
 		t.Bakes[0].Foreign = bakesPerTenant(t)
-		if err := snapshots.Upload(ctx, t.Tenant, t.Bake().ID); err != nil {
+		if _, err := snapshots.Upload(ctx, t.Tenant, t.Bake().ID); err != nil {
 			return nil, fmt.Errorf("store the template %s of the tenant %s: %w", t.Name, t.Tenant, err)
 		}
 		var renamed []string

@@ -182,11 +182,6 @@ func (c *Catalog) wantOf(ch choice, memory bool) snapshots.Want {
 	return want
 }
 
-// Origin names to the cache the snapshot that Open has returned with t.
-func (c *Catalog) Origin(t *state.Build, memory bool) snapshots.Want {
-	return c.wantOf(choice{build: t, bake: t.Bake()}, memory)
-}
-
 func damaged(t *state.Build, err error) error {
 	if errors.Is(err, store.ErrUnavailable) || errors.Is(err, keyring.ErrKey) || errors.Is(err, context.Canceled) || errors.Is(err, syscall.ENOSPC) {
 		return fmt.Errorf("template %s: %w", t.Name, err)

@@ -30,7 +30,8 @@ func (c *Catalog) Store(ctx context.Context, tenant, bakeID string) error {
 	if err != nil {
 		return err
 	}
-	return c.Snapshots.Upload(ctx, tenant, bakeID, bases...)
+	_, err = c.Snapshots.Upload(ctx, tenant, bakeID, bases...)
+	return err
 }
 
 // storedAlike lists the tenant's bakes that the upload of another may build on.

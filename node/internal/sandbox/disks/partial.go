@@ -1,6 +1,7 @@
 package disks
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -22,6 +23,7 @@ import (
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
+	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
 
 // originFile is in the folder of disks that were made from a partial snapshot, until they are
@@ -34,14 +36,16 @@ type origin struct {
 	life context.Context // ends when they are settled or removed
 	end  func()
 	vm   atomic.Pointer[microvm.VM]
+	// unknown is set, and want is not, if the originFile could not be read.
+	unknown error
 
 	settling keylock.Mutex
 	held     undo.Stack // the snapshot, and room for its disk
 }
 
 // AddPartial is Add for a partial snapshot, which the caller holds. Follow must come once a VM runs on them.
-func (s *Set) AddPartial(from *snapshot.Snapshot, want snapshots.Want) (name string, flushed func() error, err error) {
-	overlay := lazy.IsPartial(filepath.Join(from.Dir, vmm.DiskFile))
+func (s *Set) AddPartial(from *snapshot.Snapshot, memory bool) (name string, flushed func() error, err error) {
+	want, overlay := s.snapshots.Origin(from, memory), lazy.IsPartial(filepath.Join(from.Dir, vmm.DiskFile))
 	return s.add(from.Dir, !overlay, func(name string) (written []string, err error) {
 		dir := s.Dir(name)
 		o, disk := s.depend(name, want), filepath.Join(dir, vmm.DiskFile)
@@ -67,7 +71,6 @@ func (s *Set) AddPartial(from *snapshot.Snapshot, want snapshots.Want) (name str
 
 func (s *Set) depend(name string, want snapshots.Want) *origin {
 	o := &origin{want: want}
-	o.want.Lazy = false
 	o.life, o.end = context.WithCancel(s.life)
 	o.held.Push(s.snapshots.Hold(want.ID))
 	s.origins.Store(name, o)
@@ -90,22 +93,24 @@ func (s *Set) forget(name string) {
 
 // Adopt takes up the origin of disks that the last node left, if they have one. vm is nil if none
 // runs on them any more. Follow must come once the cache is swept.
-func (s *Set) Adopt(name string, vm *microvm.VM) error {
+func (s *Set) Adopt(name string, vm *microvm.VM) {
 	content, err := os.ReadFile(filepath.Join(s.Dir(name), originFile))
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil
+		return
 	}
 	var want snapshots.Want
 	if err == nil {
 		err = json.Unmarshal(content, &want)
 	}
-	if err != nil {
-		return fmt.Errorf("read what the disks %s still lack: %w", name, err)
+	if err == nil && !ids.Valid(want.ID) {
+		err = errors.New("it names no snapshot")
 	}
-	if s.depend(name, want); vm != nil {
+	if err != nil {
+		err = fmt.Errorf("%w: the disk lacks blocks, and its %s does not say from where: %w", snapshot.ErrDamaged, originFile, err)
+		s.origins.Store(name, &origin{unknown: err, end: func() {}})
+	} else if s.depend(name, want); vm != nil {
 		s.snapshots.Adopt(want)
 	}
-	return nil
 }
 
 // Follow settles disks once their snapshot has arrived. It ends a VM that has asked for a block
@@ -113,6 +118,12 @@ func (s *Set) Adopt(name string, vm *microvm.VM) error {
 func (s *Set) Follow(name string, vm *microvm.VM) {
 	o := s.originOf(name)
 	if o == nil {
+		return
+	}
+	if o.unknown != nil {
+		if vm != nil {
+			vm.Slot.Process.KillBecause(o.unknown.Error())
+		}
 		return
 	}
 	o.vm.Store(vm)
@@ -150,6 +161,8 @@ func (s *Set) Settle(ctx context.Context, name string) error {
 	o := s.originOf(name)
 	if o == nil {
 		return nil
+	} else if o.unknown != nil {
+		return o.unknown
 	}
 	if err := o.settling.Lock(ctx); err != nil {
 		return err
@@ -221,7 +234,7 @@ func (s *Set) Progress(name string) (unsettled bool, remaining int64, problem er
 		return false, 0, nil
 	}
 	remaining, problem = s.snapshots.Progress(o.want.ID)
-	return true, remaining, problem
+	return true, remaining, cmp.Or(o.unknown, problem)
 }
 
 // UnlessLost returns a context for the start of a VM on some disks, which ends if the guest needs a

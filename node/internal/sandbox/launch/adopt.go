@@ -85,9 +85,7 @@ func (l *Launcher) Sweep(records []*state.Sandbox, bakes []state.Bake, vms map[s
 	}
 	for _, record := range records {
 		if record.Disks != "" {
-			if err := l.Disks.Adopt(record.Disks, vms[record.ID]); err != nil {
-				return err
-			}
+			l.Disks.Adopt(record.Disks, vms[record.ID])
 			defer l.Disks.Follow(record.Disks, vms[record.ID])
 		}
 		disks[record.Disks], snapshots[record.Store.Base] = true, true

@@ -128,7 +128,10 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 	})
 	flushErr := flushed()
 	if err != nil {
-		if _, _, cause := l.Disks.Progress(name); cause != nil && ctx.Err() == nil {
+		// A guest that was waiting for a block has either been given up, or run out of time.
+		exit, _ := errors.AsType[*vmm.ExitError](err)
+		waited := starting.Err() != nil || exit != nil && exit.Silent
+		if _, _, cause := l.Disks.Progress(name); cause != nil && waited && ctx.Err() == nil {
 			err = cause
 		}
 		return nil, problem.From(fmt.Errorf("start the VM: %w", err), api.CodeStartFailed)
@@ -139,7 +142,7 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 
 func (l *Launcher) addDisks(from Source) (name string, flushed func() error, err error) {
 	if from.Partial != nil {
-		return l.Disks.AddPartial(from.Partial, from.Origin)
+		return l.Disks.AddPartial(from.Partial, from.Memory != nil)
 	}
 	return l.Disks.Add(from.Disks)
 }

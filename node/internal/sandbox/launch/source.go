@@ -16,18 +16,17 @@ import (
 type Source struct {
 	Disks  string             // a snapshot's folder, or a failed sandbox's
 	Memory *snapshot.Snapshot // nil for a boot
-	// Partial is the snapshot in Disks if not all of it is there yet, and Origin how to get the rest.
+	// Partial is the snapshot in Disks if not all of it is there yet.
 	Partial *snapshot.Snapshot
-	Origin  snapshots.Want
 	// Poolable lets a pooled guest of Memory stand in for a restore.
 	Poolable bool
 	// Resumes says that Memory is the sandbox's own pause, and lets its standby do so.
 	Resumes bool
 }
 
-// SourceOf takes a snapshot and what it was opened by. It never falls back to a boot unasked.
-func SourceOf(s *snapshot.Snapshot, origin snapshots.Want, boot bool) (Source, error) {
-	from := Source{Disks: s.Dir, Origin: origin}
+// SourceOf never falls back to a boot unasked.
+func SourceOf(s *snapshot.Snapshot, boot bool) (Source, error) {
+	from := Source{Disks: s.Dir}
 	if s.Partial {
 		from.Partial = s
 	}
@@ -82,7 +81,7 @@ func (l *Launcher) OpenSource(ctx context.Context, u *undo.Stack, w Want) (Sourc
 	if err != nil {
 		return Source{}, err
 	}
-	return SourceOf(s, w.inCache(true), w.Boot)
+	return SourceOf(s, w.Boot)
 }
 
 // OpenPause is OpenSource for a resume. A pause of the disk alone is booted.
