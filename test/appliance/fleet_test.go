@@ -84,7 +84,7 @@ func TestAResumeOnAnotherHostIsLazy(t *testing.T) {
 	entry := hosts[0]
 	w := entry.newWitness(t)
 	const sum = "md5sum /dev/shm/random /random"
-	want := entry.mustKiln(t, "exec", w.id, "--", "sh", "-c", "head -c 24M /dev/urandom >/dev/shm/random; head -c 24M /dev/urandom >/random; "+sum)
+	want := entry.mustKiln(t, "exec", w.id, "--", "sh", "-c", "for file in /dev/shm/random /random; do head -c $((24 << 20)) /dev/urandom >$file; done; "+sum)
 	paused, err := entry.client.Pause(t.Context(), w.id, api.PauseRequest{Wait: api.DurabilityStored})
 	must(t, err)
 

@@ -36,6 +36,8 @@ type Host struct {
 	Ran func(*VM)
 	// Corrupted, if set, hears that a guest has read wrong bytes.
 	Corrupted func(error)
+	// Refusal, if it holds an error, fails each start.
+	Refusal atomic.Pointer[error]
 	// Paging gives a pager to the nodes that start from now on.
 	Paging bool
 
@@ -117,6 +119,9 @@ func (d *Driver) start(ctx context.Context, vm *VM, slot *vmm.Slot, spec vmm.Spe
 	defer context.AfterFunc(d.life, cancel)()
 	if err := d.delay(ctx); err != nil {
 		return err
+	}
+	if err := d.host.Refusal.Load(); err != nil {
+		return *err
 	}
 	if err := slot.Stage(slot.Dir, spec, vmm.SharedFiles...); err != nil {
 		return err

@@ -3,6 +3,7 @@ package sim
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
@@ -209,4 +210,29 @@ func TestACheckThatIsCutShortHoldsUpNoLaterStart(t *testing.T) {
 		w.must(s.resume())
 		s.want(sumOfAll, s.sums)
 	})
+}
+
+func TestADamagedOriginFailsOnlyItsSandbox(t *testing.T) {
+	for _, damaged := range []string{"", "{}", `{"id":"../snapshots"}`, "\x00\x00"} {
+		for name, end := range map[string]func(*host){"crash": (*host).crash, "power cut": (*host).cutPower} {
+			t.Run(fmt.Sprintf("%q after a %s", damaged, name), func(t *testing.T) {
+				simulate(t, lazyPair, 1, func(w *world) {
+					other := w.create(w.hosts[1], api.CreateRequest{})
+					w.pause(w.hosts[1], other)
+					f := resumed(w)
+					f.to.onStore(withhold)
+					end(f.to)
+					w.must(os.WriteFile(f.to.files(unsettled)[0], []byte(damaged), 0o600))
+					f.to.start()
+					w.awaitReady()
+					f.to.onStore(nil)
+					w.awaitFailure(f.to, f.id, "", time.Minute)
+					w.wantCode("a boot from a part of a disk", errorOf(f.Resume(w.ctx(), f.id, api.ResumeRequest{Boot: true})), api.CodeSnapshotDamaged)
+					w.must(errorOf(f.Resume(w.ctx(), other, api.ResumeRequest{})))
+					w.shell(f.to, other, "fsck")
+					f.deleteAll()
+				})
+			})
+		}
+	}
 }

@@ -390,6 +390,19 @@ func TestThePagersDeathLosesNothingThatWasSynced(t *testing.T) {
 	}
 }
 
+func TestALazyStartThatFailsNamesItsOwnCause(t *testing.T) {
+	simulate(t, coldPair, 1, func(w *world) {
+		f := createdAlone(w)
+		f.to.onStore(withhold)
+		f.awaitProblem("store")
+		f.to.vms.Refusal.Store(new(errors.New("the VMM is broken")))
+		err := errorOf(f.CreateSandbox(w.ctx(), api.CreateRequest{}))
+		if w.wantCode("the create", err, api.CodeStartFailed); !strings.Contains(fmt.Sprint(err), "the VMM is broken") {
+			w.failf("the create has failed with %v", err)
+		}
+	})
+}
+
 func TestAPartialSnapshotUnderAVMIsNotEvicted(t *testing.T) {
 	for _, meanwhile := range []string{"", "after a crash"} {
 		t.Run(meanwhile, func(t *testing.T) {
