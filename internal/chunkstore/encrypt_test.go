@@ -2,6 +2,7 @@ package chunkstore
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -9,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/store/storetest"
 )
@@ -144,4 +146,22 @@ func TestADownloadOutlastsEncryption(t *testing.T) {
 		return call()
 	}}, c.lenient)
 	expect(t, c.snapshots["a"].check(t, reader, "a"), nil)
+}
+
+// A fetch whose packs have gone reads the layout anew, from its duplicate if the snapshot is deleted.
+func TestADuplicateIsEncryptedLikeAnySnapshot(t *testing.T) {
+	c := newClearStore(t)
+	cs := New(c, c.lenient)
+	stale := must(cs.Layout(t.Context(), tenant, "a"))
+	expect(t, cs.Duplicate(t.Context(), stale, "pin-n-a"), nil)
+	expect(t, cs.Delete(t.Context(), tenant, "a"), nil)
+	c.snapshots["pin-n-a"] = c.snapshots["a"]
+	c.finish(t, c, "a")
+
+	memory, fetcher := stale.files[stale.find("memory")], cs.NewFetcher(stale)
+	target := &plainTarget{size: memory.Size, present: sparse.NewSet(memory.Size)}
+	fetcher.Target = func(string) Target { return target }
+	if err := fetcher.Fetch(t.Context(), memory.Name, memory.data(sparse.Range{End: memory.Size})...); !errors.Is(err, store.ErrNotFound) && !errors.Is(err, ErrDamaged) {
+		t.Errorf("a fetch from the packs in the clear gives %v", err)
+	}
 }

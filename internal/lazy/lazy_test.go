@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -11,6 +12,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/blocksum"
 	"github.com/kilnvm/kiln/internal/sparse"
@@ -33,8 +36,10 @@ type fixture struct {
 	down    bool
 }
 
-func newFixture(t *testing.T, seed uint64) *fixture {
-	f := &fixture{t: t, random: rand.New(rand.NewPCG(seed, 0)), path: filepath.Join(t.TempDir(), "file")}
+func newFixture(t *testing.T, seed uint64) *fixture { return newFixtureIn(t, t.TempDir(), seed) }
+
+func newFixtureIn(t *testing.T, dir string, seed uint64) *fixture {
+	f := &fixture{t: t, random: rand.New(rand.NewPCG(seed, 0)), path: filepath.Join(dir, "file")}
 	f.content = make([]byte, 60*sparse.Block+f.random.IntN(8)*512)
 	var data []sparse.Range
 	for at := 0; at < len(f.content); at += sparse.Block {
@@ -126,6 +131,35 @@ func TestAReaderWaitsForBlocksThroughAChangeOfWriter(t *testing.T) {
 		}
 		check(t, blocksum.Scrub(t.Context(), f.path, func(int) error { return nil }))
 	})
+}
+
+// The disk grows by a block at a time, so that each write of the data and of the sums fails once.
+func TestABlockThatFindsNoRoomStaysAbsent(t *testing.T) {
+	dir, room := t.TempDir(), 1
+	if err := unix.Mount("tmpfs", dir, "tmpfs", 0, "nr_blocks=1"); err != nil {
+		t.Skipf("a full disk needs root, to mount one: %v", err)
+	}
+	t.Cleanup(func() { check(t, unix.Unmount(dir, 0)) })
+	f := newFixtureIn(t, dir, 1)
+	r := f.reader()
+	defer r.Close()
+	for err := f.writer.Put(0, f.content, nil, 0); err != nil; err = f.writer.Put(0, f.content, nil, 0) {
+		if !errors.Is(err, unix.ENOSPC) {
+			t.Fatal(err)
+		}
+		for _, present := range f.writer.All().Without(f.writer.Absent(f.writer.All())) {
+			got := make([]byte, present.Len())
+			if check(t, r.Read(t.Context(), got, present.Start)); !bytes.Equal(got, f.content[present.Start:present.End]) {
+				t.Fatalf("with room for %d blocks, %v is present and wrong", room, present)
+			}
+		}
+		room++
+		check(t, unix.Mount("tmpfs", dir, "tmpfs", unix.MS_REMOUNT, fmt.Sprint("nr_blocks=", room)))
+	}
+	check(t, f.writer.Finish(f.path))
+	if err := blocksum.Scrub(t.Context(), f.path, func(int) error { return nil }); err != nil || room < 30 {
+		t.Errorf("after %d writes that failed, a scrub gives %v", room-1, err)
+	}
 }
 
 func TestADoubtedFileLacksJustWhatIsDamaged(t *testing.T) {

@@ -214,15 +214,17 @@ func TestACheckThatIsCutShortHoldsUpNoLaterStart(t *testing.T) {
 
 func TestADamagedOriginFailsOnlyItsSandbox(t *testing.T) {
 	for _, damaged := range []string{"", "{}", `{"id":"../snapshots"}`, "\x00\x00"} {
-		for name, end := range map[string]func(*host){"crash": (*host).crash, "power cut": (*host).cutPower} {
-			t.Run(fmt.Sprintf("%q after a %s", damaged, name), func(t *testing.T) {
+		for _, vm := range []string{"runs", "has ended"} {
+			t.Run(fmt.Sprintf("%q of a VM that %s", damaged, vm), func(t *testing.T) {
 				simulate(t, lazyPair, 1, func(w *world) {
 					other := w.create(w.hosts[1], api.CreateRequest{})
 					w.pause(w.hosts[1], other)
 					f := resumed(w)
 					f.to.onStore(withhold)
-					end(f.to)
 					w.must(os.WriteFile(f.to.files(unsettled)[0], []byte(damaged), 0o600))
+					if f.to.crash(); vm != "runs" {
+						f.to.vms.KillPager()
+					}
 					f.to.start()
 					w.awaitReady()
 					f.to.onStore(nil)

@@ -8,7 +8,6 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -84,34 +83,6 @@ func TestARevokedKeyStopsAFetch(t *testing.T) {
 		if output, err := result(); err != nil || output != f.sums {
 			w.failf("with the key back, the command has printed %q: %v", output, err)
 		}
-		f.awaitFetched()
-	})
-}
-
-// The packs that the fetch began with are replaced, and only its pin leads to the new ones.
-func TestAFetchOutlastsTheEncryptionOfItsSnapshot(t *testing.T) {
-	v := newVault(t)
-	simulate(t, lazyPair, 1, func(w *world) {
-		f := ofTenant(w, "acme")
-		before := w.keys("tenants/acme/data/")
-		f.to.onStore(withhold)
-		for _, h := range w.hosts {
-			h.adjust = func(c *node.Config) {
-				c.Tenants = map[string]node.TenantConfig{"acme": {Key: node.KeyConfig{Vault: &v.config, ReadUnencrypted: true}}}
-			}
-			h.crash()
-			h.start()
-		}
-		w.awaitReady()
-		f.wantPartial()
-		w.eventually("the packs to be replaced", 15*time.Minute, func() error {
-			if left := slices.DeleteFunc(w.keys("tenants/acme/data/"), func(key string) bool { return !slices.Contains(before, key) }); len(left) > 0 {
-				return fmt.Errorf("the store has %v", left)
-			}
-			return nil
-		})
-		f.to.onStore(nil)
-		f.wantWhole()
 		f.awaitFetched()
 	})
 }
