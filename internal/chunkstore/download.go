@@ -41,7 +41,7 @@ func (cs *Store) download(ctx context.Context, tenant, id, dir string, bases []B
 	if err != nil {
 		return err
 	}
-	fetcher, targets := cs.NewFetcher(layout), map[string]Target{}
+	fetcher, targets, data := cs.NewFetcher(layout), map[string]Target{}, Ranges{}
 	fetcher.Target = func(name string) Target { return targets[name] }
 	if fetcher.Copies, err = cs.Copies(ctx, tenant, bases...); err != nil {
 		return err
@@ -66,12 +66,10 @@ func (cs *Store) download(ctx context.Context, tenant, id, dir string, bases []B
 		if err := errors.Join(out.Chmod(0o644), out.Truncate(f.Size)); err != nil {
 			return err
 		}
-		targets[f.Name] = &plainTarget{file: out, size: f.Size, present: sparse.NewSet(f.Size)}
+		targets[f.Name], data[f.Name] = &plainTarget{file: out, size: f.Size, present: sparse.NewSet(f.Size)}, f.Data
 	}
-	for _, f := range layout.Files() {
-		if err := fetcher.Fetch(ctx, f.Name, f.Data...); err != nil {
-			return err
-		}
+	if err := fetcher.Fetch(ctx, data); err != nil {
+		return err
 	}
 	return durable.SyncDir(dir)
 }

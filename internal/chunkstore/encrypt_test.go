@@ -161,7 +161,7 @@ func TestADuplicateIsEncryptedLikeAnySnapshot(t *testing.T) {
 	memory, fetcher := stale.files[stale.find("memory")], cs.NewFetcher(stale)
 	target := &plainTarget{size: memory.Size, present: sparse.NewSet(memory.Size)}
 	fetcher.Target = func(string) Target { return target }
-	if err := fetcher.Fetch(t.Context(), memory.Name, memory.data(sparse.Range{End: memory.Size})...); !errors.Is(err, store.ErrNotFound) && !errors.Is(err, ErrDamaged) {
+	if err := fetcher.Fetch(t.Context(), Ranges{memory.Name: memory.data(sparse.Range{End: memory.Size})}); !errors.Is(err, store.ErrNotFound) && !errors.Is(err, ErrDamaged) {
 		t.Errorf("a fetch from the packs in the clear gives %v", err)
 	}
 }

@@ -57,18 +57,22 @@ const (
 	requestFrames  = 16
 )
 
-// Fetch returns once the named file has some ranges. All that it writes is verified. It returns
+// Ranges are parts of a snapshot's files, by their names. Files have chunks in common, so one Fetch of
+// several takes fewer requests than one of each.
+type Ranges map[string][]sparse.Range
+
+// Fetch returns once the files have some ranges. All that it writes is verified. It returns
 // store.ErrNotFound if the snapshot has been deleted.
-func (f *Fetcher) Fetch(ctx context.Context, name string, ranges ...sparse.Range) error {
-	l := f.layout
-	index, target := l.find(name), f.Target(name)
-	if index < 0 {
-		return damaged(l.object, fmt.Errorf("it has no file %.100q", name))
-	}
-	for target != nil {
-		wanted, err := f.wanted(index, target, ranges)
-		if err != nil || len(wanted) == 0 {
-			return err
+func (f *Fetcher) Fetch(ctx context.Context, ranges Ranges) error {
+	for l := f.layout; ; {
+		wanted := map[frameID]bool{}
+		for name, ranges := range ranges {
+			if err := f.addWanted(wanted, name, ranges); err != nil {
+				return err
+			}
+		}
+		if len(wanted) == 0 {
+			return nil
 		}
 		// A key that has been revoked must open no more.
 		if _, err := f.store.keys.Find(ctx, l.tenant, l.key.ID()); err != nil {
@@ -94,12 +98,17 @@ func (f *Fetcher) Fetch(ctx context.Context, name string, ranges ...sparse.Range
 			}
 		}
 	}
-	return nil
 }
 
-// wanted returns the frames that have what a file lacks of ranges. What no frame has it fills with zeros.
-func (f *Fetcher) wanted(index int, target Target, ranges []sparse.Range) (map[frameID]bool, error) {
-	file, wanted := &f.layout.files[index], map[frameID]bool{}
+// addWanted adds the frames that have what a file lacks of ranges. What no frame has it fills with zeros.
+func (f *Fetcher) addWanted(wanted map[frameID]bool, name string, ranges []sparse.Range) error {
+	index, target := f.layout.find(name), f.Target(name)
+	if index < 0 {
+		return damaged(f.layout.object, fmt.Errorf("it has no file %.100q", name))
+	} else if target == nil {
+		return nil
+	}
+	file := &f.layout.files[index]
 	for _, r := range ranges {
 		for _, absent := range target.Absent(r) {
 			for _, e := range file.within(absent) {
@@ -108,13 +117,13 @@ func (f *Fetcher) wanted(index int, target Target, ranges []sparse.Range) (map[f
 			for _, gap := range absent.Without(file.data(absent)) {
 				for ; gap.Start < gap.End; gap.Start += chunkSize {
 					if err := target.Put(gap.Start, zeros[:min(chunkSize, gap.Len())], nil, 0); err != nil {
-						return nil, err
+						return err
 					}
 				}
 			}
 		}
 	}
-	return wanted, nil
+	return nil
 }
 
 // A run is frames that follow each other in a pack.
@@ -214,7 +223,7 @@ func (f *Fetcher) lacking(r run) (pieces []piece) {
 // put writes a piece, given its chunks.
 func (f *Fetcher) put(p piece, chunks []byte, from *os.File, fromOffset int64) error {
 	file := &f.layout.files[p.file]
-	if target, at := f.Target(file.Name), p.bytes(file.Size); target != nil {
+	if target, at := f.Target(file.Name), p.bytes(file.Size); target != nil && p.count > 0 {
 		return target.Put(at.Start, chunks[:at.Len()], from, fromOffset)
 	}
 	return nil
@@ -252,7 +261,9 @@ func (f *Fetcher) fromStore(ctx context.Context, p *pack, pieces []piece) error 
 	if int64(len(data)) != end-start {
 		return damaged(p.object, errors.New("it is cut short"))
 	}
-	chunks, decoded := make([]byte, 0, maxFrame), -1
+	// Pieces that meet in a file are written as one. A guest's memory has some pages thousands of times over.
+	var held piece
+	chunks, gathered, decoded := make([]byte, 0, maxFrame), make([]byte, 0, maxFrame), -1
 	for _, wanted := range pieces {
 		if frame := int(wanted.chunk / frameChunks); frame != decoded {
 			if chunks, err = p.decodeFrame(frame, data[p.offsets[frame]-start:p.offsets[frame+1]-start], chunks); err != nil {
@@ -260,9 +271,13 @@ func (f *Fetcher) fromStore(ctx context.Context, p *pack, pieces []piece) error 
 			}
 			decoded = frame
 		}
-		if err := f.put(wanted, chunks[wanted.chunk%frameChunks*chunkSize:], nil, 0); err != nil {
-			return err
+		if wanted.file != held.file || wanted.start != held.start+int64(held.count) || held.count+wanted.count > frameChunks {
+			if err := f.put(held, gathered, nil, 0); err != nil {
+				return err
+			}
+			held, gathered = piece{file: wanted.file, start: wanted.start}, gathered[:0]
 		}
+		held.count, gathered = held.count+wanted.count, append(gathered, chunks[wanted.chunk%frameChunks*chunkSize:][:wanted.count*chunkSize]...)
 	}
-	return nil
+	return f.put(held, gathered, nil, 0)
 }

@@ -56,7 +56,7 @@ func (c content) fetchInPieces(t *testing.T, cs *Store, id string, adjust func(*
 			for random, i := rand.New(rand.NewPCG(seed, 0)), 0; i < 10; i++ {
 				start := random.Int64N(fetchedSize)
 				r := sparse.Range{Start: start, End: min(start+1+random.Int64N(600<<10), fetchedSize)}
-				err := fetcher.Fetch(t.Context(), "memory", r)
+				err := fetcher.Fetch(t.Context(), Ranges{"memory": {r}})
 				if got := make([]byte, r.Len()); err != nil || must(targets["memory"].(*plainTarget).file.ReadAt(got, start)) == 0 || !bytes.Equal(got, c["memory"][r.Start:r.End]) {
 					t.Errorf("%v is not there after its fetch: %v", r, err)
 				}
@@ -65,7 +65,7 @@ func (c content) fetchInPieces(t *testing.T, cs *Store, id string, adjust func(*
 	}
 	readers.Wait()
 	for name, want := range c {
-		expect(t, fetcher.Fetch(t.Context(), name, sparse.Range{End: int64(len(want))}), nil)
+		expect(t, fetcher.Fetch(t.Context(), Ranges{name: {{End: int64(len(want))}}}), nil)
 		if !bytes.Equal(must(os.ReadFile(filepath.Join(dir, name))), want) {
 			t.Errorf("%s came back with other content", name)
 		}
@@ -115,6 +115,31 @@ func TestNothingIsFetchedTwiceAndNoSourceIsTrusted(t *testing.T) {
 		if got := objects.bytes.Load(); got < c.least || got > c.most {
 			t.Errorf("with %s, %d bytes came from the store, want %d to %d", name, got, c.least, c.most)
 		}
+	}
+}
+
+// putCounter counts the writes to a file.
+type putCounter struct {
+	Target
+	puts atomic.Int64
+}
+
+func (c *putCounter) Put(offset int64, data []byte, from *os.File, fromOffset int64) error {
+	c.puts.Add(1)
+	return c.Target.Put(offset, data, from, fromOffset)
+}
+
+func TestAChunkThatRepeatsIsWrittenInRuns(t *testing.T) {
+	const times = 1000
+	cs, c := New(&storetest.Memory{}, ageKeys(t)), content{"memory": append(bytes.Repeat(noise(1, chunkSize), times), noise(2, 100)...)}
+	c.upload(t, cs, "id")
+	out, size := must(os.Create(filepath.Join(t.TempDir(), "memory"))), int64(len(c["memory"]))
+	defer out.Close()
+	fetcher, target := cs.NewFetcher(must(cs.Layout(t.Context(), tenant, "id"))), &putCounter{Target: &plainTarget{file: out, size: size, present: sparse.NewSet(size)}}
+	fetcher.Target = func(string) Target { return target }
+	expect(t, fetcher.Fetch(t.Context(), Ranges{"memory": {{End: size}}}), nil)
+	if puts := target.puts.Load(); puts > times/frameChunks+1 || !bytes.Equal(must(os.ReadFile(out.Name())), c["memory"]) {
+		t.Errorf("the file has taken %d writes, or is wrong", puts)
 	}
 }
 

@@ -34,8 +34,8 @@ func lazyStartUnderSystemd(t *testing.T) {
 	var bucket store.S3Options
 	check(t, json.Unmarshal([]byte(os.Getenv(labBucket)), &bucket))
 	proxy, host := storetest.NewProxy(t, bucket), newLabHost(t)
-	host.sh("dpkg -i " + labPackages + "/kiln_1.0_amd64.deb")
-	c := host.configure(fmt.Sprintf("store = \"s3://%s\"\ns3 = { endpoint = %q, access_key = %q, secret_key = %q }",
+	host.sh("dpkg -i " + labPackages + "/kiln_1.0_amd64.deb; umask 077; openssl rand -hex 32 >/etc/kiln/secret")
+	c := host.configure(fmt.Sprintf("store = \"s3://%s\"\ns3 = { endpoint = %q, access_key = %q, secret_key = %q }\ncluster.secret_file = \"/etc/kiln/secret\"",
 		storetest.Bucket, proxy.Options.Endpoint, bucket.AccessKey, bucket.SecretKey))
 	w := newWitness(t, c, "firecracker")
 	const sum = "sync; echo 3 >/proc/sys/vm/drop_caches; md5sum /dev/shm/random /random"

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/lazy"
 	"github.com/kilnvm/kiln/internal/retry"
@@ -238,25 +239,6 @@ func (f *fill) open(ctx context.Context, want Want) (*snapshot.Snapshot, error) 
 	return &s, nil
 }
 
-// openLazily reports false if the snapshot cannot be pinned, and so must be whole.
-func (f *fill) openLazily(ctx context.Context, want Want) (pinned bool, err error) {
-	var group errgroup.Group
-	group.Go(func() error {
-		pinned = !f.fetching || f.source.pin(ctx) == nil
-		return nil
-	})
-	for _, name := range want.files(f.snapshot) {
-		group.Go(func() error {
-			if p := f.parts[name]; p != nil && p.isWorthPaging(f.snapshot, int64(f.cache.LazyFrom)) {
-				return f.bring(ctx, name, false, f.snapshot.FirstRanges(name))
-			}
-			return f.complete(ctx, []string{name})
-		})
-	}
-	err = group.Wait()
-	return pinned, err
-}
-
 // await waits for others to bring in all that want names.
 func (f *fill) await(ctx context.Context, want Want) error {
 	return f.do(ctx, func(life context.Context) error {
@@ -323,7 +305,7 @@ func (f *fill) bring(ctx context.Context, name string, inTurn bool, ranges []spa
 		}
 		defer done()
 	}
-	switch err = f.source.fetch(ctx, name, absent); {
+	switch err = f.source.fetch(ctx, chunkstore.Ranges{name: absent}); {
 	case err == nil:
 		f.note(nil)
 		return nil

@@ -10,7 +10,6 @@ import (
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/lazy"
 	"github.com/kilnvm/kiln/internal/snapshot"
-	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/admission"
 )
@@ -129,7 +128,7 @@ func (f *fill) layOut(u *undo.Stack) error {
 	if manifest == nil {
 		return fmt.Errorf("%w: it has no manifest", snapshot.ErrDamaged)
 	}
-	if err := f.source.fetch(f.life, snapshot.PartialManifestFile, []sparse.Range{manifest.All()}); err != nil {
+	if err := f.source.fetch(f.life, chunkstore.Ranges{snapshot.ManifestFile: {manifest.All()}}); err != nil {
 		return err
 	}
 	if err := manifest.finish(f.life, c.trust, filepath.Join(dir, snapshot.PartialManifestFile), func() error { return nil }); err != nil {

@@ -10,8 +10,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/internal/chunkstore"
-	"github.com/kilnvm/kiln/internal/snapshot"
-	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 )
@@ -98,16 +96,16 @@ func (c *Cache) copiesOf(ctx context.Context, want Want) (copies []chunkstore.Co
 
 // fetch reads the layout anew if a pack is gone, since the snapshot may have been stored again
 // under another key.
-func (s *source) fetch(ctx context.Context, name string, ranges []sparse.Range) (err error) {
-	if name == snapshot.PartialManifestFile {
-		name = snapshot.ManifestFile
+func (s *source) fetch(ctx context.Context, ranges chunkstore.Ranges) (err error) {
+	if len(ranges) == 0 {
+		return nil
 	}
 	var o *opened
 	for range 2 {
 		if o, err = s.open(ctx, o); err != nil {
 			return err
 		}
-		if err = o.fetcher.Fetch(ctx, name, ranges...); !errors.Is(err, store.ErrNotFound) && !errors.Is(err, chunkstore.ErrDamaged) {
+		if err = o.fetcher.Fetch(ctx, ranges); !errors.Is(err, store.ErrNotFound) && !errors.Is(err, chunkstore.ErrDamaged) {
 			return err
 		}
 	}
