@@ -30,17 +30,16 @@ var ballastScripts = map[string]string{
 		sync; echo 3 >/proc/sys/vm/drop_caches; mount -o remount,size=100% /dev/shm
 		put /dev/shm/kept $(awk -v all="$1" '/^MemAvailable/ { print all ? int($2 / 1024) - 8 : 20 }' /proc/meminfo)
 		sync; echo 3 >/proc/sys/vm/drop_caches; touch /run/filled`,
-	// It writes in place, over blocks that may not have arrived.
+	// It writes in place, over blocks that may not have arrived. A full guest has no room for a copy.
 	"churn": `set -e
+		overwrite() { tee /proc/self/fd/3 | dd of=$1 bs=64k iflag=fullblock conv=notrunc status=none; }
 		for file in /churned /dev/shm/churned; do
-			head -c $((4 << 20)) /dev/urandom >/dev/shm/new
-			dd if=/dev/shm/new of=$file bs=1M conv=notrunc 2>/dev/null
-			md5sum /dev/shm/new | sed "s|/dev/shm/new|$file|" >$file.md5
+			head -c $((4 << 20)) /dev/urandom | overwrite $file 3>&1 | md5sum | sed "s|-|$file|" >$file.md5
 		done
-		rm /dev/shm/new; sync`,
+		sync`,
 	"verify": `sync; echo 3 >/proc/sys/vm/drop_caches
 		cat /dev/shm/*.md5 /*.md5 | md5sum -c 2>&1 | awk '/: OK$/ { right++; next } 1; END { print right " are right" }'
-		dmesg | grep -iE 'i/o error|fs error|corrupt|oops|bug:|segfault|bad page'; true`,
+		dmesg | grep -iE 'i/o error|fs error|corrupt|oops|bug:|segfault|bad page|out of memory|allocation failure'; true`,
 }
 
 // allRight is what verify prints.
@@ -77,7 +76,7 @@ func (b box) verify() {
 // startVerifying runs a script and then verify, in a way that outlasts the node.
 func (b box) startVerifying(first string) (wantRight func()) {
 	b.t.Helper()
-	b.start(api.ExecRequest{Shell: "{ " + first + " && verify; } >/run/verdict 2>&1; touch /run/verified"})
+	b.start(api.ExecRequest{Shell: "{ " + first + "; verify; } >/run/verdict 2>&1; touch /run/verified"})
 	return func() {
 		b.t.Helper()
 		b.expect("until [ -e /run/verified ]; do sleep 0.2; done; rm /run/verified; cat /run/verdict", allRight)
