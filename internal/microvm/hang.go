@@ -24,13 +24,10 @@ func endIfHung(ctx context.Context, slot *vmm.Slot, patience time.Duration, call
 
 // adoptMachine keeps a hung VMM from holding up a node's start. Any may still be writing the last
 // node's capture.
-func (h *Host) adoptMachine(ctx context.Context, slot *vmm.Slot) (machine vmm.Machine, err error) {
+func (h *Host) adoptMachine(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error) {
+	defer slot.MaySave()()
 	watching, stop := context.WithCancel(ctx)
 	defer stop()
 	go endIfHung(watching, slot, vmm.HangPatience, func(ctx context.Context) { <-ctx.Done() })
-	err = slot.Saving(func() error {
-		machine, err = h.Driver.Adopt(ctx, slot)
-		return err
-	})
-	return machine, err
+	return h.Driver.Adopt(ctx, slot)
 }

@@ -15,17 +15,10 @@ type lateMachine struct {
 	machine vmm.Machine // set before adopted is closed
 }
 
-type closer func()
-
-func (c closer) Close() error {
-	c()
-	return nil
-}
-
 func (h *Host) adoptLater(_ context.Context, slot *vmm.Slot) (vmm.Machine, error) {
 	m := &lateMachine{adopted: make(chan struct{})}
 	held, letGo := slot.Process.Bind(context.Background())
-	slot.Own(closer(letGo)) // which is thus closed before all that the adoption opens
+	slot.Own(closerFunc(letGo)) // which is thus closed before all that the adoption opens
 	go func() {
 		machine, err := h.adoptMachine(held, slot)
 		if err == nil {

@@ -88,6 +88,13 @@ func activityOf(before, after []Thread, interval time.Duration) activity {
 	return found
 }
 
+// MaySave has Hangs allow for a Save, until over is called. Unlike Saving, it may run beside any
+// other use of the slot.
+func (s *Slot) MaySave() (over func()) {
+	s.saves.Add(1)
+	return func() { s.saves.Add(-1) }
+}
+
 // Hangs makes a call to the slot's VMM, and waits until that returns or the VMM is seen to be
 // hung: silent for so long, with nothing of the host's to wait for. call must end with its context.
 func (s *Slot) Hangs(ctx context.Context, patience time.Duration, call func(context.Context)) bool {
@@ -105,7 +112,7 @@ func (s *Slot) Hangs(ctx context.Context, patience time.Duration, call func(cont
 		case <-time.After(patience / looks):
 		}
 		after := s.Process.Threads()
-		switch did, saving := activityOf(before, after, patience/looks), s.saving.Load(); {
+		switch did, saving := activityOf(before, after, patience/looks), s.saves.Load() > 0; {
 		case did == waiting, did == busy && saving, s.Cgroup != "" && s.Cgroup.Frozen(), s.Fetching():
 			strikes = 0
 		case did == idle && saving:

@@ -53,7 +53,9 @@ func TestOnlyASilenceWithNoCauseIsAHang(t *testing.T) {
 				}
 				return threads
 			}}}}
-			slot.saving.Store(test.saving)
+			if test.saving {
+				defer slot.MaySave()()
+			}
 			ctx, cancel := context.WithTimeout(t.Context(), never)
 			defer cancel()
 			hung := slot.Hangs(ctx, HangPatience, func(ctx context.Context) { <-ctx.Done() })

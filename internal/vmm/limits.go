@@ -50,8 +50,7 @@ func (s *Slot) setLimit(file string, value any) error {
 // Saving runs a Save of the slot's machine. Meanwhile the VMM has room to cache all that it
 // writes, and is not taken for hung while it works.
 func (s *Slot) Saving(save func() error) error {
-	s.saving.Store(true)
-	defer s.saving.Store(false)
+	defer s.MaySave()()
 	if s.allowance == 0 {
 		return save()
 	}

@@ -26,13 +26,14 @@ type Slot struct {
 	limits    limits // what its cgroup is known to have
 	allowance int64  // its cgroup's memory, once Limit has set that
 	unplace   func() // see Place
-	saving    atomic.Bool
+	saves     atomic.Int32
 	diskError atomic.Uint32
 
 	mu          sync.Mutex
 	machineDir  string
 	owned       []io.Closer
 	connections []io.Closer
+	gone        bool // the node has let go of it
 
 	terminate  sync.Once
 	sound      bool // its VMM lived until Terminate
@@ -40,10 +41,14 @@ type Slot struct {
 	releaseErr error
 }
 
-// Own has the slot close c when the node lets go of it.
+// Own has the slot close c when the node lets go of it, or now if it has.
 func (s *Slot) Own(c io.Closer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.gone {
+		_ = c.Close()
+		return
+	}
 	s.owned = append(s.owned, c)
 }
 
@@ -111,6 +116,9 @@ func (s *Slot) Abandon() {
 
 func (s *Slot) letGo() {
 	s.Disconnect()
+	s.mu.Lock()
+	s.gone = true
+	s.mu.Unlock()
 	s.closeAll(&s.owned)
 	if s.Process != nil {
 		s.Process.Forget()

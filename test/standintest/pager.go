@@ -88,12 +88,16 @@ func (p *pager) Serve(slot *vmm.Slot, file, disk string) (mount *os.File, err er
 
 func (p *pager) devicesOf(slot *vmm.Slot) *devices {
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.mounted[slot] == nil {
-		p.mounted[slot] = &devices{}
+	mounted, known := p.mounted[slot]
+	if !known {
+		mounted = &devices{}
+		p.mounted[slot] = mounted
+	}
+	p.mu.Unlock()
+	if !known {
 		slot.Own(closer(func() error { return p.take(slot).Close() }))
 	}
-	return p.mounted[slot]
+	return mounted
 }
 
 type closer func() error
