@@ -1,20 +1,16 @@
 package snapshots
 
 import (
-	"bytes"
-	"context"
 	"encoding/json"
 	"io"
 	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/chunkstore"
 	"github.com/kilnvm/kiln/internal/sparse"
-	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 )
@@ -26,12 +22,7 @@ type Peers struct {
 	Having func(build, last string) []string
 }
 
-const (
-	blocksPath = rpc.Prefix + "blocks"
-	// peersAsked bounds the peers that one fill tries, and peerPatience its wait for each.
-	peersAsked   = 3
-	peerPatience = 2 * time.Second
-)
+const blocksPath = rpc.Prefix + "blocks"
 
 // A blocksRequest is answered with the bytes of its ranges, from the first of the snapshots that
 // the peer has whole.
@@ -41,63 +32,6 @@ type blocksRequest struct {
 	Ranges []sparse.Range `json:"ranges"`
 	// Keep asks the peer to keep the first for a while, though it is about to lose its sandbox.
 	Keep bool `json:"keep,omitempty"`
-}
-
-// of returns what asks for a snapshot's blocks. It asks no peer again that has failed it for a file.
-func (ps *Peers) of(want Want) chunkstore.Peer {
-	if ps == nil {
-		return nil
-	}
-	nodes := ps.Having(want.Build, want.Node)
-	nodes = nodes[:min(len(nodes), peersAsked)]
-	var failed sync.Map
-	return func(ctx context.Context, name string, ranges []sparse.Range) []byte {
-		request := blocksRequest{IDs: []string{want.ID}, File: name, Ranges: ranges}
-		if want.Bake != "" && slices.Contains(vmm.SharedFiles, name) {
-			request.IDs = append(request.IDs, want.Bake)
-		}
-		for _, node := range nodes {
-			_, lacks := failed.Load([2]string{node, name})
-			_, silent := failed.Load(node)
-			if lacks || silent || len(request.IDs) == 1 && want.ID != want.Bake && node != want.Node {
-				continue
-			}
-			request.Keep = node == want.Node
-			switch data, err := ps.read(ctx, node, request); {
-			case data != nil || ctx.Err() != nil:
-				return data
-			case err != nil:
-				failed.Store(node, nil)
-			default:
-				failed.Store([2]string{node, name}, nil)
-			}
-		}
-		return nil
-	}
-}
-
-// read returns nothing if the peer lacks the file.
-func (ps *Peers) read(ctx context.Context, node string, r blocksRequest) ([]byte, error) {
-	ctx, cancel := context.WithTimeout(ctx, peerPatience)
-	defer cancel()
-	body, _ := json.Marshal(r) // nothing in it can fail
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "https://"+node+blocksPath, bytes.NewReader(body))
-	if err != nil {
-		return nil, err
-	}
-	response, err := ps.Net.RoundTrip(request)
-	if err != nil {
-		return nil, err
-	}
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusOK {
-		return nil, nil
-	}
-	data := make([]byte, sparse.Total(r.Ranges))
-	if _, err := io.ReadFull(response.Body, data); err != nil {
-		return nil, err
-	}
-	return data, nil
 }
 
 // serveBlocks checks nothing of what it reads, since the asker does.

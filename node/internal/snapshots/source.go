@@ -63,7 +63,7 @@ func (s *source) open(ctx context.Context, stale *opened) (*opened, error) {
 		return nil, err
 	}
 	o.fetcher = c.Chunks.NewFetcher(o.layout)
-	o.fetcher.Target, o.fetcher.Peer = s.target, c.Peers.of(s.want)
+	o.fetcher.Target, o.fetcher.Peer = s.target, c.Peers.of(s.want, c.Log)
 	for _, id := range c.layouts.sharing(o.layout) {
 		if _, here := c.LastUsed(id); here && id != s.want.ID && !slices.Contains(s.want.Like, id) && len(like) < maxCopies {
 			like = append(like, chunkstore.Copy{Dir: c.Path(id), Layout: c.layouts.get(id)})
