@@ -120,9 +120,11 @@ func (f *fixture) wantHere(when, want string, snapshots ...Want) {
 func TestTenantsTakeTurnsAtTransfers(t *testing.T) {
 	withFixture(t, func(f *fixture) {
 		want := f.uploaded()
+		// Uploads of one snapshot wait for each other too, so each tenant has its own.
+		own := map[string]string{"acme": want.ID, "noisy": f.uploaded().ID}
 		for name, transfer := range map[string]func(tenant, id string) error{
 			"upload": func(tenant, _ string) error {
-				_, err := f.Upload(f.t.Context(), tenant, want.ID)
+				_, err := f.Upload(f.t.Context(), tenant, own[tenant])
 				return err
 			},
 			"fetch": func(tenant, id string) error {
@@ -144,6 +146,7 @@ func TestTenantsTakeTurnsAtTransfers(t *testing.T) {
 			}
 			synctest.Wait()
 			f.check(transfer("acme", want.ID))
+			synctest.Wait() // a transfer gives up its turn before it is counted
 			if n := int(ended.Load()); n == 0 || n > 2*TransfersAtOnce() {
 				t.Errorf("one %s ended after %d of another tenant's, want it in the second round", name, n)
 			}
