@@ -27,6 +27,9 @@ func (b *Backoff) Wait(ctx context.Context) error {
 
 // Sleep waits for d. If ctx ends first, it returns ctx's error at once.
 func Sleep(ctx context.Context, d time.Duration) error {
+	if d <= 0 { // under synctest, timers that are due at once can crash the race detector
+		return ctx.Err()
+	}
 	select {
 	case <-time.After(d):
 		return nil
