@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/chunkstore"
+	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
@@ -24,6 +25,8 @@ const (
 	// A peer is silent once it has sent no peerPiece, for any of a fill's reads, within peerPatience.
 	peerPatience = 2 * time.Second
 	peerPiece    = 64 << 10
+	// peerReadLimit ends a read that trickles. It allows for the fill's other reads, and a busy host.
+	peerReadLimit = 30 * time.Second
 	// relistAfter spaces the looks for more peers, of which gossip may tell late.
 	relistAfter = time.Second
 )
@@ -60,7 +63,9 @@ func (a *asker) peers() []*peer {
 		a.listed = time.Now()
 		for _, id := range a.Having(a.want.Build, a.want.Node) {
 			if len(a.chosen) < peersAsked && !slices.ContainsFunc(a.chosen, func(p *peer) bool { return p.id == id }) {
-				a.chosen = append(a.chosen, &peer{id: id})
+				p := &peer{id: id}
+				p.heard.Store(&time.Time{})
+				a.chosen = append(a.chosen, p)
 			}
 		}
 	}
@@ -93,6 +98,8 @@ func (a *asker) ask(ctx context.Context, name string, ranges []sparse.Range) []b
 
 // read returns nothing if the peer lacks the file.
 func (p *peer) read(ctx context.Context, net *rpc.Net, r blocksRequest) ([]byte, error) {
+	ctx, stop := context.WithTimeout(ctx, peerReadLimit)
+	defer stop()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	go func() {
@@ -125,16 +132,7 @@ func (p *peer) read(ctx context.Context, net *rpc.Net, r blocksRequest) ([]byte,
 
 // awaitSilence does not time one read, since on a busy host that waits behind the fill's others.
 func (p *peer) awaitSilence(ctx context.Context) {
-	for wait := peerPatience; wait > 0; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(wait):
-		}
-		if heard := p.heard.Load(); heard == nil {
-			wait = 0
-		} else {
-			wait = peerPatience - time.Since(*heard)
-		}
+	for wait := peerPatience; wait > 0 && retry.Sleep(ctx, wait) == nil; {
+		wait = peerPatience - time.Since(*p.heard.Load())
 	}
 }

@@ -41,16 +41,18 @@ func (p pacedPeer) RoundTrip(r *http.Request) (*http.Response, error) {
 	return &http.Response{StatusCode: http.StatusOK, Body: body}, nil
 }
 
-func TestOnlyASilentPeerIsPassedOver(t *testing.T) {
+func TestOnlyASilentOrTricklingPeerIsPassedOver(t *testing.T) {
 	const reads = 16
 	for name, test := range map[string]struct {
 		pace, knownAfter time.Duration
-		served           [2]int32 // in each of two rounds
+		served           [2]int32      // in each of two rounds
+		longest          time.Duration // that both may take
 	}{
-		"quick":          {time.Millisecond, 0, [2]int32{reads, reads}},
-		"busy":           {peerPatience / 2, 0, [2]int32{reads, reads}},
-		"announced late": {time.Millisecond, relistAfter, [2]int32{0, reads}},
-		"silent":         {time.Hour, 0, [2]int32{0, 0}},
+		"quick":          {time.Millisecond, 0, [2]int32{reads, reads}, time.Second},
+		"busy":           {peerPatience / 10, 0, [2]int32{reads, reads}, 2 * peerReadLimit},
+		"announced late": {time.Millisecond, relistAfter, [2]int32{0, reads}, time.Second},
+		"trickling":      {peerPatience * 2 / 3, 0, [2]int32{2, 0}, peerReadLimit},
+		"silent":         {time.Hour, 0, [2]int32{0, 0}, peerPatience},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			began := time.Now()
@@ -75,13 +77,12 @@ func TestOnlyASilentPeerIsPassedOver(t *testing.T) {
 				}
 				if group.Wait(); served.Load() != want {
 					t.Errorf("%s: the peer served %d reads of round %d, want %d", name, served.Load(), round, want)
-				} else if want == 0 {
-					waited += time.Since(start)
 				}
+				waited += time.Since(start)
 				time.Sleep(relistAfter)
 			}
-			if waited > peerPatience {
-				t.Errorf("%s: reads waited %v in vain", name, waited)
+			if waited > test.longest {
+				t.Errorf("%s: reads waited %v, want %v at most", name, waited, test.longest)
 			}
 		})
 	}
