@@ -31,7 +31,7 @@ var ballastScripts = map[string]string{
 		put /dev/shm/kept $(awk -v all="$1" '/^MemAvailable/ { print all ? int($2 / 1024) - 8 : 20 }' /proc/meminfo)
 		sync; echo 3 >/proc/sys/vm/drop_caches; touch /run/filled`,
 	// It writes in place, over blocks that may not have arrived. A full guest has no room for a copy.
-	"churn": `set -e
+	"churn": `set -e -o pipefail
 		overwrite() { tee /proc/self/fd/3 | dd of=$1 bs=64k iflag=fullblock conv=notrunc status=none; }
 		for file in /churned /dev/shm/churned; do
 			head -c $((4 << 20)) /dev/urandom | overwrite $file 3>&1 | md5sum | sed "s|-|$file|" >$file.md5
@@ -76,7 +76,7 @@ func (b box) verify() {
 // startVerifying runs a script and then verify, in a way that outlasts the node.
 func (b box) startVerifying(first string) (wantRight func()) {
 	b.t.Helper()
-	b.start(api.ExecRequest{Shell: "{ " + first + "; verify; } >/run/verdict 2>&1; touch /run/verified"})
+	b.start(api.ExecRequest{Shell: "{ " + first + " || echo failed; verify; } >/run/verdict 2>&1; touch /run/verified"})
 	return func() {
 		b.t.Helper()
 		b.expect("until [ -e /run/verified ]; do sleep 0.2; done; rm /run/verified; cat /run/verdict", allRight)
