@@ -3,6 +3,8 @@ package microvm
 import (
 	"maps"
 	"sync"
+
+	"github.com/kilnvm/kiln/internal/vmm"
 )
 
 // builds are the VMs that were started with Spec.Build, each with its tenant.
@@ -11,18 +13,11 @@ type builds struct {
 	vms map[*VM]string
 }
 
-type closerFunc func()
-
-func (f closerFunc) Close() error {
-	f()
-	return nil
-}
-
 func (b *builds) add(vm *VM, tenant string) {
 	b.mu.Lock()
 	b.vms[vm] = tenant
 	b.mu.Unlock()
-	vm.Slot.Own(closerFunc(func() {
+	vm.Slot.Own(vmm.CloserFunc(func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		delete(b.vms, vm)

@@ -18,7 +18,7 @@ type lateMachine struct {
 func (h *Host) adoptLater(_ context.Context, slot *vmm.Slot) (vmm.Machine, error) {
 	m := &lateMachine{adopted: make(chan struct{})}
 	held, letGo := slot.Process.Bind(context.Background())
-	slot.Own(closerFunc(letGo)) // which is thus closed before all that the adoption opens
+	slot.Own(vmm.CloserFunc(letGo)) // which is thus closed before all that the adoption opens
 	go func() {
 		machine, err := h.adoptMachine(held, slot)
 		if err == nil {

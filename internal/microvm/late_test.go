@@ -66,7 +66,7 @@ func TestALateAdoptionChangesNoLimitAndLeavesNothingOpen(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				var closed atomic.Int32
 				h, slot := NewHost(1), fetchingSlot(t)
-				h.Driver = waitingDriver{wait: wait, file: closerFunc(func() { closed.Add(1) })}
+				h.Driver = waitingDriver{wait: wait, file: vmm.CloserFunc(func() { closed.Add(1) })}
 				vm, err := h.Adopt(t.Context(), slot, vmm.Platform{}, shape, Identity{})
 				if err != nil {
 					t.Fatal(err)

@@ -52,6 +52,14 @@ func (s *Slot) Own(c io.Closer) {
 	s.owned = append(s.owned, c)
 }
 
+// A CloserFunc lets a slot own a function.
+type CloserFunc func()
+
+func (f CloserFunc) Close() error {
+	f()
+	return nil
+}
+
 // Connect is Own for a way into or out of the guest, which Disconnect closes too.
 func (s *Slot) Connect(c io.Closer) {
 	s.mu.Lock()

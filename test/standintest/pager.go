@@ -95,14 +95,10 @@ func (p *pager) devicesOf(slot *vmm.Slot) *devices {
 	}
 	p.mu.Unlock()
 	if !known {
-		slot.Own(closer(func() error { return p.take(slot).Close() }))
+		slot.Own(vmm.CloserFunc(func() { _ = p.take(slot).Close() }))
 	}
 	return mounted
 }
-
-type closer func() error
-
-func (c closer) Close() error { return c() }
 
 // take returns what has been served for a slot, which may be nothing.
 func (p *pager) take(slot *vmm.Slot) *devices {
