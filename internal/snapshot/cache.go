@@ -81,29 +81,26 @@ func IsCached(path string) bool {
 // cached reports that all of some pieces of a file are in memory. A read that may not wait would not
 // do: it brings a page in, and a quick disk answers before it has returned.
 func cached(f *os.File, size int64, pieces ...sparse.Range) bool {
-	for _, piece := range pieces {
-		if piece.End > size {
-			continue
-		}
-		if pages := residency(f, piece); pages == nil || slices.Contains(pages, 0) {
-			return false
-		}
-	}
-	return true
+	pieces = slices.DeleteFunc(slices.Clone(pieces), func(r sparse.Range) bool { return r.End > size })
+	return slices.EqualFunc(pieces, residency(f, size, pieces), func(_ sparse.Range, pages []byte) bool { return !slices.Contains(pages, 0) })
 }
 
-// residency returns mincore's answer for each page of a range that starts with a page, or nil.
-func residency(f *os.File, r sparse.Range) []byte {
-	mapped, err := unix.Mmap(int(f.Fd()), r.Start, int(r.End-r.Start), unix.PROT_READ, unix.MAP_SHARED)
+// residency returns mincore's answer for each page of some ranges, which start with a page, or nil.
+// It maps the file only once, since each mapping locks the whole node's address space.
+func residency(f *os.File, size int64, ranges []sparse.Range) (answers [][]byte) {
+	mapped, err := unix.Mmap(int(f.Fd()), 0, int(size), unix.PROT_READ, unix.MAP_SHARED)
 	if err != nil {
 		return nil
 	}
 	defer unix.Munmap(mapped) //nolint:errcheck // it is mapped
-	pages := make([]byte, (len(mapped)+os.Getpagesize()-1)/os.Getpagesize())
-	if _, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mapped[0])), uintptr(len(mapped)), uintptr(unsafe.Pointer(&pages[0]))); errno != 0 {
-		return nil
+	for _, r := range ranges {
+		pages := make([]byte, (int(r.Len())+os.Getpagesize()-1)/os.Getpagesize())
+		if _, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mapped[r.Start])), uintptr(r.Len()), uintptr(unsafe.Pointer(&pages[0]))); errno != 0 {
+			return nil
+		}
+		answers = append(answers, pages)
 	}
-	return pages
+	return answers
 }
 
 // DropCache takes the snapshot's own files out of the host's page cache, as a week of

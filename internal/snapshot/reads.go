@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -55,7 +56,7 @@ func cachedData(path string) (ranges []sparse.Range) {
 	for _, batch := range sparse.Batches(data, 1<<30) {
 		for _, r := range batch {
 			r.Start &^= page - 1
-			for i, flags := range residency(f, r) {
+			for i, flags := range slices.Concat(residency(f, r.End, []sparse.Range{r})...) {
 				if start := r.Start + int64(i)*page; flags&1 != 0 {
 					ranges = sparse.Extend(ranges, sparse.Range{Start: start, End: start + page})
 				}
