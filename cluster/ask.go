@@ -18,6 +18,7 @@ const (
 	kindQuestion = 1 + iota // a note with no card
 	kindAnswer              // a note
 	kindRoster              // JSON
+	kindMissed              // nothing; the sender lacks the receiver's card
 )
 
 // A cardMessage is a question for a node's card, or the answer.

@@ -90,6 +90,7 @@ type Cluster struct {
 	own       card
 	published atomic.Pointer[[]byte]
 	refresh   chan struct{}
+	missed    chan struct{} // some node lacks what is published
 
 	asked     chan cardMessage
 	questions sync.Map // by serial, a chan string for the ids of those that answer
@@ -100,7 +101,7 @@ type Cluster struct {
 }
 
 // timing holds the intervals that tests change.
-type timing struct{ measure, renew, rejoin, patience time.Duration }
+type timing struct{ measure, rejoin, patience time.Duration }
 
 // firstJoin is how long Open waits to be let in.
 const firstJoin = 3 * time.Second
@@ -155,8 +156,8 @@ func newCluster(config Config) (*Cluster, error) {
 	}
 	c := &Cluster{
 		config: config, log: cmp.Or(config.Log, slog.New(slog.DiscardHandler)), resolver: net.DefaultResolver, dial: new(net.Dialer).DialContext, view: newView(time.Now),
-		timing: timing{measure: time.Second, renew: 10 * time.Second, rejoin: 2 * time.Second, patience: patience},
-		status: func() Status { return Status{State: Starting} }, refresh: make(chan struct{}, 1), asked: make(chan cardMessage, 1024),
+		timing: timing{measure: time.Second, rejoin: 2 * time.Second, patience: patience},
+		status: func() Status { return Status{State: Starting} }, refresh: make(chan struct{}, 1), missed: make(chan struct{}, 1), asked: make(chan cardMessage, 1024),
 		own: card{run: int64(rand.Uint32()), peerPort: int64(config.PeerPort), formats: int64(config.Formats), version: config.Version, labels: maps.Clone(config.Labels), platform: config.Platform},
 	}
 	c.removals = &memberlist.TransmitLimitedQueue{RetransmitMult: retransmits, NumNodes: c.view.size}

@@ -97,7 +97,7 @@ func room(reserved, whole int64) api.Capacity {
 var unit = api.Size{CPUs: 1, MemoryBytes: 1 << 30, DiskBytes: 8 << 30}
 
 func hurry(c *Cluster, m *memberlist.Config) {
-	c.timing = timing{measure: 20 * time.Millisecond, renew: time.Second, rejoin: 100 * time.Millisecond, patience: 10 * time.Second}
+	c.timing = timing{measure: 20 * time.Millisecond, rejoin: 100 * time.Millisecond, patience: 10 * time.Second}
 	m.GossipInterval, m.PushPullInterval = 10*time.Millisecond, time.Second
 	m.ProbeInterval, m.ProbeTimeout, m.GossipToTheDeadTime = 200*time.Millisecond, 100*time.Millisecond, 200*time.Millisecond
 }

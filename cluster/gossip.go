@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"log"
@@ -27,7 +28,7 @@ func (c *Cluster) gossipConfig() (*memberlist.Config, error) {
 	if advertised.Addr().IsValid() {
 		m.AdvertiseAddr, m.AdvertisePort = advertised.Addr().String(), int(advertised.Port())
 	}
-	m.Delegate, m.Events, m.Conflict, m.Logger = d, d, d, log.New(d, "", 0)
+	m.Delegate, m.Events, m.Conflict, m.Ping, m.Logger = d, d, d, d, log.New(d, "", 0)
 	// Cards change far more often than memberlist's defaults expect.
 	m.GossipInterval, m.RetransmitMult = 100*time.Millisecond, retransmits
 	// LZW gains little on cards, and costs more than all else that a packet needs.
@@ -98,6 +99,26 @@ func (d delegate) NotifyMsg(message []byte) {
 		for id, r := range d.merge(message[1:]) {
 			d.c.broadcastRemoval(id, r)
 		}
+	case kindMissed:
+		trySend(d.c.missed, struct{}{})
+	}
+}
+
+// AckPayload tells whoever probes this node the stamp of its card, once gossip has had time to spread that.
+func (d delegate) AckPayload() []byte {
+	own, _ := decodeCard(*d.c.published.Load())
+	if time.Since(time.UnixMicro(own.stamp)) < time.Second {
+		return nil
+	}
+	return binary.AppendVarint(nil, own.stamp)
+}
+
+// NotifyPingComplete asks for a card that was lost. A node ignores a suspicion that is of an older
+// card, so it would be given up though it answers.
+func (d delegate) NotifyPingComplete(n *memberlist.Node, _ time.Duration, payload []byte) {
+	stamp, _ := binary.Varint(payload)
+	if known, err := decodeCard(n.Meta); err == nil && known.stamp < stamp {
+		d.c.send(n.Name, []byte{kindMissed})
 	}
 }
 

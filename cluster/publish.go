@@ -55,6 +55,8 @@ func (c *Cluster) publish(ctx context.Context) {
 			return
 		case <-tick.C:
 		case <-c.refresh:
+		case <-c.missed:
+			told.state = "" // so the card goes out at once
 		}
 		wire := c.measure()
 		now, _ := decodeCard(wire)
@@ -66,7 +68,7 @@ func (c *Cluster) publish(ctx context.Context) {
 		}
 		switch {
 		case now.state != told.state || now.secrets != told.secrets || now.formats != told.formats || now.restorable != told.restorable:
-		case mine && (differ(now, told) || time.Since(last) >= max(3*turn, c.timing.renew)):
+		case mine && (differ(now, told) || time.Since(last) >= 3*turn):
 		default:
 			continue
 		}
