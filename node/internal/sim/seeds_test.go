@@ -330,6 +330,8 @@ func (r *run) audit() {
 		}
 		if r.inFleet() {
 			time.Sleep(lease) // in which gossip's suspicions end, and each lease is renewed
+		} else if r.evicted {
+			time.Sleep(2 * time.Second) // in which the node looks at its disk again
 		}
 		r.awaitReady()
 		for _, s := range r.all {
