@@ -214,6 +214,9 @@ func (r *run) operate(client *api.Client, s *sandbox, c call) error {
 		}
 		doomed.exists.set(outcomeOf(err), false)
 		s.unsecured()
+		if s.recovers && r.shaken && outcomeOf(err) != refused {
+			s.state.set(pending, api.StateFailed) // it may have been about to recover from that
+		}
 		return err
 
 	case opFork:
