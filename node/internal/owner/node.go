@@ -175,7 +175,7 @@ func (n *Node) DropHolding(h Holding) {
 
 // tidyHoldings removes this node's holdings that a Take which was cut short has left, and
 // reports whether none remains. If that Take did write the record, no other node will recover
-// the thing, so this one does.
+// or resume the thing, so this one does.
 func (w *Watcher) tidyHoldings(ctx context.Context) bool {
 	n := w.Node
 	if n.tidy.Swap(true) {
@@ -195,7 +195,7 @@ func (w *Watcher) tidyHoldings(ctx context.Context) bool {
 			err = n.index.RemoveHolding(ctx, h, false)
 		default:
 			n.tidy.Store(false) // the record names this node, or may yet
-			if h.Recover && r.Epoch == h.Epoch {
+			if r.Epoch == h.Epoch && (h.Recover || r.Is(Offered)) {
 				_, err = w.Recover(ctx, h)
 			}
 		}

@@ -182,28 +182,53 @@ func TestTheCacheMakesRoom(t *testing.T) {
 
 // A drain's pause is on offer when its node dies, and a call that is no resume takes it.
 func TestWhoeverTakesAHalfMovedSandboxResumesIt(t *testing.T) {
-	simulate(t, pair, 1, func(w *world) {
-		a, b := w.hosts[0], w.hosts[1]
-		id := w.create(a, api.CreateRequest{})
-		var paused atomic.Bool
-		offered, stop := context.WithCancel(w.ctx())
-		defer stop()
-		w.onPoint(func(p crashpoint.Point) {
-			if p == crashpoint.PauseCommitted {
-				paused.Store(true)
-			} else if p == crashpoint.UploadPublished && paused.Load() {
-				stop()
-			}
+	for _, cutBy := range []string{"nothing", "the store", "a crash"} {
+		t.Run("cut short by "+cutBy, func(t *testing.T) {
+			simulate(t, pair, 1, func(w *world) {
+				b, id := w.hosts[1], w.halfMove(w.hosts[0])
+				var taken atomic.Bool
+				b.onStore(func(call storetest.Call, fate *storetest.Fate) {
+					if taken.Load() {
+						fate.Outcome = storetest.Refused
+					} else if cutBy != "nothing" && call.Method == "PutIf" && strings.Contains(call.Key, "/owners/") {
+						fate.Outcome = storetest.Unanswered
+						taken.Store(true)
+					}
+				})
+				if _, err := b.itself().UpdateSandbox(w.ctx(), id, api.UpdateRequest{}); (err == nil) != (cutBy == "nothing") {
+					w.fatalf("the update gave %v", err)
+				}
+				if b.onStore(nil); cutBy == "a crash" {
+					b.crash()
+					b.start()
+					b.awaitStart()
+				}
+				w.awaitRunning(b, id)
+			})
 		})
-		drained := make(chan error)
-		go func() { drained <- a.api().Drain(w.ctx(), a.id, nil) }()
-		<-offered.Done()
-		if a.cutPower(); <-drained == nil {
-			w.fatalf("the drain was not cut short")
+	}
+}
+
+// halfMove creates a sandbox, and cuts its host's power once a drain has put it on offer.
+func (w *world) halfMove(h *host) (id string) {
+	id = w.create(h, api.CreateRequest{})
+	var paused atomic.Bool
+	offered, stop := context.WithCancel(w.ctx())
+	defer stop()
+	w.onPoint(func(p crashpoint.Point) {
+		if p == crashpoint.PauseCommitted {
+			paused.Store(true)
+		} else if p == crashpoint.UploadPublished && paused.Load() {
+			stop()
 		}
-		w.must(errorOf(b.itself().UpdateSandbox(w.ctx(), id, api.UpdateRequest{})))
-		w.awaitRunning(b, id)
 	})
+	drained := make(chan error)
+	go func() { drained <- h.api().Drain(w.ctx(), h.id, nil) }()
+	<-offered.Done()
+	if h.cutPower(); <-drained == nil {
+		w.fatalf("the drain was not cut short")
+	}
+	return id
 }
 
 func (w *world) awaitRunning(h *host, id string) {
