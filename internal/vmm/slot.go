@@ -55,6 +55,7 @@ func (s *Slot) Own(c io.Closer) {
 // A CloserFunc lets a slot own a function.
 type CloserFunc func()
 
+// Close calls the function.
 func (f CloserFunc) Close() error {
 	f()
 	return nil
