@@ -17,9 +17,11 @@ import (
 	"github.com/kilnvm/kiln/test/testenv"
 )
 
-// filling writes copies of a random megabyte for ever, and notes any write that fails.
+// filling writes copies of a random megabyte for ever, or $most files of four, and notes any write that fails.
 const filling = `head -c 1048576 /dev/urandom >/piece; md5sum </piece >/sum; mkdir /fill
-while [ ! -e /dev/shm/stop ]; do cat /piece /piece /piece /piece >/fill/$((n += 1)) || touch /dev/shm/failed; done; touch /dev/shm/stopped`
+while [ ! -e /dev/shm/stop ]; do
+	[ $((n)) = "$most" ] && sleep 1 || cat /piece /piece /piece /piece >/fill/$((n += 1)) || touch /dev/shm/failed
+done; touch /dev/shm/stopped`
 
 // stopFilling waits for the last of those writes.
 const stopFilling = "touch /dev/shm/stop; until [ -e /dev/shm/stopped ]; do sleep 1; done"
@@ -97,7 +99,8 @@ func TestAHeldGuestCanDeleteFiles(t *testing.T) {
 	noisy := n.customer(t, "filler", api.Quota{Holdings: api.Holdings{DiskBytes: 48 << 20}})
 	noisy.bakeBusybox(t)
 	hog := noisy.create(t, api.CreateRequest{})
-	hog.start(api.ExecRequest{Shell: filling + "; rm -r /fill; touch /dev/shm/removed"})
+	// With no bound, a guest on a busy host can use most of its grace before the node has seen it pass so small a quota.
+	hog.start(api.ExecRequest{Shell: "most=21; " + filling + "; rm -r /fill; touch /dev/shm/removed"})
 	hog.awaitPressure(api.PressureHeld, api.PressureDiskQuota)
 	wantError(t, failure(noisy.CreateSandbox(t.Context(), api.CreateRequest{Template: busybox})), api.CodeQuotaExceeded, "quota of disk")
 	hog.resume()
