@@ -102,7 +102,7 @@ test-all: ## All three tiers: test with RACE=1, test-slow and test-long
 .PHONY: test-sim test-sim-mutants
 test-sim: go-version ## Simulate fleets under faults for SEEDS=10000 seeds from SEED_FROM=1; SEED=N replays one
 	go test -c -o bin/sim.test ./node/internal/sim
-	seq 0 $$(($$(nproc) - 1)) | xargs -P 0 -I SHARE bin/sim.test -test.run '^TestSeeds$$' -shares $$(nproc) -share SHARE \
+	seq 0 $$(($$(nproc) - 1)) | xargs -P 0 -I SHARE bin/sim.test -test.run '^Test(Volume)?Seeds$$' -shares $$(nproc) -share SHARE \
 		$(if $(SEED),-seed $(SEED) -seeds 1,-seed $(or $(SEED_FROM),1) -seeds $(or $(SEEDS),10000))
 
 test-sim-mutants: go-version ## Take out one safeguard at a time, and have the simulation catch each
@@ -153,7 +153,7 @@ test-lab: go-version ## The end-to-end suite on real Firecracker; RUN=regexp pic
 	go run ./test/onfirecracker -run '$(or $(RUN),.)' -skip '$(SKIP)'
 
 # What depends most on the VMM. CI runs these, and the rest, on QEMU too.
-short_in_lab := Conformance|RunsPython|TestFork|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM|TestEgress\b|PooledGuest|WorkingSet|HugePages|LazyStartsKeep
+short_in_lab := Conformance|RunsPython|TestFork|LaterPauses|ClockIsRight|OutliveTheNode|DeadVMM|TestEgress\b|PooledGuest|WorkingSet|HugePages|LazyStartsKeep|AVolumeOutlives
 
 test-lab-short: ## The part of that which fits in CI
 	$(MAKE) --no-print-directory test-lab RUN='$(short_in_lab)'

@@ -30,6 +30,7 @@ type AuditEntry struct {
 	Operation string    `json:"operation,omitempty" doc:"The route's operationId, a name of that kind for a call to a port, or other."`
 	Method    string    `json:"method,omitempty"`
 	Path      string    `json:"path,omitempty"`
+	Volume    string    `json:"volume,omitempty" doc:"The one that the call was to make."`
 	Sandbox   string    `json:"sandbox,omitempty" doc:"The one that it was about, or made."`
 	File      string    `json:"file,omitempty" doc:"The path in the sandbox."`
 	Status    int       `json:"status,omitempty"`

@@ -33,6 +33,8 @@ type BuildRequest struct {
 	// WaitForRoomSeconds is how long the build may wait for room. It goes in the query.
 	WaitForRoomSeconds int64 `json:"-"`
 	Size
+	// Maximum is the node's default, but for the fields that are set.
+	Maximum
 }
 
 // The values of BuildRequest.Init.

@@ -51,6 +51,7 @@ const (
 	CodeSandboxNotFound      Code = "sandbox_not_found"
 	CodeTemplateNotFound     Code = "template_not_found"
 	CodeCheckpointNotFound   Code = "checkpoint_not_found"
+	CodeVolumeNotFound       Code = "volume_not_found"
 	CodeProcessNotFound      Code = "process_not_found"
 	CodeFileNotFound         Code = "file_not_found"
 	CodeImageNotFound        Code = "image_not_found"
@@ -77,6 +78,8 @@ const (
 	CodeSandboxElsewhere Code = "sandbox_elsewhere" // another node has it
 	CodeSandboxExhausted Code = "sandbox_exhausted" // out of memory, processes or disk
 	CodeAlreadyExists    Code = "already_exists"
+	CodeVolumeInUse      Code = "volume_in_use"
+	CodeNeedsBoot        Code = "needs_boot" // to take that size
 	CodeLimitReached     Code = "limit_reached"
 	CodeInterrupted      Code = "interrupted" // by a rollback, or by the node stopping
 	CodePlatformMismatch Code = "platform_mismatch"
@@ -95,6 +98,7 @@ const (
 	CodeSecretUnavailable Code = "secret_unavailable"
 	CodeTemplatePreparing Code = "template_preparing" // the snapshot that was asked for is being baked
 
+	CodeVolumeUnavailable  Code = "volume_unavailable"  // this node cannot get its content yet
 	CodeSandboxUnavailable Code = "sandbox_unavailable" // its node is out of touch with the fleet or the store
 )
 
@@ -138,19 +142,19 @@ var statuses = func() map[Code]int {
 		http.StatusNotFound: {
 			CodeNotFound, CodeSandboxNotFound, CodeTemplateNotFound, CodeCheckpointNotFound,
 			CodeProcessNotFound, CodeFileNotFound, CodeImageNotFound, CodeTenantNotFound, CodeKeyNotFound, CodeSecretNotFound,
-			CodeNodeNotFound,
+			CodeNodeNotFound, CodeVolumeNotFound,
 		},
 		http.StatusConflict: {
 			CodeIdempotencyMismatch, CodeSandboxPaused, CodeSandboxFailed, CodeSandboxElsewhere, CodeAlreadyExists,
 			CodeLimitReached, CodeInterrupted, CodePlatformMismatch, CodeSnapshotDamaged, CodeNoMemory,
-			CodeNotAppliance, CodeHostRefused, CodeNotInFleet, CodeNodeAlive,
+			CodeNotAppliance, CodeHostRefused, CodeNotInFleet, CodeNodeAlive, CodeVolumeInUse, CodeNeedsBoot,
 		},
 		http.StatusUnprocessableEntity: {
 			CodeImageInvalid, CodeImageDenied, CodeProgramNotFound, CodeProgramNotExecutable, CodeBuildFailed,
 		},
 		http.StatusServiceUnavailable: {
 			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable, CodeSecretUnavailable,
-			CodeTemplatePreparing, CodeSandboxUnavailable, CodeSandboxHeld,
+			CodeTemplatePreparing, CodeSandboxUnavailable, CodeSandboxHeld, CodeVolumeUnavailable,
 			CodeHostBusy, CodeHostLocked, CodeNodeCordoned, CodeNodeUnreachable,
 		},
 	} {

@@ -55,6 +55,7 @@ type Resource struct {
 const (
 	EventCreated           = "sandbox.created"
 	EventUpdated           = "sandbox.updated"
+	EventResized           = "sandbox.resized"
 	EventPaused            = "sandbox.paused"
 	EventStored            = "sandbox.stored"
 	EventResumed           = "sandbox.resumed"
@@ -69,16 +70,20 @@ const (
 	EventCheckpointCreated = "checkpoint.created"
 	EventCheckpointStored  = "checkpoint.stored"
 	EventCheckpointDeleted = "checkpoint.deleted"
+	EventVolumeCreated     = "volume.created"
+	EventVolumeSaved       = "volume.saved" // with all that a deleted sandbox wrote
+	EventVolumeDeleted     = "volume.deleted"
 	EventNodeUnreachable   = "node.unreachable" // its events are held up
 	EventNodeReachable     = "node.reachable"   // its events go on where they stopped
 )
 
-// Event is one step in a sandbox's life, and one line of /v1/events.
+// Event is one step in the life of a sandbox or a volume, and one line of /v1/events.
 type Event struct {
 	Cursor     string    `json:"cursor" doc:"Resumes the stream after this event. Empty in a history."`
 	Time       time.Time `json:"time"`
 	Type       string    `json:"type"`
-	Sandbox    string    `json:"sandbox" doc:"Empty in an event about a node."`
+	Sandbox    string    `json:"sandbox" doc:"Empty in an event about a node or a volume."`
+	Volume     string    `json:"volume,omitempty"`
 	Node       string    `json:"node,omitempty" doc:"In a fleet's events, where it happened."`
 	State      State     `json:"state,omitempty" doc:"The sandbox's state afterwards; absent once it has gone."`
 	Checkpoint string    `json:"checkpoint,omitempty"`

@@ -1,6 +1,9 @@
 package api
 
-import "time"
+import (
+	"cmp"
+	"time"
+)
 
 // State is where a sandbox is in its life.
 type State string
@@ -56,8 +59,10 @@ type Sandbox struct {
 	Labels     map[string]string `json:"labels,omitempty"`
 	NodeLabels map[string]string `json:"node_labels,omitempty" doc:"The labels that it was placed by. It moves only to nodes that have them."`
 	Size
+	Maximum
 	Lifecycle
 	Access
+	Volumes     []Mount         `json:"volumes,omitempty"`
 	Secrets     []SecretBinding `json:"secrets,omitempty"`
 	Platform    Platform        `json:"platform"`
 	StartedFrom string          `json:"started_from" doc:"How its VM last started: pool, snapshot or boot."`
@@ -82,6 +87,22 @@ type Size struct {
 	CPUs        int   `json:"cpus,omitempty" minimum:"0" maximum:"32"`
 	MemoryBytes int64 `json:"memory_bytes,omitempty" minimum:"0"`
 	DiskBytes   int64 `json:"disk_bytes,omitempty" minimum:"0" doc:"Room for what the sandbox writes; the image is extra."`
+}
+
+// AtLeast returns the larger of two sizes in each respect.
+func (s Size) AtLeast(other Size) Size {
+	return Size{CPUs: max(s.CPUs, other.CPUs), MemoryBytes: max(s.MemoryBytes, other.MemoryBytes), DiskBytes: max(s.DiskBytes, other.DiskBytes)}
+}
+
+// Over returns s, with its zero fields taken from under.
+func (s Size) Over(under Size) Size {
+	return Size{CPUs: cmp.Or(s.CPUs, under.CPUs), MemoryBytes: cmp.Or(s.MemoryBytes, under.MemoryBytes), DiskBytes: cmp.Or(s.DiskBytes, under.DiskBytes)}
+}
+
+// Maximum is how far a sandbox can grow without a boot. Its disk has no such bound.
+type Maximum struct {
+	MaxCPUs        int   `json:"max_cpus,omitempty" minimum:"0" maximum:"32"`
+	MaxMemoryBytes int64 `json:"max_memory_bytes,omitempty" minimum:"0"`
 }
 
 // Lifecycle is what the node does to a sandbox unasked.
@@ -184,6 +205,7 @@ type CreateRequest struct {
 	Boot       bool              `json:"boot,omitempty" doc:"Boot from the disk instead of restoring the memory. The template's start command runs anew."`
 	NoPool     bool              `json:"no_pool,omitempty" doc:"Restore the snapshot even if a warm pool has a guest."`
 	Secrets    []SecretBinding   `json:"secrets,omitempty" maxItems:"64"`
+	Volumes    []Mount           `json:"volumes,omitempty" maxItems:"16"`
 	NoWait     bool              `json:"no_wait,omitempty" doc:"If the template must first be baked for this size, platform or tenant, start that and answer template_preparing."`
 	Placement  Placement         `json:"placement,omitzero" required:"false"`
 	// Size is the template's, but for the fields that are set.
@@ -199,6 +221,9 @@ type CreateRequest struct {
 
 // UpdateRequest changes the fields that it sets.
 type UpdateRequest struct {
+	// Size is for a running sandbox, or for the next resume of a paused one. A disk cannot shrink.
+	Size
+	Boot bool `json:"boot,omitempty" doc:"Take the new size by a boot from the disk, giving up the memory and the processes."`
 	Access
 	Labels                    map[string]string `json:"labels,omitzero" required:"false" maxProperties:"64" doc:"Replaces all labels."`
 	TimeoutSeconds            *int64            `json:"timeout_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Counts from now."`
@@ -240,17 +265,21 @@ type PauseRequest struct {
 // running sandbox does nothing.
 type ResumeRequest struct {
 	Boot bool `json:"boot,omitempty" doc:"Boot from the disk, giving up the memory and the processes."`
+	// Size is the one that it has, but for the fields that are set.
+	Size
 
 	// WaitForRoomSeconds is as for a create.
 	WaitForRoomSeconds int64 `json:"-"`
 }
 
 // ForkRequest makes copies of a running or paused sandbox: all of them, or none.
-// They inherit its variables and its life cycle.
+// They inherit its variables and its life cycle, and get forks of the volumes that it writes.
 type ForkRequest struct {
 	Count  int               `json:"count,omitempty" minimum:"0" maximum:"100" doc:"The default is 1."`
 	Labels map[string]string `json:"labels,omitempty" maxProperties:"64" doc:"Set over the parent's."`
 	Boot   bool              `json:"boot,omitempty" doc:"Boot the copies from the parent's disk."`
+	// Size is the parent's, but for the fields that are set.
+	Size
 
 	TimeoutSeconds int64 `json:"timeout_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"In place of the parent's."`
 

@@ -33,6 +33,7 @@ type Template struct {
 	Secrets     []SecretBinding `json:"secrets,omitempty" doc:"Every sandbox of the template gets these."`
 	Published   bool            `json:"published,omitempty" doc:"The operator has made it available to all tenants."`
 	Size
+	Maximum
 	Sizes     []Size    `json:"sizes,omitempty" doc:"Those for which the caller has a snapshot."`
 	Kernel    Kernel    `json:"kernel"`
 	Platform  Platform  `json:"platform"`

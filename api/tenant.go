@@ -37,13 +37,14 @@ type Holdings struct {
 	CPUs        int64 `json:"cpus,omitempty" minimum:"0" doc:"Of running sandboxes and builds."`
 	MemoryBytes int64 `json:"memory_bytes,omitempty" minimum:"0" doc:"Of running sandboxes and builds."`
 	DiskBytes   int64 `json:"disk_bytes,omitempty" minimum:"0" doc:"What the disks of running and failed sandboxes hold. Past this quota, those that grow are held."`
-	StoredBytes int64 `json:"stored_bytes,omitempty" minimum:"0" doc:"Of pauses, checkpoints and templates, before sharing and compression."`
+	StoredBytes int64 `json:"stored_bytes,omitempty" minimum:"0" doc:"Of pauses, checkpoints, templates and volumes, before sharing and compression."`
 	Builds      int64 `json:"builds,omitempty" minimum:"0" doc:"Templates being baked."`
 }
 
 // Quota bounds a tenant. A field that is zero sets no bound.
 type Quota struct {
 	Holdings
+	Volumes           int64 `json:"volumes,omitempty" minimum:"0" doc:"How many it may have. What they hold counts as stored bytes."`
 	RequestsPerMinute int64 `json:"requests_per_minute,omitempty" minimum:"0" doc:"Over all of its keys. A minute's worth may come at once."`
 }
 

@@ -16,7 +16,7 @@ type UsageOptions struct {
 	From       time.Time // zero means the start of the month, in UTC, that the range ends in
 	To         time.Time // not included; zero means now
 	Sandbox    string    // only this one
-	BySandbox  bool      // a line for each sandbox and template, not for each tenant
+	BySandbox  bool      // a line for each sandbox, template and volume, not for each tenant
 	ByLabel    string    // a line for each value of this label
 	AllTenants bool      // for operators; deleted tenants are included
 }
@@ -29,11 +29,12 @@ type Usage struct {
 	Lines []UsageLine `json:"lines"`
 }
 
-// UsageLine is the share of a tenant, or of one of its sandboxes or templates.
+// UsageLine is the share of a tenant, or of one of its sandboxes, templates or volumes.
 type UsageLine struct {
 	Tenant   string `json:"tenant"`
 	Sandbox  string `json:"sandbox,omitempty"`
 	Template string `json:"template,omitempty"`
+	Volume   string `json:"volume,omitempty"`
 	Label    string `json:"label,omitempty" doc:"The value of the label that was asked for. What lacked it has a line with none."`
 	Amounts
 }

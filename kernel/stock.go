@@ -22,8 +22,8 @@ const stockPackage = "linux-image-cloud-amd64"
 // stockModules give Debian's kernel what the tuned one has built in. A guest has no modprobe,
 // so it loads them all, with those that they depend on.
 var stockModules = strings.Fields(`
-	virtio_mmio virtio_blk virtio_net virtio-rng virtio_balloon
-	overlay fuse loop squashfs autofs4 binfmt_misc
+	virtio_mmio virtio_blk virtio_net virtio-rng virtio_balloon virtio_mem
+	overlay fuse loop squashfs autofs4 binfmt_misc nfsv3 nfsd
 	tun tcp_diag udp_diag unix_diag veth bridge br_netfilter
 	nf_conntrack_netlink nft_chain_nat nft_compat nft_ct nft_fib_inet nft_limit nft_masq nft_nat nft_redir nft_reject_inet
 	xt_addrtype xt_comment xt_conntrack xt_limit xt_mark xt_multiport xt_nat xt_owner xt_state xt_tcpudp xt_MASQUERADE xt_REDIRECT

@@ -12,7 +12,9 @@ import (
 
 // openFleet lets the node answer for its fleet, if it has one.
 func (p *parts) openFleet() (err error) {
+	volumes := p.sandboxes.Volumes
 	if p.cluster == nil {
+		p.shares.Start(volumes.Dial)
 		return nil
 	}
 	p.watcher = &owner.Watcher{
@@ -21,14 +23,17 @@ func (p *parts) openFleet() (err error) {
 	}
 	p.fleet, err = fleet.New(fleet.Config{
 		Cluster: p.cluster, Peers: p.peers, DB: p.db, Store: p.objects, Templates: p.catalog, Log: p.log,
-		Directory: p.sandboxes.Directory, Sandboxes: p.sandboxes.Manager, MoveAll: p.sandboxes.Maintenance.Drain, Absent: p.watcher.Absent,
+		Directory: p.sandboxes.Directory, Sandboxes: p.sandboxes.Manager, Volumes: volumes,
+		MoveAll: p.sandboxes.Maintenance.Drain, MoveOne: p.sandboxes.Maintenance.Move, Absent: p.watcher.Absent,
 		AwaitTenant: p.tenants.Await, ForgetNode: p.forgetNode,
 		Recent: p.recent, CordonFile: p.path("cordoned"),
 	})
 	if err != nil {
 		return err
 	}
+	volumes.VacateOn, volumes.StandIn = p.fleet.VacateOn, p.fleet.StandIn
 	p.owner.Join(p.fleet)
+	p.shares.Start(p.fleet.DialShare)
 	p.sandboxes.Manager.WakeInFleet = p.fleet.Wake
 	p.sandboxes.Rescuer.Labels = p.fleet.Labels()
 	p.runJobs(p.watcher.Run)

@@ -111,7 +111,7 @@ func (n *Node) serve(l listeners, secure *tls.Config) {
 	var stopping context.Context
 	stopping, n.stopping = context.WithCancel(context.Background())
 	routes := httpapi.New(httpapi.Config{
-		DB: n.db, Sandboxes: n.sandboxes.Manager, Directory: n.sandboxes.Directory, Ready: n.sandboxes.Maintenance.Ready,
+		DB: n.db, Sandboxes: n.sandboxes.Manager, Directory: n.sandboxes.Directory, Volumes: n.sandboxes.Volumes, Ready: n.sandboxes.Maintenance.Ready,
 		Pools: n.pools, Secrets: n.secrets, Egress: n.egress, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Refusals: &n.refusals, Log: n.log, Stopping: stopping,
 		Appliance: n.appliance, Metrics: n.metrics, Audit: n.audit, Recent: n.recent, Fleet: n.fleet, Rewrap: n.upkeep.Rewrap,
 		PortURL: func(id string) string { return n.config.Ingress.portURL(id, l.forPorts(), secure != nil) },
@@ -121,7 +121,8 @@ func (n *Node) serve(l listeners, secure *tls.Config) {
 	dialect := e2b.New(e2b.Config{
 		Domain: routes.Ports.Domain, DefaultDisk: n.config.Sandbox.size().DiskBytes, WaitForRoom: n.config.Sandbox.waitForRoom(),
 		Builds: n.recent.Builds, Uploads: n.uploads, AdmitWrite: n.gate.AdmitWrite, Stopping: stopping, Log: n.log,
-		TenantMade: func(tenant string) time.Time { return n.tenants.Record(tenant).CreatedAt },
+		VolumeSecret: n.sandboxes.Volumes.Secret,
+		TenantMade:   func(tenant string) time.Time { return n.tenants.Record(tenant).CreatedAt },
 	})
 	dialect.Resume(routes)
 	n.background.Go(dialect.Run)

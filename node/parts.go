@@ -35,6 +35,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/sandbox"
 	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
+	"github.com/kilnvm/kiln/node/internal/sandbox/share"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/sentinel"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
@@ -72,6 +73,7 @@ type parts struct {
 	uploads   *uploads.Store
 	owner     *owner.Node
 	pools     *pool.Set
+	shares    *share.Relay
 	sandboxes *sandbox.Sandboxes
 	sentinel  *sentinel.Keeper     // nil unless the VMM is Firecracker
 	appliance *appliance.Appliance // nil on any other host
@@ -106,7 +108,11 @@ func (p *parts) open(ctx context.Context) error {
 	p.keepKeys()
 	p.keepAccounts()
 	p.keepShared()
-	return p.openFleet()
+	if err := p.openFleet(); err != nil {
+		return err
+	}
+	p.runJobs(func(ctx context.Context) { p.sandboxes.Volumes.Run(ctx, p.sandboxes.Maintenance.Held) })
+	return nil
 }
 
 // path names something in the data folder.

@@ -24,7 +24,7 @@ func (p *parts) openPlatform(ctx context.Context) error {
 	p.exchangeVMMs(ctx)
 	p.sentinel = &sentinel.Keeper{
 		Dir: p.path("sentinels"), WorkDir: p.path("builds"), Host: p.host,
-		WriteBootFiles: p.catalog.Builder.WriteBootFiles, Timeout: p.config.Sandbox.StartTimeout.Duration,
+		WriteBootFiles: p.catalog.Builder.BootFiles.Write, Timeout: p.config.Sandbox.StartTimeout.Duration,
 	}
 	if p.sentinel.Try(ctx); p.appliance != nil {
 		p.appliance.Sentinel, p.appliance.EarlierKernels = p.sentinel, func() []string { return p.host.Restorable().HostKernels }

@@ -16,8 +16,10 @@ import (
 	"github.com/kilnvm/kiln/node/internal/sandbox/expiry"
 	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
 	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
+	"github.com/kilnvm/kiln/node/internal/sandbox/share"
 	"github.com/kilnvm/kiln/node/internal/sandbox/teardown"
 	"github.com/kilnvm/kiln/node/internal/templates"
+	"github.com/kilnvm/kiln/node/internal/volume"
 )
 
 // SandboxConfig holds the size of templates that state none, and time limits.
@@ -25,6 +27,8 @@ type SandboxConfig struct {
 	CPUs                int      `toml:"cpus"`                 // Of a template that states none.
 	Memory              Bytes    `toml:"memory"`               // Of a template that states none.
 	Disk                Bytes    `toml:"disk"`                 // Of a template that states none.
+	MaxCPUs             int      `toml:"max_cpus"`             // That a sandbox can grow to, if its template states none. Zero means 4.
+	MaxMemory           Bytes    `toml:"max_memory"`           // Likewise. Zero means 8 GiB.
 	StartTimeout        Duration `toml:"start_timeout"`        // For a boot or a restore.
 	WaitForRoom         Duration `toml:"wait_for_room"`        // For E2B's routes, and for a call that wakes a paused sandbox. Zero means 40s, which leaves 20 of the SDKs' 60 for the start.
 	Retention           Duration `toml:"retention"`            // How long a paused or failed sandbox is kept, unless it or its tenant has a retention. Zero means until it is deleted.
@@ -38,6 +42,10 @@ var defaultSandbox = SandboxConfig{
 
 func (s SandboxConfig) size() api.Size {
 	return api.Size{CPUs: s.CPUs, MemoryBytes: int64(s.Memory), DiskBytes: int64(s.Disk)}
+}
+
+func (s SandboxConfig) maximum() api.Maximum {
+	return api.Maximum{MaxCPUs: cmp.Or(s.MaxCPUs, 4), MaxMemoryBytes: cmp.Or(int64(s.MaxMemory), 8<<30)}
 }
 
 func (s SandboxConfig) waitForRoom() time.Duration {
@@ -54,7 +62,7 @@ func (s SandboxConfig) check() error {
 	if r := s.Retention.Duration; r != 0 && r < time.Second {
 		return errors.New("sandbox.retention is at least a second; leave it out to keep sandboxes until they are deleted")
 	}
-	if err := templates.CheckSize(s.size()); err != nil {
+	if err := cmp.Or(templates.CheckSize(s.size()), templates.CheckMaximum(api.Maximum{MaxCPUs: s.MaxCPUs, MaxMemoryBytes: int64(s.MaxMemory)}, s.size())); err != nil {
 		return fmt.Errorf("[sandbox]: %w", err)
 	}
 	return nil
@@ -78,7 +86,15 @@ func (p *parts) openSandboxes(ctx context.Context) error {
 		CA: func(ctx context.Context, tenant string) (string, error) { return p.secrets.Prepare(ctx, tenant, nil) },
 	})
 	p.undo.Push(p.pools.Close)
+	volumes, err := volume.Open(volume.Config{
+		DB: p.db, Chunks: p.chunks, Snapshots: p.cache, Tenants: p.tenants, HoldNewFormats: p.holdNewFormats, Happened: p.metrics.Happened, Log: p.log,
+	})
+	if err != nil {
+		return err
+	}
+	p.shares = share.New(p.log)
 	launcher := &launch.Launcher{
+		Volumes: volumes, Shares: p.shares, BootFiles: p.catalog.Builder.BootFiles, Maximum: p.config.Sandbox.maximum(),
 		Host: p.host, Snapshots: p.cache, Disks: disks, Teardown: teardown, Pools: p.pools, Timeout: p.config.Sandbox.StartTimeout.Duration, Log: p.log,
 		Access: &access.Control{
 			Egress: p.egress, Secrets: p.secrets, Limits: p.config.Limits.resolve(), HasEgress: p.host.Driver.Platform().Network != "user", HoldNewFormats: p.holdNewFormats,
@@ -100,6 +116,7 @@ func (p *parts) openSandboxes(ctx context.Context) error {
 	p.undo.Push(p.sandboxes.Close)
 	if a := p.appliance; a != nil {
 		a.Sandboxes, a.Records, a.Platform = p.sandboxes.Maintenance, p.db.Sandboxes, api.Platform(p.host.Driver.Platform())
+		a.BeyondRelease1 = p.db.BeyondRelease1
 	}
 	return nil
 }

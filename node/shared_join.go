@@ -31,6 +31,9 @@ func (p *parts) joinFleet(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := checkVolumes(ctx, p.db, p.objects, p.path("snapshots")); err != nil {
+		return err
+	}
 	for _, contribute := range []func() ([]string, error){
 		func() ([]string, error) { return p.tenants.Contribute(s.accounts) },
 		func() ([]string, error) { return secret.Contribute(ctx, settings) },
@@ -51,6 +54,9 @@ func (p *parts) joinFleet(ctx context.Context) error {
 		if err := p.storeAnew(ctx, record); err != nil {
 			return err
 		}
+	}
+	if err := p.db.UnstoreVolumes(); err != nil {
+		return err
 	}
 	if !s.accounts.Saved() || !s.templates.Saved() {
 		return errors.New("cannot save the node's copy of what the fleet has; free some space in the data folder")

@@ -46,6 +46,9 @@ func (h *storeHistory) move(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
+	if err := checkVolumes(ctx, h.db, to, h.snapshotsFolder()); err != nil {
+		return fmt.Errorf("%w: %w", errLeftBehind, err)
+	}
 	if err := store.Probe(ctx, to); err != nil {
 		return err
 	}
@@ -65,6 +68,9 @@ func (h *storeHistory) move(ctx context.Context) (err error) {
 		if err := h.db.Save(changed); err != nil {
 			return err
 		}
+	}
+	if err := h.db.UnstoreVolumes(); err != nil {
+		return err
 	}
 	if err := h.remember(id); err != nil {
 		return err
@@ -112,6 +118,26 @@ func (h *storeHistory) unstoredIn(ctx context.Context, to store.Store) (changed 
 			errLeftBehind, strings.Join(slices.Compact(stuck), ", "))
 	}
 	return changed, nil
+}
+
+// checkVolumes refuses a store that lacks a volume of which the node has no copy either.
+func checkVolumes(ctx context.Context, db *state.DB, to store.Store, snapshots string) error {
+	copies, err := db.VolumeCopies()
+	var stuck []string
+	for _, c := range copies {
+		if _, missing := os.Stat(filepath.Join(snapshots, c.Content.ID, snapshot.ManifestFile)); missing == nil || c.Content.ID == "" {
+			continue
+		}
+		if found, err := chunkstore.New(to, nil).Inventory(ctx, c.Tenant); err != nil && !store.Missing(err) {
+			return err
+		} else if !found.Snapshots[c.Content.ID] {
+			stuck = append(stuck, c.Name)
+		}
+	}
+	if len(stuck) > 0 {
+		return fmt.Errorf("only the node's former store has these volumes: %s; copy that store, or on it delete them", strings.Join(stuck, ", "))
+	}
+	return err
 }
 
 // fetchEvicted gives the node its own copy of each snapshot that only the store in its

@@ -89,7 +89,7 @@ func (p *parts) openCatalog(context.Context) error {
 		DB: p.db, Host: p.host, Snapshots: p.cache, Secrets: p.secrets, Gate: p.gate, Queue: p.queue, Tenants: p.tenants, Log: p.log,
 		UnusedSize: int64(p.config.Templates.UnusedSize), MaxSizes: p.config.Templates.MaxSizes, Fleet: p.shared.forCatalog(), HoldNewFormats: p.holdNewFormats,
 		Building: templates.BuilderConfig{
-			Egress: p.egress, Scratch: space, WorkDir: p.path("builds"), DefaultSize: p.config.Sandbox.size(), Guest: guest, Kernel: guestKernel,
+			Egress: p.egress, Scratch: space, WorkDir: p.path("builds"), DefaultSize: p.config.Sandbox.size(), DefaultMaximum: p.config.Sandbox.maximum(), Guest: guest, Kernel: guestKernel,
 			Images: imageOptions(p.config), StartTimeout: p.config.Sandbox.StartTimeout.Duration,
 			Steps: steps, StepSize: p.config.Builds.size(), Timeout: p.config.Builds.Timeout.Duration,
 		},

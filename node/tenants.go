@@ -10,10 +10,10 @@ import (
 // keepAccounts writes usage and finishes the deletion of tenants, until the node stops.
 func (p *parts) keepAccounts() {
 	// The store comes last, when nothing is left that could write to it.
-	purges := []tenancy.Purge{p.pools.Purge, p.sandboxes.Maintenance.Purge, p.recent.Builds.Purge, p.uploads.Purge, p.purgeStore}
+	purges := []tenancy.Purge{p.pools.Purge, p.sandboxes.Maintenance.Purge, p.sandboxes.Volumes.Purge, p.recent.Builds.Purge, p.uploads.Purge, p.purgeStore}
 	if p.shared != nil {
 		// The registry has one node of the fleet run purgeStore.
-		purges = []tenancy.Purge{p.pools.Purge, p.sandboxes.Maintenance.Purge, p.recent.Builds.Purge, p.uploads.Purge, p.catalog.Forget, p.secrets.Forget, p.keys.Forget}
+		purges = []tenancy.Purge{p.pools.Purge, p.sandboxes.Maintenance.Purge, p.sandboxes.Volumes.Purge, p.recent.Builds.Purge, p.uploads.Purge, p.catalog.Forget, p.secrets.Forget, p.keys.Forget}
 	}
 	p.runJobs(p.usage.Run, func(ctx context.Context) { p.tenants.FinishDeletions(ctx, p.log, purges...) })
 }

@@ -16,10 +16,11 @@ func newCreate() *cobra.Command {
 		Use:   "create [TEMPLATE | --checkpoint ID:CHECKPOINT]",
 		Short: "Create a sandbox and print its id",
 		Long: `Create a sandbox and print its id. TEMPLATE is NAME, NAME:TAG or a build id, and
-by default "base". The first create of a size waits for the template to be baked at it.`,
+by default "base". A size outside the template's range waits for a bake, the first time.`,
 		Example: `  id=$(kiln create base)
   kiln create base --label task=42 --idle 10m --auto-resume
   kiln create web:stable --cpus 2 --memory 4G
+  kiln create base --volume work:/work --volume data:/data:ro
   kiln create --checkpoint $id:latest`,
 		Args: arity(0, 1),
 		PreRunE: func(_ *cobra.Command, args []string) (err error) {
@@ -57,14 +58,19 @@ by default "base". The first create of a size waits for the template to be baked
 	flags.BoolVar(&request.Recover, "recover", false, "in a fleet, go on from its last checkpoint if its node dies")
 	addAccessFlags(flags, &request.Access)
 	addSecretFlag(flags, &request.Secrets)
+	addVolumeFlag(flags, &request.Volumes)
 	addJSONFlag(flags)
 	return cmd
 }
 
 func addSizeFlags(flags *pflag.FlagSet, size *api.Size) {
-	flags.IntVar(&size.CPUs, "cpus", 0, "virtual CPUs, if not the template's")
-	flags.Var(bytesFlag(&size.MemoryBytes), "memory", "memory, such as 512MiB or 2G, if not the template's")
-	flags.Var(bytesFlag(&size.DiskBytes), "disk", "room for what it writes, if not the template's")
+	addSizeFlagsOver(flags, size, "the template's")
+}
+
+func addSizeFlagsOver(flags *pflag.FlagSet, size *api.Size, usual string) {
+	flags.IntVar(&size.CPUs, "cpus", 0, "virtual CPUs, if not "+usual)
+	flags.Var(bytesFlag(&size.MemoryBytes), "memory", "memory, such as 512MiB or 2G, if not "+usual)
+	flags.Var(bytesFlag(&size.DiskBytes), "disk", "room for what it writes, if not "+usual)
 }
 
 func addPlacementFlags(flags *pflag.FlagSet, placement *api.Placement) {

@@ -49,7 +49,7 @@ deleted. A sandbox that has been deleted needs its whole id.`,
 
 func printEvents(cmd *cobra.Command, events iter.Seq2[api.Event, error]) error {
 	return printStream(cmd, events, func(e api.Event) []string {
-		return []string{e.Time.Format(time.RFC3339), cmp.Or(e.Sandbox, e.Node), e.Type, e.Checkpoint, e.Reason}
+		return []string{e.Time.Format(time.RFC3339), cmp.Or(e.Sandbox, e.Volume, e.Node), e.Type, e.Checkpoint, e.Reason}
 	})
 }
 

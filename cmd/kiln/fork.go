@@ -34,6 +34,7 @@ func newFork() *cobra.Command {
 	flags.BoolVar(&request.Boot, "boot", false, "boot the copies from the disk, with no processes")
 	flags.StringVar(&request.IdempotencyKey, "idempotency-key", "", "a repeat with the same `KEY` returns the same copies")
 	addWaitForRoomFlag(flags, &request.WaitForRoomSeconds)
+	addSizeFlagsOver(flags, &request.Size, "the parent's")
 	addJSONFlag(flags)
 	return cmd
 }

@@ -56,6 +56,7 @@ that one node of a fleet.`,
 	section("Sandboxes", newRun(), withStatus(newCreate()), newLs(), newInspect(), newUpdate(), withStatus(newRm()), newEvents())
 	section("Inside a sandbox", newExec(), newShell(), newSSH(), newSSHConfig(), newSSHProxy(), withStatus(newCp()), newPs(), newKill(), newLogs())
 	section("Snapshots", withStatus(newPause()), withStatus(newResume()), withStatus(newFork()), withStatus(newCheckpoint()), withStatus(newRollback()))
+	section("Storage", newVolume())
 	section("Network and secrets", newEgress(), newPortForward(), newURL(), newSecret())
 	section("Agents", newEnv(), newMCP())
 	section("Tenants", newTenant(), newKey(), newUsage(), newAudit())

@@ -15,9 +15,9 @@ func newMCP() *cobra.Command {
 		Use:   "mcp",
 		Short: "Give an agent sandboxes, as an MCP server on standard input and output",
 		Long: `Serve the Model Context Protocol on standard input and output, with tools to create,
-use, fork, pause and delete sandboxes. The flags hold for every sandbox that the agent
+use, fork, resize, pause and delete sandboxes. The flags hold for every sandbox that the agent
 creates, and it cannot change them. It can use only sandboxes that were made by
-such a server with the same egress policy, secrets and group.`,
+such a server with the same egress policy, secrets, volumes and group.`,
 		Example: "  kiln mcp --allow pypi.org,files.pythonhosted.org",
 		Args:    arity(0, 0),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, _ []string) error {
@@ -29,5 +29,6 @@ such a server with the same egress policy, secrets and group.`,
 	cmd.Flags().DurationVar(&options.Wait, "wait", mcptools.DefaultWait, "how long a call waits for a command, before it answers that it is still running")
 	addEgressFlags(cmd.Flags(), &options.Egress)
 	addSecretFlag(cmd.Flags(), &options.Secrets)
+	addVolumeFlag(cmd.Flags(), &options.Volumes)
 	return cmd
 }

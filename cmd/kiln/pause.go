@@ -40,6 +40,7 @@ func newResume() *cobra.Command {
 		}),
 	}
 	cmd.Flags().BoolVar(&request.Boot, "boot", false, "boot from the disk, giving up the processes; also revives a failed sandbox")
+	addSizeFlagsOver(cmd.Flags(), &request.Size, "as before")
 	addWaitForRoomFlag(cmd.Flags(), &request.WaitForRoomSeconds)
 	return cmd
 }

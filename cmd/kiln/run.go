@@ -47,6 +47,7 @@ func newRun() *cobra.Command {
 	flags.BoolVar(&create.Boot, "boot", false, "boot the template's disk instead of restoring its memory")
 	addWaitForRoomFlag(flags, &create.WaitForRoomSeconds)
 	addSizeFlags(flags, &create.Size)
+	addVolumeFlag(flags, &create.Volumes)
 	addAccessFlags(flags, &create.Access)
 	addSecretFlag(flags, &create.Secrets)
 	flags.BoolVarP(&verbose, "verbose", "v", false, "say on standard error how long the sandbox took to create")

@@ -85,12 +85,14 @@ func newUpdate() *cobra.Command {
 		access    api.Access
 		set       map[string]string
 		unset     []string
+		size      api.Size
+		boot      bool
 	)
 	cmd := &cobra.Command{
 		Use:     "update ID",
-		Short:   "Change a sandbox's labels or life cycle",
-		Long:    "Change what the flags name, and nothing else. A new timeout or retention counts from now.",
-		Example: "  kiln update $id --timeout 2h --on-timeout pause\n  kiln update $id --label stage=review --auto-resume=false",
+		Short:   "Change a sandbox's size, labels or life cycle",
+		Long:    "Change what the flags name, and nothing else. A new timeout or retention counts from now.\nA running sandbox takes a new size with its processes, up to its template's maximum.",
+		Example: "  kiln update $id --memory 4G --cpus 4 --disk 50G\n  kiln update $id --timeout 2h --on-timeout pause\n  kiln update $id --label stage=review --auto-resume=false",
 		Args:    arity(1, 1),
 		PreRunE: func(cmd *cobra.Command, _ []string) error {
 			if cmd.Flags().NFlag() == 0 {
@@ -102,6 +104,8 @@ func newUpdate() *cobra.Command {
 			flags := cmd.Flags()
 			request := api.UpdateRequest{
 				Access:                    access,
+				Size:                      size,
+				Boot:                      boot,
 				TimeoutSeconds:            ifGiven(flags, "timeout", lifecycle.TimeoutSeconds),
 				OnTimeout:                 ifGiven(flags, "on-timeout", lifecycle.OnTimeout),
 				IdleSeconds:               ifGiven(flags, "idle", lifecycle.IdleSeconds),
@@ -128,6 +132,8 @@ func newUpdate() *cobra.Command {
 	flags := cmd.Flags()
 	flags.VarP(labelsFlag(&set), "label", "l", "set a label")
 	flags.StringArrayVar(&unset, "remove-label", nil, "remove the label `KEY`")
+	addSizeFlagsOver(flags, &size, "as before")
+	flags.BoolVar(&boot, "boot", false, "take the new size by a boot from the disk, giving up the processes")
 	addLifecycleFlags(flags, &lifecycle)
 	addAccessFlags(flags, &access)
 	return cmd

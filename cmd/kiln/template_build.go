@@ -18,6 +18,8 @@ func (b *buildFlags) add(flags *pflag.FlagSet) {
 	flags.IntVar(&b.request.CPUs, "cpus", 0, "virtual CPUs of each sandbox")
 	flags.Var(bytesFlag(&b.request.MemoryBytes), "memory", "memory of each sandbox, such as 512MiB or 2G")
 	flags.Var(bytesFlag(&b.request.DiskBytes), "disk", "room for what each sandbox writes")
+	flags.IntVar(&b.request.MaxCPUs, "max-cpus", 0, "the most CPUs that a sandbox can grow to")
+	flags.Var(bytesFlag(&b.request.MaxMemoryBytes), "max-memory", "the most memory that a sandbox can grow to")
 	flags.BoolVar(&b.request.Publish, "publish", false, "make it available to all tenants")
 	flags.BoolVar(&b.request.NoCache, "no-cache", false, "run every step and bake anew, even if nothing has changed")
 	flags.VarP(labelsFlag(&b.request.Labels), "label", "l", "count what the build uses under this label")

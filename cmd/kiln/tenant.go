@@ -25,7 +25,7 @@ func newTenant() *cobra.Command {
 func quotaFields(q *api.Quota) map[string]*int64 {
 	return map[string]*int64{
 		"running": &q.Running, "cpus": &q.CPUs, "memory": &q.MemoryBytes, "disk": &q.DiskBytes, "stored": &q.StoredBytes,
-		"builds": &q.Builds, "requests-per-minute": &q.RequestsPerMinute,
+		"builds": &q.Builds, "volumes": &q.Volumes, "requests-per-minute": &q.RequestsPerMinute,
 	}
 }
 
@@ -34,7 +34,8 @@ func addQuotaFlags(flags *pflag.FlagSet, q *api.Quota) {
 	flags.Int64Var(&q.CPUs, "cpus", 0, "the most vCPUs in running sandboxes and builds")
 	flags.Var(bytesFlag(&q.MemoryBytes), "memory", "the most memory in running sandboxes and builds")
 	flags.Var(bytesFlag(&q.DiskBytes), "disk", "the most that the disks of running sandboxes hold")
-	flags.Var(bytesFlag(&q.StoredBytes), "stored", "the most in pauses, checkpoints and templates")
+	flags.Var(bytesFlag(&q.StoredBytes), "stored", "the most in pauses, checkpoints, templates and volumes")
+	flags.Int64Var(&q.Volumes, "volumes", 0, "the most volumes")
 	flags.Int64Var(&q.Builds, "builds", 0, "the most builds at once")
 	flags.Int64Var(&q.RequestsPerMinute, "requests-per-minute", 0, "the most API requests")
 }

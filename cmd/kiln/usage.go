@@ -38,6 +38,8 @@ func newUsage() *cobra.Command {
 					name += " sandbox " + line.Sandbox
 				} else if line.Template != "" {
 					name += " template " + line.Template
+				} else if line.Volume != "" {
+					name += " volume " + line.Volume
 				}
 				if line.Label != "" {
 					name += " " + options.ByLabel + "=" + line.Label

@@ -54,7 +54,8 @@ func (cs *Store) download(ctx context.Context, tenant, id, dir string, bases []B
 			}
 		}()
 		if slices.ContainsFunc(fetcher.Copies, func(c Copy) bool {
-			return layout.SameFile(ctx, f.Name, c) && os.Link(filepath.Join(c.Dir, f.Name), path) == nil
+			theirs := layout.SameFile(ctx, f.Name, c)
+			return theirs != "" && os.Link(filepath.Join(c.Dir, theirs), path) == nil
 		}) {
 			continue
 		}

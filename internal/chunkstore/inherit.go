@@ -17,7 +17,8 @@ func (u *upload) inherit(s *source, bases []base) {
 	}
 	for _, b := range bases {
 		for _, f := range b.files {
-			if b.dir != "" && f.Name == s.Name {
+			// A volume has one name in a sandbox's snapshots, and another in its own.
+			if b.dir != "" && (f.Name == s.Name || f.Size == s.Size && filepath.Ext(f.Name) == filepath.Ext(s.Name)) {
 				u.takeOver(s, f, reflinked(s.path, filepath.Join(b.dir, f.Name), f.Size))
 			}
 		}

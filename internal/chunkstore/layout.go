@@ -136,17 +136,27 @@ type Copy struct {
 	Layout *Layout
 }
 
-// SameFile reports that a copy has a file with the name and content of one of l's. It reads that
+// SameFile returns the name of a copy's file that has the content of one of l's, or "". It reads that
 // file only if the manifests cannot say.
-func (l *Layout) SameFile(ctx context.Context, name string, c Copy) bool {
-	f, path := l.files[l.find(name)], filepath.Join(c.Dir, name)
-	if info, err := os.Lstat(path); err != nil || !info.Mode().IsRegular() || info.Size() != f.Size {
-		return false
+func (l *Layout) SameFile(ctx context.Context, name string, c Copy) string {
+	f := l.files[l.find(name)]
+	isThere := func(name string) bool {
+		info, err := os.Lstat(filepath.Join(c.Dir, name))
+		return err == nil && info.Mode().IsRegular() && info.Size() == f.Size
 	}
 	if other := c.Layout; other != nil && other.tenant == l.tenant && other.key.ID() == l.key.ID() {
-		i := other.find(name)
-		return i >= 0 && slices.Equal(other.files[i].Digest, f.Digest)
+		for _, theirs := range other.files {
+			if slices.Equal(theirs.Digest, f.Digest) && filepath.Ext(theirs.Name) == filepath.Ext(name) && isThere(theirs.Name) {
+				return theirs.Name
+			}
+		}
+		return ""
 	}
-	digest, err := scan(ctx, path, f.Size, l.key, func(int64, chunkName, []byte) error { return nil })
-	return err == nil && slices.Equal(digest, f.Digest)
+	if isThere(name) {
+		digest, err := scan(ctx, filepath.Join(c.Dir, name), f.Size, l.key, func(int64, chunkName, []byte) error { return nil })
+		if err == nil && slices.Equal(digest, f.Digest) {
+			return name
+		}
+	}
+	return ""
 }

@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path"
+	"slices"
 
 	"github.com/kilnvm/kiln/internal/store"
 )
@@ -99,6 +101,19 @@ func (cs *Store) SetOwner(ctx context.Context, sandbox string, o *Ownership) err
 		o.version, o.counter = version, o.counter+1
 	}
 	return err
+}
+
+// OwnersUnder lists, in order, the names of a tenant's ownership records that start with a prefix.
+func (cs *Store) OwnersUnder(ctx context.Context, tenant, prefix string) (names []string, err error) {
+	if err := checkNames(tenant, prefix); err != nil {
+		return nil, err
+	}
+	objects, err := cs.store.List(ctx, objectKey(tenant, ownersFolder, prefix))
+	for _, object := range objects {
+		names = append(names, path.Base(object.Key))
+	}
+	slices.Sort(names)
+	return names, err
 }
 
 // DeleteOwner removes a sandbox's ownership, whoever holds it. It needs no key.

@@ -45,9 +45,12 @@ var (
 	UploadDone      = point("upload.done")
 	UploadPublished = point("upload.published")
 
-	DeleteCommitted = point("delete.committed")
-	DeleteStopped   = point("delete.stopped")
-	DeleteDisowned  = point("delete.disowned")
+	DeleteCommitted       = point("delete.committed")
+	ResizeBegun     Point = "resize-begun"    // the record has the larger size, and the guest the old one
+	VolumesClaimed  Point = "volumes-claimed" // the store names a sandbox that has no record
+	VolumesSaved    Point = "volumes-saved"   // a deleted sandbox still has the disks that its volumes now have
+	DeleteStopped         = point("delete.stopped")
+	DeleteDisowned        = point("delete.disowned")
 )
 
 func point(name string) Point {

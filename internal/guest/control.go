@@ -42,6 +42,11 @@ type system interface {
 	ThawDisk() error
 	Reclaim() error
 	Scratch() (*os.File, error)
+	TakesMemory() bool
+	SetAddedMemory(bytes int64) error
+	SetCPUs(count int) error
+	GrowDisk(size int64) error
+	Enter(dir string) error
 }
 
 // Wake leaves the clock, entropy, boot id, host name or CA alone if its field is
@@ -63,7 +68,7 @@ func (a *agent) Wake(ctx context.Context, req *connect.Request[guestv1.WakeReque
 	}
 	a.wakeStamp = w.Stamp
 
-	errs := []error{a.thawDisk()} // first, since other steps write to it
+	errs := []error{a.thawDisk(), a.volumes.Thaw()} // first, since other steps write to them
 	if w.UnixNanos != 0 {
 		errs = append(errs, a.system.SetClock(time.Unix(0, w.UnixNanos)))
 	}
@@ -86,13 +91,14 @@ func (a *agent) Wake(ctx context.Context, req *connect.Request[guestv1.WakeReque
 	a.setDefaults(account.Defaults{User: w.User, Workdir: w.Workdir, Env: w.Env})
 	if w.Restored {
 		a.conns.resetOthers(ctx)
+		a.volumes.Restored()
 	}
 	a.system.Thawing(w.Restored)
 	a.spool.Thaw()
 	if err := errors.Join(append(errs, a.commands.Thaw())...); err != nil {
 		return nil, connect.NewError(connect.CodeInternal, err)
 	}
-	return connect.NewResponse(&guestv1.WakeResponse{Revision: protocol.Revision}), nil
+	return connect.NewResponse(&guestv1.WakeResponse{Revision: protocol.Revision, TakesMemory: a.system.TakesMemory()}), nil
 }
 
 func (a *agent) Clock(_ context.Context, req *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error) {
@@ -126,25 +132,34 @@ func (a *agent) setDefaults(d account.Defaults) {
 
 // Quiesce leaves the workload frozen until the next Wake, even if it fails.
 func (a *agent) Quiesce(ctx context.Context, req *connect.Request[guestv1.QuiesceRequest]) (*connect.Response[guestv1.QuiesceResponse], error) {
-	if err := a.freeze(ctx); err != nil {
-		return nil, connect.NewError(connect.CodeInternal, err)
-	}
-	if req.Msg.Template {
+	whole := !req.Msg.VolumesOnly
+	stamp, err := a.freeze(ctx, whole)
+	if err == nil && req.Msg.Template {
 		a.commands.ForgetFinished()
 		a.warm.Do(a.warmUp)
 	}
 	// No lock is held, so a node that tires of a slow disk can still Wake.
-	if err := a.system.Sync(); err != nil {
+	if err == nil && whole {
+		err = a.system.Sync()
+	}
+	if err == nil {
+		err = a.volumes.Sync(whole)
+	}
+	if err == nil {
+		err = a.freezeVolumes(stamp)
+	}
+	if err != nil {
 		return nil, connect.NewError(connect.CodeInternal, err)
 	}
 	return connect.NewResponse(&guestv1.QuiesceResponse{}), nil
 }
 
-func (a *agent) freeze(ctx context.Context) error {
+// freeze returns the stamp of the last Wake.
+func (a *agent) freeze(ctx context.Context, workload bool) (stamp int64, err error) {
 	a.control.Lock()
 	defer a.control.Unlock()
-	if err := ctx.Err(); err != nil {
-		return err // the Wake that undoes this call may have come and gone
+	if err := ctx.Err(); err != nil || !workload {
+		return a.wakeStamp, err // the Wake that undoes this call may have come and gone
 	}
 	a.spool.Freeze(spoolPatience) // first, since it may be writing to the workload's FUSE mount
 	stopped, err := a.commands.Freeze(freezePatience)
@@ -153,5 +168,5 @@ func (a *agent) freeze(ctx context.Context) error {
 	} else if err == nil {
 		log.Printf("some tasks had not stopped after %v", freezePatience)
 	}
-	return err
+	return a.wakeStamp, err
 }

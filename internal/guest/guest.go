@@ -26,6 +26,7 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1/guestv1connect"
 	"github.com/kilnvm/kiln/internal/guest/sysinit"
+	"github.com/kilnvm/kiln/internal/guest/volumes"
 )
 
 // maxMessageSize bounds one RPC request. File contents do not travel in these.
@@ -49,6 +50,7 @@ func Run() {
 	accounts := account.Open("/etc")
 	commands := command.NewTable(command.Config{Accounts: accounts, OutputMemory: m.OutputMemory, Workload: m.Workload, BeforeStart: newNewcomers().look})
 	a := newAgent(m, accounts, commands)
+	a.volumes.System = m
 	a.addresses = append(a.addresses, netip.MustParseAddr(protocol.WorkloadLink.GuestIP))
 	go a.serveEnv(protocol.EnvSocket)
 	fmt.Println(protocol.ReadyLine)
@@ -61,12 +63,15 @@ type agent struct {
 	accounts *account.DB
 	commands *command.Table
 	spool    *envd.Spool
+	volumes  volumes.Set
 	conns    conns
 	token    atomic.Pointer[string] // empty admits everyone
 	// addresses are where the workload's ports are looked for.
 	addresses []netip.Addr
 
 	warm sync.Once // a template's clones would only dirty pages by doing it again
+
+	resizing sync.Mutex
 
 	control    sync.Mutex // keeps Wake apart from what it undoes, and guards the rest
 	wakeStamp  int64      // of the last Wake
@@ -112,7 +117,7 @@ func (a *agent) authorize(next http.Handler) http.Handler {
 		case a.admits(r.Header.Get(protocol.TokenHeader)), path == protocol.HealthRoute,
 			path == guestv1connect.ControlWakeProcedure: // which checks for itself
 			next.ServeHTTP(w, r)
-		case r.Method == http.MethodPost && path != protocol.FilesRoute: // every other POST is an RPC
+		case r.Method == http.MethodPost && path != protocol.FilesRoute && path != protocol.EntryRoute: // every other POST is an RPC
 			_ = rpcErrors.Write(w, r, errBadToken())
 		default:
 			envd.WriteError(w, http.StatusUnauthorized, errToken)

@@ -255,3 +255,23 @@ func TestWholeBlocksAreWrittenWithNothingFromBelow(t *testing.T) {
 		t.Error("other bytes came back")
 	}
 }
+
+func TestAnOverlayGrowsPastItsLowerFile(t *testing.T) {
+	f, disk := newFixture(t, 2), filepath.Join(t.TempDir(), "disk")
+	size := int64(len(f.content))
+	check(t, CreateOverlay(disk, size))
+	o := f.overlay(disk)
+	defer o.Close()
+	f.finish()
+	check(t, os.Truncate(disk, 2*size))
+	want, across := append(bytes.Clone(f.content), make([]byte, size)...), f.noise(3*sparse.Block)
+	copy(want[size-100:], across)
+	got := make([]byte, o.Size())
+	if check(t, errors.Join(o.Write(t.Context(), across, size-100), o.Flush(), o.Read(t.Context(), got, 0))); !bytes.Equal(got, want) {
+		t.Error("the overlay gives other bytes")
+	}
+	check(t, o.Merge(t.Context()))
+	if got, _ := os.ReadFile(disk); !bytes.Equal(got, want) {
+		t.Error("the merged disk has other bytes")
+	}
+}

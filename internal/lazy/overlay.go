@@ -74,8 +74,14 @@ func NewOverlay(disk, own *os.File, lower *Reader) (*Overlay, error) {
 	return o, nil
 }
 
-// Size is the disk's.
-func (o *Overlay) Size() int64 { return o.lower.size }
+// Size is the disk's, which the node may add to at any time. All past the lower file is the disk's own.
+func (o *Overlay) Size() int64 {
+	info, err := o.disk.Stat()
+	if err != nil {
+		return o.lower.size
+	}
+	return info.Size()
+}
 
 // Close does not flush.
 func (o *Overlay) Close() {
@@ -85,7 +91,7 @@ func (o *Overlay) Close() {
 
 // below returns the parts of r that the disk does not have.
 func (o *Overlay) below(r sparse.Range) []sparse.Range {
-	if o.set == nil {
+	if r.End = min(r.End, o.lower.size); o.set == nil || r.Len() <= 0 {
 		return nil
 	}
 	return o.set.Missing(r)
@@ -112,6 +118,7 @@ func (o *Overlay) add(r sparse.Range) {
 	if len(o.below(r)) == 0 {
 		return
 	}
+	r.End = min(r.End, o.lower.size)
 	o.set.Add(r)
 	for page := r.Start / pageSpan; page*pageSpan < r.End; page++ {
 		o.unsaved[page] = true
@@ -139,10 +146,10 @@ func (o *Overlay) Read(ctx context.Context, p []byte, offset int64) error {
 // Write needs nothing from below but the rest of a block that p covers in part.
 func (o *Overlay) Write(ctx context.Context, p []byte, offset int64) error {
 	written := sparse.Range{Start: offset, End: offset + int64(len(p))}
-	blocks := sparse.Range{Start: written.Blocks().Start, End: min(written.Blocks().End, o.Size())}
+	blocks := written.Blocks()
 	var edges []sparse.Range
 	for _, r := range blocks.Without([]sparse.Range{written}) {
-		edges = append(edges, sparse.Range{Start: r.Blocks().Start, End: min(r.Blocks().End, o.Size())})
+		edges = append(edges, r.Blocks())
 	}
 	if err := o.lockWith(ctx, edges...); err != nil {
 		return err
@@ -220,9 +227,7 @@ func (o *Overlay) Merge(ctx context.Context) error {
 	}
 	for _, batch := range sparse.Batches(data, 4<<20) {
 		for _, r := range batch {
-			if err := o.locked(ctx, func() error {
-				return o.copyUp(sparse.Range{Start: r.Blocks().Start, End: min(r.Blocks().End, o.Size())})
-			}); err != nil {
+			if err := o.locked(ctx, func() error { return o.copyUp(r.Blocks()) }); err != nil {
 				return err
 			}
 		}

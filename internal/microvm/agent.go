@@ -63,7 +63,9 @@ func newAgent(dial func(context.Context) (net.Conn, error), token string) *Agent
 	return a
 }
 
-func (a *Agent) open(ctx context.Context) (*ownedConn, error) {
+func (a *Agent) open(ctx context.Context) (*ownedConn, error) { return a.openBy(ctx, a.dial) }
+
+func (a *Agent) openBy(ctx context.Context, dial func(context.Context) (net.Conn, error)) (*ownedConn, error) {
 	if err := a.life.Err(); err != nil {
 		return nil, net.ErrClosed
 	}
@@ -71,7 +73,7 @@ func (a *Agent) open(ctx context.Context) (*ownedConn, error) {
 	ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
 	defer cancel()
 	defer context.AfterFunc(a.life, cancel)()
-	conn, err := a.dial(ctx)
+	conn, err := dial(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -19,6 +19,9 @@ import (
 type CaptureOptions struct {
 	// DiskOnly leaves out the memory.
 	DiskOnly bool
+	// VolumesOnly leaves out all but the writable volumes, and lets the workload run until they are copied.
+	// Nothing can start from such a snapshot.
+	VolumesOnly bool
 	// Template has the guest forget its finished processes first.
 	Template bool
 	// Scratch spares the flushes, for a snapshot that no record will name.
@@ -37,11 +40,13 @@ type CaptureOptions struct {
 func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (seal func() (*snapshot.Snapshot, error), err error) {
 	ctx, cancel := vm.Slot.Process.Bind(ctx)
 	defer cancel()
-	if err := vm.quiesce(ctx, options); err != nil {
+	quiet, err := vm.quiesce(ctx, options)
+	if err != nil {
 		return nil, err
 	}
+	options.DiskOnly = options.DiskOnly || options.VolumesOnly
 	phase.End(ctx, "quiesce")
-	manifest := snapshot.Manifest{Taken: time.Now().UTC(), Shape: vm.shape, Platform: vm.Platform}
+	manifest := snapshot.Manifest{Taken: time.Now().UTC(), Shape: vm.Shape(), Platform: vm.Platform, Unsynced: !quiet}
 	var pages vmm.Pages
 	if options.DiskOnly {
 		err = vm.Halt(ctx)
@@ -60,14 +65,18 @@ func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (
 	}
 	phase.End(ctx, "vmm")
 	// The page cache in the memory image matches the disk of this instant only.
-	if err := snapshot.CopyDisks(dir, vm.Slot.MachineDir()); err != nil {
+	copyDisks := snapshot.CopyDisks
+	if options.VolumesOnly {
+		copyDisks = snapshot.CopyVolumes
+	}
+	if err := copyDisks(dir, vm.Slot.MachineDir()); err != nil {
 		return nil, err
 	}
 	phase.End(ctx, "disks")
 	return func() (*snapshot.Snapshot, error) {
 		if !options.DiskOnly {
 			origin := vm.origin()
-			manifest.WorkingSet = origin.WorkingSet.After(pages, vm.shape.Memory)
+			manifest.WorkingSet = origin.WorkingSet.After(pages, manifest.Shape.BootMemory()+manifest.Shape.Hardware.Region)
 			// The kernel and the agent stay where they are. What was read of the disks is now in memory.
 			if first := origin.First[vmm.MemoryFile]; first != nil {
 				manifest.First = map[string]snapshot.WorkingSet{vmm.MemoryFile: first}
@@ -94,16 +103,25 @@ func (vm *VM) origin() snapshot.Manifest {
 	return s.Manifest
 }
 
-func (vm *VM) quiesce(ctx context.Context, options CaptureOptions) error {
+// Quiesce has the guest freeze its workload and write out its disks, as it does for a capture.
+func (vm *VM) Quiesce(ctx context.Context) error {
+	ctx, cancel := vm.Slot.Process.Bind(ctx)
+	defer cancel()
+	_, err := vm.quiesce(ctx, CaptureOptions{DiskOnly: true})
+	return err
+}
+
+// quiesce reports whether the guest has done as it was asked.
+func (vm *VM) quiesce(ctx context.Context, options CaptureOptions) (quiet bool, err error) {
 	limited, cancel := context.WithTimeout(ctx, cmp.Or(options.Patience, DefaultStartTimeout))
 	defer cancel()
-	err := vm.ask(limited, func(ctx context.Context) error {
-		_, err := vm.control.Quiesce(ctx, connect.NewRequest(&guestv1.QuiesceRequest{Template: options.Template}))
+	err = vm.ask(limited, func(ctx context.Context) error {
+		_, err := vm.control.Quiesce(ctx, connect.NewRequest(&guestv1.QuiesceRequest{Template: options.Template, VolumesOnly: options.VolumesOnly}))
 		return err
 	})
 	needless := !options.DiskOnly && (options.Patience > 0 || errors.Is(err, ErrHalted))
 	if err == nil || needless && ctx.Err() == nil {
-		return nil
+		return err == nil, nil
 	}
-	return vm.Slot.Process.Explain(fmt.Errorf("quiesce the guest: %w", err))
+	return false, vm.Slot.Process.Explain(fmt.Errorf("quiesce the guest: %w", err))
 }

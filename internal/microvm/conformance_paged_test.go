@@ -40,8 +40,11 @@ func (c conformance) feed(t *testing.T, whole *snapshot.Snapshot) *feeder {
 		t.Skipf("this host has no pager: %v", f.host.NoPager())
 	}
 	dir := f.host.NewDir(t)
-	check(t, vmm.Link(dir, whole.Dir, vmm.KernelFile, vmm.InitramfsFile, vmm.StateFile, snapshot.ManifestFile))
-	for _, name := range vmm.PagedFiles {
+	for _, name := range append(whole.Files(true), snapshot.ManifestFile) {
+		if name != vmm.BaseFile && name != vmm.DiskFile && name != vmm.MemoryFile {
+			check(t, vmm.Link(dir, whole.Dir, name))
+			continue
+		}
 		source, err := os.Open(filepath.Join(whole.Dir, name))
 		check(t, err)
 		data, err := sparse.Data(source)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"os"
 
 	"github.com/kilnvm/kiln/internal/vmm"
 )
@@ -80,4 +81,20 @@ func (m *lateMachine) SaveSize(memory int64, usage vmm.Usage) vmm.SaveSize {
 		return vmm.SaveSize{Written: usage.Private}
 	}
 	return m.machine.SaveSize(memory, usage)
+}
+
+func (m *lateMachine) Load(ctx context.Context, bay vmm.Drive, paged *os.File, limit vmm.DiskLimit) error {
+	return m.do(ctx, func(machine vmm.Machine, ctx context.Context) error { return machine.Load(ctx, bay, paged, limit) })
+}
+
+func (m *lateMachine) Regrown(ctx context.Context, size int64) error {
+	return m.do(ctx, func(machine vmm.Machine, ctx context.Context) error { return machine.Regrown(ctx, size) })
+}
+
+func (m *lateMachine) AddMemory(ctx context.Context, bytes int64) error {
+	return m.do(ctx, func(machine vmm.Machine, ctx context.Context) error { return machine.AddMemory(ctx, bytes) })
+}
+
+func (m *lateMachine) AddedMemory(ctx context.Context) (int64, error) {
+	return late(ctx, m, func(machine vmm.Machine) (int64, error) { return machine.AddedMemory(ctx) })
 }

@@ -66,22 +66,18 @@ func (h *Host) startMachine(ctx context.Context, place *prepared, spec Spec, mac
 		return place.start(ctx, machineSpec)
 	}
 	machineSpec.Paged = map[string]*os.File{}
-	for _, name := range vmm.PagedFiles {
-		file, disk := filepath.Join(spec.Partial.Dir, name), ""
-		served := lazy.IsPartial(file) && (name != vmm.MemoryFile || spec.Snapshot != nil)
-		if name == vmm.DiskFile {
-			disk = filepath.Join(spec.Dir, name)
-			served = lazy.IsPartial(disk)
-		}
-		if !served {
-			continue
-		}
-		mount, err := h.Pager.Serve(place.slot, file, disk)
+	drives := vmm.DrivesIn(spec.Dir)
+	if spec.Snapshot != nil {
+		drives = append(drives, vmm.Drive{File: vmm.MemoryFile, ReadOnly: true})
+	}
+	for _, d := range drives {
+		mount, err := h.serve(place.slot, spec.Dir, d, filepath.Join(spec.Partial.Dir, d.File))
 		if err != nil {
 			return nil, err
+		} else if mount != nil {
+			defer mount.Close()
+			machineSpec.Paged[d.File] = mount
 		}
-		defer mount.Close()
-		machineSpec.Paged[name] = mount
 	}
 	if mount := machineSpec.Paged[vmm.MemoryFile]; mount != nil {
 		spec.Snapshot.PrefetchFirst(fmt.Sprint("/proc/self/fd/", mount.Fd()))
@@ -94,6 +90,20 @@ func (h *Host) startMachine(ctx context.Context, place *prepared, spec Spec, mac
 		place.slot.FollowPager()
 	}
 	return machine, err
+}
+
+// serve returns the pager's mount for a drive whose file in dir was made from origin, or nil if that
+// needs none.
+func (h *Host) serve(slot *vmm.Slot, dir string, d vmm.Drive, origin string) (*os.File, error) {
+	partial, disk := origin, ""
+	if !d.ReadOnly {
+		disk = filepath.Join(dir, d.File)
+		partial = disk
+	}
+	if !lazy.IsPartial(partial) {
+		return nil, nil
+	}
+	return h.Pager.Serve(slot, origin, disk)
 }
 
 // LeavePager is for a VM that was started with Spec.Partial, once all its files are whole and its

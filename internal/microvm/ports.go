@@ -121,9 +121,13 @@ func (p *Ports) Dial(ctx context.Context, port int) (net.Conn, error) {
 		_ = link.Close()
 		return nil, err
 	}
+	return p.pace(conn), nil
+}
+
+func (p *Ports) pace(conn net.Conn) net.Conn {
 	paced := &pacedConn{Conn: conn, ports: p}
 	paced.life, paced.end = context.WithCancel(p.agent.life)
-	return paced, nil
+	return paced
 }
 
 // upgrade speaks HTTP by hand, because net/http would hide the socket afterwards.

@@ -118,7 +118,8 @@ func (m *limitedMachine) LimitDisks(context.Context, vmm.DiskLimit) error {
 func TestTheVMMHearsOnlyOfChangedLimits(t *testing.T) {
 	usual, low := vmm.DiskLimit{BytesPerSecond: 9, OpsPerSecond: 9}, vmm.DiskLimit{BytesPerSecond: 9, OpsPerSecond: 1}
 	machine := &limitedMachine{}
-	vm := &VM{Slot: &vmm.Slot{Process: &vmm.Process{}}, controls: newControls(machine), shape: vmm.Shape{DiskLimit: usual}}
+	vm := &VM{Slot: &vmm.Slot{Process: &vmm.Process{}}, controls: newControls(machine)}
+	vm.shape.Store(&vmm.Shape{DiskLimit: usual})
 	for i, step := range []struct {
 		limit vmm.DiskLimit
 		err   error

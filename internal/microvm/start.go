@@ -137,6 +137,8 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 	}
 	if spec.Snapshot != nil {
 		h.Traffic.scaleLinger(time.Since(began))
+	} else if !vm.takesMemory {
+		vm.reshape(func(s *vmm.Shape) { s.Hardware.MaxMemory = s.Hardware.BootMemory })
 	}
 	return vm, nil
 }

@@ -12,7 +12,7 @@ import (
 // Usage is what a VM takes of its host. All of it is measured from outside the guest.
 type Usage struct {
 	vmm.Usage
-	// Disk is how many bytes its private disk holds, with those that it shares by reflink.
+	// Disk is how many bytes its private disk and its writable volumes hold, with those that they share by reflink.
 	Disk int64
 	// Capture is the most that the host's disk would lose if the VM were now swapped for a
 	// snapshot. Scratch is what that needs beside it, only while it lasts.
@@ -30,10 +30,15 @@ func (vm *VM) ChangedSince(dir string) (bytes int64, known bool) {
 
 // Usage may be called at any time, and waits for nothing.
 func (vm *VM) Usage() Usage {
-	u := Usage{Usage: vm.Slot.Process.Usage(), Disk: sparse.Allocated(filepath.Join(vm.Slot.MachineDir(), vmm.DiskFile))}
+	u, memory := Usage{Usage: vm.Slot.Process.Usage()}, vm.Shape().Memory
+	for _, d := range *vm.drives.Load() {
+		if !d.ReadOnly {
+			u.Disk += sparse.Allocated(filepath.Join(vm.Slot.MachineDir(), d.File))
+		}
+	}
 	// In mid-capture the files are of no use for an estimate, and the last one holds.
 	if c := vm.controls; c.turn.TryAcquire(1) {
-		vm.saveSize.Store(new(c.machine.SaveSize(vm.shape.Memory, u.Usage)))
+		vm.saveSize.Store(new(c.machine.SaveSize(memory, u.Usage)))
 		c.turn.Release(1)
 	}
 	size := vm.saveSize.Load()
@@ -41,7 +46,7 @@ func (vm *VM) Usage() Usage {
 		size = &vmm.SaveSize{Written: u.Private}
 	}
 	if u.Capture, u.Scratch = size.Written, size.Cloned; !vm.host.Reflink {
-		u.Capture = min(size.Written+size.Cloned, max(size.Written, vm.shape.Memory))
+		u.Capture = min(size.Written+size.Cloned, max(size.Written, memory))
 		u.Scratch = u.Capture + u.Disk
 	}
 	return u

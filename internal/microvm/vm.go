@@ -37,7 +37,7 @@ func (id Identity) Renamed(hostname string) Identity {
 }
 
 // A VM is one incarnation of a guest, from its start until it is stopped or cut off. Capture, Trim,
-// Resume and Stop must not be called concurrently.
+// Resize, Load, Resume and Stop must not be called concurrently.
 type VM struct {
 	*Agent
 	Slot     *vmm.Slot
@@ -45,18 +45,32 @@ type VM struct {
 
 	host     *Host
 	controls *controls
-	shape    vmm.Shape
+	shape    atomic.Pointer[vmm.Shape]
+	drives   atomic.Pointer[[]vmm.Drive] // those that have a file
 	identity Identity
 	// cutOff says that the guest has yet to learn that its connections are gone.
-	cutOff    bool
-	wakeStamp int64 // of the last Wake
-	saveSize  atomic.Pointer[vmm.SaveSize]
+	cutOff      bool
+	wakeStamp   int64 // of the last Wake
+	takesMemory bool  // by its answer
+	saveSize    atomic.Pointer[vmm.SaveSize]
 }
 
 func (h *Host) newVM(slot *vmm.Slot, c *controls, platform vmm.Platform, shape vmm.Shape, identity Identity) *VM {
 	agent := newAgent(c.machine.Dial, identity.Token)
 	slot.Connect(agent)
-	return &VM{Agent: agent, Slot: slot, controls: c, Platform: platform, shape: shape, identity: identity, host: h}
+	vm := &VM{Agent: agent, Slot: slot, controls: c, Platform: platform, identity: identity, host: h}
+	vm.shape.Store(&shape)
+	vm.drives.Store(new(vmm.DrivesIn(slot.MachineDir())))
+	return vm
+}
+
+// Shape is what the VM has now.
+func (vm *VM) Shape() vmm.Shape { return *vm.shape.Load() }
+
+func (vm *VM) reshape(change func(*vmm.Shape)) {
+	shape := vm.Shape()
+	change(&shape)
+	vm.shape.Store(&shape)
 }
 
 // Bind returns a context that also ends when the guest can no longer be reached through vm.
@@ -89,10 +103,11 @@ func (vm *VM) wake(ctx context.Context, token string) error {
 		Env: vm.identity.Env, User: vm.identity.User, Workdir: vm.identity.Workdir, CaCertificate: vm.identity.CA,
 	})
 	useToken(request.Header(), token)
-	if _, err := vm.control.Wake(ctx, request); err != nil {
+	reply, err := vm.control.Wake(ctx, request)
+	if err != nil {
 		return fmt.Errorf("wake the guest: %w", err)
 	}
-	vm.cutOff = false
+	vm.cutOff, vm.takesMemory = false, reply.Msg.TakesMemory
 	// The guest's clock is behind by as long as the call took to arrive, which
 	// on a busy host or from a cold cache is long enough to matter.
 	if time.Since(time.Unix(0, request.Msg.UnixNanos)) > maxClockLag {

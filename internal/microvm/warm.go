@@ -41,7 +41,7 @@ func (vm *VM) Park(ctx context.Context) error {
 	ctx, cancel := vm.callContext(ctx)
 	defer cancel()
 	vm.warmUp(ctx)
-	if err := vm.quiesce(ctx, CaptureOptions{Template: true}); err != nil {
+	if _, err := vm.quiesce(ctx, CaptureOptions{Template: true}); err != nil {
 		return err
 	}
 	return vm.Halt(ctx)
@@ -51,7 +51,7 @@ func (vm *VM) Park(ctx context.Context) error {
 // just been restored with Spec.Halted.
 func (vm *VM) CutOff() *VM {
 	vm.Slot.Disconnect()
-	next := vm.host.newVM(vm.Slot, vm.controls.handOver(), vm.Platform, vm.shape, vm.identity)
+	next := vm.host.newVM(vm.Slot, vm.controls.handOver(), vm.Platform, vm.Shape(), vm.identity)
 	next.cutOff = true
 	return next
 }
@@ -87,7 +87,7 @@ func (h *Host) RecordWorkingSet(ctx context.Context, s *snapshot.Snapshot, ident
 	first := touched()
 	// A host that hides page tables only starts more slowly.
 	if pages, err := vm.Slot.Process.Pages(filepath.Join(s.Dir, vmm.MemoryFile)); err == nil {
-		first[vmm.MemoryFile] = snapshot.WorkingSet{}.After(pages, s.Shape.Memory)
+		first[vmm.MemoryFile] = snapshot.WorkingSet{}.After(pages, s.Sizes[vmm.MemoryFile])
 	}
 	return s.SetFirst(first)
 }

@@ -26,12 +26,28 @@ type file struct {
 
 // GetAttr gives the inode of the file below, by which the node finds it among a VMM's mappings.
 func (f *file) GetAttr(_ <-chan struct{}, _ *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
-	out.SetTimeout(1000 * 24 * time.Hour)
-	out.Ino, out.Size, out.Mode, out.Nlink = f.lower.Inode(), uint64(f.lower.Size()), syscall.S_IFREG|0o444, 1
+	out.Ino, out.Size, out.Mode, out.Nlink = f.lower.Inode(), f.size(), syscall.S_IFREG|0o444, 1
 	if f.disk != nil {
 		out.Mode |= 0o222
+	} else {
+		out.SetTimeout(1000 * 24 * time.Hour)
 	}
 	return fuse.OK
+}
+
+func (f *file) size() uint64 {
+	if f.disk != nil {
+		return uint64(f.disk.Size())
+	}
+	return uint64(f.lower.Size())
+}
+
+// SetAttr lets QEMU truncate a disk to the size that the node has just given it.
+func (f *file) SetAttr(cancel <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
+	if size, set := in.GetSize(); !set || size != f.size() {
+		return fuse.EPERM
+	}
+	return f.GetAttr(cancel, nil, out)
 }
 
 // Open has a disk's requests pass the page cache, since the files below have theirs.
@@ -46,7 +62,7 @@ func (f *file) Open(_ <-chan struct{}, _ *fuse.OpenIn, out *fuse.OpenOut) fuse.S
 func (*file) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
 
 func (f *file) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
-	size := uint64(f.lower.Size())
+	size := f.size()
 	if in.Offset >= size {
 		return fuse.ReadResultData(nil), fuse.OK
 	}
@@ -63,7 +79,7 @@ func (f *file) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.Rea
 }
 
 func (f *file) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
-	if size := uint64(f.lower.Size()); f.disk == nil || in.Offset > size || uint64(len(data)) > size-in.Offset {
+	if size := f.size(); f.disk == nil || in.Offset > size || uint64(len(data)) > size-in.Offset {
 		return 0, fuse.EPERM
 	}
 	ctx, done := f.bind(in.Pid)

@@ -2,8 +2,8 @@
 // pauses, checkpoints and forks all use it.
 //
 // A snapshot is a folder that never changes and needs no other: a manifest, the
-// private disk, hard links to the base disk, kernel and initramfs, and, unless it
-// is of the disk alone, the memory and device state. Whoever still uses one of
+// private disk and any volumes, hard links to the base disk, kernel and initramfs, and, unless it
+// is of the disks alone, the memory and device state. Whoever still uses one of
 // its files holds a link to it, so deleting a snapshot harms nobody.
 package snapshot
 
@@ -27,8 +27,9 @@ import (
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
-// Format is the version of the folder's layout and of Manifest.
-const Format = 1
+// Format is the version of the folder's layout and of Manifest. The second added vmm.Hardware and
+// volumes, and a snapshot that has neither is written in the first.
+const Format = 2
 
 // ManifestFile is the manifest's name in the folder.
 const ManifestFile = "snapshot.json"
@@ -49,6 +50,9 @@ type Manifest struct {
 	Taken    time.Time    `json:"taken"`
 	Shape    vmm.Shape    `json:"shape"`
 	Platform vmm.Platform `json:"platform"`
+	// Unsynced says that the guest was not asked to sync its disks, or did not. They are then as after a
+	// power cut.
+	Unsynced bool `json:"unsynced,omitempty"`
 	// Token is what the guest agent in the memory image answers to.
 	Token string `json:"token,omitempty"`
 	// Sizes lists the files.
@@ -75,13 +79,19 @@ func (m *Manifest) HasMemory() bool {
 // IsPaged reports that a VMM reads a file only as its guest touches it. QEMU goes through all the
 // memory if the state has pages of it.
 func (m *Manifest) IsPaged(name string) bool {
-	return slices.Contains(vmm.PagedFiles, name) && (name != vmm.MemoryFile || m.Sizes[vmm.StateFile] <= vmm.StateSize)
+	_, isDrive := vmm.DriveOf(name)
+	return isDrive || name == vmm.MemoryFile && m.Sizes[vmm.StateFile] <= vmm.StateSize
 }
 
-// OwnFiles lists all but vmm.SharedFiles.
-func (m *Manifest) OwnFiles() []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.Sizes)), func(name string) bool { return slices.Contains(vmm.SharedFiles, name) })
+// Files lists those that a boot needs, or with memory all.
+func (m *Manifest) Files(memory bool) []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.Sizes)), func(name string) bool {
+		return !memory && (name == vmm.MemoryFile || name == vmm.StateFile || name == vmm.AddedFile)
+	})
 }
+
+// OwnFiles lists those that are not shared.
+func (m *Manifest) OwnFiles() []string { return slices.DeleteFunc(m.Files(true), vmm.IsShared) }
 
 // A Snapshot is an opened folder.
 type Snapshot struct {
@@ -109,7 +119,7 @@ func Describe(dir string, m Manifest) (*Snapshot, error) {
 	if err != nil {
 		return nil, err
 	}
-	m.Format, m.Sizes = Format, map[string]int64{}
+	m.Sizes = map[string]int64{}
 	for _, entry := range entries {
 		if IsSidecar(entry.Name()) {
 			continue
@@ -119,6 +129,9 @@ func Describe(dir string, m Manifest) (*Snapshot, error) {
 			return nil, err
 		}
 		m.Sizes[entry.Name()] = info.Size()
+	}
+	if m.Format = Format; m.Shape.Hardware.Fixed() && m.Sizes[vmm.BaseFile] > 0 {
+		m.Format = 1
 	}
 	if m.HasMemory() {
 		if m.StateCRC, err = checksum(filepath.Join(dir, vmm.StateFile)); err != nil {
@@ -152,11 +165,15 @@ func open(dir, manifestFile string) (*Snapshot, error) {
 // Check makes sure that the files needed for a boot, or with memory for a
 // restore, are whole. It reads only the device state, so it is cheap.
 func (s *Snapshot) Check(memory bool) error {
-	names := append(slices.Clone(vmm.SharedFiles), vmm.DiskFile)
+	names := s.Files(memory)
+	if s.Format < 2 || len(names) == 0 { // since then, some have only volumes
+		names = append(append(names, vmm.DiskFile), vmm.SharedFiles...)
+	}
 	if memory {
 		names = append(names, vmm.MemoryFile, vmm.StateFile)
 	}
-	for _, name := range names {
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
 		info, err := os.Stat(filepath.Join(s.Dir, name))
 		if err != nil {
 			return fmt.Errorf("%w: its %s is missing", ErrDamaged, name)
@@ -176,23 +193,51 @@ func (s *Snapshot) Check(memory bool) error {
 }
 
 // CopyDisks gives dst, a new folder, what a VM or a snapshot in src boots
-// from: links to the shared files, and a private disk of its own.
+// from: links to the shared files, and disks of its own.
 func CopyDisks(dst, src string) error {
-	if err := LinkFiles(dst, src, vmm.SharedFiles...); err != nil {
-		return err
-	}
-	return clone.Path(filepath.Join(dst, vmm.DiskFile), filepath.Join(src, vmm.DiskFile))
-}
-
-// LinkFiles makes hard links in dst to the named files of src, and to their sums.
-func LinkFiles(dst, src string, names ...string) error {
-	err := vmm.Link(dst, src, names...)
-	for _, name := range names {
+	err := LinkFiles(dst, src, vmm.KernelFile, vmm.InitramfsFile)
+	for _, d := range vmm.DrivesIn(src) {
 		if err == nil {
-			err = blocksum.Link(filepath.Join(dst, name), filepath.Join(src, name))
+			err = CopyDisk(dst, d, filepath.Join(src, d.File))
 		}
 	}
 	return err
+}
+
+// CopyVolumes is CopyDisks for the writable volumes alone.
+func CopyVolumes(dst, src string) (err error) {
+	for _, d := range vmm.DrivesIn(src) {
+		if err == nil && !d.ReadOnly && d != vmm.PrivateDrive {
+			err = CopyDisk(dst, d, filepath.Join(src, d.File))
+		}
+	}
+	return err
+}
+
+// CopyDisk gives a folder a drive's file: a link to src if the drive is read-only, and else a clone.
+func CopyDisk(dir string, d vmm.Drive, src string) error {
+	if d.ReadOnly {
+		return LinkFile(filepath.Join(dir, d.File), src)
+	}
+	return clone.Path(filepath.Join(dir, d.File), src)
+}
+
+// LinkFile makes a hard link to a file, and to its sums.
+func LinkFile(dst, src string) error {
+	if err := os.Link(src, dst); err != nil {
+		return err
+	}
+	return blocksum.Link(dst, src)
+}
+
+// LinkFiles is LinkFile for the named files of a folder.
+func LinkFiles(dst, src string, names ...string) error {
+	for _, name := range names {
+		if err := LinkFile(filepath.Join(dst, name), filepath.Join(src, name)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // LinkManifest makes the manifest one that Open finds in dir.

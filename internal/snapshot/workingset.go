@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"path/filepath"
+	"slices"
 
 	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/sparse"
@@ -24,7 +25,12 @@ const (
 // and the agent's memory always is, and then what has been in this one.
 func (w WorkingSet) After(pages vmm.Pages, memory int64) (next WorkingSet) {
 	const earlier, now, chosen = 1, 2, 4
-	marks := make([]uint8, (memory+blockSize-1)/blockSize)
+	// Most of a file that has room for added memory is never used.
+	var end int64
+	for _, r := range slices.Concat(w.Ranges(), pages.Touched) {
+		end = max(end, r.End)
+	}
+	marks := make([]uint8, (min(end, memory)+blockSize-1)/blockSize)
 	each := func(r sparse.Range, change func(mark *uint8)) {
 		for block := r.Start / blockSize; block*blockSize < r.End && block < int64(len(marks)); block++ {
 			change(&marks[block])

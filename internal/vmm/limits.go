@@ -19,7 +19,7 @@ func (s *Slot) Limit(shape Shape, overhead int64) error {
 		// The extra CPU is for the VMM's device threads.
 		"cpu.max":    fmt.Sprint((shape.CPUs+1)*period, " ", period),
 		"cpu.weight": 100 * shape.CPUs,
-		"pids.max":   shape.CPUs + 128,
+		"pids.max":   shape.AllCPUs() + 128,
 	} {
 		if err := s.setLimit(file, value); err != nil {
 			return err

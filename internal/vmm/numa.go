@@ -71,7 +71,8 @@ func (s *Slot) Place(shape Shape) {
 	})
 }
 
-// CountPlace is Place for a machine that an earlier node has started, which stays where it is.
+// CountPlace is Place for a machine that has a new size, or that an earlier node has started. It
+// stays where it is.
 func (s *Slot) CountPlace(shape Shape) {
 	s.countOn(shape, func(nodes []*numaNode) *numaNode {
 		var cpus unix.CPUSet
@@ -84,6 +85,10 @@ func (s *Slot) CountPlace(shape Shape) {
 }
 
 func (s *Slot) countOn(shape Shape, choose func([]*numaNode) *numaNode) {
+	if s.unplace != nil {
+		s.unplace()
+		s.unplace = nil
+	}
 	all := s.slots.numa
 	if len(all.nodes) == 0 || s.Process == nil || s.Process.PID == 0 {
 		return

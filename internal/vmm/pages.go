@@ -2,7 +2,6 @@ package vmm
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -24,6 +23,7 @@ type Pages struct {
 type mapping struct {
 	sparse.Range
 	origin int64 // the address that the file's first byte would have
+	closed bool  // nothing may touch it, as with memory that is yet to be added
 }
 
 // Pages fails for a VMM that has not mapped the file. Freed is right only while the VMM stands still.
@@ -40,9 +40,12 @@ func (p *Process) Pages(path string) (pages Pages, err error) {
 	for i, m := range mappings {
 		// Only what lies between two parts of one mapping is known to be the guest's.
 		if i > 0 && mappings[i-1].origin == m.origin {
-			err = readPagemap(pagemap, mapping{sparse.Range{Start: mappings[i-1].End, End: m.Start}, m.origin}, &pages.Touched, &pages.Freed)
+			err = readPagemap(pagemap, mapping{Range: sparse.Range{Start: mappings[i-1].End, End: m.Start}, origin: m.origin}, &pages.Touched, &pages.Freed)
 		}
-		if err := errors.Join(err, readPagemap(pagemap, m, &pages.Touched, new([]sparse.Range))); err != nil {
+		if err == nil && !m.closed {
+			err = readPagemap(pagemap, m, &pages.Touched, new([]sparse.Range))
+		}
+		if err != nil {
 			return Pages{}, err
 		}
 	}
@@ -68,10 +71,10 @@ func mappingsOf(pid int, path string) (mappings []mapping, err error) {
 		var inode uint64
 		_, _ = fmt.Sscanf(line, "%x-%x %s %x %s %d", &start, &end, &permissions, &offset, &device, &inode)
 		if inode == info.Sys().(*syscall.Stat_t).Ino {
-			mappings = append(mappings, mapping{sparse.Range{Start: offset, End: offset + end - start}, start - offset})
+			mappings = append(mappings, mapping{sparse.Range{Start: offset, End: offset + end - start}, start - offset, strings.HasPrefix(permissions, "--")})
 		}
 	}
-	// x86 has memory on both sides of a hole. With more, a subverted VMM could make the work endless.
+	// x86 has memory on both sides of two holes, and then what is added. With more, a subverted VMM could make the work endless.
 	const maxRegions = 4
 	regions := slices.CompactFunc(slices.Clone(mappings), func(a, b mapping) bool { return a.origin == b.origin })
 	beyond := func(m mapping) bool { return m.Start < 0 || m.End < m.Start || m.End > info.Size() }

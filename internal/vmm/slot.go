@@ -80,16 +80,22 @@ func (s *Slot) closeAll(closers *[]io.Closer) {
 	*closers = nil
 }
 
-// Stage links the private disk, the named shared files and any snapshot's memory into root, where
-// the VMM will look.
-func (s *Slot) Stage(root string, spec Spec, shared ...string) error {
+// Stage links the files of the drives, some others of spec.Dir and any snapshot's memory into root,
+// where the VMM will look. It returns the drives that have a file.
+func (s *Slot) Stage(root string, spec Spec, others ...string) ([]Drive, error) {
 	if err := os.Symlink(spec.Dir, filepath.Join(s.Dir, machineLink)); err != nil {
-		return err
+		return nil, err
 	}
-	if err := Link(root, spec.Dir, append(slices.Clip(shared), DiskFile)...); err != nil || spec.Snapshot == "" {
-		return err
+	drives, files := DrivesIn(spec.Dir), append([]string{BaseFile, DiskFile}, others...)
+	for _, d := range drives {
+		if !slices.Contains(files, d.File) {
+			files = append(files, d.File)
+		}
 	}
-	return Link(root, spec.Snapshot, MemoryFile, StateFile)
+	if err := Link(root, spec.Dir, files...); err != nil || spec.Snapshot == "" {
+		return drives, err
+	}
+	return drives, Link(root, spec.Snapshot, MemoryFile, StateFile)
 }
 
 const machineLink = "machine"

@@ -5,6 +5,7 @@ package vmm
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"os"
 )
@@ -18,14 +19,12 @@ const (
 	DiskFile      = "disk.ext4" // the private disk
 	MemoryFile    = "memory"
 	StateFile     = "state"
+	AddedFile     = "added-memory" // only QEMU keeps that apart
 )
 
-// SharedFiles never change, so all their users hold hard links to one copy and
-// the file system counts the references.
+// SharedFiles are a template's. They never change, so all their users hold hard links to one copy
+// and the file system counts the references.
 var SharedFiles = []string{KernelFile, InitramfsFile, BaseFile}
-
-// PagedFiles are those that a VMM reads only as its guest touches them.
-var PagedFiles = []string{BaseFile, DiskFile, MemoryFile}
 
 // A Driver starts machines on one VMM.
 type Driver interface {
@@ -65,33 +64,24 @@ type Machine interface {
 	Resume(ctx context.Context) error
 	// LimitDisks replaces the limit on each disk.
 	LimitDisks(ctx context.Context, limit DiskLimit) error
+	// Load gives an empty bay the file that the machine's folder now has for it. paged is nil, or as
+	// in Spec.
+	Load(ctx context.Context, bay Drive, paged *os.File, limit DiskLimit) error
+	// Regrown tells the guest that the file of its private disk has grown to a size.
+	Regrown(ctx context.Context, size int64) error
+	// AddMemory asks the guest to have so much beside its boot memory, and lets it take no more.
+	AddMemory(ctx context.Context, bytes int64) error
+	// AddedMemory is how much the guest has of that. It may be more than was last asked for.
+	AddedMemory(ctx context.Context) (int64, error)
 	// LeavePager has the VMM use the files in dir in the place of Spec.Paged, which are now the
 	// same, as far as it can. It reports that none is left. It may be repeated.
 	LeavePager(ctx context.Context, dir string) (left bool, err error)
 }
 
-// Shape is a machine's size. A snapshot restores only into its own shape.
-type Shape struct {
-	CPUs   int   `json:"cpus"`
-	Memory int64 `json:"memory"` // bytes, a multiple of 1 MiB
-	// DiskLimit alone can change while the machine runs. It is zero if there is
-	// none, or if it is not known.
-	DiskLimit DiskLimit `json:"disk_limit,omitzero"`
-}
-
-// DiskLimit bounds the reads and writes of one disk together. Zero is no bound.
-type DiskLimit struct {
-	BytesPerSecond int64 `json:"bytes_per_second"`
-	OpsPerSecond   int64 `json:"ops_per_second"`
-}
-
-// Disks names a machine's disks as its VMM knows them.
-var Disks = []string{"base", "disk"}
-
 // Spec says what to start.
 type Spec struct {
 	Shape
-	// Dir holds SharedFiles and DiskFile, on the same file system as the slot.
+	// Dir holds SharedFiles, DiskFile and the files of the loaded bays, on the same file system as the slot.
 	Dir string
 	// Snapshot is a folder that Save wrote. Empty means a cold boot.
 	Snapshot string
@@ -101,7 +91,16 @@ type Spec struct {
 	Paged map[string]*os.File
 }
 
-// BootArgs is the part of the kernel's command line that both VMMs use. The
-// console shows only errors, since each character costs an exit to the VMM.
-const BootArgs = "console=ttyS0 quiet loglevel=4 panic=-1 swiotlb=noforce " +
-	"i8042.noaux i8042.nomux i8042.dumbkbd i8042.nopnp random.trust_cpu=on"
+// BootArgs is the part of the kernel's command line that both VMMs use.
+func (s Shape) BootArgs() string {
+	// The console shows only errors, since each character costs an exit to the VMM.
+	const args = "console=ttyS0 quiet loglevel=4 panic=-1 swiotlb=noforce " +
+		"i8042.noaux i8042.nomux i8042.dumbkbd i8042.nopnp random.trust_cpu=on"
+	if s.Hardware.Fixed() {
+		return args
+	}
+	// Added memory can be taken away only if it holds nothing of the kernel's. By this policy most of
+	// it is so, and yet the kernel has a quarter of the whole. A kernel that has taken the locks out of
+	// its code for one CPU would write all over that for the second.
+	return fmt.Sprintf("%s maxcpus=%d noreplace-smp memhp_default_state=online memory_hotplug.online_policy=auto-movable", args, s.CPUs)
+}

@@ -209,6 +209,11 @@ func makeImages(ctx context.Context) error {
 	if _, err := workloads.Systemd(ctx); err != nil {
 		return err
 	}
+	if os.Getenv("KILN_TEST_FLEET") != "" || *bench != "" {
+		if _, err := workloads.Storage(ctx); err != nil {
+			return err
+		}
+	}
 	if os.Getenv("KILN_TEST_SDK") != "" {
 		if _, err := template.InterpreterImage(ctx, options); err != nil {
 			return err

@@ -2,7 +2,7 @@ package standintest
 
 import (
 	"context"
-	"errors"
+	"io"
 	"os"
 	"path/filepath"
 
@@ -28,24 +28,18 @@ type writable interface {
 }
 
 // A plain is a whole file.
-type plain struct {
-	file *os.File
-	size int64
-}
+type plain struct{ file *os.File }
 
 func openPlain(path string, flag int) (*plain, error) {
 	f, err := os.OpenFile(path, flag, 0)
-	if err != nil {
-		return nil, err
-	}
-	info, err := f.Stat()
-	if err != nil {
-		return nil, errors.Join(err, f.Close())
-	}
-	return &plain{f, info.Size()}, nil
+	return &plain{f}, err
 }
 
-func (p *plain) Size() int64                  { return p.size }
+func (p *plain) Size() int64 {
+	size, _ := p.file.Seek(0, io.SeekEnd)
+	return size
+}
+
 func (p *plain) Flush() error                 { return durable.Flush(p.file) }
 func (p *plain) Discard(r sparse.Range) error { return sparse.Punch(p.file, r.Start, r.Len()) }
 func (p *plain) Close()                       { _ = p.file.Close() }
@@ -60,41 +54,34 @@ func (p *plain) Write(_ context.Context, data []byte, offset int64) error {
 	return err
 }
 
-// devices are those of one VM. memory is nil after a boot.
-type devices struct {
-	base, memory device
-	disk         writable
-}
+// devices are those of one VM, by the names of their files. There is no memory after a boot.
+type devices map[string]device
 
-// open opens the files in dir for which there is no device yet.
-func (d *devices) open(dir string, restore bool) error {
-	var err error
-	open := func(name string, flag int) writable {
-		file, failure := openPlain(filepath.Join(dir, name), flag)
-		if failure != nil {
-			err = failure
-			return nil
+// open opens the drives' files in dir, and some others, for which there is no device yet.
+func (d devices) open(dir string, others ...string) error {
+	for _, drive := range vmm.DrivesIn(dir) {
+		others = append(others, drive.File)
+	}
+	for _, name := range others {
+		flag := os.O_RDONLY
+		if drive, is := vmm.DriveOf(name); is && !drive.ReadOnly {
+			flag = os.O_RDWR
 		}
-		return file
+		if d[name] == nil {
+			file, err := openPlain(filepath.Join(dir, name), flag)
+			if err != nil {
+				return err
+			}
+			d[name] = file
+		}
 	}
-	if d.base == nil {
-		d.base = open(vmm.BaseFile, os.O_RDONLY)
-	}
-	if d.disk == nil {
-		d.disk = open(vmm.DiskFile, os.O_RDWR)
-	}
-	if d.memory == nil && restore {
-		d.memory = open(vmm.MemoryFile, os.O_RDONLY)
-	}
-	return err
+	return nil
 }
 
 // Close may be repeated.
-func (d *devices) Close() error {
-	for _, open := range []device{d.base, d.memory, d.disk} {
-		if open != nil {
-			open.Close()
-		}
+func (d devices) Close() error {
+	for _, open := range d {
+		open.Close()
 	}
 	return nil
 }

@@ -34,8 +34,8 @@ type VM struct {
 	ran     bool // its CPUs, at any time
 	woken   bool // since it was started
 	memory  memory
-	pages   map[string][]byte // the files of memory that were written since the start
-	disk    diskHead
+	pages   map[string][]byte   // the files of memory that were written since the start
+	heads   map[string]diskHead // of the disks, by their files' names
 	devices devices
 	slot    *vmm.Slot       // of the node that last took charge of it
 	silence context.Context // see Silence
@@ -46,6 +46,10 @@ type memory struct {
 	Token, Hostname, BootID string
 	Frozen                  bool
 	Files                   table
+	CPUs                    int
+	Boot, Added             int64 // its memory
+	// Mounts has the file of each volume, by its path.
+	Mounts map[string]string
 }
 
 // Hostname is the id of the guest's sandbox, once it has been woken as one.
@@ -167,12 +171,12 @@ func (a agent) Wake(ctx context.Context, r *connect.Request[guestv1.WakeRequest]
 	if woken := a.vm.host.Woken; renamed && woken != nil {
 		woken(a.vm)
 	}
-	return connect.NewResponse(&guestv1.WakeResponse{}), err
+	return connect.NewResponse(&guestv1.WakeResponse{TakesMemory: true}), err
 }
 
 func (a agent) Quiesce(ctx context.Context, r *connect.Request[guestv1.QuiesceRequest]) (*connect.Response[guestv1.QuiesceResponse], error) {
 	return connect.NewResponse(&guestv1.QuiesceResponse{}), a.serve(ctx, r.Header(), false, func() error {
-		a.vm.memory.Frozen = true
+		a.vm.memory.Frozen = !r.Msg.VolumesOnly
 		return nil
 	})
 }

@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -24,11 +26,11 @@ type pager struct {
 
 	mu      sync.Mutex // guards the rest
 	listen  func(lazy.Fault)
-	mounted map[*vmm.Slot]*devices // until the slot's VM has them
+	mounted map[*vmm.Slot]devices // until the slot's VM has them
 }
 
 func (d *Driver) openPager(dir string) (*pager, error) {
-	p := &pager{driver: d, output: filepath.Join(dir, "pager"), mounted: map[*vmm.Slot]*devices{}}
+	p := &pager{driver: d, output: filepath.Join(dir, "pager"), mounted: map[*vmm.Slot]devices{}}
 	if err := os.Symlink("nothing", p.output); err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, err
 	}
@@ -73,24 +75,22 @@ func (p *pager) Serve(slot *vmm.Slot, file, disk string) (mount *os.File, err er
 	if err != nil {
 		return nil, errors.Join(err, data.Close(), present.Close())
 	}
-	switch mounted := p.devicesOf(slot); filepath.Base(file) {
-	case vmm.BaseFile:
-		mounted.base = lower
-	case vmm.MemoryFile:
-		mounted.memory = lower
-	default:
-		if mounted.disk, err = openOverlay(disk, lower); err != nil {
+	name, served := filepath.Base(file), device(lower)
+	if disk != "" {
+		name = filepath.Base(disk)
+		if served, err = openOverlay(disk, lower); err != nil {
 			return nil, err
 		}
 	}
+	p.devicesOf(slot)[name] = served
 	return os.Open(file)
 }
 
-func (p *pager) devicesOf(slot *vmm.Slot) *devices {
+func (p *pager) devicesOf(slot *vmm.Slot) devices {
 	p.mu.Lock()
 	mounted, known := p.mounted[slot]
 	if !known {
-		mounted = &devices{}
+		mounted = devices{}
 		p.mounted[slot] = mounted
 	}
 	p.mu.Unlock()
@@ -101,15 +101,15 @@ func (p *pager) devicesOf(slot *vmm.Slot) *devices {
 }
 
 // take returns what has been served for a slot, which may be nothing.
-func (p *pager) take(slot *vmm.Slot) *devices {
+func (p *pager) take(slot *vmm.Slot) devices {
 	if p == nil {
-		return &devices{}
+		return devices{}
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	mounted := p.mounted[slot]
 	if delete(p.mounted, slot); mounted == nil {
-		return &devices{}
+		return devices{}
 	}
 	return mounted
 }
@@ -162,7 +162,7 @@ func isPaged(d device) bool {
 func (vm *VM) Paged() bool {
 	vm.mu.Lock()
 	defer vm.mu.Unlock()
-	return isPaged(vm.devices.base) || isPaged(vm.devices.disk) || isPaged(vm.devices.memory)
+	return slices.ContainsFunc(slices.Collect(maps.Values(vm.devices)), isPaged)
 }
 
 // PagerDied is in the reason for which KillPager ends a VM.
@@ -182,13 +182,16 @@ func (h *Host) KillPager() (names []string) {
 // LeavePager does as Firecracker: it opens the disks anew, and keeps the memory that it has mapped.
 func (m *machine) LeavePager(ctx context.Context, dir string) (left bool, err error) {
 	err = m.call(ctx, func() error {
-		var whole devices
-		if err := whole.open(dir, false); err != nil {
+		whole := devices{}
+		if err := whole.open(dir); err != nil {
 			return errors.Join(err, whole.Close())
 		}
 		old := m.vm.devices
-		whole.memory, old.memory = old.memory, nil
-		m.vm.devices, left = whole, !isPaged(whole.memory)
+		if memory := old[vmm.MemoryFile]; memory != nil {
+			whole[vmm.MemoryFile] = memory
+			delete(old, vmm.MemoryFile)
+		}
+		m.vm.devices, left = whole, !isPaged(whole[vmm.MemoryFile])
 		return m.vm.wait(old.Close)
 	})
 	return left, err

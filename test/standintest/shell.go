@@ -13,7 +13,7 @@ import (
 )
 
 // shell runs commands that are parted by semicolons, and each of which may end in >FILE.
-// What is under /dev/shm is memory, and all other files are on the disk. The caller has
+// What is under /dev/shm is memory, and all other files are on the disk or a volume. The caller has
 // entered the VM.
 func (a agent) shell(script string) (output []byte, err error) {
 	for line := range strings.SplitSeq(script, ";") {
@@ -39,6 +39,10 @@ func (a agent) run(words []string) (printed []byte, err error) {
 		printed = []byte(strings.Join(arguments, " ") + "\n")
 	case "hostname":
 		printed = []byte(a.vm.memory.Hostname + "\n")
+	case "nproc":
+		printed = fmt.Appendln(nil, a.vm.memory.CPUs)
+	case "free": // in MiB, and nothing else
+		printed = fmt.Appendln(nil, (a.vm.memory.Boot+a.vm.memory.Added)>>20)
 	case "head": // -cBYTES /dev/urandom
 		count, err := strconv.ParseUint(strings.TrimPrefix(strings.TrimSuffix(strings.Join(arguments, " "), " /dev/urandom"), "-c"), 10, 28)
 		printed = make([]byte, count)
@@ -55,7 +59,7 @@ func (a agent) run(words []string) (printed []byte, err error) {
 			}
 			printed = append(printed, content...)
 		}
-	case "ls": // of /dev/shm, or of the disk
+	case "ls": // of /dev/shm, of the disk, or of a volume
 		for _, path := range slices.Sorted(maps.Keys(a.vm.tableOf(strings.Join(arguments, "") + "/"))) {
 			if path != systemFile {
 				printed = fmt.Appendln(printed, path)

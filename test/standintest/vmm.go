@@ -93,7 +93,7 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 	return func(ctx context.Context, spec vmm.Spec) (vmm.Machine, error) {
 		vm := &VM{host: d.host, dir: slot.Dir, entered: make(chan struct{}, 1), changed: make(chan struct{}), stopped: spec.Halted, ran: !spec.Halted}
 		vm.life, vm.end = context.WithCancelCause(context.Background())
-		vm.devices = *d.pager.take(slot)
+		vm.devices = d.pager.take(slot)
 		context.AfterFunc(vm.life, vm.closeDevices)
 		if err := d.start(ctx, vm, slot, spec); err != nil {
 			vm.end(err)
@@ -123,14 +123,19 @@ func (d *Driver) start(ctx context.Context, vm *VM, slot *vmm.Slot, spec vmm.Spe
 	if err := d.host.Refusal.Load(); err != nil {
 		return *err
 	}
-	if err := slot.Stage(slot.Dir, spec, vmm.SharedFiles...); err != nil {
+	if _, err := slot.Stage(slot.Dir, spec); err != nil {
 		return err
 	}
-	if err := vm.devices.open(slot.Dir, spec.Snapshot != ""); err != nil {
+	var memory []string
+	if spec.Snapshot != "" {
+		memory = []string{vmm.MemoryFile}
+	}
+	if err := vm.devices.open(slot.Dir, memory...); err != nil {
 		return err
 	}
 	vm.mu.Lock()
 	defer vm.mu.Unlock()
+	vm.memory.CPUs, vm.memory.Boot = spec.CPUs, spec.Memory // which a restore reads over
 	return vm.load(ctx)
 }
 

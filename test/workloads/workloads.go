@@ -14,6 +14,11 @@ func with(packages ...string) template.BaseOptions { return template.BaseOptions
 // Systemd is the default image with that.
 func Systemd(ctx context.Context) (string, error) { return template.BaseImage(ctx, with("systemd")) }
 
+// Storage has fio and SQLite.
+func Storage(ctx context.Context) (string, error) {
+	return template.BaseImage(ctx, with("fio", "sqlite3"))
+}
+
 // Engines has Docker and podman, and the tools for a loop mount.
 func Engines(ctx context.Context) (string, error) {
 	return template.DockerImage(ctx, with("aardvark-dns", "crun", "e2fsprogs", "nftables", "podman"))

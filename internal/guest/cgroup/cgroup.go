@@ -30,7 +30,7 @@ type Workload struct {
 	root      *os.Root
 	namespace int
 	freeze    int // cgroup.freeze, kept open because a thaw is on the create path
-	tasks     int
+	tasks     atomic.Int64
 	serial    atomic.Uint64
 }
 
@@ -46,7 +46,7 @@ func Mount(dir string, limits Limits) (*Workload, error) {
 		return nil, err
 	}
 	defer top.Close()
-	w := &Workload{tasks: limits.Tasks}
+	w := &Workload{}
 	if err := w.create(top, limits); err != nil {
 		return nil, err
 	}
@@ -92,9 +92,31 @@ func (w *Workload) create(top *os.Root, limits Limits) error {
 		write(top, "cgroup.procs", "0"),
 		// With cpu, a command of a thousand tasks gets no more than its neighbour.
 		write(w.root, "cgroup.subtree_control", "+cpu +memory +pids"),
-		write(w.root, "memory.max", strconv.FormatInt(limits.Memory, 10)),
-		write(w.root, "pids.max", strconv.Itoa(limits.Tasks)),
+		w.SetLimits(limits),
 	)
+}
+
+// SetLimits refuses a limit on memory that the workload is over even with its caches dropped, since
+// the kernel would kill to meet it.
+func (w *Workload) SetLimits(limits Limits) error {
+	if over := w.memoryInUse() - limits.Memory; over > 0 {
+		if f, err := w.root.OpenFile("memory.reclaim", os.O_WRONLY, 0); err == nil {
+			// This ends in EAGAIN if it falls short, at which f.Write would wait.
+			_, _ = unix.Write(int(f.Fd()), strconv.AppendInt(nil, over, 10))
+			f.Close()
+		}
+	}
+	if used := w.memoryInUse(); used > limits.Memory {
+		return fmt.Errorf("its processes use %d MiB, and would have %d", used>>20, limits.Memory>>20)
+	}
+	w.tasks.Store(int64(limits.Tasks))
+	return errors.Join(write(w.root, "memory.max", strconv.FormatInt(limits.Memory, 10)), write(w.root, "pids.max", strconv.Itoa(limits.Tasks)))
+}
+
+func (w *Workload) memoryInUse() int64 {
+	text, _ := w.root.ReadFile("memory.current")
+	bytes, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	return bytes
 }
 
 func write(root *os.Root, name, value string) error {
@@ -168,7 +190,7 @@ func (w *Workload) NewGroup() (*Group, *os.File, error) {
 	}
 	// A fork bomb leaves room for the command that comes to look at it. The
 	// file is missing only if the workload has turned the controller off.
-	_ = write(w.root, g.name+"/pids.max", strconv.Itoa(w.tasks*3/4))
+	_ = write(w.root, g.name+"/pids.max", strconv.FormatInt(w.tasks.Load()*3/4, 10))
 	dir, err := w.root.Open(g.name)
 	if err != nil {
 		g.Remove()

@@ -1,6 +1,6 @@
 // Package envd serves what the E2B SDKs expect of a sandbox: the process and
-// file services, and the HTTP routes beside them. It also serves Kiln's archive
-// route, which shares their rules. The caller checks the access token.
+// file services, and the HTTP routes beside them. It also serves Kiln's routes
+// for archives and entries, which share their rules. The caller checks the access token.
 //
 // File calls act as root. The calling user decides only where relative paths
 // start and who owns what is created.
@@ -37,6 +37,7 @@ func Register(mux *http.ServeMux, accounts *account.DB, commands *command.Table,
 	mux.Handle("POST "+protocol.FilesRoute, route(uploader{c, spool}.upload))
 	mux.Handle("GET "+protocol.ArchiveRoute, route(c.pack))
 	mux.Handle("PUT "+protocol.ArchiveRoute, route(uploader{c, spool}.unpack))
+	registerEntries(mux)
 	mux.Handle("GET "+protocol.LoadRoute, route(new(meter).serve))
 	mux.HandleFunc("GET /envs", func(w http.ResponseWriter, _ *http.Request) {
 		env := accounts.Defaults().Env

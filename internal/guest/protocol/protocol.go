@@ -4,10 +4,13 @@ package protocol
 
 // Revision is what this agent reports from Wake. It grows with the protocol, and is 3 in
 // release 1.
-const Revision = 6
+const Revision = 7
 
 // MaxFreeExtents bounds the answer to FreezeDisk.
 const MaxFreeExtents = 1 << 16
+
+// MaxEntries bounds the answer of EntriesRoute.
+const MaxEntries = 100_000
 
 // Port is where the agent listens on the control link.
 const Port = 49983
@@ -58,6 +61,8 @@ const (
 	ModulesDir = "/modules"
 	// SystemdWanted, if present, has the image's systemd started, if it has one.
 	SystemdWanted = "/systemd"
+	// ToolsDir, if present, holds resize2fs with its libraries and their loader.
+	ToolsDir = "/tools"
 )
 
 // Paths that the workload sees, since revision 6.
@@ -73,8 +78,23 @@ const (
 // LoginPathVariable carries a login shell's PATH past /etc/profile, which would replace it.
 const LoginPathVariable = "KILN_LOGIN_PATH"
 
-// A guest has two virtio disks, in no promised order: the read-only one is the
-// image, and the writable one is the sandbox's private ext4.
+// A guest's virtio disks are the image, which is read-only, the sandbox's private ext4, and since
+// revision 7 the bays for volumes, the read-only ones first. It finds them in that order or the reverse.
+const (
+	Bays         = 8
+	ReadOnlyBays = 4
+)
+
+// MemoryStep is the least that Linux adds to its memory, or gives back.
+const MemoryStep = 4 << 20
+
+// SharePort is where a shared volume's server listens, on its control link. A guest finds the nth of its
+// shared volumes at SharePort+n of the host's end.
+const SharePort = 2049
+
+// ReaderIP is the address from which the node connects to that for a guest that may only read. It is
+// the only other one that a namespace has.
+var ReaderIP = WorkloadLink.HostIP
 
 // ReadyLine is what a booted agent prints on the console once it listens. Probing the
 // port instead would take CPU from the boot.
@@ -97,6 +117,12 @@ const (
 	// ?path=. With ?username= the result belongs to that user, else to the
 	// default user. Errors have the form of FilesRoute's.
 	ArchiveRoute = "/kiln/v1/archive"
+	// EntryRoute is about the file or folder at ?path=, and answers with its entry as JSON. GET describes
+	// it, PUT writes a file, POST makes a folder, PATCH changes it and DELETE removes it. The middle three
+	// take ?uid=, ?gid= and ?mode=, and the two that make one ?force and ?folder_mode=. Since revision 7.
+	EntryRoute = "/kiln/v1/entry"
+	// EntriesRoute lists the folder at ?path=, down to ?depth=. Since revision 7.
+	EntriesRoute = "/kiln/v1/entries"
 	// DialRoute connects to the workload's TCP port ?port=, at 127.0.0.1, ::1 or
 	// eth0's address, whichever accepts first in that order. The request is a GET
 	// that upgrades to DialProtocol. If nothing listens, the answer is 502.

@@ -42,14 +42,15 @@ type plan struct {
 	shm, run int64
 }
 
-func planMemory() (plan, error) {
+// bootMemory is Memory before any workload has run.
+func bootMemory() (MemoryInfo, error) {
 	memory, err := Memory()
 	if err != nil {
-		return plan{}, err
+		return memory, err
 	}
 	zones, err := os.ReadFile("/proc/zoneinfo")
 	memory.Available += freeOnCPUs(string(zones))
-	return planFor(memory), err
+	return memory, err
 }
 
 // freeOnCPUs adds up the CPUs' own lists of free pages, which MemAvailable leaves out.
@@ -65,14 +66,19 @@ func freeOnCPUs(zoneinfo string) (bytes int64) {
 }
 
 func planFor(memory MemoryInfo) plan {
-	const (
-		mib         = 1 << 20
-		agentHeap   = 12 * mib
-		bytesPerPID = 256 << 10
-	)
+	const mib, agentHeap = 1 << 20, 12 << 20
 	outputLogs := min(max(memory.Total/32, 5*mib), 64*mib)
 	// The collector needs half as much again as is live.
-	workload := max(memory.Available-outputLogs*3/2-agentHeap, memory.Available/2)
+	return planAround(outputLogs, max(memory.Available-outputLogs*3/2-agentHeap, memory.Available/2))
+}
+
+// with gives the workload added memory, less the kernel's records of its pages and a margin for their use.
+func (p plan) with(added int64) plan {
+	return planAround(p.outputLogs, p.workload.Memory+added-added/40)
+}
+
+func planAround(outputLogs, workload int64) plan {
+	const bytesPerPID = 256 << 10
 	return plan{
 		outputLogs: outputLogs,
 		workload:   cgroup.Limits{Memory: workload, Tasks: int(min(max(workload/bytesPerPID, 128), 1<<15))},

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"runtime"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -15,10 +16,10 @@ import (
 
 // setUpNetwork leaves the workload's link in the first network namespace, where
 // every thread of the agent and so every command lives. The control link goes
-// to a second one, which only the returned listener keeps alive.
+// to a second one.
 //
 // The calling goroutine must be locked to its thread, and an error is fatal.
-func setUpNetwork() (net.Listener, error) {
+func (s *System) setUpNetwork() error {
 	var control, workload int
 	err := await(func() (err error) {
 		if control, err = findLink(protocol.ControlLink); err == nil {
@@ -27,40 +28,58 @@ func setUpNetwork() (net.Listener, error) {
 		return err
 	})
 	if err != nil {
-		return nil, err
+		return err
 	}
 	first, err := os.Open("/proc/thread-self/ns/net")
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer first.Close()
 	if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
-		return nil, fmt.Errorf("create a network namespace: %w", err)
+		return fmt.Errorf("create a network namespace: %w", err)
 	}
 	second, err := os.Open("/proc/thread-self/ns/net")
 	if err != nil {
-		return nil, err
+		return err
 	}
-	defer second.Close()
+	s.controlNamespace = second
 
 	if err := enter(first); err != nil {
-		return nil, err
+		return err
 	}
 	if err := setLink(control, 0, attribute(unix.IFLA_NET_NS_FD, encode(uint32(second.Fd())))); err != nil {
-		return nil, fmt.Errorf("hide the control link: %w", err)
+		return fmt.Errorf("hide the control link: %w", err)
 	}
-	if err := setUpWorkloadLink(workload); err != nil {
-		return nil, fmt.Errorf("eth0: %w", err)
+	if err := configure(workload, "eth0", protocol.WorkloadLink); err != nil {
+		return fmt.Errorf("eth0: %w", err)
 	}
 
 	if err := enter(second); err != nil {
-		return nil, err
+		return err
 	}
-	listener, err := listenOnControlLink()
+	if s.Listener, err = listenOnControlLink(); err != nil {
+		return fmt.Errorf("the control link: %w", err)
+	}
+	return enter(first)
+}
+
+// OnControlLink runs f in the control link's namespace, to which the sockets and mounts that it
+// makes on its own goroutine then belong.
+func (s *System) OnControlLink(f func() error) error {
+	runtime.LockOSThread()
+	home, err := os.Open("/proc/thread-self/ns/net")
+	if err == nil {
+		defer home.Close()
+		err = enter(s.controlNamespace)
+	}
 	if err != nil {
-		return nil, fmt.Errorf("the control link: %w", err)
+		runtime.UnlockOSThread()
+		return err
 	}
-	return listener, enter(first)
+	if err = f(); enter(home) == nil { // or else the thread ends with its goroutine
+		runtime.UnlockOSThread()
+	}
+	return err
 }
 
 func enter(namespace *os.File) error {
@@ -80,24 +99,6 @@ func findLink(link protocol.Link) (int, error) {
 	return 0, fmt.Errorf("no interface has the address %s; the kernel must have virtio_net", link.GuestMAC)
 }
 
-func setUpWorkloadLink(index int) error {
-	const loopback = 1
-	if err := setLink(loopback, unix.IFF_UP); err != nil {
-		return fmt.Errorf("bring loopback up: %w", err)
-	}
-	if err := configure(index, "eth0", protocol.WorkloadLink); err != nil {
-		return err
-	}
-	err := create(unix.RTM_NEWROUTE,
-		encode(unix.RtMsg{Family: unix.AF_INET, Table: unix.RT_TABLE_MAIN, Protocol: unix.RTPROT_BOOT, Type: unix.RTN_UNICAST}),
-		attribute(unix.RTA_GATEWAY, net.ParseIP(protocol.WorkloadLink.HostIP).To4()),
-		attribute(unix.RTA_OIF, encode(uint32(index))))
-	if err != nil {
-		return fmt.Errorf("add the default route: %w", err)
-	}
-	return nil
-}
-
 func listenOnControlLink() (net.Listener, error) {
 	index, err := findLink(protocol.ControlLink)
 	if err != nil {
@@ -113,11 +114,17 @@ func listenOnControlLink() (net.Listener, error) {
 	}
 	// A restored guest meets a new peer, which may reuse the old one's ports.
 	warn(sysctl("net/ipv4/tcp_max_tw_buckets", "0"))
+	// A packet costs the same whatever its size, so TCP's making them small on a slow host slows it further.
+	warn(sysctl("net/ipv4/tcp_min_tso_segs", "44"))
 	return listener, configure(index, "control", protocol.ControlLink)
 }
 
-// configure brings a link up so that it never speaks unasked: no IPv6, no ARP.
+// configure brings a namespace's only link up so that it never speaks unasked: no IPv6, no ARP.
 func configure(index int, name string, link protocol.Link) error {
+	const loopback = 1
+	if err := setLink(loopback, unix.IFF_UP); err != nil {
+		return fmt.Errorf("bring loopback up: %w", err)
+	}
 	if err := setLink(index, 0, attribute(unix.IFLA_IFNAME, []byte(name+"\x00"))); err != nil {
 		return fmt.Errorf("rename: %w", err)
 	}
@@ -141,6 +148,11 @@ func configure(index int, name string, link protocol.Link) error {
 		encode(unix.NdMsg{Family: unix.AF_INET, Ifindex: int32(index), State: unix.NUD_PERMANENT}),
 		attribute(unix.NDA_DST, net.ParseIP(link.HostIP).To4()), attribute(unix.NDA_LLADDR, mac)); err != nil {
 		return fmt.Errorf("add the neighbour: %w", err)
+	}
+	if err := create(unix.RTM_NEWROUTE,
+		encode(unix.RtMsg{Family: unix.AF_INET, Table: unix.RT_TABLE_MAIN, Protocol: unix.RTPROT_BOOT, Type: unix.RTN_UNICAST}),
+		attribute(unix.RTA_GATEWAY, net.ParseIP(link.HostIP).To4()), attribute(unix.RTA_OIF, encode(uint32(index)))); err != nil {
+		return fmt.Errorf("add the default route: %w", err)
 	}
 	return nil
 }

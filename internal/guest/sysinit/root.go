@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -39,26 +37,6 @@ func mountAll(mounts []mount) error {
 	return nil
 }
 
-func findDisks() (image, private string, err error) {
-	flags, _ := filepath.Glob("/sys/block/vd*/ro")
-	for _, flag := range flags {
-		text, _ := os.ReadFile(flag)
-		device := "/dev/" + filepath.Base(filepath.Dir(flag))
-		if _, err := os.Stat(device); err != nil {
-			continue
-		}
-		if strings.TrimSpace(string(text)) == "1" {
-			image = device
-		} else {
-			private = device
-		}
-	}
-	if image == "" || private == "" {
-		return "", "", fmt.Errorf("found %d virtio disks, but need a read-only and a writable one; the kernel must have virtio_mmio and virtio_blk", len(flags))
-	}
-	return image, private, nil
-}
-
 // enterRoot joins the disks and makes them the root. It returns the top folder
 // of the private disk, which no path leads to any more.
 func enterRoot() (int, error) {
@@ -74,6 +52,9 @@ func enterRoot() (int, error) {
 	// keeps the kernel from filling the sparse file with zeros.
 	if err := mountAll([]mount{{image, "/image", "ext4", unix.MS_RDONLY, ""}}); err != nil {
 		return 0, fmt.Errorf("the image is unusable: %w", err)
+	}
+	if err := growUnmounted(private); err != nil {
+		return 0, fmt.Errorf("the private disk cannot grow: %w", err)
 	}
 	if err := mountAll([]mount{{private, "/private", "ext4", unix.MS_NOATIME, "noinit_itable"}}); err != nil {
 		return 0, fmt.Errorf("the private disk is unusable: %w", err)

@@ -1,6 +1,7 @@
 package sysinit
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -54,10 +55,18 @@ func tcpSockets() ([]socket, error) {
 	return sockets, nil
 }
 
-func destroyOutsideConnections() error {
+// ResetShares ends the connections to shared volumes, whose far ends a restore has lost. A call that
+// waits for an answer would otherwise learn that only by its timeout.
+func (s *System) ResetShares() {
+	warn(s.OnControlLink(func() error {
+		return destroyConnections(func(s socket) bool { return binary.BigEndian.Uint16(s[4:]) != protocol.Port })
+	}))
+}
+
+func destroyConnections(dead func(socket) bool) error {
 	sockets, err := tcpSockets()
 	for _, s := range sockets {
-		if !s.leadsOutside() {
+		if !dead(s) {
 			continue
 		}
 		_, failed := netlink(unix.NETLINK_SOCK_DIAG, unix.SOCK_DESTROY, 0, diagRequest(s[0], s[4:]))

@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"strconv"
 	"strings"
@@ -21,10 +22,10 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 )
 
-// devicePatience is how long a disk or a network interface may take to appear.
+// devicePatience is how long a disk, a network interface or added memory may take to appear.
 const devicePatience = 10 * time.Second
 
-// A System is a booted guest. Only Sync, Scratch and Reclaim may be called concurrently.
+// A System is a booted guest. Wake's steps may not be called concurrently, nor those of a resize.
 type System struct {
 	// Listener is on the control link, in a network namespace of its own.
 	Listener net.Listener
@@ -34,6 +35,13 @@ type System struct {
 
 	// Descriptors that stay open, out of the workload's reach and off Wake's bill.
 	disk, random, bootIDFile int
+
+	// controlNamespace has the control link.
+	controlNamespace *os.File
+
+	bootMemory  MemoryInfo
+	added       int64 // as far as the workload's limits go
+	takesMemory bool
 
 	hostname, bootID string
 	// trusted is the CA that is fully installed.
@@ -51,16 +59,16 @@ func Boot() (s *System, err error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 
-	var p plan
 	if os.Getpid() == 1 {
-		s, p, err = assemble()
+		s, err = assemble()
 	} else if s, err = inherit(); err == nil {
-		p, err = planMemory()
+		s.bootMemory, err = bootMemory()
 	}
 	if err != nil {
 		return nil, err
 	}
-	s.OutputMemory = int(p.outputLogs)
+	p := planFor(s.bootMemory)
+	s.OutputMemory, s.takesMemory = int(p.outputLogs), takesMemory()
 	if s.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0); err != nil {
 		return nil, fmt.Errorf("open /dev/urandom: %w", err)
 	}
@@ -70,44 +78,45 @@ func Boot() (s *System, err error) {
 	if s.Workload, err = cgroup.Mount("/sys/fs/cgroup", p.workload); err != nil {
 		return nil, fmt.Errorf("confine the workload: %w", err)
 	}
-	if s.Listener, err = setUpNetwork(); err != nil {
+	if err := s.setUpNetwork(); err != nil {
 		return nil, fmt.Errorf("set up the network: %w", err)
 	}
 	return s, nil
 }
 
 // assemble is the part of a boot that only PID 1 can do.
-func assemble() (s *System, p plan, err error) {
+func assemble() (s *System, err error) {
 	// These mounts stay behind, covered by the new root. That matters for /proc:
 	// a user namespace may mount its own only while one with nothing mounted
 	// over its files exists, and the workload's has the boot id over one.
 	if err := mountAll(kernelMounts); err != nil {
-		return nil, p, err
+		return nil, err
 	}
 	if err := loadModules(); err != nil {
-		return nil, p, err
+		return nil, err
 	}
-	if p, err = planMemory(); err != nil {
-		return nil, p, err
+	s = &System{}
+	if s.bootMemory, err = bootMemory(); err != nil {
+		return nil, err
 	}
+	p := planFor(s.bootMemory)
 	_, unwanted := os.Stat(protocol.SystemdWanted)
 	if unwanted == nil {
 		p.run = max(p.run, 32<<20) // systemd reloads its units only with 16 MiB free
 	}
-	s = &System{}
 	if s.bootIDFile, err = unix.Open("/boot_id", unix.O_RDWR|unix.O_CREAT|unix.O_CLOEXEC, 0o444); err != nil {
-		return nil, p, fmt.Errorf("create the boot id: %w", err)
+		return nil, fmt.Errorf("create the boot id: %w", err)
 	}
 	if s.disk, err = enterRoot(); err != nil {
-		return nil, p, err
+		return nil, err
 	}
 	if err := s.populateRoot(p); err != nil {
-		return nil, p, err
+		return nil, err
 	}
 	if systemd := findSystemd(); unwanted == nil && systemd != "" {
-		return nil, p, s.becomeSystemd(systemd)
+		return nil, s.becomeSystemd(systemd)
 	}
-	return s, p, nil
+	return s, nil
 }
 
 // Fatal says on the console why the guest cannot go on, and reboots it, which
@@ -126,6 +135,9 @@ func warn(err error) {
 	}
 }
 
+// forSharing finds the modules of shared volumes, which would take a sixth of the smallest workload's memory.
+var forSharing = regexp.MustCompile(`nfs|rpc|lockd|grace|netfs`)
+
 func loadModules() error {
 	modules, err := os.ReadDir(protocol.ModulesDir)
 	if errors.Is(err, os.ErrNotExist) {
@@ -133,7 +145,14 @@ func loadModules() error {
 	} else if err != nil {
 		return err
 	}
+	memory, err := Memory()
+	if err != nil {
+		return err
+	}
 	for _, module := range modules {
+		if memory.Total <= 128<<20 && forSharing.MatchString(module.Name()) {
+			continue
+		}
 		f, err := os.Open(filepath.Join(protocol.ModulesDir, module.Name()))
 		if err != nil {
 			return err
@@ -150,8 +169,8 @@ func loadModules() error {
 
 // await retries find, since drivers may still be probing.
 func await(find func() error) error {
-	for deadline := time.Now().Add(devicePatience); ; time.Sleep(5 * time.Millisecond) {
-		if err := find(); err == nil || time.Now().After(deadline) {
+	for began := time.Now(); ; time.Sleep(min(max(time.Since(began)/4, 200*time.Microsecond), 5*time.Millisecond)) {
+		if err := find(); err == nil || time.Since(began) > devicePatience {
 			return err
 		}
 	}
@@ -162,9 +181,6 @@ func sysctl(name, value string) error {
 }
 
 func setLimits(p plan) error {
-	// The workload must meet its own limit on tasks well before the kernel's,
-	// because the Go runtime dies when it cannot have a thread.
-	tasks := strconv.Itoa(p.workload.Tasks + 1<<15)
 	warn(errors.Join(
 		sysctl("fs/inotify/max_user_watches", "524288"),
 		sysctl("fs/inotify/max_user_instances", "1024"),
@@ -180,9 +196,15 @@ func setLimits(p plan) error {
 		sysctl("vm/compaction_proactiveness", "0"),
 	))
 	return errors.Join(
-		sysctl("kernel/threads-max", tasks),
-		sysctl("kernel/pid_max", tasks),
+		setTaskLimit(p),
 		unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}),
 		unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1 << 16, Max: 1 << 20}),
 	)
+}
+
+// setTaskLimit has the workload meet its own limit well before the kernel's, because the Go runtime
+// dies when it cannot have a thread.
+func setTaskLimit(p plan) error {
+	tasks := strconv.Itoa(p.workload.Tasks + 1<<15)
+	return errors.Join(sysctl("kernel/threads-max", tasks), sysctl("kernel/pid_max", tasks))
 }

@@ -35,21 +35,27 @@ type fsmapHead struct {
 	records        [2048]fsmap
 }
 
-// FreezeDisk writes out all of the private disk, and makes its writers wait for ThawDisk.
+// Freeze writes out all of the file system that a descriptor is in, and makes its writers wait for Thaw.
+func Freeze(fd int) error { return unix.IoctlSetInt(fd, fiFreeze, 0) }
+
+// Thaw undoes Freeze, unless root in the workload has.
+func Thaw(fd int) error {
+	if err := unix.IoctlSetInt(fd, fiThaw, 0); err != nil && !errors.Is(err, unix.EINVAL) {
+		return fmt.Errorf("thaw a file system: %w", err)
+	}
+	return nil
+}
+
+// FreezeDisk is Freeze for the private disk.
 func (s *System) FreezeDisk() error {
-	if err := unix.IoctlSetInt(s.disk, fiFreeze, 0); err != nil {
+	if err := Freeze(s.disk); err != nil {
 		return fmt.Errorf("freeze the private disk: %w", err)
 	}
 	return nil
 }
 
-// ThawDisk undoes FreezeDisk, unless root in the workload has.
-func (s *System) ThawDisk() error {
-	if err := unix.IoctlSetInt(s.disk, fiThaw, 0); err != nil && !errors.Is(err, unix.EINVAL) {
-		return fmt.Errorf("thaw the private disk: %w", err)
-	}
-	return nil
-}
+// ThawDisk undoes it.
+func (s *System) ThawDisk() error { return Thaw(s.disk) }
 
 // An Extent is a range of a disk, in bytes.
 type Extent struct{ Offset, Length int64 }

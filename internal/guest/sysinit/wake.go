@@ -110,7 +110,7 @@ func (s *System) Frozen() {
 // connections that led out of the guest, so that their owners find out at once.
 func (s *System) Thawing(restored bool) {
 	if restored && !s.noSockets {
-		warn(destroyOutsideConnections())
+		warn(destroyConnections(socket.leadsOutside))
 	}
 	s.noSockets = false
 	s.releaseSystemd() // whose services need the name and the CA

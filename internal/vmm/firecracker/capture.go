@@ -41,7 +41,7 @@ func (m *machine) firstDiffBase(spec vmm.Spec) error {
 	if err := os.WriteFile(base, nil, 0o644); err != nil {
 		return err
 	}
-	return os.Truncate(base, spec.Memory)
+	return os.Truncate(base, spec.BootMemory()+spec.Hardware.Region)
 }
 
 func (m *machine) Save(ctx context.Context, dir string) (pages vmm.Pages, err error) {

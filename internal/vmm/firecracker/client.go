@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"slices"
 
 	sdk "github.com/firecracker-microvm/firecracker-go-sdk/client"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
@@ -47,11 +48,11 @@ func (c *client) Close() error {
 }
 
 // bootArgs has no watchdog for the TSC, which would wake an idle guest twice a second.
-const bootArgs = vmm.BootArgs + " reboot=k pci=off tsc=nowatchdog"
+const bootArgs = " reboot=k pci=off tsc=nowatchdog"
 
-func (c *client) boot(ctx context.Context, shape vmm.Shape, template cpuTemplate) error {
+func (c *client) boot(ctx context.Context, shape vmm.Shape, loaded []vmm.Drive, template cpuTemplate) error {
 	if _, err := c.ops.PutMachineConfiguration(ops.NewPutMachineConfigurationParamsWithContext(ctx).WithBody(&models.MachineConfiguration{
-		VcpuCount: new(int64(shape.CPUs)), MemSizeMib: new(shape.Memory >> 20), Smt: new(false), TrackDirtyPages: true,
+		VcpuCount: new(int64(shape.AllCPUs())), MemSizeMib: new(shape.BootMemory() >> 20), Smt: new(false), TrackDirtyPages: true,
 		CPUTemplate: models.CPUTemplate(template.static),
 	})); err != nil {
 		return err
@@ -62,16 +63,21 @@ func (c *client) boot(ctx context.Context, shape vmm.Shape, template cpuTemplate
 		}
 	}
 	if _, err := c.ops.PutGuestBootSource(ops.NewPutGuestBootSourceParamsWithContext(ctx).WithBody(&models.BootSource{
-		KernelImagePath: new(vmm.KernelFile), InitrdPath: vmm.InitramfsFile, BootArgs: bootArgs,
+		KernelImagePath: new(vmm.KernelFile), InitrdPath: vmm.InitramfsFile, BootArgs: shape.BootArgs() + bootArgs,
 	})); err != nil {
 		return err
 	}
-	for _, drive := range []*models.Drive{
-		{DriveID: new("base"), PathOnHost: new(vmm.BaseFile), IsRootDevice: new(false), IsReadOnly: new(true)},
+	for _, d := range shape.Drives() {
 		// Without Writeback, an fsync in the guest would not reach the host's disk.
-		{DriveID: new("disk"), PathOnHost: new(vmm.DiskFile), IsRootDevice: new(false), IsReadOnly: new(false), CacheType: new("Writeback")},
-	} {
-		drive.RateLimiter = rateLimiter(shape.DiskLimit)
+		drive := &models.Drive{
+			DriveID: &d.ID, PathOnHost: &d.File, IsRootDevice: new(false), IsReadOnly: &d.ReadOnly, CacheType: new("Writeback"), RateLimiter: rateLimiter(shape.DiskLimit),
+		}
+		if d.ReadOnly {
+			drive.CacheType = nil
+		}
+		if !slices.Contains(loaded, d) {
+			drive.PathOnHost = new(emptyFile)
+		}
 		if _, err := c.ops.PutGuestDriveByID(ops.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(*drive.DriveID).WithBody(drive)); err != nil {
 			return err
 		}
@@ -90,6 +96,11 @@ func (c *client) boot(ctx context.Context, shape vmm.Shape, template cpuTemplate
 	if err := c.put(ctx, "/balloon", object{"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true}); err != nil {
 		return err
 	}
+	if region := shape.Hardware.Region; region > 0 {
+		if err := c.put(ctx, hotplugPath, object{"total_size_mib": region >> 20}); err != nil {
+			return err
+		}
+	}
 	_, err := c.ops.CreateSyncAction(ops.NewCreateSyncActionParamsWithContext(ctx).WithInfo(&models.InstanceActionInfo{ActionType: new("InstanceStart")}))
 	return err
 }
@@ -103,19 +114,15 @@ func (c *client) load(ctx context.Context, resume bool) error {
 	})
 }
 
-func (c *client) limitDisks(ctx context.Context, limit vmm.DiskLimit) error {
-	for _, id := range vmm.Disks {
-		drive := &models.PartialDrive{DriveID: &id, RateLimiter: rateLimiter(limit)}
-		if _, err := c.ops.PatchGuestDriveByID(ops.NewPatchGuestDriveByIDParamsWithContext(ctx).WithDriveID(id).WithBody(drive)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
+const hotplugPath = "/hotplug/memory"
 
-// reopenDisk has the VMM open a disk's file anew, between two of the guest's requests.
-func (c *client) reopenDisk(ctx context.Context, id, file string) error {
+// updateDrive has the VMM open a file anew, between two of the guest's requests, and tell the guest
+// its size. It leaves the file as it is if that is empty, and the limit if that is nil.
+func (c *client) updateDrive(ctx context.Context, id, file string, limit *vmm.DiskLimit) error {
 	drive := &models.PartialDrive{DriveID: &id, PathOnHost: file}
+	if limit != nil {
+		drive.RateLimiter = rateLimiter(*limit)
+	}
 	_, err := c.ops.PatchGuestDriveByID(ops.NewPatchGuestDriveByIDParamsWithContext(ctx).WithDriveID(id).WithBody(drive))
 	return err
 }
@@ -150,21 +157,29 @@ func (c *client) snapshot(ctx context.Context, kind, memory, state string) error
 
 type object = map[string]any
 
-// put makes the calls whose fields are newer than the SDK's models.
 func (c *client) put(ctx context.Context, path string, body any) error {
+	return c.call(ctx, http.MethodPut, path, body, nil)
+}
+
+// call makes those whose fields are newer than the SDK's models.
+func (c *client) call(ctx context.Context, method, path string, body, result any) error {
 	_, err := c.transport.SubmitContext(ctx, &runtime.ClientOperation{
-		Method: http.MethodPut, PathPattern: path, Schemes: []string{"http"},
+		Method: method, PathPattern: path, Schemes: []string{"http"},
 		ConsumesMediaTypes: []string{runtime.JSONMime}, ProducesMediaTypes: []string{runtime.JSONMime},
 		Params: runtime.ClientRequestWriterFunc(func(r runtime.ClientRequest, _ strfmt.Registry) error {
 			// Only ctx bounds the call. The transport's own default is too short for a cold load.
 			return errors.Join(r.SetTimeout(0), r.SetBodyParam(body))
 		}),
 		Reader: runtime.ClientResponseReaderFunc(func(r runtime.ClientResponse, consumer runtime.Consumer) (any, error) {
-			if r.Code() == http.StatusNoContent {
+			limited := io.LimitReader(r.Body(), 64<<10)
+			switch r.Code() {
+			case http.StatusNoContent:
 				return nil, nil
+			case http.StatusOK:
+				return nil, consumer.Consume(limited, result)
 			}
 			var fault models.Error
-			_ = consumer.Consume(io.LimitReader(r.Body(), 64<<10), &fault)
+			_ = consumer.Consume(limited, &fault)
 			return nil, errors.New(fault.FaultMessage)
 		}),
 	})

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -67,6 +68,11 @@ func (d *Driver) Prepare(ctx context.Context, slot *vmm.Slot) (vmm.Start, error)
 		return nil, slot.Process.Explain(err)
 	}
 	readAhead(filepath.Join(m.jail, filepath.Base(d.binary.Path)))
+	empty, err := m.createInJail(emptyFile)
+	if err != nil {
+		return nil, err
+	}
+	_ = empty.Close()
 	return start, slot.Process.Explain(m.startLog(ctx))
 }
 
@@ -80,15 +86,15 @@ func readAhead(path string) {
 }
 
 func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate) error {
-	shared := vmm.SharedFiles
-	if spec.Snapshot != "" {
-		shared = []string{vmm.BaseFile}
+	var bootFiles []string
+	if spec.Snapshot == "" {
+		bootFiles = []string{vmm.KernelFile, vmm.InitramfsFile}
 	}
-	if err := m.slot.Stage(m.jail, spec, shared...); err != nil {
-		return err
+	drives, err := m.slot.Stage(m.jail, spec, bootFiles...)
+	if err == nil {
+		err = m.allowWrites(drives...)
 	}
-	// The private disk is the only one of the machine's files that the VMM's user may write.
-	if err := os.Chown(filepath.Join(m.jail, vmm.DiskFile), m.slot.UID, m.slot.UID); err != nil {
+	if err != nil {
 		return err
 	}
 	if err := errors.Join(m.firstDiffBase(spec), m.mountPaged(spec.Paged)); err != nil {
@@ -99,7 +105,7 @@ func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate
 	defer m.api.Close()
 	defer timers.confine(m.slot)
 	if spec.Snapshot == "" {
-		return m.slot.Process.Explain(m.api.boot(ctx, spec.Shape, template))
+		return m.slot.Process.Explain(m.api.boot(ctx, spec.Shape, drives, template))
 	}
 	return m.slot.Process.Explain(m.api.load(ctx, !spec.Halted))
 }
@@ -172,6 +178,14 @@ func (m *machine) Pause(ctx context.Context) error { return m.api.setState(ctx, 
 
 func (m *machine) Resume(ctx context.Context) error { return m.api.setState(ctx, "Resumed") }
 
-func (m *machine) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
-	return m.api.limitDisks(ctx, limit)
+func (m *machine) AddMemory(ctx context.Context, bytes int64) error {
+	return m.api.call(ctx, http.MethodPatch, hotplugPath, object{"requested_size_mib": bytes >> 20}, nil)
+}
+
+func (m *machine) AddedMemory(ctx context.Context) (int64, error) {
+	var status struct {
+		Plugged int64 `json:"plugged_size_mib"`
+	}
+	err := m.api.call(ctx, http.MethodGet, hotplugPath, nil, &status)
+	return status.Plugged << 20, err
 }

@@ -27,7 +27,8 @@ func (m *machine) mountPaged(mounts map[string]*os.File) (err error) {
 // LeavePager swaps the disks. Memory stays mapped from the file that it was loaded from.
 func (m *machine) LeavePager(ctx context.Context, dir string) (bool, error) {
 	defer m.api.Close()
-	for i, name := range []string{vmm.BaseFile, vmm.DiskFile} {
+	for _, d := range vmm.DrivesIn(dir) {
+		name := d.File
 		if !m.isPaged(name) {
 			continue
 		}
@@ -35,7 +36,7 @@ func (m *machine) LeavePager(ctx context.Context, dir string) (bool, error) {
 		if err := errors.Join(os.RemoveAll(filepath.Join(m.jail, name)), vmm.Link(m.jail, dir, name)); err != nil {
 			return false, err
 		}
-		if err := m.api.reopenDisk(ctx, vmm.Disks[i], name); err != nil {
+		if err := m.api.updateDrive(ctx, d.ID, name, nil); err != nil {
 			return false, err
 		}
 		if err := os.Remove(m.pagedMark(name)); err != nil {

@@ -2,6 +2,7 @@ package qemu
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 
 	"github.com/kilnvm/kiln/internal/guest/protocol"
@@ -14,22 +15,12 @@ import (
 //
 // There is no balloon: with a private mapping, QEMU punches the pages that a
 // guest reports free out of the file that all clones share.
-func (d *Driver) arguments(spec vmm.Spec, taps bool, path func(name string) string) []string {
-	// A booted guest writes through to its memory file, which a capture then
-	// copies. A restored one maps its snapshot's file privately.
-	share := "on"
-	if spec.Snapshot != "" {
-		share = "off"
-	}
-	// A throttle is no part of the saved state, so a restore is told of it anew.
-	throttle := fmt.Sprintf(",throttling.bps-total=%d,throttling.iops-total=%d", spec.DiskLimit.BytesPerSecond, spec.DiskLimit.OpsPerSecond)
-	args := []string{
-		"-machine", "microvm,acpi=on,rtc=on,memory-backend=ram",
+func (d *Driver) arguments(spec vmm.Spec, loaded []vmm.Drive, taps bool, path func(name string) string) []string {
+	memory, memoryArgs := memoryArguments(spec, path(vmm.MemoryFile))
+	args := append(memory,
 		"-accel", "tcg,tb-size=128",
 		"-cpu", "max,la57=off", // five-level paging only slows the emulator
-		"-smp", strconv.Itoa(spec.CPUs),
-		"-m", fmt.Sprintf("%dM", spec.Memory>>20),
-		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%d,mem-path=%s,share=%s", spec.Memory, path(vmm.MemoryFile), share),
+		"-smp", strconv.Itoa(spec.AllCPUs()),
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-S",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
 		"-chardev", "socket,id=monitor,fd=3,server=on,wait=off",
@@ -39,15 +30,18 @@ func (d *Driver) arguments(spec vmm.Spec, taps bool, path func(name string) stri
 		"-serial", "chardev:serial",
 		"-kernel", vmm.KernelFile,
 		"-initrd", vmm.InitramfsFile,
-		// Calibrating the TSC against an emulated timer hangs on a busy host.
-		"-append", fmt.Sprintf("%s reboot=t tsc=reliable tsc_early_khz=%d no_timer_check mitigations=off", vmm.BootArgs, d.tscKHz),
+		// Calibrating the TSC against an emulated timer hangs on a busy host, and takes seconds for each CPU that is added.
+		"-append", fmt.Sprintf("%s%s reboot=t tsc=reliable tsc_early_khz=%d lpj=%d no_timer_check mitigations=off", spec.BootArgs(), memoryArgs, d.tscKHz, d.tscKHz*10),
 		"-global", "virtio-mmio.force-legacy=false",
-		"-drive", "id=base,if=none,format=raw,file.locking=off,readonly=on,werror=report,file=" + path(vmm.BaseFile) + throttle,
-		"-device", "virtio-blk-device,drive=base",
-		"-drive", "id=disk,if=none,format=raw,file.locking=off,werror=enospc,file=" + path(vmm.DiskFile) + throttle,
-		"-device", "virtio-blk-device,drive=disk",
-		"-device", "virtio-rng-device",
+	)
+	for _, drive := range spec.Drives() {
+		file := ""
+		if slices.Contains(loaded, drive) {
+			file = path(drive.File)
+		}
+		args = append(args, driveArguments(drive, file, spec.DiskLimit)...)
 	}
+	args = append(args, "-device", "virtio-rng-device")
 	forward := fmt.Sprintf(",hostfwd=tcp:127.0.0.1:0-%s:%d", protocol.ControlLink.GuestIP, protocol.Port)
 	args = append(args, nic(network.ControlTap, protocol.ControlLink, taps, forward)...)
 	args = append(args, nic(network.WorkloadTap, protocol.WorkloadLink, taps, "")...)

@@ -63,7 +63,7 @@ func (m *machine) retry() {
 }
 
 // findPastErrors looks for the errors that no node was there to hear of. QEMU counts a guest's
-// bad requests apart, except for its writes to the read-only disk.
+// bad requests apart, except for its writes to a read-only disk.
 func (m *machine) findPastErrors(ctx context.Context) error {
 	var disks []struct {
 		Device string
@@ -75,7 +75,8 @@ func (m *machine) findPastErrors(ctx context.Context) error {
 	}
 	err := m.monitor.call(ctx, "query-blockstats", nil, &disks)
 	for _, d := range disks {
-		if d.Stats.Reads > 0 || d.Device == "disk" && d.Stats.Writes+d.Stats.Flushes > 0 {
+		writable := slices.ContainsFunc(vmm.DrivesIn(m.slot.MachineDir()), func(drive vmm.Drive) bool { return drive.ID == d.Device && !drive.ReadOnly })
+		if d.Stats.Reads > 0 || writable && d.Stats.Writes+d.Stats.Flushes > 0 {
 			m.slot.ReportDiskError(unix.EIO)
 		}
 	}

@@ -117,18 +117,6 @@ func (m *machine) Resume(ctx context.Context) error {
 	return m.monitor.call(ctx, "cont", nil, nil)
 }
 
-func (m *machine) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
-	for _, disk := range vmm.Disks {
-		if err := m.monitor.call(ctx, "block_set_io_throttle", object{
-			"device": disk, "bps": limit.BytesPerSecond, "iops": limit.OpsPerSecond,
-			"bps_rd": 0, "bps_wr": 0, "iops_rd": 0, "iops_wr": 0, // all are required
-		}, nil); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // LeavePager does nothing, since QEMU keeps the descriptors that it was started with.
 func (*machine) LeavePager(context.Context, string) (bool, error) { return false, nil }
 
@@ -165,6 +153,9 @@ func (m *machine) save(ctx context.Context, dir string) error {
 		_, err := io.Copy(state, qemu)
 		return err
 	})
+	if err == nil {
+		err = m.saveAdded(dir)
+	}
 	if err != nil {
 		return err
 	}
@@ -180,12 +171,12 @@ func (m *machine) wasRestored() bool {
 }
 
 func (m *machine) SaveSize(memory int64, usage vmm.Usage) vmm.SaveSize {
-	file := sparse.Allocated(filepath.Join(m.slot.Dir, vmm.MemoryFile))
+	file, added := sparse.Allocated(filepath.Join(m.slot.Dir, vmm.MemoryFile)), sparse.Allocated(m.addedFile())
 	if !m.wasRestored() {
-		return vmm.SaveSize{Written: vmm.StateSize, Cloned: file}
+		return vmm.SaveSize{Written: vmm.StateSize, Cloned: file + added}
 	}
 	// The stream gives every page a header, also those of zeros.
-	return vmm.SaveSize{Written: min(file+usage.Private, memory) + memory/256 + vmm.StateSize}
+	return vmm.SaveSize{Written: min(file+usage.Private, memory) + memory/256 + vmm.StateSize, Cloned: added}
 }
 
 // migrate runs a migration over a socket, which every QEMU release accepts.

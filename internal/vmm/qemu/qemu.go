@@ -68,7 +68,11 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 }
 
 func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.Machine, error) {
-	if err := slot.Stage(slot.Dir, spec, vmm.SharedFiles...); err != nil {
+	drives, err := slot.Stage(slot.Dir, spec, vmm.KernelFile, vmm.InitramfsFile)
+	if err == nil {
+		err = stageAdded(slot.Dir, spec)
+	}
+	if err != nil {
 		return nil, err
 	}
 	cmd := spawn.Command{Path: d.path, Dir: slot.Dir}
@@ -88,14 +92,14 @@ func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.
 	}
 	// QEMU inherits the pager's mounts after those, and opens each through its descriptor.
 	withMounts := cmd
-	withMounts.Args = d.arguments(spec, slot.Net != nil, func(name string) string {
+	withMounts.Args = d.arguments(spec, drives, slot.Net != nil, func(name string) string {
 		if spec.Paged[name] == nil {
 			return name
 		}
 		withMounts.Files = append(withMounts.Files, spec.Paged[name])
 		return fmt.Sprint("/proc/self/fd/", 2+len(withMounts.Files))
 	})
-	err := slot.Spawn(withMounts)
+	err = slot.Spawn(withMounts)
 	closeSockets()
 	if err != nil {
 		return nil, fmt.Errorf("start QEMU: %w", err)

@@ -37,7 +37,7 @@ import (
 )
 
 // Shape is big enough for most tests.
-var Shape = vmm.Shape{CPUs: 1, Memory: 256 << 20}
+var Shape = vmm.Growing(1, 256<<20, 4, 8<<30)
 
 // VMM is the VMM that the tests were asked to use. Without KVM it names the emulator, as
 // a fleet's nodes must.

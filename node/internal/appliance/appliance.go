@@ -49,6 +49,8 @@ type Appliance struct {
 	// Records lists every sandbox, and Platform is the node's.
 	Records  func() ([]*state.Sandbox, error)
 	Platform api.Platform
+	// BeyondRelease1 names what that could not use.
+	BeyondRelease1 func() ([]string, error)
 	// EarlierKernels lists the other series whose memory the node resumes.
 	EarlierKernels func() []string
 	Log            *slog.Logger

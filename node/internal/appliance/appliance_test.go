@@ -80,6 +80,7 @@ func (r *rig) boot() {
 	}
 	a.Sandboxes, a.Platform, a.Log = r, api.Platform{HostKernel: "6.12"}, slog.New(slog.DiscardHandler)
 	a.Records = func() ([]*state.Sandbox, error) { return r.records, nil }
+	a.BeyondRelease1 = func() ([]string, error) { return nil, nil }
 	a.Sentinel, a.EarlierKernels = r, func() []string { return r.earlier }
 	r.Appliance, r.hold, r.steps = a, a.Trial(), nil
 }
@@ -139,6 +140,19 @@ func TestARollbackThatCouldNotReadTheStateIsRefused(t *testing.T) {
 		}
 	}
 	r.want("B good A good")
+}
+
+func TestARollbackThatCouldNotOpenAVolumeNeedsForce(t *testing.T) {
+	r := newRig(t, release("A"))
+	r.try(release("B"), nil)
+	r.BeyondRelease1 = func() ([]string, error) { return []string{"the volume work"}, nil }
+	if _, err := r.Rollback(t.Context(), false); api.CodeOf(err) != api.CodeHostRefused || !strings.Contains(err.Error(), "the volume work") {
+		t.Errorf("got %v", err)
+	}
+	r.want("B good A good")
+	if change, err := r.Rollback(t.Context(), true); err != nil || len(change.Warnings) != 1 {
+		t.Errorf("with force: %+v, %v", change, err)
+	}
 }
 
 func TestAReleaseThatStrandsMemoryNeedsForce(t *testing.T) {

@@ -56,6 +56,18 @@ func (a *Appliance) prepareFor(ctx context.Context, next bootslot.Release, force
 		return nil, api.Errorf(api.CodeHostRefused, "the release %s reads the node's state up to format %d, and this host's has format %d, "+
 			"so it would find no sandbox or tenant; update to a later release instead", next.Version, next.StateFormat, state.Format)
 	}
+	if !next.Sentinel { // which only release 1 lacks
+		unusable, err := a.BeyondRelease1()
+		if err != nil {
+			return nil, err
+		}
+		if unusable != nil {
+			warnings = append(warnings, fmt.Sprintf("the release %s knows no volumes and no resizing, and would not open, or might lose, %s", next.Version, abridge(unusable)))
+			if !force {
+				return nil, api.Errorf(api.CodeHostRefused, "%s; delete or move them, or go on with --force", warnings[0])
+			}
+		}
+	}
 	// A host that can make no sentinel may need the update all the more.
 	noSentinel := a.Sentinel.Renew(ctx)
 	if noSentinel != nil {

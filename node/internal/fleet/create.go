@@ -195,6 +195,7 @@ func (f *Fleet) wantFor(ctx context.Context, tenant string, request api.CreateRe
 		if err != nil {
 			return want, err
 		}
+		parent.Size = request.Over(parent.Size)
 		want = wantLike(parent, request.Boot)
 		if want.Prefer = parent.Node; request.Placement.Labels != nil {
 			want.Labels = request.Placement.Labels
@@ -205,11 +206,7 @@ func (f *Fleet) wantFor(ctx context.Context, tenant string, request api.CreateRe
 	if err != nil {
 		return want, err
 	}
-	want.Warm, want.Size = t.BuildID, api.Size{
-		CPUs:        cmp.Or(request.CPUs, t.CPUs),
-		MemoryBytes: cmp.Or(request.MemoryBytes, t.MemoryBytes),
-		DiskBytes:   cmp.Or(request.DiskBytes, t.DiskBytes),
-	}
+	want.Warm, want.Size = t.BuildID, request.Over(t.Size)
 	if t.FromCheckpoint && !request.Boot {
 		want.Platform = new(t.Bake().Platform) // no recipe can bake it for another
 	}

@@ -49,6 +49,7 @@ type Manager interface {
 	CheckCreate(tenant string, request api.CreateRequest) (earlier *api.Sandbox, err error)
 	CreateAs(ctx context.Context, tenant, id string, request api.CreateRequest) (api.Sandbox, error)
 	Resume(ctx context.Context, tenant, id string, request api.ResumeRequest) (api.Sandbox, error)
+	Update(ctx context.Context, tenant, id string, request api.UpdateRequest) (api.Sandbox, error)
 	Wake(ctx context.Context, tenant, id string) (api.Sandbox, error)
 }
 
@@ -66,6 +67,7 @@ type Config struct {
 	Store     store.Store
 	Directory Directory
 	Sandboxes Manager
+	Volumes   Volumes
 	Templates Templates
 	Recent    *activity.Recent
 	Log       *slog.Logger
@@ -76,6 +78,8 @@ type Config struct {
 	ForgetNode func(ctx context.Context, node string) error
 	// MoveAll moves this node's sandboxes away, as sandbox.Maintenance.Drain does.
 	MoveAll func(ctx context.Context, move sandbox.Mover, report func(sandbox.Drained)) error
+	// MoveOne is that for one sandbox.
+	MoveOne func(ctx context.Context, tenant, id string, move sandbox.Mover) sandbox.Drained
 	// Absent lists the nodes that do not answer, and may own sandboxes.
 	Absent func() []string
 	// CordonFile exists while the node is cordoned.
@@ -133,6 +137,8 @@ func New(config Config) (*Fleet, error) {
 	prefetchCall.serve(f)
 	signerCall.serve(f)
 	activityCall.serve(f)
+	vacateCall.serve(f)
+	f.Peers.Mux.HandleFunc("GET "+sharePath, f.serveShare)
 	return f, nil
 }
 

@@ -79,6 +79,7 @@ func (f *Fleet) resume(ctx context.Context, r resumption) (api.Sandbox, error) {
 	if err != nil {
 		return s, err
 	}
+	s.Size = r.Request.Over(s.Size)
 	want := wantLike(s, r.Request.Boot || s.DiskOnly)
 	want.Prefer = s.Node
 	return f.startInTurn(ctx, start{

@@ -25,6 +25,14 @@ type AtPath struct {
 	User string `query:"user" doc:"Who owns what is written. The default is the image's user."`
 }
 
+func (in AtPath) query() url.Values {
+	query := url.Values{"path": {in.Path}}
+	if in.User != "" {
+		query.Set("username", in.User)
+	}
+	return query
+}
+
 // asUser names the user as envd's calls do.
 func asUser[T any](in *AtPath, message *T) *connect.Request[T] {
 	request := connect.NewRequest(message)
@@ -60,32 +68,36 @@ func (s *Server) fileRoutes() {
 		}))
 }
 
-// download copies only the body: no header of the guest's reaches the client.
 func (s *Server) download(route, mediaType string) func(context.Context, *AtPath) (*huma.StreamResponse, error) {
 	return func(ctx context.Context, in *AtPath) (*huma.StreamResponse, error) {
 		call, err := s.callGuest(ctx, in.ID, api.CodeFileNotFound)
 		if err != nil {
 			return nil, err
 		}
-		content, err := call.transfer(http.MethodGet, route, in, nil)
+		content, err := call.transfer(http.MethodGet, route, in.query(), nil)
 		if err != nil {
 			defer call.Close()
 			return nil, call.explain(err)
 		}
-		return raw(func(w http.ResponseWriter) {
-			defer call.Close()
-			defer content.Close()
-			w.Header().Set("Content-Type", mediaType)
-			if _, err := io.Copy(w, content); err != nil {
-				panic(http.ErrAbortHandler) // half a file must not look like a whole one
-			}
-		}), nil
+		return call.stream(content, mediaType), nil
 	}
+}
+
+// stream copies only the body: no header of the guest's reaches the client. It ends the call.
+func (c *guestCall) stream(content io.ReadCloser, mediaType string) *huma.StreamResponse {
+	return raw(func(w http.ResponseWriter) {
+		defer c.Close()
+		defer content.Close()
+		w.Header().Set("Content-Type", mediaType)
+		if _, err := io.Copy(w, content); err != nil {
+			panic(http.ErrAbortHandler) // half a file must not look like a whole one
+		}
+	})
 }
 
 func (s *Server) upload(method, route string) func(context.Context, *upload) (*nothing, error) {
 	return inGuest(s, api.CodeFileNotFound, func(call *guestCall, in *upload) (*nothing, error) {
-		reply, err := call.transfer(method, route, &in.AtPath, io.NopCloser(in.reader))
+		reply, err := call.transfer(method, route, in.query(), io.NopCloser(in.reader))
 		if err != nil {
 			return nil, err
 		}
@@ -97,11 +109,7 @@ func (s *Server) upload(method, route string) func(context.Context, *upload) (*n
 const maxReply = 64 << 10
 
 // transfer calls one of the agent's HTTP routes and returns the body of its answer.
-func (c *guestCall) transfer(method, route string, in *AtPath, content io.Reader) (io.ReadCloser, error) {
-	query := url.Values{"path": {in.Path}}
-	if in.User != "" {
-		query.Set("username", in.User)
-	}
+func (c *guestCall) transfer(method, route string, query url.Values, content io.Reader) (io.ReadCloser, error) {
 	response, err := c.Request(c.ctx, method, route, query, content)
 	if err != nil {
 		return nil, err
@@ -117,6 +125,7 @@ func (c *guestCall) transfer(method, route string, in *AtPath, content io.Reader
 		http.StatusUnauthorized:        api.CodeInvalidRequest, // an unknown user
 		http.StatusForbidden:           api.CodeInvalidRequest,
 		http.StatusNotFound:            api.CodeFileNotFound,
+		http.StatusConflict:            api.CodeAlreadyExists,
 		http.StatusInsufficientStorage: api.CodeSandboxExhausted,
 	}[response.StatusCode]
 	return nil, api.Errorf(cmp.Or(code, api.CodeGuestError), "%.1000s", cmp.Or(refusal.Message, fmt.Sprint("the guest answered ", response.StatusCode)))

@@ -49,6 +49,9 @@ func (s *Server) dispatch(w http.ResponseWriter, r *http.Request, route route) e
 		r = r.WithContext(context.WithValue(r.Context(), addressedKey{}, true))
 		return s.forwarder.ToNode(w, r, node, func() error { return here(w, r) })
 	}
+	if strings.HasPrefix(r.URL.Path, "/v1/volumes/") {
+		return s.forwarder.ToVolume(w, r, func() error { return unlessMoved(w, r, here) })
+	}
 	if id := sandboxOf(r); id != "" && route.pattern != historyPattern {
 		target := fleet.Target{ID: id, Tenant: tenant(r.Context()), Wakes: route.wakes}
 		err := s.forwarder.ToSandbox(w, r, target, func(string) error { return unlessMoved(w, r, here) })

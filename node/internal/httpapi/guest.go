@@ -26,9 +26,13 @@ func (s *Server) callGuest(ctx context.Context, id string, missing api.Code) (*g
 	if err != nil {
 		return nil, err
 	}
+	return s.newCall(ctx, session, missing), nil
+}
+
+func (s *Server) newCall(ctx context.Context, session *sandbox.Session, missing api.Code) *guestCall {
 	call := &guestCall{Session: session, missing: missing}
 	call.ctx, call.cancel = s.untilStopping(ctx)
-	return call, nil
+	return call
 }
 
 func (c *guestCall) Close() {

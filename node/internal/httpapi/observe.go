@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/danielgtaylor/huma/v2"
@@ -40,12 +41,21 @@ func (s *Server) observe(w http.ResponseWriter, r *http.Request, route route) (*
 	if id := sandboxOf(r); ids.Valid(id) {
 		o.entry.Sandbox = id
 	}
+	if rest, ok := strings.CutPrefix(path, "/v1/volumes/"); ok {
+		name, _, _ := strings.Cut(rest, "/")
+		o.entry.Volume = fmt.Sprintf("%.128s", name)
+	}
 	o.looks = (r.Method == http.MethodGet || r.Method == http.MethodHead) && !route.wakes
 	return o, r.WithContext(context.WithValue(r.Context(), observerKey{}, o))
 }
 
 // auditAs names the sandbox that a call has made.
 func auditAs(ctx context.Context, id string) { ctx.Value(observerKey{}).(*observer).entry.Sandbox = id }
+
+// auditVolume names the volume that a call is to make.
+func auditVolume(ctx context.Context, name string) {
+	ctx.Value(observerKey{}).(*observer).entry.Volume = fmt.Sprintf("%.128s", name)
+}
 
 // sandboxNamed returns the id in a call's path or query, if it is a valid one.
 func sandboxNamed(ctx context.Context) string {

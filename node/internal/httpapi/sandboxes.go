@@ -79,9 +79,13 @@ func (s *Server) sandboxRoutes() {
 			return nil, s.Sandboxes.DropCache(ctx, tenant(ctx), in.ID)
 		})
 
-	register(s, route{pattern: "PATCH " + sandboxPath, id: "update-sandbox", scope: api.ScopeTenant, summary: "Change labels and life cycle"},
+	register(s, route{pattern: "PATCH " + sandboxPath, id: "update-sandbox", scope: api.ScopeTenant, summary: "Change size, labels and life cycle"},
 		func(ctx context.Context, in *toSandbox[api.UpdateRequest]) (*body[api.Sandbox], error) {
-			return answer(s.Sandboxes.Update(ctx, tenant(ctx), in.ID, orZero(in.Body)))
+			update := s.Sandboxes.Update
+			if f := s.fleetFor(ctx); f != nil {
+				update = f.Update
+			}
+			return answer(update(ctx, tenant(ctx), in.ID, orZero(in.Body)))
 		})
 	register(s, route{pattern: "POST " + sandboxPath + "/pause", id: "pause-sandbox", scope: api.ScopeTenant, summary: "Pause a sandbox"},
 		func(ctx context.Context, in *toSandbox[api.PauseRequest]) (*timedSandbox, error) {

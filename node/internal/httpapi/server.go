@@ -41,6 +41,7 @@ type Config struct {
 	DB        *state.DB
 	Sandboxes *sandbox.Manager
 	Directory *sandbox.Directory
+	Volumes   *sandbox.Volumes
 	Pools     *pool.Set
 	Secrets   *secret.Service
 	Egress    *egress.Service
@@ -108,6 +109,7 @@ func New(config Config) *Server {
 	s.historyRoutes()
 	s.processRoutes()
 	s.fileRoutes()
+	s.volumeRoutes()
 	s.loadRoutes()
 	s.templateRoutes()
 	s.poolRoutes()

@@ -103,7 +103,13 @@ func (n *Node) Close() {
 // Term returns the latest term of the node's lease, and whether that lasts.
 func (n *Node) Term() (term uint64, held bool) { return n.lease.Held() }
 
-func (n *Node) isAbsent(node string) bool {
+// IsPeer reports that a node is another of this one's fleet, and answers.
+func (n *Node) IsPeer(node string) bool {
+	return n.peers.Load() != nil && node != n.id && !n.IsAbsent(node)
+}
+
+// IsAbsent reports that this node is in a fleet, in which another does not answer.
+func (n *Node) IsAbsent(node string) bool {
 	peers := n.peers.Load()
 	return peers != nil && node != n.id && !slices.Contains((*peers).Alive(), node)
 }
@@ -119,15 +125,15 @@ func (r *Record) Is(s State) bool { return r.State == string(s) }
 
 // Read returns the record of a thing that exists, or store.ErrNotFound.
 func (n *Node) Read(ctx context.Context, tenant, id string) (*Record, error) {
-	r, err := n.read(ctx, tenant, id)
+	r, err := n.ReadAny(ctx, tenant, id)
 	if err == nil && (r == nil || r.Is(Deleted)) {
 		return nil, store.ErrNotFound
 	}
 	return r, err
 }
 
-// read returns nil if there is no record.
-func (n *Node) read(ctx context.Context, tenant, id string) (*Record, error) {
+// ReadAny is Read for a deleted record too. It returns nil if there is none.
+func (n *Node) ReadAny(ctx context.Context, tenant, id string) (*Record, error) {
 	stored, err := n.store.Owner(ctx, tenant, id)
 	if errors.Is(err, store.ErrNotFound) {
 		return nil, nil
@@ -140,7 +146,7 @@ func (n *Node) read(ctx context.Context, tenant, id string) (*Record, error) {
 // IsOrphan reports that no node answers for a thing of which this node has no copy. The
 // record names this node itself if a Take was cut short.
 func (n *Node) IsOrphan(r *Record) bool {
-	return !r.Is(Offered) && (r.Node == n.id || n.isAbsent(r.Node))
+	return !r.Is(Offered) && (r.Node == n.id || n.IsAbsent(r.Node))
 }
 
 // A Holding is an entry in the index of what each node may own.
@@ -167,7 +173,7 @@ func (n *Node) DropHolding(h Holding) {
 		ctx, cancel := context.WithTimeout(n.life, time.Minute)
 		defer cancel()
 		_ = n.index.RemoveHolding(ctx, h, false)
-		if peers := n.peers.Load(); peers != nil && h.Node != n.id && !n.isAbsent(h.Node) {
+		if peers := n.peers.Load(); peers != nil && h.Node != n.id && !n.IsAbsent(h.Node) {
 			(*peers).Taken(ctx, h.Node, h.Tenant, h.ID)
 		}
 	})
@@ -187,7 +193,7 @@ func (w *Watcher) tidyHoldings(ctx context.Context) bool {
 			continue
 		}
 		var r *Record
-		switch r, err = n.read(ctx, h.Tenant, h.ID); {
+		switch r, err = n.ReadAny(ctx, h.Tenant, h.ID); {
 		case err != nil:
 		case r == nil || r.Is(Deleted):
 			err = n.index.RemoveHolding(ctx, h, true)

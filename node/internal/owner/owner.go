@@ -217,7 +217,7 @@ func (h *Handle) Verify(ctx context.Context) (err error) {
 // read returns the record of a copy, or nil if that is yet to be written. It is the one
 // place where a copy is found to be Taken.
 func (h *Handle) read(ctx context.Context, c Copy) (*Record, error) {
-	r, err := h.node.read(ctx, h.key.Tenant, h.key.ID)
+	r, err := h.node.ReadAny(ctx, h.key.Tenant, h.key.ID)
 	switch {
 	case err != nil:
 		return nil, err
@@ -396,7 +396,7 @@ func (h *Handle) Release(ctx context.Context) (err error) {
 	if !c.Taken && c.Moves == 0 {
 		return n.store.DeleteOwner(ctx, key.Tenant, key.ID)
 	}
-	r, err := n.read(ctx, key.Tenant, key.ID)
+	r, err := n.ReadAny(ctx, key.Tenant, key.ID)
 	if err != nil || r != nil && !r.Is(Deleted) {
 		return err
 	}

@@ -79,7 +79,11 @@ func (m *Maintenance) sendRound(ctx context.Context, sb *sandbox) (sent int64, e
 		return 0, err
 	}
 	record := sb.get()
-	if sent, err = m.uploader.snapshots.Upload(ctx, record.Tenant, id, basesOf(record)...); err != nil {
+	contents, err := m.uploader.saveVolumesOf(ctx, record, id, false)
+	if err != nil {
+		return 0, err
+	}
+	if sent, err = m.uploader.snapshots.Upload(ctx, record.Tenant, id, append(contents, basesOf(record)...)...); err != nil {
 		return 0, err
 	}
 	crashpoint.Reach(crashpoint.UploadDone)

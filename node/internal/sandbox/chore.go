@@ -9,7 +9,9 @@ const retryAfter = 5 * time.Second
 type chores struct {
 	lifecycle, store, fence chore
 	halt, restrain          chore
+	save                    chore
 	lastRolling             time.Time
+	volumes                 volumeSaves
 }
 
 type chore struct {

@@ -69,7 +69,7 @@ func (m *Maintenance) resumeHere(sb *sandbox, move Mover) error {
 		if !pausedForMemory(sb.get()) {
 			return nil
 		}
-		return m.steps.resume(ctx, sb, false, "the host has room again")
+		return m.steps.resume(ctx, sb, api.ResumeRequest{}, "the host has room again")
 	})
 	if admission.LacksRoom(err) {
 		return m.resumeElsewhere(sb, move)

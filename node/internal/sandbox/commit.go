@@ -14,6 +14,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/volume"
 )
 
 // A recorder is the only writer of sandboxes' records. It saves first. Only then does it show
@@ -24,6 +25,7 @@ type recorder struct {
 	room     *room
 	launcher *launch.Launcher
 	owner    *owner.Node
+	volumes  *volume.Service
 	tasks    *tasks
 	log      *slog.Logger
 	happened func(eventType string)
@@ -184,6 +186,9 @@ func (r *recorder) commit(sb *sandbox, c change) error {
 	if oldVM == vm {
 		oldVM = nil
 	}
+	if old.State == api.StateRunning && next.State == api.StateRunning {
+		r.room.shrink(old, next)
+	}
 	r.retire(sb, old, oldVM, c.standBy)
 	for _, id := range dropped {
 		r.launcher.Pools.Standbys.Drop(r.launcher.Snapshots.Path(id))
@@ -271,8 +276,11 @@ func (r *recorder) followBase(old, next *state.Sandbox) {
 	}
 }
 
-// stamp returns events with what they have in common filled in.
+// stamp returns events with what they have in common filled in. A volume's server has none.
 func (r *recorder) stamp(record *state.Sandbox, events ...api.Event) (stamped []api.Event) {
+	if record.Serves {
+		return nil
+	}
 	for _, e := range events {
 		e.Time, e.Sandbox = r.now().UTC(), record.ID
 		if record.State != state.Deleted {

@@ -59,7 +59,18 @@ func (m *Manager) CreateAs(ctx context.Context, tenant, id string, request api.C
 	if err != nil {
 		return api.Sandbox{}, err
 	}
+	if len(request.Volumes) > 0 {
+		if model.Mounts, err = m.volumes.Resolve(ctx, tenant, request.Volumes); err == nil {
+			err = m.volumes.replay(ctx, tenant, model.Mounts)
+		}
+	} else {
+		err = m.volumes.AdmitForks(ctx, model, 1)
+	}
+	if err != nil {
+		return api.Sandbox{}, err
+	}
 	phase.End(ctx, "origin")
+	from.Unmounted = len(request.Volumes) > 0
 	from.Poolable = from.Memory != nil && !request.NoPool
 	model.Labels, model.Lifecycle, model.Request = request.Labels, request.Lifecycle, key
 	if model.Recover {
@@ -93,19 +104,24 @@ func (m *Manager) CreateAs(ctx context.Context, tenant, id string, request api.C
 // origin opens what a create starts from, until u is run, and returns the record that it implies.
 func (m *Manager) origin(ctx context.Context, u *undo.Stack, tenant string, request api.CreateRequest) (_ *state.Sandbox, from launch.Source, err error) {
 	if ref := request.Checkpoint; ref != nil {
-		if request.Size != (api.Size{}) {
-			return nil, from, api.Errorf(api.CodeInvalidRequest, "a checkpoint fixes a sandbox's size; leave the CPUs, memory and disk out")
+		if len(request.Volumes) > 0 {
+			return nil, from, api.Errorf(api.CodeInvalidRequest, "a sandbox that starts from a checkpoint has the volumes of that; leave them out")
 		}
 		want, err := m.holdCheckpoint(ctx, u, tenant, *ref)
 		if err != nil {
 			return nil, from, err
 		}
 		want.Boot = request.Boot
-		from, err = m.steps.launcher.OpenSource(ctx, u, want)
-		return offspring(want.Record), from, err
+		if from, err = m.steps.launcher.OpenSource(ctx, u, want); err != nil {
+			return nil, from, err
+		}
+		model := offspring(want.Record)
+		model.Size, model.Hardware = from.Size, from.Hardware
+		model, err = m.steps.resized(model, request.Size, startedBy(request.Boot))
+		return model, from, err
 	}
 	t, s, release, err := m.catalog.Open(ctx, templates.Want{
-		Tenant: tenant, Template: cmp.Or(request.Template, api.DefaultTemplate), Size: request.Size, Boot: request.Boot, Lazy: true, NoWait: request.NoWait,
+		Tenant: tenant, Template: cmp.Or(request.Template, api.DefaultTemplate), Size: request.Size, Boot: request.Boot, Bays: len(request.Volumes) > 0, Lazy: true, NoWait: request.NoWait,
 		Patience: admission.WaitOf(ctx).Left(),
 	})
 	if err != nil {
@@ -137,10 +153,12 @@ func (m *Manager) Fork(ctx context.Context, tenant, id string, request api.ForkR
 	t := m.steps.room.ticketFor(ctx)
 	defer t.release()
 	err = m.operateInTurn(ctx, t, tenant, id, func(ctx context.Context, steps lifecycle, sb *sandbox) (err error) {
-		model = offspring(sb.get())
+		if model, err = steps.resized(offspring(sb.get()), request.Size, startedBy(request.Boot)); err != nil {
+			return err
+		}
 		model.Labels, model.Request = merge(model.Labels, request.Labels), key
 		model.TimeoutSeconds = cmp.Or(request.TimeoutSeconds, model.TimeoutSeconds)
-		if err := cmp.Or(state.CheckLabels(model.Labels), sb.verifyOffer(ctx)); err != nil {
+		if err := cmp.Or(state.CheckLabels(model.Labels), sb.verifyOffer(ctx), m.volumes.AdmitForks(ctx, model, count)); err != nil {
 			return err
 		}
 		if err := t.take(ctx, model, count); err != nil {

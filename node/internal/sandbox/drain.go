@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,7 +56,7 @@ func (m *Maintenance) Drain(ctx context.Context, move Mover, report func(Drained
 			}
 			seen[sb.id], more = true, true
 			group.Go(func() error {
-				if d := m.drain(ctx, sb, move); d.Sandbox.State != state.Deleted {
+				if d := m.drain(ctx, sb, move); d.Sandbox.State != state.Deleted || d.Err != nil && len(sb.get().Mounts) > 0 {
 					reporting.Lock()
 					defer reporting.Unlock()
 					report(d)
@@ -68,7 +69,28 @@ func (m *Maintenance) Drain(ctx context.Context, move Mover, report func(Drained
 	return nil
 }
 
+// Move is Drain for one sandbox.
+func (m *Maintenance) Move(ctx context.Context, tenant, id string, move Mover) Drained {
+	if err := m.draining.Lock(ctx); err != nil {
+		return Drained{Err: err}
+	}
+	defer m.draining.Unlock()
+	sb, err := m.steps.table.find(ctx, tenant, id)
+	if errors.Is(err, errNotHere) {
+		err = movedTo("", "the sandbox has left this node")
+	}
+	if err != nil {
+		return Drained{Err: err}
+	}
+	return m.drain(ctx, sb, move)
+}
+
 func (m *Maintenance) drain(ctx context.Context, sb *sandbox, move Mover) Drained {
+	if sb.get().Serves {
+		// The guests that use it wait, and have a node that takes sandboxes start another.
+		err := m.steps.exclusively(ctx, sb, func(_ context.Context, sb *sandbox) error { return m.steps.delete(sb, "its node is being drained") })
+		return Drained{Sandbox: m.directory.view(sb.get()), Err: cmp.Or(unlessGone(err), m.uploader.sync(ctx, sb))}
+	}
 	// All that can be stored ahead is, so the guest stands still for less long, and not
 	// at all if the store is down.
 	err := m.flush(ctx, sb)
@@ -120,7 +142,7 @@ func (m *Maintenance) handOver(ctx context.Context, sb *sandbox, move Mover) (pa
 	defer sb.moving.Store(nil)
 	err = m.steps.exclusively(ctx, sb, func(ctx context.Context, sb *sandbox) (err error) {
 		if sb.get().State == api.StateRunning {
-			err = m.steps.pause(ctx, sb, pause{reason: "its node is being drained", withHost: true})
+			err = m.steps.pause(ctx, sb, pause{reason: "it is moving to another node", withHost: true})
 		}
 		if sb.get().PausedWithHost() {
 			paused = sb.get()

@@ -14,7 +14,6 @@ import (
 	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/undo"
-	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
@@ -24,8 +23,8 @@ import (
 
 // A capture is a request for a snapshot of a running sandbox.
 type capture struct {
-	diskOnly bool
-	scratch  bool // no record will name it
+	diskOnly, volumesOnly bool
+	scratch               bool // no record will name it
 	// last, for a pause, leaves the guest frozen, so that it does nothing that the snapshot
 	// lacks. It gets the claim of room, which must outlast the commit: on a short disk, that
 	// waits until the VM's own files are gone.
@@ -63,7 +62,7 @@ func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next
 		l.thaw(sb, vm)
 	}
 	phase.End(ctx, "admit")
-	seal, err := vm.Capture(ctx, cache.Path(id), microvm.CaptureOptions{DiskOnly: c.diskOnly, Scratch: c.scratch, Patience: c.patience})
+	seal, err := vm.Capture(ctx, cache.Path(id), microvm.CaptureOptions{DiskOnly: c.diskOnly, VolumesOnly: c.volumesOnly, Scratch: c.scratch, Patience: c.patience})
 	if err == nil {
 		crashpoint.Reach(c.captured)
 	}
@@ -87,7 +86,7 @@ func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next
 		cache.SumSoon(record.Tenant, id, newestSnapshot(record), record.Store.Base, record.BakeID)
 	}
 	next.Names = l.launcher.Access.Egress.Names(vm.Slot)
-	return s, state.Snapshot{ID: id, Taken: l.now().UTC(), DiskOnly: c.diskOnly, Platform: api.Platform(s.Platform), Bytes: snapshots.Size(s.Dir, vmm.SharedFiles...)}, nil
+	return s, state.Snapshot{ID: id, Taken: l.now().UTC(), DiskOnly: c.diskOnly, Platform: api.Platform(s.Platform), Bytes: snapshots.OwnSize(s.Dir)}, nil
 }
 
 func newestSnapshot(record *state.Sandbox) string {
@@ -103,6 +102,11 @@ func (l lifecycle) reserveCapture(ctx context.Context, sb *sandbox, id string, c
 	record, vm := sb.current()
 	usage, cache := vm.Usage(), l.launcher.Snapshots
 	most := usage.Capture + usage.Scratch
+	if c.volumesOnly {
+		if most = 0; !l.launcher.Host.Reflink {
+			most = usage.Disk
+		}
+	}
 	if c.last != nil {
 		return cache.ReserveForPause(ctx, cache.Path(id), most)
 	}
@@ -124,6 +128,9 @@ func (l lifecycle) reserveCapture(ctx context.Context, sb *sandbox, id string, c
 // thaw lets a guest go on, unless it is held. One that does not answer is not given up, since
 // its memory may be all that there is of somebody's work.
 func (l lifecycle) thaw(sb *sandbox, vm *microvm.VM) {
+	if _, current := sb.current(); current != vm {
+		return
+	}
 	var err error
 	if sb.verdict().Halt {
 		err = vm.Halt(sb.life)

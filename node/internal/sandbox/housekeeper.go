@@ -85,6 +85,16 @@ func (k *housekeeper) visit(sb *sandbox) bool {
 	if unrecorded && k.steps.now().Sub(record.CreatedAt).Abs() > storeAfter {
 		sb.start(&sb.chores.store, func() error { return k.uploader.begin(life, sb) })
 	}
+	if k.uploader.volumesAreDue(sb) {
+		sb.start(&sb.chores.save, func() error {
+			done, err := k.uploads.Wait(life, record.Tenant)
+			if err != nil {
+				return err
+			}
+			defer done()
+			return k.uploader.saveVolumes(sb.life, sb)
+		})
+	}
 	behind := k.uploader.isBehind(record) || sb.owner.IsTaken()
 	if next := k.uploader.next(record); behind && (next == nil || k.steps.now().Sub(next.Taken) > storeAfter) {
 		turns := k.uploads
@@ -144,6 +154,11 @@ func (k *housekeeper) due(sb *sandbox) func(context.Context) error {
 		return running && limit > 0 && l.now().Sub(since) >= seconds(limit)
 	}
 	switch {
+	case record.Serves && record.State != state.Deleted && (!running || sb.calls == 0 && l.now().Sub(sb.lastUse) >= serverIdle):
+		return func(context.Context) error {
+			_, err := l.retireServer(sb, "it was idle")
+			return err
+		}
 	case tenant.Suspended && running:
 		return func(ctx context.Context) error { return l.pause(ctx, sb, pause{reason: "its tenant is suspended"}) }
 	case tenant.Suspended:
@@ -160,6 +175,8 @@ func (k *housekeeper) due(sb *sandbox) func(context.Context) error {
 		return func(ctx context.Context) error { return l.recover(ctx, sb, &undo.Stack{}) }
 	case running && sb.owner.Fence() != nil:
 		return nil
+	case running && record.Resizing && !sb.restraint.verdict.Halt:
+		return func(ctx context.Context) error { return l.finishResize(ctx, sb) }
 	case sb.calls == 0 && passed(sb.lastUse, record.IdleSeconds):
 		return func(ctx context.Context) error { return k.pauseIdle(ctx, sb) }
 	}

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"os"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"time"
@@ -14,6 +16,7 @@ import (
 	"github.com/kilnvm/kiln/internal/crashpoint"
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/internal/undo"
+	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/sandbox/access"
 	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
@@ -41,6 +44,12 @@ type lifecycle struct {
 // spawn makes count running sandboxes like model, all or none, in room that u holds.
 func (l lifecycle) spawn(ctx context.Context, u *undo.Stack, model *state.Sandbox, from launch.Source, count int, started, committed crashpoint.Point) ([]*state.Sandbox, error) {
 	sandboxes, records, undos := make([]*sandbox, count), make([]*state.Sandbox, count), make([]undo.Stack, count)
+	opened := make([]undo.Stack, count)
+	defer func() {
+		for i := range opened {
+			opened[i].Run()
+		}
+	}()
 	group, starting := errgroup.WithContext(ctx)
 	group.SetLimit(2 * runtime.NumCPU())
 	for i := range count {
@@ -57,6 +66,10 @@ func (l lifecycle) spawn(ctx context.Context, u *undo.Stack, model *state.Sandbo
 				return api.Errorf(api.CodeStoreUnavailable, "a sandbox that recovers cannot run while this node is out of touch with the store; try again, or leave recover out")
 			} else if err != nil {
 				return explainFence(err)
+			}
+			from := from
+			if err := l.claimVolumes(starting, &undos[i], &opened[i], record, &from); err != nil {
+				return err
 			}
 			vm, err := l.launcher.Start(starting, &undos[i], sb.guest(record), from)
 			sb.locked(func() { sb.vm = vm })
@@ -94,6 +107,9 @@ const guestPatience = 5 * time.Second
 
 // pause swaps a running sandbox's VM for a snapshot.
 func (l lifecycle) pause(ctx context.Context, sb *sandbox, p pause) error {
+	if sb.get().Serves {
+		return l.delete(sb, p.reason)
+	}
 	sb.locked(func() { sb.pausing = true })
 	defer sb.locked(func() { sb.pausing = false })
 	var u, claimed undo.Stack
@@ -124,7 +140,7 @@ func (l lifecycle) pause(ctx context.Context, sb *sandbox, p pause) error {
 }
 
 // resume gives a paused sandbox a VM again, or boots the disk of a failed one.
-func (l lifecycle) resume(ctx context.Context, sb *sandbox, boot bool, reason string) (err error) {
+func (l lifecycle) resume(ctx context.Context, sb *sandbox, request api.ResumeRequest, reason string) (err error) {
 	var opened undo.Stack
 	defer opened.Run()
 	// It may show as failed before its record does.
@@ -134,35 +150,46 @@ func (l lifecycle) resume(ctx context.Context, sb *sandbox, boot bool, reason st
 		}
 	}
 	var from launch.Source
-	switch record := sb.get(); record.State {
-	case api.StateRunning:
+	record, boot := sb.get(), request.Boot
+	if record.State == api.StateRunning {
 		return cmp.Or(l.followFence(ctx, sb), l.letGo(ctx, sb))
-	case api.StateFailed:
+	}
+	resized, err := l.resumed(record, request)
+	if err != nil {
+		return err
+	}
+	if record.State == api.StateFailed {
 		if !boot || record.Disks == "" {
 			return notRunning(record)
 		}
 		if err := l.launcher.Disks.Settle(ctx, record.Disks); err != nil {
 			return err
 		}
-		from.Disks = l.launcher.Disks.Dir(record.Disks)
-	default:
-		if from, err = l.launcher.OpenPause(ctx, &opened, launch.Want{Record: record, Boot: boot}); err != nil {
-			_ = sb.verifyOffer(ctx) // the error may come of this node's copy being stale
-			return err
-		}
+		from = launch.Source{Disks: l.launcher.Disks.Dir(record.Disks), Size: record.Size, Hardware: record.Hardware}
+	} else if from, err = l.launcher.OpenPause(ctx, &opened, launch.Want{Record: record, Boot: boot}); err != nil {
+		_ = sb.verifyOffer(ctx) // the error may come of this node's copy being stale
+		return err
 	}
 	phase.End(ctx, "origin")
-	return l.restart(ctx, sb, from, keepPause, crashpoint.ResumeStarted, change{events: event(api.EventResumed, reason), committed: crashpoint.ResumeCommitted})
+	edit := func(next *state.Sandbox) {
+		next.Size = resized.Size
+		keepPause(next)
+	}
+	return l.restart(ctx, sb, from, edit, crashpoint.ResumeStarted, change{events: event(api.EventResumed, reason), committed: crashpoint.ResumeCommitted})
 }
 
 // restart gives a sandbox a new VM, in place of any that it has. edit changes its next record.
 func (l lifecycle) restart(ctx context.Context, sb *sandbox, from launch.Source, edit func(*state.Sandbox), started crashpoint.Point, c change) (err error) {
 	var u undo.Stack
 	defer u.Run()
-	if record := sb.get(); record.State != api.StateRunning {
-		if err := l.admit(ctx, &u, record); err != nil {
-			return err
-		}
+	old, planned := sb.get(), sb.get().Clone()
+	if edit(planned); old.State == api.StateRunning {
+		err = l.room.admitGrowth(&u, old, planned)
+	} else {
+		err = l.admit(ctx, &u, planned)
+	}
+	if err != nil {
+		return err
 	}
 	if record := sb.get(); record.Store.Offered {
 		l.launcher.LoadAhead(&u, record.Tenant, from)
@@ -265,7 +292,11 @@ func (l lifecycle) rollBack(ctx context.Context, sb *sandbox, ref string, boot b
 		_ = sb.verifyOffer(ctx) // the error may come of this node's copy being stale
 		return err
 	}
-	return l.restart(ctx, sb, from, func(next *state.Sandbox) { undoAfter(next, c.ID) }, crashpoint.RollbackStarted,
+	edit := func(next *state.Sandbox) {
+		takeSizeOf(next, from)
+		undoAfter(next, c.ID)
+	}
+	return l.restart(ctx, sb, from, edit, crashpoint.RollbackStarted,
 		change{events: []api.Event{{Type: api.EventRolledBack, Checkpoint: c.ID}}, committed: crashpoint.RollbackCommitted})
 }
 
@@ -287,15 +318,25 @@ func (l lifecycle) delete(sb *sandbox, reason string) error {
 		return err
 	}
 	sb.end()
+	last := tombstone(sb.get())
+	if !l.room.tenants.Record(last.Tenant).Deleting {
+		if err := l.keepVolumes(sb, last); err != nil {
+			return err
+		}
+	}
 	deletion := func() change {
-		return change{record: tombstone(sb.get()), events: event(api.EventDeleted, reason), committed: crashpoint.DeleteCommitted}
+		return change{record: last.Clone(), events: event(api.EventDeleted, reason), committed: crashpoint.DeleteCommitted}
 	}
 	err := l.commit(sb, deletion())
 	if err != nil {
 		// On a full disk even the record cannot be written, until the sandbox's own
 		// files have made room.
 		record, vm := sb.current()
-		l.launcher.Teardown.Do(vm, record.Disks)
+		if record.Disks == last.Disks {
+			_ = os.Remove(filepath.Join(l.launcher.Disks.Dir(record.Disks), vmm.DiskFile)) // its volumes stay
+		} else {
+			l.launcher.Teardown.Do(vm, record.Disks)
+		}
 		for _, s := range record.Snapshots() {
 			l.launcher.Snapshots.Remove(s.ID)
 		}

@@ -110,7 +110,7 @@ func (m *Maintenance) ResumeMarked(ctx context.Context) {
 			_, hopeless := lost.Load(record.ID)
 			return record.PausedWithHost() && !pausedForMemory(record) && !hopeless
 		}, func(ctx context.Context, sb *sandbox) error {
-			err := m.steps.resume(ctx, sb, false, "the host is back")
+			err := m.steps.resume(ctx, sb, api.ResumeRequest{}, "the host is back")
 			if unlessGone(err) == nil || problem.From(err, api.CodeInternal).Status == http.StatusServiceUnavailable {
 				return err
 			}

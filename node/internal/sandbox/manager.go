@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -27,6 +28,7 @@ type Manager struct {
 	taker        *taker
 	uploader     *uploader
 	directory    *Directory
+	volumes      *Volumes
 	catalog      *templates.Catalog
 	durability   api.Durability
 	wakePatience time.Duration
@@ -91,11 +93,11 @@ func (m *Manager) Resume(ctx context.Context, tenant, id string, request api.Res
 	t := m.steps.room.ticketFor(ctx)
 	defer t.release()
 	err = m.inTurn(ctx, t, id, func(steps lifecycle) error {
-		if err := m.taker.takeToResume(ctx, &fetched, t, tenant, id, request.Boot); err != nil {
+		if err := m.taker.takeToResume(ctx, &fetched, t, tenant, id, request); err != nil {
 			return err
 		}
 		_, err := m.taker.operate(ctx, tenant, id, func(life context.Context, sb *sandbox) error {
-			err := steps.resume(phase.Carry(life, ctx), sb, request.Boot, "")
+			err := steps.resume(phase.Carry(life, ctx), sb, request, "")
 			view = m.directory.view(sb.get())
 			return err
 		})
@@ -122,15 +124,26 @@ func (m *Manager) Rollback(ctx context.Context, tenant, id string, request api.R
 // Delete removes a sandbox in any state, whatever is being done to it. Its VM and its files
 // go even if the disk is full or the store is down.
 func (m *Manager) Delete(ctx context.Context, tenant, id string) error {
+	return m.deleteIf(ctx, tenant, id, m.taker.ifNoVolumeIsLost)
+}
+
+// deleteIf takes a sandbox from another node only if check allows that.
+func (m *Manager) deleteIf(ctx context.Context, tenant, id string, check precondition) error {
 	for {
-		sb, err := m.taker.findOrTake(ctx, tenant, id, m.taker.ifOfferedOrOrphan)
+		sb, err := m.taker.findOrTake(ctx, tenant, id, check)
 		if err == nil {
 			err = m.deleteHere(sb)
 		} else if sb = m.steps.table.get(id); sb == nil || sb.get().Tenant != tenant || sb.owner.IsTaken() {
 			return err
 		}
 		// A repeat finds the tombstone, and must not say that it is gone before the store does.
-		if sb.get().State == state.Deleted && m.durability == api.DurabilityStored && !sb.owner.IsTaken() {
+		switch record, waits := sb.get(), m.durability == api.DurabilityStored; {
+		case record.State != state.Deleted || sb.owner.IsTaken():
+		case len(record.Mounts) > 0 && (waits || m.uploader.snapshots.PrivateStore):
+			if failure := m.uploader.sync(ctx, sb); failure != nil && waits {
+				err = fmt.Errorf("the sandbox is deleted, and this node will keep trying to give its volumes back: %w", failure)
+			}
+		case waits:
 			err = cmp.Or(publishChange(ctx, sb), err)
 		}
 		if !sb.owner.IsTaken() || unlessGone(err) != nil {

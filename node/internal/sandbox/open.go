@@ -5,6 +5,7 @@
 //   - lifecycle has the steps of a life. Start reading there.
 //   - uploader keeps the store up to date, and taker brings sandboxes from it.
 //   - Manager serves requests that change a sandbox, and Directory those that only ask.
+//   - Volumes serves those requests for volumes that need a sandbox.
 //   - housekeeper, guard, Maintenance and Rescuer act when no client has asked.
 //
 // Who may run a sandbox is for package owner to say, and where a snapshot's bytes are for
@@ -68,6 +69,7 @@ type Sandboxes struct {
 	Directory   *Directory
 	Maintenance *Maintenance
 	Rescuer     *Rescuer
+	Volumes     *Volumes
 
 	recorder *recorder
 	guard    *guard
@@ -85,7 +87,7 @@ type tasks struct {
 func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	r := &recorder{
 		db: c.DB, table: newTable(), room: &room{gate: c.Gate, queue: c.Queue, tenants: c.Tenants, snapshots: c.Launcher.Snapshots},
-		launcher: c.Launcher, owner: c.Owner, tasks: &tasks{}, log: c.Log, happened: c.Happened, now: c.Now,
+		launcher: c.Launcher, owner: c.Owner, volumes: c.Launcher.Volumes, tasks: &tasks{}, log: c.Log, happened: c.Happened, now: c.Now,
 	}
 	r.tasks.life, r.tasks.end = context.WithCancel(context.Background())
 	r.room.hold.Store(c.OnHold)
@@ -93,7 +95,9 @@ func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	uploads := &uploader{recorder: r, snapshots: c.Launcher.Snapshots, catalog: c.Catalog}
 	taker := &taker{recorder: r, uploader: uploads}
 	directory := &Directory{recorder: r, uploader: uploads, expiry: c.Expiry, clock: c.Clock, searches: fair.NewTurns(max(runtime.NumCPU()/4, 1))}
-	c.DB.View = directory.view
+	manager := &Manager{steps: steps, taker: taker, uploader: uploads, directory: directory, catalog: c.Catalog, durability: c.Durability, wakePatience: c.WakePatience, created: c.Created}
+	manager.volumes = &Volumes{Service: r.volumes, StandIn: func() string { return "" }, steps: steps, manager: manager, uploader: uploads, fenced: c.Durability == api.DurabilityStored}
+	c.DB.View, r.volumes.Vacate = directory.view, manager.volumes.vacate
 	if err := adopt(ctx, steps); err != nil {
 		r.tasks.end()
 		return nil, err
@@ -107,7 +111,7 @@ func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	guard.watch() // nothing may be admitted before it is known what the adopted VMs take
 	r.tasks.Go(guard.run)
 	return &Sandboxes{
-		Manager:     &Manager{steps: steps, taker: taker, uploader: uploads, directory: directory, catalog: c.Catalog, durability: c.Durability, wakePatience: c.WakePatience, created: c.Created},
+		Manager: manager, Volumes: manager.volumes,
 		Maintenance: &Maintenance{steps: steps, taker: taker, uploader: uploads, directory: directory},
 		Directory:   directory, Rescuer: &Rescuer{taker: taker}, recorder: r, guard: guard,
 	}, nil

@@ -40,7 +40,7 @@ func offspring(parent *state.Sandbox) *state.Sandbox {
 	return &state.Sandbox{
 		Tenant: parent.Tenant, Template: parent.Template, BuildID: parent.BuildID, BakeID: parent.BakeID, Parent: parent.ID,
 		Labels: parent.Labels, NodeLabels: parent.NodeLabels, Size: parent.Size, Lifecycle: parent.Lifecycle, Access: parent.Access, Secrets: parent.Secrets,
-		Identity: parent.Identity, Start: parent.Start, Kernel: parent.Kernel, Names: parent.Names,
+		Identity: parent.Identity, Start: parent.Start, Kernel: parent.Kernel, Names: parent.Names, Hardware: parent.Hardware, Mounts: slices.Clone(parent.Mounts),
 		Store: state.StoreStatus{ParentBase: cmp.Or(newestUploaded(parent), parent.Store.Base, parent.Store.ParentBase)},
 	}
 }
@@ -49,7 +49,7 @@ func offspring(parent *state.Sandbox) *state.Sandbox {
 func tombstone(record *state.Sandbox) *state.Sandbox {
 	return &state.Sandbox{
 		ID: record.ID, Tenant: record.Tenant, State: state.Deleted, Lifecycle: api.Lifecycle{Recover: record.Recover},
-		Sequence: record.Sequence, Request: record.Request, Store: record.Clone().Store,
+		Sequence: record.Sequence, Request: record.Request, Serves: record.Serves, Store: record.Clone().Store,
 	}
 }
 

@@ -47,13 +47,17 @@ func (l lifecycle) recover(ctx context.Context, sb *sandbox, reserved *undo.Stac
 	switch reserved.Run(); {
 	case err != nil:
 	case record.LostOn == "":
-		err = l.resume(ctx, sb, false, "it was paused for a move")
+		err = l.resume(ctx, sb, api.ResumeRequest{}, "it was paused for a move")
 	default:
 		recovery := &api.Recovery{At: l.now().UTC(), FromNode: record.LostOn, Checkpoint: c.ID, CheckpointAt: c.Taken, Count: 1}
 		if record.Recovered != nil {
 			recovery.Count += record.Recovered.Count
 		}
-		err = l.restart(ctx, sb, from, func(next *state.Sandbox) { next.Recovered = recovery }, crashpoint.RollbackStarted,
+		edit := func(next *state.Sandbox) {
+			takeSizeOf(next, from)
+			next.Recovered = recovery
+		}
+		err = l.restart(ctx, sb, from, edit, crashpoint.RollbackStarted,
 			change{events: []api.Event{{Type: api.EventRecovered, Checkpoint: c.ID, Reason: record.Failure.Reason}}, committed: crashpoint.RollbackCommitted})
 	}
 	if unlessGone(err) == nil || mayPass(err) {

@@ -31,7 +31,7 @@ func (r *room) held() error {
 }
 
 func reservationOf(record *state.Sandbox, count int) tenancy.Reservation {
-	return tenancy.Reservation{Tenant: record.Tenant, Size: record.Size, Sandboxes: count}
+	return tenancy.Reservation{Tenant: record.Tenant, Size: record.Footprint(), Sandboxes: count}
 }
 
 // admit promises room for count VMs like record's. u gives it back.
@@ -48,25 +48,52 @@ func (r *room) admit(u *undo.Stack, record *state.Sandbox, count int) error {
 	if err := r.disk.Admit(record.Tenant); err != nil {
 		return err
 	}
-	reservation := reservationOf(record, count)
+	return r.promise(u, reservationOf(record, count))
+}
+
+// growth is by how much one record's footprint exceeds another's.
+func growth(from, to *state.Sandbox) tenancy.Reservation {
+	less, more := from.Footprint(), to.Footprint().AtLeast(from.Footprint())
+	return tenancy.Reservation{Tenant: from.Tenant, Size: api.Size{CPUs: more.CPUs - less.CPUs, MemoryBytes: more.MemoryBytes - less.MemoryBytes, DiskBytes: more.DiskBytes - less.DiskBytes}}
+}
+
+// admitGrowth promises what a running sandbox is to have beside what it has. u gives it back.
+func (r *room) admitGrowth(u *undo.Stack, old, next *state.Sandbox) error {
+	if more := growth(old, next); more.Size != (api.Size{}) {
+		return r.promise(u, more)
+	}
+	return nil
+}
+
+// shrink gives back what a sandbox that goes on running no longer has.
+func (r *room) shrink(old, next *state.Sandbox) {
+	if less := growth(next, old); less.Size != (api.Size{}) {
+		r.gate.Release(less.Size, 1)
+		r.tenants.Release(less)
+		r.queue.Wake()
+	}
+}
+
+func (r *room) promise(u *undo.Stack, reservation tenancy.Reservation) error {
+	count := max(reservation.Sandboxes, 1)
 	if err := r.tenants.Admit(reservation); err != nil {
 		return err
 	}
 	u.Push(func() { r.tenants.Release(reservation) })
 	r.snapshots.Evict()
-	if err := r.admitOnHost(record, count); err != nil {
+	if err := r.admitOnHost(reservation, count); err != nil {
 		return err
 	}
-	u.Push(func() { r.gate.Release(record.Size, count) })
+	u.Push(func() { r.gate.Release(reservation.Size, count) })
 	return nil
 }
 
 // admitOnHost does not let one tenant's use of memory shut the others out.
-func (r *room) admitOnHost(record *state.Sandbox, count int) error {
-	if r.memory.BelowShare(record.Tenant) {
-		return r.gate.AdmitBelowShare(record.Size, count)
+func (r *room) admitOnHost(each tenancy.Reservation, count int) error {
+	if r.memory.BelowShare(each.Tenant) {
+		return r.gate.AdmitBelowShare(each.Size, count)
 	}
-	err := r.gate.Admit(record.Size, count)
+	err := r.gate.Admit(each.Size, count)
 	if api.CodeOf(err) == api.CodeMemoryPressure {
 		return admission.OverShareError{Refusal: err}
 	}
@@ -75,13 +102,13 @@ func (r *room) admitOnHost(record *state.Sandbox, count int) error {
 
 // occupy counts the room of a VM that already runs.
 func (r *room) occupy(record *state.Sandbox) {
-	r.gate.Count(record.Size)
+	r.gate.Count(record.Footprint())
 	r.tenants.Count(reservationOf(record, 1))
 }
 
 // vacate gives back the room of a VM that has stopped.
 func (r *room) vacate(record *state.Sandbox) {
-	r.gate.Release(record.Size, 1)
+	r.gate.Release(record.Footprint(), 1)
 	r.tenants.Release(reservationOf(record, 1))
 	r.queue.Wake()
 }

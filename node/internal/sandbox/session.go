@@ -67,14 +67,14 @@ func (m *Manager) tryUse(ctx context.Context, steps lifecycle, tenant, id string
 		} else if record := s.Sandbox; record.State == api.StatePaused && !wakesOnUse(record) {
 			return nil, notRunning(record)
 		}
-		if err := m.taker.takeToResume(ctx, &fetched, steps.ticket, tenant, id, false); err != nil {
+		if err := m.taker.takeToResume(ctx, &fetched, steps.ticket, tenant, id, api.ResumeRequest{}); err != nil {
 			return nil, err
 		}
 	}
 	var session *Session
 	_, err = m.taker.operate(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
 		if wakesOnUse(sb.get()) {
-			if err := steps.resume(ctx, sb, false, "a request came"); err != nil {
+			if err := steps.resume(ctx, sb, api.ResumeRequest{}, "a request came"); err != nil {
 				return err
 			}
 		}

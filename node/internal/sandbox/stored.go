@@ -30,6 +30,9 @@ type content struct {
 
 // encode shows a sandbox to other nodes, less the snapshots that the store lacks.
 func encode(record *state.Sandbox, as owner.State) ([]byte, error) {
+	if record.State == state.Deleted && record.Disks != "" {
+		return nil, errors.New("its volumes are yet to be saved") // until then, none may take them for free
+	}
 	shown := record.Clone()
 	shown.Disks = ""
 	starting := as != owner.Offered && shown.State == api.StatePaused

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -12,6 +13,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/owner"
 	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
+	"github.com/kilnvm/kiln/node/internal/state"
 )
 
 // A taker brings sandboxes to this node from the store.
@@ -120,16 +122,19 @@ func (t *taker) ifOfferedOrOrphan(ctx context.Context, s stored) error {
 // takeToResume takes a stored sandbox only once it is known to fit and its pause has been
 // fetched. So a node that would refuse it leaves it with the one that has the local copy, and
 // rivals cannot keep taking it from under each other's fetches. u lets go of the pause.
-func (t *taker) takeToResume(ctx context.Context, u *undo.Stack, room *ticket, tenant, id string, boot bool) error {
+func (t *taker) takeToResume(ctx context.Context, u *undo.Stack, room *ticket, tenant, id string, request api.ResumeRequest) error {
 	_, err := t.findOrTake(ctx, tenant, id, func(ctx context.Context, s stored) error {
 		if err := t.ifOffered(ctx, s); err != nil {
 			return err
 		}
-		record := s.Sandbox
-		if err := room.take(ctx, record, 1); err != nil {
+		record, err := lifecycle{recorder: t.recorder}.resumed(s.Sandbox, request)
+		if err == nil {
+			err = room.take(ctx, record, 1)
+		}
+		if err != nil {
 			return err
 		}
-		from, err := t.recorder.launcher.OpenPause(ctx, u, launch.Want{Record: record, Boot: boot, Borrow: true})
+		from, err := t.recorder.launcher.OpenPause(ctx, u, launch.Want{Record: record, Boot: request.Boot, Borrow: true})
 		if err != nil {
 			// A rival that has run it since may have dropped the pause.
 			if now, _ := t.recorder.owner.Read(ctx, tenant, id); now != nil && (now.Epoch != s.owner.Epoch || !now.Is(owner.Offered)) {
@@ -141,4 +146,15 @@ func (t *taker) takeToResume(ctx context.Context, u *undo.Stack, room *ticket, t
 		return nil
 	})
 	return err
+}
+
+// ifNoVolumeIsLost is ifOfferedOrOrphan, but for an orphan that has no fence, and so may still be
+// writing its volumes.
+func (t *taker) ifNoVolumeIsLost(ctx context.Context, s stored) error {
+	i := slices.IndexFunc(s.Sandbox.Mounts, state.Mount.Writes)
+	if i >= 0 && !s.Sandbox.Recover && !s.Sandbox.Serves && t.recorder.owner.IsOrphan(s.owner) && s.owner.Node != t.recorder.db.NodeID {
+		return api.Errorf(api.CodeSandboxUnavailable, "the sandbox's node, %s, does not answer, and may have more of the volume %s than was saved; "+
+			"wait for the node, or give that up by `kiln volume release %[2]s`", s.owner.Node, s.Sandbox.Mounts[i].Volume)
+	}
+	return t.ifOfferedOrOrphan(ctx, s)
 }

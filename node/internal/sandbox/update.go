@@ -28,14 +28,17 @@ func (m *Manager) amend(ctx context.Context, tenant, id string, f func(context.C
 	return err
 }
 
-// Update changes a sandbox's labels, life cycle and access.
+// Update changes a sandbox's size, labels, life cycle and access.
 func (m *Manager) Update(ctx context.Context, tenant, id string, request api.UpdateRequest) (view api.Sandbox, err error) {
 	if err := state.CheckLabels(request.Labels); err != nil {
 		return view, err
 	}
+	if request.Boot && request.Size == (api.Size{}) {
+		return view, api.Errorf(api.CodeInvalidRequest, "a boot is for taking a new size; give one")
+	}
 	control := m.steps.launcher.Access
 	err = m.amend(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
-		record, vm := sb.current()
+		record := sb.get()
 		next := record.Clone()
 		if request.Labels != nil {
 			next.Labels = request.Labels
@@ -57,6 +60,19 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 		if err := control.Choose(ctx, next, request.Access); err != nil {
 			return err
 		}
+		// The size is what can fail halfway, so the rest has been checked and comes after it.
+		if request.Size != (api.Size{}) {
+			if err := m.steps.update(ctx, sb, request.Size, request.Boot); err != nil {
+				return err
+			}
+			settings := next
+			next = sb.get().Clone()
+			next.Labels, next.Lifecycle, next.Access, next.RetainedFrom = settings.Labels, settings.Lifecycle, settings.Access, settings.RetainedFrom
+			if request.TimeoutSeconds != nil {
+				next.ExpiresAt = settings.ExpiresAt
+			}
+		}
+		_, vm := sb.current()
 		view = m.directory.view(next)
 		if err := m.steps.commit(sb, change{record: next, events: event(api.EventUpdated, "")}); err != nil || vm == nil {
 			return err

@@ -36,7 +36,7 @@ func (u upload) cancelUnlessIn(record *state.Sandbox) {
 // isBehind reports that sync has something to do.
 func (u *uploader) isBehind(record *state.Sandbox) bool {
 	status := record.Store
-	return u.next(record) != nil || status.Begun && (record.State == state.Deleted || status.Published != status.Version || len(status.Dropped) > 0)
+	return u.next(record) != nil || record.State == state.Deleted && len(record.Mounts) > 0 || status.Begun && (record.State == state.Deleted || status.Published != status.Version || len(status.Dropped) > 0)
 }
 
 // next returns the oldest snapshot that is still to be uploaded, or nil.
@@ -60,7 +60,11 @@ func newestUploaded(record *state.Sandbox) string {
 
 // basesOf lists what a sandbox's next upload may build on. Some may be empty.
 func basesOf(record *state.Sandbox) []string {
-	return []string{record.Store.Base, newestUploaded(record), record.Store.ParentBase, record.BakeID}
+	bases := []string{record.Store.Base, newestUploaded(record), record.Store.ParentBase, record.BakeID}
+	for _, m := range record.Mounts {
+		bases = append(bases, m.Content)
+	}
+	return bases
 }
 
 // isWhole holds for a sandbox that another node could take without loss.
@@ -98,8 +102,10 @@ func (u *uploader) sync(ctx context.Context, sb *sandbox) (err error) {
 	}
 	defer sb.storing.Unlock()
 	if !sb.owner.IsTaken() && u.isBehind(sb.get()) {
-		if err = u.uploadNext(ctx, sb); err == nil {
-			err = u.publish(ctx, sb)
+		for _, step := range []func(context.Context, *sandbox) error{u.giveBack, u.uploadNext, u.publish} {
+			if err == nil {
+				err = step(ctx, sb)
+			}
 		}
 	}
 	if sb.owner.IsTaken() {
@@ -132,7 +138,8 @@ func (u *uploader) begin(ctx context.Context, sb *sandbox) error {
 func (u *uploader) finish(ctx context.Context, sb *sandbox) error {
 	return u.locked(ctx, sb, func() error {
 		next := sb.get().Clone()
-		next.Store = state.StoreStatus{}
+		u.recorder.launcher.Disks.Remove(next.Disks)
+		next.Store, next.Mounts, next.Disks = state.StoreStatus{}, nil, ""
 		return u.recorder.save(sb, next)
 	})
 }
@@ -158,9 +165,13 @@ func (u *uploader) uploadNext(ctx context.Context, sb *sandbox) error {
 	if err := sb.owner.Verify(ctx); err != nil {
 		return err
 	}
-	err := u.catalog.Store(uploading, record.Tenant, record.BakeID)
+	// Its volumes come first, so that they have all that any stored snapshot has.
+	contents, err := u.saveVolumesOf(uploading, record, s.ID, s != record.Pause)
 	if err == nil {
-		_, err = u.snapshots.Upload(uploading, record.Tenant, s.ID, basesOf(record)...)
+		err = u.catalog.Store(uploading, record.Tenant, record.BakeID)
+	}
+	if err == nil {
+		_, err = u.snapshots.Upload(uploading, record.Tenant, s.ID, append(contents, basesOf(record)...)...)
 	}
 	if sb.get().Snapshot(s.ID) == nil {
 		return nil // it was dropped meanwhile, and is on the list to delete
@@ -193,7 +204,7 @@ func (u *uploader) publish(ctx context.Context, sb *sandbox) error {
 	}
 	// What is written is at least as new as this.
 	shown := sb.get()
-	if !shown.Store.Begun {
+	if !shown.Store.Begun && shown.State != state.Deleted || shown.State == state.Deleted && shown.Disks != "" {
 		return nil
 	}
 	if err := sb.owner.Publish(ctx); err != nil {
@@ -201,6 +212,12 @@ func (u *uploader) publish(ctx context.Context, sb *sandbox) error {
 	}
 	if shown.State == state.Deleted {
 		crashpoint.Reach(crashpoint.DeleteDisowned)
+		// No other node can take the sandbox now, and so go on with its volumes.
+		if err := u.recorder.volumes.Release(ctx, shown); err != nil {
+			return err
+		} else if !shown.Store.Begun {
+			return u.finish(ctx, sb)
+		}
 		return u.release(ctx, sb, shown.Store.Dropped)
 	}
 	crashpoint.Reach(crashpoint.UploadPublished)

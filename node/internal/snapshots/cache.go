@@ -21,6 +21,7 @@ import (
 	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/sparse"
+	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
@@ -244,6 +245,17 @@ func (c *Cache) LastUsed(id string) (time.Time, bool) {
 func (c *Cache) IsWhole(id string) bool {
 	_, err := os.Stat(filepath.Join(c.Path(id), snapshot.ManifestFile))
 	return err == nil && id != ""
+}
+
+// OwnSize is Size without the files that the folder shares with a template or a volume.
+func OwnSize(dir string) int64 {
+	shared := slices.Clone(vmm.SharedFiles)
+	for _, bay := range vmm.Bays {
+		if bay.ReadOnly {
+			shared = append(shared, bay.File)
+		}
+	}
+	return Size(dir, shared...)
 }
 
 // Size is the room that the files in dir take, not counting holes, sidecars or the files named in

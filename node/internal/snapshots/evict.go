@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/retry"
-	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/admission"
 )
 
@@ -58,7 +57,7 @@ func (c *Cache) ReserveForPause(ctx context.Context, dir string, bytes int64) (r
 }
 
 func (c *Cache) claim(dir string, bytes int64, forPause bool) *admission.Claim {
-	return c.Disk.Claim(admission.Write{Bytes: bytes, ForPause: forPause, Written: func() int64 { return Size(dir, vmm.SharedFiles...) }})
+	return c.Disk.Claim(admission.Write{Bytes: bytes, ForPause: forPause, Written: func() int64 { return OwnSize(dir) }})
 }
 
 func (c *Cache) makeRoomFor(claim *admission.Claim) bool {

@@ -35,13 +35,10 @@ type Want struct {
 
 // files lists those of s that will be used.
 func (w Want) files(s *snapshot.Snapshot) []string {
-	names := []string{vmm.BaseFile, vmm.DiskFile}
 	restores := w.Memory && s.HasMemory()
-	if restores {
-		names = append(names, vmm.MemoryFile, vmm.StateFile)
-	}
-	if !w.Lazy || !restores || s.Platform.VMM != firecracker.Name {
-		names = append(names, vmm.KernelFile, vmm.InitramfsFile)
+	names := s.Files(restores)
+	if w.Lazy && restores && s.Platform.VMM == firecracker.Name {
+		return slices.DeleteFunc(names, func(name string) bool { return name == vmm.KernelFile || name == vmm.InitramfsFile })
 	}
 	return names
 }

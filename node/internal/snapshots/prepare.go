@@ -144,8 +144,11 @@ func (f *fill) layOut(u *undo.Stack) error {
 func (f *fill) addFile(from *opened, file chunkstore.File) error {
 	name := localName(file.Name)
 	for _, other := range from.fetcher.Copies {
-		if name == file.Name && from.layout.SameFile(f.life, name, other) {
-			if linked, err := f.link(name, other.Dir); linked || err != nil {
+		if name != file.Name {
+			break
+		}
+		if theirs := from.layout.SameFile(f.life, name, other); theirs != "" {
+			if linked, err := f.link(name, other.Dir, theirs); linked || err != nil {
 				return err
 			}
 		}
@@ -159,21 +162,24 @@ func (f *fill) addFile(from *opened, file chunkstore.File) error {
 
 // link shares a file with another snapshot, and its part too if that one is still fetching it. It
 // reports false if that folder has gone, or is partial and left so.
-func (f *fill) link(name, from string) (linked bool, err error) {
+func (f *fill) link(name, from, theirs string) (linked bool, err error) {
 	c, id := f.cache, filepath.Base(from)
+	link := func() error {
+		return snapshot.LinkFile(filepath.Join(c.Path(f.want.ID), name), filepath.Join(from, theirs))
+	}
 	defer c.Hold(id)()
 	if other := c.fillOf(id); other != nil && other.isPrepared() && other.fetching {
 		// As one of its tasks, lest it end meanwhile.
 		done := make(chan struct{})
 		if other.start(func() { <-done }) {
 			defer close(done)
-			if err := snapshot.LinkFiles(c.Path(f.want.ID), from, name); err != nil || other.parts[name] == nil {
+			if err := link(); err != nil || other.parts[theirs] == nil {
 				return err == nil, err
 			}
 			return true, c.joinPart(f, name, unfetched, func() (*lazy.Writer, error) { return nil, errors.New("its part has gone") })
 		}
 	}
-	return c.IsWhole(id) && snapshot.LinkFiles(c.Path(f.want.ID), from, name) == nil, nil
+	return c.IsWhole(id) && link() == nil, nil
 }
 
 func (c *Cache) addCopy(want Want) {

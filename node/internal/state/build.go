@@ -8,6 +8,7 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/vmm"
 )
 
 // A Build is a base disk and a recipe. Only its tags, its bakes and their use ever change.
@@ -45,6 +46,8 @@ type Bake struct {
 	api.Size
 	Kernel   api.Kernel   `json:"kernel"`
 	Platform api.Platform `json:"platform"`
+	// Hardware says which other sizes it can take.
+	Hardware vmm.Hardware `json:"hardware,omitzero"`
 	// Bytes is the room that it takes. Only a build's first bake counts the base disk.
 	Bytes int64 `json:"bytes"`
 	// Foreign marks one whose commands ran before its node joined the fleet, and so may
@@ -53,6 +56,12 @@ type Bake struct {
 	// Agent grows with each change of the guest agent that is worth baking again for. It
 	// is zero for release 1's, and for a checkpoint's.
 	Agent int `json:"agent,omitempty"`
+}
+
+// Takes reports that a guest which is restored from the bake can be given a size.
+func (b Bake) Takes(size api.Size) bool {
+	return size == b.Size || b.Hardware.Holds(size.CPUs, size.MemoryBytes) && size.MemoryBytes >= b.MemoryBytes &&
+		(size.DiskBytes == b.DiskBytes || size.DiskBytes > b.DiskBytes && !b.Hardware.OldDisk)
 }
 
 // Bake returns the first of t.Bakes.
@@ -111,3 +120,6 @@ func (db *DB) PutStoredBake(b StoredBake) error {
 func (db *DB) DeleteStoredBake(b StoredBake) error {
 	return db.delete(storedBakesBucket, b.Tenant+"/"+b.ID)
 }
+
+// ShippedImage is the Image of a template that an appliance has made of what came with it.
+const ShippedImage = "the host's own"

@@ -11,6 +11,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/owner"
 )
 
@@ -57,11 +58,22 @@ type Sandbox struct {
 	// Start and Kernel are the template's.
 	Start  string     `json:"start,omitempty"`
 	Kernel api.Kernel `json:"kernel"`
+	// Hardware is that of its VM, or of its pause.
+	Hardware vmm.Hardware `json:"hardware,omitzero"`
+	// Resizing means that its guest may not have all of its size.
+	Resizing bool `json:"resizing,omitempty"`
+	// Mounts are its volumes. A tombstone has them until it has released them.
+	Mounts []Mount `json:"mounts,omitempty"`
+	// Serves marks the server of its one volume, and Shares adds that this is a shared one.
+	Serves bool `json:"serves,omitempty"`
+	Shares bool `json:"shares,omitempty"`
 	// Request is the keyed create or fork that made the sandbox.
 	Request Request `json:"request,omitzero"`
 
-	// Disks names the folder with the disks of a running or failed sandbox.
-	Disks string `json:"machine,omitempty"`
+	// Disks names the folder with the disks of a running or failed sandbox, or of a deleted one whose
+	// volumes are yet to be saved. Synced says of the last that its guest wrote them out.
+	Disks  string `json:"machine,omitempty"`
+	Synced bool   `json:"synced,omitempty"`
 	// Pause is the snapshot of a paused one.
 	Pause       *Snapshot    `json:"pause,omitempty"`
 	Checkpoints []Checkpoint `json:"checkpoints,omitempty"`
@@ -188,7 +200,7 @@ func (s *Sandbox) Snapshot(id string) *Snapshot {
 func (s *Sandbox) Clone() *Sandbox {
 	clone := *s
 	clone.Checkpoints, clone.Store.Dropped = slices.Clone(s.Checkpoints), slices.Clone(s.Store.Dropped)
-	if s.Pause != nil {
+	if clone.Mounts = slices.Clone(s.Mounts); s.Pause != nil {
 		clone.Pause = new(*s.Pause)
 	}
 	return &clone
@@ -200,6 +212,10 @@ func (s *Sandbox) View() api.Sandbox {
 		ID: s.ID, Tenant: s.Tenant, Node: s.Node, State: s.State, Template: s.Template, BuildID: s.BuildID, BakeID: s.BakeID, Parent: s.Parent,
 		Labels: s.Labels, NodeLabels: s.NodeLabels, Size: s.Size, Lifecycle: s.Lifecycle, Access: s.Access, Secrets: s.Secrets,
 		Platform: s.Platform, StartedFrom: s.StartedFrom, CreatedAt: s.CreatedAt, Failure: s.Failure, Recovered: s.Recovered, Pressure: s.Pressure,
+	}
+	view.Maximum = MaximumOf(s.Size, s.Hardware)
+	for _, m := range s.Mounts {
+		view.Volumes = append(view.Volumes, m.Mount)
 	}
 	if s.Proxy != nil {
 		view.Proxy = new(*s.Proxy)
@@ -217,8 +233,13 @@ func (s *Sandbox) View() api.Sandbox {
 	return view
 }
 
+// MaximumOf is how far a machine of some size can grow.
+func MaximumOf(size api.Size, h vmm.Hardware) api.Maximum {
+	return api.Maximum{MaxCPUs: max(h.MaxCPUs, size.CPUs), MaxMemoryBytes: max(h.MaxMemory, size.MemoryBytes)}
+}
+
 // Gone reports whether nothing is left of a deleted sandbox, here or in the store.
-func (s *Sandbox) Gone() bool { return s.State == Deleted && !s.Store.Begun }
+func (s *Sandbox) Gone() bool { return s.State == Deleted && !s.Store.Begun && len(s.Mounts) == 0 }
 
 // Save writes sandboxes, meters them and appends events, all or nothing. A sandbox
 // that is Gone is removed.
@@ -315,7 +336,7 @@ func matches(s *Sandbox, options api.ListOptions) bool {
 			return false
 		}
 	}
-	return s.State != Deleted && strings.HasPrefix(s.ID, options.IDPrefix) &&
+	return s.State != Deleted && !s.Serves && strings.HasPrefix(s.ID, options.IDPrefix) &&
 		(options.State == "" || s.View().State == options.State) &&
 		(options.Template == "" || s.Template == options.Template)
 }

@@ -21,14 +21,20 @@ var (
 	outboxBucket = []byte("outbox") // id; batches that the store may lack. Its sequence is the last round.
 )
 
-// A Subject is what usage is counted for: a sandbox or a template.
+// A Subject is what usage is counted for: a sandbox, a template or a volume.
 type Subject struct {
 	Tenant   string `json:"tenant"`
 	Sandbox  string `json:"sandbox,omitempty"`
 	Template string `json:"template,omitempty"`
+	Volume   string `json:"volume,omitempty"`
 }
 
-func (s Subject) key() string { return s.Tenant + "/" + s.Sandbox + "/" + s.Template }
+func (s Subject) key() string {
+	if s.Volume != "" {
+		return s.Tenant + "///" + s.Volume
+	}
+	return s.Tenant + "/" + s.Sandbox + "/" + s.Template
+}
 
 // A Level is what a subject holds.
 type Level struct {

@@ -99,11 +99,11 @@ func (y *bakery) jobFor(key jobKey, wanted choice, until time.Time) (*job, error
 	if key.fetch != "" {
 		return y.start(key, "fetch the template "+wanted.build.Name, until, func(ctx context.Context, _ *job) error { return c.fetchBake(ctx, wanted) }), nil
 	}
-	want := Want{Tenant: key.tenant, Template: key.build, Size: key.size}
+	want := Want{Tenant: key.tenant, Template: key.build, Size: wanted.size.Over(key.size), Bays: wanted.bays}
 	c.mu.RLock()
 	ch, err := c.choose(want)
 	c.mu.RUnlock()
-	if err != nil || ch.bake.ID != "" {
+	if err != nil || ch.bake.ID != "" || ch.bake.Size != key.size {
 		return nil, nil //nolint:nilerr // the caller's next choice finds the same
 	}
 	// More at once than are kept would only push each other out.
@@ -111,13 +111,15 @@ func (y *bakery) jobFor(key jobKey, wanted choice, until time.Time) (*job, error
 		return nil, api.Errorf(api.CodeLimitReached, "%d sizes of the template %s are being baked, which is as many as the node keeps; try again when they are done", others, ch.build.Name)
 	}
 	t := ch.view(key.tenant)
-	t.Tenant = key.tenant
+	t.Tenant, t.Size = key.tenant, key.size
 	baked := func() bool {
 		_, ok := c.Peek(want)
 		return ok
 	}
 	what := fmt.Sprintf("bake the template %s for this size, platform or tenant", t.Name)
-	return y.start(key, what, until, func(ctx context.Context, j *job) error { return c.Builder.bakeOnce(ctx, j, t, baked) }), nil
+	// A template of release 1 stays one that that can restore, until a create needs more.
+	fixed := ch.build.Bake().Hardware.Fixed() && !want.Bays && want.Size == ch.build.Size
+	return y.start(key, what, until, func(ctx context.Context, j *job) error { return c.Builder.bakeOnce(ctx, j, t, fixed, baked) }), nil
 }
 
 // start is called with the bakery's lock held.
@@ -153,12 +155,13 @@ func (y *bakery) otherSizes(key jobKey, own api.Size) (count int) {
 // bakeOnce has one node of this platform bake t, which is a build's view with the tenant and size
 // that are wanted, unless done. The node takes room for that only if it is the one, and has given
 // it back when j ends, since it may be just what a create needs.
-func (r *Builder) bakeOnce(ctx context.Context, j *job, t *state.Build, done func() bool) error {
+func (r *Builder) bakeOnce(ctx context.Context, j *job, t *state.Build, fixed bool, done func() bool) error {
 	b, err := r.newBuild(t)
 	if err != nil {
 		return err
 	}
 	defer b.close()
+	b.fixed = fixed
 	return j.withRoom(ctx, b, func() error {
 		return r.catalog.Fleet.once(ctx, r.catalog.bakeLockName(t.BuildID, t.Tenant, t.Size), done, func(ctx context.Context) error {
 			if err := j.admit(ctx, b, 0); err != nil {

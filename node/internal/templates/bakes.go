@@ -3,6 +3,7 @@ package templates
 import (
 	"slices"
 
+	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -17,8 +18,12 @@ func (c *Catalog) bakeOf(baked *state.Build, first bool) state.Bake {
 	if first {
 		shared = []string{vmm.KernelFile, vmm.InitramfsFile}
 	}
+	var hardware vmm.Hardware
+	if s, err := snapshot.Open(c.Snapshots.Path(baked.BuildID)); err == nil {
+		hardware = s.Shape.Hardware
+	}
 	return state.Bake{
-		ID: baked.BuildID, Tenant: baked.Tenant, Size: baked.Size, Kernel: baked.Kernel, Platform: baked.Platform,
+		Hardware: hardware, ID: baked.BuildID, Tenant: baked.Tenant, Size: baked.Size, Kernel: baked.Kernel, Platform: baked.Platform,
 		Bytes: snapshots.Size(c.Snapshots.Path(baked.BuildID), shared...), Agent: agent,
 	}
 }

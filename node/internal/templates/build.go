@@ -6,40 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/template"
-	"github.com/kilnvm/kiln/internal/clone"
 	"github.com/kilnvm/kiln/internal/retry"
-	"github.com/kilnvm/kiln/internal/size"
-	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/kernel"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
-	"github.com/kilnvm/kiln/rootfs"
 )
-
-// The bounds of a template's size.
-const (
-	minMemory, maxMemory = 128 << 20, 1 << 40
-	minDisk, maxDisk     = 64 << 20, 4 << 40
-	maxCPUs              = 32
-)
-
-// CheckSize says what is wrong with a size, if anything.
-func CheckSize(s api.Size) error {
-	switch {
-	case s.CPUs < 1 || s.CPUs > maxCPUs:
-		return fmt.Errorf("a sandbox has 1 to %d CPUs, not %d", maxCPUs, s.CPUs)
-	case s.MemoryBytes < minMemory || s.MemoryBytes > maxMemory:
-		return fmt.Errorf("a sandbox has %s to %s of memory, not %s", size.Format(minMemory), size.Format(maxMemory), size.Format(s.MemoryBytes))
-	case s.DiskBytes < minDisk || s.DiskBytes > maxDisk:
-		return fmt.Errorf("a sandbox has %s to %s of disk, not %s", size.Format(minDisk), size.Format(maxDisk), size.Format(s.DiskBytes))
-	}
-	return nil
-}
 
 // A build is the folder and the room in which a template is made, baked again, pushed or pulled.
 type build struct {
@@ -48,6 +23,7 @@ type build struct {
 	dir      string
 	room     tenancy.Reservation
 	admitted bool // it holds room
+	fixed    bool // it is baked on a machine that cannot grow
 
 	// These are set only for an order.
 	job      *buildJob
@@ -166,46 +142,12 @@ func (b *build) lookUp(ctx context.Context, source string, log func(string)) (sa
 }
 
 // writeBootFiles writes all of the VM's files but the base disk.
-func (b *build) writeBootFiles(ctx context.Context, log func(string)) error {
-	k, err := b.writeBootFilesIn(ctx, b.dir, b.template.DiskBytes, log)
-	if err != nil {
-		return err
+func (b *build) writeBootFiles(ctx context.Context, log func(string)) (err error) {
+	t := b.template
+	if t.Kernel, err = b.BootFiles.writeWithDisk(ctx, b.dir, t.DiskBytes, kernel.Extras{Systemd: t.Init}, log); err == nil {
+		log(fmt.Sprintf("Using the %s kernel %s", t.Kernel.Flavor, t.Kernel.Release))
 	}
-	b.template.Kernel = api.Kernel{Flavor: k.Flavor, Release: k.Release}
-	log(fmt.Sprintf("Using the %s kernel %s", k.Flavor, k.Release))
-	if !b.template.Init {
-		return nil
-	}
-	// The initramfs goes wherever the snapshot does, so every later boot starts it too.
-	initramfs, err := os.OpenFile(filepath.Join(b.dir, vmm.InitramfsFile), os.O_WRONLY|os.O_APPEND, 0)
-	if err != nil {
-		return err
-	}
-	return errors.Join(kernel.AskForSystemd(initramfs), initramfs.Close())
-}
-
-// WriteBootFiles gives a folder all that a guest needs but its base disk.
-func (r *Builder) WriteBootFiles(ctx context.Context, dir string, diskBytes int64) error {
-	_, err := r.writeBootFilesIn(ctx, dir, diskBytes, func(string) {})
 	return err
-}
-
-func (r *Builder) writeBootFilesIn(ctx context.Context, dir string, diskBytes int64, log func(string)) (*kernel.Kernel, error) {
-	k, err := r.Kernel(ctx, log)
-	if err != nil {
-		return nil, fmt.Errorf("find a guest kernel: %w", err)
-	}
-	if err := clone.Path(filepath.Join(dir, vmm.KernelFile), k.Path); err != nil {
-		return nil, err
-	}
-	initramfs, err := os.Create(filepath.Join(dir, vmm.InitramfsFile))
-	if err != nil {
-		return nil, err
-	}
-	if err := errors.Join(kernel.WriteInitramfs(initramfs, r.Guest, k), initramfs.Chmod(0o644), initramfs.Close()); err != nil {
-		return nil, err
-	}
-	return k, rootfs.Blank(ctx, filepath.Join(dir, vmm.DiskFile), diskBytes)
 }
 
 // bake boots the build's folder and fills in the template's snapshot.

@@ -26,6 +26,8 @@ type BuilderConfig struct {
 	WorkDir string
 	// DefaultSize fills in what a build leaves out.
 	DefaultSize api.Size
+	// DefaultMaximum is for a template that states none, and is itself smaller.
+	DefaultMaximum api.Maximum
 	// Guest is the path of kiln-guest.
 	Guest string
 	// Kernel returns the guest kernel, fetching it if need be.
@@ -46,7 +48,8 @@ type BuilderConfig struct {
 // concurrent use.
 type Builder struct {
 	BuilderConfig
-	catalog *Catalog
+	BootFiles *BootFiles
+	catalog   *Catalog
 
 	// A Dockerfile's context is unpacked in a turn at reading, to learn whether there is anything
 	// to do. An order that has room works in a turn at working.
@@ -68,7 +71,7 @@ const (
 
 func newBuilder(c *Catalog, config BuilderConfig) *Builder {
 	return &Builder{
-		BuilderConfig: config, catalog: c, jobs: map[string]*buildJob{}, held: map[string]api.Size{},
+		BuilderConfig: config, BootFiles: &BootFiles{config: &config}, catalog: c, jobs: map[string]*buildJob{}, held: map[string]api.Size{},
 		reading: newTurns(maxReading), working: newTurns(max(minWorking, int(c.Gate.Capacity().CPU.Total))),
 	}
 }

@@ -93,13 +93,16 @@ func (c *Catalog) Adopt(ctx context.Context, name string, sandbox *state.Sandbox
 	if !s.HasMemory() {
 		return nil, api.Errorf(api.CodeNoMemory, "a template needs a checkpoint with memory; resume the sandbox and take another")
 	}
+	if len(sandbox.Mounts) > 0 {
+		return nil, api.Errorf(api.CodeInvalidRequest, "the checkpoint has volumes mounted, which no template can; create a sandbox from the checkpoint itself, or make the template of a sandbox with none")
+	}
 	id, err := c.Snapshots.Copy(s)
 	if err != nil {
 		return nil, err
 	}
 	t := &state.Build{
 		Template: api.Template{
-			Name: name, Tags: tags, BuildID: id, Start: sandbox.Start, Size: sandbox.Size, Kernel: sandbox.Kernel, Secrets: sandbox.Secrets,
+			Name: name, Tags: tags, BuildID: id, Start: sandbox.Start, Size: SizeOf(s), Kernel: sandbox.Kernel, Secrets: sandbox.Secrets,
 			Platform: api.Platform(s.Platform), CreatedAt: time.Now().UTC(), FromCheckpoint: true, Sandbox: sandbox.ID,
 			SandboxEgress: cmp.Or(sandbox.Egress, &api.EgressPolicy{Mode: api.EgressOpen}),
 		},

@@ -1,6 +1,7 @@
 package templates
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -15,6 +16,7 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/dockerfile"
 	"github.com/kilnvm/kiln/internal/microvm"
+	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
@@ -49,7 +51,7 @@ func newShelf(t testing.TB) *shelf {
 	s.check(err)
 	s.open(Config{
 		DB: db, Snapshots: snapshots, Building: BuilderConfig{Steps: steps}, Log: log, Host: &microvm.Host{Driver: idleDriver{}},
-		Gate: gate, UnusedSize: 1 << 30, MaxSizes: 2,
+		Gate: gate, UnusedSize: 1 << 30, MaxSizes: 2, HoldNewFormats: func() error { return errors.New("the shelf's bakes have one size each") },
 	})
 	_, err = s.Tenants.Create(api.CreateTenantRequest{Name: "acme"})
 	s.check(err)
@@ -253,6 +255,34 @@ func TestWhoseBakeACreateGets(t *testing.T) {
 	s.want("a tenant's bake, for the owner", bake(publisher, "personal", api.Size{CPUs: 3}), "none")
 	s.check(s.Purge(t.Context(), "acme"))
 	s.want("the snapshots once the tenant is gone", len(s.folders()), 4)
+}
+
+func TestOneBakeServesItsWholeRange(t *testing.T) {
+	s := newShelf(t)
+	old := s.mustBuild("acme", "old")
+	grows := s.mustBuild("acme", "grows", func(t *state.Build) {
+		_, err := snapshot.Describe(s.Snapshots.Path(t.BuildID), snapshot.Manifest{Shape: vmm.Growing(1, ownSize.MemoryBytes, 4, 1<<30)})
+		s.check(err)
+	})
+	s.HoldNewFormats = nil
+	for _, c := range []struct {
+		want Want
+		bake string // empty if it needs another
+	}{
+		{Want{Template: "grows", Size: api.Size{CPUs: 4, MemoryBytes: 1 << 30, DiskBytes: 1 << 40}, Bays: true}, grows},
+		{Want{Template: "grows", Size: api.Size{CPUs: 5}}, ""},
+		{Want{Template: "grows", Size: api.Size{MemoryBytes: 2 << 30}}, ""},
+		{Want{Template: "grows", Size: api.Size{CPUs: 5, MemoryBytes: 2 << 30}, Boot: true}, grows},
+		{Want{Template: "old"}, old},
+		{Want{Template: "old", Size: api.Size{CPUs: 2}}, ""},
+		{Want{Template: "old", Bays: true}, ""},
+	} {
+		c.want.Tenant = "acme"
+		build, has := s.Peek(c.want)
+		if s.want(fmt.Sprintf("a bake for %+v", c.want), has, c.bake != ""); has {
+			s.want("the bake and the size", []any{build.Bake().ID, build.Size}, []any{c.bake, c.want.Size.Over(ownSize)})
+		}
+	}
 }
 
 func TestPublishedBuildsAreTheOperatorsToChange(t *testing.T) {

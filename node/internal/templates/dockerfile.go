@@ -21,19 +21,11 @@ func (r *Builder) stepSizeFor(request api.BuildRequest, own api.Size) (api.Size,
 	if request.Image != "" || request.Credentials != nil {
 		return api.Size{}, api.Errorf(api.CodeInvalidRequest, "a Dockerfile names its own images; leave the image out, and give credentials as logins")
 	}
-	builder := withDefaults(request.Builder, larger(own, r.StepSize))
+	builder := request.Builder.Over(own.AtLeast(r.StepSize))
 	if err := CheckSize(builder); err != nil {
 		return api.Size{}, api.Errorf(api.CodeInvalidRequest, "the VM for RUN has the bounds of a sandbox: %v", err)
 	}
 	return roundSize(builder), nil
-}
-
-func withDefaults(s, defaults api.Size) api.Size {
-	return api.Size{CPUs: cmp.Or(s.CPUs, defaults.CPUs), MemoryBytes: cmp.Or(s.MemoryBytes, defaults.MemoryBytes), DiskBytes: cmp.Or(s.DiskBytes, defaults.DiskBytes)}
-}
-
-func larger(a, b api.Size) api.Size {
-	return api.Size{CPUs: max(a.CPUs, b.CPUs), MemoryBytes: max(a.MemoryBytes, b.MemoryBytes), DiskBytes: max(a.DiskBytes, b.DiskBytes)}
 }
 
 // runDockerfile takes the steps of the Dockerfile, or of a Compose project's, and writes the build's files, unless an earlier build
@@ -53,7 +45,7 @@ func (b *build) runDockerfile(ctx context.Context, log func(string)) (same *resu
 	defer fetch.Close()
 	options := dockerfile.Options{
 		Dir: b.dir, Cache: b.Steps, Tenant: t.Tenant, Limits: b.Images.Limits, Machine: &stepMachine{build: b, log: log},
-		Template: b.parent, HTTP: fetch.Client, Log: log, Resolved: b.joinEqual, FillHoles: b.catalog.HoldNewFormats != nil && b.catalog.HoldNewFormats() != nil,
+		Template: b.parent, HTTP: fetch.Client, Log: log, Resolved: b.joinEqual, FillHoles: b.catalog.holdsFormats(),
 		Registry: func(host string) rootfs.Options { return fetch.images(b.request.Logins[host], log) },
 		Admit: func() error {
 			endReading()

@@ -118,7 +118,7 @@ func (c *Catalog) publish(t *state.Build) error {
 		c.Snapshots.Remove(t.BuildID)
 		return err
 	}
-	t.Sizes = []api.Size{t.Size}
+	t.Sizes, t.Maximum = []api.Size{t.Size}, state.MaximumOf(t.Size, t.Bake().Hardware)
 	return nil
 }
 

@@ -26,19 +26,14 @@ type Want struct {
 	Size api.Size
 	// Boot says that only the disks will be used, so any platform's will do.
 	Boot bool
+	// Bays says that it is to have volumes.
+	Bays bool
 	// Lazy says that a VM is to start from it, which can do with a partial snapshot.
 	Lazy bool
 	// NoWait has Open answer template_preparing instead of waiting for a bake.
 	NoWait bool
 	// Patience is how long that bake may wait for room.
 	Patience time.Duration
-}
-
-// roundSize rounds up, since memory comes in whole huge pages.
-func roundSize(s api.Size) api.Size {
-	const step = 2 << 20
-	s.MemoryBytes, s.DiskBytes = (s.MemoryBytes+step-1)/step*step, (s.DiskBytes+step-1)/step*step
-	return s
 }
 
 // outdated reports that a bake's memory was made for another platform or fleet, and that
@@ -49,9 +44,10 @@ func (c *Catalog) outdated(t *state.Build, b state.Bake) bool {
 
 // A choice is the build that a Want means, and the bake.
 type choice struct {
-	build *state.Build
-	bake  state.Bake // has only its tenant and size if it is yet to be made
-	lazy  bool       // see Want
+	build      *state.Build
+	bake       state.Bake // has only its tenant and size if it is yet to be made
+	size       api.Size   // that was asked for, if any
+	lazy, bays bool       // see Want
 }
 
 // choose reads only the index. The caller holds c.mu.
@@ -60,31 +56,47 @@ func (c *Catalog) choose(want Want) (choice, error) {
 	if err != nil {
 		return choice{}, err
 	}
-	size := withDefaults(want.Size, t.Size)
-	if err := CheckSize(size); err != nil {
-		return choice{}, api.Errorf(api.CodeInvalidRequest, "%v", err)
+	size, err := SizeOver(want.Size, t.Size)
+	if err != nil {
+		return choice{}, err
 	}
-	size = roundSize(size)
-	for _, b := range t.Bakes {
-		if b.Size == size && mayUse(want.Tenant, t, b) && (want.Boot || !c.outdated(t, b)) {
-			return choice{build: t, bake: b}, nil
+	usable := slices.DeleteFunc(slices.Clone(t.Bakes), func(b state.Bake) bool {
+		return !mayUse(want.Tenant, t, b) || !want.Boot && c.outdated(t, b) || want.Bays && b.Hardware.Fixed()
+	})
+	exact := func(b state.Bake) bool { return b.Size == size }
+	grows := func(b state.Bake) bool {
+		return b.Takes(size) || want.Boot && size.DiskBytes >= b.DiskBytes && (t.FromCheckpoint || !b.Hardware.Fixed())
+	}
+	for _, fits := range []func(state.Bake) bool{exact, grows} {
+		if i := slices.IndexFunc(usable, fits); i >= 0 {
+			return choice{build: t, bake: usable[i], size: size}, nil
 		}
 	}
-	switch first := t.Bake(); {
+	// A tenant's or a platform's first bake is of the template's own size, and so serves all that that does.
+	first, asked := t.Bake(), size
+	if own := c.Builder.shapeOf(t); (state.Bake{Size: t.Size, Hardware: own.Hardware}).Takes(size) && !slices.ContainsFunc(usable, func(b state.Bake) bool { return b.Size == t.Size && !b.Hardware.Fixed() }) {
+		size = t.Size
+	}
+	switch {
+	case t.FromCheckpoint && want.Bays && first.Hardware.Fixed():
+		return choice{}, api.Errorf(api.CodeInvalidRequest, "the template %s was made from a checkpoint of an earlier release, which cannot take volumes; make it again from a new sandbox", t.Name)
 	case t.FromCheckpoint:
-		return choice{}, api.Errorf(api.CodeInvalidRequest, "the template %s was made from a checkpoint, which fixes its size; leave the CPUs, memory and disk out", t.Name)
+		return choice{}, api.Errorf(api.CodeNeedsBoot, "the template %s was made from a checkpoint that cannot take that size and keep its processes; "+
+			`leave the size out, or ask for a boot (--boot, or "boot": true), which takes any with no less disk`, t.Name)
+	case want.Bays && c.holdsFormats():
+		return choice{}, api.Errorf(api.CodeInvalidRequest, "volumes: %v", c.HoldNewFormats())
 	case size == first.Size && mayUse(want.Tenant, t, first):
-		return choice{build: t, bake: state.Bake{Tenant: t.Tenant, Size: size}}, nil
+		return choice{build: t, bake: state.Bake{Tenant: t.Tenant, Size: size}, size: asked}, nil
 	case size != first.Size && c.MaxSizes == 0:
 		return choice{}, api.Errorf(api.CodeLimitReached, "this node bakes no other sizes (templates.max_sizes); build a template of the size that you need")
 	}
-	return choice{build: t, bake: state.Bake{Tenant: want.Tenant, Size: size}}, nil
+	return choice{build: t, bake: state.Bake{Tenant: want.Tenant, Size: size}, size: asked}, nil
 }
 
 // view is the build as a tenant's sandbox gets it, with the chosen bake alone.
 func (ch choice) view(tenant string) *state.Build {
 	t := *ch.build
-	t.Bakes, t.Size, t.Kernel, t.Platform = []state.Bake{ch.bake}, ch.bake.Size, ch.bake.Kernel, ch.bake.Platform
+	t.Bakes, t.Size, t.Kernel, t.Platform = []state.Bake{ch.bake}, ch.size.Over(ch.bake.Size), ch.bake.Kernel, ch.bake.Platform
 	if t.Tenant != tenant {
 		t.Secrets = nil
 	}
@@ -103,7 +115,7 @@ func (c *Catalog) Peek(want Want) (t *state.Build, ok bool) {
 }
 
 // Open holds the snapshot that want asks for until release is called, and first has it
-// baked or fetched if need be. t has that snapshot's size, and t.Bake() describes it.
+// baked or fetched if need be. t has the size that was asked for, and t.Bake() describes the snapshot.
 func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Build, s *snapshot.Snapshot, release func(), err error) {
 	if c.Fleet != nil {
 		_, _ = c.Find(ctx, want.Tenant, want.Template)
@@ -114,7 +126,7 @@ func (c *Catalog) Open(ctx context.Context, want Want) (t *state.Build, s *snaps
 		if err != nil {
 			return nil, nil, nil, err
 		}
-		if ch.lazy = want.Lazy; ch.bake.ID == "" || c.needsFetch(ch.bake.ID) {
+		if ch.lazy, ch.bays = want.Lazy, want.Bays; ch.bake.ID == "" || c.needsFetch(ch.bake.ID) {
 			letGo()
 			if err := c.baking.prepare(ctx, ch, until, want.NoWait); err != nil {
 				return nil, nil, nil, err

@@ -44,9 +44,9 @@ func (r *Builder) Order(tenant string, operator bool, request api.BuildRequest) 
 	}
 	t := &state.Build{Tenant: tenant, ReadyTimeoutSeconds: request.ReadyTimeoutSeconds, Template: api.Template{
 		Name: name, Tags: tags, Image: request.Image, Start: request.Start, Ready: request.Ready, Secrets: request.Secrets, Published: request.Publish,
-		Init: request.Init != "", SharedBake: request.SharedBake, Size: withDefaults(request.Size, r.DefaultSize),
+		Init: request.Init != "", SharedBake: request.SharedBake, Size: request.Over(r.DefaultSize), Maximum: request.Maximum,
 	}}
-	if err := errors.Join(CheckSize(t.Size), recipe(t).Check()); err != nil {
+	if err := errors.Join(CheckSize(t.Size), CheckMaximum(t.Maximum, t.Size), recipe(t).Check()); err != nil {
 		return nil, api.Errorf(api.CodeInvalidRequest, "%v", err)
 	}
 	if request.TimeoutSeconds < 0 || request.TimeoutSeconds > int64(r.Timeout/time.Second) {
@@ -79,7 +79,7 @@ func (r *Builder) Order(tenant string, operator bool, request api.BuildRequest) 
 		return nil, err
 	}
 	// The VM for the steps has stopped before the template's boots.
-	b.request, b.operator, b.stepSize, b.room.Size = request, operator, stepSize, larger(t.Size, stepSize)
+	b.request, b.operator, b.stepSize, b.room.Size = request, operator, stepSize, t.AtLeast(stepSize)
 	return &Order{build: b, name: name, tags: tags, patience: time.Duration(request.WaitForRoomSeconds) * time.Second}, nil
 }
 

@@ -46,7 +46,7 @@ func (c *Catalog) seenBy(tenant string, t *state.Build) *state.Build {
 			seen.Sizes = append(seen.Sizes, b.Size)
 		}
 	}
-	if t.Tenant != tenant {
+	if seen.Maximum = state.MaximumOf(t.Size, t.Bake().Hardware); t.Tenant != tenant {
 		seen.Secrets = nil
 		seen.Tags = slices.DeleteFunc(slices.Clone(t.Tags), func(tag string) bool { return c.index.tags[tagKey{tenant, t.Name, tag}] != nil })
 	}

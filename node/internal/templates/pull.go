@@ -115,10 +115,10 @@ func (b *build) unpack(ctx context.Context, oci *rootfs.Artifact, p *artifact.Ar
 func (r *Builder) accept(t *state.Build, p *artifact.Artifact) error {
 	t.Size, t.Start, t.Ready, t.ReadyTimeoutSeconds = roundSize(p.Size), p.Start, p.Ready, p.ReadyTimeoutSeconds
 	t.Env, t.User, t.Workdir, t.Config, t.FromCheckpoint = p.Env, p.User, p.Workdir, p.Config, p.FromCheckpoint
-	t.Init = p.Init
+	t.Init, t.Maximum = p.Init, p.Maximum
 	// Caches are keyed by this, so it is a digest that the node checks itself.
 	t.ImageDigest = p.DiskDigest
-	if err := errors.Join(CheckSize(p.Size), recipe(t).Check()); err != nil {
+	if err := errors.Join(CheckSize(p.Size), CheckMaximum(p.Maximum, p.Size), recipe(t).Check()); err != nil {
 		return api.Errorf(api.CodeImageInvalid, "its recipe: %.500v", err)
 	}
 	// Compression cannot make a disk much larger.

@@ -102,7 +102,7 @@ func (b *build) pack(ctx context.Context, t *state.Build, s *snapshot.Snapshot, 
 // recipeOf picks what may be read in the clear, field by field, so that nothing else can be.
 func recipeOf(t *state.Build) artifact.Recipe {
 	r := artifact.Recipe{
-		Size: t.Size, Start: t.Start, Ready: t.Ready, ReadyTimeoutSeconds: t.ReadyTimeoutSeconds,
+		Size: t.Size, Maximum: t.Maximum, Start: t.Start, Ready: t.Ready, ReadyTimeoutSeconds: t.ReadyTimeoutSeconds,
 		Init: t.Init, User: t.User, Workdir: t.Workdir, FromCheckpoint: t.FromCheckpoint,
 	}
 	if !t.FromCheckpoint { // else they are a sandbox's, and not an image's

@@ -8,8 +8,8 @@ import (
 
 // agentRevision must grow when kiln-guest gets a fix that new sandboxes of old templates
 // should have. Revision 1 keeps a file until its upload is whole, 2 follows the
-// host's clock, and 3 has one working folder and the image's /run.
-const agentRevision = 3
+// host's clock, 3 has one working folder and the image's /run, and 4 grows and takes volumes.
+const agentRevision = 4
 
 // renewAgents bakes again, one at a time, what this node has of the tagged builds with an
 // older guest agent. The old bake serves until the new one is there, and stays if that fails.
@@ -49,5 +49,6 @@ func (y *bakery) renew(ctx context.Context, j *job, old choice) error {
 		now := c.index.builds[old.build.BuildID]
 		return now == nil || !slices.Contains(now.Bakes, old.bake)
 	}
-	return c.Builder.bakeOnce(ctx, j, t, gone)
+	// An upgrade alone must leave nothing that the release before it cannot restore.
+	return c.Builder.bakeOnce(ctx, j, t, old.bake.Hardware.Fixed(), gone)
 }

@@ -18,9 +18,6 @@ import (
 	"github.com/kilnvm/kiln/rootfs"
 )
 
-// shippedImage is the Image of a template that BakeShipped made.
-const shippedImage = "the host's own"
-
 // A Shipped image came with the host, already converted to a disk.
 type Shipped struct {
 	rootfs.Image
@@ -54,11 +51,11 @@ func (c *Catalog) hasShipped(s *Shipped) bool {
 		return false
 	}
 	ofS := func(t api.Template) bool { return t.ImageDigest == s.Digest }
-	return t.Image != shippedImage || ofS(t.Template) || c.Fleet != nil && slices.ContainsFunc(c.List(t.Tenant, t.Name, true), ofS)
+	return t.Image != state.ShippedImage || ofS(t.Template) || c.Fleet != nil && slices.ContainsFunc(c.List(t.Tenant, t.Name, true), ofS)
 }
 
 func (r *Builder) bakeShipped(ctx context.Context, s *Shipped) error {
-	o, err := r.Order(state.DefaultTenant, true, api.BuildRequest{Name: api.DefaultTemplate, Image: shippedImage, Publish: true})
+	o, err := r.Order(state.DefaultTenant, true, api.BuildRequest{Name: api.DefaultTemplate, Image: state.ShippedImage, Publish: true})
 	if err != nil {
 		return err
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/size"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/kernel"
 )
 
 // stepMachine is the dockerfile.Machine of one build. It is never captured, and gets none
@@ -36,7 +37,7 @@ func (m *stepMachine) Boot(ctx context.Context, disk string) (err error) {
 	if err := errors.Join(os.Mkdir(m.dir(), 0o700), os.Rename(disk, filepath.Join(m.dir(), vmm.BaseFile))); err != nil {
 		return err
 	}
-	if _, err := b.writeBootFilesIn(ctx, m.dir(), b.stepSize.DiskBytes, m.log); err != nil {
+	if _, err := b.BootFiles.writeWithDisk(ctx, m.dir(), b.stepSize.DiskBytes, kernel.Extras{}, m.log); err != nil {
 		return err
 	}
 	guest := guestOf(b.template)

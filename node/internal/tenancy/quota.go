@@ -12,13 +12,13 @@ import (
 // A Reservation is a share of a tenant's quota.
 type Reservation struct {
 	Tenant string
-	// Size is that of each VM.
+	// Size is that of each VM, or with none what one grows by.
 	Size              api.Size
 	Sandboxes, Builds int
 }
 
 func (r Reservation) addTo(h api.Holdings, sign int64) api.Holdings {
-	vms := sign * int64(r.Sandboxes+r.Builds)
+	vms := sign * int64(max(r.Sandboxes+r.Builds, 1))
 	h.Running += sign * int64(r.Sandboxes)
 	h.Builds += sign * int64(r.Builds)
 	h.CPUs += vms * int64(r.Size.CPUs)

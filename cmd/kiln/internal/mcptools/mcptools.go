@@ -19,6 +19,8 @@ type Options struct {
 	Template string
 	Egress   *api.EgressPolicy
 	Secrets  []api.SecretBinding
+	// Volumes are all that a sandbox may have, and what it has unless the agent names fewer.
+	Volumes []api.Mount
 	// Group keeps apart the sandboxes of servers whose other options are the same.
 	Group string
 	// Wait is how long a call waits for a command. Zero means DefaultWait.
@@ -58,7 +60,9 @@ func NewServer(node *api.Client, version string, options Options) *mcp.Server {
 	add(s, "write_file", "Create or replace a file in a sandbox, and any folders above it.", nil, confined(t, t.write))
 	add(s, "fork_sandbox", "Copy a sandbox with its files, memory and running processes. The original goes on.", adds, confined(t, t.fork))
 	add(s, "pause_sandbox", "Save a sandbox with its processes, and free its memory. Its next use resumes it.", adds, confined(t, t.pause))
-	add(s, "delete_sandbox", "Delete a sandbox and all its files, for good.", nil, confined(t, t.delete))
+	add(s, "resize_sandbox", "Give a sandbox more CPUs, memory or disk. Its processes go on.", adds, confined(t, t.resize))
+	add(s, "list_volumes", "List the volumes that a sandbox can have. Their files outlive it.", reads, t.listVolumes)
+	add(s, "delete_sandbox", "Delete a sandbox and all its files but those on volumes, for good.", nil, confined(t, t.delete))
 	return s
 }
 
@@ -132,8 +136,13 @@ func (t tools) roomSeconds() int64 { return int64(min(t.Wait*2/3, time.Hour).Sec
 func (t tools) create(ctx context.Context, in struct {
 	Template string            `json:"template,omitempty" jsonschema:"Leave it out for the usual one."`
 	Env      map[string]string `json:"env,omitempty" jsonschema:"Variables for every command."`
+	Volumes  []string          `json:"volumes,omitempty" jsonschema:"Names from list_volumes. Leave it out for all of them."`
 }) (summary, error) {
 	scope, err := t.scope(ctx)
+	if err != nil {
+		return summary{}, err
+	}
+	mounts, err := t.mounts(in.Volumes)
 	if err != nil {
 		return summary{}, err
 	}
@@ -146,7 +155,7 @@ func (t tools) create(ctx context.Context, in struct {
 	}
 	// The id is that of the build that was checked, wherever its tag may move.
 	return summarise(t.node.CreateSandbox(ctx, api.CreateRequest{
-		Template: template.BuildID, Env: in.Env, Labels: t.labels(), Secrets: t.Secrets, Access: api.Access{Egress: scope.egress},
+		Template: template.BuildID, Env: in.Env, Labels: t.labels(), Secrets: t.Secrets, Volumes: mounts, Access: api.Access{Egress: scope.egress},
 		Lifecycle: api.Lifecycle{IdleSeconds: idleSeconds, AutoResume: true, RetentionSeconds: retentionSeconds},
 
 		WaitForRoomSeconds: t.roomSeconds(),

@@ -23,14 +23,15 @@ func (t tools) labels() map[string]string {
 // A scope is the sandboxes that a server could have made itself. It goes by what a sandbox
 // may do at present, so one that has been given more leaves it.
 type scope struct {
-	group  string
-	egress *api.EgressPolicy
+	group   string
+	egress  *api.EgressPolicy
+	volumes []api.Mount
 	// Each sandbox has the required secrets, and may have those of the server's template.
 	required, optional []api.SecretBinding
 }
 
 func (t tools) scope(ctx context.Context) (scope, error) {
-	s := scope{group: t.Group, egress: t.Egress}
+	s := scope{group: t.Group, egress: t.Egress, volumes: t.Volumes}
 	for _, b := range t.Secrets {
 		b.Env = cmp.Or(b.Env, strings.ReplaceAll(b.Secret, "-", "_"))
 		s.required = append(s.required, b)
@@ -46,7 +47,7 @@ func (t tools) scope(ctx context.Context) (scope, error) {
 
 func (s scope) has(sandbox *api.Sandbox) bool {
 	return sandbox.Labels[creatorLabel] == creator && sandbox.Labels[groupLabel] == s.group &&
-		samePolicy(sandbox.Egress, s.egress) && len(sandbox.HeaderRules) == 0 &&
+		samePolicy(sandbox.Egress, s.egress) && len(sandbox.HeaderRules) == 0 && s.hasVolumesOf(sandbox) &&
 		within(s.required, sandbox.Secrets) && within(sandbox.Secrets, slices.Concat(s.required, s.optional))
 }
 

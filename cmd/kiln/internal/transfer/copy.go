@@ -1,5 +1,5 @@
 // Package transfer moves things between this machine and a node: files to and from
-// sandboxes, by the rules of `docker cp`, and images for templates.
+// sandboxes and volumes, by the rules of `docker cp`, and images for templates.
 package transfer
 
 import (
@@ -22,7 +22,7 @@ import (
 
 // Place is one side of a copy.
 type Place struct {
-	Sandbox string // empty for this machine
+	Sandbox string // or volume; empty for this machine
 	Path    string // as written, since its ending matters
 }
 
@@ -45,14 +45,23 @@ func (p Place) WantsContents() bool {
 // ParsePlaces reads a source and a destination, of which exactly one is ID:PATH.
 // A relative path in a sandbox starts at its working folder.
 func ParsePlaces(source, destination string) (from, to Place, err error) {
+	return parsePlaces(source, destination, "sandbox, written ID:PATH", "sandboxes, use: kiln cp A:PATH - | kiln cp - B:DIR")
+}
+
+// ParseVolumePlaces is ParsePlaces for NAME:PATH.
+func ParseVolumePlaces(source, destination string) (from, to Place, err error) {
+	return parsePlaces(source, destination, "volume, written NAME:PATH", "volumes, use: kiln volume cp A:PATH - | kiln volume cp - B:DIR")
+}
+
+func parsePlaces(source, destination, one, between string) (from, to Place, err error) {
 	from, to = parsePlace(source), parsePlace(destination)
 	switch {
 	case from.Path == "" || to.Path == "":
 		err = errors.New("a path is empty")
 	case from.Sandbox == "" && to.Sandbox == "":
-		err = errors.New("one side must be in a sandbox, written ID:PATH")
+		err = errors.New("one side must be in a " + one)
 	case from.Sandbox != "" && to.Sandbox != "":
-		err = errors.New("one side must be local; between sandboxes, use: kiln cp A:PATH - | kiln cp - B:DIR")
+		err = errors.New("one side must be local; between " + between)
 	}
 	return from, to, err
 }
@@ -76,7 +85,17 @@ type Options struct {
 
 // Copy copies a file or a tree between two places that ParsePlaces returned.
 func Copy(ctx context.Context, c *api.Client, from, to Place, o Options) error {
-	s := sandbox{client: c, id: cmp.Or(from.Sandbox, to.Sandbox), user: api.AsUser(o.User)}
+	id := cmp.Or(from.Sandbox, to.Sandbox)
+	return remote{sandboxFiles{c, id, api.AsUser(o.User)}, id}.copy(ctx, from, to, o)
+}
+
+// CopyVolume is Copy for places that ParseVolumePlaces returned.
+func CopyVolume(ctx context.Context, c *api.Client, from, to Place, o Options) error {
+	name := cmp.Or(from.Sandbox, to.Sandbox)
+	return remote{volumeFiles{c, name, api.AsUser(o.User)}, name}.copy(ctx, from, to, o)
+}
+
+func (s remote) copy(ctx context.Context, from, to Place, o Options) error {
 	switch {
 	case from.Sandbox != "":
 		return s.download(ctx, from, to, o)
@@ -124,37 +143,37 @@ func plan(from Place, source kind, to Place, destination kind) (inside string, e
 
 func noFolder(p Place) error { return fmt.Errorf("the folder %s does not exist; make it first", p) }
 
-type sandbox struct {
-	client *api.Client
-	id     string
-	user   api.FileOption
+// A remote is the side of a copy that is not this machine.
+type remote struct {
+	files
+	id string
 }
 
 // stat returns what is at name and, if follow led there through links, its real name.
-func (s sandbox) stat(ctx context.Context, name string, follow bool) (string, kind, error) {
+func (s remote) stat(ctx context.Context, name string, follow bool) (string, kind, error) {
 	const maxLinks = 40
 	name = path.Clean(name)
 	for range maxLinks {
-		info, err := s.client.StatFile(ctx, s.id, name, s.user)
+		target, isFolder, err := s.lstat(ctx, name)
 		switch {
 		case api.CodeOf(err) == api.CodeFileNotFound:
 			return name, missing, nil
 		case err != nil:
 			return "", missing, err
-		case info.LinkTarget == "":
-			return name, kindOf(info.Type == api.FileTypeDirectory), nil
+		case target == "":
+			return name, kindOf(isFolder), nil
 		case !follow:
 			return name, other, nil
-		case path.IsAbs(info.LinkTarget):
-			name = path.Clean(info.LinkTarget)
+		case path.IsAbs(target):
+			name = path.Clean(target)
 		default:
-			name = path.Join(path.Dir(name), info.LinkTarget)
+			name = path.Join(path.Dir(name), target)
 		}
 	}
 	return "", missing, fmt.Errorf("%s:%s leads through too many symbolic links", s.id, name)
 }
 
-func (s sandbox) download(ctx context.Context, from, to Place, o Options) error {
+func (s remote) download(ctx context.Context, from, to Place, o Options) error {
 	source, sourceKind, err := s.stat(ctx, from.Path, o.FollowLink || from.wantsFolder())
 	if err != nil {
 		return err
@@ -184,7 +203,7 @@ func (s sandbox) download(ctx context.Context, from, to Place, o Options) error 
 			return noFolder(Place{Path: dir})
 		}
 	}
-	archive, err := s.client.ReadArchive(ctx, s.id, source, s.user)
+	archive, err := s.readArchive(ctx, source)
 	if err != nil {
 		return err
 	}
@@ -200,7 +219,7 @@ func (s sandbox) download(ctx context.Context, from, to Place, o Options) error 
 	return nil
 }
 
-func (s sandbox) upload(ctx context.Context, from, to Place, o Options) (err error) {
+func (s remote) upload(ctx context.Context, from, to Place, o Options) (err error) {
 	source := from.Path
 	if o.FollowLink || from.wantsFolder() {
 		if source, err = filepath.EvalSymlinks(source); err != nil {
@@ -227,19 +246,19 @@ func (s sandbox) upload(ctx context.Context, from, to Place, o Options) (err err
 	}
 	return pipe(
 		func(w io.Writer) error { return pack(w, source, name, o.Warn) },
-		func(archive io.Reader) error { return s.client.WriteArchive(ctx, s.id, dir, archive, s.user) })
+		func(archive io.Reader) error { return s.writeArchive(ctx, dir, archive) })
 }
 
-func (s sandbox) uploadStream(ctx context.Context, in io.Reader, to Place) error {
+func (s remote) uploadStream(ctx context.Context, in io.Reader, to Place) error {
 	dir, err := s.folder(ctx, to.Path)
 	if err != nil {
 		return err
 	}
-	return s.client.WriteArchive(ctx, s.id, dir, &gunzipped{in: bufio.NewReader(in)}, s.user)
+	return s.writeArchive(ctx, dir, &gunzipped{in: bufio.NewReader(in)})
 }
 
 // folder returns the real name of a folder that must exist.
-func (s sandbox) folder(ctx context.Context, name string) (string, error) {
+func (s remote) folder(ctx context.Context, name string) (string, error) {
 	dir, found, err := s.stat(ctx, name, true)
 	switch {
 	case err != nil:

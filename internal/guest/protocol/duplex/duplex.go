@@ -117,3 +117,19 @@ func Accept(w http.ResponseWriter, protocol string) (net.Conn, error) {
 	_, _ = io.WriteString(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: "+protocol+"\r\n\r\n")
 	return Unread(conn, buffered.Reader), nil
 }
+
+// OnClose returns a connection that calls end, once, when it is closed or reset.
+func OnClose(conn net.Conn, end func()) net.Conn { return &ending{conn, sync.OnceFunc(end)} }
+
+type ending struct {
+	net.Conn
+	end func()
+}
+
+func (c *ending) NetConn() net.Conn { return c.Conn }
+func (c *ending) CloseWrite() error { return CloseWrite(c.Conn) }
+
+func (c *ending) Close() error {
+	defer c.end()
+	return c.Conn.Close()
+}

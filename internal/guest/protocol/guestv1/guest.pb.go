@@ -128,7 +128,7 @@ func (x StartFailure_Reason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use StartFailure_Reason.Descriptor instead.
 func (StartFailure_Reason) EnumDescriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{14, 0}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{19, 0}
 }
 
 type WakeRequest struct {
@@ -274,7 +274,9 @@ func (x *WakeRequest) GetStamp() int64 {
 type WakeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Grows by one whenever the protocol gains something. The first is 1.
-	Revision      uint32 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
+	Revision uint32 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
+	// The kernel can use memory that is added to it.
+	TakesMemory   bool `protobuf:"varint,2,opt,name=takes_memory,json=takesMemory,proto3" json:"takes_memory,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -316,11 +318,20 @@ func (x *WakeResponse) GetRevision() uint32 {
 	return 0
 }
 
+func (x *WakeResponse) GetTakesMemory() bool {
+	if x != nil {
+		return x.TakesMemory
+	}
+	return false
+}
+
 type QuiesceRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The capture is a template's: forget finished processes, so that sandboxes
 	// start with a clean list.
-	Template      bool `protobuf:"varint,1,opt,name=template,proto3" json:"template,omitempty"`
+	Template bool `protobuf:"varint,1,opt,name=template,proto3" json:"template,omitempty"`
+	// Only the writable volumes will be copied, so the workload goes on.
+	VolumesOnly   bool `protobuf:"varint,2,opt,name=volumes_only,json=volumesOnly,proto3" json:"volumes_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -358,6 +369,13 @@ func (*QuiesceRequest) Descriptor() ([]byte, []int) {
 func (x *QuiesceRequest) GetTemplate() bool {
 	if x != nil {
 		return x.Template
+	}
+	return false
+}
+
+func (x *QuiesceRequest) GetVolumesOnly() bool {
+	if x != nil {
+		return x.VolumesOnly
 	}
 	return false
 }
@@ -721,6 +739,273 @@ func (x *ClockResponse) GetWakeStamp() int64 {
 	return 0
 }
 
+type SizeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Cpus  uint32                 `protobuf:"varint,1,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	// Beside the memory that it booted with.
+	AddedMemory int64 `protobuf:"varint,2,opt,name=added_memory,json=addedMemory,proto3" json:"added_memory,omitempty"`
+	// The private disk, whose file system is to fill it. Zero leaves it alone.
+	Disk          int64 `protobuf:"varint,3,opt,name=disk,proto3" json:"disk,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SizeRequest) Reset() {
+	*x = SizeRequest{}
+	mi := &file_kiln_guest_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SizeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SizeRequest) ProtoMessage() {}
+
+func (x *SizeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SizeRequest.ProtoReflect.Descriptor instead.
+func (*SizeRequest) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *SizeRequest) GetCpus() uint32 {
+	if x != nil {
+		return x.Cpus
+	}
+	return 0
+}
+
+func (x *SizeRequest) GetAddedMemory() int64 {
+	if x != nil {
+		return x.AddedMemory
+	}
+	return 0
+}
+
+func (x *SizeRequest) GetDisk() int64 {
+	if x != nil {
+		return x.Disk
+	}
+	return 0
+}
+
+type SizeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SizeResponse) Reset() {
+	*x = SizeResponse{}
+	mi := &file_kiln_guest_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SizeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SizeResponse) ProtoMessage() {}
+
+func (x *SizeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SizeResponse.ProtoReflect.Descriptor instead.
+func (*SizeResponse) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{12}
+}
+
+type MountRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Volumes []*Volume              `protobuf:"bytes,1,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	// Make the only volume the agent's own root, so that no path of a file call
+	// leads out of it.
+	Enter bool `protobuf:"varint,2,opt,name=enter,proto3" json:"enter,omitempty"`
+	// Also serve it to other guests.
+	Share         bool `protobuf:"varint,3,opt,name=share,proto3" json:"share,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MountRequest) Reset() {
+	*x = MountRequest{}
+	mi := &file_kiln_guest_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MountRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MountRequest) ProtoMessage() {}
+
+func (x *MountRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MountRequest.ProtoReflect.Descriptor instead.
+func (*MountRequest) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *MountRequest) GetVolumes() []*Volume {
+	if x != nil {
+		return x.Volumes
+	}
+	return nil
+}
+
+func (x *MountRequest) GetEnter() bool {
+	if x != nil {
+		return x.Enter
+	}
+	return false
+}
+
+func (x *MountRequest) GetShare() bool {
+	if x != nil {
+		return x.Share
+	}
+	return false
+}
+
+type Volume struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Path     string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	ReadOnly bool                   `protobuf:"varint,2,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// With shared, `index` counts the guest's shared volumes, and else it is the
+	// number of a bay.
+	Shared        bool   `protobuf:"varint,3,opt,name=shared,proto3" json:"shared,omitempty"`
+	Index         uint32 `protobuf:"varint,4,opt,name=index,proto3" json:"index,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Volume) Reset() {
+	*x = Volume{}
+	mi := &file_kiln_guest_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Volume) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Volume) ProtoMessage() {}
+
+func (x *Volume) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Volume.ProtoReflect.Descriptor instead.
+func (*Volume) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Volume) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Volume) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *Volume) GetShared() bool {
+	if x != nil {
+		return x.Shared
+	}
+	return false
+}
+
+func (x *Volume) GetIndex() uint32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+type MountResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MountResponse) Reset() {
+	*x = MountResponse{}
+	mi := &file_kiln_guest_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MountResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MountResponse) ProtoMessage() {}
+
+func (x *MountResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MountResponse.ProtoReflect.Descriptor instead.
+func (*MountResponse) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{15}
+}
+
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// argv[0] is looked up in the command's own PATH.
@@ -744,7 +1029,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_kiln_guest_proto_msgTypes[11]
+	mi := &file_kiln_guest_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -756,7 +1041,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[11]
+	mi := &file_kiln_guest_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -769,7 +1054,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{11}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Command) GetArgv() []string {
@@ -838,7 +1123,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_kiln_guest_proto_msgTypes[12]
+	mi := &file_kiln_guest_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -850,7 +1135,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[12]
+	mi := &file_kiln_guest_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -863,7 +1148,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{12}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *TerminalSize) GetCols() uint32 {
@@ -892,7 +1177,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[13]
+	mi := &file_kiln_guest_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -904,7 +1189,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[13]
+	mi := &file_kiln_guest_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -917,7 +1202,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{13}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *StartRequest) GetId() string {
@@ -951,7 +1236,7 @@ type StartFailure struct {
 
 func (x *StartFailure) Reset() {
 	*x = StartFailure{}
-	mi := &file_kiln_guest_proto_msgTypes[14]
+	mi := &file_kiln_guest_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -963,7 +1248,7 @@ func (x *StartFailure) String() string {
 func (*StartFailure) ProtoMessage() {}
 
 func (x *StartFailure) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[14]
+	mi := &file_kiln_guest_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -976,7 +1261,7 @@ func (x *StartFailure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartFailure.ProtoReflect.Descriptor instead.
 func (*StartFailure) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{14}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *StartFailure) GetReason() StartFailure_Reason {
@@ -1005,7 +1290,7 @@ type Process struct {
 
 func (x *Process) Reset() {
 	*x = Process{}
-	mi := &file_kiln_guest_proto_msgTypes[15]
+	mi := &file_kiln_guest_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1017,7 +1302,7 @@ func (x *Process) String() string {
 func (*Process) ProtoMessage() {}
 
 func (x *Process) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[15]
+	mi := &file_kiln_guest_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1030,7 +1315,7 @@ func (x *Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Process.ProtoReflect.Descriptor instead.
 func (*Process) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{15}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Process) GetId() string {
@@ -1110,7 +1395,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_kiln_guest_proto_msgTypes[16]
+	mi := &file_kiln_guest_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1122,7 +1407,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[16]
+	mi := &file_kiln_guest_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1135,7 +1420,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{16}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -1186,7 +1471,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_kiln_guest_proto_msgTypes[17]
+	mi := &file_kiln_guest_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1198,7 +1483,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[17]
+	mi := &file_kiln_guest_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1211,7 +1496,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{17}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Output) GetStream() Stream {
@@ -1246,7 +1531,7 @@ type Gap struct {
 
 func (x *Gap) Reset() {
 	*x = Gap{}
-	mi := &file_kiln_guest_proto_msgTypes[18]
+	mi := &file_kiln_guest_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1258,7 +1543,7 @@ func (x *Gap) String() string {
 func (*Gap) ProtoMessage() {}
 
 func (x *Gap) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[18]
+	mi := &file_kiln_guest_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1271,7 +1556,7 @@ func (x *Gap) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Gap.ProtoReflect.Descriptor instead.
 func (*Gap) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{18}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Gap) GetOffset() uint64 {
@@ -1303,7 +1588,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_kiln_guest_proto_msgTypes[19]
+	mi := &file_kiln_guest_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1315,7 +1600,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[19]
+	mi := &file_kiln_guest_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1328,7 +1613,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{19}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Event) GetEvent() isEvent_Event {
@@ -1414,7 +1699,7 @@ type OutputRequest struct {
 
 func (x *OutputRequest) Reset() {
 	*x = OutputRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[20]
+	mi := &file_kiln_guest_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1426,7 +1711,7 @@ func (x *OutputRequest) String() string {
 func (*OutputRequest) ProtoMessage() {}
 
 func (x *OutputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[20]
+	mi := &file_kiln_guest_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1439,7 +1724,7 @@ func (x *OutputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputRequest.ProtoReflect.Descriptor instead.
 func (*OutputRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{20}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *OutputRequest) GetId() string {
@@ -1472,7 +1757,7 @@ type GetRequest struct {
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[21]
+	mi := &file_kiln_guest_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1484,7 +1769,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[21]
+	mi := &file_kiln_guest_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1497,7 +1782,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{21}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *GetRequest) GetId() string {
@@ -1515,7 +1800,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[22]
+	mi := &file_kiln_guest_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1527,7 +1812,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[22]
+	mi := &file_kiln_guest_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1540,7 +1825,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{22}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{27}
 }
 
 type ListResponse struct {
@@ -1552,7 +1837,7 @@ type ListResponse struct {
 
 func (x *ListResponse) Reset() {
 	*x = ListResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[23]
+	mi := &file_kiln_guest_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1564,7 +1849,7 @@ func (x *ListResponse) String() string {
 func (*ListResponse) ProtoMessage() {}
 
 func (x *ListResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[23]
+	mi := &file_kiln_guest_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1577,7 +1862,7 @@ func (x *ListResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListResponse.ProtoReflect.Descriptor instead.
 func (*ListResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{23}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ListResponse) GetProcesses() []*Process {
@@ -1599,7 +1884,7 @@ type InputRequest struct {
 
 func (x *InputRequest) Reset() {
 	*x = InputRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[24]
+	mi := &file_kiln_guest_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1611,7 +1896,7 @@ func (x *InputRequest) String() string {
 func (*InputRequest) ProtoMessage() {}
 
 func (x *InputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[24]
+	mi := &file_kiln_guest_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1624,7 +1909,7 @@ func (x *InputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputRequest.ProtoReflect.Descriptor instead.
 func (*InputRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{24}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *InputRequest) GetId() string {
@@ -1656,7 +1941,7 @@ type InputResponse struct {
 
 func (x *InputResponse) Reset() {
 	*x = InputResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[25]
+	mi := &file_kiln_guest_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1668,7 +1953,7 @@ func (x *InputResponse) String() string {
 func (*InputResponse) ProtoMessage() {}
 
 func (x *InputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[25]
+	mi := &file_kiln_guest_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1681,7 +1966,7 @@ func (x *InputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputResponse.ProtoReflect.Descriptor instead.
 func (*InputResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{25}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{30}
 }
 
 type ResizeRequest struct {
@@ -1694,7 +1979,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[26]
+	mi := &file_kiln_guest_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1706,7 +1991,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[26]
+	mi := &file_kiln_guest_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1719,7 +2004,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{26}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ResizeRequest) GetId() string {
@@ -1744,7 +2029,7 @@ type ResizeResponse struct {
 
 func (x *ResizeResponse) Reset() {
 	*x = ResizeResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[27]
+	mi := &file_kiln_guest_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1756,7 +2041,7 @@ func (x *ResizeResponse) String() string {
 func (*ResizeResponse) ProtoMessage() {}
 
 func (x *ResizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[27]
+	mi := &file_kiln_guest_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1769,7 +2054,7 @@ func (x *ResizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeResponse.ProtoReflect.Descriptor instead.
 func (*ResizeResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{27}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{32}
 }
 
 type SignalRequest struct {
@@ -1784,7 +2069,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[28]
+	mi := &file_kiln_guest_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1796,7 +2081,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[28]
+	mi := &file_kiln_guest_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1809,7 +2094,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{28}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *SignalRequest) GetId() string {
@@ -1841,7 +2126,7 @@ type SignalResponse struct {
 
 func (x *SignalResponse) Reset() {
 	*x = SignalResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[29]
+	mi := &file_kiln_guest_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1853,7 +2138,7 @@ func (x *SignalResponse) String() string {
 func (*SignalResponse) ProtoMessage() {}
 
 func (x *SignalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[29]
+	mi := &file_kiln_guest_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1866,7 +2151,7 @@ func (x *SignalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalResponse.ProtoReflect.Descriptor instead.
 func (*SignalResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{29}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{34}
 }
 
 var File_kiln_guest_proto protoreflect.FileDescriptor
@@ -1890,11 +2175,13 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\x05stamp\x18\v \x01(\x03R\x05stamp\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"*\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"M\n" +
 	"\fWakeResponse\x12\x1a\n" +
-	"\brevision\x18\x01 \x01(\rR\brevision\",\n" +
+	"\brevision\x18\x01 \x01(\rR\brevision\x12!\n" +
+	"\ftakes_memory\x18\x02 \x01(\bR\vtakesMemory\"O\n" +
 	"\x0eQuiesceRequest\x12\x1a\n" +
-	"\btemplate\x18\x01 \x01(\bR\btemplate\"\x11\n" +
+	"\btemplate\x18\x01 \x01(\bR\btemplate\x12!\n" +
+	"\fvolumes_only\x18\x02 \x01(\bR\vvolumesOnly\"\x11\n" +
 	"\x0fQuiesceResponse\"2\n" +
 	"\x11FreezeDiskRequest\x12\x1d\n" +
 	"\n" +
@@ -1914,7 +2201,22 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x1d\n" +
 	"\n" +
-	"wake_stamp\x18\x02 \x01(\x03R\twakeStamp\"\xc2\x02\n" +
+	"wake_stamp\x18\x02 \x01(\x03R\twakeStamp\"X\n" +
+	"\vSizeRequest\x12\x12\n" +
+	"\x04cpus\x18\x01 \x01(\rR\x04cpus\x12!\n" +
+	"\fadded_memory\x18\x02 \x01(\x03R\vaddedMemory\x12\x12\n" +
+	"\x04disk\x18\x03 \x01(\x03R\x04disk\"\x0e\n" +
+	"\fSizeResponse\"k\n" +
+	"\fMountRequest\x12/\n" +
+	"\avolumes\x18\x01 \x03(\v2\x15.kiln.guest.v1.VolumeR\avolumes\x12\x14\n" +
+	"\x05enter\x18\x02 \x01(\bR\x05enter\x12\x14\n" +
+	"\x05share\x18\x03 \x01(\bR\x05share\"g\n" +
+	"\x06Volume\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x1b\n" +
+	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x16\n" +
+	"\x06shared\x18\x03 \x01(\bR\x06shared\x12\x14\n" +
+	"\x05index\x18\x04 \x01(\rR\x05index\"\x0f\n" +
+	"\rMountResponse\"\xc2\x02\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\tR\x04argv\x121\n" +
 	"\x03env\x18\x02 \x03(\v2\x1f.kiln.guest.v1.Command.EnvEntryR\x03env\x12\x18\n" +
@@ -2001,14 +2303,16 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\x06Stream\x12\x16\n" +
 	"\x12STREAM_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rSTREAM_STDOUT\x10\x01\x12\x11\n" +
-	"\rSTREAM_STDERR\x10\x022\xf5\x02\n" +
+	"\rSTREAM_STDERR\x10\x022\xfd\x03\n" +
 	"\aControl\x12?\n" +
 	"\x04Wake\x12\x1a.kiln.guest.v1.WakeRequest\x1a\x1b.kiln.guest.v1.WakeResponse\x12H\n" +
 	"\aQuiesce\x12\x1d.kiln.guest.v1.QuiesceRequest\x1a\x1e.kiln.guest.v1.QuiesceResponse\x12Q\n" +
 	"\n" +
 	"FreezeDisk\x12 .kiln.guest.v1.FreezeDiskRequest\x1a!.kiln.guest.v1.FreezeDiskResponse\x12H\n" +
 	"\aReclaim\x12\x1d.kiln.guest.v1.ReclaimRequest\x1a\x1e.kiln.guest.v1.ReclaimResponse\x12B\n" +
-	"\x05Clock\x12\x1b.kiln.guest.v1.ClockRequest\x1a\x1c.kiln.guest.v1.ClockResponse2\xd1\x03\n" +
+	"\x05Clock\x12\x1b.kiln.guest.v1.ClockRequest\x1a\x1c.kiln.guest.v1.ClockResponse\x12B\n" +
+	"\aSetSize\x12\x1a.kiln.guest.v1.SizeRequest\x1a\x1b.kiln.guest.v1.SizeResponse\x12B\n" +
+	"\x05Mount\x12\x1b.kiln.guest.v1.MountRequest\x1a\x1c.kiln.guest.v1.MountResponse2\xd1\x03\n" +
 	"\x04Exec\x12<\n" +
 	"\x05Start\x12\x1b.kiln.guest.v1.StartRequest\x1a\x14.kiln.guest.v1.Event0\x01\x12>\n" +
 	"\x06Output\x12\x1c.kiln.guest.v1.OutputRequest\x1a\x14.kiln.guest.v1.Event0\x01\x128\n" +
@@ -2031,7 +2335,7 @@ func file_kiln_guest_proto_rawDescGZIP() []byte {
 }
 
 var file_kiln_guest_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_kiln_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
+var file_kiln_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_kiln_guest_proto_goTypes = []any{
 	(Stream)(0),                // 0: kiln.guest.v1.Stream
 	(StartFailure_Reason)(0),   // 1: kiln.guest.v1.StartFailure.Reason
@@ -2046,72 +2350,82 @@ var file_kiln_guest_proto_goTypes = []any{
 	(*ReclaimResponse)(nil),    // 10: kiln.guest.v1.ReclaimResponse
 	(*ClockRequest)(nil),       // 11: kiln.guest.v1.ClockRequest
 	(*ClockResponse)(nil),      // 12: kiln.guest.v1.ClockResponse
-	(*Command)(nil),            // 13: kiln.guest.v1.Command
-	(*TerminalSize)(nil),       // 14: kiln.guest.v1.TerminalSize
-	(*StartRequest)(nil),       // 15: kiln.guest.v1.StartRequest
-	(*StartFailure)(nil),       // 16: kiln.guest.v1.StartFailure
-	(*Process)(nil),            // 17: kiln.guest.v1.Process
-	(*Exit)(nil),               // 18: kiln.guest.v1.Exit
-	(*Output)(nil),             // 19: kiln.guest.v1.Output
-	(*Gap)(nil),                // 20: kiln.guest.v1.Gap
-	(*Event)(nil),              // 21: kiln.guest.v1.Event
-	(*OutputRequest)(nil),      // 22: kiln.guest.v1.OutputRequest
-	(*GetRequest)(nil),         // 23: kiln.guest.v1.GetRequest
-	(*ListRequest)(nil),        // 24: kiln.guest.v1.ListRequest
-	(*ListResponse)(nil),       // 25: kiln.guest.v1.ListResponse
-	(*InputRequest)(nil),       // 26: kiln.guest.v1.InputRequest
-	(*InputResponse)(nil),      // 27: kiln.guest.v1.InputResponse
-	(*ResizeRequest)(nil),      // 28: kiln.guest.v1.ResizeRequest
-	(*ResizeResponse)(nil),     // 29: kiln.guest.v1.ResizeResponse
-	(*SignalRequest)(nil),      // 30: kiln.guest.v1.SignalRequest
-	(*SignalResponse)(nil),     // 31: kiln.guest.v1.SignalResponse
-	nil,                        // 32: kiln.guest.v1.WakeRequest.EnvEntry
-	nil,                        // 33: kiln.guest.v1.Command.EnvEntry
+	(*SizeRequest)(nil),        // 13: kiln.guest.v1.SizeRequest
+	(*SizeResponse)(nil),       // 14: kiln.guest.v1.SizeResponse
+	(*MountRequest)(nil),       // 15: kiln.guest.v1.MountRequest
+	(*Volume)(nil),             // 16: kiln.guest.v1.Volume
+	(*MountResponse)(nil),      // 17: kiln.guest.v1.MountResponse
+	(*Command)(nil),            // 18: kiln.guest.v1.Command
+	(*TerminalSize)(nil),       // 19: kiln.guest.v1.TerminalSize
+	(*StartRequest)(nil),       // 20: kiln.guest.v1.StartRequest
+	(*StartFailure)(nil),       // 21: kiln.guest.v1.StartFailure
+	(*Process)(nil),            // 22: kiln.guest.v1.Process
+	(*Exit)(nil),               // 23: kiln.guest.v1.Exit
+	(*Output)(nil),             // 24: kiln.guest.v1.Output
+	(*Gap)(nil),                // 25: kiln.guest.v1.Gap
+	(*Event)(nil),              // 26: kiln.guest.v1.Event
+	(*OutputRequest)(nil),      // 27: kiln.guest.v1.OutputRequest
+	(*GetRequest)(nil),         // 28: kiln.guest.v1.GetRequest
+	(*ListRequest)(nil),        // 29: kiln.guest.v1.ListRequest
+	(*ListResponse)(nil),       // 30: kiln.guest.v1.ListResponse
+	(*InputRequest)(nil),       // 31: kiln.guest.v1.InputRequest
+	(*InputResponse)(nil),      // 32: kiln.guest.v1.InputResponse
+	(*ResizeRequest)(nil),      // 33: kiln.guest.v1.ResizeRequest
+	(*ResizeResponse)(nil),     // 34: kiln.guest.v1.ResizeResponse
+	(*SignalRequest)(nil),      // 35: kiln.guest.v1.SignalRequest
+	(*SignalResponse)(nil),     // 36: kiln.guest.v1.SignalResponse
+	nil,                        // 37: kiln.guest.v1.WakeRequest.EnvEntry
+	nil,                        // 38: kiln.guest.v1.Command.EnvEntry
 }
 var file_kiln_guest_proto_depIdxs = []int32{
-	32, // 0: kiln.guest.v1.WakeRequest.env:type_name -> kiln.guest.v1.WakeRequest.EnvEntry
+	37, // 0: kiln.guest.v1.WakeRequest.env:type_name -> kiln.guest.v1.WakeRequest.EnvEntry
 	8,  // 1: kiln.guest.v1.FreezeDiskResponse.free:type_name -> kiln.guest.v1.Extent
-	33, // 2: kiln.guest.v1.Command.env:type_name -> kiln.guest.v1.Command.EnvEntry
-	14, // 3: kiln.guest.v1.Command.terminal:type_name -> kiln.guest.v1.TerminalSize
-	13, // 4: kiln.guest.v1.StartRequest.command:type_name -> kiln.guest.v1.Command
-	1,  // 5: kiln.guest.v1.StartFailure.reason:type_name -> kiln.guest.v1.StartFailure.Reason
-	18, // 6: kiln.guest.v1.Process.exit:type_name -> kiln.guest.v1.Exit
-	0,  // 7: kiln.guest.v1.Output.stream:type_name -> kiln.guest.v1.Stream
-	17, // 8: kiln.guest.v1.Event.process:type_name -> kiln.guest.v1.Process
-	19, // 9: kiln.guest.v1.Event.output:type_name -> kiln.guest.v1.Output
-	20, // 10: kiln.guest.v1.Event.gap:type_name -> kiln.guest.v1.Gap
-	18, // 11: kiln.guest.v1.Event.exit:type_name -> kiln.guest.v1.Exit
-	17, // 12: kiln.guest.v1.ListResponse.processes:type_name -> kiln.guest.v1.Process
-	14, // 13: kiln.guest.v1.ResizeRequest.size:type_name -> kiln.guest.v1.TerminalSize
-	2,  // 14: kiln.guest.v1.Control.Wake:input_type -> kiln.guest.v1.WakeRequest
-	4,  // 15: kiln.guest.v1.Control.Quiesce:input_type -> kiln.guest.v1.QuiesceRequest
-	6,  // 16: kiln.guest.v1.Control.FreezeDisk:input_type -> kiln.guest.v1.FreezeDiskRequest
-	9,  // 17: kiln.guest.v1.Control.Reclaim:input_type -> kiln.guest.v1.ReclaimRequest
-	11, // 18: kiln.guest.v1.Control.Clock:input_type -> kiln.guest.v1.ClockRequest
-	15, // 19: kiln.guest.v1.Exec.Start:input_type -> kiln.guest.v1.StartRequest
-	22, // 20: kiln.guest.v1.Exec.Output:input_type -> kiln.guest.v1.OutputRequest
-	23, // 21: kiln.guest.v1.Exec.Get:input_type -> kiln.guest.v1.GetRequest
-	24, // 22: kiln.guest.v1.Exec.List:input_type -> kiln.guest.v1.ListRequest
-	26, // 23: kiln.guest.v1.Exec.Input:input_type -> kiln.guest.v1.InputRequest
-	28, // 24: kiln.guest.v1.Exec.Resize:input_type -> kiln.guest.v1.ResizeRequest
-	30, // 25: kiln.guest.v1.Exec.Signal:input_type -> kiln.guest.v1.SignalRequest
-	3,  // 26: kiln.guest.v1.Control.Wake:output_type -> kiln.guest.v1.WakeResponse
-	5,  // 27: kiln.guest.v1.Control.Quiesce:output_type -> kiln.guest.v1.QuiesceResponse
-	7,  // 28: kiln.guest.v1.Control.FreezeDisk:output_type -> kiln.guest.v1.FreezeDiskResponse
-	10, // 29: kiln.guest.v1.Control.Reclaim:output_type -> kiln.guest.v1.ReclaimResponse
-	12, // 30: kiln.guest.v1.Control.Clock:output_type -> kiln.guest.v1.ClockResponse
-	21, // 31: kiln.guest.v1.Exec.Start:output_type -> kiln.guest.v1.Event
-	21, // 32: kiln.guest.v1.Exec.Output:output_type -> kiln.guest.v1.Event
-	17, // 33: kiln.guest.v1.Exec.Get:output_type -> kiln.guest.v1.Process
-	25, // 34: kiln.guest.v1.Exec.List:output_type -> kiln.guest.v1.ListResponse
-	27, // 35: kiln.guest.v1.Exec.Input:output_type -> kiln.guest.v1.InputResponse
-	29, // 36: kiln.guest.v1.Exec.Resize:output_type -> kiln.guest.v1.ResizeResponse
-	31, // 37: kiln.guest.v1.Exec.Signal:output_type -> kiln.guest.v1.SignalResponse
-	26, // [26:38] is the sub-list for method output_type
-	14, // [14:26] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	16, // 2: kiln.guest.v1.MountRequest.volumes:type_name -> kiln.guest.v1.Volume
+	38, // 3: kiln.guest.v1.Command.env:type_name -> kiln.guest.v1.Command.EnvEntry
+	19, // 4: kiln.guest.v1.Command.terminal:type_name -> kiln.guest.v1.TerminalSize
+	18, // 5: kiln.guest.v1.StartRequest.command:type_name -> kiln.guest.v1.Command
+	1,  // 6: kiln.guest.v1.StartFailure.reason:type_name -> kiln.guest.v1.StartFailure.Reason
+	23, // 7: kiln.guest.v1.Process.exit:type_name -> kiln.guest.v1.Exit
+	0,  // 8: kiln.guest.v1.Output.stream:type_name -> kiln.guest.v1.Stream
+	22, // 9: kiln.guest.v1.Event.process:type_name -> kiln.guest.v1.Process
+	24, // 10: kiln.guest.v1.Event.output:type_name -> kiln.guest.v1.Output
+	25, // 11: kiln.guest.v1.Event.gap:type_name -> kiln.guest.v1.Gap
+	23, // 12: kiln.guest.v1.Event.exit:type_name -> kiln.guest.v1.Exit
+	22, // 13: kiln.guest.v1.ListResponse.processes:type_name -> kiln.guest.v1.Process
+	19, // 14: kiln.guest.v1.ResizeRequest.size:type_name -> kiln.guest.v1.TerminalSize
+	2,  // 15: kiln.guest.v1.Control.Wake:input_type -> kiln.guest.v1.WakeRequest
+	4,  // 16: kiln.guest.v1.Control.Quiesce:input_type -> kiln.guest.v1.QuiesceRequest
+	6,  // 17: kiln.guest.v1.Control.FreezeDisk:input_type -> kiln.guest.v1.FreezeDiskRequest
+	9,  // 18: kiln.guest.v1.Control.Reclaim:input_type -> kiln.guest.v1.ReclaimRequest
+	11, // 19: kiln.guest.v1.Control.Clock:input_type -> kiln.guest.v1.ClockRequest
+	13, // 20: kiln.guest.v1.Control.SetSize:input_type -> kiln.guest.v1.SizeRequest
+	15, // 21: kiln.guest.v1.Control.Mount:input_type -> kiln.guest.v1.MountRequest
+	20, // 22: kiln.guest.v1.Exec.Start:input_type -> kiln.guest.v1.StartRequest
+	27, // 23: kiln.guest.v1.Exec.Output:input_type -> kiln.guest.v1.OutputRequest
+	28, // 24: kiln.guest.v1.Exec.Get:input_type -> kiln.guest.v1.GetRequest
+	29, // 25: kiln.guest.v1.Exec.List:input_type -> kiln.guest.v1.ListRequest
+	31, // 26: kiln.guest.v1.Exec.Input:input_type -> kiln.guest.v1.InputRequest
+	33, // 27: kiln.guest.v1.Exec.Resize:input_type -> kiln.guest.v1.ResizeRequest
+	35, // 28: kiln.guest.v1.Exec.Signal:input_type -> kiln.guest.v1.SignalRequest
+	3,  // 29: kiln.guest.v1.Control.Wake:output_type -> kiln.guest.v1.WakeResponse
+	5,  // 30: kiln.guest.v1.Control.Quiesce:output_type -> kiln.guest.v1.QuiesceResponse
+	7,  // 31: kiln.guest.v1.Control.FreezeDisk:output_type -> kiln.guest.v1.FreezeDiskResponse
+	10, // 32: kiln.guest.v1.Control.Reclaim:output_type -> kiln.guest.v1.ReclaimResponse
+	12, // 33: kiln.guest.v1.Control.Clock:output_type -> kiln.guest.v1.ClockResponse
+	14, // 34: kiln.guest.v1.Control.SetSize:output_type -> kiln.guest.v1.SizeResponse
+	17, // 35: kiln.guest.v1.Control.Mount:output_type -> kiln.guest.v1.MountResponse
+	26, // 36: kiln.guest.v1.Exec.Start:output_type -> kiln.guest.v1.Event
+	26, // 37: kiln.guest.v1.Exec.Output:output_type -> kiln.guest.v1.Event
+	22, // 38: kiln.guest.v1.Exec.Get:output_type -> kiln.guest.v1.Process
+	30, // 39: kiln.guest.v1.Exec.List:output_type -> kiln.guest.v1.ListResponse
+	32, // 40: kiln.guest.v1.Exec.Input:output_type -> kiln.guest.v1.InputResponse
+	34, // 41: kiln.guest.v1.Exec.Resize:output_type -> kiln.guest.v1.ResizeResponse
+	36, // 42: kiln.guest.v1.Exec.Signal:output_type -> kiln.guest.v1.SignalResponse
+	29, // [29:43] is the sub-list for method output_type
+	15, // [15:29] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_kiln_guest_proto_init() }
@@ -2119,7 +2433,7 @@ func file_kiln_guest_proto_init() {
 	if File_kiln_guest_proto != nil {
 		return
 	}
-	file_kiln_guest_proto_msgTypes[19].OneofWrappers = []any{
+	file_kiln_guest_proto_msgTypes[24].OneofWrappers = []any{
 		(*Event_Process)(nil),
 		(*Event_Output)(nil),
 		(*Event_Gap)(nil),
@@ -2131,7 +2445,7 @@ func file_kiln_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kiln_guest_proto_rawDesc), len(file_kiln_guest_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   32,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -71,10 +71,10 @@ func (s *Server) createBuild(c *call) (any, error) {
 		return nil, err
 	}
 	asked, err := decode[struct {
-		Name, Alias, TeamID     string
-		Tags                    []string
-		CPUCount                int
-		MemoryMB, MinFreeDiskMB int64
+		Name, Alias, TeamID                  string
+		Tags                                 []string
+		CPUCount, MaxCPUCount                int
+		MemoryMB, MaxMemoryMB, MinFreeDiskMB int64
 	}](c)
 	if err != nil {
 		return nil, err
@@ -95,6 +95,11 @@ func (s *Server) createBuild(c *call) (any, error) {
 	if request.Size, err = toSize(asked.CPUCount, asked.MemoryMB); err != nil {
 		return nil, err
 	}
+	most, err := toSize(asked.MaxCPUCount, asked.MaxMemoryMB)
+	if err != nil {
+		return nil, err
+	}
+	request.Maximum = api.Maximum{MaxCPUs: most.CPUs, MaxMemoryBytes: most.MemoryBytes}
 	if asked.MinFreeDiskMB > s.DefaultDisk>>20 {
 		request.DiskBytes = min(asked.MinFreeDiskMB, 1<<30) << 20
 	}

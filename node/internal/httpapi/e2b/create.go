@@ -27,7 +27,7 @@ type newSandbox struct {
 	PausedRetentionSeconds json.RawMessage
 	MCP                    map[string]any
 	IAM                    struct{ Tokens map[string]any }
-	VolumeMounts           []any
+	VolumeMounts           []struct{ Name, Path string }
 }
 
 // create returns the handler for one generation of the route.
@@ -39,7 +39,9 @@ func (s *Server) create(defaultTimeout int64) func(*call) (any, error) {
 		}
 		request.IdempotencyKey, request.WaitForRoomSeconds = c.Header.Get(api.IdempotencyKeyHeader), c.waitSeconds
 		created, err := c.v1.CreateSandbox(c.ctx, request)
-		if err != nil {
+		if api.CodeOf(err) == api.CodeVolumeNotFound { // a 404 would be the template's
+			return nil, invalid("%v", err)
+		} else if err != nil {
 			return nil, err
 		}
 		return s.connectionInfo(c, *created)
@@ -52,8 +54,9 @@ func (n newSandbox) translate(defaultTimeout int64) (r api.CreateRequest, err er
 		return r, unsupported("the option mcp", "start the MCP server in a template, and reach it by getHost")
 	case len(n.IAM.Tokens) > 0:
 		return r, errIAM
-	case len(n.VolumeMounts) > 0:
-		return r, errVolumes
+	}
+	for _, m := range n.VolumeMounts {
+		r.Volumes = append(r.Volumes, api.Mount{Volume: m.Name, Path: m.Path})
 	}
 	r.Template, r.Labels = toRef(cmp.Or(n.TemplateID, api.DefaultTemplate)), n.Metadata
 	if r.Size, err = toSize(n.CPUCount, n.MemoryMB); err != nil {

@@ -39,6 +39,8 @@ type Config struct {
 	Uploads *uploads.Store
 	// AdmitWrite fails when the disk is low.
 	AdmitWrite func() error
+	// VolumeSecret returns what the tokens of a volume are made with.
+	VolumeSecret func(context.Context, api.Volume) (string, error)
 	// TenantMade says when a tenant was made.
 	TenantMade func(tenant string) time.Time
 	// Stopping ends when the node begins to stop. The next node goes on with its builds.
@@ -65,12 +67,10 @@ func New(config Config) *Server {
 	s := &Server{Config: config, mux: http.NewServeMux()}
 	s.sandboxRoutes()
 	s.secretRoutes()
+	s.volumeRoutes()
 	s.templateRoutes()
 	s.buildRoutes()
 	s.mux.HandleFunc("GET /health", func(http.ResponseWriter, *http.Request) {})
-	for _, pattern := range []string{"/volumes", "/volumes/", "/volumecontent/"} {
-		s.mux.HandleFunc(pattern, func(w http.ResponseWriter, _ *http.Request) { writeError(w, errVolumes) })
-	}
 	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		// A 404 would make the SDKs say that the sandbox or the template is gone.
 		writeError(w, unsupported(r.Method+" "+strconv.Quote(r.URL.Path[:min(len(r.URL.Path), 200)]), "docs/e2b.md lists what it does"))
@@ -120,7 +120,7 @@ type call struct {
 	v1  *api.Client
 	// waitSeconds is how long it waits for room.
 	waitSeconds int64
-	// status is that of success, and 0 once another node has answered.
+	// status is that of success, and 0 once it has been answered.
 	status int
 }
 
@@ -134,16 +134,22 @@ func (s *Server) handle(pattern string, status int, do func(*call) (any, error))
 		if c.v1, err = localClient(r, v1Of(r), s.Log); err == nil {
 			value, err = do(c)
 		}
-		switch {
-		case err != nil:
+		if err != nil {
 			writeError(w, err)
-		case c.status == 0:
-		case value == nil:
-			w.WriteHeader(c.status)
-		default:
-			writeJSON(w, c.status, value)
+			return
 		}
+		c.answer(value)
 	})
+}
+
+func (c *call) answer(value any) {
+	switch {
+	case c.status == 0:
+	case value == nil:
+		c.w.WriteHeader(c.status)
+	default:
+		writeJSON(c.w, c.status, value)
+	}
 }
 
 func writeJSON(w http.ResponseWriter, status int, value any) {
@@ -181,5 +187,3 @@ func invalid(format string, args ...any) error {
 func unsupported(what, remedy string) error {
 	return invalid("Kiln does not offer %s; %s", what, remedy)
 }
-
-var errVolumes = unsupported("volumes", "keep the files in a snapshot or a paused sandbox")

@@ -28,6 +28,11 @@ func backgroundClient(v1 http.Handler, log *slog.Logger) (*api.Client, error) {
 	return api.NewClient("http://localhost", "", api.WithHTTPClient(&http.Client{Transport: transport}))
 }
 
+// keylessClient is backgroundClient for a request that is still to be answered.
+func keylessClient(r *http.Request, log *slog.Logger) (*api.Client, error) {
+	return api.NewClient("http://localhost", "", api.WithHTTPClient(&http.Client{Transport: &localTransport{handler: v1Of(r), client: r.RemoteAddr, log: log}}))
+}
+
 // localClient calls v1 with r's key.
 func localClient(r *http.Request, v1 http.Handler, log *slog.Logger) (*api.Client, error) {
 	transport := &localTransport{handler: v1, client: r.RemoteAddr, log: log}

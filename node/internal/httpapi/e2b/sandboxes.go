@@ -66,10 +66,15 @@ func stateOf(sandbox api.Sandbox) string {
 var never = time.Date(2200, 1, 1, 0, 0, 0, 0, time.UTC)
 
 func (s *Server) summary(sandbox api.Sandbox) object {
+	mounts := []object{}
+	for _, m := range sandbox.Volumes {
+		mounts = append(mounts, object{"name": m.Volume, "path": m.Path})
+	}
 	shown := object{
 		"sandboxID": sandbox.ID, "templateID": sandbox.Template, "alias": sandbox.Template, "clientID": sandbox.Node,
 		"envdVersion": envdVersion, "domain": s.Domain, "state": stateOf(sandbox), "metadata": orEmpty(sandbox.Labels),
-		"cpuCount": sandbox.CPUs, "memoryMB": sandbox.MemoryBytes >> 20, "diskSizeMB": sandbox.DiskBytes >> 20, "volumeMounts": []any{},
+		"cpuCount": sandbox.CPUs, "memoryMB": sandbox.MemoryBytes >> 20, "diskSizeMB": sandbox.DiskBytes >> 20, "volumeMounts": mounts,
+		"maxCpuCount": max(sandbox.MaxCPUs, sandbox.CPUs), "maxMemoryMB": max(sandbox.MaxMemoryBytes, sandbox.MemoryBytes) >> 20,
 		"startedAt": sandbox.CreatedAt, "endAt": never, "expiresAt": nil, "pausedRetentionSeconds": nil,
 	}
 	if sandbox.EffectiveRetentionSeconds > 0 {
@@ -115,8 +120,10 @@ func (s *Server) describe(c *call) (any, error) {
 }
 
 type connectOptions struct {
-	Timeout *int64
-	Memory  *bool
+	Timeout  *int64
+	Memory   *bool
+	CPUCount int
+	MemoryMB int64
 }
 
 // connect returns the handler for one generation of the route. On the old ones, the SDKs
@@ -127,6 +134,10 @@ func (s *Server) connect(old bool) func(*call) (any, error) {
 		if err != nil {
 			return nil, err
 		}
+		request := api.ResumeRequest{Boot: isFalse(asked.Memory), WaitForRoomSeconds: c.waitSeconds}
+		if request.Size, err = toSize(asked.CPUCount, asked.MemoryMB); err != nil {
+			return nil, err
+		}
 		sandbox, err := c.v1.GetSandbox(c.ctx, c.id())
 		if err != nil {
 			return nil, err
@@ -134,7 +145,7 @@ func (s *Server) connect(old bool) func(*call) (any, error) {
 		named := asked.Timeout != nil && (!old || timeout != usualTimeout)
 		if sandbox.State != api.StateRunning {
 			c.status = http.StatusCreated
-			sandbox, err = resume(c, sandbox, isFalse(asked.Memory), timeout, named)
+			sandbox, err = resume(c, sandbox, request, timeout, named)
 		} else if !sandbox.ExpiresAt.IsZero() && time.Until(sandbox.ExpiresAt).Seconds() < float64(timeout) {
 			sandbox, err = c.v1.UpdateSandbox(c.ctx, c.id(), api.UpdateRequest{TimeoutSeconds: &timeout})
 		}
@@ -147,7 +158,7 @@ func (s *Server) connect(old bool) func(*call) (any, error) {
 
 // resume shortens a sandbox's life only to a timeout that the caller named, and only once
 // it runs. A longer timeout is set first, lest the old one pass meanwhile.
-func resume(c *call, sandbox *api.Sandbox, boot bool, timeout int64, named bool) (*api.Sandbox, error) {
+func resume(c *call, sandbox *api.Sandbox, request api.ResumeRequest, timeout int64, named bool) (*api.Sandbox, error) {
 	update := api.UpdateRequest{TimeoutSeconds: &timeout}
 	longer := sandbox.TimeoutSeconds != 0 && timeout > sandbox.TimeoutSeconds
 	if longer {
@@ -155,7 +166,7 @@ func resume(c *call, sandbox *api.Sandbox, boot bool, timeout int64, named bool)
 			return nil, err
 		}
 	}
-	resumed, err := c.v1.Resume(c.ctx, c.id(), api.ResumeRequest{Boot: boot, WaitForRoomSeconds: c.waitSeconds})
+	resumed, err := c.v1.Resume(c.ctx, c.id(), request)
 	if err != nil || !named || resumed.TimeoutSeconds == timeout {
 		return resumed, err
 	}

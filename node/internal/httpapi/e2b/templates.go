@@ -88,7 +88,7 @@ func showBuild(b api.Template) object {
 	return object{
 		"buildID": buildUUID(b), "status": "ready", "tags": shownTags(b.Tags), "envdVersion": envdVersion,
 		"createdAt": b.CreatedAt, "updatedAt": b.CreatedAt, "finishedAt": b.CreatedAt,
-		"cpuCount": b.CPUs, "memoryMB": b.MemoryBytes >> 20, "diskSizeMB": b.DiskBytes >> 20,
+		"cpuCount": b.CPUs, "memoryMB": b.MemoryBytes >> 20, "diskSizeMB": b.DiskBytes >> 20, "maxCpuCount": b.MaxCPUs, "maxMemoryMB": b.MaxMemoryBytes >> 20,
 	}
 }
 

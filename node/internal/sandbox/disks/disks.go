@@ -3,9 +3,11 @@ package disks
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
@@ -49,9 +51,24 @@ func (s *Set) Close() {
 // Dir is where a VM's disks are.
 func (s *Set) Dir(name string) string { return filepath.Join(s.dir, name) }
 
-// Size is the room that a VM's private disk takes.
-func (s *Set) Size(name string) int64 {
-	return sparse.Allocated(filepath.Join(s.Dir(name), vmm.DiskFile))
+// Size is the room that a VM's private disk and its writable volumes take.
+func (s *Set) Size(name string) int64 { return allocated(writable(s.Dir(name))) }
+
+// writable lists the paths of those in a folder.
+func writable(dir string) (paths []string) {
+	for _, d := range vmm.DrivesIn(dir) {
+		if !d.ReadOnly {
+			paths = append(paths, filepath.Join(dir, d.File))
+		}
+	}
+	return paths
+}
+
+func allocated(paths []string) (bytes int64) {
+	for _, path := range paths {
+		bytes += sparse.Allocated(path)
+	}
+	return bytes
 }
 
 // Add copies the disks of a snapshot or a VM. Until a record names the copy, the
@@ -60,21 +77,41 @@ func (s *Set) Size(name string) int64 {
 // The source may be deleted once that record is saved, so the copy must be on disk by
 // then. flushed waits for that, which lets the flush hide behind the VM's start.
 func (s *Set) Add(from string) (name string, flushed func() error, err error) {
-	return s.add(from, true, func(name string) ([]string, error) { return nil, snapshot.CopyDisks(s.Dir(name), from) })
-}
-
-// add has a new folder filled by fill, which returns what it has written beside the private disk.
-func (s *Set) add(from string, copies bool, fill func(name string) ([]string, error)) (name string, flushed func() error, err error) {
-	name = ids.New(s.node)
-	dir := s.Dir(name)
-	if s.Reserve != nil && copies {
-		release, err := s.Reserve(dir, sparse.Allocated(filepath.Join(from, vmm.DiskFile)))
+	return s.add(func(name string) ([]string, error) {
+		release, err := s.reserve(name, func() int64 { return allocated(writable(from)) })
 		if err != nil {
-			return "", nil, err
+			return nil, err
 		}
 		defer release()
+		return nil, snapshot.CopyDisks(s.Dir(name), from)
+	})
+}
+
+// AddLinks is Add for disks on which no VM will run, and which so need no copy. It flushes them.
+func (s *Set) AddLinks(from string) (string, error) {
+	name, flushed, err := s.add(func(name string) (_ []string, err error) {
+		for _, path := range writable(from) {
+			err = errors.Join(err, snapshot.LinkFile(filepath.Join(s.Dir(name), filepath.Base(path)), path))
+		}
+		return nil, err
+	})
+	if err != nil {
+		return "", err
 	}
-	if err := os.Mkdir(dir, 0o700); err != nil {
+	return name, flushed()
+}
+
+func (s *Set) reserve(name string, bytes func() int64) (release func(), err error) {
+	if s.Reserve == nil {
+		return func() {}, nil
+	}
+	return s.Reserve(s.Dir(name), bytes())
+}
+
+// add has a new folder filled by fill, which returns what it has written beside the disks.
+func (s *Set) add(fill func(name string) ([]string, error)) (name string, flushed func() error, err error) {
+	name = ids.New(s.node)
+	if err := os.Mkdir(s.Dir(name), 0o700); err != nil {
 		return "", nil, err
 	}
 	written, err := fill(name)
@@ -82,9 +119,13 @@ func (s *Set) add(from string, copies bool, fill func(name string) ([]string, er
 		s.Remove(name)
 		return "", nil, err
 	}
+	return name, flush(slices.Concat(written, writable(s.Dir(name)), []string{s.Dir(name), s.dir})), nil
+}
+
+func flush(paths []string) (wait func() error) {
 	var flushing errgroup.Group
-	flushing.Go(func() error { return durable.SyncAll(append(written, filepath.Join(dir, vmm.DiskFile), dir, s.dir)...) })
-	return name, flushing.Wait, nil
+	flushing.Go(func() error { return durable.SyncAll(paths...) })
+	return flushing.Wait
 }
 
 // Remove deletes a VM's disks. An empty name is none.

@@ -64,7 +64,7 @@ func (l *Launcher) adopt(ctx context.Context, g access.Guest, slot *vmm.Slot) (*
 	}
 	vm.SetFence(g.Fence)
 	// The sandbox is worth more than its network, which fails closed.
-	if err := l.Access.Connect(g, slot); err != nil {
+	if err := l.connect(g, slot); err != nil {
 		l.Log.Error("an adopted sandbox has no egress", "sandbox", record.ID, "error", err)
 	}
 	// The VMM may be waiting for a block. Its limits are seen to once it answers.
@@ -76,12 +76,15 @@ func (l *Launcher) adopt(ctx context.Context, g access.Guest, slot *vmm.Slot) (*
 	return vm, nil
 }
 
-// Sweep removes the disks and snapshots that no sandbox or bake needs, and goes on fetching what
+// Sweep removes the disks and snapshots that no sandbox, bake or volume needs, and goes on fetching what
 // those that stay still lack. vms are those that Adopt has returned.
 func (l *Launcher) Sweep(records []*state.Sandbox, bakes []state.Bake, vms map[string]*microvm.VM) error {
 	disks, snapshots := map[string]bool{}, map[string]bool{}
 	for _, b := range bakes {
 		snapshots[b.ID] = true
+	}
+	for _, id := range l.Volumes.Contents() {
+		snapshots[id] = true
 	}
 	for _, record := range records {
 		if record.Disks != "" {

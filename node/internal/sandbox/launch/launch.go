@@ -26,9 +26,12 @@ import (
 	"github.com/kilnvm/kiln/node/internal/sandbox/access"
 	"github.com/kilnvm/kiln/node/internal/sandbox/disks"
 	"github.com/kilnvm/kiln/node/internal/sandbox/pool"
+	"github.com/kilnvm/kiln/node/internal/sandbox/share"
 	"github.com/kilnvm/kiln/node/internal/sandbox/teardown"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates"
+	"github.com/kilnvm/kiln/node/internal/volume"
 )
 
 // A Launcher is safe for concurrent use.
@@ -36,10 +39,15 @@ type Launcher struct {
 	Host      *microvm.Host
 	Snapshots *snapshots.Cache
 	// Disks has those of each running or failed sandbox.
-	Disks    *disks.Set
-	Teardown *teardown.Queue
-	Pools    *pool.Set
-	Access   *access.Control
+	Disks     *disks.Set
+	Teardown  *teardown.Queue
+	Pools     *pool.Set
+	Access    *access.Control
+	Volumes   *volume.Service
+	Shares    *share.Relay
+	BootFiles *templates.BootFiles
+	// Maximum is for a machine that had none.
+	Maximum api.Maximum
 	// Timeout bounds a boot or a restore.
 	Timeout time.Duration
 	Log     *slog.Logger
@@ -61,10 +69,17 @@ func (l *Launcher) Start(ctx context.Context, u *undo.Stack, g access.Guest, fro
 	if err := l.Access.ApplyLimits(ctx, record, vm); err != nil {
 		return nil, err
 	}
+	if err = vm.Fit(ctx, record.Size, from.Memory == nil); err == nil {
+		err = l.mount(ctx, record, vm, from)
+	}
+	if err != nil {
+		return nil, problem.From(err, api.CodeStartFailed)
+	}
+	l.Disks.Follow(record.Disks, vm)
 	if from.Memory == nil && record.Start != "" {
 		l.runStartCommand(ctx, record, vm)
 	}
-	record.Platform = api.Platform(vm.Platform)
+	record.Platform, record.Hardware = api.Platform(vm.Platform), vm.Shape().Hardware
 	return vm, nil
 }
 
@@ -73,7 +88,7 @@ func (l *Launcher) takeHalted(ctx context.Context, u *undo.Stack, g access.Guest
 	var halted *pool.Guest
 	startedFrom := api.StartedFromSnapshot
 	if from.Poolable {
-		halted, startedFrom = l.Pools.Take(from.Memory), api.StartedFromPool
+		halted, startedFrom = l.Pools.Take(from.Memory, g.Record.Size), api.StartedFromPool
 	} else if from.Resumes {
 		halted = l.Pools.Standbys.Take(ctx, from.Memory)
 	}
@@ -81,7 +96,7 @@ func (l *Launcher) takeHalted(ctx context.Context, u *undo.Stack, g access.Guest
 		return nil
 	}
 	defer l.Host.Traffic.Begin()()
-	err := l.Access.Connect(g, halted.VM.Slot)
+	err := l.connect(g, halted.VM.Slot)
 	if phase.End(ctx, "pool"); err == nil {
 		err = halted.VM.Assume(ctx, g.Record.Identity)
 	}
@@ -117,14 +132,20 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 
 	record := g.Record
 	record.Disks, record.StartedFrom = name, api.StartedFromSnapshot
-	if from.Memory == nil {
+	var shape vmm.Shape
+	if from.Memory != nil {
+		shape = from.Memory.Shape
+	} else {
 		record.StartedFrom, record.Identity.BootID = api.StartedFromBoot, uuid.NewString()
+		if shape, err = l.prepareBoot(ctx, record, &from); err != nil {
+			return nil, errors.Join(err, flushed())
+		}
 	}
 	starting, done := l.Disks.UnlessLost(ctx, name)
 	defer done()
 	vm, err = l.Host.Start(starting, microvm.Spec{
-		Shape: shapeOf(record), Dir: l.Disks.Dir(name), Snapshot: from.Memory, Partial: from.Partial, Identity: record.Identity, Tenant: record.Tenant, Timeout: l.Timeout,
-		Prepare: func(slot *vmm.Slot) error { return l.Access.Connect(g, slot) },
+		Shape: shape, Dir: l.Disks.Dir(name), Snapshot: from.Memory, Partial: from.Partial, Identity: record.Identity, Tenant: record.Tenant, Timeout: l.Timeout,
+		Prepare: func(slot *vmm.Slot) error { return l.connect(g, slot) },
 	})
 	flushErr := flushed()
 	if err != nil {
@@ -136,8 +157,12 @@ func (l *Launcher) startVM(ctx context.Context, u *undo.Stack, g access.Guest, f
 		}
 		return nil, problem.From(fmt.Errorf("start the VM: %w", err), api.CodeStartFailed)
 	}
-	l.Disks.Follow(name, vm)
 	return vm, flushErr
+}
+
+// connect opens a slot's ways out: to the world, and to the guest's shared volumes.
+func (l *Launcher) connect(g access.Guest, slot *vmm.Slot) error {
+	return errors.Join(l.Access.Connect(g, slot), l.Shares.Connect(g, slot))
 }
 
 func (l *Launcher) addDisks(from Source) (name string, flushed func() error, err error) {
@@ -170,5 +195,5 @@ func (l *Launcher) runStartCommand(ctx context.Context, record *state.Sandbox, v
 }
 
 func shapeOf(record *state.Sandbox) vmm.Shape {
-	return vmm.Shape{CPUs: record.CPUs, Memory: record.MemoryBytes}
+	return vmm.Shape{CPUs: record.CPUs, Memory: record.MemoryBytes, Hardware: record.Hardware}
 }

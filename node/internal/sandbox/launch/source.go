@@ -8,8 +8,10 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/sandbox/disks"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/templates"
 )
 
 // A Source is what a VM starts from. It is only read.
@@ -18,15 +20,24 @@ type Source struct {
 	Memory *snapshot.Snapshot // nil for a boot
 	// Partial is the snapshot in Disks if not all of it is there yet.
 	Partial *snapshot.Snapshot
+	// Size and Hardware are those that its guest had.
+	Size     api.Size
+	Hardware vmm.Hardware
+	// Unmounted says that its guest has none of the sandbox's volumes. Volumes has those that need a bay.
+	Unmounted bool
+	Volumes   []Volume
 	// Poolable lets a pooled guest of Memory stand in for a restore.
 	Poolable bool
 	// Resumes says that Memory is the sandbox's own pause, and lets its standby do so.
 	Resumes bool
 }
 
+// A Volume is the content that a bay is to be loaded with.
+type Volume = disks.Volume
+
 // SourceOf never falls back to a boot unasked.
 func SourceOf(s *snapshot.Snapshot, boot bool) (Source, error) {
-	from := Source{Disks: s.Dir}
+	from := Source{Disks: s.Dir, Size: templates.SizeOf(s), Hardware: s.Shape.Hardware}
 	if s.Partial {
 		from.Partial = s
 	}
@@ -52,9 +63,13 @@ type Want struct {
 
 func (w Want) inCache(lazy bool) snapshots.Want {
 	r := w.Record
+	like := []string{r.BakeID, r.Store.Base}
+	for _, m := range r.Mounts {
+		like = append(like, m.Content)
+	}
 	return snapshots.Want{
 		Tenant: r.Tenant, ID: w.Snapshot.ID, Memory: !w.Boot, Lazy: lazy, Uploaded: w.Snapshot.Uploaded, Borrow: w.Borrow,
-		Like: slices.DeleteFunc([]string{r.BakeID, r.Store.Base}, func(id string) bool { return id == "" }), Build: r.BuildID, Bake: r.BakeID, Node: r.Node,
+		Like: slices.DeleteFunc(like, func(id string) bool { return id == "" }), Build: r.BuildID, Bake: r.BakeID, Node: r.Node,
 	}
 }
 
@@ -76,6 +91,14 @@ func (l *Launcher) open(ctx context.Context, u *undo.Stack, want snapshots.Want)
 func (l *Launcher) OpenSource(ctx context.Context, u *undo.Stack, w Want) (Source, error) {
 	if err := l.CheckPlatform(w.Snapshot); err != nil && !w.Boot {
 		return Source{}, err
+	}
+	// Its own copy of a volume that it reads is then the one that all readers on the host have.
+	for _, m := range w.Record.Mounts {
+		if m.ReadOnly && !m.Shared && !l.Snapshots.IsWhole(w.Snapshot.ID) {
+			if release, err := l.Volumes.OpenMounted(ctx, w.Record.Tenant, m); err == nil {
+				u.Push(release)
+			}
+		}
 	}
 	s, err := l.open(ctx, u, w.inCache(true))
 	if err != nil {

@@ -26,11 +26,17 @@ type pool struct {
 	changed chan struct{}
 	close   func()
 
-	mu       sync.Mutex
-	status   api.Pool // but for Ready and Target
-	snapshot string   // the folder of what the template now stands for
-	guests   []*Guest // oldest first
-	demand   microvm.Demand
+	mu     sync.Mutex
+	status api.Pool // but for Ready and Target
+	kind   kind     // of its guests
+	guests []*Guest // oldest first
+	demand microvm.Demand
+}
+
+// A kind is what a template and a size now stand for.
+type kind struct {
+	snapshot string // its folder
+	size     api.Size
 }
 
 func (s *Set) open(record state.Pool) *pool {
@@ -68,10 +74,10 @@ func (p *pool) view() api.Pool {
 	return view
 }
 
-func (p *pool) take(snapshot string) *Guest {
+func (p *pool) take(wanted kind) *Guest {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if snapshot != p.snapshot {
+	if wanted != p.kind {
 		return nil
 	}
 	p.demand.Note(p.status.Max)
@@ -104,13 +110,13 @@ func (p *pool) trim(count int) {
 	}
 }
 
-// switchSnapshot makes the pool one of another snapshot's guests, or of none.
-func (p *pool) switchSnapshot(snapshot string) {
-	if snapshot != p.snapshot { // only this goroutine writes it
+// switchTo makes the pool one of other guests, or of none.
+func (p *pool) switchTo(next kind) {
+	if next != p.kind { // only this goroutine writes it
 		p.trim(0)
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.snapshot = snapshot
+		p.kind = next
 	}
 }
 
@@ -149,13 +155,13 @@ func (p *pool) fillStep(ctx context.Context, record state.Pool) (added bool, err
 	}
 	t, s, release, err := p.Catalog.Open(ctx, templates.Want{Tenant: record.Tenant, Template: record.Template, Size: record.Size})
 	if err != nil {
-		if p.switchSnapshot(""); api.CodeOf(err) == api.CodeTemplateNotFound {
+		if p.switchTo(kind{}); api.CodeOf(err) == api.CodeTemplateNotFound {
 			err = blockedError{err}
 		}
 		return false, err
 	}
 	defer release()
-	p.switchSnapshot(s.Dir)
+	p.switchTo(kind{s.Dir, t.Size})
 	p.trim(p.view().Target)
 	now := p.view()
 	if now.Ready >= now.Target {
@@ -175,7 +181,10 @@ func (p *pool) fillStep(ctx context.Context, record state.Pool) (added bool, err
 		if err != nil {
 			return err
 		}
-		if err := guest.VM.Park(ctx); err != nil {
+		if err = guest.VM.Fit(ctx, t.Size, false); err == nil {
+			err = guest.VM.Park(ctx)
+		}
+		if err != nil {
 			guest.Discard()
 			return err
 		}

@@ -148,11 +148,14 @@ func (s *Set) List() []api.Pool {
 	return list
 }
 
-// Take hands out a guest of a snapshot, for good, or returns nil.
-func (s *Set) Take(from *snapshot.Snapshot) *Guest {
-	for _, p := range s.all() {
-		if guest := p.take(from.Dir); guest != nil {
-			return guest
+// Take hands out a guest of a snapshot, for good, or returns nil. It has the size that is wanted, or
+// else the snapshot's own.
+func (s *Set) Take(from *snapshot.Snapshot, wanted api.Size) *Guest {
+	for _, size := range slices.Compact([]api.Size{wanted, templates.SizeOf(from)}) {
+		for _, p := range s.all() {
+			if guest := p.take(kind{from.Dir, size}); guest != nil {
+				return guest
+			}
 		}
 	}
 	return nil

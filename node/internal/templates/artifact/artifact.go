@@ -36,6 +36,7 @@ type Recipe struct {
 	DiskBytes  int64  `json:"disk_bytes"`
 
 	Size                api.Size          `json:"size"`
+	Maximum             api.Maximum       `json:"maximum,omitzero"`
 	Start               string            `json:"start,omitempty"`
 	Ready               string            `json:"ready,omitempty"`
 	ReadyTimeoutSeconds int64             `json:"ready_timeout_seconds,omitempty"`

@@ -44,7 +44,7 @@ func (l *Ledger) addDay(ctx context.Context, t *tally, d time.Time, local state.
 func (l *Ledger) addWholeDay(ctx context.Context, t *tally, tenant string, d time.Time, objects []store.Object, round uint64) error {
 	lines, err := l.wholeDay(ctx, Query{Tenant: tenant, UsageOptions: api.UsageOptions{From: d, To: d.Add(day), BySandbox: true, ByLabel: t.ByLabel}}, objects, round)
 	for _, line := range lines {
-		t.addAmounts(state.Subject{Tenant: line.Tenant, Sandbox: line.Sandbox, Template: line.Template}, line.Label, line.Amounts)
+		t.addAmounts(state.Subject{Tenant: line.Tenant, Sandbox: line.Sandbox, Template: line.Template, Volume: line.Volume}, line.Label, line.Amounts)
 	}
 	return err
 }

@@ -141,9 +141,9 @@ func plus(a, b api.Amounts) api.Amounts {
 func (t *tally) report() *api.Usage {
 	report := &api.Usage{Lines: []api.UsageLine{}}
 	for _, s := range slices.SortedFunc(maps.Keys(t.lines), func(a, b lineKey) int {
-		return cmp.Or(cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.label, b.label), cmp.Compare(a.Template, b.Template), cmp.Compare(a.Sandbox, b.Sandbox))
+		return cmp.Or(cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.label, b.label), cmp.Compare(a.Volume, b.Volume), cmp.Compare(a.Template, b.Template), cmp.Compare(a.Sandbox, b.Sandbox))
 	}) {
-		report.Lines = append(report.Lines, api.UsageLine{Tenant: s.Tenant, Sandbox: s.Sandbox, Template: s.Template, Label: s.label, Amounts: t.lines[s]})
+		report.Lines = append(report.Lines, api.UsageLine{Tenant: s.Tenant, Sandbox: s.Sandbox, Template: s.Template, Volume: s.Volume, Label: s.label, Amounts: t.lines[s]})
 		report.Total = plus(report.Total, t.lines[s])
 	}
 	return report

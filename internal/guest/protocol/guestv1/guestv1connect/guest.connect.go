@@ -48,6 +48,10 @@ const (
 	ControlReclaimProcedure = "/kiln.guest.v1.Control/Reclaim"
 	// ControlClockProcedure is the fully-qualified name of the Control's Clock RPC.
 	ControlClockProcedure = "/kiln.guest.v1.Control/Clock"
+	// ControlSetSizeProcedure is the fully-qualified name of the Control's SetSize RPC.
+	ControlSetSizeProcedure = "/kiln.guest.v1.Control/SetSize"
+	// ControlMountProcedure is the fully-qualified name of the Control's Mount RPC.
+	ControlMountProcedure = "/kiln.guest.v1.Control/Mount"
 	// ExecStartProcedure is the fully-qualified name of the Exec's Start RPC.
 	ExecStartProcedure = "/kiln.guest.v1.Exec/Start"
 	// ExecOutputProcedure is the fully-qualified name of the Exec's Output RPC.
@@ -70,7 +74,8 @@ type ControlClient interface {
 	// idempotent, and thaws the workload last.
 	Wake(context.Context, *connect.Request[guestv1.WakeRequest]) (*connect.Response[guestv1.WakeResponse], error)
 	// Quiesce precedes every capture: it freezes the workload and syncs the
-	// private disk.
+	// private disk and the shared volumes. The other volumes it leaves frozen,
+	// and so as clean as if they were unmounted.
 	Quiesce(context.Context, *connect.Request[guestv1.QuiesceRequest]) (*connect.Response[guestv1.QuiesceResponse], error)
 	// FreezeDisk syncs the private disk, stops all writes to it until the next
 	// Wake, and says which parts of it are free. Since revision 4.
@@ -80,6 +85,11 @@ type ControlClient interface {
 	Reclaim(context.Context, *connect.Request[guestv1.ReclaimRequest]) (*connect.Response[guestv1.ReclaimResponse], error)
 	// Clock corrects the wall clock, and reads it. Since revision 5.
 	Clock(context.Context, *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error)
+	// SetSize has the guest use a new size. More memory is offered to it before
+	// this call, and it is asked for less only afterwards. Since revision 7.
+	SetSize(context.Context, *connect.Request[guestv1.SizeRequest]) (*connect.Response[guestv1.SizeResponse], error)
+	// Mount mounts volumes, once after each boot. Since revision 7.
+	Mount(context.Context, *connect.Request[guestv1.MountRequest]) (*connect.Response[guestv1.MountResponse], error)
 }
 
 // NewControlClient constructs a client for the kiln.guest.v1.Control service. By default, it uses
@@ -123,6 +133,18 @@ func NewControlClient(httpClient connect.HTTPClient, baseURL string, opts ...con
 			connect.WithSchema(controlMethods.ByName("Clock")),
 			connect.WithClientOptions(opts...),
 		),
+		setSize: connect.NewClient[guestv1.SizeRequest, guestv1.SizeResponse](
+			httpClient,
+			baseURL+ControlSetSizeProcedure,
+			connect.WithSchema(controlMethods.ByName("SetSize")),
+			connect.WithClientOptions(opts...),
+		),
+		mount: connect.NewClient[guestv1.MountRequest, guestv1.MountResponse](
+			httpClient,
+			baseURL+ControlMountProcedure,
+			connect.WithSchema(controlMethods.ByName("Mount")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
@@ -133,6 +155,8 @@ type controlClient struct {
 	freezeDisk *connect.Client[guestv1.FreezeDiskRequest, guestv1.FreezeDiskResponse]
 	reclaim    *connect.Client[guestv1.ReclaimRequest, guestv1.ReclaimResponse]
 	clock      *connect.Client[guestv1.ClockRequest, guestv1.ClockResponse]
+	setSize    *connect.Client[guestv1.SizeRequest, guestv1.SizeResponse]
+	mount      *connect.Client[guestv1.MountRequest, guestv1.MountResponse]
 }
 
 // Wake calls kiln.guest.v1.Control.Wake.
@@ -160,13 +184,24 @@ func (c *controlClient) Clock(ctx context.Context, req *connect.Request[guestv1.
 	return c.clock.CallUnary(ctx, req)
 }
 
+// SetSize calls kiln.guest.v1.Control.SetSize.
+func (c *controlClient) SetSize(ctx context.Context, req *connect.Request[guestv1.SizeRequest]) (*connect.Response[guestv1.SizeResponse], error) {
+	return c.setSize.CallUnary(ctx, req)
+}
+
+// Mount calls kiln.guest.v1.Control.Mount.
+func (c *controlClient) Mount(ctx context.Context, req *connect.Request[guestv1.MountRequest]) (*connect.Response[guestv1.MountResponse], error) {
+	return c.mount.CallUnary(ctx, req)
+}
+
 // ControlHandler is an implementation of the kiln.guest.v1.Control service.
 type ControlHandler interface {
 	// Wake follows every boot, restore and capture, even a failed capture. It is
 	// idempotent, and thaws the workload last.
 	Wake(context.Context, *connect.Request[guestv1.WakeRequest]) (*connect.Response[guestv1.WakeResponse], error)
 	// Quiesce precedes every capture: it freezes the workload and syncs the
-	// private disk.
+	// private disk and the shared volumes. The other volumes it leaves frozen,
+	// and so as clean as if they were unmounted.
 	Quiesce(context.Context, *connect.Request[guestv1.QuiesceRequest]) (*connect.Response[guestv1.QuiesceResponse], error)
 	// FreezeDisk syncs the private disk, stops all writes to it until the next
 	// Wake, and says which parts of it are free. Since revision 4.
@@ -176,6 +211,11 @@ type ControlHandler interface {
 	Reclaim(context.Context, *connect.Request[guestv1.ReclaimRequest]) (*connect.Response[guestv1.ReclaimResponse], error)
 	// Clock corrects the wall clock, and reads it. Since revision 5.
 	Clock(context.Context, *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error)
+	// SetSize has the guest use a new size. More memory is offered to it before
+	// this call, and it is asked for less only afterwards. Since revision 7.
+	SetSize(context.Context, *connect.Request[guestv1.SizeRequest]) (*connect.Response[guestv1.SizeResponse], error)
+	// Mount mounts volumes, once after each boot. Since revision 7.
+	Mount(context.Context, *connect.Request[guestv1.MountRequest]) (*connect.Response[guestv1.MountResponse], error)
 }
 
 // NewControlHandler builds an HTTP handler from the service implementation. It returns the path on
@@ -215,6 +255,18 @@ func NewControlHandler(svc ControlHandler, opts ...connect.HandlerOption) (strin
 		connect.WithSchema(controlMethods.ByName("Clock")),
 		connect.WithHandlerOptions(opts...),
 	)
+	controlSetSizeHandler := connect.NewUnaryHandler(
+		ControlSetSizeProcedure,
+		svc.SetSize,
+		connect.WithSchema(controlMethods.ByName("SetSize")),
+		connect.WithHandlerOptions(opts...),
+	)
+	controlMountHandler := connect.NewUnaryHandler(
+		ControlMountProcedure,
+		svc.Mount,
+		connect.WithSchema(controlMethods.ByName("Mount")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/kiln.guest.v1.Control/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case ControlWakeProcedure:
@@ -227,6 +279,10 @@ func NewControlHandler(svc ControlHandler, opts ...connect.HandlerOption) (strin
 			controlReclaimHandler.ServeHTTP(w, r)
 		case ControlClockProcedure:
 			controlClockHandler.ServeHTTP(w, r)
+		case ControlSetSizeProcedure:
+			controlSetSizeHandler.ServeHTTP(w, r)
+		case ControlMountProcedure:
+			controlMountHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -254,6 +310,14 @@ func (UnimplementedControlHandler) Reclaim(context.Context, *connect.Request[gue
 
 func (UnimplementedControlHandler) Clock(context.Context, *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("kiln.guest.v1.Control.Clock is not implemented"))
+}
+
+func (UnimplementedControlHandler) SetSize(context.Context, *connect.Request[guestv1.SizeRequest]) (*connect.Response[guestv1.SizeResponse], error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("kiln.guest.v1.Control.SetSize is not implemented"))
+}
+
+func (UnimplementedControlHandler) Mount(context.Context, *connect.Request[guestv1.MountRequest]) (*connect.Response[guestv1.MountResponse], error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("kiln.guest.v1.Control.Mount is not implemented"))
 }
 
 // ExecClient is a client for the kiln.guest.v1.Exec service.
