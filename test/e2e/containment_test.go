@@ -36,7 +36,7 @@ type family struct {
 	controls []string
 }
 
-var families = []family{networkFamily, secretFamily, agentFamily, exhaustionFamily, tenantFamily, jailFamily, reuseFamily, fleetFamily}
+var families = []family{networkFamily, secretFamily, agentFamily, exhaustionFamily, tenantFamily, jailFamily, reuseFamily, fleetFamily, volumeFamily}
 
 func TestContainment(t *testing.T) {
 	if os.Getenv("KILN_TEST_CONTAINMENT") == "" {

@@ -56,7 +56,7 @@ const unittest = "python -m unittest -v "
 
 func TestE2BPythonSDK(t *testing.T) {
 	sdkFolder(t)
-	withBase(t).sdk(t, unittest+"test_sandbox test_refusals test_template test_field_cases")
+	withBase(t).sdk(t, unittest+"test_sandbox test_refusals test_template test_field_cases test_volumes")
 }
 
 func TestE2BJavaScriptSDK(t *testing.T) {
@@ -138,6 +138,6 @@ func TestFleetServesE2BThroughAnotherNode(t *testing.T) {
 	f.b.bakeBase(t)
 	f.a.cli(t, "cluster", "cordon", f.a.id)
 	equal(t, "the node of a new sandbox", f.a.create(t, api.CreateRequest{Template: "base"}).Node, f.b.id)
-	f.a.sdk(t, unittest+"test_sandbox")
+	f.a.sdk(t, unittest+"test_sandbox test_volumes")
 	f.a.sdk(t, "node --test sandbox.test.mjs")
 }

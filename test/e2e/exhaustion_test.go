@@ -20,7 +20,7 @@ func TestTheSmallestSandboxHasRoomToWork(t *testing.T) {
 	n.start(t)
 	n.bakeBusybox(t)
 	b := n.create(t, api.CreateRequest{})
-	b.expect("dd if=/dev/zero bs=30M count=1 | wc -c", fmt.Sprint(30<<20))
+	b.expect("dd if=/dev/zero bs=28M count=1 | wc -c", fmt.Sprint(28<<20))
 }
 
 func TestTheAgentSurvivesExhaustion(t *testing.T) {

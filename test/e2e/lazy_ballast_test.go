@@ -28,7 +28,8 @@ var ballastScripts = map[string]string{
 		[ -e /kept ] || { put /kept 12; put /churned 4; }
 		put /dev/shm/churned 4
 		sync; echo 3 >/proc/sys/vm/drop_caches; mount -o remount,size=100% /dev/shm
-		put /dev/shm/kept $(awk -v all="$1" '/^MemAvailable/ { print all ? int($2 / 1024) - 8 : 20 }' /proc/meminfo)
+		room=$((($(cat /sys/fs/cgroup/memory.max) - $(cat /sys/fs/cgroup/memory.current)) >> 20))
+		put /dev/shm/kept $([ -z "$1" ] && echo 20 || echo $((room - 5)))
 		sync; echo 3 >/proc/sys/vm/drop_caches; touch /run/filled`,
 	// It writes in place, over blocks that may not have arrived. A full guest has no room for a copy.
 	"churn": `set -e -o pipefail

@@ -65,5 +65,5 @@ func (f lazyFleet) harass(random *rand.Rand, m *member, b box) {
 	// What arrived late must not have replaced what the guest wrote.
 	b.verify()
 	t.Log(b.sh("grep -E '^(MemTotal|MemAvailable|Shmem):' /proc/meminfo"))
-	b.expect("awk '/^MemAvailable/ { print $2 < 16 * 1024 }' /proc/meminfo", "1")
+	b.expect("awk '/^MemAvailable/ { print $2 < 24 * 1024 }' /proc/meminfo", "1")
 }

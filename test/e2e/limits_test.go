@@ -31,7 +31,7 @@ func wantAtLeast(t testing.TB, what string, least time.Duration, f func()) {
 func (b box) readDisk(image bool, times int, blocks string) {
 	b.t.Helper()
 	readOnly := map[bool]string{true: "1", false: "0"}[image]
-	b.sh(fmt.Sprintf(`disk=/dev/$(grep -l %s /sys/block/vd*/ro | cut -d/ -f4)
+	b.sh(fmt.Sprintf(`disk=/dev/$(for d in $(ls /proc/fs/ext4); do grep -q %s /sys/block/$d/ro && echo $d; done)
 		for i in $(seq %d); do dd iflag=direct of=/dev/null if=$disk %s || exit; done`, readOnly, times, blocks))
 }
 

@@ -162,3 +162,16 @@ func TestMCPConfinesItsAgent(t *testing.T) {
 	equal(t, "the policy from a server's own template", heir.get().Egress.Mode, api.EgressClosed)
 	given.call("delete_sandbox", fields{"sandbox_id": heir.ID})
 }
+
+func TestMCPGivesVolumesAndSizes(t *testing.T) {
+	n := shared(t)
+	given, withheld := n.volume(t, api.VolumeRequest{}), n.volume(t, api.VolumeRequest{})
+	c := n.mcp(t, "--group", "stocked", "--volume", given+":/work")
+	b := n.own(t, api.Sandbox{ID: c.call("create_sandbox", fields{})["sandbox_id"].(string)})
+	equal(t, "the volume's writer", c.call("list_volumes", fields{})["volumes"].([]any)[0].(fields)["writer"], any(b.ID))
+	c.call("resize_sandbox", fields{"sandbox_id": b.ID, "cpus": 2})
+	b.expect("nproc; grep -c ' /work ' /proc/mounts", "2\n1")
+	if text, failed := c.try("create_sandbox", fields{"volumes": []string{withheld}}); !failed || !strings.Contains(text, "no volume") {
+		t.Errorf("a volume that the server was not given gave %q", text)
+	}
+}

@@ -62,7 +62,7 @@ func TestOversizedRequests(t *testing.T) {
 	must(n.SetSecret(t.Context(), "KEPT", api.SecretRequest{Value: madeUpToken()}))(t)
 	existing := objects{
 		"sandboxes": b.ID, "checkpoints": b.checkpoint(api.CheckpointRequest{}).ID, "templates": "busybox", "secrets": "KEPT",
-		"processes": b.start(api.ExecRequest{Shell: "sleep 9999"}).ID,
+		"processes": b.start(api.ExecRequest{Shell: "sleep 9999"}).ID, "volumes": n.volume(t, api.VolumeRequest{}),
 	}
 	var document struct {
 		Components struct{ Schemas map[string]schema }

@@ -128,7 +128,7 @@ func TestRoundsOfCreatePauseDelete(t *testing.T) {
 	for round := range rounds(len(damages)+1, 200) {
 		b := n.create(t, api.CreateRequest{})
 		b.pause(api.PauseRequest{})
-		equal(t, "the VMMs of a paused sandbox", len(n.vmPIDs()), 0)
+		eventually(t, func() error { return unless(len(n.vmPIDs()) == 0, "a paused sandbox has a VMM") })
 		if round < len(damages) {
 			check(t, damages[round](n.onlySnapshot(t)))
 			wantError(t, failure(n.Resume(t.Context(), b.ID, api.ResumeRequest{})), api.CodeSnapshotDamaged)

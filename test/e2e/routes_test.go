@@ -102,6 +102,7 @@ func (o objects) request(t testing.TB, op operation) (path, body string) {
 		"resize-terminal":   `{"cols":1,"rows":1}`,
 		"set-secret":        `{"value":"another value"}`,
 		"create-tenant":     `{"name":"extra"}`,
+		"fork-volume":       `{"name":"copy"}`,
 		"update-tenant":     `{"suspended":true}`,
 	}[op.ID]
 	if !special && op.method != http.MethodGet && op.method != http.MethodDelete {
@@ -125,8 +126,9 @@ func everyRouteKeepsTenantsApart(t *testing.T, n *testNode) {
 	token := must(owner.Ingress(ctx, b.ID, api.IngressRequest{}))(t).Token
 	owned := objects{
 		"sandboxes": b.ID, "processes": b.start(api.ExecRequest{Shell: "sleep 9999"}).ID, "checkpoints": b.checkpoint(api.CheckpointRequest{}).ID,
-		"templates": "owned-template", "secrets": "OWNED_SECRET", "keys": owner.keyID, "tenants": owner.name,
+		"templates": "owned-template", "secrets": "OWNED_SECRET", "keys": owner.keyID, "tenants": owner.name, "volumes": "owned-volume",
 	}
+	must(owner.CreateVolume(ctx, api.VolumeRequest{Name: owned["volumes"]}))(t)
 	must(owner.BuildTemplate(ctx, api.BuildRequest{Name: owned["templates"], Checkpoint: &api.CheckpointRef{Sandbox: b.ID, Checkpoint: api.LatestCheckpoint}}, nil, nil))(t)
 	wantError(t, failure(owner.BuildTemplate(ctx, api.BuildRequest{Name: "of-no-image"}, nil, nil)), api.CodeInvalidRequest)
 	owned["logs"] = must(owner.Activity(ctx))(t).Builds[0].ID

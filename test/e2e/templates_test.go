@@ -63,10 +63,13 @@ func TestTagsMoveAndBuildsStay(t *testing.T) {
 
 const sizeInGuest = `echo $(($(awk '/MemTotal/ { print $2 }' /proc/meminfo) > 200000)) $(($(df -k / | awk 'END { print $2 }') > 400000))`
 
-func TestASizeIsBakedOnFirstUse(t *testing.T) {
+// oneSize is the maximum of a template that has no room to grow in.
+var oneSize = api.Maximum{MaxCPUs: 1, MaxMemoryBytes: 128 << 20}
+
+func TestASizePastTheMaximumIsBakedOnFirstUse(t *testing.T) {
 	testenv.Slow(t)
 	n, ctx := shared(t), t.Context()
-	built := n.bakeVersion(t, api.BuildRequest{Name: "sized", Start: "cat /proc/sys/kernel/random/uuid >/started", Ready: "test -s /started"}, "")
+	built := n.bakeVersion(t, api.BuildRequest{Name: "sized", Maximum: oneSize, Start: "cat /proc/sys/kernel/random/uuid >/started", Ready: "test -s /started"}, "")
 	size := api.Size{CPUs: 1, MemoryBytes: 256 << 20, DiskBytes: 512 << 20}
 
 	early := n.ask(t, n.key, http.MethodPost, "/v1/sandboxes", `{"template": "sized", "memory_bytes": 268435455, "disk_bytes": 536870912, "no_wait": true}`)
@@ -94,9 +97,9 @@ func TestASizeIsBakedOnFirstUse(t *testing.T) {
 
 	wantError(t, failure(n.CreateSandbox(ctx, api.CreateRequest{Template: "sized", Size: api.Size{MemoryBytes: 512}})), api.CodeInvalidRequest, "128MiB")
 	checkpoint := &api.CheckpointRef{Sandbox: a.ID, Checkpoint: a.checkpoint(api.CheckpointRequest{}).ID}
-	wantError(t, failure(n.CreateSandbox(ctx, api.CreateRequest{Checkpoint: checkpoint, Size: built.Size})), api.CodeInvalidRequest, "fixes")
+	wantError(t, failure(n.CreateSandbox(ctx, api.CreateRequest{Checkpoint: checkpoint, Size: built.Size})), api.CodeInvalidRequest, "cannot shrink")
 	must(n.BuildTemplate(ctx, api.BuildRequest{Name: "sized:frozen", Checkpoint: checkpoint}, nil, nil))(t)
-	wantError(t, failure(n.CreateSandbox(ctx, api.CreateRequest{Template: "sized:frozen", Size: built.Size})), api.CodeInvalidRequest, "checkpoint")
+	wantError(t, failure(n.CreateSandbox(ctx, api.CreateRequest{Template: "sized:frozen", Size: built.Size})), api.CodeNeedsBoot, "checkpoint")
 }
 
 // The node checks, as the test ends, that nothing is left.
@@ -106,7 +109,7 @@ func TestWhatTheCatalogKeepsIsBounded(t *testing.T) {
 	n := newNode(t, "[templates]\nunused_size = 0\nmax_sizes = 1\n")
 	n.start(t)
 	// Its start command fails with much memory, and hangs with a large disk.
-	picky := api.BuildRequest{Name: "picky", Ready: "test -e /up", Start: `set -- $(` + sizeInGuest + `)
+	picky := api.BuildRequest{Name: "picky", Maximum: oneSize, Ready: "test -e /up", Start: `set -- $(` + sizeInGuest + `)
 		[ $1 = 0 ] || { echo too roomy; exit 3; }; [ $2 = 0 ] || sleep 9999; touch /up`}
 	first := n.bakeVersion(t, picky, "one")
 	withMemory := func(mib int64) api.CreateRequest {
@@ -129,7 +132,7 @@ func TestWhatTheCatalogKeepsIsBounded(t *testing.T) {
 	})
 	wantError(t, err, api.CodeBuildFailed, "too roomy")
 
-	hanging := api.CreateRequest{Template: "picky", Size: api.Size{DiskBytes: 512 << 20}, NoWait: true}
+	hanging := api.CreateRequest{Template: "picky", Size: api.Size{CPUs: 2, DiskBytes: 512 << 20}, NoWait: true}
 	wantError(t, failure(n.CreateSandbox(ctx, hanging)), api.CodeTemplatePreparing)
 	wantError(t, failure(n.CreateSandbox(ctx, withMemory(134))), api.CodeLimitReached, "being baked")
 	n.stop(syscall.SIGKILL)

@@ -127,3 +127,23 @@ func (e *estate) wantWhole(t testing.TB) {
 	wantText(t, fresh.sh(`echo "$TOKEN"`), "kiln_secret_")
 	fresh.delete()
 }
+
+// wantToGrow gives a larger size to a sandbox and a checkpoint, and a volume to a sandbox of the template.
+func (e *estate) wantToGrow(t testing.TB) {
+	t.Helper()
+	running, size := box{e.running.Sandbox, e.owner, t}, api.Size{CPUs: 2, MemoryBytes: 384 << 20, DiskBytes: 40 << 30}
+	wantError(t, running.tryResize(size), api.CodeNeedsBoot, "earlier release", "--boot")
+	must(e.owner.UpdateSandbox(t.Context(), running.ID, api.UpdateRequest{Size: size, Boot: true}))(t)
+	running.wantSize(size)
+	running.expect("cat /file", "a private file")
+	size.MemoryBytes *= 2 // from then on with no boot
+	check(t, running.tryResize(size))
+	running.wantSize(size)
+
+	early := e.create(t, api.CreateRequest{Checkpoint: &api.CheckpointRef{Sandbox: e.paused.ID, Checkpoint: "early"}, Size: size, Boot: true})
+	early.wantSize(size)
+	early.expect("cat /file", "a private file")
+
+	must(e.owner.CreateVolume(t.Context(), api.VolumeRequest{Name: "new"}))(t)
+	e.create(t, api.CreateRequest{Template: busybox + ":stable", Volumes: mounting("new").Volumes}).sh("touch /v/file")
+}

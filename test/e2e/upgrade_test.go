@@ -37,6 +37,7 @@ func TestUpgradeOfANodeWithNoSettings(t *testing.T) {
 	n.start(t)
 	equal(t, "when the paused sandbox is deleted", e.paused.get().ExpiresAt.IsZero(), true)
 	e.wantWhole(t)
+	e.wantToGrow(t)
 	check(t, n.DeleteTenant(t.Context(), "acme"))
 	n.awaitNoTenant(t, "acme")
 }

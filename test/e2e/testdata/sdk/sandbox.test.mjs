@@ -3,7 +3,7 @@ import assert from 'node:assert/strict'
 import { mkdtempSync, writeFileSync } from 'node:fs'
 import { tmpdir } from 'node:os'
 import test from 'node:test'
-import { CommandExitError, Sandbox, SandboxError, Template } from 'e2b'
+import { CommandExitError, Sandbox, SandboxError, Template, Volume } from 'e2b'
 
 // An emulated guest is slow.
 const slow = { timeoutMs: 3_600_000, requestTimeoutMs: 900_000 }
@@ -30,6 +30,19 @@ test('commands, files, a pause and a fork', async (t) => {
   await child.commands.sendStdin(pid, 'it\n')
   assert.equal((await reader.wait()).stdout, 'got it\n')
   assert.deepEqual([await child.kill(), await child.kill(), await child.isRunning()], [true, false, false])
+})
+
+test('a volume', async (t) => {
+  const volume = await Volume.create('js-volume')
+  await volume.makeDir('/in', slow)
+  await volume.writeFile('/in/given', new Blob(['api\n']).stream())
+  const box = await Sandbox.create({ ...slow, volumeMounts: { '/data': volume } })
+  t.after(() => box.kill().then(() => Volume.destroy(volume.volumeId)))
+  assert.equal((await box.commands.run('echo 2 >>/data/in/given; cat /data/in/given', slow)).stdout, 'api\n2\n')
+  const again = await Volume.connect(volume.volumeId)
+  assert.equal(await again.readFile('/in/given'), 'api\n2\n')
+  assert.deepEqual((await again.list('/in')).map((entry) => [entry.name, entry.size]), [['given', 6]])
+  assert.equal(await again.exists('/absent'), false)
 })
 
 test('what is not offered is refused', async () => {

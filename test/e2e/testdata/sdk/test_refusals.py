@@ -2,7 +2,7 @@
 
 import e2b
 from common import Case
-from e2b import Sandbox, Volume
+from e2b import Sandbox
 
 
 class Refusals(Case):
@@ -11,7 +11,7 @@ class Refusals(Case):
         for word, options in {
             "mcp": {"mcp": {"duckduckgo": {}}},
             "iam": {"iam": {"tokens": {"t": {"audience": "a", "token_type": "JWT-SVID"}}}},
-            "volumes": {"volume_mounts": {"/mnt": "v"}},
+            "no volume": {"volume_mounts": {"/mnt": "absent"}},
             "guest agent": {"network": {"https_ports": [49983]}},
             "proxy": {"network": {"egress_proxy": {"address": "proxy.test:1080"}}},
             "denyOut": {"network": {"allow_out": ["example.test"]}},
@@ -21,8 +21,6 @@ class Refusals(Case):
                 self.create(**options)
         self.assertEqual(len(Sandbox.list().next_items()), before)
 
-    def test_volumes_and_keys(self):
-        with self.assertRaisesRegex(e2b.VolumeException, "does not offer volumes"):
-            Volume.create("v")
+    def test_keys(self):
         with self.assertRaises(e2b.AuthenticationException):
             Sandbox.create(api_key="e2b_" + "0" * 40)
