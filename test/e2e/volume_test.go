@@ -109,9 +109,7 @@ func TestASharedVolumeHasManyWriters(t *testing.T) {
 
 func TestVolumes(t *testing.T) {
 	testenv.Slow(t)
-	n := newNode(t, roomy)
-	n.start(t)
-	n.publishBusybox(t)
+	n := startPublishing(t, roomy)
 	for name, test := range map[string]func(*testing.T, *testNode){
 		"snapshots": volumesAgreeWithSnapshots, "forks": aForkOfAVolumeIsItsOwn, "files": filesGoInAndOutWithNoSandbox,
 		"refusals": badVolumeRequestsSayWhy, "accounts": volumesAreAccountedFor, "a crash": aVolumeKeepsWhatWasSynced,

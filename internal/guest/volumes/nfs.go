@@ -40,9 +40,20 @@ func (s *Set) mountShared(v *guestv1.Volume) error {
 			clientOptions, host, protocol.SharePort+v.Index, mountd.Addr().(*net.TCPAddr).Port))
 		if errors.Is(err, unix.ENODEV) {
 			return errors.New("its kernel has no NFS; use the tuned kernel, or on the stock one a template of 256MiB or more")
+		} else if err != nil {
+			return err
 		}
-		return err
+		return readFarAhead(v.Path)
 	})
+}
+
+// readFarAhead keeps several whole requests under way. By default the kernel asks for 128 KiB at a time.
+func readFarAhead(dir string) error {
+	var st unix.Stat_t
+	if err := unix.Stat(dir, &st); err != nil {
+		return err
+	}
+	return os.WriteFile(fmt.Sprintf("/sys/class/bdi/%d:%d/read_ahead_kb", unix.Major(st.Dev), unix.Minor(st.Dev)), []byte("4096"), 0)
 }
 
 // The flags of an export, from linux/nfsd/export.h. Without that for asynchrony, a client's fsync

@@ -37,13 +37,9 @@ func (m *machine) Boot(ctx context.Context) (err error) {
 	}
 	guest := guestOf(t)
 	guest.Interceptor = c.Secrets.Interceptor(t.Tenant, t.Secrets, func() []api.HeaderRule { return nil })
-	shape := m.shapeOf(t)
-	if m.fixed {
-		shape.Hardware = vmm.Hardware{}
-	}
 	m.count = m.countTime(t.Size)
 	m.vm, err = c.Host.Start(ctx, microvm.Spec{
-		Shape: shape, Dir: m.dir, Timeout: m.StartTimeout, Tenant: t.Tenant, Build: true,
+		Shape: m.shapeOf(t, m.fixed), Dir: m.dir, Timeout: m.StartTimeout, Tenant: t.Tenant, Build: true,
 		Identity: identity, Prepare: func(slot *vmm.Slot) error { return m.Egress.Attach(slot, guest) },
 	})
 	if err != nil {

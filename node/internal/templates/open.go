@@ -74,7 +74,7 @@ func (c *Catalog) choose(want Want) (choice, error) {
 	}
 	// A tenant's or a platform's first bake is of the template's own size, and so serves all that that does.
 	first, asked := t.Bake(), size
-	if own := c.Builder.shapeOf(t); (state.Bake{Size: t.Size, Hardware: own.Hardware}).Takes(size) && !slices.ContainsFunc(usable, func(b state.Bake) bool { return b.Size == t.Size && !b.Hardware.Fixed() }) {
+	if own := c.Builder.shapeOf(t, false); (state.Bake{Size: t.Size, Hardware: own.Hardware}).Takes(size) && !slices.ContainsFunc(usable, func(b state.Bake) bool { return b.Size == t.Size && !b.Hardware.Fixed() }) {
 		size = t.Size
 	}
 	switch {

@@ -36,7 +36,7 @@ func (b *build) fingerprint(ctx context.Context, source string, log func(string)
 	if err != nil {
 		return "", fmt.Errorf("find a guest kernel: %w", err)
 	}
-	inputs := []any{source, t.Start, t.Ready, t.ReadyTimeoutSeconds, t.Secrets, t.Published, t.Size, b.shapeOf(t), t.Egress, b.request.Init, t.SharedBake}
+	inputs := []any{source, t.Start, t.Ready, t.ReadyTimeoutSeconds, t.Secrets, t.Published, t.Size, b.shapeOf(t, false), t.Egress, b.request.Init, t.SharedBake}
 	for _, path := range []string{k.Path, b.Guest} {
 		info, err := os.Stat(path)
 		if err != nil {

@@ -63,9 +63,9 @@ func SizeOver(asked, own api.Size) (api.Size, error) {
 // holdsFormats reports that only what release 1 can restore may be baked.
 func (c *Catalog) holdsFormats() bool { return c.HoldNewFormats != nil && c.HoldNewFormats() != nil }
 
-// shapeOf is the machine on which a build is baked.
-func (r *Builder) shapeOf(t *state.Build) vmm.Shape {
-	if r.catalog.holdsFormats() {
+// shapeOf is the machine on which a build is baked. fixed asks for one that release 1 can restore.
+func (r *Builder) shapeOf(t *state.Build, fixed bool) vmm.Shape {
+	if fixed || r.catalog.holdsFormats() {
 		return vmm.Shape{CPUs: t.CPUs, Memory: t.MemoryBytes}
 	}
 	most := cmp.Or(t.MaxMemoryBytes, r.DefaultMaximum.MaxMemoryBytes)
