@@ -43,9 +43,9 @@ type system interface {
 	Reclaim() error
 	Scratch() (*os.File, error)
 	TakesMemory() bool
-	SetAddedMemory(bytes int64) error
+	SetAddedMemory(ctx context.Context, bytes int64) error
 	SetCPUs(count int) error
-	GrowDisk(size int64) error
+	GrowDisk(ctx context.Context, size int64) error
 	Enter(dir string) error
 }
 

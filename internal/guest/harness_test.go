@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"context"
 	"crypto/rand"
 	"fmt"
 	"io"
@@ -48,22 +49,22 @@ func (s *notedSystem) note(step string) error {
 	return nil
 }
 
-func (s *notedSystem) SetClock(time.Time) error   { return s.note("clock") }
-func (s *notedSystem) Reseed([]byte) error        { return s.note("entropy") }
-func (s *notedSystem) SetBootID(string) error     { return s.note("boot id") }
-func (s *notedSystem) SetHostname(string) error   { return s.note("host name") }
-func (s *notedSystem) Sync() error                { return s.note("sync") }
-func (s *notedSystem) FreezeDisk() error          { return s.note("freeze") }
-func (s *notedSystem) ThawDisk() error            { return s.note("thaw") }
-func (*notedSystem) TakesMemory() bool            { return true }
-func (s *notedSystem) SetAddedMemory(int64) error { return s.note("memory") }
-func (s *notedSystem) SetCPUs(int) error          { return s.note("cpus") }
-func (s *notedSystem) GrowDisk(int64) error       { return s.note("disk") }
-func (s *notedSystem) Enter(string) error         { return s.note("enter") }
-func (s *notedSystem) Reclaim() error             { return s.note("reclaim") }
-func (s *notedSystem) Frozen()                    {}
-func (s *notedSystem) Trust(string)               {}
-func (s *notedSystem) Thawing(bool)               {}
+func (s *notedSystem) SetClock(time.Time) error                    { return s.note("clock") }
+func (s *notedSystem) Reseed([]byte) error                         { return s.note("entropy") }
+func (s *notedSystem) SetBootID(string) error                      { return s.note("boot id") }
+func (s *notedSystem) SetHostname(string) error                    { return s.note("host name") }
+func (s *notedSystem) Sync() error                                 { return s.note("sync") }
+func (s *notedSystem) FreezeDisk() error                           { return s.note("freeze") }
+func (s *notedSystem) ThawDisk() error                             { return s.note("thaw") }
+func (*notedSystem) TakesMemory() bool                             { return true }
+func (s *notedSystem) SetAddedMemory(context.Context, int64) error { return s.note("memory") }
+func (s *notedSystem) SetCPUs(int) error                           { return s.note("cpus") }
+func (s *notedSystem) GrowDisk(context.Context, int64) error       { return s.note("disk") }
+func (s *notedSystem) Enter(string) error                          { return s.note("enter") }
+func (s *notedSystem) Reclaim() error                              { return s.note("reclaim") }
+func (s *notedSystem) Frozen()                                     {}
+func (s *notedSystem) Trust(string)                                {}
+func (s *notedSystem) Thawing(bool)                                {}
 
 func (s *notedSystem) AdjustClock(by time.Duration) error { return s.note("adjust " + by.String()) }
 

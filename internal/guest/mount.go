@@ -9,17 +9,17 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol/guestv1"
 )
 
-func (a *agent) Mount(_ context.Context, req *connect.Request[guestv1.MountRequest]) (*connect.Response[guestv1.MountResponse], error) {
-	if err := a.mount(req.Msg); err != nil {
+func (a *agent) Mount(ctx context.Context, req *connect.Request[guestv1.MountRequest]) (*connect.Response[guestv1.MountResponse], error) {
+	if err := a.mount(ctx, req.Msg); err != nil {
 		return nil, connect.NewError(connect.CodeFailedPrecondition, err)
 	}
 	return connect.NewResponse(&guestv1.MountResponse{}), nil
 }
 
-func (a *agent) mount(request *guestv1.MountRequest) error {
+func (a *agent) mount(ctx context.Context, request *guestv1.MountRequest) error {
 	user, _ := a.accounts.Lookup("") // a missing user is reported to each command
 	for _, v := range request.Volumes {
-		if err := a.volumes.Mount(v, int(user.UID), int(user.GID)); err != nil {
+		if err := a.volumes.Mount(ctx, v, int(user.UID), int(user.GID)); err != nil {
 			return err
 		}
 	}

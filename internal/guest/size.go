@@ -9,15 +9,15 @@ import (
 )
 
 // SetSize begins with memory, which is what a workload can refuse.
-func (a *agent) SetSize(_ context.Context, req *connect.Request[guestv1.SizeRequest]) (*connect.Response[guestv1.SizeResponse], error) {
+func (a *agent) SetSize(ctx context.Context, req *connect.Request[guestv1.SizeRequest]) (*connect.Response[guestv1.SizeResponse], error) {
 	a.resizing.Lock()
 	defer a.resizing.Unlock()
-	err := a.system.SetAddedMemory(req.Msg.AddedMemory)
+	err := a.system.SetAddedMemory(ctx, req.Msg.AddedMemory)
 	if err == nil {
 		err = a.system.SetCPUs(int(req.Msg.Cpus))
 	}
 	if err == nil && req.Msg.Disk > 0 {
-		err = a.system.GrowDisk(req.Msg.Disk)
+		err = a.system.GrowDisk(ctx, req.Msg.Disk)
 	}
 	if err != nil {
 		return nil, connect.NewError(connect.CodeFailedPrecondition, err)

@@ -117,8 +117,8 @@ func (vm *VM) takeBack(ctx context.Context, added int64) error {
 		switch {
 		case err != nil || has <= added:
 			return err
-		case has < least:
-			least, progress = has, time.Now()
+		case has < least || vm.Slot.Fetching(): // its kernel may be waiting for the store
+			least, progress = min(least, has), time.Now()
 		case time.Since(progress) > givingBack:
 			return GuestRefusal("its kernel cannot do with less than " + size.Format(vm.Shape().Hardware.BootMemory+least) + " of memory")
 		}

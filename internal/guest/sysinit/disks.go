@@ -1,6 +1,7 @@
 package sysinit
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -42,8 +43,8 @@ func findDisks() (image, private string, err error) {
 }
 
 // awaitSize allows for the interrupt by which the kernel hears of a disk's new size.
-func awaitSize(device string, least int64) error {
-	return await(func() error {
+func awaitSize(ctx context.Context, device string, least int64) error {
+	return await(ctx, changePatience, func() error {
 		if size := blockAttribute(device, "size") * 512; size < least {
 			return fmt.Errorf("%s has %d bytes, not %d", device, size, least)
 		}
@@ -52,7 +53,7 @@ func awaitSize(device string, least int64) error {
 }
 
 // AwaitBay returns the device of a bay that has been loaded.
-func AwaitBay(index int) (string, error) {
+func AwaitBay(ctx context.Context, index int) (string, error) {
 	devices, err := listDisks()
 	if err != nil {
 		return "", err
@@ -60,7 +61,7 @@ func AwaitBay(index int) (string, error) {
 	if index >= len(devices)-2 {
 		return "", fmt.Errorf("the guest has no bay %d", index)
 	}
-	return devices[2+index], awaitSize(devices[2+index], 1)
+	return devices[2+index], awaitSize(ctx, devices[2+index], 1)
 }
 
 // MountDisks shows the two disks that the root is made of, each by itself, in folders

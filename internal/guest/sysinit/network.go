@@ -21,7 +21,7 @@ import (
 // The calling goroutine must be locked to its thread, and an error is fatal.
 func (s *System) setUpNetwork() error {
 	var control, workload int
-	err := await(func() (err error) {
+	err := await(context.Background(), devicePatience, func() (err error) {
 		if control, err = findLink(protocol.ControlLink); err == nil {
 			workload, err = findLink(protocol.WorkloadLink)
 		}

@@ -1,6 +1,7 @@
 package sysinit
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math/bits"
@@ -37,11 +38,11 @@ func (s *System) SetCPUs(count int) error {
 
 // SetAddedMemory fits the workload's limits to so much beside the boot memory, once the kernel has
 // that. It refuses a size that the workload could be brought to only by killing.
-func (s *System) SetAddedMemory(added int64) error {
+func (s *System) SetAddedMemory(ctx context.Context, added int64) error {
 	if added == s.added {
 		return nil
 	}
-	err := await(func() error {
+	err := await(ctx, changePatience, func() error {
 		now, err := Memory()
 		if has := now.Total - s.bootMemory.Total; err == nil && has < added {
 			return fmt.Errorf("the kernel has taken %d MiB of the %d that were added", has>>20, added>>20)
@@ -84,10 +85,10 @@ func (s *System) TakesMemory() bool { return s.takesMemory }
 const ext4IocResizeFS = 0x40086610
 
 // GrowDisk has the private disk's file system fill a size, once the kernel knows that the disk has it.
-func (s *System) GrowDisk(size int64) (err error) {
+func (s *System) GrowDisk(ctx context.Context, size int64) (err error) {
 	_, private, err := findDisks()
 	if err == nil {
-		err = awaitSize(private, size)
+		err = awaitSize(ctx, private, size)
 	}
 	if err != nil {
 		return err

@@ -1,6 +1,7 @@
 package sysinit
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -41,7 +42,7 @@ func mountAll(mounts []mount) error {
 // of the private disk, which no path leads to any more.
 func enterRoot() (int, error) {
 	var image, private string
-	err := await(func() (err error) {
+	err := await(context.Background(), devicePatience, func() (err error) {
 		image, private, err = findDisks()
 		return err
 	})

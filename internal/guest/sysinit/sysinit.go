@@ -4,6 +4,7 @@
 package sysinit
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log"
@@ -22,8 +23,13 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 )
 
-// devicePatience is how long a disk, a network interface or added memory may take to appear.
-const devicePatience = 10 * time.Second
+const (
+	// devicePatience is how long a disk or a network interface may take to appear at the boot.
+	devicePatience = 10 * time.Second
+	// changePatience is how long the kernel may take to notice added memory or a disk's new size. It may
+	// first have to wait for its own pages from a slow store. The node waits a little longer.
+	changePatience = 100 * time.Second
+)
 
 // A System is a booted guest. Wake's steps may not be called concurrently, nor those of a resize.
 type System struct {
@@ -168,9 +174,9 @@ func loadModules() error {
 }
 
 // await retries find, since drivers may still be probing.
-func await(find func() error) error {
+func await(ctx context.Context, patience time.Duration, find func() error) error {
 	for began := time.Now(); ; time.Sleep(min(max(time.Since(began)/4, 200*time.Microsecond), 5*time.Millisecond)) {
-		if err := find(); err == nil || time.Since(began) > devicePatience {
+		if err := find(); err == nil || ctx.Err() != nil || time.Since(began) > patience {
 			return err
 		}
 	}

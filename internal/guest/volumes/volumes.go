@@ -3,6 +3,7 @@
 package volumes
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -32,14 +33,12 @@ type mount struct {
 }
 
 // Mount mounts a volume. One that nobody has owned yet becomes the user's.
-func (s *Set) Mount(v *guestv1.Volume, uid, gid int) error {
-	mountIt := s.mountBay
-	if v.Shared {
-		mountIt = s.mountShared
-	}
+func (s *Set) Mount(ctx context.Context, v *guestv1.Volume, uid, gid int) error {
 	err := os.MkdirAll(v.Path, 0o755)
-	if err == nil {
-		err = mountIt(v)
+	if err == nil && v.Shared {
+		err = s.mountShared(v)
+	} else if err == nil {
+		err = mountBay(ctx, v)
 	}
 	if err != nil {
 		return fmt.Errorf("mount a volume at %s: %w", v.Path, err)
@@ -67,8 +66,8 @@ func flags(v *guestv1.Volume) uintptr {
 	return unix.MS_NOATIME
 }
 
-func (s *Set) mountBay(v *guestv1.Volume) error {
-	device, err := sysinit.AwaitBay(int(v.Index))
+func mountBay(ctx context.Context, v *guestv1.Volume) error {
+	device, err := sysinit.AwaitBay(ctx, int(v.Index))
 	if err != nil {
 		return err
 	}
