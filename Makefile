@@ -227,10 +227,10 @@ bench-host: build ## The host's own share, natively, as root; RUN=regexp picks, 
 	@$(need) test-all
 	KILN_BENCH_BEFORE='$(BEFORE)' $(with_guests) $(go_test) -run '^$$' -bench '$(or $(RUN),.)' -benchtime 1x -timeout 1h ./test/hostbench
 
-bench-lab: go-version ## The end-to-end benchmarks on Firecracker
+bench-lab: go-version ## The end-to-end benchmarks on Firecracker; RUN=regexp picks, BEFORE=commit compares
 	@$(need) test-all
 	@test/tools.sh $(cache)/tools weed
-	test/matched.sh go run ./test/onfirecracker -bench '$(or $(RUN),.)'
+	test/matched.sh go run ./test/onfirecracker -bench '$(or $(RUN),.)' -before '$(BEFORE)'
 
 lint: go-version ## The linters, on all code
 	@$(need) lint

@@ -15,7 +15,6 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/internal/store/storetest"
-	"github.com/kilnvm/kiln/test/testenv"
 	"github.com/kilnvm/kiln/test/testimage"
 )
 
@@ -262,51 +261,5 @@ func BenchmarkLazyGrowth(b *testing.B) {
 	build("first", shrunk(b, 200*mib))
 	build("second", shrunk(b, 200*mib), extraLayer())
 	all.ratio("second/first", "second-MiB", "first-MiB")
-	all.report(b)
-}
-
-// BenchmarkLazyLocal compares this build with release 1 where all is local: in a create and a first
-// command, and in the proportional set size of idle VMMs and any pager.
-func BenchmarkLazyLocal(b *testing.B) {
-	testenv.Guests(b)
-	const idlers = 8
-	names, all := [2]string{"release1", "now"}, figures{}
-	nodes := [2]*testNode{nodeIn(b, b.TempDir(), roomy), nodeIn(b, b.TempDir(), "first_uid = 1910000000\n"+roomy)}
-	nodes[0].useRelease1(b)
-	for _, n := range nodes {
-		b.Cleanup(n.destroy)
-		n.start(b)
-		n.bakeBusybox(b)
-	}
-	create := func(n *testNode) box {
-		sandbox := box{*must(n.CreateSandbox(b.Context(), api.CreateRequest{Template: busybox}))(b), n, b}
-		sandbox.firstCommand()
-		return sandbox
-	}
-	for turn := range 2 + 2*samples(b, 9) {
-		n := nodes[turn%2]
-		nodes[0].awaitSpares(b)
-		nodes[1].awaitSpares(b)
-		time.Sleep(time.Second / 2)
-		var sandbox box
-		if took := timed(func() { sandbox = create(n) }); turn >= 2 {
-			all.add(names[turn%2]+"-ms", took.Seconds()*1000)
-		}
-		sandbox.delete()
-	}
-	for which, n := range nodes {
-		for range idlers {
-			create(n)
-		}
-		time.Sleep(10 * time.Second)
-		var kib float64
-		for _, pid := range append(n.vmPIDs(), n.pagers()...) {
-			kib += counter(b, fmt.Sprintf("/proc/%d/smaps_rollup", pid), "Pss")
-		}
-		all.add(names[which]+"-idle-MiB", kib/1024/idlers)
-		n.destroy()
-	}
-	all.ratio("ms-now/release1", "now-ms", "release1-ms")
-	all.ratio("idle-now/release1", "now-idle-MiB", "release1-idle-MiB")
 	all.report(b)
 }

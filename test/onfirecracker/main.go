@@ -31,11 +31,12 @@ import (
 )
 
 var (
-	probe = flag.Bool("probe", false, "only find or download Firecracker, and print its path unless there is none to be had")
-	tests = flag.String("run", ".", "run the tests that match")
-	skip  = flag.String("skip", "", "leave out the tests that match")
-	bench = flag.String("bench", "", "run the benchmarks that match, and no tests")
-	labs  = flag.Int("labs", min(runtime.NumCPU(), 4), "share the tests among this many labs, of one processor each")
+	probe  = flag.Bool("probe", false, "only find or download Firecracker, and print its path unless there is none to be had")
+	tests  = flag.String("run", ".", "run the tests that match")
+	skip   = flag.String("skip", "", "leave out the tests that match")
+	bench  = flag.String("bench", "", "run the benchmarks that match, and no tests")
+	before = flag.String("before", "", "the commit that BenchmarkBefore compares with")
+	labs   = flag.Int("labs", min(runtime.NumCPU(), 4), "share the tests among this many labs, of one processor each")
 )
 
 func main() {
@@ -57,6 +58,7 @@ type kit struct {
 	earlier     hostinfo.Firecracker // zero if there is none
 	cache, bin  string
 	release1    string // the folder of its programs
+	before      string // likewise, if there is one
 	direct      bool
 	bucket      []string // the lab's flags for reaching it, if there is one
 }
@@ -188,6 +190,11 @@ func (s *kit) prepare(ctx context.Context) error {
 		return err
 	}
 	s.release1 = filepath.Join(release, "bin")
+	if *before != "" {
+		if s.before, err = releases.Before(ctx, *before); err != nil {
+			return err
+		}
+	}
 	for _, args := range [][]string{
 		{"build", "-ldflags=-s -w", "-o", s.bin, "./cmd/...", "./test/lab"},
 		{"test", "-c", "-vet=off", "-o", s.bin, "./test/e2e", "./internal/microvm"},
@@ -234,7 +241,7 @@ func (s kit) start(ctx context.Context, title string, queue *suite.Queue, progra
 	for _, name := range []string{"KILN_TEST_SOAK", "KILN_TEST_ENDURE", "KILN_TEST_CONTAINMENT", "KILN_TEST_FLEET", "KILN_TEST_SDK", "KILN_TEST_WORKLOADS", "KILN_BENCH_SAMPLES", "KILN_BENCH_ONLY", "KILN_BENCH_SHRINK"} {
 		env = append(env, name+"="+os.Getenv(name))
 	}
-	args = append(args, "-test.timeout=0")
+	env, args = append(env, releases.BeforeVariable+"="+s.before), append(args, "-test.timeout=0")
 	var cmd *exec.Cmd
 	if s.direct {
 		cmd = exec.CommandContext(ctx, filepath.Join(s.bin, program), args...)
@@ -253,6 +260,9 @@ func (s kit) start(ctx context.Context, title string, queue *suite.Queue, progra
 			for _, images := range []string{"desktop", "dev", "docker"} {
 				flags = append(flags, "--put", filepath.Join(s.cache, images)+"=/cache/"+images)
 			}
+		}
+		if s.before != "" {
+			flags = append(flags, "--put", s.before+"="+s.before)
 		}
 		if s.earlier.Path != "" {
 			flags = append(flags, "--put", s.earlier.Path+"=/opt/earlier/firecracker", "--put", s.earlier.Jailer+"=/opt/earlier/jailer", "--env", releases.EarlierFirecrackerVariable+"=/opt/earlier/firecracker")
