@@ -15,6 +15,7 @@ const (
 	schemathesisConfig = `hooks = "hooks"
 headers = { Authorization = "Bearer %s" }
 [parameters]
+wait_for_room_seconds = 0
 %s
 `
 	schemathesisHooks = `import schemathesis

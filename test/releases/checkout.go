@@ -18,7 +18,7 @@ var commits = map[int]string{1: "1956c6b9eccea024104b3b16ebfc78620b826cc0"}
 // Checkout returns a folder in the cache that has a release's source, and its programs in
 // bin. The first call makes it from the git history of the working folder.
 func Checkout(ctx context.Context, number int) (dir string, err error) {
-	return checkout(ctx, strconv.Itoa(number), commits[number])
+	return checkout(ctx, filepath.Join("releases", strconv.Itoa(number)), commits[number])
 }
 
 // BeforeVariable names the folder that Before has returned, for a benchmark.
@@ -31,7 +31,7 @@ func Before(ctx context.Context, revision string) (bin string, err error) {
 		return "", fmt.Errorf("find the commit %s: %w", revision, err)
 	}
 	commit := strings.TrimSpace(string(output))
-	dir, err := checkout(ctx, commit, commit)
+	dir, err := checkout(ctx, filepath.Join("commits", commit), commit)
 	if err != nil {
 		return "", err
 	}
@@ -47,7 +47,7 @@ func checkout(ctx context.Context, name, commit string) (dir string, err error) 
 	if err != nil {
 		return "", err
 	}
-	dir = filepath.Join(root, "releases", name)
+	dir = filepath.Join(root, name)
 	unlock, err := cache.Lock(ctx, dir)
 	if err != nil {
 		return "", err
@@ -60,7 +60,7 @@ func checkout(ctx context.Context, name, commit string) (dir string, err error) 
 		}
 	}
 	if output, err := exec.CommandContext(ctx, fetch).CombinedOutput(); err != nil {
-		return "", fmt.Errorf("get the stock kernel of release %s: %w\n%s", name, err, output)
+		return "", fmt.Errorf("get the stock kernel of the commit %.7s: %w\n%s", commit, err, output)
 	}
 	return dir, nil
 }
