@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/test/testenv"
@@ -113,6 +114,7 @@ func TestVolumes(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, *testNode){
 		"snapshots": volumesAgreeWithSnapshots, "forks": aForkOfAVolumeIsItsOwn, "files": filesGoInAndOutWithNoSandbox,
 		"refusals": badVolumeRequestsSayWhy, "accounts": volumesAreAccountedFor, "a crash": aVolumeKeepsWhatWasSynced,
+		"timed saves": aSharedVolumeIsSavedOnlyIfItChanges,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, n) })
 	}
@@ -200,6 +202,16 @@ func badVolumeRequestsSayWhy(t *testing.T, n *testNode) {
 	_, stderr, _ := n.kiln(t, "", "create", busybox, "--volume", "./local:/v")
 	wantText(t, stderr, "kiln volume cp")
 	n.create(t, mounting(v)) // no refusal has kept it
+}
+
+func aSharedVolumeIsSavedOnlyIfItChanges(t *testing.T, n *testNode) {
+	v := n.volume(t, api.VolumeRequest{Shared: true})
+	savedAt := func() time.Time { return must(n.GetVolume(t.Context(), v))(t).SavedAt }
+	b, before := n.create(t, mounting(v)), time.Now()
+	b.sh("echo once >/v/file")
+	eventually(t, func() error { return unless(savedAt().After(before), "the write is not saved") })
+	// A save's own freeze writes to the disk, and must not call for the next.
+	eventually(t, func() error { return unless(time.Since(savedAt()) > 12*time.Second, "the saves go on") })
 }
 
 func volumesAreAccountedFor(t *testing.T, n *testNode) {
