@@ -17,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/spawn"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/internal/vmm/firecracker"
 )
 
 // Bare is the least that a restore can cost: the VMM is spawned and loads the snapshot. Its
@@ -53,7 +54,7 @@ func (b Bare) Prepare(s *snapshot.Snapshot) (*BareVM, error) {
 		return nil, err
 	}
 	vm := &BareVM{b, slot, vmm.Spec{Shape: s.Shape, Dir: filepath.Join(slot.Dir, "disks"), Snapshot: s.Dir}, s.Token}
-	err = errors.Join(os.Mkdir(vm.spec.Dir, 0o700), snapshot.CopyDisks(vm.spec.Dir, s.Dir))
+	err = errors.Join(os.Mkdir(vm.spec.Dir, 0o700), addDisks(vm.spec.Dir, s))
 	if b.Copied {
 		vm.Firecracker = filepath.Join(slot.Dir, "firecracker")
 		err = errors.Join(err, clone.Path(vm.Firecracker, b.Firecracker), os.Chmod(vm.Firecracker, 0o755))
@@ -63,6 +64,11 @@ func (b Bare) Prepare(s *snapshot.Snapshot) (*BareVM, error) {
 		return nil, errors.Join(err, slot.Release())
 	}
 	return vm, nil
+}
+
+// addDisks gives a folder the file of each of a snapshot's drives.
+func addDisks(dir string, s *snapshot.Snapshot) error {
+	return errors.Join(snapshot.CopyDisks(dir, s.Dir), os.WriteFile(filepath.Join(dir, firecracker.EmptyFile), nil, 0o600))
 }
 
 // End kills the VM.

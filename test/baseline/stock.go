@@ -18,6 +18,7 @@ import (
 	"github.com/kilnvm/kiln/internal/snapshot"
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/internal/vmm/firecracker"
 )
 
 // Stock is how firecracker-go-sdk is meant to be used: its Machine starts the jailer,
@@ -40,8 +41,8 @@ func runStock(ctx context.Context, u *undo.Stack, s *snapshot.Snapshot, binary h
 	jail := filepath.Join(dir, filepath.Base(binary.Path), id, "root")
 	u.Push(func() { _ = os.RemoveAll(filepath.Dir(jail)) })
 	if err := errors.Join(
-		os.MkdirAll(jail, 0o700), snapshot.CopyDisks(jail, s.Dir), vmm.Link(jail, s.Dir, vmm.MemoryFile, vmm.StateFile),
-		os.Chown(filepath.Join(jail, vmm.DiskFile), uid, uid),
+		os.MkdirAll(jail, 0o700), addDisks(jail, s), vmm.Link(jail, s.Dir, vmm.MemoryFile, vmm.StateFile),
+		os.Chown(filepath.Join(jail, vmm.DiskFile), uid, uid), os.Chown(filepath.Join(jail, firecracker.EmptyFile), uid, uid),
 	); err != nil {
 		return err
 	}

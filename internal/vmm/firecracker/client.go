@@ -76,7 +76,7 @@ func (c *client) boot(ctx context.Context, shape vmm.Shape, loaded []vmm.Drive, 
 			drive.CacheType = nil
 		}
 		if !slices.Contains(loaded, d) {
-			drive.PathOnHost = new(emptyFile)
+			drive.PathOnHost = new(EmptyFile)
 		}
 		if _, err := c.ops.PutGuestDriveByID(ops.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(*drive.DriveID).WithBody(drive)); err != nil {
 			return err

@@ -9,9 +9,9 @@ import (
 	"github.com/kilnvm/kiln/internal/vmm"
 )
 
-// emptyFile is in each jail, and behind all empty bays. Firecracker refuses a request that goes past a
+// EmptyFile is in each jail, and behind all empty bays. Firecracker refuses a request that goes past a
 // file's end, so no guest can write to it.
-const emptyFile = "empty"
+const EmptyFile = "empty"
 
 // allowWrites is for the only ones of a machine's files that the VMM's user may write.
 func (m *machine) allowWrites(drives ...vmm.Drive) (err error) {

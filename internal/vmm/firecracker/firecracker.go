@@ -68,7 +68,7 @@ func (d *Driver) Prepare(ctx context.Context, slot *vmm.Slot) (vmm.Start, error)
 		return nil, slot.Process.Explain(err)
 	}
 	readAhead(filepath.Join(m.jail, filepath.Base(d.binary.Path)))
-	empty, err := m.createInJail(emptyFile)
+	empty, err := m.createInJail(EmptyFile)
 	if err != nil {
 		return nil, err
 	}

@@ -28,6 +28,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
 	"github.com/kilnvm/kiln/node/internal/templates"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
 const tenant = state.DefaultTenant
@@ -109,6 +110,9 @@ func (w *world) add() *node {
 				return (*serve)(w, r)
 			}
 			return nil
+		}
+		if hash := r.Header.Get("Test-Key-Hash"); hash != "" && !Forwarded(r.Context()) {
+			r = r.WithContext(tenancy.WithKeyHash(r.Context(), hash))
 		}
 		var err error
 		if named := r.Header.Get(api.NodeHeader); named != "" {

@@ -17,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/network/inbound"
 	"github.com/kilnvm/kiln/node/internal/network/relay"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
 // A client's request crosses to another node with its method, headers and body as they
@@ -45,6 +46,9 @@ func (f *Fleet) Forwarder(name string, handler http.Handler) *Forwarder {
 			return
 		}
 		r = r.WithContext(context.WithValue(r.Context(), viaKey{}, envelope["via"]))
+		if envelope.Has("key_hash") {
+			r = r.WithContext(tenancy.WithKeyHash(r.Context(), envelope.Get("key_hash")))
+		}
 		r.Header.Del(envelopeHeader)
 		r.URL, r.RequestURI, r.Host, r.RemoteAddr, r.TLS = target, envelope.Get("uri"), envelope.Get("host"), envelope.Get("client"), nil
 		if envelope.Has("tls") {
@@ -132,6 +136,9 @@ func (fw *Forwarder) wrap(pr *httputil.ProxyRequest, node string) {
 	envelope := url.Values{
 		"uri": {out.URL.RequestURI()}, "host": {in.Host}, "client": {in.RemoteAddr},
 		"via": append(slices.Clip(via(in.Context())), fw.fleet.self),
+	}
+	if hash, ok := tenancy.KeyHash(in.Context()); ok {
+		envelope.Set("key_hash", hash)
 	}
 	if in.TLS != nil {
 		envelope.Set("tls", "")

@@ -17,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/internal/guest/protocol/duplex"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/owner"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
 // send makes a request as a client does. headers are names and values in turn.
@@ -72,6 +73,23 @@ func TestAForwardedRequestArrivesAsItWasSent(t *testing.T) {
 	}
 	equal(t, "a node that the fleet lacks", a.reach(t, "", api.NodeHeader, "nobody"), api.CodeNodeNotFound)
 	equal(t, "this node", a.reach(t, id, api.NodeHeader, api.ThisNode), a.self)
+}
+
+func TestOnlyANodeCanVouchForAKey(t *testing.T) {
+	w := newWorld(t, 2)
+	a, b := w.nodes[0], w.nodes[1]
+	b.serveWith(func(w http.ResponseWriter, r *http.Request) error {
+		hash, _ := tenancy.KeyHash(r.Context())
+		_, err := io.WriteString(w, hash)
+		return err
+	})
+	hashAtB := func(entry *node, headers ...string) string {
+		return string(must(io.ReadAll(entry.send(t, "/", nil, append(headers, api.NodeHeader, b.self)...).Body))(t))
+	}
+	equal(t, "a node's word", hashAtB(a, "Test-Key-Hash", "vouched"), "vouched")
+	for _, entry := range w.nodes {
+		equal(t, "a client's word", hashAtB(entry, envelopeHeader, "uri=/&key_hash=claimed"), "")
+	}
 }
 
 func TestBothBodiesStreamUntilTheNodeIsDown(t *testing.T) {

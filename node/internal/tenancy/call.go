@@ -61,14 +61,20 @@ func (r *Registry) Enter(ctx context.Context, secret, as string) (*Call, error) 
 
 type hashKey struct{}
 
-// WithKeyHash has a request, made within the process, go on with the work of a caller who was
+// WithKeyHash has a request, made by a node itself, go on with the work of a caller who was
 // let in earlier. It stands for that caller's key, unless the key has been revoked.
 func WithKeyHash(ctx context.Context, hash string) context.Context {
 	return context.WithValue(ctx, hashKey{}, hash)
 }
 
+// KeyHash returns that of WithKeyHash.
+func KeyHash(ctx context.Context) (hash string, ok bool) {
+	hash, ok = ctx.Value(hashKey{}).(string)
+	return hash, ok
+}
+
 func (r *Registry) callersKey(ctx context.Context, secret string) (*state.Key, error) {
-	hash, ok := ctx.Value(hashKey{}).(string)
+	hash, ok := KeyHash(ctx)
 	if !ok {
 		return auth.Check(r.key, secret)
 	}
