@@ -3,6 +3,7 @@ package e2e
 import (
 	"crypto/rand"
 	"fmt"
+	"io"
 	"syscall"
 	"testing"
 
@@ -107,6 +108,9 @@ func TestFleetVolumes(t *testing.T) {
 			near.expect("cat /v/round", fmt.Sprint(round, "\nfar"))
 		}
 		equal(t, "a file, through the other node's API", b.volumeFile(t, v, "/round"), "2\nfar")
+		must(b.WriteVolumeFile(t.Context(), v, "/large", io.LimitReader(rand.Reader, 3<<20), api.NewEntry{}))(t)
+		b.cli(t, "volume", "cp", project(t, map[string]string{"deep/copied": "copied"})+"/.", v+":/")
+		near.expect("wc -c </v/large; cat /v/deep/copied", "3145728\ncopied")
 
 		// A drain moves one sandbox, and the server.
 		wantRight := far.startFio()

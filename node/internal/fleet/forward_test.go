@@ -84,7 +84,9 @@ func TestOnlyANodeCanVouchForAKey(t *testing.T) {
 		return err
 	})
 	hashAtB := func(entry *node, headers ...string) string {
-		return string(must(io.ReadAll(entry.send(t, "/", nil, append(headers, api.NodeHeader, b.self)...).Body))(t))
+		response := entry.send(t, "/", nil, append(headers, api.NodeHeader, b.self)...)
+		defer response.Body.Close()
+		return string(must(io.ReadAll(response.Body))(t))
 	}
 	equal(t, "a node's word", hashAtB(a, "Test-Key-Hash", "vouched"), "vouched")
 	for _, entry := range w.nodes {

@@ -62,6 +62,8 @@ func (t *localTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	r.RemoteAddr, r.RequestURI = t.client, r.URL.RequestURI()
 	if r.Body == nil {
 		r.Body = http.NoBody
+	} else if r.Body != http.NoBody && r.ContentLength == 0 {
+		r.ContentLength = -1 // to a client zero is unknown, but a handler would forward it as no body
 	}
 	out, in := io.Pipe()
 	body := &localBody{out, cancel, make(chan struct{})}
