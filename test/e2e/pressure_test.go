@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 	"github.com/kilnvm/kiln/test/testenv"
 )
 
@@ -130,8 +131,13 @@ func (h *smallHost) fillMemory(t testing.TB, noisy customer) (hogs []box, ballas
 	total, _ := smallHostSize()
 	reserve, each, piece := total/4, total/6, make([]byte, 64<<10)
 	rand.Read(piece)
+	request := api.CreateRequest{Size: api.Size{MemoryBytes: total * 3 / 8}}
+	if must(h.Node(t.Context()))(t).Platform.VMM == "qemu" { // whose added memory is a file, which the host can write out
+		request.Template = "hog"
+		must(noisy.bake(t, api.BuildRequest{Name: request.Template, Size: request.Size}, vmmtest.Busybox(t)))(t)
+	}
 	for range 2 {
-		hogs = append(hogs, noisy.create(t, api.CreateRequest{Size: api.Size{MemoryBytes: total * 3 / 8}}))
+		hogs = append(hogs, noisy.create(t, request))
 	}
 	ballast = h.takeMemory(t, reserve*3/4+each*3/2)
 	for _, hog := range hogs {
