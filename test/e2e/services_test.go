@@ -37,7 +37,7 @@ func TestSystemdRunsAnImagesServices(t *testing.T) {
 	testenv.Slow(t)
 	n := shared(t)
 	must(n.bake(t, api.BuildRequest{Name: "with-systemd", Size: api.Size{MemoryBytes: 256 << 20}}, must(workloads.Systemd(t.Context()))(t)))(t)
-	built, log := n.build(t, "services", "--init", "--memory=256MiB", "--ready-timeout=20m", "--start", "pgrep -f [n]ext >/tmp/found-at-start", project(t, map[string]string{
+	built, log := n.build(t, "services", "--init", "--memory=256MiB", "--ready-timeout=20m", "--start", "pgrep --oldest -f [n]ext >/tmp/found-at-start", project(t, map[string]string{
 		"counter.service": counterUnit, "broken.service": "[Service]\nType=oneshot\nExecStart=/bin/false\n[Install]\nWantedBy=multi-user.target\n",
 		"Dockerfile": "FROM with-systemd\nUSER root\nCOPY *.service /etc/systemd/system/\nRUN systemctl enable counter broken && echo kept >/tmp/kept",
 	}))
