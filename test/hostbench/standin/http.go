@@ -33,6 +33,12 @@ func (r request) text(key string) string {
 	return strings.Split(rest, `"`)[1]
 }
 
+// number is text for a number.
+func (r request) number(key string) uint64 {
+	_, rest, _ := strings.Cut(string(r.body), `"`+key+`":`)
+	return must(strconv.ParseUint(rest[:strings.IndexAny(rest, ",}")], 10, 64))
+}
+
 const noContent = "HTTP/1.1 204 No Content\r\n\r\n"
 
 func reply(contentType, body string) string {

@@ -2,7 +2,9 @@ package main
 
 import (
 	"bytes"
+	"encoding/binary"
 	"os"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -22,10 +24,11 @@ type machine struct {
 	dropMarker string         // a file whose existence has the guest lose its first SYN
 	clients    map[int][]byte // what each has sent of its request
 
-	running bool
-	link    *link
-	disks   []int
-	memory  []byte // nil after a boot
+	running    bool
+	link       *link
+	disks      []int
+	bootMemory uint64
+	memory     []byte // nil after a boot
 }
 
 func (m *machine) serveClient(fd int, buffer []byte) {
@@ -46,6 +49,8 @@ func (m *machine) answer(r request) string {
 	switch r.route {
 	case "GET /machine-config":
 		return reply("application/json", `{"vcpu_count": 1, "mem_size_mib": 128}`)
+	case "PUT /machine-config":
+		m.bootMemory = r.number("mem_size_mib") << 20
 	case "PUT /logger":
 		must(unix.Open(r.text("log_path"), unix.O_RDWR|unix.O_NONBLOCK, 0))
 	case "PUT /actions":
@@ -53,7 +58,7 @@ func (m *machine) answer(r request) string {
 		m.running = true
 		_, _ = os.Stdout.WriteString(protocol.ReadyLine + "\n")
 	case "PUT /snapshot/load":
-		must(os.ReadFile(r.text("snapshot_path")))
+		m.bootMemory = binary.NativeEndian.Uint64(must(os.ReadFile(r.text("snapshot_path"))))
 		m.mapMemory(r.text("backend_path"))
 		m.plugIn()
 		m.running = r.says(`"resume_vm":true`)
@@ -65,25 +70,32 @@ func (m *machine) answer(r request) string {
 	return noContent
 }
 
+// mapMemory closes the part that is yet to be added, as Firecracker does.
 func (m *machine) mapMemory(path string) {
 	fd := must(unix.Open(path, unix.O_RDONLY, 0))
 	m.memory = must(unix.Mmap(fd, 0, int(must(unix.Seek(fd, 0, unix.SEEK_END))), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_NORESERVE))
+	if region := m.memory[m.bootMemory:]; len(region) > 0 {
+		check(unix.Mprotect(region, unix.PROT_NONE))
+	}
 }
 
 func (m *machine) plugIn() {
 	m.disks = []int{must(unix.Open("base.ext4", unix.O_RDONLY, 0)), must(unix.Open("disk.ext4", unix.O_RDWR, 0))}
+	if empty, err := unix.Open("empty", unix.O_RDWR, 0); err == nil { // an earlier node has no bays
+		m.disks = append(m.disks, slices.Repeat([]int{empty}, protocol.Bays)...)
+	}
 	attachTap("workload0")
 	m.link = &link{tap: attachTap("control0"), conns: map[uint16]*conn{}, answer: m.answerAsAgent, dropSYN: unix.Access(m.dropMarker, unix.F_OK) == nil}
 }
 
-// save makes Firecracker's four flushes, in its order.
+// save makes Firecracker's flushes, in its order.
 func (m *machine) save(statePath, memoryPath string) {
 	for _, disk := range m.disks {
 		check(unix.Fsync(disk))
 	}
 	state, memory := must(unix.Open(statePath, unix.O_WRONLY, 0)), must(unix.Open(memoryPath, unix.O_WRONLY, 0))
 	dirty, step := bytes.Repeat([]byte{1}, runSize), int64(bootSize/runs)
-	must(unix.Write(state, dirty))
+	must(unix.Write(state, append(binary.NativeEndian.AppendUint64(nil, m.bootMemory), dirty...)))
 	check(unix.Fsync(state))
 	if m.memory == nil {
 		step = runSize
