@@ -83,7 +83,7 @@ long := $(long)|WhatBuildahGives
 # The other tests of the lab itself:
 long := $(long)|TheLabKeepsBeingInterrupted|KillLeavesNoQEMU
 # The simulation of pressure, TestAHeldGuestCanDeleteFiles, and the tests of each share:
-long := $(long)|NoisyNeighbour|ThatFillsTheDiskLoses|ThatFillTheMemoryLose
+long := $(long)|NoisyNeighbour|FillsTheDiskLoses|ThatFillTheMemoryLose
 
 test-slow: build sdks ## The slow tests, and those with a real registry, S3, Vault and E2B's SDKs; RUN=regexp
 	@$(need) test-all

@@ -31,11 +31,7 @@ func (vm *VM) ChangedSince(dir string) (bytes int64, known bool) {
 // Usage may be called at any time, and waits for nothing.
 func (vm *VM) Usage() Usage {
 	u, memory := Usage{Usage: vm.Slot.Process.Usage()}, vm.Shape().Memory
-	for _, d := range *vm.drives.Load() {
-		if !d.ReadOnly {
-			u.Disk += sparse.Allocated(filepath.Join(vm.Slot.MachineDir(), d.File))
-		}
-	}
+	u.Disk = sparse.Allocated(vmm.WritableFiles(vm.Slot.MachineDir(), vm.Slot.Drives())...)
 	// In mid-capture the files are of no use for an estimate, and the last one holds.
 	if c := vm.controls; c.turn.TryAcquire(1) {
 		vm.saveSize.Store(new(c.machine.SaveSize(memory, u.Usage)))

@@ -46,7 +46,7 @@ type VM struct {
 	host     *Host
 	controls *controls
 	shape    atomic.Pointer[vmm.Shape]
-	drives   atomic.Pointer[[]vmm.Drive] // those that have a file
+
 	identity Identity
 	// cutOff says that the guest has yet to learn that its connections are gone.
 	cutOff      bool
@@ -60,7 +60,6 @@ func (h *Host) newVM(slot *vmm.Slot, c *controls, platform vmm.Platform, shape v
 	slot.Connect(agent)
 	vm := &VM{Agent: agent, Slot: slot, controls: c, Platform: platform, identity: identity, host: h}
 	vm.shape.Store(&shape)
-	vm.drives.Store(new(vmm.DrivesIn(slot.MachineDir())))
 	return vm
 }
 

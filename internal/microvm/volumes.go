@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 
 	"connectrpc.com/connect"
 
@@ -29,7 +28,7 @@ func (vm *VM) Load(ctx context.Context, bay vmm.Drive, origin string) error {
 			vm.Slot.FollowPager()
 		}
 	}
-	vm.drives.Store(new(append(slices.Clone(*vm.drives.Load()), bay)))
+	vm.Slot.DrivesChanged()
 	return vm.Slot.Process.Explain(vm.controls.do(ctx, func(m vmm.Machine) error { return m.Load(ctx, bay, paged, vm.Shape().DiskLimit) }))
 }
 

@@ -195,23 +195,24 @@ func (s *Snapshot) Check(memory bool) error {
 // CopyDisks gives dst, a new folder, what a VM or a snapshot in src boots
 // from: links to the shared files, and disks of its own.
 func CopyDisks(dst, src string) error {
-	err := LinkFiles(dst, src, vmm.KernelFile, vmm.InitramfsFile)
-	for _, d := range vmm.DrivesIn(src) {
-		if err == nil {
-			err = CopyDisk(dst, d, filepath.Join(src, d.File))
-		}
+	if err := LinkFiles(dst, src, vmm.KernelFile, vmm.InitramfsFile); err != nil {
+		return err
 	}
-	return err
+	return copyDrives(dst, src, vmm.DrivesIn(src))
 }
 
 // CopyVolumes is CopyDisks for the writable volumes alone.
-func CopyVolumes(dst, src string) (err error) {
-	for _, d := range vmm.DrivesIn(src) {
-		if err == nil && !d.ReadOnly && d != vmm.PrivateDrive {
-			err = CopyDisk(dst, d, filepath.Join(src, d.File))
+func CopyVolumes(dst, src string) error {
+	return copyDrives(dst, src, slices.DeleteFunc(vmm.DrivesIn(src), func(d vmm.Drive) bool { return d.ReadOnly || d == vmm.PrivateDrive }))
+}
+
+func copyDrives(dst, src string, drives []vmm.Drive) error {
+	for _, d := range drives {
+		if err := CopyDisk(dst, d, filepath.Join(src, d.File)); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }
 
 // CopyDisk gives a folder a drive's file: a link to src if the drive is read-only, and else a clone.

@@ -128,12 +128,15 @@ func (f File) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// Allocated is the room that a file takes, less its holes, or zero if there is no such file.
-// What it shares with other files is counted in full.
-func Allocated(path string) int64 {
-	var stat unix.Stat_t
-	_ = unix.Stat(path, &stat)
-	return min(stat.Blocks*512, stat.Size)
+// Allocated is the room that files take, less their holes. One that is missing takes none.
+// What they share with other files is counted in full.
+func Allocated(paths ...string) (bytes int64) {
+	for _, path := range paths {
+		var stat unix.Stat_t
+		_ = unix.Stat(path, &stat)
+		bytes += min(stat.Blocks*512, stat.Size)
+	}
+	return bytes
 }
 
 func allZero(p []byte) bool {

@@ -1,7 +1,9 @@
 package vmm
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -15,6 +17,9 @@ type Drive struct {
 	ID, File string
 	ReadOnly bool
 }
+
+// MaxDrive is the size of the largest private disk or volume.
+const MaxDrive = 4 << 40
 
 // Every machine has these two drives.
 var (
@@ -43,12 +48,23 @@ func DriveOf(file string) (Drive, bool) {
 	return allDrives[i], true
 }
 
-// DrivesIn lists the drives whose files a folder has.
+// DrivesIn lists the drives whose files a folder has. One that cannot be looked up is listed too, so
+// that a copy fails instead of leaving it out.
 func DrivesIn(dir string) []Drive {
 	return slices.DeleteFunc(slices.Clone(allDrives), func(d Drive) bool {
 		_, err := os.Lstat(filepath.Join(dir, d.File))
-		return err != nil
+		return errors.Is(err, fs.ErrNotExist)
 	})
+}
+
+// WritableFiles gives the paths in a folder of those drives that a guest can write.
+func WritableFiles(dir string, drives []Drive) (paths []string) {
+	for _, d := range drives {
+		if !d.ReadOnly {
+			paths = append(paths, filepath.Join(dir, d.File))
+		}
+	}
+	return paths
 }
 
 // IsShared reports that a file never changes, so that all its users hold hard links to one copy.

@@ -31,6 +31,7 @@ type Slot struct {
 
 	mu          sync.Mutex
 	machineDir  string
+	drives      []Drive
 	owned       []io.Closer
 	connections []io.Closer
 	gone        bool // the node has let go of it
@@ -81,21 +82,21 @@ func (s *Slot) closeAll(closers *[]io.Closer) {
 }
 
 // Stage links the files of the drives, some others of spec.Dir and any snapshot's memory into root,
-// where the VMM will look. It returns the drives that have a file.
-func (s *Slot) Stage(root string, spec Spec, others ...string) ([]Drive, error) {
+// where the VMM will look.
+func (s *Slot) Stage(root string, spec Spec, others ...string) error {
 	if err := os.Symlink(spec.Dir, filepath.Join(s.Dir, machineLink)); err != nil {
-		return nil, err
+		return err
 	}
-	drives, files := DrivesIn(spec.Dir), append([]string{BaseFile, DiskFile}, others...)
-	for _, d := range drives {
+	files := append([]string{BaseFile, DiskFile}, others...)
+	for _, d := range s.Drives() {
 		if !slices.Contains(files, d.File) {
 			files = append(files, d.File)
 		}
 	}
 	if err := Link(root, spec.Dir, files...); err != nil || spec.Snapshot == "" {
-		return drives, err
+		return err
 	}
-	return drives, Link(root, spec.Snapshot, MemoryFile, StateFile)
+	return Link(root, spec.Snapshot, MemoryFile, StateFile)
 }
 
 const machineLink = "machine"
@@ -109,6 +110,24 @@ func (s *Slot) MachineDir() string {
 		s.machineDir, _ = os.Readlink(filepath.Join(s.Dir, machineLink))
 	}
 	return s.machineDir
+}
+
+// Drives lists those of the slot's VM that have a file.
+func (s *Slot) Drives() []Drive {
+	dir := s.MachineDir()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.drives == nil {
+		s.drives = DrivesIn(dir)
+	}
+	return s.drives
+}
+
+// DrivesChanged must follow when the VM's folder has got a bay's file.
+func (s *Slot) DrivesChanged() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.drives = nil
 }
 
 // Link makes hard links in dst to the named files of src.

@@ -125,25 +125,36 @@ func (h *smallHost) takeMemory(t testing.TB, leave int64) (ballast string) {
 	return ballast
 }
 
+// touchMemory has a guest begin to fill so much of its memory. wantAll waits until nothing restrains
+// the guest, and reads that back.
+func (b box) touchMemory(size int64) (wantAll func()) {
+	piece := make([]byte, 64<<10)
+	rand.Read(piece)
+	pieces := int(size) / len(piece)
+	check(b.t, b.node.WriteFile(b.t.Context(), b.ID, "/piece", bytes.NewReader(piece)))
+	b.start(api.ExecRequest{Shell: fmt.Sprintf(`mount -o remount,size=100%% /dev/shm
+		awk 'BEGIN { while (n++ < %d) print "/piece" }' | xargs cat >/dev/shm/fill; touch /filled`, pieces)})
+	return func() {
+		b.awaitPressure("", "") // with no call to wake it
+		b.start(api.ExecRequest{Shell: "until [ -e /filled ]; do sleep 1; done; md5sum </dev/shm/fill >/sum"})
+		b.expect("until [ -s /sum ]; do sleep 1; done; cut -c1-32 /sum", fmt.Sprintf("%x", md5.Sum(bytes.Repeat(piece, pieces))))
+	}
+}
+
 // fillMemory has two sandboxes touch more memory than the host has, until one is paused.
 // Ballast spares them most of the way.
-func (h *smallHost) fillMemory(t testing.TB, noisy customer) (hogs []box, ballast string, sum [md5.Size]byte) {
+func (h *smallHost) fillMemory(t testing.TB, noisy customer) (ballast string, wantAll []func()) {
 	total, _ := smallHostSize()
-	reserve, each, piece := total/4, total/6, make([]byte, 64<<10)
-	rand.Read(piece)
+	reserve, each := total/4, total/6
 	request := api.CreateRequest{Size: api.Size{MemoryBytes: total * 3 / 8}}
 	if must(h.Node(t.Context()))(t).Platform.VMM == "qemu" { // whose added memory is a file, which the host can write out
 		request.Template = "hog"
 		must(noisy.bake(t, api.BuildRequest{Name: request.Template, Size: request.Size}, vmmtest.Busybox(t)))(t)
 	}
-	for range 2 {
-		hogs = append(hogs, noisy.create(t, request))
-	}
+	hogs := []box{noisy.create(t, request), noisy.create(t, request)}
 	ballast = h.takeMemory(t, reserve*3/4+each*3/2)
 	for _, hog := range hogs {
-		check(t, noisy.WriteFile(t.Context(), hog.ID, "/piece", bytes.NewReader(piece)))
-		hog.start(api.ExecRequest{Shell: fmt.Sprintf(`mount -o remount,size=100%% /dev/shm
-			awk 'BEGIN { while (n++ < %d) print "/piece" }' | xargs cat >/dev/shm/fill; touch /filled`, each/int64(len(piece)))})
+		wantAll = append(wantAll, hog.touchMemory(each))
 	}
 	eventually(t, func() error {
 		if !slices.ContainsFunc(hogs, func(b box) bool { return b.get().State == api.StatePaused }) {
@@ -151,20 +162,34 @@ func (h *smallHost) fillMemory(t testing.TB, noisy customer) (hogs []box, ballas
 		}
 		return nil
 	})
-	return hogs, ballast, md5.Sum(bytes.Repeat(piece, int(each)/len(piece)))
+	return ballast, wantAll
 }
 
 func TestGuestsThatFillTheMemoryLoseNothing(t *testing.T) {
 	testenv.Guests(t)
 	testenv.Slow(t)
 	h := newSmallHost(t)
-	hogs, ballast, sum := h.fillMemory(t, h.customer(t, "noisy", api.Quota{}))
+	ballast, wantAll := h.fillMemory(t, h.customer(t, "noisy", api.Quota{}))
 	check(t, os.Remove(ballast))
-	for _, hog := range hogs {
-		hog.awaitPressure("", "") // with no call to wake it
-		hog.start(api.ExecRequest{Shell: "until [ -e /filled ]; do sleep 1; done; md5sum </dev/shm/fill >/sum"})
+	for _, want := range wantAll {
+		want()
 	}
-	for _, hog := range hogs {
-		hog.expect("until [ -s /sum ]; do sleep 1; done; cut -c1-32 /sum", fmt.Sprintf("%x", sum))
+}
+
+// Added memory takes the host's disk at once on QEMU, and on Firecracker at a pause.
+func TestAGuestWhoseMemoryFillsTheDiskLosesNothing(t *testing.T) {
+	testenv.Guests(t)
+	testenv.Slow(t)
+	h := newSmallHost(t)
+	memory, _ := smallHostSize()
+	hog := h.customer(t, "noisy", api.Quota{}).create(t, api.CreateRequest{Size: api.Size{MemoryBytes: memory * 5 / 8}})
+	disk, ballast := must(h.Node(t.Context()))(t).Capacity.Disk, filepath.Join(filepath.Dir(h.dataDir), "ballast")
+	fill(t, ballast, disk.Total/10+memory/4)
+	wantAll := hog.touchMemory(memory * 3 / 8)
+	hog.awaitPressure(api.PressureHeld, api.PressureDisk)
+	if disk = must(h.Node(t.Context()))(t).Capacity.Disk; disk.Total-disk.Used < disk.Total/10 {
+		t.Errorf("it is held with %d MiB free, which is under the reserve", (disk.Total-disk.Used)>>20)
 	}
+	check(t, os.Remove(ballast))
+	wantAll()
 }

@@ -123,7 +123,7 @@ func (d *Driver) start(ctx context.Context, vm *VM, slot *vmm.Slot, spec vmm.Spe
 	if err := d.host.Refusal.Load(); err != nil {
 		return *err
 	}
-	if _, err := slot.Stage(slot.Dir, spec); err != nil {
+	if err := slot.Stage(slot.Dir, spec); err != nil {
 		return err
 	}
 	var memory []string

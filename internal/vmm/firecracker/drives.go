@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"path/filepath"
 
 	"github.com/kilnvm/kiln/internal/vmm"
 )
@@ -15,16 +14,14 @@ const EmptyFile = "empty"
 
 // allowWrites is for the only ones of a machine's files that the VMM's user may write.
 func (m *machine) allowWrites(drives ...vmm.Drive) (err error) {
-	for _, d := range drives {
-		if !d.ReadOnly {
-			err = errors.Join(err, os.Chown(filepath.Join(m.slot.MachineDir(), d.File), m.slot.UID, m.slot.UID))
-		}
+	for _, path := range vmm.WritableFiles(m.slot.MachineDir(), drives) {
+		err = errors.Join(err, os.Chown(path, m.slot.UID, m.slot.UID))
 	}
 	return err
 }
 
 func (m *machine) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
-	for _, d := range vmm.DrivesIn(m.slot.MachineDir()) {
+	for _, d := range m.slot.Drives() {
 		if err := m.api.updateDrive(ctx, d.ID, "", &limit); err != nil {
 			return err
 		}

@@ -90,9 +90,9 @@ func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate
 	if spec.Snapshot == "" {
 		bootFiles = []string{vmm.KernelFile, vmm.InitramfsFile}
 	}
-	drives, err := m.slot.Stage(m.jail, spec, bootFiles...)
+	err := m.slot.Stage(m.jail, spec, bootFiles...)
 	if err == nil {
-		err = m.allowWrites(drives...)
+		err = m.allowWrites(m.slot.Drives()...)
 	}
 	if err != nil {
 		return err
@@ -105,7 +105,7 @@ func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate
 	defer m.api.Close()
 	defer timers.confine(m.slot)
 	if spec.Snapshot == "" {
-		return m.slot.Process.Explain(m.api.boot(ctx, spec.Shape, drives, template))
+		return m.slot.Process.Explain(m.api.boot(ctx, spec.Shape, m.slot.Drives(), template))
 	}
 	return m.slot.Process.Explain(m.api.load(ctx, !spec.Halted))
 }

@@ -75,7 +75,7 @@ func (m *machine) findPastErrors(ctx context.Context) error {
 	}
 	err := m.monitor.call(ctx, "query-blockstats", nil, &disks)
 	for _, d := range disks {
-		writable := slices.ContainsFunc(vmm.DrivesIn(m.slot.MachineDir()), func(drive vmm.Drive) bool { return drive.ID == d.Device && !drive.ReadOnly })
+		writable := slices.ContainsFunc(m.slot.Drives(), func(drive vmm.Drive) bool { return drive.ID == d.Device && !drive.ReadOnly })
 		if d.Stats.Reads > 0 || writable && d.Stats.Writes+d.Stats.Flushes > 0 {
 			m.slot.ReportDiskError(unix.EIO)
 		}

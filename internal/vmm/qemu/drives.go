@@ -11,7 +11,7 @@ import (
 
 // emptySize is what an empty bay claims to hold, though it keeps nothing. QEMU cannot tell a guest
 // that a read-only drive has grown, so no volume is larger.
-const emptySize = 8 << 40
+const emptySize = 2 * vmm.MaxDrive
 
 // driveArguments describes a drive that has a file, or is an empty bay.
 func driveArguments(d vmm.Drive, file string, limit vmm.DiskLimit) []string {
@@ -31,7 +31,7 @@ func driveArguments(d vmm.Drive, file string, limit vmm.DiskLimit) []string {
 }
 
 func (m *machine) LimitDisks(ctx context.Context, limit vmm.DiskLimit) error {
-	for _, d := range vmm.DrivesIn(m.slot.MachineDir()) {
+	for _, d := range m.slot.Drives() {
 		if err := m.limit(ctx, d, limit); err != nil {
 			return err
 		}

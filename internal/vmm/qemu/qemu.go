@@ -68,7 +68,7 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 }
 
 func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.Machine, error) {
-	drives, err := slot.Stage(slot.Dir, spec, vmm.KernelFile, vmm.InitramfsFile)
+	err := slot.Stage(slot.Dir, spec, vmm.KernelFile, vmm.InitramfsFile)
 	if err == nil {
 		err = stageAdded(slot.Dir, spec)
 	}
@@ -92,7 +92,7 @@ func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.
 	}
 	// QEMU inherits the pager's mounts after those, and opens each through its descriptor.
 	withMounts := cmd
-	withMounts.Args = d.arguments(spec, drives, slot.Net != nil, func(name string) string {
+	withMounts.Args = d.arguments(spec, slot.Drives(), slot.Net != nil, func(name string) string {
 		if spec.Paged[name] == nil {
 			return name
 		}

@@ -14,7 +14,7 @@ import (
 // The bounds of a sandbox's size.
 const (
 	minMemory, maxMemory = 128 << 20, 1 << 40
-	minDisk, maxDisk     = 64 << 20, 4 << 40
+	minDisk, maxDisk     = 64 << 20, vmm.MaxDrive
 	maxCPUs              = 32
 	// maxAdded fits the addresses that Firecracker has for added memory.
 	maxAdded = 256 << 30

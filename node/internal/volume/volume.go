@@ -68,7 +68,7 @@ func Open(config Config) (s *Service, err error) {
 }
 
 // The bounds of a volume.
-const minSize, maxSize, maxName = 16 << 20, 4 << 40, 128
+const minSize, maxSize, maxName = 16 << 20, vmm.MaxDrive, 128
 
 var validName = regexp.MustCompile(fmt.Sprintf(`^[A-Za-z0-9_-]{1,%d}$`, maxName))
 

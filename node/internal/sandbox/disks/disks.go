@@ -52,24 +52,10 @@ func (s *Set) Close() {
 func (s *Set) Dir(name string) string { return filepath.Join(s.dir, name) }
 
 // Size is the room that a VM's private disk and its writable volumes take.
-func (s *Set) Size(name string) int64 { return allocated(writable(s.Dir(name))) }
+func (s *Set) Size(name string) int64 { return sparse.Allocated(writable(s.Dir(name))...) }
 
 // writable lists the paths of those in a folder.
-func writable(dir string) (paths []string) {
-	for _, d := range vmm.DrivesIn(dir) {
-		if !d.ReadOnly {
-			paths = append(paths, filepath.Join(dir, d.File))
-		}
-	}
-	return paths
-}
-
-func allocated(paths []string) (bytes int64) {
-	for _, path := range paths {
-		bytes += sparse.Allocated(path)
-	}
-	return bytes
-}
+func writable(dir string) []string { return vmm.WritableFiles(dir, vmm.DrivesIn(dir)) }
 
 // Add copies the disks of a snapshot or a VM. Until a record names the copy, the
 // next start of the node sweeps it away.
@@ -78,7 +64,7 @@ func allocated(paths []string) (bytes int64) {
 // then. flushed waits for that, which lets the flush hide behind the VM's start.
 func (s *Set) Add(from string) (name string, flushed func() error, err error) {
 	return s.add(func(name string) ([]string, error) {
-		release, err := s.reserve(name, func() int64 { return allocated(writable(from)) })
+		release, err := s.reserve(name, func() int64 { return sparse.Allocated(writable(from)...) })
 		if err != nil {
 			return nil, err
 		}
