@@ -22,6 +22,7 @@ import (
 	"github.com/kilnvm/kiln/internal/durable"
 	"github.com/kilnvm/kiln/internal/network"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/internal/vmm/firecracker"
 )
 
 // A bareDB commits records of a sandbox's size, to a database like the node's on the same disk.
@@ -59,7 +60,7 @@ func (h host) newBareVM(t testing.TB, db bareDB) *bareVM {
 	vm := &bareVM{host: h, db: db, dir: must(os.MkdirTemp(h.disk, "bare"))(t), ns: must(network.Bare(0))(t)}
 	t.Cleanup(vm.ns.Close)
 	check(t, os.MkdirAll(vm.jail(), 0o700))
-	for _, name := range []string{vmm.BaseFile, vmm.DiskFile, vmm.MemoryFile, vmm.StateFile} {
+	for _, name := range []string{vmm.BaseFile, vmm.DiskFile, vmm.MemoryFile, vmm.StateFile, firecracker.EmptyFile} {
 		check(t, os.WriteFile(filepath.Join(vm.jail(), name), make([]byte, 4096), 0o600))
 	}
 	return vm
