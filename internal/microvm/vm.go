@@ -46,7 +46,6 @@ type VM struct {
 	host     *Host
 	controls *controls
 	shape    atomic.Pointer[vmm.Shape]
-
 	identity Identity
 	// cutOff says that the guest has yet to learn that its connections are gone.
 	cutOff      bool
