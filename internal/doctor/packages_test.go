@@ -29,12 +29,7 @@ func TestEachSuiteInstallsTheProgramsThatItRuns(t *testing.T) {
 		if err != nil {
 			return err
 		}
-		need := NeedTestAll
-		if strings.HasPrefix(path, "test/appliance/") {
-			need = NeedTestHost
-		} else if strings.HasPrefix(path, "test/install/") {
-			need = NeedTestInstall
-		}
+		need := needOf(path, source)
 		packages, err := packagesFor(need)
 		for _, match := range runs.FindAllSubmatch(source, -1) {
 			seen++
@@ -48,6 +43,23 @@ func TestEachSuiteInstallsTheProgramsThatItRuns(t *testing.T) {
 	if err != nil || seen == 0 {
 		t.Fatalf("found %d programs: %v", seen, err)
 	}
+}
+
+var notQuick = regexp.MustCompile(`testenv\.Slow\(|sdkFolder\(|func Benchmark`)
+
+// needOf returns the need of the first make target that runs the code in a file.
+func needOf(path string, source []byte) Need {
+	switch {
+	case strings.HasPrefix(path, "test/appliance/"):
+		return NeedTestHost
+	case strings.HasPrefix(path, "test/install/"):
+		return NeedTestInstall
+	case strings.HasPrefix(path, "test/lab/"):
+		return NeedLab
+	case notQuick.Match(source), path == "test/testimage/registry.go": // only slow tests start a registry
+		return NeedTestAll
+	}
+	return NeedTest
 }
 
 func isTestCode(path string) bool {
