@@ -40,6 +40,10 @@ var (
 	RollbackStarted   = point("rollback.started")
 	RollbackCommitted = point("rollback.committed")
 
+	SleepSaved  Point = "sleep-saved"  // the VMM is still the guest's
+	SleepMarked Point = "sleep-marked" // it is not, and still runs
+	WakeLoaded  Point = "wake-loaded"  // the next is not yet
+
 	UploadChunks    = point("upload.chunks")
 	UploadManifest  = point("upload.manifest")
 	UploadDone      = point("upload.done")

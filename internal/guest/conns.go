@@ -38,6 +38,12 @@ func (c *conns) observe(conn net.Conn, state http.ConnState) {
 	}
 }
 
+func (c *conns) count() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.open)
+}
+
 // resetOthers ends every connection but that of the call whose context is ctx.
 // Their calls are cancelled when it returns, so a Start that was waiting for
 // the thaw when the snapshot was taken does not run in each of its clones.

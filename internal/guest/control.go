@@ -47,6 +47,9 @@ type system interface {
 	SetCPUs(count int) error
 	GrowDisk(ctx context.Context, size int64) error
 	Enter(dir string) error
+	UseClocksource(name string) error
+	Survey() (sysinit.Survey, error)
+	CatchUpTimers() error
 }
 
 // Wake leaves the clock, entropy, boot id, host name or CA alone if its field is
@@ -71,6 +74,9 @@ func (a *agent) Wake(ctx context.Context, req *connect.Request[guestv1.WakeReque
 	errs := []error{a.thawDisk(), a.volumes.Thaw()} // first, since other steps write to them
 	if w.UnixNanos != 0 {
 		errs = append(errs, a.system.SetClock(time.Unix(0, w.UnixNanos)))
+	}
+	if a.sleepy {
+		errs, a.sleepy = append(errs, a.system.CatchUpTimers()), false
 	}
 	if len(w.Entropy) > 0 {
 		errs = append(errs, a.system.Reseed(w.Entropy))

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/kilnvm/kiln/internal/guest/alarm"
 	"github.com/kilnvm/kiln/internal/guest/envd"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/guest/protocol/duplex"
@@ -52,8 +53,9 @@ func (a *agent) dial(w http.ResponseWriter, r *http.Request) {
 func (a *agent) connect(ctx context.Context, port uint16) (_ net.Conn, first error) {
 	dialer := net.Dialer{Timeout: dialPatience, KeepAlive: -1} // probes would wake an idle guest
 	for _, address := range a.addresses {
+		patience := alarm.Set(dialPatience, func() {})
 		conn, err := dialer.DialContext(ctx, "tcp", netip.AddrPortFrom(address, port).String())
-		if err == nil {
+		if patience.Stop(); err == nil {
 			return conn, nil
 		}
 		first = cmp.Or(first, err)

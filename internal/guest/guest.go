@@ -76,6 +76,7 @@ type agent struct {
 	control    sync.Mutex // keeps Wake apart from what it undoes, and guards the rest
 	wakeStamp  int64      // of the last Wake
 	diskFrozen bool
+	sleepy     bool // PrepareSleep has come since the last Wake
 }
 
 func newAgent(s system, accounts *account.DB, commands *command.Table) *agent {

@@ -66,6 +66,10 @@ func (s *notedSystem) Frozen()                                     {}
 func (s *notedSystem) Trust(string)                                {}
 func (s *notedSystem) Thawing(bool)                                {}
 
+func (s *notedSystem) UseClocksource(name string) error { return s.note("use " + name) }
+func (s *notedSystem) CatchUpTimers() error             { return s.note("timers") }
+func (*notedSystem) Survey() (sysinit.Survey, error)    { return sysinit.Survey{}, nil }
+
 func (s *notedSystem) AdjustClock(by time.Duration) error { return s.note("adjust " + by.String()) }
 
 func (s *notedSystem) FreeExtents(int) ([]sysinit.Extent, error) { return nil, nil }

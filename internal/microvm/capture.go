@@ -46,18 +46,15 @@ func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (
 	}
 	options.DiskOnly = options.DiskOnly || options.VolumesOnly
 	phase.End(ctx, "quiesce")
-	manifest := snapshot.Manifest{Taken: time.Now().UTC(), Shape: vm.Shape(), Platform: vm.Platform, Unsynced: !quiet}
+	manifest := vm.manifest()
+	manifest.Unsynced = !quiet
 	var pages vmm.Pages
 	if options.DiskOnly {
 		err = vm.Halt(ctx)
 	} else {
-		manifest.Token = vm.identity.Token
-		err = vm.controls.do(ctx, func(m vmm.Machine) error {
-			vm.controls.setHalted(true)
-			return vm.Slot.Saving(func() (err error) {
-				pages, err = m.Save(ctx, dir)
-				return err
-			})
+		err = vm.controls.do(ctx, func(m vmm.Machine) (err error) {
+			pages, err = vm.save(ctx, m, dir)
+			return err
 		})
 	}
 	if err != nil {
@@ -75,12 +72,7 @@ func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (
 	phase.End(ctx, "disks")
 	return func() (*snapshot.Snapshot, error) {
 		if !options.DiskOnly {
-			origin := vm.origin()
-			manifest.WorkingSet = origin.WorkingSet.After(pages, manifest.Shape.BootMemory()+manifest.Shape.Hardware.Region)
-			// The kernel and the agent stay where they are. What was read of the disks is now in memory.
-			if first := origin.First[vmm.MemoryFile]; first != nil {
-				manifest.First = map[string]snapshot.WorkingSet{vmm.MemoryFile: first}
-			}
+			vm.describeMemory(&manifest, pages)
 		}
 		finish := snapshot.Seal
 		if options.Scratch {
@@ -92,6 +84,31 @@ func (vm *VM) Capture(ctx context.Context, dir string, options CaptureOptions) (
 		}
 		return s, err
 	}, nil
+}
+
+func (vm *VM) manifest() snapshot.Manifest {
+	return snapshot.Manifest{Taken: time.Now().UTC(), Shape: vm.Shape(), Platform: vm.Platform}
+}
+
+// save stops the CPUs, and writes the memory and the device state.
+func (vm *VM) save(ctx context.Context, m vmm.Machine, dir string) (pages vmm.Pages, err error) {
+	vm.controls.setHalted(true)
+	err = vm.Slot.Saving(func() (err error) {
+		pages, err = m.Save(ctx, dir)
+		return err
+	})
+	return pages, err
+}
+
+// describeMemory adds to a manifest what a restore of the saved memory needs, and what speeds it up.
+func (vm *VM) describeMemory(manifest *snapshot.Manifest, pages vmm.Pages) {
+	origin := vm.origin()
+	manifest.Token = vm.identity.Token
+	manifest.WorkingSet = origin.WorkingSet.After(pages, manifest.Shape.BootMemory()+manifest.Shape.Hardware.Region)
+	// The kernel and the agent stay where they are. What was read of the disks is now in memory.
+	if first := origin.First[vmm.MemoryFile]; first != nil {
+		manifest.First = map[string]snapshot.WorkingSet{vmm.MemoryFile: first}
+	}
 }
 
 // origin describes the snapshot that the VM was restored from. It is empty if there is none.

@@ -77,14 +77,14 @@ func (c conformance) hang(t *testing.T) {
 	}
 	check(t, vm.Resume(t.Context()))
 
-	pid := vm.Slot.Process.PID
+	pid := vm.Slot.Process.PID()
 	check(t, unix.Kill(pid, unix.SIGSTOP))
 	time.AfterFunc(patience/4, func() { _ = unix.Kill(pid, unix.SIGCONT) })
 	vm.EndIfHung(t.Context(), patience)
 	expect(t, vm, "echo alive", "alive")
 
 	check(t, unix.Kill(pid, unix.SIGSTOP))
-	eventually(t, "the VMM to stop", func() bool { return vm.Slot.Process.Threads()[0].State == 'T' })
+	eventually(t, "the VMM to stop", func() bool { return vm.Slot.Process.Handle().Threads()[0].State == 'T' })
 	vm.EndIfHung(t.Context(), patience)
 	wantDeath(t, vm, "hung")
 }

@@ -116,7 +116,7 @@ func (f *feeder) stall(vm *microvm.VM, path string) (output func() string) {
 
 // memoryOf returns the device from which a VMM has mapped its memory file.
 func (f *feeder) memoryOf(vm *microvm.VM) string {
-	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", vm.Slot.Process.PID))
+	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", vm.Slot.Process.PID()))
 	check(f.t, err)
 	for line := range strings.Lines(string(maps)) {
 		var span, permissions, offset, device string
@@ -172,12 +172,12 @@ func (c conformance) paged(t *testing.T) {
 		f.withheld.Store(false)
 	}
 	output := f.stall(vm, "/two")
-	for _, thread := range vm.Slot.Process.Threads() {
-		check(t, unix.Tgkill(vm.Slot.Process.PID, thread.ID, unix.SIGSTOP))
+	for _, thread := range vm.Slot.Process.Handle().Threads() {
+		check(t, unix.Tgkill(vm.Slot.Process.PID(), thread.ID, unix.SIGSTOP))
 	}
 	asked := f.refused.Load()
 	eventually(t, "the wait to outlast a signal", func() bool { return f.refused.Load() > asked+1 })
-	check(t, unix.Kill(vm.Slot.Process.PID, unix.SIGCONT))
+	check(t, unix.Kill(vm.Slot.Process.PID(), unix.SIGCONT))
 	if f.withheld.Store(false); output() != sum {
 		t.Errorf("after a wait the guest has read %q, want %q", output(), sum)
 	}

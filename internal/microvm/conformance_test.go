@@ -63,6 +63,10 @@ func conform(t *testing.T, suite conformance, booted *microvm.VM) {
 	t.Run("a halted restore waits to be somebody", suite.haltedRestore)
 	t.Run("a new disk limit holds", suite.diskLimit)
 	t.Run("the clock follows the host's", suite.clock)
+	t.Run("a sleep keeps the guest whole", suite.sleep)
+	t.Run("a sleep moves the clocks on, and ends for a timer", suite.sleepTimers)
+	t.Run("sleeps lose no byte", suite.sleepTraffic)
+	t.Run("a new host adopts a sleeping guest", suite.sleepAdoption)
 	t.Run("a guest grows and shrinks", suite.resize)
 	t.Run("bays take volumes", suite.bays)
 	t.Run("one guest shares a volume with others", suite.share)
@@ -294,7 +298,7 @@ func (c conformance) confinement(t *testing.T) {
 		t.Skip("only Firecracker is jailed; `make test-lab` runs this")
 	}
 	a, b := c.host.Restore(t, c.template), c.host.Restore(t, c.template)
-	proc := "/proc/" + strconv.Itoa(a.Slot.Process.PID)
+	proc := "/proc/" + strconv.Itoa(a.Slot.Process.PID())
 	read := func(path string) string {
 		content, err := os.ReadFile(path)
 		check(t, err)

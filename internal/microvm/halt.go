@@ -18,17 +18,17 @@ var ErrHalted = errors.New("the guest is halted")
 // A controls is a VM's machine, and what is known of its CPUs. No guest can keep a caller
 // waiting here, since the turn is never held during a call to the guest.
 type controls struct {
-	machine vmm.Machine
 	turn    *semaphore.Weighted
 	retired atomic.Bool // by handOver
 
 	mu      sync.Mutex
+	present vmm.Machine     // nil while the guest sleeps
 	running context.Context // ends when the CPUs stop
 	stop    context.CancelFunc
 }
 
 func newControls(machine vmm.Machine) *controls {
-	c := &controls{machine: machine, turn: semaphore.NewWeighted(1)}
+	c := &controls{present: machine, turn: semaphore.NewWeighted(1)}
 	c.running, c.stop = context.WithCancel(context.Background())
 	return c
 }
@@ -42,13 +42,43 @@ func (c *controls) do(ctx context.Context, f func(vmm.Machine) error) error {
 	if c.retired.Load() {
 		return net.ErrClosed
 	}
-	return f(c.machine)
+	if m := c.machine(); m != nil {
+		return f(m)
+	}
+	return errAsleep
+}
+
+func (c *controls) machine() vmm.Machine {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.present
+}
+
+func (c *controls) setMachine(m vmm.Machine) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.present = m
+}
+
+func (c *controls) dial(ctx context.Context) (net.Conn, error) {
+	if m := c.machine(); m != nil {
+		return m.Dial(ctx)
+	}
+	return nil, errAsleep
+}
+
+// unlessAsleep is for a call that a sleeping guest has no need of.
+func unlessAsleep(err error) error {
+	if errors.Is(err, errAsleep) {
+		return nil
+	}
+	return err
 }
 
 // handOver returns new controls of a halted machine, so that no late call to c can stop it again.
 func (c *controls) handOver() *controls {
 	c.retired.Store(true)
-	next := newControls(c.machine)
+	next := newControls(c.machine())
 	next.turn = c.turn
 	next.setHalted(true)
 	return next
@@ -70,10 +100,11 @@ func (c *controls) current() context.Context {
 	return c.running
 }
 
-// Halted reports that the guest's CPUs have been stopped, by Halt, by a Capture, or by a VMM
-// that waits for room on the disk.
+// Halted reports that the guest's CPUs have been stopped, by Halt, by a Capture, by Sleep, or by
+// a VMM that waits for room on the disk.
 func (vm *VM) Halted() bool {
-	return vm.controls.current().Err() != nil || vm.controls.machine.Stalled()
+	m := vm.controls.machine()
+	return m == nil || vm.controls.current().Err() != nil || m.Stalled()
 }
 
 // Halt stops the guest's CPUs, and its disks with them, until Resume. It may be called at
@@ -81,13 +112,13 @@ func (vm *VM) Halted() bool {
 func (vm *VM) Halt(ctx context.Context) error {
 	ctx, cancel := vm.callContext(ctx)
 	defer cancel()
-	return vm.Slot.Process.Explain(vm.controls.do(ctx, func(m vmm.Machine) error {
+	return vm.Slot.Process.Explain(unlessAsleep(vm.controls.do(ctx, func(m vmm.Machine) error {
 		err := m.Pause(ctx)
 		if err == nil {
 			vm.controls.setHalted(true)
 		}
 		return err
-	}))
+	})))
 }
 
 // unhalt starts the guest's CPUs.
@@ -115,4 +146,16 @@ func (vm *VM) ask(ctx context.Context, call func(context.Context) error) error {
 		return ErrHalted
 	}
 	return err
+}
+
+// askAside is ask for the node's own care of a guest. Its calls are no Traffic, and pass a hold.
+func (vm *VM) askAside(ctx context.Context, call func(ctx context.Context, aside *Agent) error) error {
+	dial := vm.controls.dial
+	if vm.Slot.Net != nil {
+		dial = vm.Slot.Net.DialPastHold
+	}
+	aside := newAgent(dial, vm.identity.Token)
+	defer aside.Close()
+	defer aside.transport.CloseIdleConnections() // which is done by the time that it returns
+	return vm.ask(ctx, func(ctx context.Context) error { return call(ctx, aside) })
 }

@@ -11,9 +11,13 @@ import (
 // EndIfHung asks the VMM for a sign of life, and waits for that. If the VMM is hung, as
 // vmm.Slot.Hangs has it, it is ended and says so like any that dies. It may be called at any time.
 func (vm *VM) EndIfHung(ctx context.Context, patience time.Duration) {
+	machine := vm.controls.machine()
+	if machine == nil {
+		return
+	}
 	vm.transport.CloseIdleConnections() // lest each of thousands of guests hold some
 	// Any failure is the node's own, or a death that needs no help.
-	endIfHung(ctx, vm.Slot, patience, func(ctx context.Context) { _ = vm.controls.machine.Ping(ctx) })
+	endIfHung(ctx, vm.Slot, patience, func(ctx context.Context) { _ = machine.Ping(ctx) })
 }
 
 func endIfHung(ctx context.Context, slot *vmm.Slot, patience time.Duration, call func(context.Context)) {

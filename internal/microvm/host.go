@@ -17,6 +17,7 @@ import (
 	"github.com/kilnvm/kiln/internal/cpu"
 	"github.com/kilnvm/kiln/internal/hostinfo"
 	"github.com/kilnvm/kiln/internal/network"
+	"github.com/kilnvm/kiln/internal/uptime"
 	"github.com/kilnvm/kiln/internal/vmm"
 	"github.com/kilnvm/kiln/internal/vmm/firecracker"
 	"github.com/kilnvm/kiln/internal/vmm/qemu"
@@ -51,6 +52,8 @@ type Host struct {
 	Pager Pager
 	// Acceleration is "kvm", "nested-kvm" or "emulator".
 	Acceleration string
+	// BootID changes whenever the host starts.
+	BootID string
 	// Warnings say what this host lacks, and what that costs.
 	Warnings []string
 	// Reflink says that a copy of a disk takes no room until one of the two is written.
@@ -78,6 +81,7 @@ func NewHost(cpus int) *Host {
 // OpenHost finds out what the host can do.
 func OpenHost(config HostConfig) (*Host, error) {
 	h := NewHost(runtime.NumCPU())
+	h.BootID = uptime.BootID()
 	noNamespaces := network.Probe()
 	slots := vmm.SlotsConfig{Dir: filepath.Join(config.Dir, "slots"), Namespaces: noNamespaces == nil}
 
@@ -169,6 +173,9 @@ func (h *Host) Adopt(ctx context.Context, slot *vmm.Slot, platform vmm.Platform,
 	if ours := h.Driver.Platform(); platform.VMM != ours.VMM || platform.Network != ours.Network {
 		return nil, fmt.Errorf("%w: it runs on %s with %s networking, and this node on %s with %s networking; start the node as it was, and pause or delete its sandboxes first",
 			ErrOtherVMM, platform.VMM, platform.Network, ours.VMM, ours.Network)
+	}
+	if m, asleep := h.readMark(slot); asleep {
+		return h.adoptSleeper(slot, m, platform, shape, identity)
 	}
 	slot.FollowPager()
 	adopt := h.adoptMachine

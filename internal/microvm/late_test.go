@@ -35,13 +35,14 @@ type idleVMM struct {
 	vmm.Machine
 }
 
+func (idleVMM) PID() int                   { return 0 }
 func (idleVMM) Forget()                    {}
 func (idleVMM) Threads() []vmm.Thread      { return nil }
 func (idleVMM) Ping(context.Context) error { return nil }
 
 // fetchingSlot has a folder for its cgroup, so that the race detector sees the use of limits on any host.
 func fetchingSlot(t *testing.T) *vmm.Slot {
-	slots, err := vmm.OpenSlots(vmm.SlotsConfig{Dir: t.TempDir(), Find: func(*vmm.Slot) *vmm.Process { return nil }})
+	slots, err := vmm.OpenSlots(vmm.SlotsConfig{Dir: t.TempDir(), Find: func(*vmm.Slot) {}})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -50,7 +51,7 @@ func fetchingSlot(t *testing.T) *vmm.Slot {
 		t.Fatal(err)
 	}
 	slot.Cgroup = cgroup.Group(slot.Dir)
-	slot.Process, _ = vmm.NewProcess(idleVMM{})
+	slot.Attach(idleVMM{})
 	for _, name := range []string{"memory.max", "cpu.max", "cpu.weight", "pids.max", "fetching"} {
 		if err := os.WriteFile(filepath.Join(slot.Dir, name), nil, 0o600); err != nil {
 			t.Fatal(err)

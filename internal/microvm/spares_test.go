@@ -25,7 +25,7 @@ func TestSparesFollowTheHostAndDemand(t *testing.T) {
 		h := NewHost(64)
 		h.Driver = slowDriver{}
 		var err error
-		if h.Slots, err = vmm.OpenSlots(vmm.SlotsConfig{Dir: dir, Find: func(*vmm.Slot) *vmm.Process { return nil }}); err != nil {
+		if h.Slots, err = vmm.OpenSlots(vmm.SlotsConfig{Dir: dir, Find: func(*vmm.Slot) {}}); err != nil {
 			t.Fatal(err)
 		}
 		ctx, stop := context.WithCancel(t.Context())

@@ -41,6 +41,8 @@ type Spec struct {
 	Background bool
 	// Halted has a restore return before the guest has run at all, with no Identity. Assume follows.
 	Halted bool
+
+	asleep time.Time // as in vmm.Spec
 }
 
 // Start boots or restores a guest and returns once it can run a command. A
@@ -55,16 +57,11 @@ func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 		if driver, err = h.DriverFor(spec.Snapshot.Platform); err != nil {
 			return nil, err
 		}
-		done, err := h.Traffic.awaitTurn(ctx, spec.Tenant)
+		done, err := h.awaitRestore(ctx, spec)
 		if err != nil {
 			return nil, err
 		}
 		defer done()
-		phase.End(ctx, "queue")
-		if spec.Partial == nil {
-			spec.Snapshot.Prefetch()
-		}
-		phase.End(ctx, "prefetch")
 	}
 	limited, cancel := context.WithTimeout(ctx, spec.Timeout)
 	defer cancel()
@@ -90,6 +87,40 @@ func (h *Host) Start(ctx context.Context, spec Spec) (_ *VM, err error) {
 	return nil, errors.Join(err, place.slot.Release())
 }
 
+// awaitRestore waits for a restore's turn, and has its memory read ahead.
+func (h *Host) awaitRestore(ctx context.Context, spec Spec) (done func(), err error) {
+	if done, err = h.Traffic.awaitTurn(ctx, spec.Tenant); err != nil {
+		return nil, err
+	}
+	phase.End(ctx, "queue")
+	if spec.Partial == nil {
+		spec.Snapshot.Prefetch()
+	}
+	phase.End(ctx, "prefetch")
+	return done, nil
+}
+
+// load gives a prepared slot its machine, and returns the shape that this has.
+func (h *Host) load(ctx context.Context, place *prepared, driver vmm.Driver, spec Spec) (machine vmm.Machine, _ vmm.Shape, err error) {
+	slot := place.slot
+	machineSpec := vmm.Spec{Shape: spec.Shape, Dir: spec.Dir, Halted: spec.Halted, Asleep: spec.asleep}
+	machineSpec.DiskLimit = h.DiskLimit
+	if s := spec.Snapshot; s != nil {
+		machineSpec.Snapshot, machineSpec.DiskLimit = s.Dir, s.Shape.DiskLimit
+		// With this, a capture passes the working set on, even under a later node.
+		err = s.LinkManifest(slot.Dir)
+	}
+	if err == nil {
+		err = slot.Limit(spec.Shape, driver.Overhead())
+	}
+	if err == nil {
+		slot.Place(spec.Shape)
+		phase.End(ctx, "slot")
+		machine, err = h.startMachine(ctx, place, spec, machineSpec)
+	}
+	return machine, machineSpec.Shape, err
+}
+
 func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, spec Spec) (*VM, error) {
 	slot, began := place.slot, time.Now()
 	if spec.Prepare != nil {
@@ -97,28 +128,16 @@ func (h *Host) start(ctx context.Context, place *prepared, driver vmm.Driver, sp
 			return nil, err
 		}
 	}
-	machineSpec := vmm.Spec{Shape: spec.Shape, Dir: spec.Dir, Halted: spec.Halted}
-	machineSpec.DiskLimit = h.DiskLimit
-	token, platform := "", driver.Platform() // a booted agent has no token
-	if s := spec.Snapshot; s != nil {
-		platform = restoredPlatform(driver, s.Platform)
-		machineSpec.Snapshot, machineSpec.DiskLimit, token = s.Dir, s.Shape.DiskLimit, s.Token
-		// With this, a capture passes the working set on, even under a later node.
-		if err := s.LinkManifest(slot.Dir); err != nil {
-			return nil, err
-		}
-	}
-	if err := slot.Limit(spec.Shape, driver.Overhead()); err != nil {
-		return nil, err
-	}
-	slot.Place(spec.Shape)
-	phase.End(ctx, "slot")
-	machine, err := h.startMachine(ctx, place, spec, machineSpec)
+	machine, shape, err := h.load(ctx, place, driver, spec)
 	if err != nil {
 		return nil, err
 	}
 	phase.End(ctx, "vmm")
-	vm := h.newVM(slot, newControls(machine), platform, machineSpec.Shape, spec.Identity)
+	token, platform := "", driver.Platform() // a booted agent has no token
+	if s := spec.Snapshot; s != nil {
+		token, platform = s.Token, restoredPlatform(driver, s.Platform)
+	}
+	vm := h.newVM(slot, newControls(machine), platform, shape, spec.Identity)
 	if vm.cutOff = spec.Snapshot != nil; spec.Halted {
 		vm.identity.Token = token
 		vm.controls.setHalted(true)

@@ -74,6 +74,13 @@ func (t *Traffic) scaleLinger(restore time.Duration) {
 	t.linger = min(2*restore, maxLinger)
 }
 
+// restoreTime is ample for a restore, going by the last.
+func (t *Traffic) restoreTime() time.Duration {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.linger
+}
+
 // Ahead waits for a lull, and then does work that nobody is waiting for: up to count times at once,
 // as the CPUs that can be spared allow.
 func (t *Traffic) Ahead(ctx context.Context, count int, work func(context.Context) error) error {

@@ -34,7 +34,13 @@ func (vm *VM) Usage() Usage {
 	u.Disk = sparse.Allocated(vmm.WritableFiles(vm.Slot.MachineDir(), vm.Slot.Drives())...)
 	// In mid-capture the files are of no use for an estimate, and the last one holds.
 	if c := vm.controls; c.turn.TryAcquire(1) {
-		vm.saveSize.Store(new(c.machine.SaveSize(memory, u.Usage)))
+		if m := c.machine(); m != nil {
+			vm.saveSize.Store(new(m.SaveSize(memory, u.Usage)))
+		} else {
+			// Its capture takes the place of what the sleep has saved.
+			saved := sleepDir(vm.Slot)
+			vm.saveSize.Store(&vmm.SaveSize{Written: vmm.StateSize, Cloned: sparse.Allocated(filepath.Join(saved, vmm.MemoryFile), filepath.Join(saved, vmm.StateFile))})
+		}
 		c.turn.Release(1)
 	}
 	size := vm.saveSize.Load()

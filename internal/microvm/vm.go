@@ -37,7 +37,7 @@ func (id Identity) Renamed(hostname string) Identity {
 }
 
 // A VM is one incarnation of a guest, from its start until it is stopped or cut off. Capture, Trim,
-// Resize, Load, Resume and Stop must not be called concurrently.
+// Resize, Load, Sleep, Wake, Resume and Stop must not be called concurrently.
 type VM struct {
 	*Agent
 	Slot     *vmm.Slot
@@ -52,12 +52,13 @@ type VM struct {
 	wakeStamp   int64 // of the last Wake
 	takesMemory bool  // by its answer
 	saveSize    atomic.Pointer[vmm.SaveSize]
+	nap         atomic.Pointer[nap]
 }
 
 func (h *Host) newVM(slot *vmm.Slot, c *controls, platform vmm.Platform, shape vmm.Shape, identity Identity) *VM {
-	agent := newAgent(c.machine.Dial, identity.Token)
-	slot.Connect(agent)
-	vm := &VM{Agent: agent, Slot: slot, controls: c, Platform: platform, identity: identity, host: h}
+	vm := &VM{Slot: slot, controls: c, Platform: platform, identity: identity, host: h}
+	vm.Agent = newAgent(vm.dialAwake, identity.Token)
+	slot.Connect(vm.Agent)
 	vm.shape.Store(&shape)
 	return vm
 }
@@ -87,31 +88,36 @@ func (vm *VM) greet(ctx context.Context, token string) error {
 		return fmt.Errorf("reach the guest: %w", err)
 	}
 	phase.End(ctx, "connect")
-	return vm.wake(ctx, token)
+	return vm.wake(ctx, vm.Agent, token, setClock)
 }
 
+// A guest that has slept has the time, and any other is told it.
+const setClock, keepClock = true, false
+
 // wake gives the guest its identity. token is the one that it answers to so far.
-func (vm *VM) wake(ctx context.Context, token string) error {
+func (vm *VM) wake(ctx context.Context, by *Agent, token string, clock bool) error {
 	entropy := make([]byte, 64)
 	rand.Read(entropy)
 	vm.wakeStamp = int64(uptime.Now())
 	request := connect.NewRequest(&guestv1.WakeRequest{
-		UnixNanos: time.Now().UnixNano(), Entropy: entropy, Restored: vm.cutOff, Stamp: vm.wakeStamp,
+		Entropy: entropy, Restored: vm.cutOff, Stamp: vm.wakeStamp,
 		Token: vm.identity.Token, Hostname: vm.identity.Hostname, BootId: vm.identity.BootID,
 		Env: vm.identity.Env, User: vm.identity.User, Workdir: vm.identity.Workdir, CaCertificate: vm.identity.CA,
 	})
-	useToken(request.Header(), token)
-	reply, err := vm.control.Wake(ctx, request)
+	if useToken(request.Header(), token); clock {
+		request.Msg.UnixNanos = time.Now().UnixNano()
+	}
+	reply, err := by.control.Wake(ctx, request)
 	if err != nil {
 		return fmt.Errorf("wake the guest: %w", err)
 	}
 	vm.cutOff, vm.takesMemory = false, reply.Msg.TakesMemory
 	// The guest's clock is behind by as long as the call took to arrive, which
 	// on a busy host or from a cold cache is long enough to matter.
-	if time.Since(time.Unix(0, request.Msg.UnixNanos)) > maxClockLag {
+	if clock && time.Since(time.Unix(0, request.Msg.UnixNanos)) > maxClockLag {
 		request.Msg.UnixNanos, request.Msg.Restored = time.Now().UnixNano(), false
 		useToken(request.Header(), vm.identity.Token)
-		if _, err := vm.control.Wake(ctx, request); err != nil {
+		if _, err := by.control.Wake(ctx, request); err != nil {
 			return fmt.Errorf("wake the guest: %w", err)
 		}
 	}
@@ -121,8 +127,14 @@ func (vm *VM) wake(ctx context.Context, token string) error {
 
 const maxClockLag = 500 * time.Millisecond
 
-// Resume lets the guest go on after a Capture or a Halt. It is harmless at other times.
-func (vm *VM) Resume(ctx context.Context) error { return vm.resume(ctx, vm.identity.Token) }
+// Resume lets the guest go on after a Capture or a Halt. It is harmless at other times, and leaves
+// a sleeping guest asleep.
+func (vm *VM) Resume(ctx context.Context) error {
+	if vm.Asleep() {
+		return nil
+	}
+	return vm.resume(ctx, vm.identity.Token)
+}
 
 func (vm *VM) resume(ctx context.Context, token string) error {
 	ctx, cancel := vm.callContext(ctx)
@@ -133,7 +145,7 @@ func (vm *VM) resume(ctx context.Context, token string) error {
 			if vm.cutOff {
 				return vm.greet(ctx, token)
 			}
-			return vm.wake(ctx, token)
+			return vm.wake(ctx, vm.Agent, token, setClock)
 		})
 	}
 	return vm.Slot.Process.Explain(err)

@@ -19,16 +19,23 @@ const firstPatience = 2 * time.Millisecond
 
 // DialAgent connects to the guest agent.
 func (ns *Namespace) DialAgent(ctx context.Context) (net.Conn, error) {
-	return ns.dial(ctx, nil, protocol.Port)
+	return ns.dial(ctx, anywhere, protocol.Port)
 }
+
+// DialPastHold is DialAgent for a connection that no Hold keeps.
+func (ns *Namespace) DialPastHold(ctx context.Context) (net.Conn, error) {
+	return ns.dial(ctx, func() net.Addr { return &net.TCPAddr{Port: firstPassing + int(ns.passed.Add(1)%passingPorts)} }, protocol.Port)
+}
+
+func anywhere() net.Addr { return nil }
 
 // DialShare connects to the server of the volume that the guest shares, which knows a client that may
 // only read by its address.
 func (ns *Namespace) DialShare(ctx context.Context, readOnly bool) (net.Conn, error) {
 	if readOnly {
-		return ns.dial(ctx, &net.TCPAddr{IP: net.ParseIP(protocol.ReaderIP)}, protocol.SharePort)
+		return ns.dial(ctx, func() net.Addr { return &net.TCPAddr{IP: net.ParseIP(protocol.ReaderIP)} }, protocol.SharePort)
 	}
-	return ns.dial(ctx, nil, protocol.SharePort)
+	return ns.dial(ctx, anywhere, protocol.SharePort)
 }
 
 // ListenForShare takes the guest's connections to the nth of its shared volumes.
@@ -51,9 +58,9 @@ func bindToControl(raw syscall.RawConn) error {
 }
 
 // dial makes each attempt last four times as long as the one before.
-func (ns *Namespace) dial(ctx context.Context, from net.Addr, port int) (net.Conn, error) {
+func (ns *Namespace) dial(ctx context.Context, from func() net.Addr, port int) (net.Conn, error) {
 	for patience := firstPatience; ; patience *= 4 {
-		if conn, err := ns.dialOnce(ctx, from, port, patience); !errors.Is(err, errUnanswered) {
+		if conn, err := ns.dialOnce(ctx, from(), port, patience); !errors.Is(err, errUnanswered) {
 			return conn, err
 		}
 	}

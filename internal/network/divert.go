@@ -118,7 +118,7 @@ func routeLocally() error {
 	return nil
 }
 
-// installRules replaces the namespace's rules, in one transaction, by:
+// installRules has these applied to all that the namespace receives:
 //
 //	iifname != workload0  accept
 //	ip saddr != GUEST     drop
@@ -127,37 +127,41 @@ func routeLocally() error {
 //	meta l4proto udp      tproxy to :53 accept
 //	meta l4proto icmp     drop    # or the namespace would answer a ping for anyone
 func installRules() error {
+	return replaceChain(&nftables.Chain{Name: "divert", Hooknum: nftables.ChainHookPrerouting}, func(addRule func(...expr.Any)) {
+		add := func(load expr.Any, op expr.CmpOp, value []byte, then ...expr.Any) {
+			addRule(append([]expr.Any{load, &expr.Cmp{Op: op, Register: 1, Data: value}}, then...)...)
+		}
+		address := func(offset uint32) expr.Any {
+			return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: 4}
+		}
+		const source, destination = 12, 16
+		accept, drop := &expr.Verdict{Kind: expr.VerdictAccept}, &expr.Verdict{Kind: expr.VerdictDrop}
+		transport := &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}
+
+		add(&expr.Meta{Key: expr.MetaKeyIIFNAME, Register: 1}, expr.CmpOpNeq, []byte(WorkloadTap+"\x00"), accept)
+		add(address(source), expr.CmpOpNeq, net.ParseIP(protocol.WorkloadLink.GuestIP).To4(), drop)
+		add(address(destination), expr.CmpOpEq, Resolver.Addr().AsSlice(), accept)
+		for _, number := range []byte{unix.IPPROTO_TCP, unix.IPPROTO_UDP} {
+			add(transport, expr.CmpOpEq, []byte{number},
+				&expr.Immediate{Register: 1, Data: binary.BigEndian.AppendUint16(nil, Resolver.Port())},
+				&expr.TProxy{Family: unix.NFPROTO_IPV4, RegPort: 1}, accept)
+		}
+		add(transport, expr.CmpOpEq, []byte{unix.IPPROTO_ICMP}, drop)
+	})
+}
+
+// replaceChain gives a chain of the calling thread's namespace the rules that fill adds, in one transaction.
+func replaceChain(chain *nftables.Chain, fill func(add func(...expr.Any))) error {
 	conn, err := nftables.New(nftables.AsLasting())
 	if err != nil {
 		return err
 	}
 	// The kernel takes milliseconds to close this socket, which a new VM need not wait for.
 	defer func() { go conn.CloseLasting() }() //nolint:errcheck // nothing is left to do about it
-	table := conn.AddTable(&nftables.Table{Name: "kiln", Family: nftables.TableFamilyIPv4})
-	conn.FlushTable(table)
-	chain := conn.AddChain(&nftables.Chain{
-		Name: "divert", Table: table, Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityMangle,
-	})
-	add := func(load expr.Any, op expr.CmpOp, value []byte, then ...expr.Any) {
-		match := []expr.Any{load, &expr.Cmp{Op: op, Register: 1, Data: value}}
-		conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(match, then...)})
-	}
-	address := func(offset uint32) expr.Any {
-		return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: 4}
-	}
-	const source, destination = 12, 16
-	accept, drop := &expr.Verdict{Kind: expr.VerdictAccept}, &expr.Verdict{Kind: expr.VerdictDrop}
-	transport := &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}
-
-	add(&expr.Meta{Key: expr.MetaKeyIIFNAME, Register: 1}, expr.CmpOpNeq, []byte(WorkloadTap+"\x00"), accept)
-	add(address(source), expr.CmpOpNeq, net.ParseIP(protocol.WorkloadLink.GuestIP).To4(), drop)
-	add(address(destination), expr.CmpOpEq, Resolver.Addr().AsSlice(), accept)
-	for _, number := range []byte{unix.IPPROTO_TCP, unix.IPPROTO_UDP} {
-		add(transport, expr.CmpOpEq, []byte{number},
-			&expr.Immediate{Register: 1, Data: binary.BigEndian.AppendUint16(nil, Resolver.Port())},
-			&expr.TProxy{Family: unix.NFPROTO_IPV4, RegPort: 1}, accept)
-	}
-	add(transport, expr.CmpOpEq, []byte{unix.IPPROTO_ICMP}, drop)
+	chain.Table = conn.AddTable(&nftables.Table{Name: "kiln", Family: nftables.TableFamilyIPv4})
+	chain.Type, chain.Priority = nftables.ChainTypeFilter, nftables.ChainPriorityMangle
+	conn.FlushChain(conn.AddChain(chain))
+	fill(func(rule ...expr.Any) { conn.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: rule}) })
 	if err := conn.Flush(); err != nil {
 		return fmt.Errorf("install the rules: %w", err)
 	}

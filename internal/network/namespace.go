@@ -30,8 +30,10 @@ type Namespace struct {
 	file *os.File // nil after Vacate
 	// reusable says that this node made it, with all of settings.
 	reusable bool
-	// diverted says that this node has installed its rules.
-	diverted atomic.Bool
+	// diverted and queued say that this node has installed the rules for Divert, and for Hold.
+	diverted, queued atomic.Bool
+	// passed counts the attempts of DialPastHold, each of which has a port of its own.
+	passed atomic.Uint32
 	// ahead was opened before there was a guest, and has not been handed out by Divert.
 	ahead atomic.Pointer[Diversion]
 }

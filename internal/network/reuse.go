@@ -44,6 +44,7 @@ func (ns *Namespace) Vacate() (vacant *Namespace) {
 	defer ns.mu.Unlock()
 	vacant = &Namespace{file: ns.file, reusable: true}
 	vacant.diverted.Store(ns.diverted.Load())
+	vacant.queued.Store(ns.queued.Load())
 	ns.file, ns.reusable = nil, false
 	return vacant
 }

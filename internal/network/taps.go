@@ -3,6 +3,9 @@ package network
 import (
 	"fmt"
 	"net"
+	"os"
+	"strconv"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -89,4 +92,20 @@ func addTap(h *netlink.Handle, name string, link protocol.Link, owner int) error
 		IP:           net.ParseIP(link.GuestIP),
 		HardwareAddr: guestMAC,
 	})
+}
+
+// Packets counts those that have passed the workload's tap, in either direction.
+func (ns *Namespace) Packets() (count uint64) {
+	var table []byte
+	_ = ns.Do(func() (err error) {
+		table, err = os.ReadFile("/proc/thread-self/net/dev")
+		return err
+	})
+	_, row, _ := strings.Cut(string(table), WorkloadTap+":")
+	if fields := strings.Fields(row); len(fields) >= 10 {
+		received, _ := strconv.ParseUint(fields[1], 10, 64)
+		sent, _ := strconv.ParseUint(fields[9], 10, 64)
+		count = received + sent
+	}
+	return count
 }

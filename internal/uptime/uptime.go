@@ -2,6 +2,9 @@
 package uptime
 
 import (
+	"os"
+	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,3 +20,9 @@ var Now = func() time.Duration {
 	}
 	return time.Duration(now.Nano())
 }
+
+// BootID names the host's present boot. It is empty if that is not known.
+var BootID = sync.OnceValue(func() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id))
+})

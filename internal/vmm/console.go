@@ -20,16 +20,20 @@ const (
 
 // Console keeps the end of a VM's output. The zero value is empty and ready.
 type Console struct {
-	readers sync.WaitGroup
-
-	mu    sync.Mutex
-	data  []byte
-	grown chan struct{} // if anyone waits, closed when data changes
+	mu      sync.Mutex
+	readers []chan struct{} // each is closed at its end
+	data    []byte
+	grown   chan struct{} // if anyone waits, closed when data changes
 }
 
 // Follow copies r into the console, in the background, until it ends.
 func (c *Console) Follow(r io.Reader) {
-	c.readers.Go(func() {
+	ended := make(chan struct{})
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.readers = append(c.readers, ended)
+	go func() {
+		defer close(ended)
 		buffer := make([]byte, 256) // most guests print nothing
 		for {
 			n, err := r.Read(buffer)
@@ -42,7 +46,7 @@ func (c *Console) Follow(r io.Reader) {
 			}
 			time.Sleep(consolePause)
 		}
-	})
+	}()
 }
 
 func (c *Console) append(p []byte) {
@@ -80,14 +84,16 @@ func (c *Console) Await(ctx context.Context, text string) error {
 
 // drain waits for the readers to reach their ends.
 func (c *Console) drain(limit time.Duration) {
-	drained := make(chan struct{})
-	go func() {
-		c.readers.Wait()
-		close(drained)
-	}()
-	select {
-	case <-drained:
-	case <-time.After(limit):
+	c.mu.Lock()
+	readers, late := c.readers, time.After(limit)
+	c.readers = nil
+	c.mu.Unlock()
+	for _, ended := range readers {
+		select {
+		case <-ended:
+		case <-late:
+			return
+		}
 	}
 }
 

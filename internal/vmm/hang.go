@@ -111,7 +111,7 @@ func (s *Slot) Hangs(ctx context.Context, patience time.Duration, call func(cont
 			return false
 		case <-time.After(patience / looks):
 		}
-		after := s.Process.Threads()
+		after := s.Process.Handle().Threads()
 		switch did, saving := activityOf(before, after, patience/looks), s.saves.Load() > 0; {
 		case did == waiting, did == busy && saving, s.Cgroup != "" && s.Cgroup.Frozen(), s.Fetching():
 			strikes = 0

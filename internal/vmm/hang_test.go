@@ -46,13 +46,14 @@ func TestOnlyASilenceWithNoCauseIsAHang(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			began := time.Now()
-			slot := &Slot{Process: &Process{Handle: scripted{began: began, threads: func(since time.Duration) (threads []Thread) {
+			slot := &Slot{}
+			slot.Attach(scripted{began: began, threads: func(since time.Duration) (threads []Thread) {
 				for id, th := range test.threads {
 					state := th.states[int(since/(HangPatience/looks))%len(th.states)]
 					threads = append(threads, Thread{ID: id, State: state, User: since * time.Duration(th.user) / 100, System: since * time.Duration(th.system) / 100})
 				}
 				return threads
-			}}}}
+			}})
 			if test.saving {
 				defer slot.MaySave()()
 			}

@@ -64,7 +64,7 @@ func (s *Slot) Place(shape Shape) {
 			}
 		}
 		// The threads that it makes inherit this.
-		if best == nil || unix.SchedSetaffinity(s.Process.PID, &best.cpus) != nil {
+		if best == nil || unix.SchedSetaffinity(s.Process.PID(), &best.cpus) != nil {
 			return nil
 		}
 		return best
@@ -76,7 +76,7 @@ func (s *Slot) Place(shape Shape) {
 func (s *Slot) CountPlace(shape Shape) {
 	s.countOn(shape, func(nodes []*numaNode) *numaNode {
 		var cpus unix.CPUSet
-		_ = unix.SchedGetaffinity(s.Process.PID, &cpus)
+		_ = unix.SchedGetaffinity(s.Process.PID(), &cpus)
 		if i := slices.IndexFunc(nodes, func(n *numaNode) bool { return n.cpus == cpus }); i >= 0 {
 			return nodes[i]
 		}
@@ -90,7 +90,7 @@ func (s *Slot) countOn(shape Shape, choose func([]*numaNode) *numaNode) {
 		s.unplace = nil
 	}
 	all := s.slots.numa
-	if len(all.nodes) == 0 || s.Process == nil || s.Process.PID == 0 {
+	if len(all.nodes) == 0 || s.Process == nil || s.Process.PID() == 0 {
 		return
 	}
 	all.mu.Lock()

@@ -61,7 +61,7 @@ func TestAVMIsKeptOnTheEmptiestNUMANode(t *testing.T) {
 		slot := sleeper(t, slots)
 		slot.Place(shape)
 		var got unix.CPUSet
-		check(t, unix.SchedGetaffinity(slot.Process.PID, &got))
+		check(t, unix.SchedGetaffinity(slot.Process.PID(), &got))
 		if want == anywhere && got != all || want != anywhere && (got.Count() != 1 || !got.IsSet(cpus[want])) {
 			t.Errorf("%+v may run on %d CPUs, and not on those of node %d", shape, got.Count(), want)
 		}

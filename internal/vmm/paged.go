@@ -79,7 +79,7 @@ func (p *Process) MountInJail(mounts map[string]*os.File) error {
 	if len(mounts) == 0 {
 		return nil
 	}
-	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", p.PID))
+	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", p.PID()))
 	if err != nil {
 		return err
 	}

@@ -28,11 +28,11 @@ type mapping struct {
 
 // Pages fails for a VMM that has not mapped the file. Freed is right only while the VMM stands still.
 func (p *Process) Pages(path string) (pages Pages, err error) {
-	mappings, err := mappingsOf(p.PID, path)
+	mappings, err := mappingsOf(p.PID(), path)
 	if err != nil {
 		return pages, err
 	}
-	pagemap, err := os.Open(fmt.Sprintf("/proc/%d/pagemap", p.PID))
+	pagemap, err := os.Open(fmt.Sprintf("/proc/%d/pagemap", p.PID()))
 	if err != nil {
 		return pages, err
 	}

@@ -20,7 +20,9 @@ func TestFreedPagesAreThoseThatReadAsZeros(t *testing.T) {
 	check(t, err)
 	defer f.Close()
 	check(t, f.Truncate(16*mib))
-	self := &Process{PID: os.Getpid()}
+	slot := &Slot{}
+	slot.Attach(&pidHandle{pid: os.Getpid()})
+	self := slot.Process
 	if _, err := self.Pages(path); err == nil {
 		t.Error("a file that is not mapped has pages")
 	}

@@ -55,7 +55,7 @@ func (s *Slot) Spawn(c spawn.Command) error {
 		reap(pid)
 		return errors.Join(fmt.Errorf("pidfd_open: %w; Kiln needs Linux 5.10 or later", err), output.Close())
 	}
-	s.Process = watch(s, pid, pidfd, output, true)
+	watch(s, pid, pidfd, output, true)
 	return nil
 }
 
@@ -95,10 +95,10 @@ func openOutput(s *Slot) (*os.File, error) {
 // findProcess looks for the VMM of a slot that an earlier node used: the process
 // whose standard output is the slot's pipe. No pid is ever stored, so none can
 // be stale, or missing because the node died just after starting the VMM.
-func findProcess(s *Slot) *Process {
+func findProcess(s *Slot) {
 	pipe, err := os.Stat(filepath.Join(s.Dir, outputFile))
 	if err != nil {
-		return nil
+		return
 	}
 	isVMM := func(pid int) bool {
 		stdout, err := os.Stat(fmt.Sprintf("/proc/%d/fd/1", pid))
@@ -115,12 +115,12 @@ func findProcess(s *Slot) *Process {
 		// Look again: the pid may have changed hands before the pidfd pinned it.
 		if isVMM(pid) {
 			if output, err := openOutput(s); err == nil {
-				return watch(s, pid, pidfd, output, false)
+				watch(s, pid, pidfd, output, false)
+				return
 			}
 		}
 		_ = unix.Close(pidfd)
 	}
-	return nil
 }
 
 func candidates(s *Slot) []int {
@@ -138,12 +138,11 @@ func candidates(s *Slot) []int {
 }
 
 // watch follows a VMM until it ends. child says that we started it.
-func watch(s *Slot, pid, pidfd int, output *os.File, child bool) *Process {
+func watch(s *Slot, pid, pidfd int, output *os.File, child bool) {
 	_ = unix.SetNonblock(pidfd, true) // so that waiting takes no thread
 	h := &pidHandle{pid: pid, pidfd: os.NewFile(uintptr(pidfd), "pidfd"), output: output}
-	p, ended := NewProcess(h)
-	p.PID = pid
-	p.Console.Follow(output)
+	ended := s.Attach(h)
+	s.Process.Console.Follow(output)
 	go func() {
 		exited := h.awaitExit()
 		var status *unix.WaitStatus
@@ -154,7 +153,6 @@ func watch(s *Slot, pid, pidfd int, output *os.File, child bool) *Process {
 			ended(exitReason(status, s.Cgroup != "" && s.Cgroup.OutOfMemory()))
 		}
 	}()
-	return p
 }
 
 // awaitExit reports false if the process was forgotten first.
@@ -171,6 +169,8 @@ func hasExited(pidfd uintptr) bool {
 		}
 	}
 }
+
+func (h *pidHandle) PID() int { return h.pid }
 
 func (h *pidHandle) Alive() (alive bool) {
 	if raw, err := h.pidfd.SyscallConn(); err == nil {

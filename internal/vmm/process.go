@@ -4,12 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"sync/atomic"
+	"os"
+	"sync"
 	"time"
 )
 
 // A Handle is the node's hold on a VMM.
 type Handle interface {
+	// PID is zero for a VMM that is no process of the host.
+	PID() int
 	// Alive may know of an end before Process.Done does.
 	Alive() bool
 	// Terminate has the VMM end soon. It fails after Forget.
@@ -22,26 +25,120 @@ type Handle interface {
 	Threads() []Thread
 }
 
-// A Process is a VMM.
+// A Process is what runs one guest: a VMM, and after each sleep another. It ends with its VMM,
+// unless the guest sleeps.
 type Process struct {
-	Handle
-	PID int
-	// Console holds the end of what the VMM and its guest have printed.
+	// Console holds the end of what the VMMs and their guest have printed.
 	Console Console
 
 	done   chan struct{}
-	reason string                 // set before done is closed
-	motive atomic.Pointer[string] // of TerminateBecause
+	reason string // set before done is closed
+
+	mu                    sync.Mutex
+	vmm                   *attached // may be nil while asleep
+	earlierCPU            time.Duration
+	asleep                bool
+	terminated, forgotten bool
+	motive                string // of TerminateBecause
 }
 
-// NewProcess returns the process behind h, and the function that reports its end.
-func NewProcess(h Handle) (p *Process, ended func(reason string)) {
-	p = &Process{Handle: h, done: make(chan struct{})}
-	return p, func(reason string) {
+type attached struct {
+	Handle
+	exited chan struct{}
+	reason string // empty until then
+}
+
+func (s *Slot) process() *Process {
+	if s.Process == nil {
+		s.Process = &Process{done: make(chan struct{})}
+	}
+	return s.Process
+}
+
+// Attach makes h the slot's VMM. It returns the function that reports its end.
+func (s *Slot) Attach(h Handle) (ended func(reason string)) {
+	p, vmm := s.process(), &attached{Handle: h, exited: make(chan struct{})}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.vmm = vmm; p.terminated {
+		_ = h.Terminate()
+	}
+	return func(reason string) {
 		p.Console.drain(time.Second)
-		p.reason = *cmp.Or(p.motive.Load(), &reason)
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		vmm.reason = reason
+		p.endWithVMM()
+		close(vmm.exited)
+	}
+}
+
+// endWithVMM ends p if its VMM has, and none is to follow. It needs p.mu.
+func (p *Process) endWithVMM() {
+	reason := "the VM was ended in its sleep"
+	if p.vmm != nil {
+		reason = p.vmm.reason
+	}
+	if p.reason == "" && reason != "" && (!p.asleep || p.terminated) {
+		p.reason = cmp.Or(p.motive, reason)
 		close(p.done)
 	}
+}
+
+// Handle is that of the present VMM, or of one that has ended if there is none.
+func (p *Process) Handle() Handle {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.vmm == nil {
+		return noVMM{}
+	}
+	return p.vmm.Handle
+}
+
+type noVMM struct{}
+
+func (noVMM) PID() int          { return 0 }
+func (noVMM) Alive() bool       { return false }
+func (noVMM) Terminate() error  { return nil }
+func (noVMM) Forget()           {}
+func (noVMM) Usage() Usage      { return Usage{} }
+func (noVMM) Threads() []Thread { return nil }
+
+// PID is that of the present VMM.
+func (p *Process) PID() int { return p.Handle().PID() }
+
+// Alive is about the present VMM, and may know of its end before Done does.
+func (p *Process) Alive() bool { return p.Handle().Alive() }
+
+// Usage is that of the present VMM, with the CPU time of those before it.
+func (p *Process) Usage() Usage {
+	u := p.Handle().Usage()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	u.CPU += p.earlierCPU
+	return u
+}
+
+// Terminate has the process end soon. It fails after Forget.
+func (p *Process) Terminate() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.forgotten {
+		return os.ErrClosed
+	}
+	p.terminated = true
+	if p.endWithVMM(); p.vmm == nil {
+		return nil
+	}
+	return p.vmm.Terminate()
+}
+
+// Forget lets go of the guest, which runs or sleeps on.
+func (p *Process) Forget() {
+	p.mu.Lock()
+	p.forgotten = true
+	p.mu.Unlock()
+	p.Handle().Forget()
 }
 
 // Done is closed once the process has ended and its last output is in Console.
@@ -96,7 +193,9 @@ func (p *Process) Kill() {
 
 // TerminateBecause has the process end soon, with the reason that Err is to give.
 func (p *Process) TerminateBecause(reason string) {
-	p.motive.Store(&reason)
+	p.mu.Lock()
+	p.motive = reason
+	p.mu.Unlock()
 	_ = p.Terminate() // which fails only once another node has charge of it
 }
 

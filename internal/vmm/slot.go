@@ -20,7 +20,7 @@ type Slot struct {
 	UID     int                // also the group id
 	Cgroup  cgroup.Group       // empty without cgroup v2
 	Net     *network.Namespace // nil without the privilege to make one
-	Process *Process           // nil until Spawn
+	Process *Process           // nil until Attach
 
 	slots     *Slots
 	limits    limits // what its cgroup is known to have
@@ -42,7 +42,7 @@ type Slot struct {
 	releaseErr error
 }
 
-// Own has the slot close c when the node lets go of it, or now if it has.
+// Own has the slot close c when the node lets go of its VMM, or now if it has let go of the slot.
 func (s *Slot) Own(c io.Closer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -84,7 +84,7 @@ func (s *Slot) closeAll(closers *[]io.Closer) {
 // Stage links the files of the drives, some others of spec.Dir and any snapshot's memory into root,
 // where the VMM will look.
 func (s *Slot) Stage(root string, spec Spec, others ...string) error {
-	if err := os.Symlink(spec.Dir, filepath.Join(s.Dir, machineLink)); err != nil {
+	if err := os.Symlink(spec.Dir, filepath.Join(s.Dir, machineLink)); err != nil && spec.Asleep.IsZero() {
 		return err
 	}
 	files := append([]string{BaseFile, DiskFile}, others...)

@@ -23,8 +23,8 @@ type SlotsConfig struct {
 	// node's own.
 	FirstUID int
 	// Find is set only for VMMs that are no processes of the host, and so need no cgroup.
-	// It returns the one that runs in a slot, or nil.
-	Find func(*Slot) *Process
+	// It attaches the one that runs in a slot, if any does.
+	Find func(*Slot)
 }
 
 // Slots hands out the places for VMs. All that a slot holds is named by its
@@ -113,9 +113,9 @@ func (s *Slots) Leftovers() ([]*Slot, error) {
 		}
 		s.taken[index] = true
 		slot := s.slot(index)
-		if slot.Process = s.config.Find(slot); slot.Process != nil && s.config.Namespaces {
+		if s.config.Find(slot); slot.Process != nil && s.config.Namespaces {
 			// If the VMM has just died, adopting it fails, which is right.
-			slot.Net, _ = network.Of(slot.Process.PID)
+			slot.Net, _ = network.Of(slot.Process.PID())
 		}
 		slots = append(slots, slot)
 	}

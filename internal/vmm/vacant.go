@@ -1,8 +1,6 @@
 package vmm
 
 import (
-	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -18,10 +16,7 @@ const (
 // vacate returns a slot that has s's namespace, an empty folder and, unless the last VM has marked
 // it, s's cgroup. It is nil if any of that fails.
 func (s *Slot) vacate() *Slot {
-	entries, err := os.ReadDir(s.Dir)
-	for i := 0; i < len(entries) && err == nil; i++ {
-		err = os.RemoveAll(filepath.Join(s.Dir, entries[i].Name()))
-	}
+	err := s.clear()
 	vacant := s.slots.slot(s.Index)
 	if vacant.limits = s.limits; err == nil && s.Cgroup != "" && (s.Cgroup.Charged() > maxCharged || s.Cgroup.OutOfMemory() || s.Cgroup.Frozen()) {
 		vacant.limits, err = nil, s.Cgroup.Remove()

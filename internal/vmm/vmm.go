@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"time"
 )
 
 // The files of a machine, named alike in a sandbox's folder, in a snapshot and
@@ -32,7 +33,11 @@ type Driver interface {
 	Platform() Platform
 	// Overhead is the memory that the VMM needs beside its guest's, whatever the guest's size.
 	Overhead() int64
-	// Prepare does to an unused slot all that does not depend on what will run in
+	// Clocksource is the kernel's name for the clock of a guest's that Spec.Asleep moves on.
+	Clocksource() string
+	// CanSleep says why that could not be done to the Save in dir, which began at some time.
+	CanSleep(dir string, began time.Time) error
+	// Prepare does to a slot with no VMM all that does not depend on what will run in
 	// it. After any failure, here or in Start, the caller still releases the slot.
 	Prepare(ctx context.Context, slot *Slot) (Start, error)
 	// Adopt takes charge of the VMM that an earlier node left running in a slot.
@@ -56,7 +61,8 @@ type Machine interface {
 	Pause(ctx context.Context) error
 	// Save stops the CPUs and writes MemoryFile and StateFile into dir. Even
 	// after a failure they stay stopped, and the private disk still, until Resume.
-	// It returns what it knows of MemoryFile's pages.
+	// It returns what it knows of MemoryFile's pages. If dir has an earlier Save of this guest, to
+	// which no snapshot links, that is lost.
 	Save(ctx context.Context, dir string) (Pages, error)
 	// SaveSize estimates a Save of a guest with so much memory, from what its VMM uses.
 	SaveSize(memory int64, usage Usage) SaveSize
@@ -87,6 +93,8 @@ type Spec struct {
 	Snapshot string
 	// Halted leaves a restored machine's CPUs stopped, until Resume.
 	Halted bool
+	// Asleep, if set, is when Snapshot was saved from this slot. The guest's clock moves on by the time since.
+	Asleep time.Time
 	// Paged has mounts of the pager's, which stand in for the files of those names.
 	Paged map[string]*os.File
 }

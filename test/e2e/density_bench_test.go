@@ -189,6 +189,6 @@ func majorFaults(t testing.TB, slot *vmm.Slot) float64 {
 	if slot.Cgroup != "" {
 		return counter(t, string(slot.Cgroup)+"/memory.stat", "pgmajfault")
 	}
-	_, stat, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/stat", slot.Process.PID)))(t)), ") ")
+	_, stat, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/stat", slot.Process.PID())))(t)), ") ")
 	return must(strconv.ParseFloat(strings.Fields(stat)[9], 64))(t)
 }

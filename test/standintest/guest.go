@@ -189,6 +189,18 @@ func (a agent) FreezeDisk(ctx context.Context, r *connect.Request[guestv1.Freeze
 	})
 }
 
+// PrepareSleep takes any other call for work, since no connection outlasts this VMM.
+func (a agent) PrepareSleep(ctx context.Context, r *connect.Request[guestv1.SleepRequest]) (*connect.Response[guestv1.SleepResponse], error) {
+	if a.vm.host.Sleepless.Load() {
+		return nil, connect.NewError(connect.CodeUnimplemented, errors.New("no such call"))
+	}
+	response := &guestv1.SleepResponse{}
+	return connect.NewResponse(response), a.serve(ctx, r.Header(), false, func() error {
+		response.Busy = a.calls.Load() > 1
+		return nil
+	})
+}
+
 // Clock is the host's own.
 func (a agent) Clock(ctx context.Context, r *connect.Request[guestv1.ClockRequest]) (*connect.Response[guestv1.ClockResponse], error) {
 	return connect.NewResponse(&guestv1.ClockResponse{UnixNanos: time.Now().UnixNano()}), a.serve(ctx, r.Header(), false, func() error { return nil })

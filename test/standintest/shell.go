@@ -81,7 +81,7 @@ func (a agent) run(words []string) (printed []byte, err error) {
 
 func (a agent) write(path string, content []byte) error {
 	if path == "/dev/console" {
-		a.process.Console.Follow(strings.NewReader(string(content)))
+		a.vm.slot.Process.Console.Follow(strings.NewReader(string(content)))
 		return nil
 	}
 	return a.vm.writeFile(path, append([]byte{}, content...))

@@ -216,7 +216,11 @@ func (vm *VM) check() error {
 
 // save writes the memory and the device state.
 func (vm *VM) save(dir string) error {
-	f, err := os.OpenFile(filepath.Join(dir, vmm.MemoryFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o644)
+	// The VM may be reading an earlier one.
+	if err := errors.Join(os.RemoveAll(filepath.Join(dir, vmm.MemoryFile)), os.RemoveAll(filepath.Join(dir, vmm.StateFile))); err != nil {
+		return err
+	}
+	f, err := os.OpenFile(filepath.Join(dir, vmm.MemoryFile), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
 	if err != nil {
 		return err
 	}

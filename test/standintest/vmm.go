@@ -6,6 +6,7 @@ package standintest
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"net"
 	"net/http"
@@ -38,9 +39,12 @@ type Host struct {
 	Corrupted func(error)
 	// Refusal, if it holds an error, fails each start.
 	Refusal atomic.Pointer[error]
+	// Sleepless gives the guests an agent that knows nothing of sleep, like release 1's.
+	Sleepless atomic.Bool
 	// Paging gives a pager to the nodes that start from now on.
 	Paging bool
 
+	boots atomic.Int64
 	pager atomic.Pointer[pager] // of the node that last listened
 
 	mu  sync.Mutex
@@ -57,6 +61,14 @@ func (h *Host) VMs() (vms []*VM) {
 	return vms
 }
 
+// Restart ends all VMs, as a power cut does.
+func (h *Host) Restart() {
+	h.boots.Add(1)
+	for _, vm := range h.VMs() {
+		vm.Kill()
+	}
+}
+
 // A Driver is one node's access to the VMs of its host.
 type Driver struct {
 	host  *Host
@@ -71,7 +83,7 @@ func (h *Host) Driver(life context.Context) *Driver { return &Driver{host: h, li
 // Open stands in for microvm.OpenHost.
 func (d *Driver) Open(config microvm.HostConfig) (host *microvm.Host, err error) {
 	host = microvm.NewHost(4)
-	host.Driver, host.Acceleration = d, "emulator"
+	host.Driver, host.Acceleration, host.BootID = d, "emulator", fmt.Sprint(d.host.boots.Load())
 	host.Slots, err = vmm.OpenSlots(vmm.SlotsConfig{Dir: filepath.Join(config.Dir, "slots"), Find: d.find})
 	if err == nil && d.host.Paging {
 		d.pager, err = d.openPager(config.Dir)
@@ -87,6 +99,12 @@ func (*Driver) Platform() vmm.Platform {
 
 // Overhead implements vmm.Driver.
 func (*Driver) Overhead() int64 { return 0 }
+
+// Clocksource implements vmm.Driver. A guest has the host's own clock.
+func (*Driver) Clocksource() string { return "host" }
+
+// CanSleep implements vmm.Driver.
+func (*Driver) CanSleep(string, time.Time) error { return nil }
 
 // Prepare implements vmm.Driver.
 func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
@@ -105,7 +123,7 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 		}
 		d.host.vms[slot.Dir] = vm
 		d.host.mu.Unlock()
-		if slot.Process = d.find(slot); spec.Snapshot == "" {
+		if d.find(slot); spec.Snapshot == "" {
 			slot.Process.Console.Follow(strings.NewReader(protocol.ReadyLine + "\n"))
 		}
 		return d.Adopt(ctx, slot)
@@ -141,27 +159,30 @@ func (d *Driver) start(ctx context.Context, vm *VM, slot *vmm.Slot, spec vmm.Spe
 
 // Adopt implements vmm.Driver.
 func (d *Driver) Adopt(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error) {
-	m := slot.Process.Handle.(*machine)
+	m := slot.Process.Handle().(*machine)
 	return m, m.call(ctx, func() error { m.vm.slot = slot; return nil })
 }
 
-func (d *Driver) find(slot *vmm.Slot) *vmm.Process {
+func (d *Driver) find(slot *vmm.Slot) {
 	d.host.mu.Lock()
 	defer d.host.mu.Unlock()
 	vm := d.host.vms[slot.Dir]
 	if vm == nil {
-		return nil
+		return
 	}
 	m := &machine{driver: d, vm: vm}
 	m.held, m.forget = context.WithCancel(context.Background())
-	m.process, m.ended = vmm.NewProcess(m)
-	m.unwatch = context.AfterFunc(vm.life, func() { m.ended(context.Cause(vm.life).Error()) })
+	ended := slot.Attach(m)
+	m.unwatch = context.AfterFunc(vm.life, func() { ended(context.Cause(vm.life).Error()) })
 	mux := http.NewServeMux()
 	mux.Handle(guestv1connect.NewControlHandler(agent{machine: m}))
 	mux.Handle(guestv1connect.NewExecHandler(agent{machine: m}))
 	mux.Handle(filesystemconnect.NewFilesystemHandler(noFiles{}))
-	m.server = &http.Server{Handler: mux}
-	return m.process
+	m.server = &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		m.calls.Add(1)
+		defer m.calls.Add(-1)
+		mux.ServeHTTP(w, r)
+	})}
 }
 
 func (d *Driver) delay(ctx context.Context) error {
@@ -176,13 +197,14 @@ type machine struct {
 	driver *Driver
 	vm     *VM
 	server *http.Server
+	calls  atomic.Int32 // to its agent, under way
 
-	process *vmm.Process
-	ended   func(reason string)
 	unwatch func() bool
 	held    context.Context
 	forget  context.CancelFunc
 }
+
+func (*machine) PID() int { return 0 }
 
 func (m *machine) Alive() bool { return m.vm.life.Err() == nil }
 

@@ -119,6 +119,17 @@ func (w *Workload) memoryInUse() int64 {
 	return bytes
 }
 
+// CPU is the time that the workload has run for.
+func (w *Workload) CPU() (time.Duration, error) {
+	stat, err := w.root.ReadFile("cpu.stat")
+	if err != nil {
+		return 0, err
+	}
+	var microseconds int64
+	_, err = fmt.Sscanf(string(stat), "usage_usec %d", &microseconds)
+	return time.Duration(microseconds) * time.Microsecond, err
+}
+
 func write(root *os.Root, name, value string) error {
 	f, err := root.OpenFile(name, os.O_WRONLY, 0)
 	if err != nil {

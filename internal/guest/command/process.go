@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/kilnvm/kiln/internal/guest/alarm"
 	"github.com/kilnvm/kiln/internal/guest/cgroup"
 	"github.com/kilnvm/kiln/internal/guest/outputlog"
 )
@@ -34,7 +35,7 @@ type Process struct {
 	digest digest
 	group  *cgroup.Group // nil without a workload
 	io     *stdio
-	timer  *time.Timer // nil without a timeout
+	timer  *alarm.Alarm // nil without a timeout
 
 	// Guarded by table.mu.
 	spec     *Spec // nil once ended

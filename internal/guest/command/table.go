@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/guest/account"
+	"github.com/kilnvm/kiln/internal/guest/alarm"
 	"github.com/kilnvm/kiln/internal/guest/cgroup"
 	"github.com/kilnvm/kiln/internal/guest/outputlog"
 )
@@ -175,7 +176,7 @@ func (t *Table) start(spec Spec, digest digest, l *launch) (*Process, *outputlog
 	t.all = append(t.all, p)
 	if spec.Timeout > 0 {
 		// Timers follow the monotonic clock, which Wake does not set.
-		p.timer = time.AfterFunc(spec.Timeout, p.expire)
+		p.timer = alarm.Set(spec.Timeout, p.expire)
 	}
 	reader := p.Output.Attach(0)
 	io.record(p.Output)

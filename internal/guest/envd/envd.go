@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kilnvm/kiln/internal/guest/account"
+	"github.com/kilnvm/kiln/internal/guest/alarm"
 	"github.com/kilnvm/kiln/internal/guest/command"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/internal/guest/protocol/filesystem/filesystemconnect"
@@ -80,7 +81,8 @@ func (c caller) resolve(path string) string { return c.Resolve(c.workdir, path) 
 
 // keepalives ticks while a stream is idle, as often as its client asked.
 type keepalives struct {
-	*time.Ticker
+	*alarm.Alarm
+	C        chan struct{}
 	interval time.Duration
 }
 
@@ -89,9 +91,16 @@ func newKeepalives(header http.Header) keepalives {
 	if seconds, err := strconv.ParseInt(header.Get("Keepalive-Ping-Interval"), 10, 32); err == nil && seconds > 0 {
 		interval = time.Duration(seconds) * time.Second
 	}
-	return keepalives{time.NewTicker(interval), interval}
+	ticks := make(chan struct{}, 1)
+	return keepalives{alarm.Set(interval, func() {
+		select {
+		case ticks <- struct{}{}:
+		default:
+		}
+	}), ticks, interval}
 }
 
+// postpone follows all that is sent, a keepalive too.
 func (k keepalives) postpone() { k.Reset(k.interval) }
 
 // badRequest is an error that is the caller's to mend.

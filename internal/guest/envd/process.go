@@ -83,6 +83,7 @@ func follow(ctx context.Context, header http.Header, p *command.Process, reader 
 			case <-ctx.Done():
 			case <-idle.C:
 				err = send(&process.ProcessEvent{Event: &process.ProcessEvent_Keepalive{Keepalive: &process.ProcessEvent_KeepAlive{}}})
+				idle.postpone()
 			}
 		case piece.Lost == 0: // envd has no word for a gap
 			err = send(&process.ProcessEvent{Event: &process.ProcessEvent_Data{Data: dataEvent(p, piece)}})

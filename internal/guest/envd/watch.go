@@ -134,6 +134,7 @@ func (s *fileService) WatchDir(ctx context.Context, req *connect.Request[filesys
 			err = ctx.Err()
 		case <-idle.C:
 			err = stream.Send(&filesystem.WatchDirResponse{Event: &filesystem.WatchDirResponse_Keepalive{Keepalive: &filesystem.WatchDirResponse_KeepAlive{}}})
+			idle.postpone()
 		case <-w.ready:
 			var events []*filesystem.FilesystemEvent
 			events, err = w.take()

@@ -4,7 +4,7 @@ package protocol
 
 // Revision is what this agent reports from Wake. It grows with the protocol, and is 3 in
 // release 1.
-const Revision = 7
+const Revision = 8
 
 // MaxFreeExtents bounds the answer to FreezeDisk.
 const MaxFreeExtents = 1 << 16

@@ -48,25 +48,34 @@ func (m *machine) Save(ctx context.Context, dir string) (pages vmm.Pages, err er
 	if err := m.Pause(ctx); err != nil {
 		return pages, err
 	}
-	memory, err := m.createInJail(capturedMemory)
+	// The VMM writes a sleep onto its last, whose other pages so stay in the cache.
+	base, published := filepath.Join(m.slot.Dir, diffBase), filepath.Join(dir, vmm.MemoryFile)
+	inPlace := sameFile(base, published)
+	var memory *os.File
+	if inPlace {
+		memory, err = m.lendToJail(capturedMemory, published)
+	} else {
+		memory, err = m.createInJail(capturedMemory)
+	}
 	if err != nil {
 		return pages, err
 	}
-	defer discard(memory)
+	defer m.discard(capturedMemory, memory)
 	state, err := m.createInJail(capturedState)
 	if err != nil {
 		return pages, err
 	}
-	defer discard(state)
+	defer m.discard(capturedState, state)
 
 	// The capture itself touches every page that is dirty, so this comes first. It finds none
 	// after a boot.
 	var measuring sync.WaitGroup
 	measuring.Go(func() { pages, _ = m.slot.Process.Pages(filepath.Join(m.jail, vmm.MemoryFile)) })
-	base, kind := filepath.Join(m.slot.Dir, diffBase), "Diff"
-	fresh := sparse.Allocated(base) == 0
-	if err = cloneBase(memory, base); errors.Is(err, fs.ErrNotExist) {
-		kind, err = "Full", nil
+	kind, fresh := "Diff", sparse.Allocated(base) == 0
+	if !inPlace {
+		if err = cloneBase(memory, base); errors.Is(err, fs.ErrNotExist) {
+			kind, err = "Full", nil
+		}
 	}
 	if measuring.Wait(); err != nil {
 		return pages, err
@@ -83,11 +92,20 @@ func (m *machine) Save(ctx context.Context, dir string) (pages vmm.Pages, err er
 			return pages, err
 		}
 	}
-	published := filepath.Join(dir, vmm.MemoryFile)
-	if err := errors.Join(punch(memory, pages.Freed), publish(published, memory), publish(filepath.Join(dir, vmm.StateFile), state)); err != nil {
+	err = errors.Join(punch(memory, pages.Freed), publish(filepath.Join(dir, vmm.StateFile), state))
+	if !inPlace {
+		err = errors.Join(err, publish(published, memory))
+	}
+	if err != nil {
 		return pages, err
 	}
 	return pages, os.Link(published, base)
+}
+
+func sameFile(a, b string) bool {
+	one, err := os.Stat(a)
+	other, otherErr := os.Stat(b)
+	return err == nil && otherErr == nil && os.SameFile(one, other)
 }
 
 // minHole is the least that is worth cutting a file for.
@@ -106,7 +124,7 @@ func punch(memory *os.File, freed []sparse.Range) (err error) {
 // publish gives a file that the VMM has written a name outside the jail, and so keeps its pages in
 // the cache. If the VMM could still write to it, the name is that of a clone.
 func publish(path string, f *os.File) error {
-	if err := errors.Join(f.Chown(os.Geteuid(), os.Getegid()), f.Chmod(0o644)); err != nil {
+	if err := errors.Join(f.Chown(os.Geteuid(), os.Getegid()), f.Chmod(0o644), os.RemoveAll(path)); err != nil {
 		return err
 	}
 	// The kernel grants this lease only while nobody else has the file open or mapped.
@@ -152,13 +170,24 @@ func (m *machine) createInJail(name string) (*os.File, error) {
 		return nil, err
 	}
 	if err := f.Chown(m.slot.UID, m.slot.UID); err != nil {
-		discard(f)
+		m.discard(name, f)
 		return nil, err
 	}
 	return f, nil
 }
 
-func discard(f *os.File) {
-	_ = os.Remove(f.Name())
+// lendToJail is createInJail for a file that exists.
+func (m *machine) lendToJail(name, source string) (*os.File, error) {
+	path := filepath.Join(m.jail, name)
+	if err := errors.Join(os.RemoveAll(path), os.Link(source, path), os.Chown(source, m.slot.UID, m.slot.UID)); err != nil {
+		return nil, err
+	}
+	return os.OpenFile(source, os.O_RDWR, 0)
+}
+
+// discard takes a file out of the jail, and from its user.
+func (m *machine) discard(name string, f *os.File) {
+	_ = f.Chown(os.Geteuid(), os.Getegid())
+	_ = os.Remove(filepath.Join(m.jail, name))
 	_ = f.Close()
 }

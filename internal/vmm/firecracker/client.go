@@ -105,13 +105,17 @@ func (c *client) boot(ctx context.Context, shape vmm.Shape, loaded []vmm.Drive, 
 	return err
 }
 
-func (c *client) load(ctx context.Context, resume bool) error {
-	return c.put(ctx, "/snapshot/load", object{
+func (c *client) load(ctx context.Context, spec vmm.Spec) error {
+	request := object{
 		"snapshot_path":     vmm.StateFile,
 		"mem_backend":       object{"backend_type": "File", "backend_path": vmm.MemoryFile},
 		"track_dirty_pages": true,
-		"resume_vm":         resume,
-	})
+		"resume_vm":         !spec.Halted,
+	}
+	if !spec.Asleep.IsZero() {
+		request["clock_realtime"] = true
+	}
+	return c.put(ctx, "/snapshot/load", request)
 }
 
 const hotplugPath = "/hotplug/memory"

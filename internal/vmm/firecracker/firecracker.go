@@ -107,7 +107,7 @@ func (m *machine) start(ctx context.Context, spec vmm.Spec, template cpuTemplate
 	if spec.Snapshot == "" {
 		return m.slot.Process.Explain(m.api.boot(ctx, spec.Shape, m.slot.Drives(), template))
 	}
-	return m.slot.Process.Explain(m.api.load(ctx, !spec.Halted))
+	return m.slot.Process.Explain(m.api.load(ctx, spec))
 }
 
 // Adopt implements vmm.Driver. The VMM may be another release than d's.
@@ -117,7 +117,7 @@ func (d *Driver) Adopt(ctx context.Context, slot *vmm.Slot) (vmm.Machine, error)
 		return nil, err
 	}
 	for _, entry := range entries {
-		if entry.IsDir() && slot.Net != nil {
+		if entry.IsDir() && entry.Name() != vmm.SleepFolder && slot.Net != nil {
 			m := newMachine(slot, filepath.Join(slot.Dir, entry.Name(), jailID, "root"))
 			defer timers.confine(slot)
 			// The reply also shows that an earlier node's last call has ended.
@@ -153,10 +153,11 @@ func (m *machine) dialAPI(ctx context.Context) (net.Conn, error) {
 		if m.listening.Load() || time.Since(start) > time.Minute {
 			return nil, err
 		}
+		if !m.slot.Process.Alive() {
+			return nil, m.slot.Process.Explain(err)
+		}
 		select {
 		case <-time.After(max(200*time.Microsecond, time.Since(start)/8)):
-		case <-m.slot.Process.Done():
-			return nil, m.slot.Process.Err()
 		case <-ctx.Done():
 			return nil, err
 		}

@@ -36,7 +36,7 @@ func (t *timerSweeper) confine(slot *vmm.Slot) {
 		t.pending = map[string]*vmm.Slot{}
 		time.AfterFunc(time.Second, func() { t.sweep() })
 	}
-	t.pending[fmt.Sprintf("kvm-pit/%d\n", slot.Process.PID)] = slot
+	t.pending[fmt.Sprintf("kvm-pit/%d\n", slot.Process.PID())] = slot
 }
 
 // sweep returns how many threads it has looked at.

@@ -17,8 +17,12 @@ func check(t *testing.T, err error) {
 	}
 }
 
-type living struct{ vmm.Handle }
+type living struct {
+	vmm.Handle
+	pid int
+}
 
+func (l living) PID() int  { return l.pid }
 func (living) Alive() bool { return true }
 
 func TestASweepCostsWhatIsNew(t *testing.T) {
@@ -34,7 +38,9 @@ func TestASweepCostsWhatIsNew(t *testing.T) {
 		if children += fmt.Sprint(thread, " "); thread >= 1000+old {
 			groups[thread] = t.TempDir()
 			write(groups[thread]+"/cgroup.procs", "")
-			sweeper.confine(&vmm.Slot{Cgroup: cgroup.Group(groups[thread]), Process: &vmm.Process{Handle: living{}, PID: thread + 5000}})
+			slot := &vmm.Slot{Cgroup: cgroup.Group(groups[thread])}
+			slot.Attach(living{pid: thread + 5000})
+			sweeper.confine(slot)
 		}
 	}
 	write(sweeper.proc+"/2/task/2/children", children)

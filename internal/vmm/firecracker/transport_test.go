@@ -32,7 +32,7 @@ func TestCallsAreWhatFirecrackerTakesAndHaveNoTimeoutOfTheirOwn(t *testing.T) {
 	c := newClient(func(context.Context) (net.Conn, error) { return net.Dial("tcp", server.Listener.Addr().String()) })
 	defer c.Close()
 	ctx := t.Context()
-	if err := errors.Join(c.boot(ctx, vmm.Shape{CPUs: 1, Memory: 128 << 20}, nil, cpuTemplate{}), c.load(ctx, true),
+	if err := errors.Join(c.boot(ctx, vmm.Shape{CPUs: 1, Memory: 128 << 20}, nil, cpuTemplate{}), c.load(ctx, vmm.Spec{}),
 		c.updateDrive(ctx, "root", "", &vmm.DiskLimit{}), c.setState(ctx, "Paused"), c.snapshot(ctx, "Diff", "memory", "state")); err != nil {
 		t.Error(err)
 	}

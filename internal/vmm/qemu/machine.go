@@ -120,14 +120,25 @@ func (m *machine) Resume(ctx context.Context) error {
 // LeavePager does nothing, since QEMU keeps the descriptors that it was started with.
 func (*machine) LeavePager(context.Context, string) (bool, error) { return false, nil }
 
-func (m *machine) load(ctx context.Context) error {
+// load lets edit change the end of the state, where the devices are, just before QEMU gets that.
+func (m *machine) load(ctx context.Context, edit func(devices []byte) error) error {
 	state, err := os.Open(filepath.Join(m.slot.Dir, vmm.StateFile))
 	if err != nil {
 		return err
 	}
 	defer state.Close()
+	info, err := state.Stat()
+	if err != nil {
+		return err
+	}
 	return m.migrate(ctx, "migrate-incoming", func(qemu io.ReadWriter) error {
-		_, err := io.Copy(qemu, state)
+		if _, err := io.CopyN(qemu, state, max(info.Size()-vmm.StateSize, 0)); err != nil {
+			return err
+		}
+		devices, err := io.ReadAll(state)
+		if err = errors.Join(err, edit(devices)); err == nil {
+			_, err = qemu.Write(devices)
+		}
 		return err
 	})
 }
@@ -138,6 +149,11 @@ func (m *machine) Save(ctx context.Context, dir string) (vmm.Pages, error) {
 }
 
 func (m *machine) save(ctx context.Context, dir string) error {
+	for _, earlier := range []string{vmm.StateFile, vmm.MemoryFile, vmm.AddedFile} {
+		if err := os.RemoveAll(filepath.Join(dir, earlier)); err != nil {
+			return err
+		}
+	}
 	state, err := os.OpenFile(filepath.Join(dir, vmm.StateFile), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
 	if err != nil {
 		return err

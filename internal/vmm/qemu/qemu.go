@@ -107,7 +107,7 @@ func (d *Driver) start(ctx context.Context, slot *vmm.Slot, spec vmm.Spec) (vmm.
 
 	m, err := attach(ctx, slot)
 	if err == nil && spec.Snapshot != "" {
-		err = m.load(ctx)
+		err = m.load(ctx, d.moveClocks(spec.Asleep))
 	}
 	if err == nil && !spec.Halted {
 		err = m.monitor.call(ctx, "cont", nil, nil)

@@ -128,7 +128,7 @@ func (x StartFailure_Reason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use StartFailure_Reason.Descriptor instead.
 func (StartFailure_Reason) EnumDescriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{19, 0}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{21, 0}
 }
 
 type WakeRequest struct {
@@ -1006,6 +1006,125 @@ func (*MountResponse) Descriptor() ([]byte, []int) {
 	return file_kiln_guest_proto_rawDescGZIP(), []int{15}
 }
 
+type SleepRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The kernel's name for the clock that the VMM will move on. The guest keeps
+	// its time by that from now on.
+	Clocksource   string `protobuf:"bytes,1,opt,name=clocksource,proto3" json:"clocksource,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SleepRequest) Reset() {
+	*x = SleepRequest{}
+	mi := &file_kiln_guest_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SleepRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SleepRequest) ProtoMessage() {}
+
+func (x *SleepRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SleepRequest.ProtoReflect.Descriptor instead.
+func (*SleepRequest) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *SleepRequest) GetClocksource() string {
+	if x != nil {
+		return x.Clocksource
+	}
+	return ""
+}
+
+type SleepResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The workload is running, or waits for a disk.
+	Busy bool `protobuf:"varint,1,opt,name=busy,proto3" json:"busy,omitempty"`
+	// The time from this call until the workload's next timer, if it has one.
+	// Zero stands also for one whose time is not known.
+	TimerNanos *int64 `protobuf:"varint,2,opt,name=timer_nanos,json=timerNanos,proto3,oneof" json:"timer_nanos,omitempty"`
+	// The time until the agent's own next deadline, such as a command's timeout.
+	DeadlineNanos *int64 `protobuf:"varint,3,opt,name=deadline_nanos,json=deadlineNanos,proto3,oneof" json:"deadline_nanos,omitempty"`
+	// Something in the guest has a connection to the outside.
+	Connected     bool `protobuf:"varint,4,opt,name=connected,proto3" json:"connected,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SleepResponse) Reset() {
+	*x = SleepResponse{}
+	mi := &file_kiln_guest_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SleepResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SleepResponse) ProtoMessage() {}
+
+func (x *SleepResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kiln_guest_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SleepResponse.ProtoReflect.Descriptor instead.
+func (*SleepResponse) Descriptor() ([]byte, []int) {
+	return file_kiln_guest_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *SleepResponse) GetBusy() bool {
+	if x != nil {
+		return x.Busy
+	}
+	return false
+}
+
+func (x *SleepResponse) GetTimerNanos() int64 {
+	if x != nil && x.TimerNanos != nil {
+		return *x.TimerNanos
+	}
+	return 0
+}
+
+func (x *SleepResponse) GetDeadlineNanos() int64 {
+	if x != nil && x.DeadlineNanos != nil {
+		return *x.DeadlineNanos
+	}
+	return 0
+}
+
+func (x *SleepResponse) GetConnected() bool {
+	if x != nil {
+		return x.Connected
+	}
+	return false
+}
+
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// argv[0] is looked up in the command's own PATH.
@@ -1029,7 +1148,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_kiln_guest_proto_msgTypes[16]
+	mi := &file_kiln_guest_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1041,7 +1160,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[16]
+	mi := &file_kiln_guest_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1054,7 +1173,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{16}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Command) GetArgv() []string {
@@ -1123,7 +1242,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_kiln_guest_proto_msgTypes[17]
+	mi := &file_kiln_guest_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1135,7 +1254,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[17]
+	mi := &file_kiln_guest_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1148,7 +1267,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{17}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *TerminalSize) GetCols() uint32 {
@@ -1177,7 +1296,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[18]
+	mi := &file_kiln_guest_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1189,7 +1308,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[18]
+	mi := &file_kiln_guest_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1202,7 +1321,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{18}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *StartRequest) GetId() string {
@@ -1236,7 +1355,7 @@ type StartFailure struct {
 
 func (x *StartFailure) Reset() {
 	*x = StartFailure{}
-	mi := &file_kiln_guest_proto_msgTypes[19]
+	mi := &file_kiln_guest_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1248,7 +1367,7 @@ func (x *StartFailure) String() string {
 func (*StartFailure) ProtoMessage() {}
 
 func (x *StartFailure) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[19]
+	mi := &file_kiln_guest_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1261,7 +1380,7 @@ func (x *StartFailure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartFailure.ProtoReflect.Descriptor instead.
 func (*StartFailure) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{19}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *StartFailure) GetReason() StartFailure_Reason {
@@ -1290,7 +1409,7 @@ type Process struct {
 
 func (x *Process) Reset() {
 	*x = Process{}
-	mi := &file_kiln_guest_proto_msgTypes[20]
+	mi := &file_kiln_guest_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1302,7 +1421,7 @@ func (x *Process) String() string {
 func (*Process) ProtoMessage() {}
 
 func (x *Process) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[20]
+	mi := &file_kiln_guest_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1315,7 +1434,7 @@ func (x *Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Process.ProtoReflect.Descriptor instead.
 func (*Process) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{20}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Process) GetId() string {
@@ -1395,7 +1514,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_kiln_guest_proto_msgTypes[21]
+	mi := &file_kiln_guest_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1407,7 +1526,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[21]
+	mi := &file_kiln_guest_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1420,7 +1539,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{21}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -1471,7 +1590,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_kiln_guest_proto_msgTypes[22]
+	mi := &file_kiln_guest_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1483,7 +1602,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[22]
+	mi := &file_kiln_guest_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1496,7 +1615,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{22}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Output) GetStream() Stream {
@@ -1531,7 +1650,7 @@ type Gap struct {
 
 func (x *Gap) Reset() {
 	*x = Gap{}
-	mi := &file_kiln_guest_proto_msgTypes[23]
+	mi := &file_kiln_guest_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1543,7 +1662,7 @@ func (x *Gap) String() string {
 func (*Gap) ProtoMessage() {}
 
 func (x *Gap) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[23]
+	mi := &file_kiln_guest_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1556,7 +1675,7 @@ func (x *Gap) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Gap.ProtoReflect.Descriptor instead.
 func (*Gap) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{23}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Gap) GetOffset() uint64 {
@@ -1588,7 +1707,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_kiln_guest_proto_msgTypes[24]
+	mi := &file_kiln_guest_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1600,7 +1719,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[24]
+	mi := &file_kiln_guest_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1613,7 +1732,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{24}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Event) GetEvent() isEvent_Event {
@@ -1699,7 +1818,7 @@ type OutputRequest struct {
 
 func (x *OutputRequest) Reset() {
 	*x = OutputRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[25]
+	mi := &file_kiln_guest_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1711,7 +1830,7 @@ func (x *OutputRequest) String() string {
 func (*OutputRequest) ProtoMessage() {}
 
 func (x *OutputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[25]
+	mi := &file_kiln_guest_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1724,7 +1843,7 @@ func (x *OutputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputRequest.ProtoReflect.Descriptor instead.
 func (*OutputRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{25}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *OutputRequest) GetId() string {
@@ -1757,7 +1876,7 @@ type GetRequest struct {
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[26]
+	mi := &file_kiln_guest_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1769,7 +1888,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[26]
+	mi := &file_kiln_guest_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1782,7 +1901,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{26}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *GetRequest) GetId() string {
@@ -1800,7 +1919,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[27]
+	mi := &file_kiln_guest_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1812,7 +1931,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[27]
+	mi := &file_kiln_guest_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1825,7 +1944,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{27}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{29}
 }
 
 type ListResponse struct {
@@ -1837,7 +1956,7 @@ type ListResponse struct {
 
 func (x *ListResponse) Reset() {
 	*x = ListResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[28]
+	mi := &file_kiln_guest_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1849,7 +1968,7 @@ func (x *ListResponse) String() string {
 func (*ListResponse) ProtoMessage() {}
 
 func (x *ListResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[28]
+	mi := &file_kiln_guest_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1862,7 +1981,7 @@ func (x *ListResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListResponse.ProtoReflect.Descriptor instead.
 func (*ListResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{28}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ListResponse) GetProcesses() []*Process {
@@ -1884,7 +2003,7 @@ type InputRequest struct {
 
 func (x *InputRequest) Reset() {
 	*x = InputRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[29]
+	mi := &file_kiln_guest_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1896,7 +2015,7 @@ func (x *InputRequest) String() string {
 func (*InputRequest) ProtoMessage() {}
 
 func (x *InputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[29]
+	mi := &file_kiln_guest_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1909,7 +2028,7 @@ func (x *InputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputRequest.ProtoReflect.Descriptor instead.
 func (*InputRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{29}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *InputRequest) GetId() string {
@@ -1941,7 +2060,7 @@ type InputResponse struct {
 
 func (x *InputResponse) Reset() {
 	*x = InputResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[30]
+	mi := &file_kiln_guest_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1953,7 +2072,7 @@ func (x *InputResponse) String() string {
 func (*InputResponse) ProtoMessage() {}
 
 func (x *InputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[30]
+	mi := &file_kiln_guest_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1966,7 +2085,7 @@ func (x *InputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputResponse.ProtoReflect.Descriptor instead.
 func (*InputResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{30}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{32}
 }
 
 type ResizeRequest struct {
@@ -1979,7 +2098,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[31]
+	mi := &file_kiln_guest_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1991,7 +2110,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[31]
+	mi := &file_kiln_guest_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2004,7 +2123,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{31}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ResizeRequest) GetId() string {
@@ -2029,7 +2148,7 @@ type ResizeResponse struct {
 
 func (x *ResizeResponse) Reset() {
 	*x = ResizeResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[32]
+	mi := &file_kiln_guest_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2041,7 +2160,7 @@ func (x *ResizeResponse) String() string {
 func (*ResizeResponse) ProtoMessage() {}
 
 func (x *ResizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[32]
+	mi := &file_kiln_guest_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2054,7 +2173,7 @@ func (x *ResizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeResponse.ProtoReflect.Descriptor instead.
 func (*ResizeResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{32}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{34}
 }
 
 type SignalRequest struct {
@@ -2069,7 +2188,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_kiln_guest_proto_msgTypes[33]
+	mi := &file_kiln_guest_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2081,7 +2200,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[33]
+	mi := &file_kiln_guest_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2094,7 +2213,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{33}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *SignalRequest) GetId() string {
@@ -2126,7 +2245,7 @@ type SignalResponse struct {
 
 func (x *SignalResponse) Reset() {
 	*x = SignalResponse{}
-	mi := &file_kiln_guest_proto_msgTypes[34]
+	mi := &file_kiln_guest_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2138,7 +2257,7 @@ func (x *SignalResponse) String() string {
 func (*SignalResponse) ProtoMessage() {}
 
 func (x *SignalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kiln_guest_proto_msgTypes[34]
+	mi := &file_kiln_guest_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2151,7 +2270,7 @@ func (x *SignalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalResponse.ProtoReflect.Descriptor instead.
 func (*SignalResponse) Descriptor() ([]byte, []int) {
-	return file_kiln_guest_proto_rawDescGZIP(), []int{34}
+	return file_kiln_guest_proto_rawDescGZIP(), []int{36}
 }
 
 var File_kiln_guest_proto protoreflect.FileDescriptor
@@ -2216,7 +2335,17 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x16\n" +
 	"\x06shared\x18\x03 \x01(\bR\x06shared\x12\x14\n" +
 	"\x05index\x18\x04 \x01(\rR\x05index\"\x0f\n" +
-	"\rMountResponse\"\xc2\x02\n" +
+	"\rMountResponse\"0\n" +
+	"\fSleepRequest\x12 \n" +
+	"\vclocksource\x18\x01 \x01(\tR\vclocksource\"\xb6\x01\n" +
+	"\rSleepResponse\x12\x12\n" +
+	"\x04busy\x18\x01 \x01(\bR\x04busy\x12$\n" +
+	"\vtimer_nanos\x18\x02 \x01(\x03H\x00R\n" +
+	"timerNanos\x88\x01\x01\x12*\n" +
+	"\x0edeadline_nanos\x18\x03 \x01(\x03H\x01R\rdeadlineNanos\x88\x01\x01\x12\x1c\n" +
+	"\tconnected\x18\x04 \x01(\bR\tconnectedB\x0e\n" +
+	"\f_timer_nanosB\x11\n" +
+	"\x0f_deadline_nanos\"\xc2\x02\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\tR\x04argv\x121\n" +
 	"\x03env\x18\x02 \x03(\v2\x1f.kiln.guest.v1.Command.EnvEntryR\x03env\x12\x18\n" +
@@ -2303,7 +2432,7 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\x06Stream\x12\x16\n" +
 	"\x12STREAM_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rSTREAM_STDOUT\x10\x01\x12\x11\n" +
-	"\rSTREAM_STDERR\x10\x022\xfd\x03\n" +
+	"\rSTREAM_STDERR\x10\x022\xc8\x04\n" +
 	"\aControl\x12?\n" +
 	"\x04Wake\x12\x1a.kiln.guest.v1.WakeRequest\x1a\x1b.kiln.guest.v1.WakeResponse\x12H\n" +
 	"\aQuiesce\x12\x1d.kiln.guest.v1.QuiesceRequest\x1a\x1e.kiln.guest.v1.QuiesceResponse\x12Q\n" +
@@ -2312,7 +2441,8 @@ const file_kiln_guest_proto_rawDesc = "" +
 	"\aReclaim\x12\x1d.kiln.guest.v1.ReclaimRequest\x1a\x1e.kiln.guest.v1.ReclaimResponse\x12B\n" +
 	"\x05Clock\x12\x1b.kiln.guest.v1.ClockRequest\x1a\x1c.kiln.guest.v1.ClockResponse\x12B\n" +
 	"\aSetSize\x12\x1a.kiln.guest.v1.SizeRequest\x1a\x1b.kiln.guest.v1.SizeResponse\x12B\n" +
-	"\x05Mount\x12\x1b.kiln.guest.v1.MountRequest\x1a\x1c.kiln.guest.v1.MountResponse2\xd1\x03\n" +
+	"\x05Mount\x12\x1b.kiln.guest.v1.MountRequest\x1a\x1c.kiln.guest.v1.MountResponse\x12I\n" +
+	"\fPrepareSleep\x12\x1b.kiln.guest.v1.SleepRequest\x1a\x1c.kiln.guest.v1.SleepResponse2\xd1\x03\n" +
 	"\x04Exec\x12<\n" +
 	"\x05Start\x12\x1b.kiln.guest.v1.StartRequest\x1a\x14.kiln.guest.v1.Event0\x01\x12>\n" +
 	"\x06Output\x12\x1c.kiln.guest.v1.OutputRequest\x1a\x14.kiln.guest.v1.Event0\x01\x128\n" +
@@ -2335,7 +2465,7 @@ func file_kiln_guest_proto_rawDescGZIP() []byte {
 }
 
 var file_kiln_guest_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_kiln_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_kiln_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
 var file_kiln_guest_proto_goTypes = []any{
 	(Stream)(0),                // 0: kiln.guest.v1.Stream
 	(StartFailure_Reason)(0),   // 1: kiln.guest.v1.StartFailure.Reason
@@ -2355,44 +2485,46 @@ var file_kiln_guest_proto_goTypes = []any{
 	(*MountRequest)(nil),       // 15: kiln.guest.v1.MountRequest
 	(*Volume)(nil),             // 16: kiln.guest.v1.Volume
 	(*MountResponse)(nil),      // 17: kiln.guest.v1.MountResponse
-	(*Command)(nil),            // 18: kiln.guest.v1.Command
-	(*TerminalSize)(nil),       // 19: kiln.guest.v1.TerminalSize
-	(*StartRequest)(nil),       // 20: kiln.guest.v1.StartRequest
-	(*StartFailure)(nil),       // 21: kiln.guest.v1.StartFailure
-	(*Process)(nil),            // 22: kiln.guest.v1.Process
-	(*Exit)(nil),               // 23: kiln.guest.v1.Exit
-	(*Output)(nil),             // 24: kiln.guest.v1.Output
-	(*Gap)(nil),                // 25: kiln.guest.v1.Gap
-	(*Event)(nil),              // 26: kiln.guest.v1.Event
-	(*OutputRequest)(nil),      // 27: kiln.guest.v1.OutputRequest
-	(*GetRequest)(nil),         // 28: kiln.guest.v1.GetRequest
-	(*ListRequest)(nil),        // 29: kiln.guest.v1.ListRequest
-	(*ListResponse)(nil),       // 30: kiln.guest.v1.ListResponse
-	(*InputRequest)(nil),       // 31: kiln.guest.v1.InputRequest
-	(*InputResponse)(nil),      // 32: kiln.guest.v1.InputResponse
-	(*ResizeRequest)(nil),      // 33: kiln.guest.v1.ResizeRequest
-	(*ResizeResponse)(nil),     // 34: kiln.guest.v1.ResizeResponse
-	(*SignalRequest)(nil),      // 35: kiln.guest.v1.SignalRequest
-	(*SignalResponse)(nil),     // 36: kiln.guest.v1.SignalResponse
-	nil,                        // 37: kiln.guest.v1.WakeRequest.EnvEntry
-	nil,                        // 38: kiln.guest.v1.Command.EnvEntry
+	(*SleepRequest)(nil),       // 18: kiln.guest.v1.SleepRequest
+	(*SleepResponse)(nil),      // 19: kiln.guest.v1.SleepResponse
+	(*Command)(nil),            // 20: kiln.guest.v1.Command
+	(*TerminalSize)(nil),       // 21: kiln.guest.v1.TerminalSize
+	(*StartRequest)(nil),       // 22: kiln.guest.v1.StartRequest
+	(*StartFailure)(nil),       // 23: kiln.guest.v1.StartFailure
+	(*Process)(nil),            // 24: kiln.guest.v1.Process
+	(*Exit)(nil),               // 25: kiln.guest.v1.Exit
+	(*Output)(nil),             // 26: kiln.guest.v1.Output
+	(*Gap)(nil),                // 27: kiln.guest.v1.Gap
+	(*Event)(nil),              // 28: kiln.guest.v1.Event
+	(*OutputRequest)(nil),      // 29: kiln.guest.v1.OutputRequest
+	(*GetRequest)(nil),         // 30: kiln.guest.v1.GetRequest
+	(*ListRequest)(nil),        // 31: kiln.guest.v1.ListRequest
+	(*ListResponse)(nil),       // 32: kiln.guest.v1.ListResponse
+	(*InputRequest)(nil),       // 33: kiln.guest.v1.InputRequest
+	(*InputResponse)(nil),      // 34: kiln.guest.v1.InputResponse
+	(*ResizeRequest)(nil),      // 35: kiln.guest.v1.ResizeRequest
+	(*ResizeResponse)(nil),     // 36: kiln.guest.v1.ResizeResponse
+	(*SignalRequest)(nil),      // 37: kiln.guest.v1.SignalRequest
+	(*SignalResponse)(nil),     // 38: kiln.guest.v1.SignalResponse
+	nil,                        // 39: kiln.guest.v1.WakeRequest.EnvEntry
+	nil,                        // 40: kiln.guest.v1.Command.EnvEntry
 }
 var file_kiln_guest_proto_depIdxs = []int32{
-	37, // 0: kiln.guest.v1.WakeRequest.env:type_name -> kiln.guest.v1.WakeRequest.EnvEntry
+	39, // 0: kiln.guest.v1.WakeRequest.env:type_name -> kiln.guest.v1.WakeRequest.EnvEntry
 	8,  // 1: kiln.guest.v1.FreezeDiskResponse.free:type_name -> kiln.guest.v1.Extent
 	16, // 2: kiln.guest.v1.MountRequest.volumes:type_name -> kiln.guest.v1.Volume
-	38, // 3: kiln.guest.v1.Command.env:type_name -> kiln.guest.v1.Command.EnvEntry
-	19, // 4: kiln.guest.v1.Command.terminal:type_name -> kiln.guest.v1.TerminalSize
-	18, // 5: kiln.guest.v1.StartRequest.command:type_name -> kiln.guest.v1.Command
+	40, // 3: kiln.guest.v1.Command.env:type_name -> kiln.guest.v1.Command.EnvEntry
+	21, // 4: kiln.guest.v1.Command.terminal:type_name -> kiln.guest.v1.TerminalSize
+	20, // 5: kiln.guest.v1.StartRequest.command:type_name -> kiln.guest.v1.Command
 	1,  // 6: kiln.guest.v1.StartFailure.reason:type_name -> kiln.guest.v1.StartFailure.Reason
-	23, // 7: kiln.guest.v1.Process.exit:type_name -> kiln.guest.v1.Exit
+	25, // 7: kiln.guest.v1.Process.exit:type_name -> kiln.guest.v1.Exit
 	0,  // 8: kiln.guest.v1.Output.stream:type_name -> kiln.guest.v1.Stream
-	22, // 9: kiln.guest.v1.Event.process:type_name -> kiln.guest.v1.Process
-	24, // 10: kiln.guest.v1.Event.output:type_name -> kiln.guest.v1.Output
-	25, // 11: kiln.guest.v1.Event.gap:type_name -> kiln.guest.v1.Gap
-	23, // 12: kiln.guest.v1.Event.exit:type_name -> kiln.guest.v1.Exit
-	22, // 13: kiln.guest.v1.ListResponse.processes:type_name -> kiln.guest.v1.Process
-	19, // 14: kiln.guest.v1.ResizeRequest.size:type_name -> kiln.guest.v1.TerminalSize
+	24, // 9: kiln.guest.v1.Event.process:type_name -> kiln.guest.v1.Process
+	26, // 10: kiln.guest.v1.Event.output:type_name -> kiln.guest.v1.Output
+	27, // 11: kiln.guest.v1.Event.gap:type_name -> kiln.guest.v1.Gap
+	25, // 12: kiln.guest.v1.Event.exit:type_name -> kiln.guest.v1.Exit
+	24, // 13: kiln.guest.v1.ListResponse.processes:type_name -> kiln.guest.v1.Process
+	21, // 14: kiln.guest.v1.ResizeRequest.size:type_name -> kiln.guest.v1.TerminalSize
 	2,  // 15: kiln.guest.v1.Control.Wake:input_type -> kiln.guest.v1.WakeRequest
 	4,  // 16: kiln.guest.v1.Control.Quiesce:input_type -> kiln.guest.v1.QuiesceRequest
 	6,  // 17: kiln.guest.v1.Control.FreezeDisk:input_type -> kiln.guest.v1.FreezeDiskRequest
@@ -2400,29 +2532,31 @@ var file_kiln_guest_proto_depIdxs = []int32{
 	11, // 19: kiln.guest.v1.Control.Clock:input_type -> kiln.guest.v1.ClockRequest
 	13, // 20: kiln.guest.v1.Control.SetSize:input_type -> kiln.guest.v1.SizeRequest
 	15, // 21: kiln.guest.v1.Control.Mount:input_type -> kiln.guest.v1.MountRequest
-	20, // 22: kiln.guest.v1.Exec.Start:input_type -> kiln.guest.v1.StartRequest
-	27, // 23: kiln.guest.v1.Exec.Output:input_type -> kiln.guest.v1.OutputRequest
-	28, // 24: kiln.guest.v1.Exec.Get:input_type -> kiln.guest.v1.GetRequest
-	29, // 25: kiln.guest.v1.Exec.List:input_type -> kiln.guest.v1.ListRequest
-	31, // 26: kiln.guest.v1.Exec.Input:input_type -> kiln.guest.v1.InputRequest
-	33, // 27: kiln.guest.v1.Exec.Resize:input_type -> kiln.guest.v1.ResizeRequest
-	35, // 28: kiln.guest.v1.Exec.Signal:input_type -> kiln.guest.v1.SignalRequest
-	3,  // 29: kiln.guest.v1.Control.Wake:output_type -> kiln.guest.v1.WakeResponse
-	5,  // 30: kiln.guest.v1.Control.Quiesce:output_type -> kiln.guest.v1.QuiesceResponse
-	7,  // 31: kiln.guest.v1.Control.FreezeDisk:output_type -> kiln.guest.v1.FreezeDiskResponse
-	10, // 32: kiln.guest.v1.Control.Reclaim:output_type -> kiln.guest.v1.ReclaimResponse
-	12, // 33: kiln.guest.v1.Control.Clock:output_type -> kiln.guest.v1.ClockResponse
-	14, // 34: kiln.guest.v1.Control.SetSize:output_type -> kiln.guest.v1.SizeResponse
-	17, // 35: kiln.guest.v1.Control.Mount:output_type -> kiln.guest.v1.MountResponse
-	26, // 36: kiln.guest.v1.Exec.Start:output_type -> kiln.guest.v1.Event
-	26, // 37: kiln.guest.v1.Exec.Output:output_type -> kiln.guest.v1.Event
-	22, // 38: kiln.guest.v1.Exec.Get:output_type -> kiln.guest.v1.Process
-	30, // 39: kiln.guest.v1.Exec.List:output_type -> kiln.guest.v1.ListResponse
-	32, // 40: kiln.guest.v1.Exec.Input:output_type -> kiln.guest.v1.InputResponse
-	34, // 41: kiln.guest.v1.Exec.Resize:output_type -> kiln.guest.v1.ResizeResponse
-	36, // 42: kiln.guest.v1.Exec.Signal:output_type -> kiln.guest.v1.SignalResponse
-	29, // [29:43] is the sub-list for method output_type
-	15, // [15:29] is the sub-list for method input_type
+	18, // 22: kiln.guest.v1.Control.PrepareSleep:input_type -> kiln.guest.v1.SleepRequest
+	22, // 23: kiln.guest.v1.Exec.Start:input_type -> kiln.guest.v1.StartRequest
+	29, // 24: kiln.guest.v1.Exec.Output:input_type -> kiln.guest.v1.OutputRequest
+	30, // 25: kiln.guest.v1.Exec.Get:input_type -> kiln.guest.v1.GetRequest
+	31, // 26: kiln.guest.v1.Exec.List:input_type -> kiln.guest.v1.ListRequest
+	33, // 27: kiln.guest.v1.Exec.Input:input_type -> kiln.guest.v1.InputRequest
+	35, // 28: kiln.guest.v1.Exec.Resize:input_type -> kiln.guest.v1.ResizeRequest
+	37, // 29: kiln.guest.v1.Exec.Signal:input_type -> kiln.guest.v1.SignalRequest
+	3,  // 30: kiln.guest.v1.Control.Wake:output_type -> kiln.guest.v1.WakeResponse
+	5,  // 31: kiln.guest.v1.Control.Quiesce:output_type -> kiln.guest.v1.QuiesceResponse
+	7,  // 32: kiln.guest.v1.Control.FreezeDisk:output_type -> kiln.guest.v1.FreezeDiskResponse
+	10, // 33: kiln.guest.v1.Control.Reclaim:output_type -> kiln.guest.v1.ReclaimResponse
+	12, // 34: kiln.guest.v1.Control.Clock:output_type -> kiln.guest.v1.ClockResponse
+	14, // 35: kiln.guest.v1.Control.SetSize:output_type -> kiln.guest.v1.SizeResponse
+	17, // 36: kiln.guest.v1.Control.Mount:output_type -> kiln.guest.v1.MountResponse
+	19, // 37: kiln.guest.v1.Control.PrepareSleep:output_type -> kiln.guest.v1.SleepResponse
+	28, // 38: kiln.guest.v1.Exec.Start:output_type -> kiln.guest.v1.Event
+	28, // 39: kiln.guest.v1.Exec.Output:output_type -> kiln.guest.v1.Event
+	24, // 40: kiln.guest.v1.Exec.Get:output_type -> kiln.guest.v1.Process
+	32, // 41: kiln.guest.v1.Exec.List:output_type -> kiln.guest.v1.ListResponse
+	34, // 42: kiln.guest.v1.Exec.Input:output_type -> kiln.guest.v1.InputResponse
+	36, // 43: kiln.guest.v1.Exec.Resize:output_type -> kiln.guest.v1.ResizeResponse
+	38, // 44: kiln.guest.v1.Exec.Signal:output_type -> kiln.guest.v1.SignalResponse
+	30, // [30:45] is the sub-list for method output_type
+	15, // [15:30] is the sub-list for method input_type
 	15, // [15:15] is the sub-list for extension type_name
 	15, // [15:15] is the sub-list for extension extendee
 	0,  // [0:15] is the sub-list for field type_name
@@ -2433,7 +2567,8 @@ func file_kiln_guest_proto_init() {
 	if File_kiln_guest_proto != nil {
 		return
 	}
-	file_kiln_guest_proto_msgTypes[24].OneofWrappers = []any{
+	file_kiln_guest_proto_msgTypes[17].OneofWrappers = []any{}
+	file_kiln_guest_proto_msgTypes[26].OneofWrappers = []any{
 		(*Event_Process)(nil),
 		(*Event_Output)(nil),
 		(*Event_Gap)(nil),
@@ -2445,7 +2580,7 @@ func file_kiln_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kiln_guest_proto_rawDesc), len(file_kiln_guest_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   37,
+			NumMessages:   39,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

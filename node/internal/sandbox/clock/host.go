@@ -1,9 +1,6 @@
 package clock
 
 import (
-	"os"
-	"strings"
-	"sync"
 	"time"
 
 	"github.com/kilnvm/kiln/internal/uptime"
@@ -18,12 +15,7 @@ type Host struct {
 	Synchronised bool
 }
 
-var bootID = sync.OnceValue(func() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return strings.TrimSpace(string(id))
-})
-
 // ThisHost asks the kernel.
 func ThisHost() Host {
-	return Host{BootID: bootID(), Booted: time.Now().Round(0).Add(-uptime.Now()), Synchronised: uptime.Synchronised()}
+	return Host{BootID: uptime.BootID(), Booted: time.Now().Round(0).Add(-uptime.Now()), Synchronised: uptime.Synchronised()}
 }

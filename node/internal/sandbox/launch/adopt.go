@@ -32,7 +32,7 @@ func (l *Launcher) Adopt(ctx context.Context, running map[string]access.Guest) (
 	var failure error
 	for _, slot := range slots {
 		adopting.Go(func() {
-			if g, ok := running[filepath.Base(slot.MachineDir())]; ok && slot.Process != nil {
+			if g, ok := running[filepath.Base(slot.MachineDir())]; ok && l.Host.HasGuest(slot) {
 				vm, err := l.adopt(limited, g, slot)
 				mu.Lock()
 				defer mu.Unlock()

@@ -52,6 +52,8 @@ const (
 	ControlSetSizeProcedure = "/kiln.guest.v1.Control/SetSize"
 	// ControlMountProcedure is the fully-qualified name of the Control's Mount RPC.
 	ControlMountProcedure = "/kiln.guest.v1.Control/Mount"
+	// ControlPrepareSleepProcedure is the fully-qualified name of the Control's PrepareSleep RPC.
+	ControlPrepareSleepProcedure = "/kiln.guest.v1.Control/PrepareSleep"
 	// ExecStartProcedure is the fully-qualified name of the Exec's Start RPC.
 	ExecStartProcedure = "/kiln.guest.v1.Exec/Start"
 	// ExecOutputProcedure is the fully-qualified name of the Exec's Output RPC.
@@ -90,6 +92,10 @@ type ControlClient interface {
 	SetSize(context.Context, *connect.Request[guestv1.SizeRequest]) (*connect.Response[guestv1.SizeResponse], error)
 	// Mount mounts volumes, once after each boot. Since revision 7.
 	Mount(context.Context, *connect.Request[guestv1.MountRequest]) (*connect.Response[guestv1.MountResponse], error)
+	// PrepareSleep says how long the guest can do without its CPUs, if nothing
+	// is sent to it. The next Wake allows for clocks that have moved on. Since
+	// revision 8.
+	PrepareSleep(context.Context, *connect.Request[guestv1.SleepRequest]) (*connect.Response[guestv1.SleepResponse], error)
 }
 
 // NewControlClient constructs a client for the kiln.guest.v1.Control service. By default, it uses
@@ -145,18 +151,25 @@ func NewControlClient(httpClient connect.HTTPClient, baseURL string, opts ...con
 			connect.WithSchema(controlMethods.ByName("Mount")),
 			connect.WithClientOptions(opts...),
 		),
+		prepareSleep: connect.NewClient[guestv1.SleepRequest, guestv1.SleepResponse](
+			httpClient,
+			baseURL+ControlPrepareSleepProcedure,
+			connect.WithSchema(controlMethods.ByName("PrepareSleep")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
 // controlClient implements ControlClient.
 type controlClient struct {
-	wake       *connect.Client[guestv1.WakeRequest, guestv1.WakeResponse]
-	quiesce    *connect.Client[guestv1.QuiesceRequest, guestv1.QuiesceResponse]
-	freezeDisk *connect.Client[guestv1.FreezeDiskRequest, guestv1.FreezeDiskResponse]
-	reclaim    *connect.Client[guestv1.ReclaimRequest, guestv1.ReclaimResponse]
-	clock      *connect.Client[guestv1.ClockRequest, guestv1.ClockResponse]
-	setSize    *connect.Client[guestv1.SizeRequest, guestv1.SizeResponse]
-	mount      *connect.Client[guestv1.MountRequest, guestv1.MountResponse]
+	wake         *connect.Client[guestv1.WakeRequest, guestv1.WakeResponse]
+	quiesce      *connect.Client[guestv1.QuiesceRequest, guestv1.QuiesceResponse]
+	freezeDisk   *connect.Client[guestv1.FreezeDiskRequest, guestv1.FreezeDiskResponse]
+	reclaim      *connect.Client[guestv1.ReclaimRequest, guestv1.ReclaimResponse]
+	clock        *connect.Client[guestv1.ClockRequest, guestv1.ClockResponse]
+	setSize      *connect.Client[guestv1.SizeRequest, guestv1.SizeResponse]
+	mount        *connect.Client[guestv1.MountRequest, guestv1.MountResponse]
+	prepareSleep *connect.Client[guestv1.SleepRequest, guestv1.SleepResponse]
 }
 
 // Wake calls kiln.guest.v1.Control.Wake.
@@ -194,6 +207,11 @@ func (c *controlClient) Mount(ctx context.Context, req *connect.Request[guestv1.
 	return c.mount.CallUnary(ctx, req)
 }
 
+// PrepareSleep calls kiln.guest.v1.Control.PrepareSleep.
+func (c *controlClient) PrepareSleep(ctx context.Context, req *connect.Request[guestv1.SleepRequest]) (*connect.Response[guestv1.SleepResponse], error) {
+	return c.prepareSleep.CallUnary(ctx, req)
+}
+
 // ControlHandler is an implementation of the kiln.guest.v1.Control service.
 type ControlHandler interface {
 	// Wake follows every boot, restore and capture, even a failed capture. It is
@@ -216,6 +234,10 @@ type ControlHandler interface {
 	SetSize(context.Context, *connect.Request[guestv1.SizeRequest]) (*connect.Response[guestv1.SizeResponse], error)
 	// Mount mounts volumes, once after each boot. Since revision 7.
 	Mount(context.Context, *connect.Request[guestv1.MountRequest]) (*connect.Response[guestv1.MountResponse], error)
+	// PrepareSleep says how long the guest can do without its CPUs, if nothing
+	// is sent to it. The next Wake allows for clocks that have moved on. Since
+	// revision 8.
+	PrepareSleep(context.Context, *connect.Request[guestv1.SleepRequest]) (*connect.Response[guestv1.SleepResponse], error)
 }
 
 // NewControlHandler builds an HTTP handler from the service implementation. It returns the path on
@@ -267,6 +289,12 @@ func NewControlHandler(svc ControlHandler, opts ...connect.HandlerOption) (strin
 		connect.WithSchema(controlMethods.ByName("Mount")),
 		connect.WithHandlerOptions(opts...),
 	)
+	controlPrepareSleepHandler := connect.NewUnaryHandler(
+		ControlPrepareSleepProcedure,
+		svc.PrepareSleep,
+		connect.WithSchema(controlMethods.ByName("PrepareSleep")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/kiln.guest.v1.Control/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case ControlWakeProcedure:
@@ -283,6 +311,8 @@ func NewControlHandler(svc ControlHandler, opts ...connect.HandlerOption) (strin
 			controlSetSizeHandler.ServeHTTP(w, r)
 		case ControlMountProcedure:
 			controlMountHandler.ServeHTTP(w, r)
+		case ControlPrepareSleepProcedure:
+			controlPrepareSleepHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -318,6 +348,10 @@ func (UnimplementedControlHandler) SetSize(context.Context, *connect.Request[gue
 
 func (UnimplementedControlHandler) Mount(context.Context, *connect.Request[guestv1.MountRequest]) (*connect.Response[guestv1.MountResponse], error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("kiln.guest.v1.Control.Mount is not implemented"))
+}
+
+func (UnimplementedControlHandler) PrepareSleep(context.Context, *connect.Request[guestv1.SleepRequest]) (*connect.Response[guestv1.SleepResponse], error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("kiln.guest.v1.Control.PrepareSleep is not implemented"))
 }
 
 // ExecClient is a client for the kiln.guest.v1.Exec service.
