@@ -14,6 +14,7 @@ type Node struct {
 	Warnings     []string          `json:"warnings,omitempty" doc:"What this host lacks, and what that costs."`
 	Capacity     Capacity          `json:"capacity,omitzero" required:"false"`
 	Sandboxes    map[State]int     `json:"sandboxes" doc:"How many are in each state."`
+	Asleep       int               `json:"asleep,omitempty" doc:"How many of the running ones sleep."`
 	Refused      map[Code]int      `json:"refused,omitempty" doc:"Requests refused for lack of room since the node started, by error code."`
 	Waiting      int               `json:"waiting,omitempty" doc:"Requests that wait for room. In a fleet, one may wait on several nodes."`
 	State        NodeState         `json:"state,omitempty" doc:"In a fleet: ready, cordoned or draining."`

@@ -46,12 +46,20 @@ const (
 // whatever its tenant or its node is set to.
 const KeepForever = -1
 
+// NeverSleep is the SleepAfterSeconds that keeps a sandbox awake, whatever its tenant is set to
+// and however short of memory its host is.
+const NeverSleep = -1
+
+// DefaultTimerSlackSeconds is how late a sleeper's timers may be, unless it says otherwise.
+const DefaultTimerSlackSeconds = 30
+
 // Sandbox is one microVM's life.
 type Sandbox struct {
 	ID         string            `json:"id"`
 	Tenant     string            `json:"tenant"`
 	Node       string            `json:"node"`
 	State      State             `json:"state" doc:"running, paused or failed; in a fleet also unavailable."`
+	Asleep     bool              `json:"asleep,omitempty" doc:"It is running, and has given its memory back until something reaches it or a timer is due."`
 	Template   string            `json:"template"`
 	BuildID    string            `json:"build_id"`
 	BakeID     string            `json:"bake_id,omitempty" doc:"The snapshot of that build which it came from. Each size and platform has its own."`
@@ -76,7 +84,8 @@ type Sandbox struct {
 	Fetching    *Fetching       `json:"fetching,omitempty" doc:"Set while its memory or disks are still arriving on its node. Once that is over, it runs without the store."`
 	Recovered   *Recovery       `json:"recovered,omitempty" doc:"The latest time that it came back from a checkpoint by itself."`
 
-	EffectiveRetentionSeconds int64 `json:"effective_retention_seconds,omitempty" doc:"Its own retention, or else its tenant's, or else its node's. Zero means that it is kept until it is deleted."`
+	SleepProblem              string `json:"sleep_problem,omitempty" doc:"Why it does not sleep, or does not wake."`
+	EffectiveRetentionSeconds int64  `json:"effective_retention_seconds,omitempty" doc:"Its own retention, or else its tenant's, or else its node's. Zero means that it is kept until it is deleted."`
 
 	// Phases is the Server-Timing header of the create, pause or resume that returned this value.
 	Phases string `json:"-"`
@@ -113,6 +122,8 @@ type Lifecycle struct {
 	AutoResume                bool   `json:"auto_resume,omitempty" doc:"Such a call or traffic resumes it."`
 	CheckpointIntervalSeconds int64  `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"Take rolling checkpoints while it runs. Zero means none."`
 	RetentionSeconds          int64  `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"Delete it once it has been paused or failed for this long. -1 means never. Zero leaves it to the tenant's setting, and then the node's, which by default keep it."`
+	SleepAfterSeconds         int64  `json:"sleep_after_seconds,omitempty" minimum:"-1" maximum:"315360000" doc:"Sleep once it has been quiet for this long, with every connection kept. -1 means never. Zero leaves it to the tenant's setting, and with none it sleeps only when its host is short of memory."`
+	TimerSlackSeconds         *int64 `json:"timer_slack_seconds,omitempty" minimum:"0" maximum:"315360000" doc:"How late its own timers may be because it sleeps. The default is 30, and with zero they are exact."`
 	Recover                   bool   `json:"recover,omitempty" doc:"In a fleet: if its node dies, go on from its last stored checkpoint on another. It stands still while its node cannot reach the store. The checkpoint interval is then 60 by default."`
 }
 
@@ -231,6 +242,8 @@ type UpdateRequest struct {
 	IdleSeconds               *int64            `json:"idle_seconds,omitempty" minimum:"0" maximum:"315360000"`
 	AutoResume                *bool             `json:"auto_resume,omitempty"`
 	CheckpointIntervalSeconds *int64            `json:"checkpoint_interval_seconds,omitempty" minimum:"0" maximum:"315360000"`
+	SleepAfterSeconds         *int64            `json:"sleep_after_seconds,omitempty" minimum:"-1" maximum:"315360000" doc:"-1 means never, and zero leaves it to the tenant."`
+	TimerSlackSeconds         *int64            `json:"timer_slack_seconds,omitempty" minimum:"0" maximum:"315360000"`
 	RetentionSeconds          *int64            `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"For a paused or failed sandbox it counts from now. -1 means never, and zero leaves it to the tenant and the node."`
 }
 

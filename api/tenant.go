@@ -28,7 +28,8 @@ type Tenant struct {
 	CreatedAt time.Time   `json:"created_at"`
 	Delay     string      `json:"delay,omitempty" doc:"Why its deletion has not finished yet."`
 
-	RetentionSeconds int64 `json:"retention_seconds,omitempty" doc:"How long its paused and failed sandboxes are kept, unless they have a retention of their own. -1 means for ever, and zero leaves it to the node."`
+	SleepAfterSeconds int64 `json:"sleep_after_seconds,omitempty" doc:"How long its sandboxes are quiet before they sleep, unless they say otherwise. -1 means never, and zero only when their host is short of memory."`
+	RetentionSeconds  int64 `json:"retention_seconds,omitempty" doc:"How long its paused and failed sandboxes are kept, unless they have a retention of their own. -1 means for ever, and zero leaves it to the node."`
 }
 
 // Holdings is what a tenant has at one time: on its node, or in all of a fleet.
@@ -58,7 +59,8 @@ type CreateTenantRequest struct {
 	Name  string `json:"name"`
 	Quota Quota  `json:"quota,omitzero" required:"false"`
 
-	RetentionSeconds int64 `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"For its sandboxes that have none of their own. -1 means for ever, and zero leaves it to the node."`
+	SleepAfterSeconds int64 `json:"sleep_after_seconds,omitempty" minimum:"-1" maximum:"315360000" doc:"For its sandboxes that have no such setting. -1 means never, and zero only when their host is short of memory."`
+	RetentionSeconds  int64 `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"For its sandboxes that have none of their own. -1 means for ever, and zero leaves it to the node."`
 }
 
 // UpdateTenantRequest changes the fields that it sets.
@@ -66,7 +68,8 @@ type UpdateTenantRequest struct {
 	Suspended *bool  `json:"suspended,omitempty"`
 	Quota     *Quota `json:"quota,omitempty" doc:"Replaces the whole quota. What the tenant already holds is not taken away."`
 
-	RetentionSeconds *int64 `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"It also holds for sandboxes that are already paused or failed. -1 means for ever, and zero leaves it to the node."`
+	SleepAfterSeconds *int64 `json:"sleep_after_seconds,omitempty" minimum:"-1" maximum:"315360000" doc:"It also holds for sandboxes that already run. -1 means never, and zero only when their host is short of memory."`
+	RetentionSeconds  *int64 `json:"retention_seconds,omitempty" minimum:"-1" maximum:"3153600000" doc:"It also holds for sandboxes that are already paused or failed. -1 means for ever, and zero leaves it to the node."`
 }
 
 // Scope is what a key may do.

@@ -4,10 +4,13 @@ import "time"
 
 // Amounts is what was used over some time.
 type Amounts struct {
-	CPUSeconds        float64 `json:"cpu_seconds" doc:"vCPUs of running sandboxes and builds, busy or not."`
-	MemoryByteSeconds float64 `json:"memory_byte_seconds" doc:"Memory of running sandboxes and builds, touched or not."`
+	CPUSeconds        float64 `json:"cpu_seconds" doc:"vCPUs of running sandboxes and builds, busy or not, but not while they sleep."`
+	MemoryByteSeconds float64 `json:"memory_byte_seconds" doc:"Memory of running sandboxes and builds, touched or not, but not while they sleep."`
 	StoredByteSeconds float64 `json:"stored_byte_seconds"`
 	EgressBytes       int64   `json:"egress_bytes" doc:"Sent by guests."`
+
+	AsleepSeconds           float64 `json:"asleep_seconds,omitempty" doc:"Time that running sandboxes have slept."`
+	AsleepMemoryByteSeconds float64 `json:"asleep_memory_byte_seconds,omitempty" doc:"Their memory meanwhile, which the host keeps on its disk."`
 }
 
 // UsageOptions selects usage. Its fields are the query parameters from, to,

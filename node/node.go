@@ -230,7 +230,7 @@ func (n *Node) describe() api.Node {
 		ID: n.db.NodeID, Version: Version(), Platform: api.Platform(n.host.Driver.Platform()), Restorable: n.host.Restorable(),
 		Warnings:     n.warnings(),
 		Acceleration: n.host.Acceleration, Spares: spares, Hardware: *n.hardware.Load(),
-		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Directory.Count(""), Refused: n.refusals.ByCode(), Waiting: n.queue.Len(),
+		Capacity: n.gate.Capacity(), Sandboxes: n.sandboxes.Directory.Count(""), Asleep: n.sandboxes.Directory.Asleep(""), Refused: n.refusals.ByCode(), Waiting: n.queue.Len(),
 	}
 }
 

@@ -107,7 +107,7 @@ func (p *parts) openSandboxes(ctx context.Context) error {
 	p.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		DB: p.db, Launcher: launcher, Owner: p.owner, Catalog: p.catalog, Gate: p.gate, Queue: p.queue, Tenants: p.tenants, Log: p.log,
 		Expiry:     expiry.Policy{Retention: p.config.Sandbox.Retention.Duration, CheckpointRetention: p.config.Sandbox.CheckpointRetention.Duration},
-		Durability: durability, WakePatience: p.config.Sandbox.waitForRoom(), OnHold: p.appliance.Trial(), Happened: p.metrics.Happened, Created: p.created,
+		Durability: durability, WakePatience: p.config.Sandbox.waitForRoom(), OnHold: p.appliance.Trial(), Happened: p.metrics.Happened, Created: p.created, Woke: p.metrics.Woke,
 		Now: p.config.Now, Clock: clock.Open(p.path("clock.json"), p.config.Now, clock.ThisHost, p.log),
 	})
 	if err != nil {

@@ -171,6 +171,7 @@ func addLifecycleFlags(flags *pflag.FlagSet, l *api.Lifecycle) {
 	flags.BoolVar(&l.AutoResume, "auto-resume", false, "let a command or file call resume it")
 	flags.Var(secondsFlag(&l.CheckpointIntervalSeconds), "checkpoint-every", "take rolling checkpoints this often; 0 is never")
 	flags.Var(retentionFlag(&l.RetentionSeconds), "retention", "delete it once it has been paused or failed this long; at first, as its tenant or node says, which by default keep it")
+	addSleepFlags(flags, l)
 }
 
 func addAccessFlags(flags *pflag.FlagSet, a *api.Access) {

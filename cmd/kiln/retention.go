@@ -1,22 +1,27 @@
 package main
 
 import (
-	"errors"
+	"fmt"
 
 	"github.com/kilnvm/kiln/api"
 )
 
 // retentionFlag is a time, or one of two words. It refuses 0, which could mean either, or at once.
 func retentionFlag(to *int64) parsedFlag {
-	return parsedFlag{"duration|forever|inherit", func(text string) error {
+	return inheritedFlag(to, "forever", api.KeepForever, "12h or 30d")
+}
+
+// inheritedFlag is a time above zero, a word that stands for off, or inherit.
+func inheritedFlag(to *int64, word string, off int64, examples string) parsedFlag {
+	return parsedFlag{"duration|" + word + "|inherit", func(text string) error {
 		switch text {
-		case "forever":
-			*to = api.KeepForever
+		case word:
+			*to = off
 		case "inherit":
 			*to = 0
 		default:
 			if err := secondsFlag(to).Set(text); err != nil || *to == 0 {
-				return errors.New("write a time of up to ten years, such as 12h or 30d, or forever, or inherit")
+				return fmt.Errorf("write a time of up to ten years, such as %s, or %s, or inherit", examples, word)
 			}
 		}
 		return nil

@@ -50,6 +50,8 @@ func sandboxRow(s api.Sandbox) []string {
 	state := string(s.State)
 	if p := s.Pressure; p != nil {
 		state += fmt.Sprintf(" (%s for %s)", p.Action, p.Cause)
+	} else if s.Asleep {
+		state += " (asleep)"
 	} else if f := s.Fetching; f != nil && f.Problem != "" {
 		state += " (cannot fetch)"
 	} else if f != nil {
@@ -112,6 +114,8 @@ func newUpdate() *cobra.Command {
 				AutoResume:                ifGiven(flags, "auto-resume", lifecycle.AutoResume),
 				CheckpointIntervalSeconds: ifGiven(flags, "checkpoint-every", lifecycle.CheckpointIntervalSeconds),
 				RetentionSeconds:          ifGiven(flags, "retention", lifecycle.RetentionSeconds),
+				SleepAfterSeconds:         ifGiven(flags, "sleep-after", lifecycle.SleepAfterSeconds),
+				TimerSlackSeconds:         lifecycle.TimerSlackSeconds,
 			}
 			if len(set)+len(unset) > 0 {
 				sandbox, err := c.GetSandbox(cmd.Context(), args[0])

@@ -37,6 +37,9 @@ func newStatus() *cobra.Command {
 				{"Key", fmt.Sprintf("%s, acting as %s", n.Scope, n.Tenant)},
 				{"Sandboxes", counts(n.Sandboxes)},
 			}
+			if n.Asleep > 0 {
+				facts = append(facts, []string{"Asleep", fmt.Sprint(n.Asleep)})
+			}
 			if n.Scope == api.ScopeOperator {
 				facts = append(facts, []string{"Waiting for room", fmt.Sprint(n.Waiting)}, []string{"Refused", counts(n.Refused)}, []string{"Spare slots", fmt.Sprintf("%d of %d", n.Spares.Ready, n.Spares.Target)})
 			}

@@ -40,8 +40,9 @@ func addQuotaFlags(flags *pflag.FlagSet, q *api.Quota) {
 	flags.Int64Var(&q.RequestsPerMinute, "requests-per-minute", 0, "the most API requests")
 }
 
-func addTenantRetentionFlag(flags *pflag.FlagSet, to *int64) {
-	flags.Var(retentionFlag(to), "retention", "delete its sandboxes once they have been paused or failed this long, unless they have a retention of their own")
+func addTenantDefaultFlags(flags *pflag.FlagSet, retention, sleepAfter *int64) {
+	flags.Var(sleepAfterFlag(sleepAfter), "sleep-after", "have its sandboxes sleep once they have been quiet this long, unless they say otherwise")
+	flags.Var(retentionFlag(retention), "retention", "delete its sandboxes once they have been paused or failed this long, unless they have a retention of their own")
 }
 
 func newTenantCreate() *cobra.Command {
@@ -61,7 +62,7 @@ func newTenantCreate() *cobra.Command {
 		}),
 	}
 	addQuotaFlags(cmd.Flags(), &request.Quota)
-	addTenantRetentionFlag(cmd.Flags(), &request.RetentionSeconds)
+	addTenantDefaultFlags(cmd.Flags(), &request.RetentionSeconds, &request.SleepAfterSeconds)
 	addJSONFlag(cmd.Flags())
 	return cmd
 }
@@ -119,17 +120,17 @@ func newTenantInspect() *cobra.Command {
 
 func newTenantUpdate() *cobra.Command {
 	var (
-		given     api.Quota
-		retention int64
+		given                 api.Quota
+		retention, sleepAfter int64
 	)
 	cmd := &cobra.Command{
 		Use:     "update NAME...",
-		Short:   "Change the quotas or the retention that are given, and keep the rest",
+		Short:   "Change the quotas or the defaults that are given, and keep the rest",
 		Example: "  kiln tenant update acme --running 100 --stored 0",
 		Args:    arity(1, many),
 		PreRunE: func(cmd *cobra.Command, _ []string) error {
 			if cmd.Flags().NFlag() == 0 {
-				return usagef("give at least one quota to change, or a retention")
+				return usagef("give at least one quota to change, a retention, or --sleep-after")
 			}
 			return nil
 		},
@@ -143,12 +144,14 @@ func newTenantUpdate() *cobra.Command {
 					*field = *quotaFields(&given)[flag]
 				}
 			}
-			_, err = c.UpdateTenant(cmd.Context(), name, api.UpdateTenantRequest{Quota: &t.Quota, RetentionSeconds: ifGiven(cmd.Flags(), "retention", retention)})
+			_, err = c.UpdateTenant(cmd.Context(), name, api.UpdateTenantRequest{
+				Quota: &t.Quota, RetentionSeconds: ifGiven(cmd.Flags(), "retention", retention), SleepAfterSeconds: ifGiven(cmd.Flags(), "sleep-after", sleepAfter),
+			})
 			return err
 		}),
 	}
 	addQuotaFlags(cmd.Flags(), &given)
-	addTenantRetentionFlag(cmd.Flags(), &retention)
+	addTenantDefaultFlags(cmd.Flags(), &retention, &sleepAfter)
 	return cmd
 }
 

@@ -31,7 +31,7 @@ func newUsage() *cobra.Command {
 			if isOn(cmd, "json") {
 				return printJSON(cmd, usage)
 			}
-			rows := [][]string{{"USED BY", "VCPU-HOURS", "MEMORY GIB-HOURS", "STORED GIB-HOURS", "EGRESS"}}
+			rows := [][]string{{"USED BY", "VCPU-HOURS", "MEMORY GIB-HOURS", "STORED GIB-HOURS", "EGRESS", "ASLEEP GIB-HOURS"}}
 			for _, line := range usage.Lines {
 				name := line.Tenant
 				if line.Sandbox != "" {
@@ -64,7 +64,7 @@ func newUsage() *cobra.Command {
 func usageRow(name string, a api.Amounts) []string {
 	hours := func(seconds float64) string { return fmt.Sprintf("%.3f", seconds/3600) }
 	const gib = 1 << 30
-	return []string{name, hours(a.CPUSeconds), hours(a.MemoryByteSeconds / gib), hours(a.StoredByteSeconds / gib), size.Format(a.EgressBytes)}
+	return []string{name, hours(a.CPUSeconds), hours(a.MemoryByteSeconds / gib), hours(a.StoredByteSeconds / gib), size.Format(a.EgressBytes), hours(a.AsleepMemoryByteSeconds / gib)}
 }
 
 // instantFlag is a date, a time, or a duration before now.

@@ -20,14 +20,27 @@ import (
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
 )
 
-// restoreSleepy returns a guest with none of the template's timers.
-func (c conformance) restoreSleepy(t *testing.T) *microvm.VM {
-	if c.template.Platform.Network != "tap" {
+// TestConformanceInSleep is apart from TestConformance, so that two labs can share the work.
+func TestConformanceInSleep(t *testing.T) {
+	host := vmmtest.NewHost(t)
+	if host.Driver.Platform().Network != "tap" {
 		t.Skip("a sleep needs a namespace, and so root")
 	}
-	vm := c.host.Restore(t, c.template)
-	vmmtest.Shell(t, vm, c.onLinux("kill $(cat /pid)"))
-	return vm
+	conformInSleep(t, conformance{host: host, newHost: vmmtest.NewHost, linux: true}, host.Boot(t, vmmtest.Shape, vmmtest.Busybox(t)))
+}
+
+func TestTheStandInInSleep(t *testing.T) {
+	host := vmmtest.NewStandIn(t)
+	conformInSleep(t, conformance{host: host, newHost: vmmtest.NewStandIn}, host.Run(t, microvm.Spec{Shape: vmmtest.Shape, Dir: host.StandInDisks(t)}))
+}
+
+func conformInSleep(t *testing.T, suite conformance, booted *microvm.VM) {
+	suite.template = suite.host.Capture(t, booted)
+	t.Run("a guest that has booted stays whole", func(t *testing.T) { suite.sleep(t, booted) })
+	t.Run("so does a clone", func(t *testing.T) { suite.sleep(t, suite.host.Restore(t, suite.template)) })
+	t.Run("the clocks move on, and a timer ends it", suite.sleepTimers)
+	t.Run("no byte is lost", suite.sleepTraffic)
+	t.Run("a new host adopts a sleeper", suite.sleepAdoption)
 }
 
 func putToSleep(t *testing.T, vm *microvm.VM, slack time.Duration) {
@@ -58,9 +71,8 @@ func wakeWhenWanted(t *testing.T, vm *microvm.VM) func() microvm.WakeCause {
 	}
 }
 
-func (c conformance) sleep(t *testing.T) {
-	vm, sums := c.restoreSleepy(t), "md5sum"
-	stale := vm.Traffic()
+func (c conformance) sleep(t *testing.T, vm *microvm.VM) {
+	sums, stale := "md5sum", vm.Traffic()
 	vmmtest.Shell(t, vm, "echo")
 	if err := vm.Sleep(t.Context(), stale, 0); !errors.Is(err, microvm.ErrBusy) {
 		t.Fatalf("a sleep after a call that its caller did not know of: %v", err)
@@ -96,7 +108,7 @@ func (c conformance) sleepTimers(t *testing.T) {
 	if !c.linux {
 		t.Skip("the stand-in has no timers")
 	}
-	vm := c.restoreSleepy(t)
+	vm := c.host.Restore(t, c.template)
 	// The second CPU has a timer interrupt of its own.
 	check(t, vm.Resize(t.Context(), api.Size{CPUs: 2, MemoryBytes: vm.Shape().Memory}))
 	const clocks, wait = "echo $(cut -d' ' -f1 /proc/uptime) $(date +%s)", 20.0
@@ -145,7 +157,7 @@ func (c conformance) sleepTraffic(t *testing.T) {
 	if os.Getenv("KILN_TEST_SOAK") != "" {
 		rounds = 200
 	}
-	vm := c.restoreSleepy(t)
+	vm := c.host.Restore(t, c.template)
 	diversion, err := vm.Slot.Net.Divert()
 	check(t, err)
 	defer diversion.Close()
@@ -202,13 +214,12 @@ func (c conformance) sleepTraffic(t *testing.T) {
 }
 
 func (c conformance) sleepAdoption(t *testing.T) {
-	c.restoreSleepy(t) // for its skip
 	first := c.newHost(t)
 	dir, identity := first.NewDir(t), microvm.Identity{}.Renamed("adopted")
 	check(t, snapshot.CopyDisks(dir, c.template.Dir))
 	vm, err := first.Start(t.Context(), microvm.Spec{Shape: c.template.Shape, Dir: dir, Snapshot: c.template, Identity: identity})
 	check(t, err)
-	vmmtest.Shell(t, vm, "echo kept >/dev/shm/f")
+	vmmtest.Shell(t, vm, "echo kept >/dev/shm/f;"+c.onLinux("sleep 9999 >/dev/null 2>&1 &"))
 	putToSleep(t, vm, 0)
 	due := vm.Due()
 	vm.Slot.Abandon()

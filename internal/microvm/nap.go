@@ -101,15 +101,9 @@ func (n *nap) prepare(ctx context.Context, slot *vmm.Slot) (err error) {
 	return err
 }
 
-// dialAwake waits for a guest that sleeps, or is about to.
 func (vm *VM) dialAwake(ctx context.Context) (net.Conn, error) {
-	for n := vm.nap.Load(); n != nil; n = vm.nap.Load() {
-		n.want(WakeByCall)
-		select {
-		case <-n.over:
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
+	if err := vm.AwaitWake(ctx); err != nil {
+		return nil, err
 	}
 	return vm.controls.dial(ctx)
 }

@@ -166,6 +166,29 @@ func (vm *VM) Wanted() context.Context {
 	return ended
 }
 
+// Want is for a caller that needs a sleeping guest awake.
+func (vm *VM) Want() {
+	if n := vm.nap.Load(); n != nil {
+		n.want(WakeByCall)
+	}
+}
+
+// AwaitWake wants a guest that sleeps, or is about to, and waits until it runs.
+func (vm *VM) AwaitWake(ctx context.Context) error {
+	for n := vm.nap.Load(); n != nil; n = vm.nap.Load() {
+		n.want(WakeByCall)
+		select {
+		case <-n.over:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// AsleepSince is for a guest that is Asleep.
+func (vm *VM) AsleepSince() time.Time { return vm.nap.Load().Since }
+
 // Due is when a sleeping guest must run again, though nothing is sent to it. It is zero if never.
 func (vm *VM) Due() time.Time {
 	if n := vm.nap.Load(); n != nil {

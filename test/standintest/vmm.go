@@ -180,6 +180,7 @@ func (d *Driver) find(slot *vmm.Slot) {
 	mux.Handle(filesystemconnect.NewFilesystemHandler(noFiles{}))
 	m.server = &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		m.calls.Add(1)
+		m.served.Add(1)
 		defer m.calls.Add(-1)
 		mux.ServeHTTP(w, r)
 	})}
@@ -198,6 +199,7 @@ type machine struct {
 	vm     *VM
 	server *http.Server
 	calls  atomic.Int32 // to its agent, under way
+	served atomic.Int64 // each of which takes a nanosecond of CPU
 
 	unwatch func() bool
 	held    context.Context
@@ -258,7 +260,7 @@ func (m *machine) Save(ctx context.Context, dir string) (vmm.Pages, error) {
 
 func (m *machine) Usage() vmm.Usage {
 	memory := m.vm.Memory()
-	return vmm.Usage{Private: memory, Resident: memory}
+	return vmm.Usage{Private: memory, Resident: memory, CPU: time.Duration(m.served.Load())}
 }
 
 // SaveSize allows for the head, and for the rest of each last block.

@@ -6,6 +6,7 @@ package admission
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -47,6 +48,7 @@ type Gate struct {
 	sample  atomic.Pointer[sample] // the last measure
 
 	diskFailure atomic.Pointer[api.Error]
+	forWakes    atomic.Pointer[Needs]
 
 	mu       sync.Mutex
 	reserved struct{ cpus, memory, disk int64 }
@@ -66,6 +68,7 @@ func New(policy Policy, measure func() Host) *Gate {
 	policy.MemoryReserve = cmp.Or(policy.MemoryReserve, max(min(host.Memory.Total/4, 1<<30), host.Memory.Total/32))
 	policy.DiskReserve = cmp.Or(policy.DiskReserve, max(min(host.Disk.Total/10, 2<<30), host.Disk.Total/32))
 	g := &Gate{policy: policy, measure: measure}
+	g.KeepForWakes(Needs{})
 	g.Disk = &Disk{reserve: policy.DiskReserve, Measure: func() Usage { return measure().Disk }}
 	return g
 }
@@ -101,7 +104,7 @@ func (g *Gate) Unpromised() api.Size {
 	host := g.recent()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	room := g.capacity(host)
+	room := g.capacity(host, *g.forWakes.Load())
 	return api.Size{CPUs: int(room.CPU.Admissible), MemoryBytes: room.Memory.Admissible, DiskBytes: room.Disk.Admissible}
 }
 
@@ -117,8 +120,8 @@ func (g *Gate) Capacity() api.Capacity {
 	disk := g.Disk.room(host.Disk)
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	room := g.capacity(host)
-	if g.memory(host).Pressed() {
+	room := g.capacity(host, *g.forWakes.Load())
+	if g.beyondWakes(host).Pressed() {
 		room.Memory.Admissible = 0
 	}
 	if disk.Headroom < 0 || g.DiskFailure() != nil {
@@ -127,8 +130,8 @@ func (g *Gate) Capacity() api.Capacity {
 	return room
 }
 
-// capacity goes by promises alone.
-func (g *Gate) capacity(host Host) api.Capacity {
+// capacity goes by promises alone, and leaves out what is kept.
+func (g *Gate) capacity(host Host, kept Needs) api.Capacity {
 	resource := func(usage Usage, most float64, reserved int64) api.Resource {
 		return api.Resource{Total: usage.Total, Used: usage.Used, Reserved: reserved, Admissible: max(int64(most)-reserved, 0)}
 	}
@@ -137,8 +140,8 @@ func (g *Gate) capacity(host Host) api.Capacity {
 	// If all guests use what they were promised, the disk must hold what the memory cannot.
 	savable := memory + float64(max(host.Disk.Free()-p.DiskReserve, 0))
 	return api.Capacity{
-		CPU:    resource(host.CPU, float64(host.CPU.Total)*p.CPURatio, g.reserved.cpus),
-		Memory: resource(host.Memory, min(memory*p.MemoryRatio, savable), g.reserved.memory),
+		CPU:    resource(host.CPU, float64(host.CPU.Total)*p.CPURatio-math.Round(kept.CPUs), g.reserved.cpus),
+		Memory: resource(host.Memory, min(memory*p.MemoryRatio, savable)-kept.Promised, g.reserved.memory),
 		Disk:   resource(host.Disk, float64(host.Disk.Total-p.DiskReserve)*p.DiskRatio, g.reserved.disk),
 	}
 }
@@ -157,18 +160,24 @@ func (g *Gate) admit(vm api.Size, count int, short func(MemoryRoom) bool) error 
 		return err
 	}
 	host := g.recent()
-	if memory := g.memory(host); short(memory) && memory.Thrashing {
-		return api.Errorf(api.CodeMemoryPressure, "the node's guests are waiting for memory; pause or delete sandboxes, or use another node")
-	} else if short(memory) {
-		return api.Errorf(api.CodeMemoryPressure, "the node has %s of memory free, less than its reserve of %s; pause or delete sandboxes, or use another node",
-			size.Format(memory.Free), size.Format(memory.Reserve))
+	if memory := g.memory(host); short(memory) {
+		return memory.pressure()
+	} else if short(g.beyondWakes(host)) {
+		return api.Errorf(api.CodeMemoryPressure, "the node keeps the memory that it has free for sleeping sandboxes that wake; pause or delete sandboxes, or use another node")
 	}
 	if disk := g.Disk.room(host.Disk); disk.Headroom < 0 {
 		return g.Disk.pressure(disk)
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	room, n := g.capacity(host), int64(count)
+	if err := fits(g.capacity(host, *g.forWakes.Load()), vm, int64(count)); err != nil {
+		return err
+	}
+	g.add(vm, int64(count))
+	return nil
+}
+
+func fits(room api.Capacity, vm api.Size, n int64) error {
 	for _, r := range []struct {
 		name         string
 		needed, left int64
@@ -183,7 +192,6 @@ func (g *Gate) admit(vm api.Size, count int, short func(MemoryRoom) bool) error 
 				r.name, r.format(r.needed), r.format(r.left))
 		}
 	}
-	g.add(vm, n)
 	return nil
 }
 

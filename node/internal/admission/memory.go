@@ -1,5 +1,10 @@
 package admission
 
+import (
+	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/size"
+)
+
 // MemoryRoom is the state of the host's memory at one instant, in bytes.
 type MemoryRoom struct {
 	Total, Free, Reserve int64
@@ -26,6 +31,14 @@ func (r MemoryRoom) Pressed() bool { return r.Thrashing || r.Free < r.Reserve }
 
 // Exhausted reports that no VM may start, or grow.
 func (r MemoryRoom) Exhausted() bool { return r.Free < r.Reserve/2 }
+
+func (r MemoryRoom) pressure() error {
+	if r.Thrashing {
+		return api.Errorf(api.CodeMemoryPressure, "the node's guests are waiting for memory; pause or delete sandboxes, or use another node")
+	}
+	return api.Errorf(api.CodeMemoryPressure, "the node has %s of memory free, less than its reserve of %s; pause or delete sandboxes, or use another node",
+		size.Format(r.Free), size.Format(r.Reserve))
+}
 
 // GuestLimits are the kernel's bounds for all VMs together, for when the node is absent or
 // late. It slows them at the first, and kills one at the second.

@@ -28,7 +28,7 @@ func (s *Server) nodeRoutes() {
 func (s *Server) describe(ctx context.Context) api.Node {
 	n := s.Describe()
 	if !caller(ctx).Operator {
-		n = api.Node{ID: n.ID, Version: n.Version, Platform: n.Platform, Acceleration: n.Acceleration, Sandboxes: s.Directory.Count(tenant(ctx))}
+		n = api.Node{ID: n.ID, Version: n.Version, Platform: n.Platform, Acceleration: n.Acceleration, Sandboxes: s.Directory.Count(tenant(ctx)), Asleep: s.Directory.Asleep(tenant(ctx))}
 	}
 	if s.Fleet != nil {
 		n.State, n.Labels = api.NodeState(s.Fleet.State()), s.Fleet.Labels()

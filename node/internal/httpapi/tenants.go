@@ -36,13 +36,13 @@ func (s *Server) tenantRoutes() {
 			s.Tenants.Await(ctx, in.Name)
 			return answer(s.Tenants.Get(in.Name))
 		})
-	register(s, route{pattern: "PATCH " + one, id: "update-tenant", scope: api.ScopeOperator, summary: "Suspend or reinstate a tenant, or replace its quota or retention"},
+	register(s, route{pattern: "PATCH " + one, id: "update-tenant", scope: api.ScopeOperator, summary: "Suspend or reinstate a tenant, or replace its quota or defaults"},
 		func(ctx context.Context, in *struct {
 			InTenant
 			Body api.UpdateTenantRequest
 		}) (*body[api.Tenant], error) {
 			t, err := s.Tenants.Update(in.Name, in.Body)
-			return answer(t, s.logChange(ctx, err, "tenant updated", "tenant", t.Name, "state", t.State, "quota", t.Quota, "retention_seconds", t.RetentionSeconds))
+			return answer(t, s.logChange(ctx, err, "tenant updated", "tenant", t.Name, "state", t.State, "quota", t.Quota, "retention_seconds", t.RetentionSeconds, "sleep_after_seconds", t.SleepAfterSeconds))
 		})
 	register(s, route{pattern: "DELETE " + one, id: "delete-tenant", scope: api.ScopeOperator, summary: "Begin to delete a tenant and all that it has", status: http.StatusAccepted},
 		func(ctx context.Context, in *InTenant) (*body[api.Tenant], error) {

@@ -9,7 +9,7 @@ const retryAfter = 5 * time.Second
 type chores struct {
 	lifecycle, store, fence chore
 	halt, restrain          chore
-	save                    chore
+	save, sleep             chore
 	lastRolling             time.Time
 	volumes                 volumeSaves
 }

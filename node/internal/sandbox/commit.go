@@ -8,6 +8,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/crashpoint"
+	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -29,7 +30,10 @@ type recorder struct {
 	tasks    *tasks
 	log      *slog.Logger
 	happened func(eventType string)
+	woke     func(cause string, took time.Duration)
 	now      func() time.Time
+	// sleeping has the turns of those that are being put to sleep.
+	sleeping *fair.Turns
 }
 
 // newSandbox returns one that is in no table yet, and whose record may still be filled in.
@@ -171,8 +175,13 @@ func (r *recorder) commit(sb *sandbox, c change) error {
 	if vm == nil && next.State == api.StateRunning {
 		vm = oldVM
 	}
+	if vm != oldVM {
+		r.endSleep(sb)
+	}
 	sb.locked(func() {
-		sb.record, sb.vm = next, vm
+		if sb.record, sb.vm = next, vm; vm != oldVM {
+			sb.rest = rest{}
+		}
 		if c.vm != nil {
 			sb.lastUse, sb.chores.lastRolling, sb.mustRun = r.now(), r.now(), false
 		}

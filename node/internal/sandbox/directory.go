@@ -36,10 +36,14 @@ type Directory struct {
 
 // view is a sandbox as the API shows it under the present settings.
 func (d *Directory) view(record *state.Sandbox) api.Sandbox {
-	if sb := d.recorder.table.get(record.ID); sb != nil {
+	sb := d.recorder.table.get(record.ID)
+	if sb != nil {
 		record = sb.orFailed(record)
 	}
 	view, tenant := record.View(), d.recorder.room.tenants.Record(record.Tenant)
+	if sb != nil {
+		d.recorder.describeSleep(sb, &view)
+	}
 	view.EffectiveRetentionSeconds = int64(d.expiry.RetentionOf(record, tenant).Seconds())
 	view.ExpiresAt = d.expiry.DeadlineOf(record, tenant).At(d.clock.Read())
 	if record.Pause != nil {

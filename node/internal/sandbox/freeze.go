@@ -36,6 +36,10 @@ type capture struct {
 // capture takes a snapshot, and puts what else belongs to that instant in next. u removes
 // the snapshot again, and thaws the guest.
 func (l lifecycle) capture(ctx context.Context, u *undo.Stack, sb *sandbox, next *state.Sandbox, c capture) (*snapshot.Snapshot, state.Snapshot, error) {
+	// Only a guest that runs can freeze its workload and sync its disks.
+	if err := l.wake(ctx, sb); err != nil {
+		return nil, state.Snapshot{}, err
+	}
 	var vm, halted *microvm.VM
 	sb.locked(func() { vm, halted = sb.vm, sb.halted })
 	// A snapshot needs no other, so all that the VM started from must have arrived.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/kilnvm/kiln/api"
@@ -24,7 +25,7 @@ const (
 )
 
 // A guard keeps running guests from using up the host's disk and memory. It measures them,
-// has package pressure judge, and has each verdict enforced.
+// has package pressure judge, and has each verdict enforced. It also finds those that are to sleep.
 type guard struct {
 	steps lifecycle
 	// seen has the last look at each running sandbox.
@@ -36,6 +37,7 @@ type guard struct {
 type sighting struct {
 	pressure.Guest
 	at, busy time.Time
+	drowse   drowse
 }
 
 func (g *guard) run() {
@@ -59,11 +61,7 @@ func (g *guard) watch() (near bool) {
 	room, now := g.steps.room, time.Now()
 	sandboxes, guests, disks := g.measure(now)
 	buildVMs, builds := g.measureBuilds()
-	var owed, scratch int64
-	for _, guest := range guests {
-		owed, scratch = owed+guest.Capture, max(scratch, guest.Scratch)
-	}
-	room.gate.Disk.Owe(owed + scratch)
+	room.sleepers.Age()
 	// The host comes second, so that a guest which has just gone is not counted in it alone.
 	memory, disk := room.gate.Rooms()
 	quotas := room.tenants.CountDisks(disks)
@@ -77,6 +75,9 @@ func (g *guard) watch() (near bool) {
 		verdict := forDisk[i].And(forMemory[i])
 		near = near || verdict.Action != ""
 		g.enforce(sb, guests[i], verdict)
+		if d := g.seen[sb].drowse; verdict.Sleep || d.due || d.asked && d.willing && (memory.Low() || room.sleepers.Short(guests[i].Tenant)) {
+			g.steps.lull(sb)
+		}
 	}
 	for _, quota := range quotas {
 		near = near || quota.Limit-quota.Used < fastestTick
@@ -84,22 +85,32 @@ func (g *guard) watch() (near bool) {
 	return near
 }
 
-// measure looks at each running sandbox. It also adds up the disks of each tenant.
+// measure looks at each sandbox that is awake. It also adds up the disks of each tenant, and the room that
+// pauses would take.
 func (g *guard) measure(now time.Time) (sandboxes []*sandbox, guests []pressure.Guest, disks map[string]int64) {
 	seen, disks := make(map[*sandbox]sighting, len(g.seen)), map[string]int64{}
+	var owed, scratch int64
+	owe := func(usage microvm.Usage) { owed, scratch = owed+usage.Capture, max(scratch, usage.Scratch) }
 	for _, sb := range g.steps.table.all() {
 		s, known := g.seen[sb]
 		sb.mu.Lock()
 		record, vm, was, called, lastUse := sb.record, sb.vm, sb.restraint.verdict, sb.calls > 0, sb.lastUse
+		asleep, name := sb.rest.loan != nil, sb.vmName()
 		sb.mu.Unlock()
 		switch {
+		case asleep:
+			usage := vm.Usage()
+			owe(usage)
+			disks[record.Tenant] += usage.Disk
+			continue
 		case vm != nil:
 			usage := vm.Usage()
-			if s.VM != record.Disks || called || usage.CPU-s.CPU > max(now.Sub(s.at)/10, 20*time.Millisecond) {
+			if s.VM != name || called || usage.CPU-s.CPU > max(now.Sub(s.at)/10, 20*time.Millisecond) {
 				s.busy = now
 			}
 			idle := now.Sub(s.busy) >= idleAfter && g.steps.now().Sub(lastUse) >= idleAfter
-			s.Guest, s.at = pressure.Guest{ID: sb.id, Tenant: record.Tenant, VM: record.Disks, Usage: usage, Idle: idle}, now
+			s.drowse = g.steps.observe(now, sb, record, vm, usage.CPU)
+			s.Guest, s.at = pressure.Guest{ID: sb.id, Tenant: record.Tenant, VM: name, Usage: usage, Idle: idle, Drowsy: s.drowse.willing}, now
 		case known && was.Action == api.PressurePaused:
 			// Its record says paused a moment before its memory is free.
 		default:
@@ -111,10 +122,15 @@ func (g *guard) measure(now time.Time) (sandboxes []*sandbox, guests []pressure.
 		s.Was = was
 		seen[sb], sandboxes, guests = s, append(sandboxes, sb), append(guests, s.Guest)
 		disks[record.Tenant] += s.Disk
+		owe(s.Usage)
 	}
 	g.seen = seen
+	g.steps.room.gate.Disk.Owe(owed + scratch)
 	return sandboxes, guests, disks
 }
+
+// vmName changes with the sandbox's VMM, whose usage starts anew. It needs sb.mu.
+func (sb *sandbox) vmName() string { return sb.record.Disks + "/" + strconv.Itoa(sb.rest.wakings) }
 
 // enforce starts what a verdict asks for. A halt waits for no other operation, since a guest
 // can make those last.
@@ -122,8 +138,8 @@ func (g *guard) enforce(sb *sandbox, guest pressure.Guest, verdict pressure.Verd
 	var vm *microvm.VM
 	var needed bool
 	sb.locked(func() {
-		// It may have been let go on, paused or rolled back since it was measured.
-		if r := &sb.restraint; sb.vm != nil && sb.record.Disks == guest.VM && r.verdict == guest.Was {
+		// It may have been let go on, paused, put to sleep or rolled back since it was measured.
+		if r := &sb.restraint; sb.vm != nil && sb.rest.loan == nil && sb.vmName() == guest.VM && r.verdict == guest.Was {
 			vm, r.verdict = sb.vm, verdict
 			needed = verdict.Action != "" || verdict.Rate > 0 || sb.record.Pressure != nil || r.slowed || r.wantsTrim(guest.Usage) || r.wantsReclaim(guest.Usage) || vm.Halted() && sb.halted != vm
 		}

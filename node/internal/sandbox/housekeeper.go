@@ -184,13 +184,20 @@ func (k *housekeeper) due(sb *sandbox) func(context.Context) error {
 		return func(context.Context) error { return l.deleteCheckpoints(sb, doomed, "thinned with age") }
 	}
 	// A recovery can use only what is stored, so a backlog would make it lose more.
-	if passed(sb.chores.lastRolling, record.CheckpointIntervalSeconds) && (!record.Recover || k.uploader.next(record) == nil) {
-		return func(ctx context.Context) error {
-			defer sb.locked(func() { sb.chores.lastRolling = l.now() })
-			return l.checkpoint(ctx, sb, &state.Checkpoint{Rolling: true})
-		}
+	unchanged := sb.rest.loan != nil && sb.rest.checkpointed
+	if passed(sb.chores.lastRolling, record.CheckpointIntervalSeconds) && !unchanged && (!record.Recover || k.uploader.next(record) == nil) {
+		return func(ctx context.Context) error { return k.roll(ctx, sb) }
 	}
 	return k.clearDate(sb, record)
+}
+
+// roll takes a rolling checkpoint. A sleeper that has no timer needs no other until something wakes it.
+func (k *housekeeper) roll(ctx context.Context, sb *sandbox) error {
+	_, vm := sb.current()
+	still := vm.Asleep() && vm.Due().IsZero()
+	err := k.steps.checkpoint(ctx, sb, &state.Checkpoint{Rolling: true})
+	sb.locked(func() { sb.chores.lastRolling, sb.rest.checkpointed = k.steps.now(), still && err == nil })
+	return err
 }
 
 // clearDate returns the step that puts state.Never in a record that has another date.

@@ -112,6 +112,9 @@ func (l lifecycle) pause(ctx context.Context, sb *sandbox, p pause) error {
 	}
 	sb.locked(func() { sb.pausing = true })
 	defer sb.locked(func() { sb.pausing = false })
+	if err := l.wakeToStop(ctx, sb, p.reason == ""); err != nil {
+		return err
+	}
 	var u, claimed undo.Stack
 	defer claimed.Run()
 	defer u.Run()
@@ -152,7 +155,10 @@ func (l lifecycle) resume(ctx context.Context, sb *sandbox, request api.ResumeRe
 	var from launch.Source
 	record, boot := sb.get(), request.Boot
 	if record.State == api.StateRunning {
-		return cmp.Or(l.followFence(ctx, sb), l.letGo(ctx, sb))
+		if err := cmp.Or(l.followFence(ctx, sb), l.letGo(ctx, sb)); err != nil {
+			return err
+		}
+		return l.wake(ctx, sb)
 	}
 	resized, err := l.resumed(record, request)
 	if err != nil {
@@ -184,7 +190,9 @@ func (l lifecycle) restart(ctx context.Context, sb *sandbox, from launch.Source,
 	defer u.Run()
 	old, planned := sb.get(), sb.get().Clone()
 	if edit(planned); old.State == api.StateRunning {
-		err = l.room.admitGrowth(&u, old, planned)
+		if err = l.awaitRoom(ctx, sb); err == nil {
+			err = l.room.admitGrowth(&u, old, planned)
+		}
 	} else {
 		err = l.admit(ctx, &u, planned)
 	}

@@ -86,7 +86,7 @@ func (l lifecycle) keepVolumes(sb *sandbox, last *state.Sandbox) error {
 	if last.Disks = record.Disks; vm != nil {
 		ctx, cancel := context.WithTimeout(l.tasks.life, volumePatience)
 		defer cancel()
-		last.Synced = vm.Quiesce(ctx) == nil
+		last.Synced = l.wakeToStop(ctx, sb, false) == nil && vm.Quiesce(ctx) == nil
 		if err := l.tasks.life.Err(); err != nil {
 			return err // the next node lets the guest go on
 		}

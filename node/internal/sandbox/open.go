@@ -31,6 +31,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/sandbox/expiry"
 	"github.com/kilnvm/kiln/node/internal/sandbox/launch"
 	"github.com/kilnvm/kiln/node/internal/sandbox/pressure"
+	"github.com/kilnvm/kiln/node/internal/sandbox/sleep"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
@@ -58,6 +59,8 @@ type Config struct {
 	// Happened hears the type of each event, and Created of each sandbox that a create makes.
 	Happened func(eventType string)
 	Created  func(api.Sandbox, phase.List)
+	// Woke hears of each wake, with how long the sandbox was wanted for.
+	Woke func(cause string, took time.Duration)
 	// Now tells the time, and Clock how much of it has passed.
 	Now   func() time.Time
 	Clock *clock.Clock
@@ -87,8 +90,10 @@ type tasks struct {
 func Open(ctx context.Context, c Config) (*Sandboxes, error) {
 	r := &recorder{
 		db: c.DB, table: newTable(), room: &room{gate: c.Gate, queue: c.Queue, tenants: c.Tenants, snapshots: c.Launcher.Snapshots},
-		launcher: c.Launcher, owner: c.Owner, volumes: c.Launcher.Volumes, tasks: &tasks{}, log: c.Log, happened: c.Happened, now: c.Now,
+		launcher: c.Launcher, owner: c.Owner, volumes: c.Launcher.Volumes, tasks: &tasks{}, log: c.Log, happened: c.Happened, woke: c.Woke, now: c.Now,
+		sleeping: fair.NewTurns(2 * runtime.NumCPU()),
 	}
+	r.room.sleepers = sleep.Room{Gate: c.Gate, Quotas: c.Tenants, Freed: c.Queue.Wake}
 	r.tasks.life, r.tasks.end = context.WithCancel(context.Background())
 	r.room.hold.Store(c.OnHold)
 	steps := lifecycle{recorder: r}
@@ -152,7 +157,11 @@ func adopt(ctx context.Context, l lifecycle) error {
 			l.room.occupy(record)
 			// The guard then gives its disks their limit, which the adoption has not waited to do.
 			sb.locked(func() { sb.restraint.slowed = vm.Slot.Fetching() })
-			l.thawLater(sb, vm, 0) // the last node may have died in mid-capture
+			if vm.Asleep() {
+				l.fellAsleep(sb, vm, 0)
+			} else {
+				l.thawLater(sb, vm, 0) // the last node may have died in mid-capture
+			}
 		}
 	}
 	return nil

@@ -114,6 +114,9 @@ func (l lifecycle) resize(ctx context.Context, sb *sandbox, asked api.Size) erro
 	if err := cmp.Or(sb.held(), l.followFence(ctx, sb)); err != nil {
 		return err
 	}
+	if err := l.wake(ctx, sb); err != nil {
+		return err
+	}
 	var u undo.Stack
 	defer u.Run()
 	larger := record.Clone()

@@ -7,6 +7,7 @@ import (
 	"github.com/kilnvm/kiln/internal/undo"
 	"github.com/kilnvm/kiln/node/internal/admission"
 	"github.com/kilnvm/kiln/node/internal/sandbox/pressure"
+	"github.com/kilnvm/kiln/node/internal/sandbox/sleep"
 	"github.com/kilnvm/kiln/node/internal/snapshots"
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
@@ -20,6 +21,7 @@ type room struct {
 	snapshots *snapshots.Cache
 	disk      pressure.Disk
 	memory    pressure.Memory
+	sleepers  sleep.Room
 	hold      atomic.Pointer[api.Error] // see Maintenance.Hold
 }
 
@@ -76,6 +78,9 @@ func (r *room) shrink(old, next *state.Sandbox) {
 
 func (r *room) promise(u *undo.Stack, reservation tenancy.Reservation) error {
 	count := max(reservation.Sandboxes, 1)
+	if err := r.sleepers.Admit(reservation.Tenant); err != nil {
+		return err
+	}
 	if err := r.tenants.Admit(reservation); err != nil {
 		return err
 	}

@@ -43,6 +43,7 @@ type sandbox struct {
 
 	restraint restraint
 	comeback  comeback
+	rest      rest
 }
 
 func (sb *sandbox) current() (*state.Sandbox, *microvm.VM) {

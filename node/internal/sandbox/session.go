@@ -23,8 +23,20 @@ type Session struct {
 	vm      *microvm.VM
 }
 
-// Use opens a session, resuming the sandbox first if it was made to be.
+// Use opens a session. It wakes a sandbox that sleeps, and resumes one that was made to be.
 func (m *Manager) Use(ctx context.Context, tenant, id string) (*Session, error) {
+	session, err := m.useRunning(ctx, tenant, id)
+	if err != nil {
+		return nil, err
+	}
+	if err := m.awaitWake(ctx, session); err != nil {
+		session.Close()
+		return nil, err
+	}
+	return session, nil
+}
+
+func (m *Manager) useRunning(ctx context.Context, tenant, id string) (*Session, error) {
 	patiently := admission.WithWait(ctx, admission.For(m.wakePatience))
 	if m.WakeInFleet == nil {
 		return m.useHere(patiently, tenant, id)

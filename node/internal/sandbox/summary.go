@@ -31,6 +31,11 @@ func (d *Directory) Count(tenant string) map[api.State]int {
 	return count
 }
 
+// Asleep counts a tenant's sleepers, or with no tenant everyone's.
+func (d *Directory) Asleep(tenant string) int {
+	return len(slices.DeleteFunc(d.recorder.table.all(), func(sb *sandbox) bool { return sb.loan() == nil || tenant != "" && sb.get().Tenant != tenant }))
+}
+
 // Unstored counts the sandboxes of which something is still to go to the store.
 func (d *Directory) Unstored() int {
 	return len(slices.DeleteFunc(d.recorder.table.all(), func(sb *sandbox) bool { return !d.uploader.isBehind(sb.get()) }))

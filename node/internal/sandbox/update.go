@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/kilnvm/kiln/api"
@@ -47,6 +48,8 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 		set(&next.OnTimeout, request.OnTimeout)
 		set(&next.IdleSeconds, request.IdleSeconds)
 		set(&next.AutoResume, request.AutoResume)
+		set(&next.SleepAfterSeconds, request.SleepAfterSeconds)
+		next.TimerSlackSeconds = cmp.Or(request.TimerSlackSeconds, next.TimerSlackSeconds)
 		if request.RetentionSeconds != nil {
 			next.RetentionSeconds, next.RetainedFrom = *request.RetentionSeconds, m.steps.now().UTC()
 		}
@@ -76,6 +79,9 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 		view = m.directory.view(next)
 		if err := m.steps.commit(sb, change{record: next, events: event(api.EventUpdated, "")}); err != nil || vm == nil {
 			return err
+		}
+		if request.SleepAfterSeconds != nil || request.TimerSlackSeconds != nil {
+			vm.Want() // since its sleep was planned by the former ones
 		}
 		return control.Update(ctx, next, vm)
 	})

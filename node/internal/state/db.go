@@ -44,7 +44,8 @@ type DB struct {
 	// View is how listings show a sandbox. Set it before any is listed.
 	View func(*Sandbox) api.Sandbox
 
-	bolt *bbolt.DB
+	bolt   *bbolt.DB
+	sleeps sleeps
 
 	committing sync.Mutex
 	lastSealed string // the key of the last resting meter that was; guarded by committing

@@ -19,8 +19,9 @@ type Tenant struct {
 	CreatedAt time.Time `json:"created_at"`
 	Quota     api.Quota `json:"quota,omitzero"`
 	Suspended bool      `json:"suspended,omitempty"`
-	// RetentionSeconds is as in api.Tenant.
-	RetentionSeconds int64 `json:"retention_seconds,omitempty"`
+	// These two are as in api.Tenant.
+	SleepAfterSeconds int64 `json:"sleep_after_seconds,omitempty"`
+	RetentionSeconds  int64 `json:"retention_seconds,omitempty"`
 	// ReinstatedAt is when its last suspension ended.
 	ReinstatedAt time.Time `json:"reinstated_at,omitzero"`
 	// Deleting is never unset. The record goes when all else of the tenant has.

@@ -52,7 +52,9 @@ type Span struct {
 	Start  time.Time         `json:"start"`
 	End    time.Time         `json:"end"`
 	Level
-	EgressBytes int64 `json:"egress_bytes,omitempty"`
+	// Asleep is the part of it through which a running sandbox slept.
+	Asleep      time.Duration `json:"asleep_nanos,omitempty"`
+	EgressBytes int64         `json:"egress_bytes,omitempty"`
 }
 
 // A Batch is one tenant's spans of one round and one day. It never changes, and
@@ -106,17 +108,16 @@ func (db *DB) meter(tx *bbolt.Tx, subject Subject, level Level, labels map[strin
 	if err != nil || open.Level == level && (level == Level{} || maps.Equal(open.Labels, labels)) {
 		return err
 	}
-	return turn(tx, open, Span{Subject: subject, Labels: labels, Start: db.Now().UTC(), Level: level})
+	return db.turn(tx, open, Span{Subject: subject, Labels: labels, Start: db.Now().UTC(), Level: level})
 }
 
 // turn ends an open span and opens the next. If the clock has gone back, time that
 // was already counted is not counted again.
-func turn(tx *bbolt.Tx, open, next Span) error {
+func (db *DB) turn(tx *bbolt.Tx, open, next Span) error {
 	if !next.Start.After(open.Start) {
 		next.Start = open.Start
 	} else if open.Level != (Level{}) {
-		open.End = next.Start
-		if err := addSpan(tx, open); err != nil {
+		if err := addSpan(tx, db.sleeps.closed(open, next.Start)); err != nil {
 			return err
 		}
 	}
@@ -152,7 +153,7 @@ func (db *DB) MeterLostVM(s *Sandbox) error {
 		if err != nil {
 			return err
 		}
-		return turn(tx, open, Span{Subject: s.Subject(), Labels: open.Labels, Start: open.Start, Level: Level{StoredBytes: open.StoredBytes}})
+		return db.turn(tx, open, Span{Subject: s.Subject(), Labels: open.Labels, Start: open.Start, Level: Level{StoredBytes: open.StoredBytes}})
 	})
 }
 
@@ -222,11 +223,12 @@ func (db *DB) dueMeters(tx *bbolt.Tx) (due []Span, err error) {
 func (db *DB) SealUsage(group func([]Span) []Batch) error {
 	return db.updateUsage(func(tx *bbolt.Tx) error {
 		now := db.Now().UTC()
+		tx.OnCommit(func() { db.sleeps.forget(now) })
 		meters, err := db.dueMeters(tx)
 		for _, open := range meters {
 			next := open
 			next.Start = now
-			err = errors.Join(err, turn(tx, open, next))
+			err = errors.Join(err, db.turn(tx, open, next))
 		}
 		if err != nil {
 			return err
@@ -275,7 +277,8 @@ func (db *DB) Shipped(id string) error { return db.delete(outboxBucket, id) }
 
 // LocalUsage is the node's usage at one instant, less what has left the outbox.
 type LocalUsage struct {
-	// Open has no End yet. Neither it nor Ended is in any batch up to Round.
+	Now time.Time
+	// Open has the spans that go on, as far as Now. Neither it nor Ended is in any batch up to Round.
 	Open, Ended []Span
 	Outbox      []Batch
 	Round       uint64
@@ -293,5 +296,9 @@ func (db *DB) LocalUsage() (local LocalUsage, err error) {
 		local.Outbox, errs[2] = readAll[Batch](tx, outboxBucket)
 		return errors.Join(errs[:]...)
 	})
+	local.Now = db.Now().UTC()
+	for i, open := range local.Open {
+		local.Open[i] = db.sleeps.closed(open, local.Now)
+	}
 	return local, err
 }

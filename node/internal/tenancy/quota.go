@@ -48,6 +48,12 @@ func (r *Registry) CouldHold(want Reservation) error {
 	return checkQuota(r.Record(want.Tenant).Quota.Holdings, api.Holdings{}, want.addTo(api.Holdings{}, 1))
 }
 
+// IsOverQuota reports that a tenant has more CPUs or memory than it may.
+func (r *Registry) IsOverQuota(tenant string) bool {
+	t, _ := r.Get(tenant)
+	return checkQuota(t.Quota.Holdings, api.Holdings{}, api.Holdings{CPUs: t.Used.CPUs, MemoryBytes: t.Used.MemoryBytes}) != nil
+}
+
 // Memory is how much a tenant's VMs have been promised on this node.
 func (r *Registry) Memory(tenant string) int64 {
 	r.mu.Lock()

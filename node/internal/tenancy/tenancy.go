@@ -51,7 +51,7 @@ func (a *account) view() api.Tenant {
 	t := a.record
 	return api.Tenant{
 		Name: t.Name, State: t.State(), Quota: t.Quota, Used: plus(a.used, a.elsewhere), CreatedAt: t.CreatedAt, Delay: a.delay,
-		RetentionSeconds: t.RetentionSeconds,
+		RetentionSeconds: t.RetentionSeconds, SleepAfterSeconds: t.SleepAfterSeconds,
 	}
 }
 
@@ -126,7 +126,7 @@ func (r *Registry) Create(request api.CreateTenantRequest) (api.Tenant, error) {
 	if err := CheckName(request.Name); err != nil {
 		return api.Tenant{}, err
 	}
-	record := state.Tenant{Name: request.Name, Quota: request.Quota, RetentionSeconds: request.RetentionSeconds, CreatedAt: r.db.Now().UTC()}
+	record := state.Tenant{Name: request.Name, Quota: request.Quota, RetentionSeconds: request.RetentionSeconds, SleepAfterSeconds: request.SleepAfterSeconds, CreatedAt: r.db.Now().UTC()}
 	err := r.save(func() (edit, error) {
 		if other := r.Record(request.Name); other.Name != "" {
 			return edit{}, api.Errorf(api.CodeAlreadyExists, "there is already a tenant %s, which is %s; choose another name", other.Name, other.State())
@@ -139,7 +139,7 @@ func (r *Registry) Create(request api.CreateTenantRequest) (api.Tenant, error) {
 	return newAccount(record).view(), nil
 }
 
-// Update suspends or reinstates a tenant, or replaces its quota or its retention.
+// Update suspends or reinstates a tenant, or replaces its quota or its defaults.
 func (r *Registry) Update(name string, request api.UpdateTenantRequest) (api.Tenant, error) {
 	return r.change(name, func(t *state.Tenant) error {
 		if t.Deleting {
@@ -150,6 +150,9 @@ func (r *Registry) Update(name string, request api.UpdateTenantRequest) (api.Ten
 		}
 		if request.RetentionSeconds != nil {
 			t.RetentionSeconds = *request.RetentionSeconds
+		}
+		if request.SleepAfterSeconds != nil {
+			t.SleepAfterSeconds = *request.SleepAfterSeconds
 		}
 		if request.Suspended != nil && *request.Suspended != t.Suspended {
 			if t.Suspended = *request.Suspended; !t.Suspended {

@@ -19,10 +19,10 @@ import (
 // Registry serves the metrics of one node.
 type Registry struct {
 	http.Handler
-	registry                   *prometheus.Registry
-	creates, phases, callTimes *prometheus.HistogramVec
-	calls, events, builds      *prometheus.CounterVec
-	egress                     prometheus.Counter
+	registry                          *prometheus.Registry
+	creates, phases, callTimes, wakes *prometheus.HistogramVec
+	calls, events, builds             *prometheus.CounterVec
+	egress                            prometheus.Counter
 }
 
 // New returns a registry in which nothing has happened yet.
@@ -40,6 +40,7 @@ func New() *Registry {
 		Handler: promhttp.HandlerFor(registry, promhttp.HandlerOpts{}), registry: registry,
 		creates:   histogram("kiln_create_seconds", "How long a create took inside the node.", fine, "started_from"),
 		phases:    histogram("kiln_create_phase_seconds", "How long each phase of a create took.", fine, "started_from", "phase"),
+		wakes:     histogram("kiln_wake_seconds", "How long a sleeping sandbox was wanted for, until it ran.", fine, "cause"),
 		callTimes: histogram("kiln_api_call_seconds", "How long a call took until its answer began.", coarse, "operation"),
 		calls:     counter("kiln_api_calls_total", "Calls to the API.", "operation", "status"),
 		events:    counter("kiln_events_total", "Life-cycle events.", "type"),
@@ -58,6 +59,11 @@ func (r *Registry) Created(startedFrom string, phases phase.List) {
 	for _, p := range phases {
 		r.phases.WithLabelValues(startedFrom, p.Name).Observe(p.Duration.Seconds())
 	}
+}
+
+// Woke counts a wake.
+func (r *Registry) Woke(cause string, took time.Duration) {
+	r.wakes.WithLabelValues(cause).Observe(took.Seconds())
 }
 
 // Called counts a call. operation is a route's id.

@@ -48,6 +48,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	gauge("kiln_waiting_requests", "Requests that wait for room.", n.Waiting, nil)
 	gauge("kiln_unstored_sandboxes", "Sandboxes of which the store lacks a snapshot or a change.", s.Unstored, nil)
 	gauge("kiln_outdated_sandboxes", "Sandboxes that run, or would resume, on an earlier Firecracker than the node's.", s.Outdated, nil)
+	gauge("kiln_sleeping_sandboxes", "Running sandboxes that sleep.", n.Asleep, nil)
 	for state, count := range n.Sandboxes {
 		gauge("kiln_sandboxes", "Sandboxes on this node.", count, prometheus.Labels{"state": string(state)})
 	}

@@ -32,13 +32,14 @@ type Memory struct {
 }
 
 // Judge returns a verdict for each guest. As the reserve is used up, it first asks idle guests
-// for their caches, then pauses some, and holds the others that grow faster than that frees.
+// for their caches, then puts quiet ones to sleep, then pauses some, and holds the others that grow
+// faster than that frees.
 func (m *Memory) Judge(now time.Time, room admission.MemoryRoom, guests []Guest) []Verdict {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.addUp(room, guests)
 	verdicts, sizes := make([]Verdict, len(guests)), make(map[string]int64, len(guests))
-	pausing := slices.ContainsFunc(guests, isLeaving)
+	pausing := slices.ContainsFunc(guests, func(g Guest) bool { return isLeaving(g) || g.Was.Sleep })
 	if !room.Thrashing || pausing || m.calm.IsZero() {
 		m.calm = now
 	}
@@ -51,6 +52,8 @@ func (m *Memory) Judge(now time.Time, room admission.MemoryRoom, guests []Guest)
 			verdicts[i] = paused(g)
 		case known && g.Private > last+noise && room.Exhausted(), wasHeld && room.Free < room.Reserve*5/8:
 			verdicts[i] = held(api.PressureMemory)
+		case g.Was.Sleep && g.Drowsy && room.Low():
+			verdicts[i].Sleep = true
 		case g.Idle && room.Low():
 			verdicts[i].Reclaim = true
 		}
@@ -87,13 +90,14 @@ func paused(g Guest) Verdict {
 	return Verdict{Action: api.PressurePaused, Cause: api.PressureMemory, Halt: !g.Idle || g.Was.Halt}
 }
 
-// choose marks guests to be paused until their sizes add up to need. It takes from the tenants
-// that are above their share, and of those first the idle guests, and then the largest.
+// choose marks guests until their sizes add up to need: those that can sleep, the largest first, and only
+// then others to be paused. It takes these from the tenants that are above their share, and of those
+// first the idle guests, and then the largest.
 func choose(guests []Guest, verdicts []Verdict, need int64, size func(Guest) int64) {
 	tenants, leaving := map[string]int64{}, 0
 	var staying []int
 	for i, g := range guests {
-		if verdicts[i].Action == api.PressurePaused {
+		if verdicts[i].Action == api.PressurePaused || verdicts[i].Sleep {
 			need, leaving = need-size(g), leaving+1
 		} else {
 			tenants[g.Tenant], staying = tenants[g.Tenant]+size(g), append(staying, i)
@@ -102,6 +106,9 @@ func choose(guests []Guest, verdicts []Verdict, need int64, size func(Guest) int
 	for ; need > 0 && leaving < pausesAtOnce && len(staying) > 0; leaving++ {
 		share := fairShare(tenants, need)
 		rank := func(i int) (rank int) {
+			if guests[i].Drowsy {
+				return 4
+			}
 			if tenants[guests[i].Tenant] > share {
 				rank += 2
 			}
@@ -114,7 +121,9 @@ func choose(guests []Guest, verdicts []Verdict, need int64, size func(Guest) int
 			return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(size(guests[a]), size(guests[b])))
 		})
 		g := guests[i]
-		verdicts[i], need, tenants[g.Tenant] = paused(g), need-size(g), tenants[g.Tenant]-size(g)
+		if verdicts[i], need, tenants[g.Tenant] = paused(g), need-size(g), tenants[g.Tenant]-size(g); g.Drowsy {
+			verdicts[i] = Verdict{Sleep: true}
+		}
 		staying = slices.DeleteFunc(staying, func(other int) bool { return other == i })
 	}
 }

@@ -1,4 +1,4 @@
-// Package pressure decides which guests to slow, hold and pause when a host is short of disk
+// Package pressure decides which guests to slow, hold, put to sleep and pause when a host is short of disk
 // or memory. It only judges, from measurements that it is given; package sandbox acts.
 package pressure
 
@@ -15,6 +15,8 @@ type Guest struct {
 	microvm.Usage
 	// Idle means that it has had no call, and hardly run, for a while.
 	Idle bool
+	// Drowsy means that it could sleep now.
+	Drowsy bool
 	// Was is the verdict in force.
 	Was Verdict
 }
@@ -32,6 +34,8 @@ type Verdict struct {
 	Grace bool
 	// Trim asks for the blocks of the files that it has deleted, and Reclaim for its page cache.
 	Trim, Reclaim bool
+	// Sleep has it give its memory back, which its tenant does not notice.
+	Sleep bool
 }
 
 var severity = map[api.PressureAction]int{api.PressureSlowed: 1, api.PressureHeld: 2, api.PressurePaused: 3}
@@ -50,6 +54,7 @@ func (v Verdict) And(other Verdict) Verdict {
 		v.Rate = other.Rate
 	}
 	v.Trim, v.Reclaim = v.Trim || other.Trim, v.Reclaim || other.Reclaim
+	v.Sleep = (v.Sleep || other.Sleep) && v.Action == ""
 	return v
 }
 

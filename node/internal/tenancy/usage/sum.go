@@ -32,16 +32,13 @@ func (l *Ledger) Sum(ctx context.Context, q Query) (*api.Usage, error) {
 	if err != nil {
 		return nil, err
 	}
-	now := l.db.Now().UTC()
+	now := local.Now
 	if err := q.resolve(now); err != nil {
 		return nil, err
 	}
 	t := newTally(q)
 	if t.From.Before(q.Since) {
 		t.From = q.Since.UTC()
-	}
-	for i := range local.Open {
-		local.Open[i].End = now
 	}
 	t.add(state.Batch{Spans: slices.Concat(local.Open, local.Ended)})
 	for _, batch := range local.Outbox {
@@ -124,8 +121,10 @@ func within(span state.Span, from, to time.Time) (amounts api.Amounts) {
 		amounts.EgressBytes = span.EgressBytes
 	}
 	if length := min(span.End.Sub(from), to.Sub(from)) - max(span.Start.Sub(from), 0); length > 0 {
-		amounts.CPUSeconds = length.Seconds() * float64(span.CPUs)
-		amounts.MemoryByteSeconds = length.Seconds() * float64(span.MemoryBytes)
+		asleep := span.AsleepFor(length)
+		amounts.CPUSeconds = (length - asleep).Seconds() * float64(span.CPUs)
+		amounts.MemoryByteSeconds = (length - asleep).Seconds() * float64(span.MemoryBytes)
+		amounts.AsleepSeconds, amounts.AsleepMemoryByteSeconds = asleep.Seconds(), asleep.Seconds()*float64(span.MemoryBytes)
 		amounts.StoredByteSeconds = length.Seconds() * float64(span.StoredBytes)
 	}
 	return amounts
@@ -135,6 +134,7 @@ func plus(a, b api.Amounts) api.Amounts {
 	return api.Amounts{
 		CPUSeconds: a.CPUSeconds + b.CPUSeconds, MemoryByteSeconds: a.MemoryByteSeconds + b.MemoryByteSeconds,
 		StoredByteSeconds: a.StoredByteSeconds + b.StoredByteSeconds, EgressBytes: a.EgressBytes + b.EgressBytes,
+		AsleepSeconds: a.AsleepSeconds + b.AsleepSeconds, AsleepMemoryByteSeconds: a.AsleepMemoryByteSeconds + b.AsleepMemoryByteSeconds,
 	}
 }
 

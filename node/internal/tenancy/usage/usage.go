@@ -149,7 +149,8 @@ func (l *Ledger) group(spans []state.Span) (batches []state.Batch) {
 	for _, span := range spans {
 		for midnight := span.Start.Truncate(day).Add(day); midnight.Before(span.End); midnight = midnight.Add(day) {
 			head := span
-			head.End, span.Start = midnight, midnight
+			head.End, head.Asleep = midnight, span.AsleepFor(midnight.Sub(span.Start))
+			span.Start, span.Asleep = midnight, span.Asleep-head.Asleep
 			add(head)
 		}
 		add(span)
