@@ -1,7 +1,7 @@
 """The site that demo.sh calls with a secret. Usage: demo-site.py CERTIFICATE KEY
 
 It listens on loopback and prints two ports. On the first, HTTPS logs and echoes each
-request's Authorization header. On the second, DNS gives 127.0.0.1 for every name.
+request's Authorization header, at /slow after 15 s. On the second, DNS gives 127.0.0.1 for every name.
 """
 import http.server
 import socketserver
@@ -9,12 +9,15 @@ import ssl
 import struct
 import sys
 import threading
+import time
 
 
 class Echo(http.server.BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         line = f"Authorization: {self.headers['Authorization']}\n".encode()
         print(line.decode(), end="", file=sys.stderr, flush=True)
+        if self.path == "/slow":
+            time.sleep(15)
         self.send_response(200)
         self.send_header("Content-Length", str(len(line)))
         self.end_headers()

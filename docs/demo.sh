@@ -114,6 +114,24 @@ else
 		reply=$(curl -fsS -H "Authorization: Bearer $TOKEN" "$0")
 		echo "It sees the echo:  $reply"' "https://api.demo.test:$https_port/" </dev/null
 	echo "The server got:    $(tail -n 1 "$work/site.log")"
+
+	heading 'Sleep through a slow answer, with the connection kept'
+	echo '$ kiln create base --sleep-after 1s --secret TOKEN'
+	id=$(kiln create base --sleep-after 1s --secret TOKEN --allow "api.demo.test:$https_port")
+	echo "\$ kiln exec $id -- curl ... &    # the server takes 15 s"
+	# shellcheck disable=SC2016 # for the guest's shell
+	kiln exec "$id" -- sh -c 'curl -fsS -o /dev/null -w "It has the answer: %{http_code}, after %{time_total} s by its own clock\n" \
+		-H "Authorization: Bearer $TOKEN" "$0"' "https://api.demo.test:$https_port/slow" </dev/null &
+	call=$!
+	while kill -0 "$call" 2>/dev/null; do
+		if kiln ls | grep "^$id.*asleep" >"$work/asleep"; then
+			echo "Meanwhile, with its memory back on the host: $(grep -o 'running (asleep)' "$work/asleep")"
+			break
+		fi
+		sleep 0.5
+	done
+	wait "$call"
+	[ -s "$work/asleep" ] || echo "It did not sleep. $(kiln inspect "$id" | grep sleep_problem || true)"
 fi
 
 if grep -q '^VMM *qemu' "$work/status"; then

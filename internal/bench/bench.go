@@ -68,6 +68,7 @@ var groups = []group{
 	{"transfer", 1, (*session).transfers},
 	{"guest", 1, (*session).guestSpeed},
 	{"memory", idleSandboxes, (*session).idleMemory},
+	{"density", agents, (*session).density},
 }
 
 // Groups lists the groups of measures, in the order in which they run.
@@ -157,11 +158,15 @@ func (s *session) skip(format string, args ...any) {
 	s.report.Skipped = append(s.report.Skipped, fmt.Sprintf(format, args...))
 }
 
-// create makes a sandbox that goes by itself, should the run be killed.
+// request is for a sandbox that goes by itself should the run be killed, and that does not sleep.
+func (s *session) request(pool bool) api.CreateRequest {
+	return api.CreateRequest{
+		Template: s.Template, NoPool: !pool, Labels: s.labels, Placement: s.Placement, Lifecycle: api.Lifecycle{TimeoutSeconds: 3600, SleepAfterSeconds: api.NeverSleep},
+	}
+}
+
 func (s *session) create(ctx context.Context, pool bool) (*api.Sandbox, error) {
-	return s.client.CreateSandbox(ctx, api.CreateRequest{
-		Template: s.Template, NoPool: !pool, Labels: s.labels, Placement: s.Placement, Lifecycle: api.Lifecycle{TimeoutSeconds: 3600},
-	})
+	return s.client.CreateSandbox(ctx, s.request(pool))
 }
 
 func (s *session) exec(ctx context.Context, id string) error {

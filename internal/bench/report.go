@@ -26,6 +26,7 @@ type Report struct {
 	Size            api.Size  `json:"size"`
 	Measures        []Measure `json:"measures"`
 	Idle            *Idle     `json:"idle,omitempty"`
+	Density         *Density  `json:"density,omitempty"`
 	Skipped         []string  `json:"skipped,omitempty"`
 }
 
@@ -168,6 +169,9 @@ func (r *Report) Print(w io.Writer) error {
 	_ = table.Flush() // into memory
 	if i := r.Idle; i != nil {
 		fmt.Fprintf(&text, "\nHost memory for each of %d sandboxes, after %.0f s idle: %.1f MiB\n", i.Sandboxes, i.Seconds, float64(i.BytesEach)/(1<<20))
+	}
+	if d := r.Density; d != nil {
+		fmt.Fprintf(&text, "\nAgents in each GiB of the host, going by %d that wait for 90%% of the time: %.0f, and with no sleep %.0f\n", d.Agents, d.PerGiB, d.PerGiBAwake)
 	}
 	for _, reason := range r.Skipped {
 		fmt.Fprintln(&text, "Skipped", reason)

@@ -31,8 +31,7 @@ type Agent struct {
 	// dialled is a connection that the transport has yet to ask for.
 	dialled atomic.Pointer[ownedConn]
 	fence   Fence
-	// moved grows before each call and each write, and after each read.
-	moved atomic.Uint64
+	passed  atomic.Uint64 // see pass
 
 	// life ends with Close, and takes every connection with it. Nothing else
 	// would: a dead guest sends no reset.
@@ -71,7 +70,6 @@ func (a *Agent) openBy(ctx context.Context, dial func(context.Context) (net.Conn
 	if err := a.life.Err(); err != nil {
 		return nil, net.ErrClosed
 	}
-	a.moved.Add(1)
 	// The transport lets a dial outlast the request that asked for it.
 	ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
 	defer cancel()
@@ -82,7 +80,7 @@ func (a *Agent) openBy(ctx context.Context, dial func(context.Context) (net.Conn
 	}
 	// A socket that lingered for a dead guest's farewell would keep the namespace
 	// alive for minutes.
-	return &ownedConn{conn, &a.moved, context.AfterFunc(a.life, func() { duplex.Reset(conn) })}, nil
+	return &ownedConn{conn, context.AfterFunc(a.life, func() { duplex.Reset(conn) })}, nil
 }
 
 // preconnect opens the connection that the first call will use. A restored guest takes long
@@ -95,19 +93,7 @@ func (a *Agent) preconnect(ctx context.Context) error {
 
 type ownedConn struct {
 	net.Conn
-	moved  *atomic.Uint64
 	disown func() bool
-}
-
-func (c *ownedConn) Read(p []byte) (int, error) {
-	n, err := c.Conn.Read(p)
-	c.moved.Add(uint64(n))
-	return n, err
-}
-
-func (c *ownedConn) Write(p []byte) (int, error) {
-	c.moved.Add(1)
-	return c.Conn.Write(p)
 }
 
 func (c *ownedConn) NetConn() net.Conn { return c.Conn }
@@ -128,7 +114,7 @@ func (c callConn) Close() error {
 
 // Do sends a request with the guest's token, and follows no redirect.
 func (a *Agent) Do(request *http.Request) (*http.Response, error) {
-	return a.fence.roundTrip(unfenced{a}.Do, request)
+	return Fence(a.pass).roundTrip(unfenced{a}.Do, request)
 }
 
 // unfenced is for the node's own calls, which carry nothing in or out for the workload.
@@ -138,7 +124,6 @@ func (a unfenced) Do(request *http.Request) (*http.Response, error) {
 	if _, ok := request.Header[protocol.TokenHeader]; !ok {
 		useToken(request.Header, a.token)
 	}
-	a.moved.Add(1)
 	return a.transport.RoundTrip(request)
 }
 

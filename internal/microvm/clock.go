@@ -17,14 +17,14 @@ const clockPatience = 5 * time.Second
 func (vm *VM) FollowClock(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, clockPatience)
 	defer cancel()
-	return unlessOldAgent(vm.askAside(ctx, func(ctx context.Context, aside *Agent) error {
+	return unlessOldAgent(vm.ask(ctx, func(ctx context.Context) error {
 		// The first call makes the connection, and wakes what has long been idle.
 		var sent, answered time.Time
 		var reading *connect.Response[guestv1.ClockResponse]
 		for range 2 {
 			var err error
 			sent = time.Now().Round(0)
-			if reading, err = aside.control.Clock(ctx, connect.NewRequest(&guestv1.ClockRequest{})); err != nil {
+			if reading, err = vm.control.Clock(ctx, connect.NewRequest(&guestv1.ClockRequest{})); err != nil {
 				return err
 			}
 			answered = time.Now().Round(0)
@@ -35,7 +35,7 @@ func (vm *VM) FollowClock(ctx context.Context) error {
 			return nil
 		}
 		by := sent.Add(answered.Sub(sent) / 2).Sub(read)
-		_, err := aside.control.Clock(ctx, connect.NewRequest(&guestv1.ClockRequest{AdjustNanos: int64(by), WakeStamp: reading.Msg.WakeStamp}))
+		_, err := vm.control.Clock(ctx, connect.NewRequest(&guestv1.ClockRequest{AdjustNanos: int64(by), WakeStamp: reading.Msg.WakeStamp}))
 		return err
 	}))
 }

@@ -12,17 +12,15 @@ type Fence func() error
 // to a port is passed on. It must come before the first of those.
 func (a *Agent) SetFence(f Fence) { a.fence = f }
 
-func (f Fence) check() error {
-	if f == nil {
+// pass asks the fence about one such piece, and counts it.
+func (a *Agent) pass() error {
+	if a.passed.Add(1); a.fence == nil {
 		return nil
 	}
-	return f()
+	return a.fence()
 }
 
 func (f Fence) roundTrip(do func(*http.Request) (*http.Response, error), request *http.Request) (*http.Response, error) {
-	if f == nil {
-		return do(request)
-	}
 	if err := f(); err != nil {
 		if request.Body != nil {
 			_ = request.Body.Close()

@@ -148,7 +148,7 @@ func (vm *VM) ask(ctx context.Context, call func(context.Context) error) error {
 	return err
 }
 
-// askAside is ask for the node's own care of a guest. Its calls are no Traffic, and pass a hold.
+// askAside is ask for a guest whose other calls must wait, because of its sleep.
 func (vm *VM) askAside(ctx context.Context, call func(ctx context.Context, aside *Agent) error) error {
 	dial := vm.controls.dial
 	if vm.Slot.Net != nil {

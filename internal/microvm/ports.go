@@ -103,7 +103,7 @@ type requestKey struct{}
 
 // Dial connects to a port. The connection ends with the VM.
 func (p *Ports) Dial(ctx context.Context, port int) (net.Conn, error) {
-	if err := p.agent.fence.check(); err != nil {
+	if err := p.agent.pass(); err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, DefaultStartTimeout)
@@ -172,7 +172,7 @@ func (c *pacedConn) Read(p []byte) (int, error) {
 	if n > 0 && c.ports.received.WaitN(c.life, n) != nil {
 		return 0, net.ErrClosed
 	}
-	if shut := c.ports.agent.fence.check(); shut != nil {
+	if shut := c.ports.agent.pass(); shut != nil {
 		return 0, shut
 	}
 	return n, err
@@ -184,7 +184,7 @@ func (c *pacedConn) Write(p []byte) (written int, err error) {
 		if c.ports.sent.WaitN(c.life, n) != nil {
 			return written, net.ErrClosed
 		}
-		if shut := c.ports.agent.fence.check(); shut != nil {
+		if shut := c.ports.agent.pass(); shut != nil {
 			return written, shut
 		}
 		n, err = c.Conn.Write(p[written : written+n])

@@ -37,13 +37,13 @@ const (
 	earlyBy = 100 * time.Millisecond
 )
 
-// Traffic changes with each call to the guest, each byte of one, and each packet of its workload's. The
+// Traffic changes with each piece of a call to the guest, and with each packet of its workload's. The
 // node's own care of the guest leaves it alone.
 func (vm *VM) Traffic() uint64 {
 	if vm.Slot.Net == nil {
-		return vm.moved.Load()
+		return vm.passed.Load()
 	}
-	return vm.moved.Load() + vm.Slot.Net.Packets()
+	return vm.passed.Load() + vm.Slot.Net.Packets()
 }
 
 // Sleep saves the guest's memory and ends its VMM. Its disks, its slot and all its connections stay as
@@ -127,7 +127,11 @@ func (vm *VM) survey(ctx context.Context, n *nap, slack time.Duration) error {
 // run the guest.
 func (vm *VM) fallAsleep(ctx context.Context, m vmm.Machine, n *nap) error {
 	dir := sleepDir(vm.Slot)
-	if err := errors.Join(os.MkdirAll(dir, 0o700), os.RemoveAll(filepath.Join(dir, snapshot.ManifestFile))); err != nil {
+	err := os.MkdirAll(dir, 0o700)
+	for _, earlier := range []string{snapshot.ManifestFile, vmm.StateFile, vmm.AddedFile} {
+		err = errors.Join(err, os.RemoveAll(filepath.Join(dir, earlier)))
+	}
+	if err != nil {
 		return err
 	}
 	n.Since = time.Now()

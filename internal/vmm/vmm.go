@@ -61,8 +61,8 @@ type Machine interface {
 	Pause(ctx context.Context) error
 	// Save stops the CPUs and writes MemoryFile and StateFile into dir. Even
 	// after a failure they stay stopped, and the private disk still, until Resume.
-	// It returns what it knows of MemoryFile's pages. If dir has an earlier Save of this guest, to
-	// which no snapshot links, that is lost.
+	// It returns what it knows of MemoryFile's pages. dir may have the MemoryFile of the guest's last
+	// sleep, which it may write over.
 	Save(ctx context.Context, dir string) (Pages, error)
 	// SaveSize estimates a Save of a guest with so much memory, from what its VMM uses.
 	SaveSize(memory int64, usage Usage) SaveSize

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Installs the E2B SDKs and CLI, and Puppeteer, into a folder, with a Python and a Node.js of
-# their own, so that the lab can be given all of it.
+# Installs the E2B SDKs and CLI, two models' clients and Puppeteer into a folder, with a Python
+# and a Node.js of their own, so that the lab can be given all of it.
 #
 # Usage: install.sh FOLDER
 set -eu

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/kilnvm/kiln/internal/vmm"
 )
@@ -216,10 +217,7 @@ func (vm *VM) check() error {
 
 // save writes the memory and the device state.
 func (vm *VM) save(dir string) error {
-	// The VM may be reading an earlier one.
-	if err := errors.Join(os.RemoveAll(filepath.Join(dir, vmm.MemoryFile)), os.RemoveAll(filepath.Join(dir, vmm.StateFile))); err != nil {
-		return err
-	}
+	_ = syscall.Unlink(filepath.Join(dir, vmm.MemoryFile)) // which the VM may be reading
 	f, err := os.OpenFile(filepath.Join(dir, vmm.MemoryFile), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
 	if err != nil {
 		return err

@@ -47,8 +47,9 @@ type Host struct {
 	boots atomic.Int64
 	pager atomic.Pointer[pager] // of the node that last listened
 
-	mu  sync.Mutex
-	vms map[string]*VM // by their slots' folders
+	mu   sync.Mutex
+	vms  map[string]*VM // by their slots' folders
+	last map[string]*VM // likewise, and those that have ended too
 }
 
 // VMs lists the living VMs, in the order of their slots.
@@ -61,12 +62,25 @@ func (h *Host) VMs() (vms []*VM) {
 	return vms
 }
 
-// Restart ends all VMs, as a power cut does.
+// Sleepers names the guests that sleep, by their slots' folders.
+func (h *Host) Sleepers() (names []string) {
+	h.mu.Lock()
+	last := maps.Clone(h.last)
+	h.mu.Unlock()
+	for _, dir := range slices.Sorted(maps.Keys(last)) {
+		if marks, _ := filepath.Glob(filepath.Join(dir, vmm.SleepFolder, ".asleep-*")); len(marks) > 0 {
+			names = append(names, last[dir].Hostname())
+		}
+	}
+	return names
+}
+
+// Restart follows a power cut, which no sleeper outlasts.
 func (h *Host) Restart() {
 	h.boots.Add(1)
-	for _, vm := range h.VMs() {
-		vm.Kill()
-	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	clear(h.last)
 }
 
 // A Driver is one node's access to the VMs of its host.
@@ -119,9 +133,9 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 		}
 		d.host.mu.Lock()
 		if d.host.vms == nil {
-			d.host.vms = map[string]*VM{}
+			d.host.vms, d.host.last = map[string]*VM{}, map[string]*VM{}
 		}
-		d.host.vms[slot.Dir] = vm
+		d.host.vms[slot.Dir], d.host.last[slot.Dir] = vm, vm
 		d.host.mu.Unlock()
 		if d.find(slot); spec.Snapshot == "" {
 			slot.Process.Console.Follow(strings.NewReader(protocol.ReadyLine + "\n"))

@@ -94,6 +94,7 @@ func (m *machine) Save(ctx context.Context, dir string) (pages vmm.Pages, err er
 	}
 	err = errors.Join(punch(memory, pages.Freed), publish(filepath.Join(dir, vmm.StateFile), state))
 	if !inPlace {
+		_ = unix.Unlink(published) // if there is one
 		err = errors.Join(err, publish(published, memory))
 	}
 	if err != nil {
@@ -124,7 +125,7 @@ func punch(memory *os.File, freed []sparse.Range) (err error) {
 // publish gives a file that the VMM has written a name outside the jail, and so keeps its pages in
 // the cache. If the VMM could still write to it, the name is that of a clone.
 func publish(path string, f *os.File) error {
-	if err := errors.Join(f.Chown(os.Geteuid(), os.Getegid()), f.Chmod(0o644), os.RemoveAll(path)); err != nil {
+	if err := errors.Join(f.Chown(os.Geteuid(), os.Getegid()), f.Chmod(0o644)); err != nil {
 		return err
 	}
 	// The kernel grants this lease only while nobody else has the file open or mapped.

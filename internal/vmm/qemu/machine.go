@@ -11,6 +11,8 @@ import (
 	"regexp"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/kilnvm/kiln/internal/clone"
 	"github.com/kilnvm/kiln/internal/sparse"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -149,11 +151,6 @@ func (m *machine) Save(ctx context.Context, dir string) (vmm.Pages, error) {
 }
 
 func (m *machine) save(ctx context.Context, dir string) error {
-	for _, earlier := range []string{vmm.StateFile, vmm.MemoryFile, vmm.AddedFile} {
-		if err := os.RemoveAll(filepath.Join(dir, earlier)); err != nil {
-			return err
-		}
-	}
 	state, err := os.OpenFile(filepath.Join(dir, vmm.StateFile), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
 	if err != nil {
 		return err
@@ -175,6 +172,7 @@ func (m *machine) save(ctx context.Context, dir string) error {
 	if err != nil {
 		return err
 	}
+	_ = unix.Unlink(filepath.Join(dir, vmm.MemoryFile)) // if there is one
 	if m.wasRestored() {
 		return vmm.Link(dir, m.slot.Dir, vmm.MemoryFile) // which is never written
 	}

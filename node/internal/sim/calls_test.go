@@ -30,6 +30,9 @@ func (r *run) perform(c call) {
 	case c.operation == opCreate:
 		r.logf("%v, through %s", c, h)
 		request := api.CreateRequest{Lifecycle: api.Lifecycle{Recover: c.recovers, AutoResume: c.wakes}}
+		if c.sleeps() {
+			request.SleepAfterSeconds = 1
+		}
 		if c.recovers {
 			request.CheckpointIntervalSeconds = 10
 		}

@@ -271,6 +271,7 @@ func (h *host) kill(powerCut bool) (ended []string) {
 		return nil
 	}
 	synctest.Wait()
+	sleepers := h.vms.Sleepers()
 	bringBack, err := h.disk.hide(powerCut)
 	w.must(err)
 	p.die(errDead)
@@ -285,7 +286,8 @@ func (h *host) kill(powerCut bool) (ended []string) {
 		w.logf("%s crashes", h)
 	}
 	if p.nic.unplug(); powerCut {
-		ended = h.killVMs()
+		ended = append(h.killVMs(), sleepers...)
+		h.vms.Restart()
 	}
 	go func() {
 		defer close(p.gone)

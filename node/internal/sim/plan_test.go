@@ -74,12 +74,15 @@ type call struct {
 	onward bool
 }
 
+// sleeps is for a create.
+func (c call) sleeps() bool { return c.operation == opCreate && c.choice%2 == 0 }
+
 func (c call) String() string {
 	text := string(c.operation)
 	for _, option := range []struct {
 		set  bool
 		text string
-	}{{c.local, "local"}, {c.boot, "without memory"}, {c.recovers, "recovers"}, {c.wakes, "wakes"}, {c.pinned, "pinned"}, {c.bulky != "", "and " + c.bulky}, {c.thorough, "thorough"}, {c.onward, "onward"}, {c.rival != "", "against a " + string(c.rival)}} {
+	}{{c.local, "local"}, {c.boot, "without memory"}, {c.recovers, "recovers"}, {c.wakes, "wakes"}, {c.sleeps(), "sleeps"}, {c.pinned, "pinned"}, {c.bulky != "", "and " + c.bulky}, {c.thorough, "thorough"}, {c.onward, "onward"}, {c.rival != "", "against a " + string(c.rival)}} {
 		if option.set {
 			text += ", " + option.text
 		}

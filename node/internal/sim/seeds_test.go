@@ -115,6 +115,10 @@ func (r *run) isSandbox(id string) bool {
 // hostsOf returns the host of each VM that a sandbox has.
 func (r *run) hostsOf(s *sandbox) (hosts []*host) {
 	for _, h := range r.hosts {
+		if slices.Contains(h.vms.Sleepers(), s.id) {
+			hosts = append(hosts, h)
+			continue
+		}
 		for _, vm := range h.vms.VMs() {
 			if vm.Hostname() == s.id {
 				hosts = append(hosts, h)

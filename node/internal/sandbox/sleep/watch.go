@@ -29,7 +29,7 @@ type Watch struct {
 
 // Observe takes a look at the guest. It reads the traffic only of one that has run.
 func (w *Watch) Observe(now time.Time, cpu time.Duration, traffic func() uint64) {
-	if now.Sub(w.sampled)+jitter < sampleEvery {
+	if now.Sub(w.sampled) < sampleEvery-jitter {
 		return
 	}
 	if w.sampled.IsZero() || cpu-w.cpu > now.Sub(w.sampled)/10 {
