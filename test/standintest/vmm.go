@@ -33,6 +33,8 @@ type Host struct {
 	Delay func() time.Duration
 	// Woken, if set, hears that a guest has been woken for the first time, or under a new name.
 	Woken func(*VM)
+	// Reloaded, if set, hears which VM has the guest that another had before its sleep.
+	Reloaded func(before, after *VM)
 	// Ran, if set, hears of each command as it begins.
 	Ran func(*VM)
 	// Corrupted, if set, hears that a guest has read wrong bytes.
@@ -123,7 +125,7 @@ func (*Driver) CanSleep(string, time.Time) error { return nil }
 // Prepare implements vmm.Driver.
 func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 	return func(ctx context.Context, spec vmm.Spec) (vmm.Machine, error) {
-		vm := &VM{host: d.host, dir: slot.Dir, entered: make(chan struct{}, 1), changed: make(chan struct{}), stopped: spec.Halted, ran: !spec.Halted}
+		vm := &VM{host: d.host, dir: slot.Dir, entered: make(chan struct{}, 1), changed: make(chan struct{}), stopped: spec.Halted, ran: !spec.Halted, woken: !spec.Asleep.IsZero()}
 		vm.life, vm.end = context.WithCancelCause(context.Background())
 		vm.devices = d.pager.take(slot)
 		context.AfterFunc(vm.life, vm.closeDevices)
@@ -135,8 +137,12 @@ func (d *Driver) Prepare(_ context.Context, slot *vmm.Slot) (vmm.Start, error) {
 		if d.host.vms == nil {
 			d.host.vms, d.host.last = map[string]*VM{}, map[string]*VM{}
 		}
+		before := d.host.last[slot.Dir]
 		d.host.vms[slot.Dir], d.host.last[slot.Dir] = vm, vm
 		d.host.mu.Unlock()
+		if vm.woken && d.host.Reloaded != nil {
+			d.host.Reloaded(before, vm)
+		}
 		if d.find(slot); spec.Snapshot == "" {
 			slot.Process.Console.Follow(strings.NewReader(protocol.ReadyLine + "\n"))
 		}

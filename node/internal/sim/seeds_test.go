@@ -74,6 +74,7 @@ func newRun(w *world) *run {
 	r := &run{world: w, copies: map[string][]guestCopy{}, templates: w.hosts[0].disk.names("snapshots"), evicted: w.cold}
 	for _, h := range w.hosts {
 		h.vms.Woken = func(vm *standintest.VM) { r.woken(guestCopy{vm, h}) }
+		h.vms.Reloaded = r.reloaded
 		h.vms.Ran = func(vm *standintest.VM) { r.ran(guestCopy{vm, h}) }
 	}
 	return r
@@ -91,6 +92,18 @@ func (r *run) woken(c guestCopy) {
 		}
 	}
 	r.copies[id] = append(r.copies[id], c)
+}
+
+// reloaded takes a wake for no new start.
+func (r *run) reloaded(before, after *standintest.VM) {
+	id := after.Hostname()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for i, c := range r.copies[id] {
+		if c.VM == before {
+			r.copies[id][i].VM = after
+		}
+	}
 }
 
 // ran holds that nothing reaches a sandbox's guest once another host has started one.
