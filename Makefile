@@ -82,6 +82,8 @@ long := $(long)|LazyStartsAreCaptured
 long := $(long)|WhatBuildahGives
 # The other tests of the lab itself:
 long := $(long)|TheLabKeepsBeingInterrupted|KillLeavesNoQEMU
+# TestConformanceInSleep, TestASleeperKeepsEveryConnection, and the simulation of sleep:
+long := $(long)|ModelClientsSleep|ASleepersTimers|ASleeperTakesEvery|TimerWakesASleeper|SleepsByItsTenant
 # The simulation of pressure, TestAHeldGuestCanDeleteFiles, and the tests of each share:
 long := $(long)|NoisyNeighbour|FillsTheDiskLoses|ThatFillTheMemoryLose
 
@@ -158,7 +160,7 @@ short_in_lab := Conformance|RunsPython|TestFork|LaterPauses|ClockIsRight|Outlive
 test-lab-short: ## The part of that which fits in CI
 	$(MAKE) --no-print-directory test-lab RUN='$(short_in_lab)'
 
-soaked := NoOutputIsLost|ClockIsRight|RoundsOf|TestFork|RandomNumbers|Generations|SurvivesExhaustion|Concurrent|LazyStartsKeep
+soaked := NoOutputIsLost|ClockIsRight|RoundsOf|TestFork|RandomNumbers|Generations|SurvivesExhaustion|Concurrent|LazyStartsKeep|InSleep
 
 test-appliance: go-version ## Build, boot, update and install the appliance, as root; RUN=regexp picks tests
 	@$(need) test-appliance
@@ -168,7 +170,7 @@ test-appliance: go-version ## Build, boot, update and install the appliance, as 
 
 test-soak: build ## The tests that repeat, at their full counts, on QEMU
 	@$(need) test-all
-	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_SOAK=1 test/race.sh -count 1 -v -timeout 3h -run '$(soaked)|RandomMoments' ./test/e2e
+	$(with_guests) KILN_TEST_SLOW=1 KILN_TEST_SOAK=1 test/race.sh -count 1 -v -timeout 3h -run '$(soaked)|RandomMoments' ./test/e2e ./internal/microvm
 
 test-soak-lab: ## The same on Firecracker
 	KILN_TEST_SOAK=1 $(MAKE) --no-print-directory test-lab RUN='$(or $(RUN),$(soaked))'

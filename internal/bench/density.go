@@ -75,13 +75,21 @@ func (s *session) density(ctx context.Context) (err error) {
 		return nil
 	}
 	d := Density{Agents: agents}
-	if d.PerGiBAwake, err = s.agentsPerGiB(ctx, api.NeverSleep, "turn-awake"); err != nil {
-		return err
+	if d.PerGiBAwake, err = s.agentsPerGiB(ctx, api.NeverSleep, "turn-awake"); err == nil {
+		d.PerGiB, err = s.agentsPerGiB(ctx, 1, "turn-asleep")
 	}
-	d.PerGiB, err = s.agentsPerGiB(ctx, 1, "turn-asleep")
+	if why, ok := errors.AsType[unmeasurable](err); ok {
+		s.skip("density: %s", why)
+		return nil
+	}
 	s.report.Density = &d
 	return err
 }
+
+// An unmeasurable is why a run that has worked gives no figure.
+type unmeasurable string
+
+func (e unmeasurable) Error() string { return string(e) }
 
 // agentsPerGiB goes by the mean of the host's memory in use, over whole turns. The agents' turns are evenly
 // spread, and the first answer of each is a sample of the named measure.
@@ -114,11 +122,17 @@ func (s *session) agentsPerGiB(ctx context.Context, sleepAfter int64, measure st
 		}
 		return err
 	})
-	if err := errors.Join(group.Wait(), s.clear(ctx), retry.Sleep(ctx, agentWork), s.settle(ctx)); err != nil {
+	if err := group.Wait(); err != nil {
 		return 0, err
 	}
-	if during <= before {
-		return 0, errors.New("the host's use of memory fell meanwhile; measure a node that has no other work")
+	one, err := s.client.GetSandbox(ctx, all[0].sandbox)
+	switch err := errors.Join(err, s.clear(ctx), retry.Sleep(ctx, agentWork), s.settle(ctx)); {
+	case err != nil:
+		return 0, err
+	case one.SleepProblem != "":
+		return 0, unmeasurable("of an agent the node says: " + one.SleepProblem)
+	case during <= before:
+		return 0, unmeasurable("the host's use of memory fell meanwhile; measure a node that has no other work")
 	}
 	return agents * (1 << 30) / (during - before), nil
 }

@@ -182,3 +182,45 @@ func TestASleeperTakesEveryOperation(t *testing.T) {
 	equal(t, "that the one which has opted out sleeps", awake.get().Asleep, false)
 	b.awaitAsleep()
 }
+
+// A timer that the node does not learn of would never fire, and the test would wait in vain.
+func TestEveryKindOfTimerWakesASleeper(t *testing.T) {
+	testenv.Slow(t)
+	b := withBase(t).create(t, api.CreateRequest{Template: api.DefaultTemplate, Lifecycle: api.Lifecycle{SleepAfterSeconds: 1, TimerSlackSeconds: new(int64)}})
+	waits := []string{
+		"select.select([], [], [], 12)", "select.epoll().poll(12)", "threading.Event().wait(12)", "signal.alarm(12); signal.sigwait([14])",
+		"fd = os.timerfd_create(time.CLOCK_REALTIME); os.timerfd_settime(fd, initial=12); os.read(fd, 8)",
+		"s, _ = socket.socketpair(); s.setsockopt(1, socket.SO_RCVTIMEO, struct.pack('ll', 12, 0)); ctypes.CDLL(None).read(s.fileno(), None, 1)",
+	}
+	for i, wait := range waits {
+		slept := func() float64 {
+			return must(b.node.Usage(t.Context(), api.UsageOptions{Sandbox: b.ID}))(t).Total.AsleepSeconds
+		}
+		before := slept()
+		result := must(b.exec(api.ExecRequest{Command: []string{"python3", "-c", `import ctypes, os, select, signal, socket, struct, threading, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [14]); began = time.monotonic()
+` + wait + "\nprint(time.monotonic() - began)"}}))(t)
+		t.Logf("%s took %s%s s, of which %.1f asleep", wait, strings.TrimSpace(result.Stdout), result.Stderr, slept()-before)
+		// The last has no known time, and so keeps the guest awake.
+		if took := must(strconv.ParseFloat(strings.TrimSpace(result.Stdout), 64))(t); took < 12 || i == len(waits)-1 && slept() > before+6 {
+			t.Error("that is wrong")
+		}
+	}
+}
+
+func TestE2BSandboxSleepsByItsTenantsSetting(t *testing.T) {
+	sdkFolder(t)
+	n := withBase(t)
+	n.show(t, "tenant", "update", "default", "--sleep-after", "1s")
+	defer n.show(t, "tenant", "update", "default", "--sleep-after", "inherit")
+	wantText(t, n.sdk(t, `python -c '
+import subprocess, time
+from e2b import Sandbox
+with Sandbox.create() as sandbox:
+    command = sandbox.commands.run("read line; echo got $line", background=True, stdin=True, timeout=0)
+    while subprocess.run(f"kiln ls | grep {sandbox.sandbox_id}.*asleep", shell=True).returncode:
+        time.sleep(0.5)
+    print(sandbox.get_info().state.value)
+    sandbox.commands.send_stdin(command.pid, "it\n")
+    print(command.wait().stdout)'`), "running\ngot it")
+}

@@ -359,3 +359,24 @@ func TestLabelsReachTheStoreOnlyUnderTheTenantsKey(t *testing.T) {
 		t.Errorf("a deleted tenant's: got %q, %v", got, err)
 	}
 }
+
+func TestTimeAsleepCountsOnceAndApart(t *testing.T) {
+	f := newFixture(t)
+	s := f.run("a")
+	// The first sleep passes a round and a midnight, and the second has no end yet.
+	for _, step := range []func(){
+		func() { f.db.MeterSleep(s.Subject(), 0) }, f.flush, func() {}, func() {}, func() { f.db.MeterWake(s.Subject()) }, f.flush,
+		func() { f.db.MeterSleep(s.Subject(), time.Hour) }, func() {},
+	} {
+		f.now = f.now.Add(time.Hour)
+		step()
+	}
+	const hour = 3600
+	want := api.Amounts{CPUSeconds: 2 * 2 * hour, MemoryByteSeconds: 100 * 2 * hour, AsleepSeconds: 6 * hour, AsleepMemoryByteSeconds: 100 * 6 * hour}
+	for range 2 {
+		if got := f.sum(epoch, f.now.Add(time.Second)); got != want {
+			t.Errorf("the sum is %+v, want %+v", got, want)
+		}
+		f.flush()
+	}
+}
