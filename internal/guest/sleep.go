@@ -11,6 +11,10 @@ import (
 
 // PrepareSleep fails with failed_precondition if the guest's kernel can never sleep.
 func (a *agent) PrepareSleep(_ context.Context, req *connect.Request[guestv1.SleepRequest]) (*connect.Response[guestv1.SleepResponse], error) {
+	// A volume is saved when its file changes, which must not wait for the next wake.
+	if err := a.volumes.Sync(false); err != nil {
+		return nil, connect.NewError(connect.CodeInternal, err)
+	}
 	a.control.Lock()
 	defer a.control.Unlock()
 	a.sleepy = true

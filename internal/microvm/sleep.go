@@ -107,7 +107,7 @@ func (vm *VM) survey(ctx context.Context, n *nap, slack time.Duration) error {
 	case code == connect.CodeFailedPrecondition:
 		return NoSleep(fmt.Sprintf("its kernel cannot keep time by %s; build its template on one that can", n.driver.Clocksource()))
 	case err != nil:
-		return fmt.Errorf("ask the guest for its timers: %w", err)
+		return fmt.Errorf("ask the guest for its timers: %.200q", err.Error())
 	}
 	n.Connected = reply.Msg.Connected
 	dueIn := func(nanos *int64, late time.Duration) {

@@ -180,7 +180,13 @@ func TestASleeperTakesEveryOperation(t *testing.T) {
 	}
 	b.expect("nproc", "2")
 	equal(t, "that the one which has opted out sleeps", awake.get().Asleep, false)
-	b.awaitAsleep()
+
+	v := n.volume(t, api.VolumeRequest{SizeBytes: 64 << 20})
+	writer := n.create(t, mounting(v))
+	writer.sh("echo unsynced >/v/f")
+	writer.awaitAsleep()
+	writer.delete()
+	n.create(t, reading(v)).expect("cat /v/f", "unsynced")
 }
 
 // A timer that the node does not learn of would never fire, and the test would wait in vain.
