@@ -83,7 +83,7 @@ long := $(long)|WhatBuildahGives
 # The other tests of the lab itself:
 long := $(long)|TheLabKeepsBeingInterrupted|KillLeavesNoQEMU
 # TestConformanceInSleep, TestASleeperKeepsEveryConnection, and the simulation of sleep:
-long := $(long)|ModelClientsSleep|ASleepersTimers|ASleeperTakesEvery|TimerWakesASleeper|SleepsByItsTenant
+long := $(long)|ModelClientsSleep|ASleepersTimers|ASleeperTakesEvery|TimerWakesASleeper|SleepsByItsTenant|BenchOfDensity
 # The simulation of pressure, TestAHeldGuestCanDeleteFiles, and the tests of each share:
 long := $(long)|NoisyNeighbour|FillsTheDiskLoses|ThatFillTheMemoryLose
 

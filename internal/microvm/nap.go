@@ -121,7 +121,7 @@ const markFile = ".asleep-v1.json"
 
 func sleepDir(slot *vmm.Slot) string { return filepath.Join(slot.Dir, vmm.SleepFolder) }
 
-func (m mark) write(dir string) error {
+func (m mark) writeMark(dir string) error {
 	content, _ := json.Marshal(m) // nothing in it can fail
 	draft := filepath.Join(dir, ".draft")
 	if err := os.WriteFile(draft, content, 0o600); err != nil {

@@ -148,7 +148,7 @@ func (vm *VM) fallAsleep(ctx context.Context, m vmm.Machine, n *nap) error {
 		return err
 	}
 	crashpoint.Reach(crashpoint.SleepSaved)
-	if err := n.mark.write(dir); err != nil {
+	if err := n.writeMark(dir); err != nil {
 		return err
 	}
 	crashpoint.Reach(crashpoint.SleepMarked)

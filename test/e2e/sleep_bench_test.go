@@ -19,7 +19,7 @@ import (
 var sleepy = api.Lifecycle{SleepAfterSeconds: 1}
 
 // BenchmarkSleeperMemory reports what the whole host cannot reclaim, for each of some sleepers that have 256 MiB
-// in use: one that has filled that, and its forks.
+// in use: one that has filled that, and its forks. It also reports what two sleeps of the first write to the disk.
 func BenchmarkSleeperMemory(b *testing.B) {
 	const sleepers = 16
 	n, _ := baseNode(b, fewSpares)
@@ -41,6 +41,13 @@ held = os.urandom(1 << 20) * 256
 os.fork() and os._exit(0)
 os.close(1); os.close(2); signal.pause()"`)
 	awake := n.guestMemory(b)
+	var written [2]float64
+	for i := range written {
+		before := counter(b, "/proc/vmstat", "pgpgout")
+		first.nap()
+		written[i] = counter(b, "/proc/vmstat", "pgpgout") - before
+		first.sh("true")
+	}
 	all := []box{first}
 	for len(all) < sleepers {
 		all = append(all, first.fork(5)...)
@@ -52,6 +59,8 @@ os.close(1); os.close(2); signal.pause()"`)
 	for b.Loop() {
 	}
 	b.ReportMetric(float64(awake)/(1<<20), "awake-MiB")
+	b.ReportMetric(written[0]/1024, "first-sleep-MiB")
+	b.ReportMetric(written[1]/1024, "next-sleep-MiB")
 	b.ReportMetric(each/1024, "asleep-MiB")
 	b.ReportMetric(0, "ns/op")
 }

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bufio"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -19,6 +20,7 @@ import (
 	"github.com/coder/websocket"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/internal/bench"
 	"github.com/kilnvm/kiln/test/testenv"
 )
 
@@ -229,4 +231,20 @@ with Sandbox.create() as sandbox:
     print(sandbox.get_info().state.value)
     sandbox.commands.send_stdin(command.pid, "it\n")
     print(command.wait().stdout)'`), "running\ngot it")
+}
+
+func TestKilnBenchOfDensity(t *testing.T) {
+	testenv.Slow(t)
+	n := startNode(t, "")
+	var report bench.Report
+	check(t, json.Unmarshal([]byte(n.show(t, "bench", busybox, "-n", "1", "--only", "density", "--json")), &report))
+	for _, name := range []string{"turn-awake", "turn-asleep"} {
+		equal(t, "the samples of "+name, report.Find(name).Samples, 16)
+	}
+	// Other tests move the host's memory too.
+	if d := report.Density; d == nil {
+		wantText(t, fmt.Sprint(report.Skipped), "the host's use of memory fell")
+	} else if d.PerGiB <= 0 || d.PerGiBAwake <= 0 {
+		t.Errorf("the density is %+v", d)
+	}
 }
