@@ -13,7 +13,7 @@ import (
 	"github.com/kilnvm/kiln/internal/retry"
 )
 
-// Each of the agents holds agentBytes. At each turn it works for agentWork, and waits for agentWait.
+// Each of the agents holds agentBytes. At each turn it changes a quarter of that, works for agentWork, and waits for agentWait.
 const (
 	agents               = 8
 	agentBytes           = 32 << 20
@@ -36,7 +36,8 @@ type Agent struct {
 
 // StartAgent returns once the agent holds so many bytes.
 func StartAgent(ctx context.Context, client *api.Client, sandbox string, bytes int64) (*Agent, error) {
-	script := fmt.Sprintf(`head -c %d /dev/urandom >/dev/shm/agent || exit; while read -r line; do echo "$line"; done`, bytes)
+	script := fmt.Sprintf(`head -c %d /dev/urandom >/dev/shm/agent || exit
+		while read -r change; do [ -z "$change" ] || head -c "$change" /dev/urandom 1<>/dev/shm/agent; echo; done`, bytes)
 	process, err := client.StartProcess(ctx, sandbox, api.ExecRequest{Shell: script, Stdin: true})
 	if err != nil {
 		return nil, err
@@ -46,8 +47,15 @@ func StartAgent(ctx context.Context, client *api.Client, sandbox string, bytes i
 }
 
 // Ask sends a line, and waits for the answer.
-func (a *Agent) Ask(ctx context.Context) error {
-	if err := a.client.Input(ctx, a.sandbox, a.process, strings.NewReader("\n"), false); err != nil {
+func (a *Agent) Ask(ctx context.Context) error { return a.send(ctx, "\n") }
+
+// change has the agent write over some of its memory.
+func (a *Agent) change(ctx context.Context, bytes int64) error {
+	return a.send(ctx, fmt.Sprintln(bytes))
+}
+
+func (a *Agent) send(ctx context.Context, line string) error {
+	if err := a.client.Input(ctx, a.sandbox, a.process, strings.NewReader(line), false); err != nil {
 		return err
 	}
 	for event, err := range a.client.Output(ctx, a.sandbox, a.process, a.offset, true) {
@@ -109,7 +117,8 @@ func (s *session) agentsPerGiB(ctx context.Context, sleepAfter int64, measure st
 		group.Go(func() error {
 			err := retry.Sleep(running, turn*time.Duration(i)/agents)
 			for left, wait := turns+1, time.Duration(0); left > 0 && err == nil; left, wait = left-1, agentWait {
-				err = errors.Join(retry.Sleep(running, wait), s.time(measure, func() error { return agent.Ask(running) }), agent.Work(running, agentWork))
+				err = errors.Join(retry.Sleep(running, wait), s.time(measure, func() error { return agent.Ask(running) }),
+					agent.change(running, agentBytes/4), agent.Work(running, agentWork))
 			}
 			return err
 		})
