@@ -83,7 +83,7 @@ long := $(long)|WhatBuildahGives
 # The other tests of the lab itself:
 long := $(long)|TheLabKeepsBeingInterrupted|KillLeavesNoQEMU
 # TestConformanceInSleep, TestASleeperKeepsEveryConnection, and the simulation of sleep:
-long := $(long)|ModelClientsSleep|ASleepersTimers|ASleeperTakesEvery|TimerWakesASleeper|SleepsByItsTenant|BenchOfDensity
+long := $(long)|ModelClientsSleep|ASleepersTimers|ASleeperTakesEvery|TimerWakesASleeper|SleepsByItsTenant|BenchOfDensity|SleepsInThePlace
 # The simulation of pressure, TestAHeldGuestCanDeleteFiles, and the tests of each share:
 long := $(long)|NoisyNeighbour|FillsTheDiskLoses|ThatFillTheMemoryLose
 

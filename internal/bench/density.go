@@ -13,10 +13,9 @@ import (
 	"github.com/kilnvm/kiln/internal/retry"
 )
 
-// Each of the agents holds agentBytes. At each turn it changes a quarter of that, works for agentWork, and waits for agentWait.
+// At each turn an agent changes a quarter of what it holds, works for agentWork, and waits for agentWait.
 const (
 	agents               = 8
-	agentBytes           = 32 << 20
 	agentWork, agentWait = 2 * time.Second, 18 * time.Second
 )
 
@@ -62,6 +61,8 @@ func (a *Agent) send(ctx context.Context, line string) error {
 		if err != nil || event.Type == api.EventStdout {
 			a.offset++
 			return err
+		} else if event.Type == api.EventStderr {
+			return fmt.Errorf("the agent printed %.200q", event.Data)
 		}
 	}
 	return errors.New("the agent has ended")
@@ -118,7 +119,7 @@ func (s *session) agentsPerGiB(ctx context.Context, sleepAfter int64, measure st
 			err := retry.Sleep(running, turn*time.Duration(i)/agents)
 			for left, wait := turns+1, time.Duration(0); left > 0 && err == nil; left, wait = left-1, agentWait {
 				err = errors.Join(retry.Sleep(running, wait), s.time(measure, func() error { return agent.Ask(running) }),
-					agent.change(running, agentBytes/4), agent.Work(running, agentWork))
+					agent.change(running, s.agentBytes()/4), agent.Work(running, agentWork))
 			}
 			return err
 		})
@@ -146,6 +147,8 @@ func (s *session) agentsPerGiB(ctx context.Context, sleepAfter int64, measure st
 	return agents * (1 << 30) / (during - before), nil
 }
 
+func (s *session) agentBytes() int64 { return min(32<<20, s.size.MemoryBytes/16) }
+
 func (s *session) newAgent(ctx context.Context, sleepAfter int64) (*Agent, error) {
 	request := s.request(false)
 	request.SleepAfterSeconds = sleepAfter
@@ -153,7 +156,7 @@ func (s *session) newAgent(ctx context.Context, sleepAfter int64) (*Agent, error
 	if err != nil {
 		return nil, err
 	}
-	return StartAgent(ctx, s.client, sandbox.ID, agentBytes)
+	return StartAgent(ctx, s.client, sandbox.ID, s.agentBytes())
 }
 
 func (s *session) meanMemory(ctx context.Context, over time.Duration) (float64, error) {

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/vmm/vmmtest"
@@ -174,6 +175,22 @@ func TestGuestsThatFillTheMemoryLoseNothing(t *testing.T) {
 	for _, want := range wantAll {
 		want()
 	}
+}
+
+func TestAQuietGuestSleepsInThePlaceOfAPause(t *testing.T) {
+	testenv.Guests(t)
+	testenv.Slow(t)
+	h := newSmallHost(t)
+	total, _ := smallHostSize()
+	quiet := h.customer(t, "quiet", api.Quota{}).create(t, api.CreateRequest{Template: noisyTemplate})
+	wantAll := quiet.touchMemory(48 << 20)
+	quiet.sh("until [ -e /filled ]; do sleep 1; done")
+	time.Sleep(10 * time.Second)
+	equal(t, "that it sleeps on a host with room", quiet.get().Asleep, false)
+	ballast := h.takeMemory(t, total/4*11/16) // of the reserve
+	quiet.awaitAsleep()
+	check(t, os.Remove(ballast))
+	wantAll()
 }
 
 // Added memory takes the host's disk at once on QEMU, and on Firecracker at a pause.

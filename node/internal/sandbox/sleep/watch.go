@@ -5,6 +5,8 @@ import "time"
 const (
 	// sampleEvery is long enough for a share of a CPU to mean something. A look may be early by jitter.
 	sampleEvery, jitter = time.Second, 100 * time.Millisecond
+	// maxSpare is the most of its share that a guest can save up, for a moment's housekeeping.
+	maxSpare = 500 * time.Millisecond
 	// A sleep shorter than worthwhile doubles the quiet that the next needs, up to maxDoublings
 	// times. One doubling is forgotten after each forgetEvery.
 	worthwhile, maxDoublings, forgetEvery = 2 * time.Second, 6, time.Minute
@@ -18,13 +20,13 @@ type Watch struct {
 	// Traffic is the last reading of that.
 	Traffic uint64
 
-	sampled   time.Time
-	cpu       time.Duration
-	busy      time.Time
-	errandEnd time.Time
-	notBefore time.Time
-	doublings int
-	doubled   time.Time
+	sampled    time.Time
+	cpu, spare time.Duration
+	busy       time.Time
+	errandEnd  time.Time
+	notBefore  time.Time
+	doublings  int
+	doubled    time.Time
 }
 
 // Observe takes a look at the guest. It reads the traffic only of one that has run.
@@ -32,8 +34,8 @@ func (w *Watch) Observe(now time.Time, cpu time.Duration, traffic func() uint64)
 	if now.Sub(w.sampled) < sampleEvery-jitter {
 		return
 	}
-	if w.sampled.IsZero() || cpu-w.cpu > now.Sub(w.sampled)/10 {
-		w.busy = now
+	if w.spare = min(w.spare+now.Sub(w.sampled)/10-(cpu-w.cpu), maxSpare); w.sampled.IsZero() || w.spare < 0 {
+		w.busy, w.spare = now, 0
 	}
 	if cpu != w.cpu {
 		w.Saw(now, traffic())
@@ -71,5 +73,5 @@ func (w *Watch) Woke(now time.Time, slept, cpu time.Duration) {
 	if slept < worthwhile {
 		w.doublings, w.doubled = min(w.doublingsAt(now)+1, maxDoublings), now
 	}
-	w.sampled, w.cpu, w.busy, w.errandEnd = now, cpu, now, now.Add(errand)
+	w.sampled, w.cpu, w.spare, w.busy, w.errandEnd = now, cpu, 0, now, now.Add(errand)
 }
