@@ -228,6 +228,17 @@ func (c conformance) sleepAdoption(t *testing.T) {
 	check(t, err)
 	slots, err := second.Slots.Leftovers()
 	check(t, err)
+	// A host that cannot make the slot ready must leave the guest for the next.
+	slots[0].Cgroup = "/dev/null/absent"
+	if _, err := second.Adopt(t.Context(), slots[0], vm.Platform, c.template.Shape, identity); !errors.Is(err, microvm.ErrNotNow) {
+		t.Fatalf("an adoption with no cgroup gave %v", err)
+	}
+	slots[0].Abandon()
+
+	second, err = first.Open(first.Config)
+	check(t, err)
+	slots, err = second.Slots.Leftovers()
+	check(t, err)
 	defer func() { check(t, slots[0].Release()) }()
 	adopted, err := second.Adopt(t.Context(), slots[0], vm.Platform, c.template.Shape, identity)
 	check(t, err)

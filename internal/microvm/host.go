@@ -164,15 +164,15 @@ func (h *Host) openFirecracker(config HostConfig, noNamespaces error) error {
 	return nil
 }
 
-// ErrOtherVMM marks a healthy guest that this host has no driver for.
-var ErrOtherVMM = errors.New("the guest was started by a node set up otherwise")
+// ErrNotNow marks a healthy guest that this host cannot take charge of, for a reason of its own.
+var ErrNotNow = errors.New("the guest is whole, and waits for the node's next start")
 
 // Adopt takes charge of a guest that an earlier node started on a platform and
 // left in a slot. That node may have died in mid-capture, so Resume must follow.
 func (h *Host) Adopt(ctx context.Context, slot *vmm.Slot, platform vmm.Platform, shape vmm.Shape, identity Identity) (*VM, error) {
 	if ours := h.Driver.Platform(); platform.VMM != ours.VMM || platform.Network != ours.Network {
 		return nil, fmt.Errorf("%w: it runs on %s with %s networking, and this node on %s with %s networking; start the node as it was, and pause or delete its sandboxes first",
-			ErrOtherVMM, platform.VMM, platform.Network, ours.VMM, ours.Network)
+			ErrNotNow, platform.VMM, platform.Network, ours.VMM, ours.Network)
 	}
 	if m, asleep := h.readMark(slot); asleep {
 		return h.adoptSleeper(slot, m, platform, shape, identity)

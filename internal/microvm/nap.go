@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net"
 	"os"
 	"path/filepath"
@@ -147,21 +148,24 @@ func (h *Host) HasGuest(slot *vmm.Slot) bool {
 func (h *Host) adoptSleeper(slot *vmm.Slot, m mark, platform vmm.Platform, shape vmm.Shape, identity Identity) (*VM, error) {
 	driver, err := h.DriverFor(platform)
 	if err != nil {
-		return nil, errors.Join(ErrOtherVMM, err)
+		return nil, fmt.Errorf("%w: it is asleep, and %w; start the node with the VMM that it had, and pause or delete its sandboxes first", ErrNotNow, err)
 	}
 	saved, err := snapshot.Open(sleepDir(slot))
 	if err == nil {
-		err = errors.Join(saved.Check(true), slot.DropVMM())
+		err = saved.Check(true)
 	}
 	if err != nil {
 		return nil, err
+	}
+	if err := slot.DropVMM(); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNotNow, err)
 	}
 	vm := h.newVM(slot, newControls(nil), platform, shape, identity)
 	vm.cutOff = true
 	vm.controls.setHalted(true)
 	n, err := vm.beginNap(driver)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("%w: %w", ErrNotNow, err)
 	}
 	n.mark, n.saved = m, saved
 	if n.setAlarm(h.Traffic.restoreTime() + earlyBy); m.Connected {

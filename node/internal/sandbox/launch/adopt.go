@@ -40,7 +40,7 @@ func (l *Launcher) Adopt(ctx context.Context, running map[string]access.Guest) (
 					vms[g.Record.ID] = vm
 					return
 				}
-				if ctx.Err() != nil || errors.Is(err, microvm.ErrOtherVMM) {
+				if ctx.Err() != nil || errors.Is(err, microvm.ErrNotNow) {
 					slot.Abandon() // the VM is not at fault, so it must not suffer
 					failure = fmt.Errorf("adopt the sandbox %s: %w", g.Record.ID, err)
 					return
