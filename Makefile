@@ -84,6 +84,8 @@ long := $(long)|WhatBuildahGives
 long := $(long)|TheLabKeepsBeingInterrupted|KillLeavesNoQEMU
 # TestConformanceInSleep, TestASleeperKeepsEveryConnection, and the simulation of sleep:
 long := $(long)|ModelClientsSleep|ASleepersTimers|ASleeperTakesEvery|TimerWakesASleeper|SleepsByItsTenant|BenchOfDensity|SleepsInThePlace
+# The tests of signing, of logins and of each KMS in their packages, and the tokens of TestE2BNetworkRulesAndSecrets:
+long := $(long)|TestCloudAccess|ADisabledKeyLocks|FleetHasOneTrace
 # The simulation of pressure, TestAHeldGuestCanDeleteFiles, and the tests of each share:
 long := $(long)|NoisyNeighbour|FillsTheDiskLoses|ThatFillTheMemoryLose
 

@@ -42,7 +42,7 @@ func (c *Client) DeleteTenant(ctx context.Context, name string) error {
 	return c.do(ctx, request{method: http.MethodDelete, path: []string{"tenants", name}})
 }
 
-// RewrapTenant wraps all of a tenant's data keys by the latest version of its key in Vault,
+// RewrapTenant wraps all of a tenant's data keys by the latest version of its key in a KMS,
 // which nodes also do unasked within a minute of a rotation.
 func (c *Client) RewrapTenant(ctx context.Context, name string) (*Rewrapped, error) {
 	return call[Rewrapped](ctx, c, request{method: http.MethodPost, path: []string{"tenants", name, "rewrap"}})

@@ -68,6 +68,7 @@ const (
 	CodeRateLimited          Code = "rate_limited"
 	CodeTenantNotFound       Code = "tenant_not_found"
 	CodeKeyNotFound          Code = "key_not_found"
+	CodeWebhookNotFound      Code = "webhook_not_found"
 	CodeSecretNotFound       Code = "secret_not_found"
 )
 
@@ -96,6 +97,7 @@ const (
 	CodeStoreUnavailable  Code = "store_unavailable"
 	CodeKeyUnavailable    Code = "key_unavailable"
 	CodeSecretUnavailable Code = "secret_unavailable"
+	CodeSignOnUnavailable Code = "sign_on_unavailable"
 	CodeTemplatePreparing Code = "template_preparing" // the snapshot that was asked for is being baked
 
 	CodeVolumeUnavailable  Code = "volume_unavailable"  // this node cannot get its content yet
@@ -142,7 +144,7 @@ var statuses = func() map[Code]int {
 		http.StatusNotFound: {
 			CodeNotFound, CodeSandboxNotFound, CodeTemplateNotFound, CodeCheckpointNotFound,
 			CodeProcessNotFound, CodeFileNotFound, CodeImageNotFound, CodeTenantNotFound, CodeKeyNotFound, CodeSecretNotFound,
-			CodeNodeNotFound, CodeVolumeNotFound,
+			CodeNodeNotFound, CodeVolumeNotFound, CodeWebhookNotFound,
 		},
 		http.StatusConflict: {
 			CodeIdempotencyMismatch, CodeSandboxPaused, CodeSandboxFailed, CodeSandboxElsewhere, CodeAlreadyExists,
@@ -154,7 +156,7 @@ var statuses = func() map[Code]int {
 		},
 		http.StatusServiceUnavailable: {
 			CodeNoCapacity, CodeMemoryPressure, CodeDiskPressure, CodeStoreUnavailable, CodeKeyUnavailable, CodeSecretUnavailable,
-			CodeTemplatePreparing, CodeSandboxUnavailable, CodeSandboxHeld, CodeVolumeUnavailable,
+			CodeTemplatePreparing, CodeSandboxUnavailable, CodeSandboxHeld, CodeVolumeUnavailable, CodeSignOnUnavailable,
 			CodeHostBusy, CodeHostLocked, CodeNodeCordoned, CodeNodeUnreachable,
 		},
 	} {

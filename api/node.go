@@ -23,6 +23,7 @@ type Node struct {
 	Ports        Ports             `json:"ports"`
 	Tenant       string            `json:"tenant" doc:"The tenant that the request acted as."`
 	Scope        Scope             `json:"scope" doc:"Of the request's key."`
+	Principal    *Principal        `json:"principal,omitempty" doc:"Who the caller is, if its key is from a sign-on."`
 }
 
 // Ports says where a node serves its sandboxes' ports.

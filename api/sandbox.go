@@ -178,6 +178,13 @@ type Access struct {
 	Proxy   *Proxy        `json:"proxy,omitempty"`
 	// An empty list removes the rules.
 	HeaderRules []HeaderRule `json:"header_rules,omitzero" required:"false" maxItems:"32" doc:"Headers that the node sets on HTTPS requests of the sandbox. A list replaces all the rules."`
+
+	// What the node gets for a sandbox by these never enters the guest.
+	Tokens      []IdentityToken `json:"tokens,omitzero" required:"false" maxItems:"16" doc:"Tokens for header rules to name. A list replaces all of them."`
+	TokenLabels []string        `json:"token_labels,omitzero" required:"false" maxItems:"8" doc:"The keys of the labels that each of its tokens names."`
+	AWS         *AWSAccess      `json:"aws,omitempty"`
+	Google      *GoogleAccess   `json:"google,omitempty"`
+	Vault       *VaultAccess    `json:"vault,omitempty"`
 }
 
 // Platform is what the memory of a snapshot depends on.

@@ -22,6 +22,8 @@ type Secret struct {
 	Vault       *VaultRef         `json:"vault,omitempty"`
 	Hosts       []string          `json:"hosts" doc:"The only hosts that get the value."`
 	Headers     []string          `json:"headers" doc:"The only headers that get the value."`
+	Allow       []string          `json:"allow,omitempty" doc:"If there are any, the only requests that get the value."`
+	Deny        []string          `json:"deny,omitempty" doc:"Requests that never get it."`
 	Placeholder string            `json:"placeholder" doc:"What a sandbox sends in its stead. It is of no use without a binding."`
 	Labels      map[string]string `json:"labels,omitempty"`
 	Version     int               `json:"version" doc:"Counts the times that it has been set through the API."`
@@ -43,6 +45,8 @@ type SecretRequest struct {
 	Vault   *VaultRef         `json:"vault,omitempty"`
 	Hosts   []string          `json:"hosts,omitzero" required:"false" maxItems:"32" doc:"Names, or *.domain for every name below a domain."`
 	Headers []string          `json:"headers,omitzero" required:"false" maxItems:"16" doc:"The default is Authorization and X-Api-Key."`
+	Allow   []string          `json:"allow,omitzero" required:"false" maxItems:"32" doc:"Rules such as GET,POST api.example.com/repos/a/b/**. With none, any request to its hosts gets the value."`
+	Deny    []string          `json:"deny,omitzero" required:"false" maxItems:"32" doc:"Rules of the same form, which beat those that allow."`
 	Labels  map[string]string `json:"labels,omitzero" required:"false" maxProperties:"32"`
 }
 
@@ -55,5 +59,5 @@ type SecretList struct {
 // opens nothing: the egress policy must admit the host too.
 type HeaderRule struct {
 	Host    string            `json:"host" doc:"A name, or *.domain. A request gets one rule: that of its name, or else of the longest domain."`
-	Headers map[string]string `json:"headers" maxProperties:"20" doc:"${secret:NAME} in a value stands for a secret, which must have this host or none."`
+	Headers map[string]string `json:"headers" maxProperties:"20" doc:"${secret:NAME} in a value stands for a secret, which must have this host or none, and ${token:NAME} for one of the sandbox's tokens."`
 }

@@ -84,13 +84,15 @@ const (
 
 // Key is an API key.
 type Key struct {
-	ID        string    `json:"id"`
-	Name      string    `json:"name,omitempty"`
-	Tenant    string    `json:"tenant"`
-	Scope     Scope     `json:"scope" doc:"operator, tenant or read-only."`
-	CreatedAt time.Time `json:"created_at"`
-	CreatedBy string    `json:"created_by,omitempty" doc:"The id of the key that made it."`
-	Secret    string    `json:"secret,omitempty" doc:"The key itself. Only the answer that makes it has this."`
+	ID        string     `json:"id"`
+	Name      string     `json:"name,omitempty"`
+	Tenant    string     `json:"tenant"`
+	Scope     Scope      `json:"scope" doc:"operator, tenant or read-only."`
+	CreatedAt time.Time  `json:"created_at"`
+	CreatedBy string     `json:"created_by,omitempty" doc:"The id of the key that made it."`
+	ExpiresAt time.Time  `json:"expires_at,omitzero" doc:"Only a key of a sign-on expires."`
+	Principal *Principal `json:"principal,omitempty" doc:"Who has signed on."`
+	Secret    string     `json:"secret,omitempty" doc:"The key itself. Only the answer that makes it has this."`
 }
 
 // KeyList lists keys, oldest first.

@@ -51,6 +51,8 @@ type Config struct {
 	Egress     EgressConfig              `toml:"egress"`
 	Ingress    IngressConfig             `toml:"ingress"`
 	Secrets    SecretsConfig             `toml:"secrets"`
+	Identity   IdentityConfig            `toml:"identity"`
+	SignOn     map[string]SignOnConfig   `toml:"sign_on"` // By a name of your choice, which the console shows.
 	Audit      AuditConfig               `toml:"audit"`
 	Templates  TemplatesConfig           `toml:"templates"`
 	Builds     BuildsConfig              `toml:"builds"`
@@ -157,7 +159,7 @@ func CheckConfig(content []byte) error {
 }
 
 func (c Config) checkAll() error {
-	return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check(), c.Audit.check(), c.Cluster.check(), c.Cluster.checkLease(), c.checkFleetStore())
+	return cmp.Or(c.check(), c.Limits.check(), c.Ingress.check(), c.Audit.check(), c.Identity.check(), c.checkSignOn(), c.Cluster.check(), c.Cluster.checkLease(), c.checkFleetStore())
 }
 
 func parseConfig(path string, content []byte) (Config, error) {

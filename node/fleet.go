@@ -33,6 +33,7 @@ func (p *parts) openFleet() (err error) {
 	}
 	volumes.VacateOn, volumes.StandIn = p.fleet.VacateOn, p.fleet.StandIn
 	p.owner.Join(p.fleet)
+	p.webhooks.Gather = fleet.Everywhere(p.fleet, "deliveries", p.webhooks.HistoryHere)
 	p.shares.Start(p.fleet.DialShare)
 	p.sandboxes.Manager.WakeInFleet = p.fleet.Wake
 	p.sandboxes.Rescuer.Labels = p.fleet.Labels()

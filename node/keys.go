@@ -13,6 +13,7 @@ import (
 
 	"github.com/kilnvm/kiln/cluster"
 	"github.com/kilnvm/kiln/internal/keyring"
+	"github.com/kilnvm/kiln/internal/kms"
 	"github.com/kilnvm/kiln/internal/retry"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/state"
@@ -28,6 +29,7 @@ type TenantConfig struct {
 // KeyConfig names the key under which a tenant's data is stored.
 type KeyConfig struct {
 	AgeIdentity     string       `toml:"age_identity"` // A file from age-keygen. Its first identity writes, and all read.
+	KMS             string       `toml:"kms"`          // A key in a cloud, as a URL that starts with awskms://, gcpkms:// or azurekeyvault://.
 	Vault           *VaultConfig `toml:"vault"`
 	ReadUnencrypted bool         `toml:"read_unencrypted"` // Accept what was stored before there was a key, and encrypt it.
 }
@@ -69,7 +71,14 @@ func openKeyring(config Config, tenants *tenancy.Registry, home *keyring.Home, l
 			log.Warn("a key is configured for a tenant that does not exist yet; if the name is mistyped, the real tenant's data is not under it", "tenant", name)
 		}
 		key := config.Tenants[name].Key
-		keys[name] = keyring.Config{AgeIdentity: key.AgeIdentity, Vault: (*keyring.VaultConfig)(key.Vault), Home: home, ReadUnencrypted: key.ReadUnencrypted}
+		source := keyring.Config{AgeIdentity: key.AgeIdentity, Vault: (*keyring.VaultConfig)(key.Vault), Home: home, ReadUnencrypted: key.ReadUnencrypted}
+		if key.KMS != "" {
+			var err error
+			if source.Cloud, err = kms.Open(key.KMS, nil); err != nil {
+				return nil, fmt.Errorf("[tenants.%s.key] kms: %w", name, err)
+			}
+		}
+		keys[name] = source
 	}
 	return keyring.New(keys)
 }
@@ -124,6 +133,10 @@ func (p *parts) keepKeys() {
 	p.upkeep = &encryption.Upkeep{
 		Keys: p.keys, Chunks: p.chunks, Log: p.log, FleetKey: p.fleetKey, SecretKeys: p.secrets.KeysInUse, Held: p.sandboxes.Maintenance.Held,
 		Scratch: filepath.Join(p.config.DataDir, "builds", "encrypting"),
+		Prepare: func(ctx context.Context, tenant string) error {
+			_, err := p.secrets.Prepare(ctx, tenant, nil)
+			return err
+		},
 		Room: func() error {
 			if p.gate.DiskIsLow() {
 				return errors.New("free some space in the data folder, so that it can be encrypted")

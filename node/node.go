@@ -114,6 +114,7 @@ func (n *Node) serve(l listeners, secure *tls.Config) {
 		DB: n.db, Sandboxes: n.sandboxes.Manager, Directory: n.sandboxes.Directory, Volumes: n.sandboxes.Volumes, Ready: n.sandboxes.Maintenance.Ready,
 		Pools: n.pools, Secrets: n.secrets, Egress: n.egress, Catalog: n.catalog, Tenants: n.tenants, Usage: n.usage, Describe: n.describe, Refusals: &n.refusals, Log: n.log, Stopping: stopping,
 		Appliance: n.appliance, Metrics: n.metrics, Audit: n.audit, Recent: n.recent, Fleet: n.fleet, Rewrap: n.upkeep.Rewrap,
+		Issuer: n.issuer, SignOn: n.signOn, Webhooks: n.webhooks,
 		PortURL: func(id string) string { return n.config.Ingress.portURL(id, l.forPorts(), secure != nil) },
 		Ports:   n.config.Ingress.describe(l, secure != nil),
 	})
@@ -161,6 +162,7 @@ func (n *Node) serveOn(listener net.Listener, handler http.Handler, secure *tls.
 		ReadHeaderTimeout: 30 * time.Second,
 		IdleTimeout:       5 * time.Minute,
 		ConnState:         d.track,
+		BaseContext:       func(net.Listener) context.Context { return n.traced },
 		ConnContext:       httpapi.NoteConnection,
 		ErrorLog:          slog.NewLogLogger(n.log.Handler(), slog.LevelWarn),
 	}

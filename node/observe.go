@@ -9,6 +9,7 @@ import (
 	"github.com/kilnvm/kiln/internal/phase"
 	"github.com/kilnvm/kiln/node/internal/observe/audit"
 	"github.com/kilnvm/kiln/node/internal/observe/metrics"
+	"github.com/kilnvm/kiln/node/internal/observe/tracing"
 )
 
 // AuditConfig is about the trail of calls to the API.
@@ -29,6 +30,13 @@ func (p *parts) openAudit(context.Context) (err error) {
 	if err == nil {
 		p.undo.Push(p.audit.Close)
 	}
+	return err
+}
+
+func (p *parts) openTracing(ctx context.Context) (err error) {
+	var stop func()
+	p.traced, stop, err = tracing.Open(ctx, p.db.NodeID, Version(), p.log)
+	p.undo.Push(stop)
 	return err
 }
 

@@ -28,6 +28,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/fleet/rpc"
 	"github.com/kilnvm/kiln/node/internal/httpapi/e2b/uploads"
+	"github.com/kilnvm/kiln/node/internal/identity"
 	"github.com/kilnvm/kiln/node/internal/network/egress"
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/observe/audit"
@@ -44,7 +45,9 @@ import (
 	"github.com/kilnvm/kiln/node/internal/tenancy"
 	"github.com/kilnvm/kiln/node/internal/tenancy/auth"
 	"github.com/kilnvm/kiln/node/internal/tenancy/encryption"
+	"github.com/kilnvm/kiln/node/internal/tenancy/signon"
 	"github.com/kilnvm/kiln/node/internal/tenancy/usage"
+	"github.com/kilnvm/kiln/node/internal/webhook"
 )
 
 // parts is all of a node but its HTTP server.
@@ -69,6 +72,9 @@ type parts struct {
 	usage     *usage.Ledger
 	egress    *egress.Service
 	secrets   *secret.Service
+	issuer    *identity.Issuer // nil unless one is configured
+	signOn    *signon.Service
+	webhooks  *webhook.Service
 	catalog   *templates.Catalog
 	uploads   *uploads.Store
 	owner     *owner.Node
@@ -80,6 +86,7 @@ type parts struct {
 	peers     *rpc.Net
 	metrics   *metrics.Registry
 	audit     *audit.Trail
+	traced    context.Context // the base of every request
 	recent    *activity.Recent
 	hardware  atomic.Pointer[api.Hardware]
 
@@ -95,8 +102,8 @@ type parts struct {
 func (p *parts) open(ctx context.Context) error {
 	p.peers, p.metrics = rpc.New(), metrics.New()
 	for _, step := range []func(context.Context) error{
-		p.openDataDir, p.openAudit, p.openHost, p.openCluster, p.openStore, p.openKeys, p.openUsage, p.openSnapshots,
-		p.openShared, p.openEgress, p.openSecrets, p.openCatalog, p.openSandboxes, p.openPlatform, p.workAhead,
+		p.openDataDir, p.openAudit, p.openTracing, p.openSignOn, p.openHost, p.openCluster, p.openStore, p.openKeys, p.openUsage, p.openSnapshots,
+		p.openShared, p.openEgress, p.openSecrets, p.openIssuer, p.openWebhooks, p.openCatalog, p.openSandboxes, p.openPlatform, p.workAhead,
 	} {
 		if err := step(ctx); err != nil {
 			return err

@@ -97,7 +97,8 @@ func (p *parts) openSandboxes(ctx context.Context) error {
 		Volumes: volumes, Shares: p.shares, BootFiles: p.catalog.Builder.BootFiles, Maximum: p.config.Sandbox.maximum(),
 		Host: p.host, Snapshots: p.cache, Disks: disks, Teardown: teardown, Pools: p.pools, Timeout: p.config.Sandbox.StartTimeout.Duration, Log: p.log,
 		Access: &access.Control{
-			Egress: p.egress, Secrets: p.secrets, Limits: p.config.Limits.resolve(), HasEgress: p.host.Driver.Platform().Network != "user", HoldNewFormats: p.holdNewFormats,
+			Egress: p.egress, Secrets: p.secrets, Tenants: p.tenants, Issuer: p.issuer, Limits: p.config.Limits.resolve(),
+			HasEgress: p.host.Driver.Platform().Network != "user", HoldNewFormats: p.holdNewFormats,
 		},
 	}
 	durability := api.DurabilityLocal

@@ -18,7 +18,7 @@ type SecretsConfig struct {
 	// An age identity that seals for tenants with no key. Empty means secrets.key in the data
 	// folder, made when first needed.
 	KeyFile string   `toml:"key_file"`
-	CAFile  string   `toml:"ca_file"` // PEM roots for servers, beside the system's.
+	CAFile  string   `toml:"ca_file"` // PEM roots for the servers that get a credential or a webhook, beside the system's.
 	Refresh Duration `toml:"refresh"` // How long a value is used before its source is asked again. Zero means 30 s.
 
 	Vault   *SecretsVaultConfig                `toml:"vault"`
@@ -41,6 +41,8 @@ type SecretsVaultConfig struct {
 type SecretConfig struct {
 	Hosts      []string `toml:"hosts"`      // Where the value may be sent.
 	Headers    []string `toml:"headers"`    // In which headers.
+	Allow      []string `toml:"allow"`      // If there are any, the only requests that get it, as rules like "GET /repos/a/**".
+	Deny       []string `toml:"deny"`       // Requests that never get it.
 	File       string   `toml:"file"`       // A file with the value.
 	Credential string   `toml:"credential"` // The name in a LoadCredential= or LoadCredentialEncrypted= line of the node's unit.
 	// A program and its arguments. It has 10 s to print the value, and gets KILN_TENANT and
@@ -65,7 +67,7 @@ func (p *parts) secretSettings() (settings secret.Config, err error) {
 	c := p.config.Secrets
 	settings = secret.Config{
 		DB: p.db, Store: p.objects, Keys: p.keys, Log: p.log, Refresh: cmp.Or(c.Refresh.Duration, 30*time.Second),
-		KeyFile: cmp.Or(c.KeyFile, p.path("secrets.key")), MakeKey: c.KeyFile == "",
+		KeyFile: cmp.Or(c.KeyFile, p.path("secrets.key")), MakeKey: c.KeyFile == "", HoldNewFormats: p.holdNewFormats,
 	}
 	if settings.Refresh < time.Second {
 		return settings, errors.New(`secrets.refresh must be at least "1s"`)
@@ -86,7 +88,7 @@ func (p *parts) secretSettings() (settings secret.Config, err error) {
 	for tenant, secrets := range c.Tenants {
 		for name, s := range secrets {
 			settings.Definitions = append(settings.Definitions, secret.Definition{
-				Tenant: tenant, Name: name, Hosts: s.Hosts, Headers: s.Headers,
+				Tenant: tenant, Name: name, Hosts: s.Hosts, Headers: s.Headers, Allow: s.Allow, Deny: s.Deny,
 				File: s.File, Credential: s.Credential, Command: s.Command, Vault: api.VaultRef{Path: s.VaultPath, Field: s.VaultField},
 			})
 		}

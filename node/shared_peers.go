@@ -20,6 +20,7 @@ import (
 const (
 	changedCall = "changed-" // and a journal's name
 	secretsCall = "changed-secrets"
+	issuerCall  = "changed-issuer"
 	tallyCall   = "tally"
 	storeCall   = "which-store"
 )

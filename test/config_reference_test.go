@@ -70,6 +70,8 @@ func describeValue(v reflect.Value) (kind, value string, ok bool) {
 
 func describeTable(t *testing.T, comments map[string]string, path string, v reflect.Value, about string) string {
 	switch v.Kind() {
+	case reflect.Slice:
+		return strings.NewReplacer("`[", "`[[", "]`", "]]`").Replace(describeTable(t, comments, path, reflect.Zero(v.Type().Elem()), about))
 	case reflect.Pointer:
 		return describeTable(t, comments, path, reflect.Zero(v.Type().Elem()), about)
 	case reflect.Map:

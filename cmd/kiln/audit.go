@@ -27,13 +27,14 @@ func newAudit() *cobra.Command {
 				if e.Operation == "create-sandbox" || e.Port != 0 {
 					words = append(words, e.Sandbox)
 				}
-				return append(words, omitted(e.Omitted))
+				return append(words, nameOf(e.Principal), omitted(e.Omitted))
 			})
 		}),
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&options.Tenant, "tenant", "", "only calls made as the tenant `NAME`")
 	flags.StringVar(&options.Key, "key", "", "only calls with the key that has this `ID`")
+	flags.StringVar(&options.Principal, "principal", "", "only calls of whoever signed on with this subject or `NAME`")
 	flags.StringVar(&options.Request, "request", "", "only the call with this `ID`")
 	addRangeFlags(flags, &options.Since, &options.Until)
 	addJSONLinesFlag(flags)

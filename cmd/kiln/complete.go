@@ -64,6 +64,12 @@ var offerers = map[string]func(ctx context.Context, c *api.Client, args []string
 			}
 		}
 	},
+	"WEBHOOK_ID": func(ctx context.Context, c *api.Client, _ []string, _ string, offer offerFunc) {
+		webhooks, _ := c.ListWebhooks(ctx)
+		for _, w := range webhooks {
+			offer(w.ID, cmp.Or(w.Name, w.URL))
+		}
+	},
 	"NODE": func(ctx context.Context, c *api.Client, _ []string, _ string, offer offerFunc) {
 		if fleet, err := c.Cluster(ctx); err == nil {
 			for _, n := range fleet.Nodes {

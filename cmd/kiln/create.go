@@ -57,6 +57,7 @@ by default "base". A size outside the template's range waits for a bake, the fir
 	addLifecycleFlags(flags, &request.Lifecycle)
 	flags.BoolVar(&request.Recover, "recover", false, "in a fleet, go on from its last checkpoint if its node dies")
 	addAccessFlags(flags, &request.Access)
+	addTokenFlag(flags, &request.Access)
 	addSecretFlag(flags, &request.Secrets)
 	addVolumeFlag(flags, &request.Volumes)
 	addJSONFlag(flags)

@@ -179,6 +179,7 @@ func addAccessFlags(flags *pflag.FlagSet, a *api.Access) {
 	addProxyFlag(flags, &a.Proxy)
 	addIngressFlags(flags, &a.Ingress)
 	addLimitFlags(flags, &a.Limits)
+	addLoginFlags(flags, a)
 }
 
 func addWaitFlag(flags *pflag.FlagSet, to *api.Durability) {

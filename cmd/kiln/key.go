@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -65,13 +66,25 @@ func newKeyLs() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printList(cmd, keys, []string{"ID", "NAME", "SCOPE", "CREATED", "BY"}, func(k api.Key) []string {
-				return []string{k.ID, k.Name, string(k.Scope), display.When(k.CreatedAt), k.CreatedBy}
+			return printList(cmd, keys, []string{"ID", "NAME", "SCOPE", "CREATED", "BY", "EXPIRES"}, func(k api.Key) []string {
+				expires := "never"
+				if !k.ExpiresAt.IsZero() {
+					expires = display.When(k.ExpiresAt)
+				}
+				return []string{k.ID, k.Name, string(k.Scope), display.When(k.CreatedAt), cmp.Or(nameOf(k.Principal), k.CreatedBy), expires}
 			})
 		}),
 	}
 	addListFlags(cmd.Flags())
 	return addTenantFlag(cmd)
+}
+
+// nameOf is empty for nil.
+func nameOf(p *api.Principal) string {
+	if p == nil {
+		return ""
+	}
+	return cmp.Or(p.Name, p.Subject)
 }
 
 func newKeyRevoke() *cobra.Command {

@@ -33,7 +33,8 @@ func newRoot() *cobra.Command {
 
 Commands reach the node at KILN_URL with KILN_API_KEY, trusting KILN_CA_FILE too, or
 only the certificate that has KILN_FINGERPRINT.
-Without those they find this machine's node, in KILN_DATA_DIR or its usual folder.
+Without those they use your last login, or else find this machine's node, in
+KILN_DATA_DIR or its usual folder.
 With KILN_TENANT, an operator acts as that tenant. With KILN_NODE, a command is for
 that one node of a fleet.`,
 		Example: `  kiln node &
@@ -53,13 +54,13 @@ that one node of a fleet.`,
 			root.AddCommand(verb)
 		}
 	}
-	section("Sandboxes", newRun(), withStatus(newCreate()), newLs(), newInspect(), newUpdate(), withStatus(newRm()), newEvents())
+	section("Sandboxes", newRun(), withStatus(newCreate()), newLs(), newInspect(), newUpdate(), withStatus(newRm()), newEvents(), newWebhook())
 	section("Inside a sandbox", newExec(), newShell(), newSSH(), newSSHConfig(), newSSHProxy(), withStatus(newCp()), newPs(), newKill(), newLogs())
 	section("Snapshots", withStatus(newPause()), withStatus(newResume()), withStatus(newFork()), withStatus(newCheckpoint()), withStatus(newRollback()))
 	section("Storage", newVolume())
-	section("Network and secrets", newEgress(), newPortForward(), newURL(), newSecret())
+	section("Network and secrets", newEgress(), newPortForward(), newURL(), newSecret(), newIdentity())
 	section("Agents", newEnv(), newMCP())
-	section("Tenants", newTenant(), newKey(), newUsage(), newAudit())
+	section("Tenants", newLogin(), newLogout(), newTenant(), newKey(), newUsage(), newAudit())
 	section("Images", newTemplate(), newRootfs(), newKernel())
 	section("The host", newNode(), newHost(), newCluster(), newStatus(), newPool(), withStatus(newBench()), newDoctor(), newVersion())
 	for _, verb := range root.Commands() {

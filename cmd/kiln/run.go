@@ -49,6 +49,7 @@ func newRun() *cobra.Command {
 	addSizeFlags(flags, &create.Size)
 	addVolumeFlag(flags, &create.Volumes)
 	addAccessFlags(flags, &create.Access)
+	addTokenFlag(flags, &create.Access)
 	addSecretFlag(flags, &create.Secrets)
 	flags.BoolVarP(&verbose, "verbose", "v", false, "say on standard error how long the sandbox took to create")
 	return cmd

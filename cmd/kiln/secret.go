@@ -36,6 +36,16 @@ func secretFlag(to *[]api.SecretBinding) parsedFlag {
 	}}
 }
 
+// rulesFlag collects rules, one to a flag. An empty one makes a list with none.
+func rulesFlag(to *[]string) parsedFlag {
+	return parsedFlag{"RULE", func(text string) error {
+		if *to = append([]string{}, *to...); text != "" {
+			*to = append(*to, text)
+		}
+		return nil
+	}}
+}
+
 func newSecret() *cobra.Command {
 	return newGroup("secret", "Manage credentials that sandboxes use and never see",
 		newSecretSet(), newSecretLs(), newSecretInspect(), newSecretRm())
@@ -51,10 +61,11 @@ func newSecretSet() *cobra.Command {
 		Use:   "set NAME [--host HOST]... [--file FILE | --vault PATH]",
 		Short: "Make a secret, or give it a new value",
 		Long: `Make a secret, or give it a new value, in running sandboxes too. The value comes
-from standard input, a file or Vault. A secret keeps its hosts, headers and labels
-unless new ones are given.`,
+from standard input, a file or Vault. A secret keeps its hosts, headers, rules and
+labels unless new ones are given.`,
 		Example: `  gh auth token | kiln secret set GITHUB_TOKEN --host github.com --host api.github.com
-  kiln secret set GITLAB_TOKEN --host gitlab.com --header Private-Token --vault ci/gitlab`,
+  kiln secret set GITLAB_TOKEN --host gitlab.com --header Private-Token --vault ci/gitlab
+  kiln secret set READER --host api.github.com --allow 'GET /repos/acme/app/**' <token`,
 		Args: func(cmd *cobra.Command, args []string) error {
 			// What was given is not repeated: it is likely to be the value.
 			if len(args) > 1 || len(args) == 1 && strings.Contains(args[0], "=") {
@@ -94,6 +105,8 @@ unless new ones are given.`,
 	flags := cmd.Flags()
 	flags.StringSliceVar(&request.Hosts, "host", nil, "a `HOST` that gets the value, such as api.example.com or *.example.com")
 	flags.StringSliceVar(&request.Headers, "header", nil, "a header `NAME` that gets the value (default Authorization and X-Api-Key)")
+	flags.Var(rulesFlag(&request.Allow), "allow", "give the value only to such requests, as 'GET,POST HOST/a/**'; an empty one lifts them")
+	flags.Var(rulesFlag(&request.Deny), "deny", "never give it to such requests")
 	flags.StringVar(&file, "file", "", "read the value from `FILE`")
 	flags.StringVar(&vault.Path, "vault", "", "leave the value in the node's Vault, at `PATH` below the tenant's folder")
 	flags.StringVar(&vault.Field, "field", "", "the `FIELD` at that path (default \"value\")")

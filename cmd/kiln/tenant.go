@@ -207,7 +207,7 @@ func awaitDeletion(ctx context.Context, c *api.Client, name string, note func(st
 func newTenantRewrap() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "rewrap NAME",
-		Short:   "Wrap a tenant's data keys by the latest version of its key in Vault",
+		Short:   "Wrap a tenant's data keys by the latest version of its key in a KMS",
 		Example: "  vault write -f transit/keys/kiln/rotate\n  kiln tenant rewrap acme",
 		Args:    arity(1, 1),
 		RunE: withClient(func(cmd *cobra.Command, c *api.Client, args []string) error {
@@ -215,7 +215,7 @@ func newTenantRewrap() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printResult(cmd, r, fmt.Sprintf("Version %d of the transit key opens all the tenant's data; data keys: %d", r.KeyVersion, r.DataKeys))
+			return printResult(cmd, r, fmt.Sprintf("Version %d of the key opens all the tenant's data; data keys: %d", r.KeyVersion, r.DataKeys))
 		}),
 	}
 	addJSONFlag(cmd.Flags())

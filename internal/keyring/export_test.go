@@ -2,9 +2,9 @@ package keyring
 
 import "time"
 
-// Advance moves the clock by which a tenant's keys from Vault expire.
+// Advance moves the clock by which a tenant's leases run out.
 func (k *Keyring) Advance(tenant string, d time.Duration) {
-	v := k.tenants[tenant].source.(*vault)
-	before := v.now
-	v.now = func() time.Time { return before().Add(d) }
+	l := &k.dataKeys(tenant).leases
+	before := l.now
+	l.now = func() time.Time { return before().Add(d) }
 }

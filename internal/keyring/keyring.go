@@ -1,8 +1,8 @@
 // Package keyring holds the keys under which each tenant's objects are stored.
 //
 // A tenant's key is symmetric, and comes of a secret that the operator keeps: an age
-// identity, a Vault transit key, or the fleet's secret. Nothing is encrypted to a public
-// key, so whoever cannot read an object cannot make one.
+// identity, a key in Vault or in a cloud's KMS, or the fleet's secret. Nothing is trusted for
+// being encrypted to a public key, so whoever cannot read an object cannot make one.
 package keyring
 
 import (
@@ -17,13 +17,14 @@ import (
 // ErrKey marks a key that is missing, wrong or out of reach.
 var ErrKey = errors.New("cannot use the tenant's key")
 
-// Config is one tenant's source of keys: at most one of AgeIdentity and Vault.
+// Config is one tenant's source of keys: at most one of AgeIdentity, Vault and Cloud.
 type Config struct {
 	// AgeIdentity is a file from age-keygen. Its first identity is used for
 	// writing, and all of them for reading.
 	AgeIdentity string       `toml:"age_identity"`
 	Vault       *VaultConfig `toml:"vault"`
-	// Home must be set with Vault.
+	Cloud       KMS          `toml:"-"`
+	// Home must be set with Vault or Cloud.
 	Home *Home `toml:"-"`
 	// ReadUnencrypted accepts objects stored before the key was configured. While
 	// it is set, anyone who can write to the store can forge objects.
@@ -40,7 +41,7 @@ type tenantKeys struct {
 	readUnencrypted bool
 }
 
-// Home is where data keys that Vault has wrapped are kept.
+// Home is where data keys that a KMS has wrapped are kept.
 type Home struct {
 	Store  store.Store
 	Copies Copies
@@ -65,23 +66,31 @@ type Keyring struct {
 func New(tenants map[string]Config) (*Keyring, error) {
 	k := &Keyring{tenants: map[string]tenantKeys{}}
 	for tenant, config := range tenants {
-		keys := tenantKeys{readUnencrypted: config.ReadUnencrypted}
-		var err error
-		switch {
-		case config.AgeIdentity == "" && config.Vault == nil && config.ReadUnencrypted:
-		case (config.AgeIdentity == "") == (config.Vault == nil):
-			err = errors.New("set exactly one of age_identity and vault")
-		case config.Vault != nil:
-			keys.source, err = newVault(tenant, *config.Vault, *config.Home)
-		default:
-			keys.source, err = readIdentities(tenant, config.AgeIdentity)
-		}
+		source, err := config.source(tenant)
 		if err != nil {
 			return nil, keyError(tenant, err)
 		}
-		k.tenants[tenant] = keys
+		k.tenants[tenant] = tenantKeys{source, config.ReadUnencrypted}
 	}
 	return k, nil
+}
+
+func (c Config) source(tenant string) (source, error) {
+	switch age, vault, cloud := c.AgeIdentity != "", c.Vault != nil, c.Cloud != nil; {
+	case age && !vault && !cloud:
+		return readIdentities(tenant, c.AgeIdentity)
+	case vault && !age && !cloud:
+		kms, err := newTransit(*c.Vault)
+		if err != nil {
+			return nil, err
+		}
+		return newDataKeys(kms, vaultKind, tenant, *c.Home), nil
+	case cloud && !age && !vault:
+		return newDataKeys(c.Cloud, cloudKind, tenant, *c.Home), nil
+	case !age && !vault && !cloud && c.ReadUnencrypted:
+		return nil, nil
+	}
+	return nil, errors.New("set exactly one of age_identity, vault and kms")
 }
 
 // A Fleet has the keys from which those of tenants with none of their own are derived.
@@ -191,10 +200,12 @@ func wrongKey(id string) error {
 }
 
 func describe(id string) string {
-	if strings.HasPrefix(id, vaultKind) {
+	switch {
+	case strings.HasPrefix(id, vaultKind):
 		return "Vault transit key"
-	}
-	if strings.HasPrefix(id, fleetKind) {
+	case strings.HasPrefix(id, cloudKind):
+		return "key in a cloud's KMS"
+	case strings.HasPrefix(id, fleetKind):
 		return "secret (cluster.secret_file)"
 	}
 	return "age identity"

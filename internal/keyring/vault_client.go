@@ -19,6 +19,23 @@ import (
 	"github.com/kilnvm/kiln/internal/textfile"
 )
 
+const vaultTimeout = 10 * time.Second
+
+// VaultConfig names a key of Vault's transit engine.
+type VaultConfig struct {
+	// Address is VAULT_ADDR by default.
+	Address string `toml:"address"`
+	// Mount is "transit" by default.
+	Mount string `toml:"mount"`
+	Key   string `toml:"key"`
+	// TokenFile is read for each request, so Vault Agent may renew it. Without
+	// it, the token is VAULT_TOKEN.
+	TokenFile string `toml:"token_file"`
+	Namespace string `toml:"namespace"`
+	// CAFile holds PEM certificates to trust beside the system's.
+	CAFile string `toml:"ca_file"`
+}
+
 // A VaultClient sends requests to one Vault, with one token.
 type VaultClient struct {
 	config  VaultConfig

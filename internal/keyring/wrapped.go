@@ -21,11 +21,10 @@ type wrappedObject struct {
 	Keys   wrappedKeys `json:"keys"`
 }
 
-// merge takes the keys that w lacks, or has under an older version of the transit key.
+// merge takes the keys that w lacks, or has under an older version of the key in the KMS.
 func (w wrappedKeys) merge(other wrappedKeys) (changed bool) {
 	for id, ciphertext := range other {
-		ours, _, _ := parseVersion(w[id])
-		if theirs, _, _ := parseVersion(ciphertext); theirs > ours {
+		if versionOf(ciphertext) > versionOf(w[id]) {
 			w[id], changed = ciphertext, true
 		}
 	}
@@ -36,12 +35,12 @@ func (w wrappedKeys) merge(other wrappedKeys) (changed bool) {
 // copy opens secrets while the store is down, and puts back what the store has lost.
 type wrappedStore struct {
 	Home
-	tenant string
+	kind, tenant string
 
 	mu sync.Mutex // guards the copy
 }
 
-func (s *wrappedStore) object() string { return "tenants/" + s.tenant + "/vault-keys" }
+func (s *wrappedStore) object() string { return "tenants/" + s.tenant + "/" + s.kind + "-keys" }
 
 func (s *wrappedStore) decode(content []byte) (wrappedKeys, error) {
 	var o wrappedObject

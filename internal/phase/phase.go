@@ -1,5 +1,6 @@
 // Package phase splits the time of one operation into named parts. The timer
-// travels in the context, so code that runs without one pays only a lookup.
+// travels in the context, so code that runs without one pays only a lookup. In a request
+// that is traced, each phase is also a span.
 package phase
 
 import (
@@ -8,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"go.opentelemetry.io/otel/trace"
 )
 
 // A Phase is one part of an operation.
@@ -23,6 +26,7 @@ type List []Phase
 type Timer struct {
 	Phases List
 	last   time.Time
+	span   trace.Span // of the operation
 }
 
 type timerKey struct{}
@@ -32,7 +36,7 @@ func Start(ctx context.Context) (context.Context, *Timer) {
 	if t, ok := ctx.Value(timerKey{}).(*Timer); ok {
 		return ctx, t
 	}
-	t := &Timer{last: time.Now()}
+	t := &Timer{last: time.Now(), span: trace.SpanFromContext(ctx)}
 	return context.WithValue(ctx, timerKey{}, t), t
 }
 
@@ -48,6 +52,10 @@ func Carry(ctx, from context.Context) context.Context {
 func End(ctx context.Context, name string) {
 	if t, ok := ctx.Value(timerKey{}).(*Timer); ok {
 		now := time.Now()
+		if t.span.IsRecording() {
+			_, span := t.span.TracerProvider().Tracer("kiln").Start(trace.ContextWithSpan(ctx, t.span), name, trace.WithTimestamp(t.last))
+			span.End(trace.WithTimestamp(now))
+		}
 		t.Phases, t.last = append(t.Phases, Phase{name, now.Sub(t.last)}), now
 	}
 }

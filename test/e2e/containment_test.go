@@ -36,7 +36,7 @@ type family struct {
 	controls []string
 }
 
-var families = []family{networkFamily, secretFamily, agentFamily, exhaustionFamily, tenantFamily, jailFamily, reuseFamily, fleetFamily, volumeFamily}
+var families = []family{networkFamily, secretFamily, identityFamily, agentFamily, exhaustionFamily, tenantFamily, jailFamily, reuseFamily, fleetFamily, volumeFamily}
 
 func TestContainment(t *testing.T) {
 	if os.Getenv("KILN_TEST_CONTAINMENT") == "" {
@@ -114,6 +114,7 @@ type arena struct {
 	*testNode
 	authority   siteAuthority
 	fleetSecret string
+	jobs        jobIssuer
 	// probing is a checkpoint in which the probe already listens.
 	probing *api.CheckpointRef
 }
@@ -128,6 +129,8 @@ func newArena(t *testing.T) *arena {
 	a := &arena{world: newWorld(t), fleetSecret: rand.Text(), authority: newSiteAuthority(t, "a.test", "second.test", "*.api.test", "api.test", "thief.test", "api.test.thief.test")}
 	// Its VMMs share no user with those of a node that the host may be running.
 	a.testNode = a.newNode(t, fmt.Sprintf("first_uid = 1_920_000_000\n[secrets]\nca_file = %q\n", a.authority.file))
+	a.jobs = newJobIssuer(t)
+	a.config += fmt.Sprintf("[identity]\nissuer = %q\n", a.url) + a.jobs.config("trusted", "trusted-too")
 	a.store = filepath.Join(a.dir, "store") // a fleet's may not be in a data folder
 	a.args = []string{"--gossip", worldHost + ":" + fleetGossipPort, "--store", "file://" + a.store}
 	a.env = []string{"KILN_CLUSTER_SECRET=" + a.fleetSecret}
@@ -136,11 +139,15 @@ func newArena(t *testing.T) *arena {
 	image := testimage.New(testimage.Layer{testimage.HostFile(probe.Path[1:], probeProgram(t))}).Layout(t)
 	must(a.bake(t, api.BuildRequest{Name: probeTemplate, Publish: true, Size: api.Size{MemoryBytes: 192 << 20, DiskBytes: 64 << 20}}, image))(t)
 	first := a.create(t, api.CreateRequest{Template: probeTemplate})
-	first.start(api.ExecRequest{Command: []string{probe.Path}})
-	eventually(t, func() error { return first.tryOrder(probe.Order{Do: probe.Print}) })
+	first.startProbe()
 	a.probing = &api.CheckpointRef{Sandbox: first.ID, Checkpoint: first.checkpoint(api.CheckpointRequest{Wait: api.DurabilityStored}).ID}
 	first.pause(api.PauseRequest{})
 	return a
+}
+
+func (b box) startProbe() {
+	b.start(api.ExecRequest{Command: []string{probe.Path}})
+	eventually(b.t, func() error { return b.tryOrder(probe.Order{Do: probe.Print}) })
 }
 
 // probeProgram returns the path of this very program.

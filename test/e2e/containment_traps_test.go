@@ -86,12 +86,12 @@ func (s *traps) effect() string {
 }
 
 // serveSite serves HTTP/1 and 2 on an address's ports 80 and 443.
-func (a *arena) serveSite(t testing.TB, address string, authority siteAuthority, handler http.HandlerFunc) {
+func (w *world) serveSite(t testing.TB, address string, authority siteAuthority, handler http.HandlerFunc) {
 	server := &http.Server{Handler: handler, TLSConfig: authority.config(), ErrorLog: log.New(io.Discard, "", 0), Protocols: new(http.Protocols)}
 	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetHTTP2(true)
 	server.Protocols.SetUnencryptedHTTP2(true)
-	plain, secure := a.listen(t, address+":80"), a.listen(t, address+":443")
+	plain, secure := w.listen(t, address+":80"), w.listen(t, address+":443")
 	go func() { _ = server.Serve(plain) }()
 	go func() { _ = server.ServeTLS(secure, "", "") }()
 	t.Cleanup(func() { _ = server.Close() })

@@ -5,6 +5,8 @@ import (
 	"embed"
 	"fmt"
 	"io/fs"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -121,9 +123,12 @@ func TestE2BNetworkRulesAndSecrets(t *testing.T) {
 	w, token := newWorld(t), madeUpToken()
 	site := startTokenSite(t, w, token)
 	n := w.newNode(t, fmt.Sprintf("[secrets]\nca_file = %q\n", site.caFile))
+	n.config += fmt.Sprintf("[identity]\nissuer = %q\n", n.url)
 	n.start(t)
 	n.bakeBase(t)
-	n.sdk(t, "SITE_TOKEN="+token+" "+unittest+"test_network")
+	heard := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, site.last().credential) }))
+	defer heard.Close()
+	n.sdk(t, unittest+"test_network", "SITE_TOKEN="+token, "LAST_HEARD="+heard.URL)
 	if strings.Contains(n.log(), token) {
 		t.Error("the node's log has the secret")
 	}

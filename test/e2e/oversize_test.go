@@ -63,6 +63,7 @@ func TestOversizedRequests(t *testing.T) {
 	existing := objects{
 		"sandboxes": b.ID, "checkpoints": b.checkpoint(api.CheckpointRequest{}).ID, "templates": "busybox", "secrets": "KEPT",
 		"processes": b.start(api.ExecRequest{Shell: "sleep 9999"}).ID, "volumes": n.volume(t, api.VolumeRequest{}),
+		"webhooks": must(n.CreateWebhook(t.Context(), api.CreateWebhookRequest{URL: "http://127.0.0.1:1/", Disabled: true}))(t).ID,
 	}
 	var document struct {
 		Components struct{ Schemas map[string]schema }

@@ -103,6 +103,7 @@ func (o objects) request(t testing.TB, op operation) (path, body string) {
 		"set-secret":        `{"value":"another value"}`,
 		"create-tenant":     `{"name":"extra"}`,
 		"fork-volume":       `{"name":"copy"}`,
+		"create-webhook":    `{"url":"http://127.0.0.1:1/","disabled":true}`,
 		"update-tenant":     `{"suspended":true}`,
 	}[op.ID]
 	if !special && op.method != http.MethodGet && op.method != http.MethodDelete {
@@ -132,6 +133,7 @@ func everyRouteKeepsTenantsApart(t *testing.T, n *testNode) {
 	must(owner.BuildTemplate(ctx, api.BuildRequest{Name: owned["templates"], Checkpoint: &api.CheckpointRef{Sandbox: b.ID, Checkpoint: api.LatestCheckpoint}}, nil, nil))(t)
 	wantError(t, failure(owner.BuildTemplate(ctx, api.BuildRequest{Name: "of-no-image"}, nil, nil)), api.CodeInvalidRequest)
 	owned["logs"] = must(owner.Activity(ctx))(t).Builds[0].ID
+	owned["webhooks"] = must(owner.CreateWebhook(ctx, api.CreateWebhookRequest{URL: "http://127.0.0.1:1/", Disabled: true}))(t).ID
 	absent := objects{}
 	var disguise []string
 	for kind, name := range owned {
@@ -191,7 +193,7 @@ func everyRouteKeepsTenantsApart(t *testing.T, n *testNode) {
 			b.pause(api.PauseRequest{})
 		}
 		for _, op := range operations {
-			if !slices.Contains([]string{"/healthz", "/readyz", "/openapi.json"}, op.path) {
+			if strings.HasPrefix(op.path, "/v1/") {
 				walk(op)
 			}
 		}

@@ -105,16 +105,17 @@ func (m *slowModel) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// clientsImage has busybox, and the Python and the Node.js of a folder that test/sdk/install.sh has made.
-func clientsImage(t *testing.T, sdk string) string {
-	files := map[string]bool{}
+// clientsImage has busybox, and the Python and the Node.js of a folder that test/sdk/install.sh has made,
+// less the packages that match without. It also has the scripts.
+func clientsImage(t *testing.T, sdk string, scripts fs.FS, without string) string {
+	files := map[string]bool{"/etc/ssl/certs/ca-certificates.crt": true}
 	python := filepath.Join(sdk, "lib/python3.12")
 	programs := slices.Concat([]string{sdk + "/bin/node", sdk + "/bin/python3.12"}, must(filepath.Glob(python+"/lib-dynload/*.so"))(t))
 	libraries := must(exec.Command("ldd", programs...).Output())(t)
 	for _, path := range slices.Concat(programs, regexp.MustCompile(`/\S+\.so[.\d]*`).FindAllString(string(libraries), -1)) {
 		files[filepath.Clean(path)] = true
 	}
-	needless := regexp.MustCompile(`/(pip|setuptools|e2b\w*|idlelib|ensurepip|config-[^/]*)$`)
+	needless := regexp.MustCompile(`/(pip|setuptools|e2b\w*|idlelib|ensurepip|config-[^/]*|` + without + `)$`)
 	check(t, filepath.WalkDir(python, func(path string, entry fs.DirEntry, err error) error {
 		if needless.MatchString(path) && entry.IsDir() {
 			return fs.SkipDir
@@ -129,8 +130,8 @@ func clientsImage(t *testing.T, sdk string) string {
 			layer = append(layer, testimage.HostFile(path[1:], path).Time(must(os.Stat(path))(t).ModTime().Truncate(time.Second)))
 		}
 	}
-	for _, name := range []string{"clients.py", "clients.mjs"} {
-		layer = append(layer, testimage.File(name, string(must(modelClients.ReadFile("testdata/sleep/"+name))(t))))
+	for _, name := range must(fs.Glob(scripts, "*"))(t) {
+		layer = append(layer, testimage.File(name, string(must(fs.ReadFile(scripts, name))(t))))
 	}
 	return testimage.New(layer).Layout(t)
 }
@@ -145,7 +146,7 @@ func TestModelClientsSleepThroughATurn(t *testing.T) {
 	n := w.newNode(t, fmt.Sprintf("[secrets]\nca_file = %q\n", authority.file))
 	n.start(t)
 	must(n.SetSecret(t.Context(), "key", api.SecretRequest{Value: model.token, Hosts: []string{"api.test"}}))(t)
-	must(n.bake(t, api.BuildRequest{Name: "clients", Size: api.Size{MemoryBytes: 512 << 20}}, clientsImage(t, sdk)))(t)
+	must(n.bake(t, api.BuildRequest{Name: "clients", Size: api.Size{MemoryBytes: 512 << 20}}, clientsImage(t, sdk, must(fs.Sub(modelClients, "testdata/sleep"))(t), "awscli|botocore|moto")))(t)
 	b := n.create(t, api.CreateRequest{
 		Template: "clients", Lifecycle: api.Lifecycle{SleepAfterSeconds: 5}, Secrets: []api.SecretBinding{{Secret: "key", Env: "OPENAI_API_KEY"}},
 	})

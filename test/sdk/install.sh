@@ -1,6 +1,7 @@
 #!/bin/sh
-# Installs the E2B SDKs and CLI, two models' clients and Puppeteer into a folder, with a Python
-# and a Node.js of their own, so that the lab can be given all of it.
+# Installs the outside clients and judges of the tests into a folder, with a Python and a Node.js
+# of their own, so that the lab can be given all of it: the E2B SDKs and CLI, two models' clients,
+# two clouds' clients, moto, verifiers of tokens and webhooks, an OpenID provider, and Puppeteer.
 #
 # Usage: install.sh FOLDER
 set -eu

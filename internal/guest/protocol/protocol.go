@@ -131,3 +131,6 @@ const (
 
 // DialProtocol is a TCP connection's bytes, unframed, with its half-close and reset.
 const DialProtocol = "kiln-tcp"
+
+// BundleFile has the system's certificate authorities and the tenant's. It is below a guest's root.
+const BundleFile = "run/kiln-ca/bundle.crt"

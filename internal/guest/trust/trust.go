@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"golang.org/x/sys/unix"
 )
 
@@ -22,7 +23,7 @@ const (
 	// These two are in memory, and so can be written when the disk is full. The
 	// second is a link to the system's bundle, or a copy if that cannot be changed.
 	caFile     = "run/kiln-ca/ca.crt"
-	bundleFile = "run/kiln-ca/bundle.crt"
+	bundleFile = protocol.BundleFile
 
 	// anchor is where Debian and Alpine look for local authorities. It is written on
 	// every system, and tells a later Install what to take out.

@@ -49,8 +49,8 @@ func S3(t testing.TB) (url string, options store.S3Options) {
 // Bucket is the one that StartS3 makes.
 const Bucket = "kiln"
 
-// StartS3 runs the program weed in an empty folder, until stop is called.
-func StartS3(ctx context.Context, weed, dir string) (options store.S3Options, stop func(), err error) {
+// StartS3 runs the program weed in an empty folder, with any more flags, until stop is called.
+func StartS3(ctx context.Context, weed, dir string, flags ...string) (options store.S3Options, stop func(), err error) {
 	ports, err := freePorts(8)
 	if err != nil {
 		return options, nil, err
@@ -66,6 +66,7 @@ func StartS3(ctx context.Context, weed, dir string) (options store.S3Options, st
 	args := []string{"-logtostderr", "server", "-dir=" + dir, "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false",
 		"-s3", "-s3.config=" + config, "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", "-volume.max=100",
 		"-volume.minFreeSpace=200MiB", "-volume.preStopSeconds=0", "-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"}
+	args = append(args, flags...)
 	for i, service := range []string{"s3", "master", "volume", "filer"} {
 		args = append(args, "-"+service+".port="+ports[2*i], "-"+service+".port.grpc="+ports[2*i+1])
 		sockets = append(sockets, fmt.Sprintf("/tmp/seaweedfs-%s-grpc-%s.sock", service, ports[2*i+1]))
@@ -116,6 +117,66 @@ func Vault(t testing.TB) *keyring.VaultConfig {
 	}
 	t.Cleanup(stop)
 	return config
+}
+
+// Moto starts the stand-in for AWS until the test ends, and returns its URL. It skips the test
+// outside the slow tier.
+func Moto(t testing.TB) (url string) {
+	t.Helper()
+	testenv.Slow(t)
+	if os.Getenv("KILN_TEST_SDK") == "" {
+		t.Skip("needs moto: run `make test-slow`")
+	}
+	ports, err := freePorts(1)
+	if err != nil {
+		t.Fatal(err)
+	}
+	program, address := filepath.Join(os.Getenv("KILN_TEST_SDK"), "bin/moto_server"), "127.0.0.1:"+ports[0]
+	stop, err := start(t.Context(), t.TempDir(), program, []string{"--host", "127.0.0.1", "--port", ports[0]}, nil, func(context.Context) error {
+		conn, err := net.Dial("tcp", address)
+		if err == nil {
+			_ = conn.Close()
+		}
+		return err
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(stop)
+	return "http://" + address
+}
+
+// CallKMS makes a call of AWS KMS's at moto, such as CreateKey, and returns the ARN in its answer, if any.
+func CallKMS(t testing.TB, moto, action, arn string) string {
+	t.Helper()
+	request, err := http.NewRequestWithContext(t.Context(), http.MethodPost, moto, bytes.NewReader(fmt.Appendf(nil, `{"KeyId":%q}`, arn)))
+	if err != nil {
+		t.Fatal(err)
+	}
+	request.Header = http.Header{
+		"X-Amz-Target": {"TrentService." + action}, "Content-Type": {"application/x-amz-json-1.1"},
+		"Authorization": {"AWS4-HMAC-SHA256 Credential=test/20260101/eu-west-1/kms/aws4_request, SignedHeaders=host, Signature=0"},
+	}
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer response.Body.Close()
+	answer, _ := io.ReadAll(response.Body)
+	if response.StatusCode != http.StatusOK {
+		t.Fatalf("%s: %s: %s", action, response.Status, answer)
+	}
+	var reply struct{ KeyMetadata struct{ Arn string } }
+	_ = json.Unmarshal(answer, &reply)
+	return reply.KeyMetadata.Arn
+}
+
+// MotoEnv has AWS's library call moto, and look nowhere else for a login.
+func MotoEnv(moto string) map[string]string {
+	return map[string]string{
+		"AWS_ENDPOINT_URL_KMS": moto, "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true",
+		"AWS_CONFIG_FILE": os.DevNull, "AWS_SHARED_CREDENTIALS_FILE": os.DevNull, "AWS_PROFILE": "",
+	}
 }
 
 // VaultWrite posts JSON to a path of Vault's API, such as

@@ -32,25 +32,25 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	_, pattern := s.mux.Handler(r)
 	route := s.routes[pattern]
-	if route.open {
+	if route.open && !route.audited {
 		s.mux.ServeHTTP(w, r)
 		return
 	}
 	observer, r := s.observe(w, requestid.Assign(w, r), route)
 	w = observer
-	defer observer.answered(http.StatusInternalServerError) // unless there was an answer
-	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-	if !strings.EqualFold(scheme, "Bearer") {
-		secret = ""
+	defer observer.end()
+	if route.open {
+		s.mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), operatorsKey{}, operators)))
+		return
 	}
 	ctx := r.Context()
 	if fleet.Forwarded(ctx) {
 		ctx = tenancy.WithRateCounted(ctx)
 	}
-	call, err := s.Tenants.Enter(ctx, strings.TrimSpace(secret), r.Header.Get(api.TenantHeader))
+	call, err := s.Tenants.Enter(ctx, bearerOf(r.Header.Get("Authorization")), r.Header.Get(api.TenantHeader))
 	if err == nil {
 		defer call.Close()
-		observer.entry.Tenant, observer.entry.Key = call.Key.Tenant, call.Key.ID()
+		auditCaller(&observer.entry, call.Key)
 		err = s.permit(r, route, call.Key.Scope(), operators)
 	}
 	if err == nil {
@@ -69,6 +69,13 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request, operators bool) {
 	if err := s.dispatch(w, r.WithContext(ctx), route); err != nil {
 		writeProblem(w, s.problem(ctx, err))
 	}
+}
+
+func bearerOf(authorization string) string {
+	if scheme, secret, _ := strings.Cut(authorization, " "); strings.EqualFold(scheme, "Bearer") {
+		return strings.TrimSpace(secret)
+	}
+	return ""
 }
 
 // partyOf gives operators a share of their own, so that they can act on a tenant that has used its up.

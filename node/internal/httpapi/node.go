@@ -34,6 +34,7 @@ func (s *Server) describe(ctx context.Context) api.Node {
 		n.State, n.Labels = api.NodeState(s.Fleet.State()), s.Fleet.Labels()
 	}
 	n.Ports, n.Tenant, n.Scope = s.Ports, tenant(ctx), caller(ctx).Scope()
+	n.Principal = caller(ctx).Principal
 	return n
 }
 

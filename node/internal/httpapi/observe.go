@@ -16,10 +16,14 @@ import (
 	"github.com/kilnvm/kiln/internal/credential"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/observe/requestid"
+	"github.com/kilnvm/kiln/node/internal/observe/tracing"
+	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/state/ids"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/trace"
 )
 
-// An observer counts and audits a call as its answer begins. So a client that has an
+// An observer counts, traces and audits a call as its answer begins. So a client that has an
 // answer is in the trail, and a stream is there while it lasts.
 type observer struct {
 	http.ResponseWriter
@@ -27,13 +31,15 @@ type observer struct {
 	ctx    context.Context
 	entry  api.AuditEntry
 	looks  bool
+	span   trace.Span
 }
 
 type observerKey struct{}
 
 func (s *Server) observe(w http.ResponseWriter, r *http.Request, route route) (*observer, *http.Request) {
 	path := credential.Any.ReplaceAllString(r.URL.Path, "KEY") // given by mistake for its id
-	o := &observer{ResponseWriter: w, server: s, ctx: r.Context(), entry: api.AuditEntry{
+	r, span := tracing.Serve(r, route.pattern)
+	o := &observer{ResponseWriter: w, server: s, span: span, ctx: r.Context(), entry: api.AuditEntry{
 		Time: time.Now(), Request: requestid.Of(r.Context()), Client: r.RemoteAddr, Forwarded: fleet.Forwarded(r.Context()),
 		Operation: cmp.Or(route.id, "other"), Method: fmt.Sprintf("%.16s", r.Method),
 		Path: fmt.Sprintf("%.256s", path), File: fmt.Sprintf("%.256s", r.URL.Query().Get("path")),
@@ -49,12 +55,18 @@ func (s *Server) observe(w http.ResponseWriter, r *http.Request, route route) (*
 	return o, r.WithContext(context.WithValue(r.Context(), observerKey{}, o))
 }
 
-// auditAs names the sandbox that a call has made.
-func auditAs(ctx context.Context, id string) { ctx.Value(observerKey{}).(*observer).entry.Sandbox = id }
+// auditEntry is that of the call, for its handler to add to.
+func auditEntry(ctx context.Context) *api.AuditEntry {
+	return &ctx.Value(observerKey{}).(*observer).entry
+}
+
+func auditCaller(e *api.AuditEntry, key *state.Key) {
+	e.Tenant, e.Key, e.Principal = key.Tenant, key.ID(), key.Principal
+}
 
 // auditVolume names the volume that a call is to make.
 func auditVolume(ctx context.Context, name string) {
-	ctx.Value(observerKey{}).(*observer).entry.Volume = fmt.Sprintf("%.128s", name)
+	auditEntry(ctx).Volume = fmt.Sprintf("%.128s", name)
 }
 
 // sandboxNamed returns the id in a call's path or query, if it is a valid one.
@@ -72,6 +84,19 @@ func (o *observer) answered(status int) {
 		o.server.Metrics.Called(e.Operation, status, took)
 		o.server.Audit.Record(o.ctx, *e, o.looks)
 	}
+}
+
+// end follows the handler, which may not have answered.
+func (o *observer) end() {
+	o.answered(http.StatusInternalServerError)
+	if e := &o.entry; o.span.IsRecording() {
+		tracing.Answered(o.span, e.Status)
+		o.span.SetAttributes(
+			attribute.String("http.request.method", e.Method), attribute.String("url.path", e.Path),
+			attribute.String("kiln.request", e.Request), attribute.String("kiln.tenant", e.Tenant), attribute.String("kiln.sandbox", e.Sandbox),
+		)
+	}
+	o.span.End()
 }
 
 func (o *observer) Unwrap() http.ResponseWriter { return o.ResponseWriter }

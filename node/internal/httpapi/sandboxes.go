@@ -142,7 +142,7 @@ func (s *Server) createSandbox(ctx context.Context, in *createSandbox) (*timedSa
 		create = s.Fleet.Create
 	}
 	created, err := create(in.patiently(ctx), tenant(ctx), request)
-	auditAs(ctx, created.ID)
+	auditEntry(ctx).Sandbox = created.ID
 	if missing, ok := errors.AsType[*api.Error](err); ok && missing.Code == api.CodeSandboxNotFound && request.Checkpoint != nil {
 		err = s.explainDeletion(ctx, request.Checkpoint.Sandbox, missing)
 	}

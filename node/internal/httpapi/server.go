@@ -22,6 +22,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/appliance"
 	"github.com/kilnvm/kiln/node/internal/fleet"
 	"github.com/kilnvm/kiln/node/internal/httpapi/jsonbound"
+	"github.com/kilnvm/kiln/node/internal/identity"
 	"github.com/kilnvm/kiln/node/internal/network/egress"
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/observe/audit"
@@ -33,7 +34,9 @@ import (
 	"github.com/kilnvm/kiln/node/internal/state"
 	"github.com/kilnvm/kiln/node/internal/templates"
 	"github.com/kilnvm/kiln/node/internal/tenancy"
+	"github.com/kilnvm/kiln/node/internal/tenancy/signon"
 	"github.com/kilnvm/kiln/node/internal/tenancy/usage"
+	"github.com/kilnvm/kiln/node/internal/webhook"
 )
 
 // Config is what the routes lead to.
@@ -49,14 +52,18 @@ type Config struct {
 	Tenants   *tenancy.Registry
 	Usage     *usage.Ledger
 	Describe  func() api.Node
+	Webhooks  *webhook.Service
+	SignOn    *signon.Service
 	Refusals  *admission.Refusals
 	Metrics   *metrics.Registry
 	Audit     *audit.Trail
 	Recent    *activity.Recent
 	// Ready says why the node starts no VM, if it does not.
 	Ready func() error
-	// Rewrap brings a tenant's data keys under the latest version of its key in Vault.
+	// Rewrap brings a tenant's data keys under the latest version of its key in a KMS.
 	Rewrap func(ctx context.Context, tenant string) (api.Rewrapped, error)
+	// Issuer is nil on a node that gives sandboxes no identity.
+	Issuer *identity.Issuer
 	// Fleet is nil outside one.
 	Fleet *fleet.Fleet
 	// Appliance is nil on any other host.
@@ -120,6 +127,9 @@ func New(config Config) *Server {
 	s.secretRoutes()
 	s.ingressRoutes()
 	s.tenantRoutes()
+	s.identityRoutes()
+	s.signOnRoutes()
+	s.webhookRoutes()
 	s.activityRoutes()
 	s.auditRoutes()
 	s.mux.HandleFunc(s.add(route{pattern: "/", scope: api.ScopeReadOnly}), func(w http.ResponseWriter, r *http.Request) {
@@ -154,6 +164,8 @@ type route struct {
 	// key, has none.
 	scope api.Scope
 	open  bool
+	// audited puts an open route in the trail.
+	audited bool
 	// wakes means that the route reaches into the guest, and so resumes a sandbox that
 	// has api.Lifecycle.AutoResume. Such a route is never read-only: it could read the
 	// tokens in the guest's files.

@@ -49,7 +49,7 @@ func (s *Server) tenantRoutes() {
 			t, err := s.Tenants.Delete(in.Name)
 			return answer(t, s.logChange(ctx, err, "deleting a tenant", "tenant", t.Name))
 		})
-	register(s, route{pattern: "POST " + one + "/rewrap", id: "rewrap-tenant", scope: api.ScopeOperator, summary: "Wrap a tenant's data keys by the latest version of its key in Vault"},
+	register(s, route{pattern: "POST " + one + "/rewrap", id: "rewrap-tenant", scope: api.ScopeOperator, summary: "Wrap a tenant's data keys by the latest version of its key in a KMS"},
 		func(ctx context.Context, in *InTenant) (*body[api.Rewrapped], error) {
 			if _, err := s.Tenants.Get(in.Name); err != nil {
 				return nil, err

@@ -165,12 +165,12 @@ func (k *housekeeper) due(sb *sandbox) func(context.Context) error {
 		return k.clearDate(sb, record)
 	case expired && running && (record.OnTimeout == api.OnTimeoutPause || record.OnTimeout == api.OnTimeoutPauseDisk):
 		// A guest that is held cannot sync its disk, so its memory is kept.
-		p := pause{diskOnly: record.OnTimeout == api.OnTimeoutPauseDisk && !sb.restraint.verdict.Halt, reason: "it timed out"}
+		p := pause{diskOnly: record.OnTimeout == api.OnTimeoutPauseDisk && !sb.restraint.verdict.Halt, reason: expiry.TimedOut}
 		return func(ctx context.Context) error { return l.pause(ctx, sb, p) }
 	case expired && running:
-		return func(context.Context) error { return l.delete(sb, "it timed out") }
+		return func(context.Context) error { return l.delete(sb, expiry.TimedOut) }
 	case expired:
-		return func(context.Context) error { return l.delete(sb, "its retention ended") }
+		return func(context.Context) error { return l.delete(sb, expiry.RetentionEnded) }
 	case record.LostOn != "" || sb.mustRun && record.PausedWithHost():
 		return func(ctx context.Context) error { return l.recover(ctx, sb, &undo.Stack{}) }
 	case running && sb.owner.Fence() != nil:

@@ -211,6 +211,7 @@ func (l lifecycle) restart(ctx context.Context, sb *sandbox, from launch.Source,
 	phase.End(ctx, "claim")
 	c.record = sb.get().Clone()
 	edit(c.record)
+	c.record.RestartedAt = l.now().UTC()
 	if c.vm, err = l.launcher.Start(ctx, &u, sb.guest(c.record), from); err != nil {
 		return err
 	}

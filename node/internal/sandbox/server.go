@@ -31,6 +31,9 @@ const serverIdle = 30 * time.Second
 // Open returns a session with a volume's server, whose root is the volume. If another node has that,
 // the error is an owner.MovedError.
 func (v *Volumes) Open(ctx context.Context, tenant, name string, write bool) (*Session, error) {
+	if err := v.steps.launcher.Access.Secrets.CheckKey(tenant); err != nil {
+		return nil, err
+	}
 	return v.open(ctx, tenant, name, "", write)
 }
 

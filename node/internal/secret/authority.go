@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/secret/seal"
 )
 
 // authorityBox names the one box of a CA's object. Its public part is the
@@ -25,7 +26,7 @@ const authorityBox = "ca"
 
 // An authority signs for the hosts whose connections the node ends.
 type authority struct {
-	box         box
+	box         seal.Box
 	certificate *x509.Certificate
 	pem         string
 	// key is opened by the first interception, so that a guest starts without it.
@@ -33,7 +34,7 @@ type authority struct {
 }
 
 func decodeAuthority(tenant string, content []byte) (*authority, error) {
-	boxes, err := decodeObject(authorityObject(tenant), content)
+	boxes, err := seal.Decode(authorityObject(tenant), content)
 	if err != nil {
 		return nil, err
 	}
@@ -43,7 +44,7 @@ func decodeAuthority(tenant string, content []byte) (*authority, error) {
 		a.certificate, err = x509.ParseCertificate(der)
 	}
 	if err != nil {
-		return nil, damaged(authorityObject(tenant))
+		return nil, seal.Damaged(authorityObject(tenant))
 	}
 	a.pem = string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}))
 	return a, nil
@@ -93,7 +94,7 @@ func (s *Service) agreeOnAuthority(ctx context.Context, tenant string, known *au
 		if err != nil {
 			return nil, err
 		}
-		var b box
+		var b seal.Box
 		if content == nil {
 			b, err = s.proposeAuthority(ctx, tenant, known)
 		} else {
@@ -102,12 +103,12 @@ func (s *Service) agreeOnAuthority(ctx context.Context, tenant string, known *au
 				return nil, err
 			}
 			var changed bool
-			if b, changed, err = s.sealer.reseal(ctx, tenant, name, a.box); err == nil && !changed {
+			if b, changed, err = s.sealer.Reseal(ctx, tenant, name, a.box); err == nil && !changed {
 				return a, s.saveAuthority(tenant, a, content)
 			}
 		}
 		if err == nil {
-			content, err = encodeObject(map[string]box{authorityBox: b})
+			content, err = seal.Encode(map[string]seal.Box{authorityBox: b})
 		}
 		if err == nil {
 			_, err = s.config.Store.PutIf(ctx, name, content, version)
@@ -138,23 +139,23 @@ func (s *Service) verifyAuthority(ctx context.Context, tenant string, content []
 		return nil, err
 	}
 	_, err = s.signer(ctx, tenant, a)
-	if errors.Is(err, errForeignKey) && s.config.MakeKey && !s.config.Keys.Has(tenant) {
+	if errors.Is(err, seal.ErrForeignKey) && s.config.MakeKey && !s.config.Keys.Has(tenant) {
 		s.config.Log.Warn("this node cannot use the tenant's secrets or strict egress", "tenant", tenant, "error", err)
 		return a, nil
 	}
 	return a, err
 }
 
-func (s *Service) proposeAuthority(ctx context.Context, tenant string, known *authority) (box, error) {
+func (s *Service) proposeAuthority(ctx context.Context, tenant string, known *authority) (seal.Box, error) {
 	if known != nil {
 		// Only a CA whose key file is lost is given up; other keys may come back.
-		if _, err := s.signer(ctx, tenant, known); !errors.Is(err, errForeignKey) {
+		if _, err := s.signer(ctx, tenant, known); !errors.Is(err, seal.ErrForeignKey) {
 			return known.box, err
 		}
 	}
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
-		return box{}, err
+		return seal.Box{}, err
 	}
 	// A paused guest cannot be told of a new root, so this one outlives them all.
 	self := &x509.Certificate{
@@ -164,20 +165,20 @@ func (s *Service) proposeAuthority(ctx context.Context, tenant string, known *au
 	}
 	certificate, err := x509.CreateCertificate(rand.Reader, self, self, key.Public(), key)
 	if err != nil {
-		return box{}, err
+		return seal.Box{}, err
 	}
 	private, err := x509.MarshalECPrivateKey(key)
 	if err != nil {
-		return box{}, err
+		return seal.Box{}, err
 	}
-	return s.sealer.seal(ctx, tenant, authorityObject(tenant), certificate, private)
+	return s.sealer.Seal(ctx, tenant, authorityObject(tenant), certificate, private)
 }
 
 func (s *Service) signer(ctx context.Context, tenant string, a *authority) (*ecdsa.PrivateKey, error) {
 	if key := a.key.Load(); key != nil {
 		return key, nil
 	}
-	der, err := s.sealer.open(ctx, tenant, authorityObject(tenant), a.box)
+	der, err := s.sealer.Open(ctx, tenant, authorityObject(tenant), a.box)
 	if err != nil {
 		return nil, err
 	}

@@ -71,8 +71,11 @@ func (s *Service) Bind(ctx context.Context, tenant string, inherited, asked []ap
 
 // Prepare readies the node for a guest, and returns the PEM certificate that the
 // guest must trust. It asks the store only if the node has no copy of the CA, or
-// briefly if it knows of no secret for a binding.
+// briefly if it knows of no secret for a binding. It refuses a tenant whose key is disabled.
 func (s *Service) Prepare(ctx context.Context, tenant string, bindings []api.SecretBinding) (string, error) {
+	if err := s.CheckKey(tenant); err != nil {
+		return "", err
+	}
 	ca, err := s.authority(ctx, tenant)
 	if err != nil {
 		return "", fmt.Errorf("get the tenant's certificate authority: %w", err)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/secret/permit"
 )
 
 // A shorter value would be found by chance in replies, which masking would then spoil.
@@ -60,8 +61,10 @@ func cleanHosts(hosts []string) ([]string, error) {
 func plainHost(host string) string { return strings.ToLower(strings.TrimSuffix(host, ".")) }
 
 // goesTo reports whether the secret is bound to a host.
-func (e *entry) goesTo(host string) bool {
-	return slices.ContainsFunc(e.Hosts, func(bound string) bool { return covers(bound, host) })
+func (e *entry) goesTo(host string) bool { return coversAny(e.Hosts, host) }
+
+func coversAny(patterns []string, host string) bool {
+	return slices.ContainsFunc(patterns, func(pattern string) bool { return covers(pattern, host) })
 }
 
 // covers reports whether a name or *.domain takes in host, which may be either too.
@@ -92,6 +95,20 @@ func cleanHeaders(names []string) ([]string, error) {
 	}
 	slices.Sort(names)
 	return slices.Compact(names), nil
+}
+
+// checkPermits refuses a rule that is malformed, or that could never hold because of its host.
+func checkPermits(hosts, allow, deny []string) error {
+	for _, text := range slices.Concat(allow, deny) {
+		rule, err := permit.Parse(text)
+		if err != nil {
+			return err
+		}
+		if rule.Host != "" && len(hosts) > 0 && !coversAny(hosts, rule.Host) {
+			return fmt.Errorf("the rule %.80q is for a host that is not among the secret's, %s", text, strings.Join(hosts, " and "))
+		}
+	}
+	return nil
 }
 
 func checkLabels(labels map[string]string) error {

@@ -13,9 +13,12 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/node/internal/network/egress"
 	"github.com/kilnvm/kiln/node/internal/network/relay"
 	"github.com/kilnvm/kiln/node/internal/secret/mask"
+	"github.com/kilnvm/kiln/node/internal/secret/permit"
+	"github.com/kilnvm/kiln/node/internal/secret/sigv4"
 )
 
 // maxUses bounds how far a request can grow.
@@ -24,13 +27,16 @@ const maxUses = 16
 // An exchange is one request of a guest's, and its reply.
 type exchange struct {
 	*interceptor
+	access    api.Access
 	route     egress.Route
 	transport http.RoundTripper
+	ruled     http.Header    // what a rule sets
+	signing   *sigv4.Request // nil unless it is for AWS
 
-	ruled      http.Header // what a rule sets
-	hidden     mask.Set
-	takesGzip  bool
-	placements int
+	hidden         mask.Set
+	hiddenInErrors []string
+	takesGzip      bool
+	placements     int
 }
 
 // A refusal is the node's own answer to a request.
@@ -51,16 +57,14 @@ func (x *exchange) serve(w http.ResponseWriter, r *http.Request) {
 		x.fail(w, r, refuse(http.StatusTooManyRequests, "a sandbox can have at most %d intercepted requests under way; let some end first", maxRequests))
 		return
 	}
-	if err := x.admit(r); err != nil {
-		x.fail(w, r, err)
-		return
+	defer func() { x.signing.Close() }()
+	for _, step := range []func(*http.Request) error{x.admit, x.prepareForAWS, x.inject, x.injectLogins, x.applyRule} {
+		if err := step(r); err != nil {
+			x.fail(w, r, err)
+			return
+		}
 	}
-	if err := x.inject(r); err != nil {
-		x.fail(w, r, err)
-		return
-	}
-	if err := x.applyRule(r.Context()); err != nil {
-		x.fail(w, r, err)
+	if x.answerForGoogle(w, r) {
 		return
 	}
 	// A server may answer while the request's body is still on its way.
@@ -96,20 +100,30 @@ func (x *exchange) admit(r *http.Request) error {
 // are to be masked, used or not: a server may echo what an earlier request sent.
 func (x *exchange) inject(r *http.Request) error {
 	for _, e := range x.secretsFor(x.route.Host) {
-		l := x.service.resolve(r.Context(), x.tenant, e)
+		l := x.service.resolve(r.Context(), x.Tenant, e)
 		if len(l.values) == 0 {
 			return unavailable(e, l)
 		}
 		for _, value := range l.values {
 			x.hidden.Add(value)
 		}
-		for name, fields := range r.Header {
-			for i := range fields {
-				if err := x.substitute(e, l, name, &fields[i]); err != nil {
-					return err
-				}
+		err := x.substitute(r.Header, e.Secret, func() (string, error) {
+			if l.err != nil {
+				return "", unavailable(e, l)
 			}
+			return l.values[0], x.permit(e, r)
+		})
+		if err != nil {
+			return err
 		}
+	}
+	return nil
+}
+
+// permit holds a request that is to get a secret to that secret's rules.
+func (x *exchange) permit(e *entry, r *http.Request) error {
+	if err := permit.Check(e.Allow, e.Deny, x.route.Host, r); err != nil {
+		return refuse(http.StatusForbidden, "the secret %s: %v", e.Name, err)
 	}
 	return nil
 }
@@ -118,8 +132,20 @@ func unavailable(e *entry, l lease) error {
 	return refuse(http.StatusServiceUnavailable, "the secret %s is unavailable: %v", e.Name, l.err)
 }
 
-// substitute replaces e's placeholder in one field of a header.
-func (x *exchange) substitute(e *entry, l lease, name string, field *string) error {
+// substitute replaces a secret's placeholder in all of a header. It asks for the value only if
+// it finds one.
+func (x *exchange) substitute(header http.Header, e api.Secret, value func() (string, error)) error {
+	for name, fields := range header {
+		for i := range fields {
+			if err := x.substituteField(name, &fields[i], e, value); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (x *exchange) substituteField(name string, field *string, e api.Secret, value func() (string, error)) error {
 	text, basic := *field, false
 	if scheme, encoded, _ := strings.Cut(text, " "); strings.EqualFold(scheme, "Basic") {
 		decoded, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(strings.TrimSpace(encoded), "="))
@@ -136,10 +162,12 @@ func (x *exchange) substitute(e *entry, l lease, name string, field *string) err
 			e.Name, strings.Join(e.Headers, " and "), name)
 	case x.placements > maxUses:
 		return refuse(http.StatusForbidden, "a request can hold at most %d placeholders", maxUses)
-	case l.err != nil:
-		return unavailable(e, l)
 	}
-	if *field = strings.ReplaceAll(text, e.Placeholder, l.values[0]); basic {
+	found, err := value()
+	if err != nil {
+		return err
+	}
+	if *field = strings.ReplaceAll(text, e.Placeholder, found); basic {
 		encoded := base64.StdEncoding.EncodeToString([]byte(*field))
 		x.hidden.AddExact(strings.TrimRight(encoded, "="))
 		*field = "Basic " + encoded
@@ -156,10 +184,13 @@ func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 	if !x.hidden.Empty() {
 		x.askForReadableReply(r.Out.Header)
 	}
+	if x.signing != nil {
+		x.signing.Sign(r.Out)
+	}
 }
 
 // fail answers in the server's stead, and logs the decision if it was the node's.
-func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
+func (x *exchange) fail(w http.ResponseWriter, r *http.Request, err error) {
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		err = refuse(http.StatusBadGateway, "nothing was sent to %s: %v; if it has a private CA, the operator adds that to secrets.ca_file", x.route.Host, err)
 	}
@@ -172,5 +203,9 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 	if refused {
 		x.route.Deny(reason)
 	}
-	http.Error(w, "kiln: "+reason, answer.status)
+	if sigv4.IsSigned(r) {
+		sigv4.Error(w, "kiln: "+reason, answer.status)
+	} else {
+		http.Error(w, "kiln: "+reason, answer.status)
+	}
 }

@@ -15,7 +15,9 @@ import (
 	"time"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/identity"
 	"github.com/kilnvm/kiln/node/internal/network/egress"
+	"github.com/kilnvm/kiln/node/internal/secret/seal"
 )
 
 // What a guest may cost the node. Each request under way holds buffers.
@@ -45,26 +47,37 @@ func (c logFilter) Write(line []byte) (int, error) {
 	return c.Writer.Write(line)
 }
 
-// An interceptor serves one guest. It looks its secrets up for every request, so
+// A Guest is a sandbox, or a template being baked.
+type Guest struct {
+	Tenant   string
+	Bindings []api.SecretBinding
+	// Access returns its present settings, which must have passed CheckAccess. Nil means none.
+	Access func() api.Access
+	// Workload is needed for any of those that use the sandbox's identity.
+	Workload *identity.Workload
+}
+
+// An interceptor serves one guest. It looks its secrets and settings up for every request, so
 // changes reach connections that are already open.
 type interceptor struct {
+	Guest
 	service *Service
-	tenant  string
 	names   []string
-	rules   func() []api.HeaderRule
 	busy    atomic.Int32 // requests under way
 	asked   atomic.Bool  // the guest has had its one read of the store
 }
 
-// Interceptor returns the interceptor of a guest with these bindings. With none, it
-// still holds each request to its connection's host. It also sets headers, by what rules
-// returns at each request. They must have passed CheckRules.
-func (s *Service) Interceptor(tenant string, bindings []api.SecretBinding, rules func() []api.HeaderRule) egress.Interceptor {
-	i := &interceptor{service: s, tenant: tenant, rules: rules}
-	for _, b := range bindings {
+// Interceptor returns a guest's. With no credentials, it still holds each request to its
+// connection's host.
+func (s *Service) Interceptor(g Guest) egress.Interceptor {
+	if g.Access == nil {
+		g.Access = func() api.Access { return api.Access{} }
+	}
+	i := &interceptor{Guest: g, service: s}
+	for _, b := range g.Bindings {
 		if !slices.Contains(i.names, b.Secret) {
 			i.names = append(i.names, b.Secret)
-			s.follow(tenant)
+			s.follow(g.Tenant)
 		}
 	}
 	return i
@@ -73,15 +86,17 @@ func (s *Service) Interceptor(tenant string, bindings []api.SecretBinding, rules
 // secretsFor returns the guest's secrets that are bound to a host.
 func (i *interceptor) secretsFor(host string) (bound []*entry) {
 	for _, name := range i.names {
-		if e := i.service.lookup(i.tenant, name); e != nil && e.goesTo(plainHost(host)) {
+		if e := i.service.lookup(i.Tenant, name); e != nil && e.goesTo(plainHost(host)) {
 			bound = append(bound, e)
 		}
 	}
 	return bound
 }
 
-func (i *interceptor) Wants(host string) bool {
-	return len(i.secretsFor(host)) > 0 || headersFor(i.rules(), plainHost(host)) != nil
+func (i *interceptor) Wants(host string, port uint16) bool {
+	a, host := i.Access(), plainHost(host)
+	return len(i.secretsFor(host)) > 0 || headersFor(a.HeaderRules, host) != nil ||
+		signsFor(a.AWS, host, port) || isGoogles(a.Google, host) || isVaults(a.Vault, host, port)
 }
 
 func (i *interceptor) Serve(ctx context.Context, conn net.Conn, route egress.Route) {
@@ -89,10 +104,10 @@ func (i *interceptor) Serve(ctx context.Context, conn net.Conn, route egress.Rou
 	defer cancel()
 	defer conn.Close()
 	route.Host = plainHost(route.Host)
-	certificate, err := i.service.issue(ctx, i.tenant, route.Host)
+	certificate, err := i.service.issue(ctx, i.Tenant, route.Host)
 	if err != nil {
-		if !errors.Is(err, errForeignKey) {
-			err = i.service.hideCause(i.tenant, err)
+		if !errors.Is(err, seal.ErrForeignKey) {
+			err = i.service.hideCause(i.Tenant, err)
 		}
 		route.Deny("the tenant's certificate authority is unavailable: " + err.Error())
 		return
@@ -117,7 +132,7 @@ func (i *interceptor) Serve(ctx context.Context, conn net.Conn, route egress.Rou
 	defer transport.CloseIdleConnections()
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			(&exchange{interceptor: i, route: route, transport: transport}).serve(w, r)
+			(&exchange{interceptor: i, access: i.Access(), route: route, transport: transport}).serve(w, r)
 		}),
 		TLSConfig:   &tls.Config{Certificates: []tls.Certificate{*certificate}, SessionTicketsDisabled: true},
 		BaseContext: func(net.Listener) context.Context { return ctx },

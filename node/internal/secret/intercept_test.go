@@ -46,6 +46,7 @@ type rigOptions struct {
 	guestH2, serverH2, untrusted, unbound bool
 	definitions                           []Definition
 	rules                                 []api.HeaderRule
+	aws                                   *api.AWSAccess
 }
 
 func newRig(t *testing.T, o rigOptions, handler http.HandlerFunc) *rig {
@@ -66,9 +67,9 @@ func newRig(t *testing.T, o rigOptions, handler http.HandlerFunc) *rig {
 		r.set(t, value)
 	}
 	guestRoots.AppendCertsFromPEM([]byte(must(r.Prepare(t.Context(), tenant, nil))(t)))
-	interceptor := r.Interceptor(tenant, bound, noRules)
+	interceptor := r.Interceptor(Guest{Tenant: tenant, Bindings: bound})
 	if o.unbound {
-		interceptor = r.Interceptor(tenant, nil, func() []api.HeaderRule { return o.rules })
+		interceptor = r.Interceptor(Guest{Tenant: tenant, Access: func() api.Access { return api.Access{HeaderRules: o.rules, AWS: o.aws} }})
 	}
 	route := egress.Route{Host: host, Port: 443, Deny: func(string) { r.denied.Add(1) }, Dial: func(ctx context.Context) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "tcp", server.Listener.Addr().String())
@@ -372,5 +373,3 @@ func TestChangesReachAnOpenConnection(t *testing.T) {
 		t.Errorf("a request that needs no secret got %+v", got)
 	}
 }
-
-func noRules() []api.HeaderRule { return nil }

@@ -52,11 +52,11 @@ func (s *Service) contribute(ctx context.Context, tenant string) (remarks []stri
 			if entries[view.Name] != nil {
 				continue
 			}
-			value, err := s.sealer.open(ctx, tenant, boxName(tenant, name), own[name].box)
+			value, err := s.sealer.Open(ctx, tenant, boxName(tenant, name), own[name].box)
 			if err != nil {
 				return false, fmt.Errorf("%s: %w", name, err)
 			}
-			b, err := s.sealer.seal(ctx, tenant, boxName(tenant, view.Name), view, value)
+			b, err := s.sealer.Seal(ctx, tenant, boxName(tenant, view.Name), view, value)
 			if err != nil {
 				return false, err
 			}

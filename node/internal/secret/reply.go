@@ -44,6 +44,11 @@ func tokens(fields []string) (list []string) {
 var compressions = []string{"gzip", "x-gzip", "deflate", "br", "zstd", "compress", "x-compress", "dcb", "dcz"}
 
 func (x *exchange) maskReply(reply *http.Response) error {
+	if reply.StatusCode >= http.StatusMultipleChoices {
+		for _, value := range x.hiddenInErrors {
+			x.hidden.Add(value)
+		}
+	}
 	if x.hidden.Empty() {
 		return nil
 	}

@@ -42,10 +42,10 @@ func TestRulesAreChecked(t *testing.T) {
 	s := newService(t, Config{})
 	s.set(t, value)
 	must(s.Set(t.Context(), tenant, "FREE", api.SecretRequest{Value: value}))(t)
-	if rules := must(s.CheckRules(t.Context(), tenant, rule("*.Any.test.", "x-key", "${secret:FREE}")))(t); fmt.Sprint(rules) != "[{*.any.test map[X-Key:${secret:FREE}]}]" {
+	if rules := must(s.checkRules(t.Context(), tenant, rule("*.Any.test.", "x-key", "${secret:FREE}")))(t); fmt.Sprint(rules) != "[{*.any.test map[X-Key:${secret:FREE}]}]" {
 		t.Errorf("the rules are kept as %v", rules)
 	}
-	wantCode(t, "no such secret", failure(s.CheckRules(t.Context(), tenant, rule(host, "A", "${secret:ABSENT}"))), api.CodeSecretNotFound)
+	wantCode(t, "no such secret", failure(s.checkRules(t.Context(), tenant, rule(host, "A", "${secret:ABSENT}"))), api.CodeSecretNotFound)
 	for what, rules := range map[string][]api.HeaderRule{
 		"another host":        rule("other.test", "Authorization", "${secret:TOKEN}"),
 		"a wider host":        rule("*."+host, "Authorization", "${secret:TOKEN}"),
@@ -56,7 +56,7 @@ func TestRulesAreChecked(t *testing.T) {
 		"a long value":        rule(host, "A", strings.Repeat("b", maxRuleValue+1)),
 		"two rules":           append(rule(host, "A", "b"), rule(strings.ToUpper(host), "C", "d")...),
 	} {
-		wantCode(t, what, failure(s.CheckRules(t.Context(), tenant, rules)), api.CodeInvalidRequest)
+		wantCode(t, what, failure(s.checkRules(t.Context(), tenant, rules)), api.CodeInvalidRequest)
 	}
 }
 
@@ -68,6 +68,24 @@ func TestTheClosestRuleHolds(t *testing.T) {
 	for host, want := range map[string]string{"c.b.a.test": "c.b.a.test", "d.c.b.a.test": "*.b.a.test", "b.a.test": "*.a.test", "a.test": "", "xa.test": ""} {
 		if got := headersFor(rules, host)["By"]; got != want {
 			t.Errorf("%s gets the rule %q, want %q", host, got, want)
+		}
+	}
+}
+
+func TestANarrowedSecretGoesOnlyIntoSomeRequests(t *testing.T) {
+	for _, o := range []rigOptions{{}, {unbound: true, rules: rule(host, "Authorization", "${secret:TOKEN}")}} {
+		r := newRig(t, o, func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, r.Header.Get("Authorization") == value) })
+		must(r.Set(t.Context(), tenant, "TOKEN", api.SecretRequest{Value: value, Allow: []string{"POST /app.git/git-upload-pack"}}))(t)
+		must(r.Set(t.Context(), tenant, "TOKEN", api.SecretRequest{Value: value}))(t) // which keeps the rules
+		fetch, push := r.do(t, request(t, "/app.git/git-upload-pack", nil, "Authorization", standIn)), r.do(t, request(t, "/app.git/git-receive-pack", nil, "Authorization", standIn))
+		if fetch.body != "true" || push.status != http.StatusForbidden || !strings.Contains(push.body, "POST /app.git/git-upload-pack") || r.requests.Load() != 1 || r.denied.Load() != 1 {
+			t.Errorf("a fetch gave %+v, and a push %+v", fetch, push)
+		}
+		if plain := r.do(t, request(t, "/public", nil)); !o.unbound && plain.body != "false" {
+			t.Errorf("a request with no placeholder gave %+v", plain)
+		}
+		for _, bad := range []string{"/a", "GET other.test/a"} {
+			wantCode(t, bad, failure(r.Set(t.Context(), tenant, "TOKEN", api.SecretRequest{Value: value, Deny: []string{bad}})), api.CodeInvalidRequest)
 		}
 	}
 }

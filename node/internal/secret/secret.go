@@ -20,9 +20,12 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kilnvm/kiln/internal/fair"
 	"github.com/kilnvm/kiln/internal/keyring"
 	"github.com/kilnvm/kiln/internal/store"
 	"github.com/kilnvm/kiln/node/internal/keylock"
+	"github.com/kilnvm/kiln/node/internal/secret/seal"
+	"github.com/kilnvm/kiln/node/internal/secret/sigv4"
 	"github.com/kilnvm/kiln/node/internal/state"
 )
 
@@ -47,6 +50,8 @@ type Config struct {
 	// Doomed, if set, tells of a tenant that is being deleted. Its copies are not used, or a
 	// node that has been away would put its CA back in the store.
 	Doomed func(tenant string) bool
+	// HoldNewFormats, if set, says why nothing may be stored that an earlier release would misread.
+	HoldNewFormats func() error
 	// Changed, if set, is called when a tenant has set or deleted a secret.
 	Changed func(ctx context.Context, tenant string)
 }
@@ -55,8 +60,10 @@ type Config struct {
 // concurrent use.
 type Service struct {
 	config  Config
-	sealer  *sealer
+	sealer  *seal.Sealer
 	defined map[string]map[string]*entry // the operator's, by tenant and name
+
+	bodies *fair.Budget // for those that are held to be signed
 
 	life context.Context
 	end  context.CancelFunc
@@ -86,9 +93,9 @@ func Open(config Config) (*Service, error) {
 
 func load(config Config) (_ *Service, err error) {
 	s := &Service{
-		config: config, sealer: &sealer{tenants: config.Keys, file: config.KeyFile, generate: config.MakeKey},
+		config: config, sealer: &seal.Sealer{Tenants: config.Keys, File: config.KeyFile, Generate: config.MakeKey},
 		defined: map[string]map[string]*entry{}, stored: map[string]map[string]*entry{},
-		authorities: map[string]*authority{}, leases: map[leaseKey]lease{},
+		authorities: map[string]*authority{}, leases: map[leaseKey]lease{}, bodies: fair.NewBudget(sigv4.Room),
 	}
 	if !config.MakeKey {
 		if _, err := keyring.FromFile(config.KeyFile, state.DefaultTenant); err != nil {
@@ -118,6 +125,15 @@ func load(config Config) (_ *Service, err error) {
 	}
 	return s, nil
 }
+
+// Sealer is what the service seals with.
+func (s *Service) Sealer() *seal.Sealer { return s.sealer }
+
+// Roots verify the servers that get a credential. Nil means the system's.
+func (s *Service) Roots() *x509.CertPool { return s.config.Roots }
+
+// CheckKey refuses a tenant whose key is disabled in its KMS. It never waits.
+func (s *Service) CheckKey(tenant string) error { return s.config.Keys.Disabled(tenant) }
 
 // Close ends the work in the background.
 func (s *Service) Close() {
@@ -200,7 +216,7 @@ func (s *Service) KeysInUse(ctx context.Context, tenant string) (ids []string, e
 		if err != nil {
 			return nil, err
 		}
-		boxes, _ := decodeObject(object, content) // no key opens what is absent or damaged
+		boxes, _ := seal.Decode(object, content) // no key opens what is absent or damaged
 		for _, b := range boxes {
 			ids = append(ids, b.Key)
 		}

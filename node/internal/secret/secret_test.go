@@ -155,7 +155,7 @@ func TestBindings(t *testing.T) {
 		t.Errorf("the placeholder is %s", got)
 	}
 	for name, want := range map[string]bool{"x.a.test": true, "x.y.a.test": true, "b.test": true, "a.test": false, "xa.test": false, "x.b.test": false} {
-		if s.Interceptor(tenant, bindings, noRules).Wants(name) != want || s.Interceptor("other", bindings, noRules).Wants(name) || s.Interceptor(tenant, nil, noRules).Wants(name) {
+		if s.Interceptor(Guest{Tenant: tenant, Bindings: bindings}).Wants(name, 443) != want || s.Interceptor(Guest{Tenant: "other", Bindings: bindings}).Wants(name, 443) || s.Interceptor(Guest{Tenant: tenant}).Wants(name, 443) {
 			t.Errorf("%s is wanted wrongly", name)
 		}
 	}

@@ -16,6 +16,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/secret/seal"
 )
 
 const (
@@ -31,6 +32,7 @@ const (
 type Definition struct {
 	Tenant, Name   string
 	Hosts, Headers []string
+	Allow, Deny    []string
 
 	File       string
 	Credential string // a file in systemd's CREDENTIALS_DIRECTORY
@@ -41,7 +43,7 @@ type Definition struct {
 func (s *Service) define(d Definition) error {
 	hosts, hostsErr := cleanHosts(d.Hosts)
 	headers, headersErr := cleanHeaders(d.Headers)
-	if err := cmp.Or(checkName(d.Name), hostsErr, headersErr); err != nil {
+	if err := cmp.Or(checkName(d.Name), hostsErr, headersErr, checkPermits(hosts, d.Allow, d.Deny)); err != nil {
 		return err
 	}
 	sources := slices.DeleteFunc([]bool{d.File != "", d.Credential != "", len(d.Command) > 0, d.Vault.Path != ""}, func(set bool) bool { return !set })
@@ -65,7 +67,7 @@ func (s *Service) define(d Definition) error {
 		s.defined[d.Tenant] = map[string]*entry{}
 	}
 	s.defined[d.Tenant][d.Name] = &entry{definition: &d, Secret: api.Secret{
-		Name: d.Name, Source: api.SecretSourceOperator, Hosts: hosts, Headers: headers, Placeholder: placeholder(d.Name),
+		Name: d.Name, Source: api.SecretSourceOperator, Hosts: hosts, Headers: headers, Allow: d.Allow, Deny: d.Deny, Placeholder: placeholder(d.Name),
 	}}
 	return nil
 }
@@ -93,6 +95,9 @@ func (s *Service) resolve(ctx context.Context, tenant string, e *entry) lease {
 	s.mu.Lock()
 	last := s.leases[key]
 	s.mu.Unlock()
+	if e.definition == nil && s.CheckKey(tenant) != nil {
+		return lease{values: last.values, err: errors.New("the tenant's key is disabled in its KMS")}
+	}
 	asked := time.Now()
 	if asked.Before(last.expires) && bytes.Equal(last.of.box.Sealed, e.box.Sealed) && bytes.Equal(last.of.box.Public, e.box.Public) {
 		return last
@@ -117,9 +122,9 @@ func (s *Service) resolve(ctx context.Context, tenant string, e *entry) lease {
 func (s *Service) read(ctx context.Context, tenant string, e *entry) (value string, err error) {
 	d := e.definition
 	if d == nil {
-		content, err := s.sealer.open(ctx, tenant, boxName(tenant, e.Name), e.box)
+		content, err := s.sealer.Open(ctx, tenant, boxName(tenant, e.Name), e.box)
 		switch {
-		case errors.Is(err, errForeignKey):
+		case errors.Is(err, seal.ErrForeignKey):
 			return "", err
 		case err != nil:
 			return "", s.hideCause(tenant, err)

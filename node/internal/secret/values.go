@@ -13,6 +13,7 @@ import (
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/store"
+	"github.com/kilnvm/kiln/node/internal/secret/seal"
 )
 
 const maxSecrets = 256 // of a tenant
@@ -20,7 +21,7 @@ const maxSecrets = 256 // of a tenant
 // An entry is one version of a secret. It never changes.
 type entry struct {
 	api.Secret
-	box        box         // of one that was set through the API
+	box        seal.Box    // of one that was set through the API
 	definition *Definition // of the operator's
 }
 
@@ -31,11 +32,11 @@ func decodeValues(tenant string, content []byte) (map[string]*entry, error) {
 	if content == nil {
 		return entries, nil
 	}
-	boxes, err := decodeObject(valuesObject(tenant), content)
+	boxes, err := seal.Decode(valuesObject(tenant), content)
 	for name, b := range boxes {
 		e := &entry{box: b}
 		if json.Unmarshal(b.Public, &e.Secret) != nil || e.Name != name {
-			return nil, damaged(valuesObject(tenant))
+			return nil, seal.Damaged(valuesObject(tenant))
 		}
 		entries[name] = e
 	}
@@ -89,11 +90,11 @@ func (s *Service) change(ctx context.Context, tenant string, edit func(map[strin
 		if changed, err := edit(entries); err != nil || !changed {
 			return err
 		}
-		boxes := map[string]box{}
+		boxes := map[string]seal.Box{}
 		for name, e := range entries {
 			boxes[name] = e.box
 		}
-		if written, err = encodeObject(boxes); err != nil {
+		if written, err = seal.Encode(boxes); err != nil {
 			return err
 		}
 		if _, err = s.config.Store.PutIf(ctx, key, written, version); err == nil {
@@ -123,7 +124,7 @@ func (s *Service) adopt(tenant string, entries map[string]*entry, content []byte
 func (s *Service) resealValues(ctx context.Context, tenant string) error {
 	return s.change(ctx, tenant, func(entries map[string]*entry) (some bool, err error) {
 		for name, e := range entries {
-			b, changed, err := s.sealer.reseal(ctx, tenant, boxName(tenant, name), e.box)
+			b, changed, err := s.sealer.Reseal(ctx, tenant, boxName(tenant, name), e.box)
 			if err != nil {
 				return false, err
 			}
@@ -185,7 +186,7 @@ func (s *Service) Set(ctx context.Context, tenant, name string, r api.SecretRequ
 		view = api.Secret{Name: name, Placeholder: placeholder(name), Hosts: []string{}, Headers: defaultHeaders, CreatedAt: now}
 		if old := entries[name]; old != nil {
 			// Whoever can write to the store must not choose the new value's hosts.
-			if _, err := s.sealer.open(ctx, tenant, boxName(tenant, name), old.box); err != nil {
+			if _, err := s.sealer.Open(ctx, tenant, boxName(tenant, name), old.box); err != nil {
 				return false, fmt.Errorf("the secret %s: %w; or delete it and set it anew", name, err)
 			}
 			view = old.Secret
@@ -202,10 +203,19 @@ func (s *Service) Set(ctx context.Context, tenant, name string, r api.SecretRequ
 		if r.Headers != nil {
 			view.Headers = r.Headers
 		}
+		if r.Allow != nil {
+			view.Allow = r.Allow
+		}
+		if r.Deny != nil {
+			view.Deny = r.Deny
+		}
+		if err := checkPermits(view.Hosts, view.Allow, view.Deny); err != nil {
+			return false, api.Errorf(api.CodeInvalidRequest, "%v", err)
+		}
 		if r.Labels != nil {
 			view.Labels = r.Labels
 		}
-		b, err := s.sealer.seal(ctx, tenant, boxName(tenant, name), view, []byte(r.Value))
+		b, err := s.sealer.Seal(ctx, tenant, boxName(tenant, name), view, []byte(r.Value))
 		entries[name] = &entry{Secret: view, box: b}
 		return true, err
 	})
@@ -250,6 +260,12 @@ func (s *Service) checkRequest(ctx context.Context, tenant, name string, r *api.
 	}
 	if err := cmp.Or(checkName(name), hostsErr, headersErr, checkLabels(r.Labels), valueErr); err != nil {
 		return api.Errorf(api.CodeInvalidRequest, "%v", err)
+	}
+	// A node of release 1 would send the value with any request.
+	if hold := s.config.HoldNewFormats; hold != nil && len(r.Allow)+len(r.Deny) > 0 {
+		if err := hold(); err != nil {
+			return api.Errorf(api.CodeInvalidRequest, "allow and deny: %v", err)
+		}
 	}
 	if r.Vault != nil {
 		if _, err := s.readVault(ctx, tenant, *r.Vault); err != nil {

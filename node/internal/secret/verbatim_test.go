@@ -20,7 +20,7 @@ func TestInterceptedHTTPGoesOutAsItWasSent(t *testing.T) {
 	defer server.Close()
 	roots := x509.NewCertPool()
 	roots.AddCert(lender.Certificate())
-	interceptor := newService(t, Config{Roots: roots}).Interceptor(tenant, nil, noRules)
+	interceptor := newService(t, Config{Roots: roots}).Interceptor(Guest{Tenant: tenant})
 	route := egress.Route{Host: host, Port: 443, Deny: func(reason string) { t.Error(reason) }, Dial: func(context.Context) (net.Conn, error) {
 		return net.Dial("tcp", server.Addr().String())
 	}}

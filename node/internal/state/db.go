@@ -46,6 +46,7 @@ type DB struct {
 
 	bolt   *bbolt.DB
 	sleeps sleeps
+	posted chan struct{}
 
 	committing sync.Mutex
 	lastSealed string // the key of the last resting meter that was; guarded by committing
@@ -66,7 +67,7 @@ func Open(path string) (*DB, error) {
 		return nil, fmt.Errorf("open %s: %w; the node has touched no sandbox, so put back a copy of the file if you have one", path, err)
 	}
 	bolt.AllocSize = 256 << 10 // the step by which the file grows
-	db := &DB{bolt: bolt, EventHistory: 100_000, Now: time.Now, View: (*Sandbox).View, changed: make(chan struct{})}
+	db := &DB{bolt: bolt, EventHistory: 100_000, Now: time.Now, View: (*Sandbox).View, changed: make(chan struct{}), posted: make(chan struct{}, 1)}
 	// A node must be able to start on a full disk, so only a new file is written to.
 	err = bolt.View(db.readMeta)
 	if err == nil && db.NodeID == "" {

@@ -25,7 +25,7 @@ func (db *DB) cursor(sequence uint64) string {
 	return db.NodeID + "-" + strconv.FormatUint(sequence, 10)
 }
 
-func (db *DB) appendEvents(tx *bbolt.Tx, tenant string, events []api.Event) error {
+func (db *DB) appendEvents(tx *bbolt.Tx, tenant string, events []api.Event, webhooks *poster) error {
 	bucket := tx.Bucket(eventsBucket)
 	for _, e := range events {
 		sequence, err := bucket.NextSequence()
@@ -33,7 +33,7 @@ func (db *DB) appendEvents(tx *bbolt.Tx, tenant string, events []api.Event) erro
 			return err
 		}
 		e.Cursor = db.cursor(sequence)
-		if err := put(tx, eventsBucket, sequenceKey(sequence), event{e, tenant}); err != nil {
+		if err := cmp.Or(put(tx, eventsBucket, sequenceKey(sequence), event{e, tenant}), webhooks.post(e)); err != nil {
 			return err
 		}
 	}

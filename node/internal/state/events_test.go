@@ -37,7 +37,7 @@ func appendAsRelease1(t testing.TB, db *DB, keep uint64, events ...event) {
 }
 
 func appendNow(t testing.TB, db *DB, tenant string, events ...api.Event) {
-	check(t, db.update(func(tx *bbolt.Tx) error { return db.appendEvents(tx, tenant, events) }))
+	check(t, db.update(func(tx *bbolt.Tx) error { return db.appendEvents(tx, tenant, events, nil) }))
 }
 
 func cursorsOf(events []api.Event) (cursors []string) {

@@ -2,13 +2,16 @@ package state
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
 
 	"go.etcd.io/bbolt"
 
+	"github.com/google/uuid"
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/vmm"
@@ -41,6 +44,8 @@ type Sandbox struct {
 	Platform    api.Platform        `json:"platform"`
 	StartedFrom string              `json:"started_from"`
 	CreatedAt   time.Time           `json:"created_at"`
+	// RestartedAt is when it last got another VM.
+	RestartedAt time.Time `json:"restarted_at,omitzero"`
 	// ExpiresAt is the end of a running sandbox's timeout. See Never for any other.
 	ExpiresAt time.Time     `json:"expires_at,omitzero"`
 	Failure   *api.Failure  `json:"failure,omitempty"`
@@ -104,6 +109,17 @@ func (s *Sandbox) RecoveryPoint() *Checkpoint {
 		}
 	}
 	return nil
+}
+
+// StartedAt is when the sandbox's latest run began.
+func (s *Sandbox) StartedAt() time.Time { return cmp.Or(s.RestartedAt, s.CreatedAt) }
+
+// Execution names that run.
+func (s *Sandbox) Execution() string { return ExecutionOf(s.ID, s.StartedAt()) }
+
+// ExecutionOf names the run of a sandbox that began at a time.
+func ExecutionOf(id string, started time.Time) string {
+	return uuid.NewSHA1(uuid.Nil, fmt.Append(nil, id, started.UnixNano())).String()
 }
 
 // StoppedAt is when the sandbox was paused or failed. It is zero for any other.
@@ -245,7 +261,7 @@ func (s *Sandbox) Gone() bool { return s.State == Deleted && !s.Store.Begun && l
 // that is Gone is removed.
 func (db *DB) Save(sandboxes []*Sandbox, events ...api.Event) error {
 	return db.updateUsage(func(tx *bbolt.Tx) (err error) {
-		bucket := tx.Bucket(sandboxesBucket)
+		bucket, webhooks := tx.Bucket(sandboxesBucket), db.posterFor(tx, sandboxes[0].Tenant)
 		for _, s := range sandboxes {
 			if s.Sequence == 0 {
 				if s.Sequence, err = bucket.NextSequence(); err != nil {
@@ -253,7 +269,7 @@ func (db *DB) Save(sandboxes []*Sandbox, events ...api.Event) error {
 				}
 			}
 			key := s.Tenant + "/" + sequenceKey(s.Sequence)
-			if s.Gone() {
+			if webhooks.note(s, bucket, key); s.Gone() {
 				err = bucket.Delete([]byte(key))
 			} else {
 				err = put(tx, sandboxesBucket, key, s)
@@ -265,7 +281,7 @@ func (db *DB) Save(sandboxes []*Sandbox, events ...api.Event) error {
 				return err
 			}
 		}
-		return db.appendEvents(tx, sandboxes[0].Tenant, events)
+		return db.appendEvents(tx, sandboxes[0].Tenant, events, webhooks)
 	})
 }
 

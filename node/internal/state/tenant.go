@@ -3,6 +3,8 @@ package state
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
+	"strconv"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -24,11 +26,16 @@ type Tenant struct {
 	RetentionSeconds  int64 `json:"retention_seconds,omitempty"`
 	// ReinstatedAt is when its last suspension ended.
 	ReinstatedAt time.Time `json:"reinstated_at,omitzero"`
+	// Webhooks is replaced, never changed.
+	Webhooks []Webhook `json:"webhooks,omitempty"`
 	// Deleting is never unset. The record goes when all else of the tenant has.
 	Deleting bool `json:"deleting,omitempty"`
 	// Shared marks a record that is a fleet's, of which the database has only a copy.
 	Shared bool `json:"shared,omitempty"`
 }
+
+// ID tells the tenant from every earlier one of its name.
+func (t Tenant) ID() string { return t.Name + "." + strconv.FormatInt(t.CreatedAt.UnixMilli(), 36) }
 
 // State is the tenant's in the API's words.
 func (t Tenant) State() api.TenantState {
@@ -88,6 +95,9 @@ type Key struct {
 	ReadOnly  bool      `json:"read_only,omitempty"`
 	CreatedAt time.Time `json:"created_at"`
 	CreatedBy string    `json:"created_by,omitempty"`
+	// A key of a sign-on has both of these, and any other neither.
+	ExpiresAt time.Time      `json:"expires_at,omitzero"`
+	Principal *api.Principal `json:"principal,omitempty"`
 	// Shared is as a Tenant's.
 	Shared bool `json:"shared,omitempty"`
 	// Node is the one of a fleet whose admin.key or configuration holds the key.
@@ -97,6 +107,9 @@ type Key struct {
 // ID names the key in public. It is the start of the hash, so whoever finds a
 // leaked key can tell which one to revoke.
 func (k *Key) ID() string { return k.Hash[:16] }
+
+// Expired is never so for a key that is not from a sign-on.
+func (k *Key) Expired(now time.Time) bool { return !k.ExpiresAt.IsZero() && !now.Before(k.ExpiresAt) }
 
 // Scope is what the key may do.
 func (k *Key) Scope() api.Scope {
@@ -111,7 +124,7 @@ func (k *Key) Scope() api.Scope {
 
 // View is the key as the API shows it.
 func (k *Key) View() api.Key {
-	return api.Key{ID: k.ID(), Name: k.Name, Tenant: k.Tenant, Scope: k.Scope(), CreatedAt: k.CreatedAt, CreatedBy: k.CreatedBy}
+	return api.Key{ID: k.ID(), Name: k.Name, Tenant: k.Tenant, Scope: k.Scope(), CreatedAt: k.CreatedAt, CreatedBy: k.CreatedBy, ExpiresAt: k.ExpiresAt, Principal: k.Principal}
 }
 
 // Key returns nil if no key has that hash.
@@ -123,5 +136,12 @@ func (db *DB) Keys() ([]*Key, error) { return all[Key](db, keysBucket) }
 // PutKey adds a key.
 func (db *DB) PutKey(key Key) error { return db.put(keysBucket, key.Hash, key) }
 
-// DeleteKey revokes a key.
-func (db *DB) DeleteKey(hash string) error { return db.delete(keysBucket, hash) }
+// DeleteKey revokes keys.
+func (db *DB) DeleteKey(hashes ...string) error {
+	return db.update(func(tx *bbolt.Tx) (err error) {
+		for _, hash := range hashes {
+			err = errors.Join(err, tx.Bucket(keysBucket).Delete([]byte(hash)))
+		}
+		return err
+	})
+}

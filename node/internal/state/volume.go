@@ -110,7 +110,7 @@ func (db *DB) SaveVolumeCopy(id string, c *VolumeCopy, subject Subject, level Le
 		if err != nil {
 			return err
 		}
-		return db.appendEvents(tx, subject.Tenant, events)
+		return db.appendEvents(tx, subject.Tenant, events, db.posterFor(tx, subject.Tenant))
 	})
 }
 

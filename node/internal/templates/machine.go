@@ -36,7 +36,7 @@ func (m *machine) Boot(ctx context.Context) (err error) {
 		return err
 	}
 	guest := guestOf(t)
-	guest.Interceptor = c.Secrets.Interceptor(t.Tenant, t.Secrets, func() []api.HeaderRule { return nil })
+	guest.Interceptor = c.Secrets.Interceptor(secret.Guest{Tenant: t.Tenant, Bindings: t.Secrets})
 	m.count = m.countTime(t.Size)
 	m.vm, err = c.Host.Start(ctx, microvm.Spec{
 		Shape: m.shapeOf(t, m.fixed), Dir: m.dir, Timeout: m.StartTimeout, Tenant: t.Tenant, Build: true,

@@ -164,6 +164,9 @@ func (c *Catalog) hold(want Want) (ch choice, release func(), err error) {
 // openBase holds a build's first bake, whatever its platform. Unless the tenant owns the
 // build, only the base disk of s may be used, which no guest can have written to.
 func (c *Catalog) openBase(ctx context.Context, tenant, ref string) (t *state.Build, s *snapshot.Snapshot, release func(), err error) {
+	if err := c.Secrets.CheckKey(tenant); err != nil {
+		return nil, nil, nil, err
+	}
 	c.mu.RLock()
 	t, err = c.index.find(tenant, ref)
 	if err == nil {

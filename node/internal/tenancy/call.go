@@ -19,6 +19,7 @@ type Call struct {
 	Context context.Context
 
 	cancel   context.CancelCauseFunc
+	expiry   *time.Timer // nil for a key that lasts
 	registry *Registry
 	account  *account
 }
@@ -32,6 +33,9 @@ func (r *Registry) Enter(ctx context.Context, secret, as string) (*Call, error) 
 	key, err := r.callersKey(ctx, secret)
 	if err != nil {
 		return nil, err
+	}
+	if key.Expired(r.db.Now()) {
+		return nil, expired()
 	}
 	if as != "" && as != key.Tenant {
 		if !key.Operator {
@@ -55,6 +59,9 @@ func (r *Registry) Enter(ctx context.Context, secret, as string) (*Call, error) 
 	}
 	call := &Call{Key: key, registry: r, account: a}
 	call.Context, call.cancel = context.WithCancelCause(ctx)
+	if !key.ExpiresAt.IsZero() {
+		call.expiry = time.AfterFunc(key.ExpiresAt.Sub(r.db.Now()), func() { call.cancel(expired()) })
+	}
 	a.calls[call] = true
 	return call, nil
 }
@@ -107,7 +114,9 @@ func (a *account) allows(key *state.Key) error {
 
 // Close ends the call.
 func (c *Call) Close() {
-	c.cancel(nil)
+	if c.cancel(nil); c.expiry != nil {
+		c.expiry.Stop()
+	}
 	c.registry.mu.Lock()
 	defer c.registry.mu.Unlock()
 	delete(c.account.calls, c)

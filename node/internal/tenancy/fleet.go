@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -118,7 +119,7 @@ func (r *Registry) followTenant(name string) error {
 	}
 	r.apply(*next)
 	// A tenant that the next start finds in the database alone is taken for deleted.
-	if saved, _ := r.db.Tenant(name); r.fleet.Records.Saved() && (saved == nil || *saved != *next) {
+	if saved, _ := r.db.Tenant(name); r.fleet.Records.Saved() && (saved == nil || !reflect.DeepEqual(saved, next)) {
 		r.fleet.logCopy(r.db.PutTenant(*next))
 	}
 	return nil
@@ -229,14 +230,8 @@ func (r *Registry) saveInFleet(plan func() (edit, error)) error {
 		switch {
 		case err != nil:
 			return nil, err
-		case e.revoked != nil:
-			return kv.Changes{recordName(e.revoked): nil}, nil
-		case e.newKey != nil:
-			if t := r.Record(e.newKey.Tenant); t.Name == "" || t.Deleting {
-				return nil, deleting(e.newKey.Tenant)
-			}
-			e.newKey.Shared = true
-			return kv.Changes{recordName(e.newKey): e.newKey}, nil
+		case e.tenant == nil:
+			return r.keyChanges(e)
 		}
 		name := tenantPrefix + e.tenant.Name
 		// The fleet may be done with a tenant that this node is still deleting.
@@ -246,6 +241,20 @@ func (r *Registry) saveInFleet(plan func() (edit, error)) error {
 		e.tenant.Shared = true
 		return kv.Changes{name: e.tenant}, nil
 	})
+}
+
+func (r *Registry) keyChanges(e edit) (kv.Changes, error) {
+	changes := kv.Changes{}
+	for _, key := range e.revoked {
+		changes[recordName(key)] = nil
+	}
+	if e.newKey != nil {
+		if t := r.Record(e.newKey.Tenant); t.Name == "" || t.Deleting {
+			return nil, deleting(e.newKey.Tenant)
+		}
+		e.newKey.Shared, changes[recordName(e.newKey)] = true, e.newKey
+	}
+	return changes, nil
 }
 
 // ShareOwnKeys makes the keys in this node's admin.key and configuration good on all nodes,

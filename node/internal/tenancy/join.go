@@ -30,6 +30,9 @@ func (r *Registry) Contribute(records *kv.Map) (remarks []string, err error) {
 			if theirs != nil && !t.Shared && t.Name == state.DefaultTenant && t.SleepAfterSeconds != theirs.SleepAfterSeconds {
 				remarks = append(remarks, "the fleet's --sleep-after for the tenant default replaces this node's")
 			}
+			if theirs != nil && !t.Shared && t.Name == state.DefaultTenant && len(t.Webhooks) > 0 && !isSameTenant(*t, theirs) {
+				remarks = append(remarks, "the fleet's webhooks for the tenant default replace this node's")
+			}
 			switch {
 			case err != nil:
 				return nil, err

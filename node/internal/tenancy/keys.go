@@ -22,7 +22,7 @@ func (r *Registry) Keys(caller *state.Key) ([]api.Key, error) {
 	keys, err := r.allKeys()
 	list := []api.Key{}
 	for _, key := range keys {
-		if key.Tenant == caller.Tenant && canSee(caller, key) {
+		if key.Tenant == caller.Tenant && canSee(caller, key) && !key.Expired(r.db.Now()) {
 			list = append(list, key.View())
 		}
 	}
@@ -45,7 +45,15 @@ func (r *Registry) CreateKey(caller *state.Key, request api.CreateKeyRequest) (a
 	case auth.IsConfiguredKey(&key):
 		return api.Key{}, api.Errorf(api.CodeInvalidRequest, "the name %q is for the key of operator_key_sha256; choose another", key.Name)
 	}
-	if err := r.save(func() (edit, error) { return edit{newKey: &key}, r.mayMakeKey(caller) }); err != nil {
+	err := r.save(func() (edit, error) {
+		if err := r.mayMakeKey(caller); err != nil || caller.Principal == nil || !caller.Principal.Workload {
+			return edit{newKey: &key}, err
+		}
+		// A program's short-lived token must not become a lasting key.
+		key.Principal, key.ExpiresAt = caller.Principal, caller.ExpiresAt
+		return r.addExpiring(&key)
+	})
+	if err != nil {
 		return api.Key{}, err
 	}
 	view := key.View()
@@ -62,7 +70,7 @@ func (r *Registry) mayMakeKey(caller *state.Key) error {
 	}
 	keys, err := r.allKeys()
 	others := slices.DeleteFunc(keys, func(key *state.Key) bool {
-		return key.Tenant != caller.Tenant || !canSee(caller, key) || key.Node != ""
+		return key.Tenant != caller.Tenant || !canSee(caller, key) || key.Node != "" || key.Principal != nil
 	})
 	if len(others) >= maxKeys {
 		return api.Errorf(api.CodeLimitReached, "a tenant has at most %d keys; revoke one", maxKeys)
@@ -76,7 +84,7 @@ func revoked() error { return api.Errorf(api.CodeUnauthorized, "the API key has 
 func (r *Registry) RevokeKey(caller *state.Key, id string) error {
 	return r.save(func() (edit, error) {
 		key, err := r.revocable(caller, id)
-		return edit{revoked: key}, err
+		return edit{revoked: []*state.Key{key}}, err
 	})
 }
 
@@ -103,13 +111,13 @@ func (r *Registry) revocable(caller *state.Key, id string) (*state.Key, error) {
 	return key, nil
 }
 
-// endCalls ends those of a key that has been revoked.
-func (r *Registry) endCalls(hash string) {
+// endCalls ends those of keys that have been revoked.
+func (r *Registry) endCalls(hashes ...string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, a := range r.accounts {
 		for call := range a.calls {
-			if call.Key.Hash == hash {
+			if slices.Contains(hashes, call.Key.Hash) {
 				call.cancel(revoked())
 			}
 		}

@@ -163,6 +163,18 @@ func (r *Registry) Update(name string, request api.UpdateTenantRequest) (api.Ten
 	})
 }
 
+// EditWebhooks saves what alter makes of a tenant's webhooks.
+func (r *Registry) EditWebhooks(name string, alter func(*state.Tenant) error) error {
+	_, err := r.change(name, func(t *state.Tenant) error {
+		if t.Deleting {
+			return deleting(name)
+		}
+		t.Webhooks = slices.Clone(t.Webhooks)
+		return alter(t)
+	})
+	return err
+}
+
 // change saves an edited record.
 func (r *Registry) change(name string, alter func(*state.Tenant) error) (view api.Tenant, err error) {
 	var record state.Tenant
@@ -187,10 +199,11 @@ func (r *Registry) change(name string, alter func(*state.Tenant) error) (view ap
 	return view, nil
 }
 
-// An edit has one of its fields set.
+// An edit is of a tenant, or else of keys.
 type edit struct {
-	tenant          *state.Tenant
-	newKey, revoked *state.Key
+	tenant  *state.Tenant
+	newKey  *state.Key
+	revoked []*state.Key
 }
 
 // save makes the edit that plan returns. No other comes between the two.
@@ -201,20 +214,29 @@ func (r *Registry) save(plan func() (edit, error)) error {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	e, err := plan()
-	switch {
-	case err != nil:
-	case e.newKey != nil:
-		err = r.db.PutKey(*e.newKey)
-	case e.revoked != nil:
-		if err = r.db.DeleteKey(e.revoked.Hash); err == nil {
-			r.endCalls(e.revoked.Hash)
-		}
-	default:
+	if err != nil {
+		return err
+	}
+	if e.tenant != nil {
 		if err = r.db.PutTenant(*e.tenant); err == nil {
 			r.apply(*e.tenant)
 		}
+		return err
 	}
-	return err
+	var revoked []string
+	for _, key := range e.revoked {
+		revoked = append(revoked, key.Hash)
+	}
+	if len(revoked) > 0 {
+		if err := r.db.DeleteKey(revoked...); err != nil {
+			return err
+		}
+		r.endCalls(revoked...)
+	}
+	if e.newKey != nil {
+		return r.db.PutKey(*e.newKey)
+	}
+	return nil
 }
 
 // apply puts a record into force, and ends the calls that it no longer allows.

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/textfile"
@@ -22,23 +23,40 @@ var ErrNoNode = errors.New("found no node")
 
 // Endpoint is a node and the means to use it.
 type Endpoint struct {
-	URL, Key, CAFile string
+	URL    string `json:"url"`
+	Key    string `json:"key"`
+	CAFile string `json:"ca_file,omitempty"`
 	// Fingerprints, between commas or spaces, are all that is trusted if there are any.
-	Fingerprints string
+	Fingerprints string `json:"fingerprints,omitempty"`
 }
 
-// Find reads KILN_URL, KILN_API_KEY, KILN_CA_FILE and KILN_FINGERPRINT, and fills in
-// the rest from the first of dataDirs in which locate finds a node. A key from a data
-// folder is only ever paired with that folder's URL.
-func Find(getenv func(string) string, dataDirs []string, locate func(dataDir string) (url, key, caFile string, err error)) (Endpoint, error) {
-	given := Endpoint{
+func fromEnvironment(getenv func(string) string) Endpoint {
+	return Endpoint{
 		URL:          strings.TrimRight(strings.TrimSpace(getenv("KILN_URL")), "/"),
 		Key:          getenv("KILN_API_KEY"),
 		CAFile:       getenv("KILN_CA_FILE"),
 		Fingerprints: strings.TrimSpace(getenv("KILN_FINGERPRINT")),
 	}
+}
+
+// Find reads KILN_URL, KILN_API_KEY, KILN_CA_FILE and KILN_FINGERPRINT. It fills in the rest from
+// the last login, or else from the first of dataDirs in which locate finds a node. A key from
+// either is only ever paired with the URL that came with it.
+func Find(getenv func(string) string, dataDirs []string, locate func(dataDir string) (url, key, caFile string, err error)) (Endpoint, error) {
+	given := fromEnvironment(getenv)
 	if given.URL != "" && given.Key != "" {
 		return given, nil
+	}
+	if given.Key == "" && getenv("KILN_DATA_DIR") == "" {
+		switch login, err := ReadLogin(getenv); {
+		case err != nil:
+			return Endpoint{}, err
+		case !login.isFor(given):
+		case time.Now().After(login.ExpiresAt): // another node must not get what was meant for that one
+			return Endpoint{}, fmt.Errorf("your login to %s has expired; run `kiln login`, or `kiln logout` to forget it", login.URL)
+		default:
+			return login.under(given), nil
+		}
 	}
 	var denied error
 	for _, dir := range dataDirs {
@@ -52,7 +70,7 @@ func Find(getenv func(string) string, dataDirs []string, locate func(dataDir str
 	}
 	switch {
 	case given.URL != "":
-		return Endpoint{}, errors.New("KILN_URL is set but KILN_API_KEY is not; a node's first key is in admin.key in its data folder")
+		return Endpoint{}, errors.New("KILN_URL is set but KILN_API_KEY is not; run `kiln login`, or set it: a node's first key is in admin.key in its data folder")
 	case given.Key != "" && getenv("KILN_DATA_DIR") == "":
 		given.URL = defaultURL
 		return given, nil

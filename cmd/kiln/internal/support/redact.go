@@ -17,7 +17,7 @@ const removed = "REMOVED"
 var secretKeys = []string{"access_key", "secret_key", "operator_key_sha256", "command"}
 
 // secretVariables are those that Kiln reads a secret from.
-var secretVariables = []string{"KILN_API_KEY", "KILN_CLUSTER_SECRET", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "VAULT_TOKEN"}
+var secretVariables = []string{"KILN_API_KEY", "KILN_CLUSTER_SECRET", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "VAULT_TOKEN", "AZURE_CLIENT_SECRET"}
 
 var (
 	// secretForms are Kiln's keys and tokens, age identities, Vault's tokens and PEM keys.

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/node/internal/observe/tracing"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
 
@@ -37,6 +38,8 @@ func New() *Net { return &Net{Mux: http.NewServeMux()} }
 // Handle serves the call of the given name.
 func Handle[I, O any](mux *http.ServeMux, name string, handle func(context.Context, I) (O, error)) {
 	mux.HandleFunc("POST "+Prefix+name, func(w http.ResponseWriter, r *http.Request) {
+		r, span := tracing.Follow(r, "peer "+name)
+		defer span.End()
 		var in I
 		var out any
 		// Only once the body is read to its end does the server notice a caller that leaves.
@@ -51,6 +54,7 @@ func Handle[I, O any](mux *http.ServeMux, name string, handle func(context.Conte
 		if err != nil {
 			refusal := problem.From(err, api.CodeInternal)
 			w.WriteHeader(refusal.Status)
+			tracing.Answered(span, refusal.Status)
 			out = refusal
 		}
 		_ = json.NewEncoder(w).Encode(out)
@@ -93,6 +97,7 @@ func (n *Net) RoundTrip(r *http.Request) (*http.Response, error) {
 	if n.Transport == nil {
 		return nil, &Unreachable{Node: r.URL.Host, Cause: errors.New("this node is in no fleet")}
 	}
+	tracing.Pass(r)
 	var connected atomic.Bool
 	trace := &httptrace.ClientTrace{
 		// The transport asks for a second connection only if it is safe to send again.

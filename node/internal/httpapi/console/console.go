@@ -1,5 +1,5 @@
 // Package console serves the web console. Its files are the same for everyone and hold no
-// data: the page asks for an API key, and calls /v1 with it like any other client.
+// data: the page asks for an API key or gets one by a sign-on, and calls /v1 with it like any other client.
 package console
 
 import (

@@ -26,7 +26,7 @@ type newSandbox struct {
 
 	PausedRetentionSeconds json.RawMessage
 	MCP                    map[string]any
-	IAM                    struct{ Tokens map[string]any }
+	IAM                    iam
 	VolumeMounts           []struct{ Name, Path string }
 }
 
@@ -49,11 +49,11 @@ func (s *Server) create(defaultTimeout int64) func(*call) (any, error) {
 }
 
 func (n newSandbox) translate(defaultTimeout int64) (r api.CreateRequest, err error) {
-	switch {
-	case n.MCP != nil:
+	if n.MCP != nil {
 		return r, unsupported("the option mcp", "start the MCP server in a template, and reach it by getHost")
-	case len(n.IAM.Tokens) > 0:
-		return r, errIAM
+	}
+	if r.Tokens, err = n.IAM.tokens(); err != nil {
+		return r, err
 	}
 	for _, m := range n.VolumeMounts {
 		r.Volumes = append(r.Volumes, api.Mount{Volume: m.Name, Path: m.Path})
@@ -111,6 +111,21 @@ func (n newSandbox) lifecycle(defaultTimeout int64) (l api.Lifecycle, err error)
 	}
 	l.TimeoutSeconds, err = toTimeout(n.Timeout, defaultTimeout)
 	return l, err
+}
+
+type iam struct {
+	Tokens map[string]struct{ Audience, TokenType string }
+}
+
+func (i iam) tokens() (tokens []api.IdentityToken, _ error) {
+	const most, only = 5, "JWT-SVID"
+	for _, name := range slices.Sorted(maps.Keys(i.Tokens)) {
+		if i.Tokens[name].TokenType != only || len(i.Tokens) > most {
+			return nil, invalid("iam has at most %d tokens, each of the type %s", most, only)
+		}
+		tokens = append(tokens, api.IdentityToken{Name: name, Audience: i.Tokens[name].Audience, SPIFFE: true})
+	}
+	return tokens, nil
 }
 
 func isFalse(b *bool) bool { return b != nil && !*b }

@@ -20,6 +20,7 @@ import (
 	"github.com/kilnvm/kiln/node/internal/keylock"
 	"github.com/kilnvm/kiln/node/internal/observe/activity"
 	"github.com/kilnvm/kiln/node/internal/observe/requestid"
+	"github.com/kilnvm/kiln/node/internal/observe/tracing"
 	"github.com/kilnvm/kiln/node/internal/problem"
 )
 
@@ -68,6 +69,7 @@ func New(config Config) *Server {
 	s.sandboxRoutes()
 	s.secretRoutes()
 	s.volumeRoutes()
+	s.webhookRoutes()
 	s.templateRoutes()
 	s.buildRoutes()
 	s.mux.HandleFunc("GET /health", func(http.ResponseWriter, *http.Request) {})
@@ -104,7 +106,7 @@ func (s *Server) Beside(v1 http.Handler) http.Handler {
 // would call a good key missing on a route that only E2B has.
 func isForE2B(r *http.Request) bool {
 	switch first, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/"); first {
-	case "sandboxes", "snapshots", "secrets", "templates", "default-templates", "volumes", "volumecontent", "teams", "health", "v2", "v3", "unstable":
+	case "sandboxes", "snapshots", "secrets", "templates", "default-templates", "volumes", "volumecontent", "teams", "events", "health", "v2", "v3", "unstable":
 		return true
 	case "v1":
 		return false
@@ -128,6 +130,8 @@ type call struct {
 // one status of success for most.
 func (s *Server) handle(pattern string, status int, do func(*call) (any, error)) {
 	s.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+		r, span := tracing.Serve(r, pattern)
+		defer span.End()
 		c := &call{Request: r, ctx: r.Context(), w: w, waitSeconds: int64(s.WaitForRoom.Seconds()), status: status}
 		var value any
 		var err error

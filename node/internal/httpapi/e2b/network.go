@@ -43,7 +43,9 @@ const (
 var (
 	placeholder = regexp.MustCompile(`\$\{e2b\.secrets\.([^}]*)\}`)
 	reference   = regexp.MustCompile(`\$\{secret:([^}]*)\}`) // the same in /v1
-	errIAM      = unsupported("identity tokens (iam)", "put a credential in a secret, and name that in a network rule")
+	// Likewise for identity tokens.
+	tokenPlaceholder = regexp.MustCompile(`\$\{e2b\.identity\.tokens\.([^}]*)\}`)
+	tokenReference   = regexp.MustCompile(`\$\{token:([^}]*)\}`)
 )
 
 func (n network) ingress() (*api.Ingress, error) {
@@ -66,10 +68,7 @@ func (o outbound) translate(internet *bool) (*api.EgressPolicy, []api.HeaderRule
 		headers := map[string]string{}
 		for _, rule := range o.Rules[host] {
 			for name, value := range rule.Transform.Headers {
-				if strings.Contains(value, "${e2b.identity.") {
-					return nil, nil, errIAM
-				}
-				headers[name] = placeholder.ReplaceAllString(value, "$${secret:$1}")
+				headers[name] = placeholder.ReplaceAllString(tokenPlaceholder.ReplaceAllString(value, "$${token:$1}"), "$${secret:$1}")
 			}
 		}
 		if len(headers) > 0 {
@@ -220,7 +219,7 @@ func showNetwork(a api.Access) object {
 	for _, rule := range a.HeaderRules {
 		headers := object{}
 		for name, value := range rule.Headers {
-			headers[name] = reference.ReplaceAllString(value, "$${e2b.secrets.$1}")
+			headers[name] = reference.ReplaceAllString(tokenReference.ReplaceAllString(value, "$${e2b.identity.tokens.$1}"), "$${e2b.secrets.$1}")
 		}
 		rules[rule.Host], shown["rules"] = []object{{"transform": object{"headers": headers}}}, rules
 	}

@@ -95,7 +95,7 @@ type Guest struct {
 // An Interceptor ends a guest's TLS at the node.
 type Interceptor interface {
 	// Wants reports whether connections to a host need to be intercepted.
-	Wants(host string) bool
+	Wants(host string, port uint16) bool
 	// Serve speaks TLS and HTTP with the guest until conn ends, and refuses any
 	// request that is not for the route's host. conn starts at the ClientHello.
 	Serve(ctx context.Context, conn net.Conn, route Route)

@@ -123,7 +123,7 @@ func TestAProxyIsGivenTheCheckedAddress(t *testing.T) {
 // routeTeller answers in the clear with its route and what it finds there.
 type routeTeller struct{}
 
-func (routeTeller) Wants(host string) bool { return host == "wanted.test" }
+func (routeTeller) Wants(host string, _ uint16) bool { return host == "wanted.test" }
 
 func (routeTeller) Serve(ctx context.Context, conn net.Conn, route Route) {
 	start, _ := io.ReadAll(conn)

@@ -32,7 +32,7 @@ func (g *gate) fence() error {
 // lateWriter is an interceptor that dials at once, and writes when it is told to.
 type lateWriter struct{ write chan error }
 
-func (lateWriter) Wants(host string) bool { return host == "wanted.test" }
+func (lateWriter) Wants(host string, _ uint16) bool { return host == "wanted.test" }
 
 func (w lateWriter) Serve(ctx context.Context, _ net.Conn, route Route) {
 	server, err := route.Dial(ctx)

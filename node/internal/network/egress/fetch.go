@@ -2,6 +2,8 @@ package egress
 
 import (
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -29,10 +31,32 @@ func (s *Service) Fetcher(guest Guest) (*Fetcher, error) {
 	}
 	f := &Fetcher{link: newLink(s, nil, nil, guest)}
 	f.link.update(rules, guest.Limits)
+	f.link.setProxy(guest.Proxy)
 	f.Client = &http.Client{Transport: &http.Transport{
 		DialContext: f.Dial, DisableCompression: true, TLSHandshakeTimeout: dialTimeout, ResponseHeaderTimeout: time.Minute,
 	}}
 	return f, nil
+}
+
+// Caller returns a client for calls that carry a credential, and whose answers are short. It
+// trusts roots, follows no redirect, and fails the read of a long body.
+func (f *Fetcher) Caller(roots *x509.CertPool) *http.Client {
+	transport := f.Client.Transport.(*http.Transport)
+	transport.TLSClientConfig, transport.MaxResponseHeaderBytes = &tls.Config{RootCAs: roots}, maxAnswer
+	transport.MaxIdleConnsPerHost, transport.IdleConnTimeout = 16, 30*time.Second
+	return &http.Client{Transport: shortAnswers{transport}, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+}
+
+const maxAnswer = 256 << 10
+
+type shortAnswers struct{ http.RoundTripper }
+
+func (t shortAnswers) RoundTrip(r *http.Request) (*http.Response, error) {
+	response, err := t.RoundTripper.RoundTrip(r)
+	if err == nil {
+		response.Body = http.MaxBytesReader(nil, response.Body, maxAnswer)
+	}
+	return response, err
 }
 
 // Close ends every connection.

@@ -24,7 +24,7 @@ func (s *stream) intercepted() (policy.Destination, bool) {
 	}
 	// A hello for another name than the one that was looked up is checkOpening's to refuse.
 	ok = ok && (s.to.Name == to.Name || !rules.Check(s.to).ByName)
-	return to, ok && (rules.Strict || s.guest.Interceptor.Wants(to.Name))
+	return to, ok && (rules.Strict || s.guest.Interceptor.Wants(to.Name, to.Port))
 }
 
 func (s *stream) intercept(to policy.Destination) error {

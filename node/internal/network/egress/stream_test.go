@@ -12,7 +12,7 @@ import (
 
 type greeter struct{}
 
-func (greeter) Wants(host string) bool { return host == "wanted.test" }
+func (greeter) Wants(host string, _ uint16) bool { return host == "wanted.test" }
 
 func (greeter) Serve(_ context.Context, conn net.Conn, _ Route) {
 	_, _ = io.Copy(io.Discard, conn)

@@ -60,6 +60,9 @@ func (t *Trail) Record(ctx context.Context, e api.AuditEntry, looks bool) {
 	if e.Sandbox != "" {
 		attributes = append(attributes, "sandbox", e.Sandbox)
 	}
+	if e.Principal != nil {
+		attributes = append(attributes, "subject", e.Principal.Subject)
+	}
 	t.log.Log(ctx, level, "call", attributes...)
 	if !keep {
 		return
@@ -78,7 +81,8 @@ func (t *Trail) Record(ctx context.Context, e api.AuditEntry, looks bool) {
 func (t *Trail) Read(ctx context.Context, o api.AuditOptions, yield func(api.AuditEntry) bool) error {
 	is := func(wanted, value string) bool { return wanted == "" || wanted == value }
 	return linelog.Each(ctx, o.Tenant, func(e api.AuditEntry) bool {
-		wanted := is(o.Tenant, e.Tenant) && is(o.Key, e.Key) && is(o.Sandbox, e.Sandbox) && is(o.Request, e.Request) &&
+		who := cmp.Or(e.Principal, &api.Principal{})
+		wanted := (is(o.Principal, who.Subject) || o.Principal == who.Name) && is(o.Tenant, e.Tenant) && is(o.Key, e.Key) && is(o.Sandbox, e.Sandbox) && is(o.Request, e.Request) &&
 			!e.Time.Before(o.Since) && (o.Until.IsZero() || e.Time.Before(o.Until))
 		return !wanted || yield(e)
 	}, t.lines, t.ports)

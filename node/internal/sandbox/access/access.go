@@ -1,5 +1,5 @@
 // Package access checks and applies the settings that stand between a sandbox and the world:
-// its egress policy, ports, limits, secrets and header rules.
+// its egress policy, ports, limits, secrets, header rules and identity.
 package access
 
 import (
@@ -9,15 +9,20 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/microvm"
 	"github.com/kilnvm/kiln/internal/vmm"
+	"github.com/kilnvm/kiln/node/internal/identity"
 	"github.com/kilnvm/kiln/node/internal/network/egress"
 	"github.com/kilnvm/kiln/node/internal/secret"
 	"github.com/kilnvm/kiln/node/internal/state"
+	"github.com/kilnvm/kiln/node/internal/tenancy"
 )
 
 // Control is safe for concurrent use.
 type Control struct {
 	Egress  *egress.Service
 	Secrets *secret.Service
+	Tenants *tenancy.Registry
+	// Issuer may be nil.
+	Issuer *identity.Issuer
 	// Limits are those of a sandbox that asks for none, and the most that one may ask for.
 	Limits api.Limits
 	// HasEgress is false on a node that cannot make network namespaces.
@@ -30,37 +35,29 @@ type Control struct {
 // left out stay as they are.
 func (c *Control) Choose(ctx context.Context, record *state.Sandbox, asked api.Access) error {
 	return cmp.Or(c.chooseEgress(record, asked.Egress), chooseIngress(record, asked.Ingress), c.chooseLimits(record, asked.Limits),
-		c.chooseHeaderRules(ctx, record, asked.HeaderRules), c.chooseProxy(ctx, record, asked.Proxy), c.checkFormat(asked))
+		c.chooseCredentials(ctx, record, asked), c.chooseProxy(ctx, record, asked.Proxy), c.checkFormat(asked))
 }
 
 // checkFormat refuses the settings that a node of release 1 would drop, if it took the sandbox.
 func (c *Control) checkFormat(asked api.Access) error {
-	if c.HoldNewFormats == nil || (asked.Proxy == nil || asked.Proxy.Address == "") && (asked.Ingress == nil || len(asked.Ingress.HTTPSPorts) == 0) {
+	isNew := asked.Proxy != nil && asked.Proxy.Address != "" || asked.Ingress != nil && len(asked.Ingress.HTTPSPorts) > 0 || usesLogins(asked)
+	if c.HoldNewFormats == nil || !isNew {
 		return nil
 	}
 	if err := c.HoldNewFormats(); err != nil {
-		return api.Errorf(api.CodeInvalidRequest, "a proxy, and ports with TLS: %v", err)
+		return api.Errorf(api.CodeInvalidRequest, "a proxy, ports with TLS, tokens and logins: %v", err)
 	}
 	return nil
 }
 
-func (c *Control) chooseHeaderRules(ctx context.Context, record *state.Sandbox, asked []api.HeaderRule) (err error) {
-	switch {
-	case asked == nil:
-	case len(asked) > 0 && !c.HasEgress:
-		err = api.Errorf(api.CodeInvalidRequest, "header_rules: %s; leave them out", noEgress)
-	default:
-		record.HeaderRules, err = c.Secrets.CheckRules(ctx, record.Tenant, asked)
-	}
-	return err
-}
-
-// BindSecrets adds the bindings that were asked for to those that record inherits.
+// BindSecrets adds the bindings that were asked for to those that record inherits, and gives it the
+// variables of those and of its logins.
 func (c *Control) BindSecrets(ctx context.Context, record *state.Sandbox, asked []api.SecretBinding) (err error) {
 	if record.Secrets, err = c.Secrets.Bind(ctx, record.Tenant, record.Secrets, asked); err != nil {
 		return err
 	}
 	record.Identity.Env = secret.WithPlaceholders(record.Identity.Env, record.Secrets)
+	secret.AddLogins(record.Identity.Env, record.Access)
 	return nil
 }
 
@@ -84,7 +81,9 @@ func (c *Control) Connect(g Guest, slot *vmm.Slot) error {
 	r := g.Record
 	return c.Egress.Attach(slot, egress.Guest{
 		Tenant: r.Tenant, ID: r.ID, Policy: r.Egress, Proxy: r.Proxy, Limits: c.LimitsOf(r), Fence: g.Fence, Names: r.Names,
-		Interceptor: c.Secrets.Interceptor(r.Tenant, r.Secrets, func() []api.HeaderRule { return g.Current().HeaderRules }),
+		Interceptor: c.Secrets.Interceptor(secret.Guest{
+			Tenant: r.Tenant, Bindings: r.Secrets, Access: func() api.Access { return g.Current().Access }, Workload: c.workloadOf(g),
+		}),
 	})
 }
 

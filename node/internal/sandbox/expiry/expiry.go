@@ -21,6 +21,12 @@ type Policy struct {
 	CheckpointRetention time.Duration
 }
 
+// The reasons in the events of a deadline that has passed.
+const (
+	TimedOut       = "it timed out"
+	RetentionEnded = "its retention ended"
+)
+
 // A Deadline is a sandbox's timeout while it runs, and else its retention. One with no
 // length never passes.
 type Deadline struct {

@@ -76,6 +76,9 @@ func (l *Launcher) Start(ctx context.Context, u *undo.Stack, g access.Guest, fro
 		return nil, problem.From(err, api.CodeStartFailed)
 	}
 	l.Disks.Follow(record.Disks, vm)
+	if record.Google != nil && !from.Resumes {
+		l.writeGoogleLogin(ctx, record, vm)
+	}
 	if from.Memory == nil && record.Start != "" {
 		l.runStartCommand(ctx, record, vm)
 	}
@@ -170,6 +173,15 @@ func (l *Launcher) addDisks(from Source) (name string, flushed func() error, err
 		return l.Disks.AddPartial(from.Partial, from.Memory != nil)
 	}
 	return l.Disks.Add(from.Disks)
+}
+
+// writeGoogleLogin does not fail, since no guest may keep itself from a start.
+func (l *Launcher) writeGoogleLogin(ctx context.Context, record *state.Sandbox, vm *microvm.VM) {
+	ctx, cancel := context.WithTimeout(ctx, l.Timeout)
+	defer cancel()
+	if err := access.WriteGoogleLogin(ctx, vm); err != nil {
+		l.Log.Warn("Google's libraries will find no login in the guest", "sandbox", record.ID, "error", err)
+	}
 }
 
 // runStartCommand brings back a template's workload after a boot. If it cannot, the

@@ -1,6 +1,6 @@
 // Package encryption keeps what a node has in its store under the right keys. It holds the
 // fleet's key, encrypts what was stored before there was one, and keeps data keys wrapped
-// by Vault's latest.
+// by their KMS's latest.
 package encryption
 
 import (

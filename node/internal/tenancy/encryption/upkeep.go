@@ -33,6 +33,8 @@ type Upkeep struct {
 	Exists func(tenant string) bool
 	// SecretKeys lists the IDs of the keys that a tenant's secrets are under.
 	SecretKeys func(ctx context.Context, tenant string) ([]string, error)
+	// Prepare makes what a tenant's first create would need its key for.
+	Prepare func(ctx context.Context, tenant string) error
 	// Held returns why nothing may be changed yet, or nil.
 	Held func() error
 
@@ -43,7 +45,8 @@ type Upkeep struct {
 func (u *Upkeep) Run(ctx context.Context) {
 	var work sync.WaitGroup
 	work.Go(func() { u.encrypt(ctx) })
-	for _, tenant := range u.Keys.InVault() {
+	for _, tenant := range u.Keys.InKMS() {
+		work.Go(func() { u.watch(ctx, tenant) })
 		work.Go(func() { u.keepWrapped(ctx, tenant) })
 	}
 	work.Wait()
@@ -120,7 +123,24 @@ func (u *Upkeep) encryptOnce(ctx context.Context, begin func()) (found int, err 
 	return found, err
 }
 
-// rewrapEvery is how soon a rotation in Vault reaches the data keys unasked.
+// watch follows a tenant's key in its KMS, so that no create need ask. A look costs a call
+// only when a lease is due, or the last has failed.
+func (u *Upkeep) watch(ctx context.Context, tenant string) {
+	for wait := time.Duration(0); retry.Sleep(ctx, wait) == nil; {
+		var err error
+		if u.Exists(tenant) {
+			if err = u.Keys.Check(ctx, tenant); err == nil && u.Held() == nil && u.Exists(tenant) {
+				err = u.Prepare(ctx, tenant)
+			}
+		}
+		u.report(ctx, fmt.Sprintf("the key of the tenant %s is out of use", tenant), err)
+		if wait = time.Second; err != nil {
+			wait = 5 * time.Second
+		}
+	}
+}
+
+// rewrapEvery is how soon a rotation in a KMS reaches the data keys unasked.
 const rewrapEvery = time.Minute
 
 // keepWrapped reads all of a tenant's records in its first good passes. The last of those
@@ -137,10 +157,10 @@ func (u *Upkeep) keepWrapped(ctx context.Context, tenant string) {
 	}
 }
 
-// Rewrap brings all of a tenant's data keys under the latest version of its key in Vault.
+// Rewrap brings all of a tenant's data keys under the latest version of its key in a KMS.
 func (u *Upkeep) Rewrap(ctx context.Context, tenant string) (api.Rewrapped, error) {
-	if !slices.Contains(u.Keys.InVault(), tenant) {
-		return api.Rewrapped{}, api.Errorf(api.CodeInvalidRequest, "the tenant has no key in Vault, so there is nothing to wrap; [tenants.%s.key.vault] gives it one", tenant)
+	if !slices.Contains(u.Keys.InKMS(), tenant) {
+		return api.Rewrapped{}, api.Errorf(api.CodeInvalidRequest, "the tenant has no key in a KMS, so there is nothing to wrap; kms or vault under [tenants.%s.key] gives it one", tenant)
 	}
 	return u.rewrap(ctx, tenant, true)
 }
@@ -157,7 +177,7 @@ func (u *Upkeep) rewrap(ctx context.Context, tenant string, thorough bool) (r ap
 		secrets, err := u.SecretKeys(ctx, tenant)
 		return append(snapshots, secrets...), err
 	})
-	u.report(ctx, fmt.Sprintf("the latest version of the tenant %s's transit key may not open all its data", tenant), err)
+	u.report(ctx, fmt.Sprintf("the latest version of the tenant %s's key may not open all its data", tenant), err)
 	return r, err
 }
 

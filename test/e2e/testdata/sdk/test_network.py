@@ -1,9 +1,12 @@
-"""Rules and secrets. api.test and other.test admit one token, and echo it at /echo."""
+"""Rules, secrets and identity. api.test and other.test admit one token, and echo it at /echo."""
 
+import json
 import os
+import subprocess
 
 import e2b
-from common import Case, sh
+import jwt
+from common import SLOW, Case, fetch, sh
 from e2b import Secret
 
 CURL = "curl -sS --max-time 600 https://%s/echo 2>&1 || true"
@@ -29,3 +32,37 @@ class Network(Case):
         self.assertIn("is gone", sh(box, CURL % "other.test"))
         box.update_network({"allow_internet_access": False})
         self.assertIn("Could not resolve", sh(box, CURL % "other.test"))
+
+    def test_an_identity_token_is_added_outside_the_sandbox(self):
+        issuer = os.environ["KILN_URL"]
+        keys = json.loads(fetch(issuer + "/.well-known/openid-configuration")[1])["jwks_uri"]
+
+        def verify(token):
+            key = jwt.PyJWKClient(keys).get_signing_key_from_jwt(token)
+            return jwt.decode(token, key, ["ES256"], audience="https://Exact/", issuer=issuer, options={"require": ["exp", "iat", "nbf"]})
+
+        def token_of(box):
+            sh(box, CURL % "api.test")
+            return fetch(os.environ["LAST_HEARD"])[1]
+
+        rules = {"api.test": [{"transform": lambda ctx: {"headers": {"Authorization": "Bearer " + ctx.iam.tokens["a $b"]}}}]}
+        box = self.create(iam={"tokens": {"a $b": {"audience": "https://Exact/", "token_type": "JWT-SVID"}}}, network={"rules": rules})
+        first = token_of(box)
+        claims = verify(first)
+        self.assertEqual(claims["sub"], "spiffe://127.0.0.1/{project_id}/{sandbox_id}/{execution_id}".format(**claims))
+        self.assertEqual((claims["sandbox_id"], claims["template_id"], claims["exp"] - claims["iat"]), (box.sandbox_id, "base", 900))
+        self.assertEqual(token_of(box), first)
+
+        subprocess.run(["kiln", "identity", "rotate"], check=True)
+        box.pause(**SLOW)
+        box.connect(timeout=3600, **SLOW)
+        second = token_of(box)
+        self.assertNotEqual(jwt.get_unverified_header(second)["kid"], jwt.get_unverified_header(first)["kid"])
+        self.assertNotEqual(verify(second)["execution_id"], verify(first)["execution_id"])
+
+        subprocess.run(["kiln", "identity", "export", "exported"], check=True)
+        with open("exported/.well-known/jwks.json") as file:
+            self.assertIn(jwt.get_unverified_header(second)["kid"], file.read())
+        unknown = {"api.test": [{"transform": lambda ctx: {"headers": {"A": ctx.iam.tokens["other"]}}}]}
+        with self.assertRaisesRegex(e2b.SandboxException, "not among"):
+            box.update_network({"rules": unknown})

@@ -10,7 +10,7 @@ class Refusals(Case):
         before = len(Sandbox.list().next_items())
         for word, options in {
             "mcp": {"mcp": {"duckduckgo": {}}},
-            "iam": {"iam": {"tokens": {"t": {"audience": "a", "token_type": "JWT-SVID"}}}},
+            "no identity": {"iam": {"tokens": {"t": {"audience": "a", "token_type": "JWT-SVID"}}}},
             "no volume": {"volume_mounts": {"/mnt": "absent"}},
             "guest agent": {"network": {"https_ports": [49983]}},
             "proxy": {"network": {"egress_proxy": {"address": "proxy.test:1080"}}},

@@ -5,12 +5,25 @@ import { h, note, show } from "./dom.js";
 import { overviewPage } from "./overview.js";
 import { sandboxPage } from "./sandbox.js";
 import { sandboxesPage } from "./sandboxes.js";
+import { keyOnReturn, leaveFor, providers, signOff } from "./signon.js";
 import { templatesPage } from "./templates.js";
 import { alerts, report, turns } from "./work.js";
 
 const pages = { overview: overviewPage, sandboxes: sandboxesPage, templates: templatesPage };
 const nextTurn = turns();
 const brand = () => h("strong", { class: "brand" }, h("img", { src: "assets/icon.svg", alt: "" }), "Kiln");
+
+// offerProviders fills an element once the node has named some.
+async function offerProviders(element) {
+  const named = await providers().catch(() => []);
+  if (named.length === 0) return;
+  const tenant = h("input", { id: "tenant", autocomplete: "off", placeholder: "If you have several" });
+  const button = ({ name }) => {
+    const onclick = () => leaveFor(name, tenant.value.trim()).catch((error) => signOut(error.message));
+    return h("button", { type: "button", onclick }, `Sign in with ${name}`);
+  };
+  show(element, h("label", { for: "tenant" }, "Tenant"), tenant, named.map(button), note("Or use a key."));
+}
 
 function signOut(reason) {
   nextTurn();
@@ -22,12 +35,15 @@ function signOut(reason) {
     remember("key", key.value.trim());
     start();
   };
+  const offers = h("div", { class: "providers" });
+  offerProviders(offers);
   show(
     document.body,
     h(
       "form",
       { class: "sign-in", onsubmit },
       brand(),
+      offers,
       h("label", { for: "key" }, "API key"),
       key,
       h("button", { type: "submit" }, "Sign in"),
@@ -56,8 +72,14 @@ async function start() {
     const node = await call("node");
     session.operator = node.scope === "operator";
     const links = Object.keys(pages).map((name) => h("a", { href: `#${name}` }, name));
-    const leave = h("button", { type: "button", onclick: () => signOut() }, "Sign out");
-    show(document.body, h("header", {}, brand(), h("nav", {}, links), await tenantChoice(node), leave), alerts, h("main"));
+    const onclick = () => {
+      // An unreachable node must not keep anyone signed in. The key then ends when it expires.
+      if (node.principal) signOff(session.key).catch(() => {});
+      signOut();
+    };
+    const who = node.principal && h("span", {}, node.principal.name ?? node.principal.subject);
+    const leave = h("button", { type: "button", onclick }, "Sign out");
+    show(document.body, h("header", {}, brand(), h("nav", {}, links), await tenantChoice(node), who, leave), alerts, h("main"));
     turn();
   } catch (error) {
     if (error.code === "tenant_not_found" && session.tenant) {
@@ -86,4 +108,10 @@ addEventListener("unhandledrejection", (event) => {
   event.preventDefault();
   report(event.reason);
 });
-start();
+keyOnReturn().then(
+  (key) => {
+    if (key) remember("key", key);
+    return start();
+  },
+  (error) => signOut(error.message),
+);
