@@ -57,13 +57,13 @@ func (s schema) oversized(named map[string]schema) map[string]any {
 func TestOversizedRequests(t *testing.T) {
 	testenv.Slow(t)
 	const mostMiB, mostCPU, longestAnswer = 96, 20 * time.Second, 16 << 10
-	n := startNode(t, "")
+	n := startNode(t, opensIdleHook)
 	b := n.create(t, api.CreateRequest{})
 	must(n.SetSecret(t.Context(), "KEPT", api.SecretRequest{Value: madeUpToken()}))(t)
 	existing := objects{
 		"sandboxes": b.ID, "checkpoints": b.checkpoint(api.CheckpointRequest{}).ID, "templates": "busybox", "secrets": "KEPT",
 		"processes": b.start(api.ExecRequest{Shell: "sleep 9999"}).ID, "volumes": n.volume(t, api.VolumeRequest{}),
-		"webhooks": must(n.CreateWebhook(t.Context(), api.CreateWebhookRequest{URL: "http://127.0.0.1:1/", Disabled: true}))(t).ID,
+		"webhooks": must(n.CreateWebhook(t.Context(), idleHook))(t).ID,
 	}
 	var document struct {
 		Components struct{ Schemas map[string]schema }

@@ -70,6 +70,11 @@ func (n *testNode) operations(t testing.TB) (all []operation) {
 // objects names one object of each kind, by the path segment that comes before it.
 type objects map[string]string
 
+// idleHook is a webhook that is never called, on a node that has opensIdleHook.
+var idleHook = api.CreateWebhookRequest{URL: "http://127.0.0.1:1/", Disabled: true}
+
+const opensIdleHook = "[egress]\nallow = ['127.0.0.1:1']\nopen = ['127.0.0.1:1']\n"
+
 var pathParameter = regexp.MustCompile(`([a-z]+)/\{[a-z]+\}`)
 
 // request fills in a route so that it passes validation and reaches its objects.
@@ -133,7 +138,7 @@ func everyRouteKeepsTenantsApart(t *testing.T, n *testNode) {
 	must(owner.BuildTemplate(ctx, api.BuildRequest{Name: owned["templates"], Checkpoint: &api.CheckpointRef{Sandbox: b.ID, Checkpoint: api.LatestCheckpoint}}, nil, nil))(t)
 	wantError(t, failure(owner.BuildTemplate(ctx, api.BuildRequest{Name: "of-no-image"}, nil, nil)), api.CodeInvalidRequest)
 	owned["logs"] = must(owner.Activity(ctx))(t).Builds[0].ID
-	owned["webhooks"] = must(owner.CreateWebhook(ctx, api.CreateWebhookRequest{URL: "http://127.0.0.1:1/", Disabled: true}))(t).ID
+	owned["webhooks"] = must(owner.CreateWebhook(ctx, idleHook))(t).ID
 	absent := objects{}
 	var disguise []string
 	for kind, name := range owned {

@@ -23,7 +23,7 @@ import (
 )
 
 func TestTenants(t *testing.T) {
-	n := startPublishing(t, briefWaits+"[egress]\nallow = ['127.0.0.1:1']\nopen = ['127.0.0.1:1']\n") // for a webhook's URL
+	n := startPublishing(t, briefWaits+opensIdleHook)
 	for name, test := range map[string]func(*testing.T, *testNode){
 		"every route":         everyRouteKeepsTenantsApart,
 		"revocation":          revocationEndsOpenRequests,

@@ -60,6 +60,7 @@ type kit struct {
 	release1    string // the folder of its programs
 	before      string // likewise, if there is one
 	direct      bool
+	weed        bool     // the lab needs a SeaweedFS of its own
 	bucket      []string // the lab's flags for reaching it, if there is one
 }
 
@@ -91,6 +92,7 @@ func run(ctx context.Context) (err error) {
 	if err := s.prepare(ctx); err != nil {
 		return err
 	}
+	s.weed = os.Getenv("KILN_TEST_FLEET") != "" || slices.Contains(chosen["e2e.test"], "TestCloudAccessToAWS")
 	if !s.direct && needsBucket(chosen) {
 		var stop func()
 		if s.bucket, stop, err = serveBucket(ctx, s.bin+"-bucket"); err != nil {
@@ -272,7 +274,7 @@ func (s kit) start(ctx context.Context, title string, queue *suite.Queue, progra
 			flags = append(flags, "--loopback", fmt.Sprint(queue.Port()), "--env", queue.Env())
 		}
 		// Without it, a fleet in the lab shares a folder.
-		if weed, err := exec.LookPath("weed"); err == nil && os.Getenv("KILN_TEST_FLEET") != "" {
+		if weed, err := exec.LookPath("weed"); err == nil && s.weed {
 			flags = append(flags, "--put", weed+"=/usr/local/bin/weed")
 		}
 		for _, variable := range append(env, "KILN_TEST_LAB=1", "KILN_TEST_BIN=/opt/kiln", "KILN_FIRECRACKER=/opt/vmm/firecracker", "KILN_CACHE_DIR=/cache") {

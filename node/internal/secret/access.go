@@ -8,12 +8,13 @@ import (
 	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/internal/guest/protocol"
 	"github.com/kilnvm/kiln/node/internal/identity"
+	"github.com/kilnvm/kiln/node/internal/state"
 )
 
 // CheckAccess checks the credentials that were asked for, and puts them in a sandbox's settings.
 // Those that are left out stay as they are.
 func (s *Service) CheckAccess(ctx context.Context, tenant string, has *api.Access, asked api.Access) error {
-	var errs [4]error
+	var errs [5]error
 	if asked.HeaderRules != nil {
 		has.HeaderRules, errs[0] = s.checkRules(ctx, tenant, asked.HeaderRules)
 	}
@@ -21,6 +22,7 @@ func (s *Service) CheckAccess(ctx context.Context, tenant string, has *api.Acces
 		has.Tokens = append([]api.IdentityToken(nil), asked.Tokens...)
 	}
 	if asked.TokenLabels != nil {
+		errs[4] = state.CheckLabelKeys(asked.TokenLabels)
 		has.TokenLabels = append([]string(nil), asked.TokenLabels...)
 	}
 	errs[1] = replace(&has.AWS, asked.AWS, func(a *api.AWSAccess) error { return s.checkAWS(ctx, tenant, a) })

@@ -114,6 +114,7 @@ func TestAccessIsChecked(t *testing.T) {
 		"a mount that leads up":   {Vault: &api.VaultAccess{Address: "https://vault.test", Role: "a", Mount: "../sys"}},
 		"a name with a brace":     {Tokens: []api.IdentityToken{{Name: "a}", Audience: "a"}}},
 		"no audience":             {Tokens: []api.IdentityToken{{Name: "a"}}},
+		"a label with its value":  {TokenLabels: []string{"team=a"}},
 		"an unknown token":        {HeaderRules: rule(host, "A", "${token:a}")},
 	} {
 		wantCode(t, what, s.CheckAccess(t.Context(), tenant, &api.Access{}, asked), api.CodeInvalidRequest)

@@ -20,11 +20,25 @@ func CheckLabels(labels map[string]string) error {
 		return api.Errorf(api.CodeInvalidRequest, "there can be at most %d labels", maxLabels)
 	}
 	for key, value := range labels {
-		if key == "" || strings.Contains(key, "=") || len(key) > maxLabelKey || len(value) > maxLabelText {
+		if !isLabelKey(key) || len(value) > maxLabelText {
 			return api.Errorf(api.CodeInvalidRequest, "label %.40q: a key has 1 to %d bytes and no =, and a value up to %d", key, maxLabelKey, maxLabelText)
 		}
 	}
 	return nil
+}
+
+// CheckLabelKeys refuses those that no label can have.
+func CheckLabelKeys(keys []string) error {
+	for _, key := range keys {
+		if !isLabelKey(key) {
+			return api.Errorf(api.CodeInvalidRequest, "%.40q is not a label's key, which has 1 to %d bytes and no =", key, maxLabelKey)
+		}
+	}
+	return nil
+}
+
+func isLabelKey(key string) bool {
+	return key != "" && !strings.Contains(key, "=") && len(key) <= maxLabelKey
 }
 
 // countedLabels returns labels as the usage keeps them.
