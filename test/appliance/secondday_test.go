@@ -49,6 +49,7 @@ func TestTheSecondDay(t *testing.T) {
 
 	refused(hostConfig("[node]\nstoer = ''"), `[node]: there is no key "stoer"`)
 	refused(hostConfig("[node]\nkernel = '/absent'"), "the node did not start: open kernel")
+	refused(hostConfig("[files]\n'node.env' = 'OTEL_TRACES_EXPORTER=zipkin'"), `OTEL_TRACES_EXPORTER is "zipkin"`)
 	// Nothing outside speaks this VLAN.
 	refused(hostConfig(bond+"vlan = 7"), "nobody confirmed it in time", "--within", "10s")
 	contains(t, "networkd's journal", m.mustKiln(t, "host", "logs", "--unit", "systemd-networkd"), "kiln-vlan: Gained carrier")
