@@ -53,7 +53,7 @@ class FieldCases(Case):
             sh(box, "true")
 
     def test_errors_lead_somewhere(self):
-        status, text = fetch(os.environ["E2B_API_URL"] + "/events/webhooks", X_API_Key=os.environ["E2B_API_KEY"])
+        status, text = fetch(os.environ["E2B_API_URL"] + "/events/sandboxes", X_API_Key=os.environ["E2B_API_KEY"])
         self.assertEqual((status, "does not offer" in text), (400, True), text)
         with self.assertRaisesRegex(e2b.SandboxException, "kiln template desktop"):
             self.create("desktop")
