@@ -78,6 +78,8 @@ long := $(long)|ASandboxMovesThroughAFolder
 long := $(long)|FleetChangesItsSecret
 # The same operations under a fetch in the simulation:
 long := $(long)|LazyStartsAreCaptured
+# The tests of fetching and of encrypting in chunkstore, and an appliance's store through an update:
+long := $(long)|LazyStartsFetchNothingTwice|UpgradeEncryptsTheStore
 # The other tests of Dockerfiles:
 long := $(long)|WhatBuildahGives
 # The other tests of the lab itself:
