@@ -1,5 +1,7 @@
 package api
 
+import "fmt"
+
 // BuildRequest bakes a template, and gives it its name once it has succeeded. Its
 // source is an image in a registry, a checkpoint, an OCI archive, a Dockerfile or
 // a Compose project. To send an archive, the body is multipart/form-data, with this as the
@@ -35,6 +37,12 @@ type BuildRequest struct {
 	Size
 	// Maximum is the node's default, but for the fields that are set.
 	Maximum
+}
+
+// ReadyOnPort is a value for BuildRequest.Ready that waits until a TCP port takes connections.
+// It needs no program in the image.
+func ReadyOnPort(port int) string {
+	return fmt.Sprintf(`["/run/kiln/kiln-guest","listens","%d"]`, port)
 }
 
 // The values of BuildRequest.Init.

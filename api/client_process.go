@@ -50,6 +50,19 @@ func (c *Client) Output(ctx context.Context, id, process string, offset int64, f
 	})
 }
 
+// Wait returns once a process has ended, and fetches none of its output. It reattaches as
+// ExecStream does.
+func (c *Client) Wait(ctx context.Context, id, process string) (exit *Exit, err error) {
+	out := &output{client: c, sandbox: id, follow: true, emit: func(e ProcessEvent) error {
+		exit = e.Exit
+		return nil
+	}}
+	r := out.request(process)
+	r.query.Set("quiet", "true")
+	err = c.persist(ctx, false, func(advanced func()) error { return out.read(ctx, r, advanced) })
+	return exit, err
+}
+
 // output is a reader's place in a process's output, across connections.
 type output struct {
 	client  *Client

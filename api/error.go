@@ -78,6 +78,7 @@ const (
 	CodeSandboxFailed    Code = "sandbox_failed"
 	CodeSandboxElsewhere Code = "sandbox_elsewhere" // another node has it
 	CodeSandboxExhausted Code = "sandbox_exhausted" // out of memory, processes or disk
+	CodeRevisionMismatch Code = "revision_mismatch"
 	CodeAlreadyExists    Code = "already_exists"
 	CodeVolumeInUse      Code = "volume_in_use"
 	CodeNeedsBoot        Code = "needs_boot" // to take that size
@@ -149,7 +150,7 @@ var statuses = func() map[Code]int {
 		http.StatusConflict: {
 			CodeIdempotencyMismatch, CodeSandboxPaused, CodeSandboxFailed, CodeSandboxElsewhere, CodeAlreadyExists,
 			CodeLimitReached, CodeInterrupted, CodePlatformMismatch, CodeSnapshotDamaged, CodeNoMemory,
-			CodeNotAppliance, CodeHostRefused, CodeNotInFleet, CodeNodeAlive, CodeVolumeInUse, CodeNeedsBoot,
+			CodeNotAppliance, CodeHostRefused, CodeNotInFleet, CodeNodeAlive, CodeVolumeInUse, CodeNeedsBoot, CodeRevisionMismatch,
 		},
 		http.StatusUnprocessableEntity: {
 			CodeImageInvalid, CodeImageDenied, CodeProgramNotFound, CodeProgramNotExecutable, CodeBuildFailed,

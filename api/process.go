@@ -4,6 +4,7 @@ import "time"
 
 // ExecRequest runs a command. Exactly one of Command and Shell is set.
 type ExecRequest struct {
+	Name           string            `json:"name,omitempty" maxLength:"64" pattern:"^[a-z0-9][a-z0-9-]*$" doc:"The process's id. A repeated request joins the process, as with an idempotency key."`
 	Command        []string          `json:"command,omitempty" doc:"A program and its arguments; no shell reads them."`
 	Shell          string            `json:"shell,omitempty" doc:"A script for /bin/sh -c."`
 	Env            map[string]string `json:"env,omitempty" maxProperties:"1024" doc:"Over the sandbox's and the image's."`
@@ -18,6 +19,9 @@ type ExecRequest struct {
 	// that the first one started, as long as the sandbox remembers it.
 	IdempotencyKey string `json:"-"`
 }
+
+// StartProcessID is the id of a template's start command in its sandboxes.
+const StartProcessID = "start"
 
 // TerminalSize counts characters.
 type TerminalSize struct {

@@ -64,6 +64,7 @@ type Sandbox struct {
 	BuildID    string            `json:"build_id"`
 	BakeID     string            `json:"bake_id,omitempty" doc:"The snapshot of that build which it came from. Each size and platform has its own."`
 	Parent     string            `json:"parent,omitempty" doc:"The sandbox that this one was forked from, or whose checkpoint it started from."`
+	Revision   string            `json:"revision,omitempty" doc:"Stands for all that an update can set: its labels, size, life cycle and access."`
 	Labels     map[string]string `json:"labels,omitempty"`
 	NodeLabels map[string]string `json:"node_labels,omitempty" doc:"The labels that it was placed by. It moves only to nodes that have them."`
 	Size
@@ -239,6 +240,8 @@ type CreateRequest struct {
 
 // UpdateRequest changes the fields that it sets.
 type UpdateRequest struct {
+	IfRevision string `json:"if_revision,omitempty" maxLength:"64" doc:"Change nothing unless the sandbox still has this revision."`
+
 	// Size is for a running sandbox, or for the next resume of a paused one. A disk cannot shrink.
 	Size
 	Boot bool `json:"boot,omitempty" doc:"Take the new size by a boot from the disk, giving up the memory and the processes."`

@@ -1,6 +1,6 @@
 // Command kiln-guest is the agent of every sandbox. The kernel starts it from the initramfs,
-// as PID 1. Under other names it also runs a build's steps, serves SFTP, and stands in
-// front of the runtimes of containers.
+// as PID 1. Under other names it also runs a build's steps, serves SFTP, tries a port, and
+// stands in front of the runtimes of containers.
 package main
 
 import (
@@ -24,6 +24,8 @@ func main() {
 		err = containers.Main()
 	case slices.Equal(os.Args[1:], []string{protocol.SFTPArgument}):
 		err = guest.ServeSFTP()
+	case len(os.Args) == 3 && os.Args[1] == protocol.ListensArgument:
+		err = guest.Listens(os.Args[2])
 	case os.Getpid() == 1 || name == sysinit.ChildName:
 		guest.Run()
 	default:

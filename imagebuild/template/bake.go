@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/kilnvm/kiln/api"
 	"github.com/kilnvm/kiln/imagebuild/internal/transcript"
 	"github.com/kilnvm/kiln/internal/retry"
 )
@@ -38,8 +39,8 @@ type Machine interface {
 	// Boot returns once the guest can run commands.
 	Boot(ctx context.Context) error
 	// Run starts a command, copies its output, and returns its exit status. When
-	// ctx ends, Run returns and the command goes on.
-	Run(ctx context.Context, argv []string, output io.Writer) (status int, err error)
+	// ctx ends, Run returns and the command goes on. An empty id for its process means any.
+	Run(ctx context.Context, id string, argv []string, output io.Writer) (status int, err error)
 	// Capture takes the template's snapshot.
 	Capture(ctx context.Context) error
 }
@@ -67,7 +68,7 @@ func Bake(ctx context.Context, m Machine, recipe Recipe, log func(line string)) 
 	// memory. An image may have none.
 	warming, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	_, _ = m.Run(warming, Argv(":"), io.Discard)
+	_, _ = m.Run(warming, "", Argv(":"), io.Discard)
 
 	b.log("Capturing the snapshot")
 	if err := m.Capture(ctx); err != nil {
@@ -105,7 +106,7 @@ func (b *bake) getReady(ctx context.Context) error {
 	if b.recipe.Start != "" {
 		b.log("Starting: " + b.recipe.Start)
 		watching.Go(func() {
-			status, err := b.m.Run(ctx, Argv(b.recipe.Start), output)
+			status, err := b.m.Run(ctx, api.StartProcessID, Argv(b.recipe.Start), output)
 			output.Flush()
 			if err != nil {
 				stop(fmt.Errorf("%w: the start command: %w", ErrNotReady, err))
@@ -139,7 +140,7 @@ func (b *bake) poll(ctx context.Context) error {
 	last := "it never ended"
 	for limited.Err() == nil {
 		output := &transcript.Transcript{}
-		status, err := b.m.Run(limited, Argv(b.recipe.Ready), output)
+		status, err := b.m.Run(limited, "", Argv(b.recipe.Ready), output)
 		switch {
 		case err == nil && status == 0:
 			return context.Cause(ctx)

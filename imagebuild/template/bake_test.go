@@ -25,7 +25,7 @@ func (m *scripted) Capture(context.Context) error {
 	return nil
 }
 
-func (m *scripted) Run(ctx context.Context, argv []string, output io.Writer) (int, error) {
+func (m *scripted) Run(ctx context.Context, _ string, argv []string, output io.Writer) (int, error) {
 	switch command := argv[len(argv)-1]; command {
 	case "hang":
 		<-ctx.Done()

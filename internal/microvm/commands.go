@@ -1,6 +1,7 @@
 package microvm
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -19,9 +20,14 @@ import (
 
 // Run runs a command and copies its output. When ctx ends, the command goes on.
 func (vm *VM) Run(ctx context.Context, command *guestv1.Command, output io.Writer) (*guestv1.Exit, error) {
+	return vm.RunAs(ctx, "", command, output)
+}
+
+// RunAs is Run for a process of a given id. An empty one means any.
+func (vm *VM) RunAs(ctx context.Context, id string, command *guestv1.Command, output io.Writer) (*guestv1.Exit, error) {
 	bound, cancel := vm.Slot.Process.Bind(ctx)
 	defer cancel()
-	stream, err := vm.Exec.Start(bound, connect.NewRequest(&guestv1.StartRequest{Id: strings.ToLower(rand.Text()), Attach: true, Command: command}))
+	stream, err := vm.Exec.Start(bound, connect.NewRequest(&guestv1.StartRequest{Id: cmp.Or(id, strings.ToLower(rand.Text())), Attach: true, Command: command}))
 	if err == nil {
 		defer stream.Close()
 		for stream.Receive() {

@@ -69,7 +69,7 @@ func TestStartAndReady(t *testing.T) {
 	must(n.bake(t, api.BuildRequest{
 		Name:  "server",
 		Start: "mkdir -p /www; sleep 1; cat /proc/sys/kernel/random/uuid >/www/index.html; exec httpd -f -p 8080 -h /www",
-		Ready: `["wget", "-qO", "/dev/null", "http://127.0.0.1:8080"]`,
+		Ready: api.ReadyOnPort(8080),
 	}, vmmtest.Busybox(t)))(t)
 	const fetch = "wget -qO- http://127.0.0.1:8080"
 	a, b := n.create(t, api.CreateRequest{Template: "server"}), n.create(t, api.CreateRequest{Template: "server"})
@@ -81,6 +81,26 @@ func TestStartAndReady(t *testing.T) {
 	wantError(t, failure(n.CreateSandbox(t.Context(), api.CreateRequest{Template: "server"})), api.CodeTemplateNotFound)
 	a.cycle()
 	a.expect(fetch, page)
+
+	t.Run("processes go by name, and are waited for", func(t *testing.T) {
+		ctx := t.Context()
+		check(t, n.Signal(ctx, a.ID, api.StartProcessID, api.SignalRequest{Signal: "KILL"}))
+		equal(t, "the start command's status", must(n.Wait(ctx, a.ID, api.StartProcessID))(t).Code, 137)
+		loud := api.ExecRequest{Name: "loud-1", Shell: "echo >>/runs; head -c 200000 /dev/zero; exit 3"}
+		for range 2 {
+			equal(t, "the id", must(n.StartProcess(ctx, a.ID, loud))(t).ID, loud.Name)
+			equal(t, "the status", must(n.Wait(ctx, a.ID, loud.Name))(t).Code, 3)
+		}
+		a.in(t).expect("wc -l </runs", "1")
+		wantError(t, failure(n.StartProcess(ctx, a.ID, api.ExecRequest{Name: loud.Name, Shell: "true"})), api.CodeIdempotencyMismatch)
+		wantError(t, failure(n.Wait(ctx, a.ID, "absent")), api.CodeProcessNotFound)
+
+		request := must(http.NewRequestWithContext(ctx, http.MethodGet, n.url+"/v1/sandboxes/"+a.ID+"/processes/loud-1/output?follow=true&quiet=true", nil))(t)
+		request.Header.Set("Authorization", "Bearer "+n.key)
+		response := must(http.DefaultClient.Do(request))(t)
+		defer response.Body.Close()
+		equal(t, "the lines of a quiet stream", strings.Count(string(must(io.ReadAll(response.Body))(t)), "\n"), 2)
+	})
 
 	t.Run("a boot runs the start command again", func(t *testing.T) {
 		b := b.in(t)

@@ -3,12 +3,51 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"testing"
 
 	"github.com/kilnvm/kiln/api"
+	"golang.org/x/sync/errgroup"
 )
+
+func TestUpdatesByRevisionLoseNothing(t *testing.T) {
+	n, ctx := shared(t), t.Context()
+	b := n.create(t, api.CreateRequest{})
+	revision := func() string { return must(n.GetSandbox(ctx, b.ID))(t).Revision }
+
+	var writers errgroup.Group
+	for i := range 8 {
+		writers.Go(func() error {
+			for {
+				read, err := n.GetSandbox(ctx, b.ID)
+				if err == nil {
+					labels := map[string]string{fmt.Sprint(i): ""}
+					maps.Copy(labels, read.Labels)
+					_, err = n.UpdateSandbox(ctx, b.ID, api.UpdateRequest{IfRevision: read.Revision, Labels: labels})
+				}
+				if api.CodeOf(err) != api.CodeRevisionMismatch {
+					return err
+				}
+			}
+		})
+	}
+	check(t, writers.Wait())
+	equal(t, "the labels of eight writers", len(must(n.GetSandbox(ctx, b.ID))(t).Labels), 8)
+
+	before := revision()
+	b.pause(api.PauseRequest{})
+	equal(t, "the revision after a pause", revision(), before)
+	for _, change := range []api.UpdateRequest{
+		{IdleSeconds: new(int64(600))}, {Size: api.Size{CPUs: 2}}, {Access: api.Access{Ingress: &api.Ingress{Public: true}}},
+	} {
+		change.IfRevision = revision()
+		after := must(n.UpdateSandbox(ctx, b.ID, change))(t).Revision
+		wantError(t, failure(n.UpdateSandbox(ctx, b.ID, api.UpdateRequest{IfRevision: change.IfRevision, Labels: map[string]string{}})), api.CodeRevisionMismatch, "read it again")
+		equal(t, "the revision after a refusal", revision(), after)
+	}
+}
 
 func TestLabelsPagesAndEvents(t *testing.T) {
 	n, ctx := shared(t), t.Context()

@@ -69,8 +69,10 @@ const (
 const (
 	AgentDir = "/run/kiln"
 	// AgentPath is kiln-guest itself. With SFTPArgument, it serves that on its standard streams.
-	AgentPath    = AgentDir + "/kiln-guest"
-	SFTPArgument = "sftp"
+	// With ListensArgument and a port, it succeeds if that takes connections.
+	AgentPath       = AgentDir + "/kiln-guest"
+	SFTPArgument    = "sftp"
+	ListensArgument = "listens"
 	// SystemdRuns is there if systemd is PID 1, or is about to be.
 	SystemdRuns = AgentDir + "/systemd"
 )

@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -51,7 +52,7 @@ func (in *execInput) startRequest(attach bool) (*connect.Request[guestv1.StartRe
 	if in.Key != "" {
 		id = fmt.Sprintf("%.12x", sha256.Sum256([]byte(in.Key)))
 	}
-	return connect.NewRequest(&guestv1.StartRequest{Id: id, Command: command, Attach: attach}), nil
+	return connect.NewRequest(&guestv1.StartRequest{Id: cmp.Or(r.Name, id), Command: command, Attach: attach}), nil
 }
 
 func terminalSize(size api.TerminalSize) *guestv1.TerminalSize {
@@ -63,6 +64,7 @@ type output struct {
 	*guestCall
 	stream  *connect.ServerStreamForClient[guestv1.Event]
 	process api.Process
+	quiet   bool // only the exit is wanted
 }
 
 // openOutput waits for the first event, so that a refusal is an HTTP error.
@@ -74,7 +76,7 @@ func (s *Server) openOutput(ctx context.Context, id string, open func(*guestCall
 	stream, err := open(call)
 	if err == nil {
 		if stream.Receive() && stream.Msg().GetProcess() != nil {
-			return &output{call, stream, processOf(stream.Msg().GetProcess())}, nil
+			return &output{guestCall: call, stream: stream, process: processOf(stream.Msg().GetProcess())}, nil
 		}
 		err = errors.Join(stream.Err(), errors.New("no process came"))
 		defer stream.Close()
@@ -133,7 +135,7 @@ func (s *Server) relay(ctx context.Context, o *output, mustExit bool) *huma.Stre
 	return lines(func(send func(any) bool) {
 		defer o.Close()
 		send(api.ProcessEvent{Type: api.EventProcess, Process: &o.process})
-		if err := o.each(mustExit, func(event api.ProcessEvent) bool { return send(event) }); err != nil {
+		if err := o.each(mustExit, func(event api.ProcessEvent) bool { return o.quiet && event.Exit == nil || send(event) }); err != nil {
 			send(api.ProcessEvent{Type: api.EventError, Error: s.problem(ctx, err)})
 		}
 	})

@@ -85,13 +85,18 @@ type readOutput struct {
 	InProcess
 	Offset int64 `query:"offset" minimum:"0"`
 	Follow bool  `query:"follow" doc:"Go on until the process ends."`
+	Quiet  bool  `query:"quiet" doc:"Send only the process and its exit."`
 }
 
 func (s *Server) readOutput(ctx context.Context, in *readOutput) (*huma.StreamResponse, error) {
 	o, err := s.openOutput(ctx, in.ID, func(call *guestCall) (*connect.ServerStreamForClient[guestv1.Event], error) {
 		return call.Exec.Output(call.ctx, connect.NewRequest(&guestv1.OutputRequest{Id: in.Process, Offset: uint64(in.Offset), Follow: in.Follow}))
 	})
-	return s.relay(ctx, o, in.Follow), err
+	if err != nil {
+		return nil, err
+	}
+	o.quiet = in.Quiet
+	return s.relay(ctx, o, in.Follow), nil
 }
 
 type inputStream struct {

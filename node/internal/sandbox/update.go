@@ -40,6 +40,9 @@ func (m *Manager) Update(ctx context.Context, tenant, id string, request api.Upd
 	control := m.steps.launcher.Access
 	err = m.amend(ctx, tenant, id, func(ctx context.Context, sb *sandbox) error {
 		record := sb.get()
+		if request.IfRevision != "" && request.IfRevision != record.View().Revision {
+			return api.Errorf(api.CodeRevisionMismatch, "the sandbox has been changed since its revision %.64q; read it again", request.IfRevision)
+		}
 		next := record.Clone()
 		if request.Labels != nil {
 			next.Labels = request.Labels

@@ -3,6 +3,7 @@ package state
 import (
 	"bytes"
 	"cmp"
+	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -237,6 +238,9 @@ func (s *Sandbox) View() api.Sandbox {
 		view.Proxy = new(*s.Proxy)
 		view.Proxy.Password = ""
 	}
+	// A digest needs no field in the record, and so is the same on whichever node has that.
+	settings, _ := json.Marshal(api.CreateRequest{Labels: view.Labels, Size: view.Size, Lifecycle: view.Lifecycle, Access: view.Access})
+	view.Revision = fmt.Sprintf("%.12x", sha256.Sum256(settings))
 	if s.State == api.StateRunning {
 		view.ExpiresAt = s.ExpiresAt
 	}

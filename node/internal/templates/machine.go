@@ -90,8 +90,8 @@ func (b *firstBytes) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (m *machine) Run(ctx context.Context, argv []string, output io.Writer) (int, error) {
-	exit, err := m.vm.Run(ctx, &guestv1.Command{Argv: argv}, output)
+func (m *machine) Run(ctx context.Context, id string, argv []string, output io.Writer) (int, error) {
+	exit, err := m.vm.RunAs(ctx, id, &guestv1.Command{Argv: argv}, output)
 	return int(exit.GetCode()), err
 }
 

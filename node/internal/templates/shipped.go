@@ -89,7 +89,7 @@ func (r *Builder) SelfTest(ctx context.Context, s *Shipped) (err error) {
 			return fmt.Errorf("start a scratch sandbox: %w", err)
 		}
 		var output strings.Builder
-		if status, err := m.Run(ctx, []string{"/bin/sh", "-c", script}, &output); err != nil || status != 0 {
+		if status, err := m.Run(ctx, "", []string{"/bin/sh", "-c", script}, &output); err != nil || status != 0 {
 			return errors.Join(fmt.Errorf("%q failed in a scratch sandbox: %.500q", script, output.String()), err)
 		}
 		return nil

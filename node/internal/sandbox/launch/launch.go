@@ -195,7 +195,7 @@ func (l *Launcher) runStartCommand(ctx context.Context, record *state.Sandbox, v
 	ctx, cancel = context.WithTimeout(ctx, l.Timeout)
 	defer cancel()
 	stream, err := vm.Exec.Start(ctx, connect.NewRequest(&guestv1.StartRequest{
-		Id: "start", Command: &guestv1.Command{Argv: template.Argv(record.Start)},
+		Id: api.StartProcessID, Command: &guestv1.Command{Argv: template.Argv(record.Start)},
 	}))
 	if err == nil {
 		stream.Receive()
