@@ -52,6 +52,14 @@ demo: go-version ## Bake the default template and try sandboxes out
 deb: build suites ## Make the Debian package and the tarball in dist/; VERSION=1.2.3 names them
 	go run ./packaging -version '$(VERSION)'
 
+.PHONY: controller images
+controller: go-version ## Build bin/kiln-controller, for Kubernetes
+	go -C cluster/kubernetes build -ldflags='-s -w' -o $(CURDIR)/bin/ ./cmd/...
+
+images: build controller ## Make the container images in dist/; VERSION=1.2.3 tags them, and REGISTRY=host/path pushes them
+	@$(need) base
+	go run ./packaging -images -version '$(VERSION)' -push '$(REGISTRY)'
+
 # The race detector needs a C compiler, as the kernel does.
 test: go-version ## The quick tests, with real guests; RACE=1 adds the race detector
 	@$(need) test $(if $(RACE),kernel)
@@ -195,6 +203,27 @@ containment-lab: ## The same on Firecracker, with its jail
 
 containment-binary: suites ## Only build dist/kiln-containment, to run on another host
 	install -D bin/kiln-containment dist/kiln-containment
+
+.PHONY: kubernetes test-kubernetes test-kubernetes-quick test-kubernetes-lab bench-kubernetes
+kubernetes: build controller sdks
+	@$(need) test-all
+	@test/tools.sh $(cache)/tools etcd kube-apiserver kubectl helm
+	@test -e $(cache)/agent-sandbox/1.0.11 || { $(cache)/sdk/bin/python -m venv $(cache)/agent-sandbox && \
+		$(cache)/agent-sandbox/bin/pip install --quiet k8s-agent-sandbox==1.0.11 && touch $(cache)/agent-sandbox/1.0.11; }
+
+kubernetes_tests := cd cluster/kubernetes && $(with_guests) KILN_TEST_KUBERNETES=$(cache)/agent-sandbox/bin/python ../../$(go_test) -timeout 1h
+
+test-kubernetes: kubernetes ## The controller on a real API server, and the node's image in the lab, as root; RUN=regexp
+	$(kubernetes_tests) -v -run '$(or $(RUN),.)' $(if $(RUN),./test,./...)
+
+test-kubernetes-quick: kubernetes ## The part of that which fits in CI
+	$(kubernetes_tests) -short ./...
+
+test-kubernetes-lab: ## Its tests of one node, on Firecracker
+	$(MAKE) --no-print-directory test-kubernetes KILN_TEST_VMM=firecracker RUN='$(or $(RUN),TestClaims|TestKinds)'
+
+bench-kubernetes: kubernetes ## Claims a second, beside a controller that never calls Kiln, natively, as root
+	$(kubernetes_tests) -run '^$$' -bench . -benchtime 1x ./test
 
 test-api: build sdks ## Have Schemathesis try every route of the OpenAPI document, as root
 	@$(need) test-all

@@ -15,6 +15,13 @@ func (c *Client) AsTenant(name string) *Client {
 	return &copied
 }
 
+// WithKey returns a client that sends another key, over the same connections.
+func (c *Client) WithKey(key string) *Client {
+	copied := *c
+	copied.key = strings.TrimSpace(key)
+	return &copied
+}
+
 // CreateTenant makes a tenant.
 func (c *Client) CreateTenant(ctx context.Context, r CreateTenantRequest) (*Tenant, error) {
 	return call[Tenant](ctx, c, request{method: http.MethodPost, path: []string{"tenants"}, value: r})

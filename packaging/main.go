@@ -1,5 +1,5 @@
-// Command packaging makes the Debian package and the tarball, from the programs that
-// `make build suites` has left. `make deb` is the usual way in.
+// Command packaging makes the Debian package and the tarball, or else the container images, from
+// programs that have been built. `make deb` and `make images` are the usual ways in.
 package main
 
 import (
@@ -26,6 +26,8 @@ var (
 	out     = flag.String("out", "dist", "write to this folder")
 	version = flag.String("version", "", "the package's version (default: the one that Go recorded in kiln)")
 	tarball = flag.Bool("tarball", true, "also make the tarball")
+	images  = flag.Bool("images", false, "make the container images instead")
+	push    = flag.String("push", "", "also push the images to this registry and path")
 )
 
 func main() {
@@ -66,6 +68,14 @@ func run(ctx context.Context) error {
 		return err
 	}
 	defer os.RemoveAll(work)
+	if *images {
+		return makeImages(ctx, work, programs)
+	}
+	for _, suite := range hostcheck.Suites {
+		if programs["usr/lib/kiln/"+suite] = filepath.Join(*bin, suite); !hostinfo.IsStatic(filepath.Join(*bin, suite)) {
+			return fmt.Errorf("%s has no %s; run `make suites` first", *bin, suite)
+		}
+	}
 	name := "kiln-" + *version
 	tree := filepath.Join(work, name)
 	if err := layOut(tree, programs); err != nil {
@@ -122,17 +132,11 @@ func gather(ctx context.Context) (map[string]string, error) {
 		}
 	}
 	say(fmt.Sprintf("Packing Kiln %s with Firecracker %s and the guest kernel %s", *version, firecracker.Version, tuned.Release))
-	places := map[string]string{
+	return map[string]string{
 		"usr/bin/kiln":             filepath.Join(*bin, "kiln"),
 		"usr/bin/kiln-guest":       filepath.Join(*bin, "kiln-guest"),
 		"usr/lib/kiln/firecracker": firecracker.Path,
 		"usr/lib/kiln/jailer":      firecracker.Jailer,
 		"usr/lib/kiln/vmlinux":     tuned.Path,
-	}
-	for _, suite := range hostcheck.Suites {
-		if places["usr/lib/kiln/"+suite] = filepath.Join(*bin, suite); !hostinfo.IsStatic(filepath.Join(*bin, suite)) {
-			return nil, fmt.Errorf("%s has no %s; run `make suites` first", *bin, suite)
-		}
-	}
-	return places, nil
+	}, nil
 }

@@ -19,6 +19,6 @@ cd "$1/checkout"
 go mod tidy -diff
 GOARCH=arm64 go build -buildvcs=false ./...
 golangci-lint run ./... # which includes go vet
-cd test/collector
-go mod tidy -diff
-golangci-lint run ./...
+for module in test/collector cluster/kubernetes; do
+	(cd "$module" && go mod tidy -diff && golangci-lint run ./...)
+done

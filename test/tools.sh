@@ -25,6 +25,9 @@ for program; do
 	if ! command -v "$program" >/dev/null; then
 		case $program in
 		promtool) promtool=wanted ;;
+		helm) packages="$packages kubernetes-helm" ;;
+		kube-apiserver) packages="$packages kubernetes-server" ;;
+		kubectl) packages="$packages kubernetes-client" ;;
 		weed) packages="$packages seaweedfs" ;;
 		*) packages="$packages $program" ;;
 		esac

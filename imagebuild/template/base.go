@@ -2,6 +2,8 @@ package template
 
 import (
 	"context"
+	"slices"
+	"strings"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
@@ -79,4 +81,12 @@ func DockerImage(ctx context.Context, o BaseOptions) (ref string, err error) {
 	image := base.with("docker", "dbus", "docker-buildx", "docker-cli", "docker-compose", "docker.io", "systemd", "systemd-sysv")
 	image.setup = append(image.setup, "usermod --append --groups docker user")
 	return image.reference(ctx, o)
+}
+
+// NodeImage is no template's: it is Debian with only what a node needs, for running one in a container.
+func NodeImage(ctx context.Context, o BaseOptions) (ref string, err error) {
+	return debianImage{
+		name: "node", packages: []string{"ca-certificates", "e2fsprogs"}, config: v1.Config{Env: baseConfig.Env},
+		files: slices.DeleteFunc(slices.Clone(baseFiles), func(f addedFile) bool { return strings.Contains(f.name, "sudo") || strings.Contains(f.name, "pip") }),
+	}.reference(ctx, o)
 }

@@ -115,6 +115,9 @@ const commandEvents = "\x00\x00\x00\x00\x02" + "\x0a\x00" +
 	"\x00\x00\x00\x00\x02" + "\x22\x00" +
 	"\x02\x00\x00\x00\x02" + "{}"
 
+// startCommand is a message whose first field is a Process of the id "start".
+const startCommand = "\x0a\x07" + "\x0a\x05start"
+
 func (m *machine) answerAsAgent(r request) string {
 	switch {
 	case strings.HasSuffix(r.route, ".Exec/Start"):
@@ -122,6 +125,10 @@ func (m *machine) answerAsAgent(r request) string {
 			check(unix.Madvise(m.memory[:commandSize], unix.MADV_POPULATE_READ))
 		}
 		return reply("application/connect+proto", commandEvents)
+	case strings.HasSuffix(r.route, ".Exec/List"):
+		return reply("application/proto", startCommand)
+	case strings.HasSuffix(r.route, ".Exec/Output"): // of that command, which never ends
+		return "HTTP/1.1 200 OK\r\nContent-Type: application/connect+proto\r\n\r\n" + "\x00\x00\x00\x00\x09" + startCommand
 	case strings.HasSuffix(r.route, ".Control/Quiesce"):
 		must(unix.Pwrite(m.disks[1], make([]byte, 4096), 1<<20))
 		check(unix.Fsync(m.disks[1]))
