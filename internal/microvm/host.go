@@ -81,6 +81,7 @@ func NewHost(cpus int) *Host {
 // OpenHost finds out what the host can do.
 func OpenHost(config HostConfig) (*Host, error) {
 	h := NewHost(runtime.NumCPU())
+	h.Traffic.Saturated = hostinfo.Saturated
 	h.BootID = uptime.BootID()
 	noNamespaces := network.Probe()
 	slots := vmm.SlotsConfig{Dir: filepath.Join(config.Dir, "slots"), Namespaces: noNamespaces == nil}

@@ -8,11 +8,15 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kilnvm/kiln/internal/fair"
+	"github.com/kilnvm/kiln/internal/retry"
 )
 
 // Traffic shares the host's CPUs among starts and captures, each of which takes about
 // one. Restores queue for them by tenant, and work done ahead of need waits for a lull.
 type Traffic struct {
+	// Saturated, if set, reports that no CPU is idle, whatever runs on them.
+	Saturated func() bool
+
 	// room is the count from which on there is no lull.
 	room      int
 	restoring *fair.Turns
@@ -112,4 +116,17 @@ func (t *Traffic) AwaitLull(ctx context.Context) error {
 		}
 	}
 	return ctx.Err()
+}
+
+// maxYield bounds each wait of Yield, so that work goes on, slowly, on a host that is always busy.
+const maxYield = 100 * time.Millisecond
+
+// Yield waits a little for an idle CPU. Starts that each take a moment leave lulls between them, even
+// while their guests and clients want every CPU.
+func (t *Traffic) Yield(ctx context.Context) {
+	for until := time.Now().Add(maxYield); t.Saturated != nil && time.Now().Before(until) && t.Saturated(); {
+		if retry.Sleep(ctx, maxYield/4) != nil {
+			return
+		}
+	}
 }

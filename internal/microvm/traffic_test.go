@@ -36,6 +36,18 @@ func TestARestoreDoesNotQueueBehindAnotherTenantsBurst(t *testing.T) {
 	})
 }
 
+func TestYieldWaitsForAnIdleCPUButNotForLong(t *testing.T) {
+	for busy, want := range map[time.Duration]time.Duration{0: 0, maxYield / 2: maxYield / 2, time.Hour: maxYield} {
+		synctest.Test(t, func(t *testing.T) {
+			traffic, start := newTraffic(2), time.Now()
+			traffic.Saturated = func() bool { return time.Since(start) < busy }
+			if traffic.Yield(t.Context()); time.Since(start) != want {
+				t.Errorf("with CPUs busy for %v, it waited %v", busy, time.Since(start))
+			}
+		})
+	}
+}
+
 func TestALullComesWhenACPUIsFree(t *testing.T) {
 	for _, c := range []struct {
 		cpus, starts int

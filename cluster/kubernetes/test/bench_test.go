@@ -43,20 +43,27 @@ func BenchmarkClaims(b *testing.B) {
 	for s := range samples {
 		s.pool("p", claimsPerRound, plainPod)
 	}
-	for round := range rounds + 1 {
-		for _, s := range []*space{baseline, kiln} {
-			eventually(b, func() error {
-				pools := kiln.kilnPools()
-				return is(len(pools) == 1 && pools[0].Ready == claimsPerRound, true)
-			})
-			time.Sleep(4 * time.Second) // until what follows a round is over
-			if round == 0 {
-				s.measure(round, &sample{}) // to warm both up
-			} else {
-				s.measure(round, samples[s])
-			}
-		}
+	awaitFull := func() {
+		eventually(b, func() error {
+			pools := kiln.kilnPools()
+			return is(len(pools) == 1 && pools[0].Ready == claimsPerRound, true)
+		})
 	}
+	awaitFull()
+	var refilling time.Duration
+	for round := range rounds + 1 {
+		if round == 1 { // the first warms both up
+			samples, refilling = map[*space]*sample{kiln: {}, baseline: {}}, 0
+		}
+		for _, s := range []*space{baseline, kiln} {
+			time.Sleep(4 * time.Second) // until what follows a round is over
+			s.measure(round, samples[s])
+		}
+		ended := time.Now()
+		awaitFull()
+		refilling += time.Since(ended)
+	}
+	b.ReportMetric(refilling.Seconds()/rounds, "refill-s")
 	w.controller.hold(syscall.SIGKILL)
 	if pool := kiln.kilnPools()[0]; pool.Misses > 0 {
 		b.Errorf("%d claims missed the pool", pool.Misses)
@@ -159,7 +166,7 @@ disk_overcommit = 10000
 	cmd.Stderr = must(os.Create(dir + "/log"))(t)
 	stop, said := must(cmd.StdinPipe())(t), must(cmd.StdoutPipe())(t)
 	check(t, cmd.Start())
-	t.Log("the node's profiler is at", must(bufio.NewReader(said).ReadString('\n'))(t))
+	must(bufio.NewReader(said).ReadString('\n'))(t)
 	n := &node{url: "http://" + listen, Client: must(api.NewClient("http://"+listen, operatorKey))(t)}
 	t.Cleanup(func() {
 		n.deleteAll(t)

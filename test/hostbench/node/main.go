@@ -47,6 +47,7 @@ func openHost(config microvm.HostConfig) (*microvm.Host, error) {
 		return nil, err
 	}
 	h := microvm.NewHost(runtime.NumCPU())
+	h.Traffic.Saturated = hostinfo.Saturated
 	releases, err := firecracker.Open(filepath.Join(config.Dir, "vmm"), binary, cpu.Host{}, "")
 	if err != nil {
 		return nil, err

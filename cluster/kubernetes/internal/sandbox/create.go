@@ -66,7 +66,14 @@ func (p *pass) create(ctx context.Context) error {
 		return err
 	}
 	backend.SetSandboxID(p.s, box.ID)
-	p.running(box, supervisor.State{Started: recipe.Started, Ready: recipe.Started && w.Readiness == nil && w.Startup == nil})
+	var command supervisor.State
+	if recipe.Started {
+		task := p.task(box)
+		task.Baked = true
+		command = p.supervisors.Supervise(p.key, task, supervisor.State{Started: true, Ready: w.Readiness == nil && w.Startup == nil})
+		p.checkpoint(ctx, box)
+	}
+	p.running(box, command)
 	return nil
 }
 

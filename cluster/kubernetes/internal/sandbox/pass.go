@@ -60,8 +60,8 @@ func (p *pass) run(ctx context.Context) error {
 		return p.steer(ctx, box)
 	}
 
-	p.supervisors.Stop(p.key)
 	if backend.SandboxID(p.s) != "" {
+		p.supervisors.Stop(p.key)
 		p.Events.Warn(p.s, "SandboxLost", "its sandbox has been deleted in Kiln")
 	}
 	p.absent(agents.SandboxReasonPodAbsent)

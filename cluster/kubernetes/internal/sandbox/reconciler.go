@@ -29,6 +29,7 @@ import (
 	"github.com/kilnvm/kiln/cluster/kubernetes/internal/report"
 	"github.com/kilnvm/kiln/cluster/kubernetes/internal/supervisor"
 	"github.com/kilnvm/kiln/cluster/kubernetes/internal/variables"
+	"k8s.io/apimachinery/pkg/api/meta"
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 )
@@ -87,17 +88,21 @@ func Setup(life context.Context, m manager.Manager, parts Parts) error {
 }
 
 // isNews passes over a change of messages alone. An error's may differ at each try, and would then
-// bring the next at once.
+// bring the next at once. Nor does a create from a started template leave anything for another pass.
 func isNews(e event.UpdateEvent) bool {
-	gist := func(o client.Object) []any {
-		s := o.(*agents.Sandbox)
-		gist := []any{s.UID, s.Generation, s.Annotations, s.Finalizers, s.Status.LabelSelector}
+	before, after := e.ObjectOld.(*agents.Sandbox), e.ObjectNew.(*agents.Sandbox)
+	whole := backend.SandboxID(before) == "" && meta.IsStatusConditionTrue(after.Status.Conditions, string(conditionStarted))
+	gist := func(s *agents.Sandbox) []any {
+		gist := []any{s.UID, s.Generation, s.Annotations, s.Finalizers}
+		if whole {
+			return gist
+		}
 		for _, c := range s.Status.Conditions {
 			gist = append(gist, c.Type, c.Status, c.Reason)
 		}
-		return gist
+		return append(gist, s.Status.LabelSelector)
 	}
-	return !reflect.DeepEqual(gist(e.ObjectOld), gist(e.ObjectNew))
+	return !reflect.DeepEqual(gist(before), gist(after))
 }
 
 // TemplateName is that of the SandboxTemplate whose network policy a Sandbox is under, or "".
@@ -152,7 +157,7 @@ func (r *reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 // afterWrite repeats a pass that began from a stale copy, once the cache has had time to catch up.
 func afterWrite(err error) (reconcile.Result, error) {
 	if errors.IsConflict(err) {
-		return reconcile.Result{RequeueAfter: 100 * time.Millisecond}, nil
+		return reconcile.Result{RequeueAfter: 20 * time.Millisecond}, nil
 	}
 	return reconcile.Result{}, client.IgnoreNotFound(err)
 }

@@ -18,6 +18,8 @@ type Task struct {
 	Kiln    *api.Client
 	Sandbox string
 	*podspec.Workload
+	// Baked says that the sandbox is new, and has its template's run, which so need not be looked for.
+	Baked bool
 	// Argv is asked only if the guest remembers no run.
 	Argv func(context.Context) ([]string, error)
 	// Changed is called when the State has changed, or the sandbox may have.

@@ -73,6 +73,10 @@ func runName(number int) string {
 
 // latest returns the last run that the guest remembers, or nil.
 func (s *supervisor) latest(ctx context.Context) (run *api.Process, number int, _ error) {
+	if s.Baked {
+		s.Baked = false
+		return &api.Process{ID: runName(0)}, 0, nil
+	}
 	processes, err := s.Kiln.ListProcesses(ctx, s.Sandbox)
 	for _, p := range slices.Backward(processes) {
 		if number, _ = strconv.Atoi(strings.TrimPrefix(p.ID, api.StartProcessID+"-")); p.ID == runName(number) {
@@ -113,6 +117,11 @@ func (s *supervisor) step(ctx context.Context) error {
 	exit, unhealthy, err := s.follow(ctx, run)
 	if err != nil {
 		return err
+	}
+	if run.Command == nil {
+		if run, err = s.Kiln.GetProcess(ctx, s.Sandbox, run.ID); err != nil {
+			return err
+		}
 	}
 	if time.Since(began) > longRun {
 		s.backoff = 0

@@ -176,6 +176,7 @@ func (p *pool) fillStep(ctx context.Context, record state.Pool) (added bool, err
 	if identity.CA, err = p.CA(ctx, record.Tenant); err != nil {
 		return false, err
 	}
+	p.Host.Traffic.Yield(ctx)
 	err = p.Host.Traffic.Ahead(ctx, now.Target-now.Ready, func(ctx context.Context) error {
 		guest, err := p.restore(ctx, microvm.Spec{Snapshot: s, Background: true, Identity: identity.Renamed("pooled")})
 		if err != nil {
