@@ -30,7 +30,7 @@ const rootsFile = "etc/ssl/certs/ca-certificates.crt"
 
 // makeImages writes the node's image and the controller's as OCI archives.
 func makeImages(ctx context.Context, work string, programs map[string]string) error {
-	debian, err := debianImage(ctx)
+	debian, err := debianLayer(ctx)
 	if err != nil {
 		return err
 	}
@@ -39,21 +39,21 @@ func makeImages(ctx context.Context, work string, programs map[string]string) er
 	if err != nil {
 		return err
 	}
-	scratch := mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON)
 	config, err := files.ReadFile("node.toml")
 	if err != nil {
 		return err
 	}
 	path := "PATH=/usr/sbin:/usr/bin"
 	return errors.Join(
-		image{"kiln-node", debian, programs, map[string][]byte{"etc/kiln/node.toml": config},
+		image{"kiln-node", []v1.Layer{debian}, programs, map[string][]byte{"etc/kiln/node.toml": config},
 			v1.Config{Entrypoint: []string{"/usr/bin/kiln"}, Cmd: []string{"node"}, Env: []string{path, "KILN_CACHE_DIR=/var/cache/kiln"}}}.write(ctx, work),
-		image{"kiln-controller", scratch, map[string]string{"kiln-controller": filepath.Join(*bin, "kiln-controller")}, map[string][]byte{rootsFile: roots},
+		image{"kiln-controller", nil, map[string]string{"kiln-controller": filepath.Join(*bin, "kiln-controller")}, map[string][]byte{rootsFile: roots},
 			v1.Config{Entrypoint: []string{"/kiln-controller"}, User: "65532:65532"}}.write(ctx, work),
 	)
 }
 
-func debianImage(ctx context.Context) (v1.Image, error) {
+// debianLayer is packed anew with gzip, which every runtime reads.
+func debianLayer(ctx context.Context) (v1.Layer, error) {
 	ref, err := template.NodeImage(ctx, template.BaseOptions{Progress: say})
 	if err != nil {
 		return nil, err
@@ -66,11 +66,26 @@ func debianImage(ctx context.Context) (v1.Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	return index.Image(manifest.Manifests[0].Digest)
+	debian, err := index.Image(manifest.Manifests[0].Digest)
+	if err != nil {
+		return nil, err
+	}
+	only, err := debian.Layers()
+	if err != nil {
+		return nil, err
+	}
+	return layerOf(only[0].Uncompressed)
 }
 
-func extract(from v1.Image, file string) ([]byte, error) {
-	tree := mutate.Extract(from)
+func layerOf(open layers.Opener) (v1.Layer, error) {
+	return layers.LayerFromOpener(open, layers.WithMediaType(types.OCILayer), layers.WithCompressedCaching)
+}
+
+func extract(from v1.Layer, file string) ([]byte, error) {
+	tree, err := from.Uncompressed()
+	if err != nil {
+		return nil, err
+	}
 	defer tree.Close()
 	for entries := tar.NewReader(tree); ; {
 		header, err := entries.Next()
@@ -85,7 +100,7 @@ func extract(from v1.Image, file string) ([]byte, error) {
 // An image is a base with one more layer. Both maps go by the place in the image.
 type image struct {
 	name     string
-	base     v1.Image
+	base     []v1.Layer
 	programs map[string]string
 	data     map[string][]byte
 	config   v1.Config
@@ -112,8 +127,7 @@ func (im image) layer() (v1.Layer, error) {
 	if err := archive.Close(); err != nil {
 		return nil, err
 	}
-	open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(packed.Bytes())), nil }
-	return layers.LayerFromOpener(open, layers.WithMediaType(types.OCILayer), layers.WithCompressedCaching)
+	return layerOf(func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(packed.Bytes())), nil })
 }
 
 func (im image) build() (v1.Image, error) {
@@ -121,7 +135,8 @@ func (im image) build() (v1.Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	built, err := mutate.AppendLayers(im.base, layer)
+	scratch := mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON)
+	built, err := mutate.AppendLayers(scratch, append(im.base, layer)...)
 	if err != nil {
 		return nil, err
 	}

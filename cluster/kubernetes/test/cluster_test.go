@@ -42,7 +42,7 @@ func startCluster(t testing.TB) *cluster {
 	wanted(t)
 	dir, etcd, port, token := t.TempDir(), "http://"+local(freePort(t)), freePort(t), rand.Text()
 	c := &cluster{dir: dir, url: "https://" + local(port)}
-	startDaemon(t, nil, testenv.Program(t, "etcd"), "--data-dir="+dir+"/etcd", "--listen-client-urls="+etcd, "--advertise-client-urls="+etcd,
+	database := startDaemon(t, nil, testenv.Program(t, "etcd"), "--data-dir="+dir+"/etcd", "--listen-client-urls="+etcd, "--advertise-client-urls="+etcd,
 		"--listen-peer-urls=http://"+local(freePort(t)))
 	key := write(t, dir+"/accounts.key", string(must(keyutil.MakeEllipticPrivateKeyPEM())(t)))
 	argv := []string{
@@ -61,8 +61,9 @@ func startCluster(t testing.TB) *cluster {
 	upstream := must(output(exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "sigs.k8s.io/agent-sandbox")))(t)
 	c.kubectl(t, "create", "--filename", upstream+"/k8s/crds")
 	c.kubectl(t, "wait", "--for=condition=Established", "crd", "--all")
-	startDaemon(t, nil, testenv.Program(t, "kube-controller-manager"), "--kubeconfig="+c.kubeconfig, "--leader-elect=false", "--secure-port=0",
+	manager := startDaemon(t, nil, testenv.Program(t, "kube-controller-manager"), "--kubeconfig="+c.kubeconfig, "--leader-elect=false", "--secure-port=0",
 		"--controllers=garbagecollector,namespace,serviceaccount,disruption")
+	database.quiet, c.apiServer.quiet, manager.quiet = true, true, true
 
 	scheme := runtime.NewScheme()
 	for _, add := range []func(*runtime.Scheme) error{builtin.AddToScheme, agents.AddToScheme, extensions.AddToScheme} {

@@ -23,7 +23,7 @@ import (
 const checkout = "../../.."
 
 // patience bounds each wait. Emulated guests on a busy machine are slow.
-const patience = 90 * time.Second
+const patience = 5 * time.Minute
 
 func TestMain(m *testing.M) {
 	if port := os.Getenv(labVariable); port != "" {
@@ -145,11 +145,12 @@ func local(port int) string { return fmt.Sprint("127.0.0.1:", port) }
 // A daemon is a program that is started again when it ends, as a Pod's would be.
 type daemon struct {
 	log string
+	// quiet keeps its log out of a failure's report.
+	quiet bool
 
 	mu      sync.Mutex
 	process *os.Process
 	held    bool
-	starts  int
 }
 
 func startDaemon(t testing.TB, env []string, argv ...string) *daemon {
@@ -163,7 +164,7 @@ func startDaemon(t testing.TB, env []string, argv ...string) *daemon {
 			cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), env...), file, file
 			d.mu.Lock()
 			if !d.held && cmd.Start() == nil {
-				d.process, d.starts = cmd.Process, d.starts+1
+				d.process = cmd.Process
 			}
 			d.mu.Unlock()
 			_ = cmd.Wait()
@@ -178,7 +179,7 @@ func startDaemon(t testing.TB, env []string, argv ...string) *daemon {
 		close(over)
 		d.hold(syscall.SIGKILL)
 		<-done
-		if check(t, file.Close()); t.Failed() {
+		if check(t, file.Close()); t.Failed() && !d.quiet {
 			lines := strings.SplitAfter(d.output(t), "\n")
 			t.Logf("the log of %s ends with:\n%.8000s", filepath.Base(argv[0]), strings.Join(lines[max(len(lines)-15, 0):], ""))
 		}

@@ -18,7 +18,7 @@ var operatorKey = "e2b_" + strings.Repeat("7e57", 10)
 
 var operatorHash = fmt.Sprintf("%x", sha256.Sum256([]byte(operatorKey)))
 
-const fleetSecret = "a secret that serves only tests"
+const fleetSecret = "a-secret-that-serves-only-tests"
 
 // A node is a Kiln node with a registry beside it.
 type node struct {
