@@ -86,6 +86,8 @@ long := $(long)|ASandboxMovesThroughAFolder
 long := $(long)|FleetChangesItsSecret
 # The same operations under a fetch in the simulation:
 long := $(long)|LazyStartsAreCaptured
+# The first in the lab, and for the second the tests of volumes and of resizing, and the simulation:
+long := $(long)|LazyStartsKeepEveryByte|LazyVolumesAndDisksThatGrow
 # The tests of fetching and of encrypting in chunkstore, and an appliance's store through an update:
 long := $(long)|LazyStartsFetchNothingTwice|UpgradeEncryptsTheStore
 # The other tests of Dockerfiles:
@@ -219,8 +221,8 @@ test-kubernetes: kubernetes ## The controller on a real API server, and the node
 test-kubernetes-quick: kubernetes ## The part of that which fits in CI
 	$(kubernetes_tests) -short ./...
 
-test-kubernetes-lab: ## Its tests of one node, on Firecracker
-	$(MAKE) --no-print-directory test-kubernetes KILN_TEST_VMM=firecracker RUN='$(or $(RUN),TestClaims|TestKinds)'
+test-kubernetes-lab: kubernetes ## Its tests of one node, on Firecracker
+	export KILN_TEST_VMM=firecracker; $(kubernetes_tests) -v -run '$(or $(RUN),TestClaims|TestKinds|WhileNoController)' ./test
 
 bench-kubernetes: kubernetes ## Claims a second, beside a controller that never calls Kiln, natively, as root
 	$(kubernetes_tests) -run '^$$' -bench . -benchtime 1x ./test

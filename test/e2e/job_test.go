@@ -97,7 +97,8 @@ func TestStartAndReady(t *testing.T) {
 
 		request := must(http.NewRequestWithContext(ctx, http.MethodGet, n.url+"/v1/sandboxes/"+a.ID+"/processes/loud-1/output?follow=true&quiet=true", nil))(t)
 		request.Header.Set("Authorization", "Bearer "+n.key)
-		response := must(http.DefaultClient.Do(request))(t)
+		response, err := http.DefaultClient.Do(request)
+		check(t, err)
 		defer response.Body.Close()
 		equal(t, "the lines of a quiet stream", strings.Count(string(must(io.ReadAll(response.Body))(t)), "\n"), 2)
 	})

@@ -17,15 +17,20 @@ func TestClaims(t *testing.T) {
 	t.Run("upstream's Python client", func(t *testing.T) { w.space(t).useFromPython(func(string) {}) })
 }
 
+func (s *space) python(token string, args ...string) *exec.Cmd {
+	program := exec.CommandContext(s.t.Context(), python, args...)
+	// The requests library lets these bundles win over the client's own CA.
+	program.Env = append(os.Environ(), "KUBECONFIG="+s.kubeconfigFor(s.t, token), "REQUESTS_CA_BUNDLE=", "CURL_CA_BUNDLE=")
+	return program
+}
+
 // useFromPython claims a sandbox, works in it, suspends and resumes it, and deletes it.
 func (s *space) useFromPython(meanwhile func(name string)) {
 	t := s.t
 	s.pool("web", 1, `podTemplate: {spec: {containers: [{CONTAINER, command: [sh, -c, '`+strings.ReplaceAll(counter, "$(", "$$(")+`'], env: [{name: GREETING, value: hello}]}]}}`)
 	s.awaitPool("web", 1)
 
-	program := exec.CommandContext(t.Context(), python, "testdata/client.py", s.controller.router, s.tls+"/ca.crt", s.token, s.name)
-	// The requests library lets these win over the client's own CA.
-	program.Env = append(os.Environ(), "KUBECONFIG="+s.kubeconfigFor(t, s.token), "REQUESTS_CA_BUNDLE=", "CURL_CA_BUNDLE=")
+	program := s.python(s.token, "testdata/client.py", s.controller.router, s.tls+"/ca.crt", s.token, s.name)
 	program.Stderr = t.Output()
 	goOn, said := must(program.StdinPipe())(t), must(program.StdoutPipe())(t)
 	check(t, program.Start())

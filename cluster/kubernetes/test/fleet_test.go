@@ -13,6 +13,8 @@ import (
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
+	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -60,7 +62,7 @@ func balance(t *testing.T, nodes []*node, created func() error) string {
 func TestKillsAndOutages(t *testing.T) {
 	long(t)
 	w := newWorld(t, nil)
-	nodes := startFleet(t, w.registry.Host)
+	nodes, store := startFleet(t, w.registry.Host)
 	w.kiln = nodes[0]
 	s := w.space(t)
 	w.install(t, map[string]any{"namespaces": []string{s.name}})
@@ -100,8 +102,21 @@ func TestKillsAndOutages(t *testing.T) {
 			owner = n
 		}
 	}
+	record := filepath.Join(store, "tenants", "k8s-"+s.name, "owners", steady.ID)
+	eventually(t, func() error {
+		_, err := os.Stat(record)
+		return err
+	})
 	owner.hold(syscall.SIGKILL)
 	s.await("SandboxClaim", "steady", "Ready=Unknown/PodStateUnknown")
+	// A node can also die before the store has heard of its sandbox. The others then find none.
+	aside := t.TempDir() + "/record"
+	check(t, os.Rename(record, aside))
+	eventually(t, func() error {
+		s.kubectl("annotate", "--overwrite", "sandbox/steady", "nudge="+fmt.Sprint(time.Now().UnixNano()))
+		return is(s.await("Sandbox", "steady", "Ready=Unknown"), "its node, "+steady.Node+", does not answer")
+	})
+	check(t, os.Rename(aside, record))
 	owner.release()
 	equal(t, "the sandbox after its node's outage", s.ready("steady").ID, steady.ID)
 
@@ -174,10 +189,14 @@ func TestKillsAndOutages(t *testing.T) {
 		want, claimed := []string{foreign.ID}, 0
 		for _, sandbox := range sandboxes.Items {
 			state := map[agents.SandboxOperatingMode]api.State{"Running": api.StateRunning, "Suspended": api.StatePaused}[sandbox.Spec.OperatingMode]
+			claimed += len(sandbox.OwnerReferences)
+			if state == api.StatePaused && idOf(&sandbox) == "" && made[string(sandbox.UID)] == nil {
+				continue // it was suspended before it had started
+			}
 			if box := boxes[idOf(&sandbox)]; sandbox.DeletionTimestamp != nil || box.State != state || box.Labels["kilnvm.github.io/uid"] != string(sandbox.UID) {
 				return fmt.Errorf("%s has %+v, and Kiln has %+v", sandbox.Name, sandbox.Status, box)
 			}
-			want, claimed = append(want, idOf(&sandbox)), claimed+len(sandbox.OwnerReferences)
+			want = append(want, idOf(&sandbox))
 		}
 		return errors.Join(is(slices.Sorted(maps.Keys(boxes)), slices.Sorted(slices.Values(want))), is(claimed, len(claims.Items)))
 	})
@@ -211,7 +230,7 @@ func (s *space) churn(ctx context.Context, random *rand.Rand) {
 func TestKubectlDrain(t *testing.T) {
 	long(t)
 	w := newWorld(t, withNodes(""))
-	nodes := startFleet(t, w.registry.Host)
+	nodes, _ := startFleet(t, w.registry.Host)
 	w.kiln = nodes[0]
 	machineOf := map[string]string{}
 	for i, name := range []string{"a", "b"} {

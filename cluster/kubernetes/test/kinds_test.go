@@ -3,6 +3,8 @@ package test
 import (
 	"fmt"
 	"net/http"
+	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -21,8 +23,8 @@ func TestKinds(t *testing.T) {
 	cases := map[string]func(*space){
 		"refusals": refusals, "what a claim adds": additions, "pools": pools, "images": images, "resizing": resizing,
 		"volumes": volumes, "secrets": secrets, "network policies": policies, "checkpoints and sleep": checkpoints,
-		"jobs": jobs, "restarts and probes": restarts, "expiry": expiry, "strays": strays,
-		"the router's gate": gate, "the router's routes": routes, "upstream's Go client": useFromGo,
+		"jobs": jobs, "restarts and probes": restarts, "a guest that hangs": hangs, "expiry": expiry, "strays": strays,
+		"the router's gate": gate, "the router's routes": routes, "upstream's Go client": useFromGo, "gRPC and upgrades": streams, "the guide": guide,
 	}
 	ran := 0
 	t.Run("each", func(t *testing.T) {
@@ -33,7 +35,7 @@ func TestKinds(t *testing.T) {
 				s := w.space(t)
 				try(s)
 				// Deleting a namespace leaves nothing that runs or holds data.
-				w.cluster.kubectl(t, "delete", "namespace", s.name, "--timeout="+patience.String())
+				w.kubectl(t, "delete", "namespace", s.name, "--timeout="+patience.String())
 				eventually(t, func() error {
 					boxes, _ := s.tenant.ListSandboxes(background, api.ListOptions{Labels: map[string]string{"kilnvm.github.io/parent": ""}})
 					left, _ := s.tenant.ListVolumes(background)
@@ -78,6 +80,22 @@ func (s *space) kilnPools() (pools []api.Pool) {
 	return pools
 }
 
+// guide runs its manifest and its Python, with this world's image, namespace and addresses.
+func guide(s *space) {
+	t := s.t
+	page := string(must(os.ReadFile(checkout + "/docs/kubernetes.md"))(t))
+	here := strings.NewReplacer("python:3.13-slim", s.image, "https://localhost:8080", s.controller.router, `warmpool="python"`, `warmpool="python", namespace="`+s.name+`"`)
+	block := func(language string) string {
+		return here.Replace(regexp.MustCompile("(?s)```" + language + "\n(.*?)```").FindStringSubmatch(page)[1])
+	}
+	s.kubectl("apply", "--filename", write(t, t.TempDir()+"/first.yaml", block("yaml")))
+	s.awaitPool("python", 2)
+	token := s.kubectl("create", "token", "agent")
+	program := s.python(token, "-c", block("python"))
+	program.Dir, program.Env = s.tls, append(program.Env, "TOKEN="+token)
+	equal(t, "what it prints", must(output(program))(t), "42")
+}
+
 func refusals(s *space) {
 	t := s.t
 	s.create("SandboxClaim", "c", `{spec: {warmPoolRef: {name: p}}}`)
@@ -97,6 +115,15 @@ func refusals(s *space) {
 	} {
 		s.create("SandboxClaim", fmt.Sprint("c", i), `{spec: {warmPoolRef: {name: p}, `+c[0]+`}}`)
 		s.await("SandboxClaim", fmt.Sprint("c", i), "Ready=False/"+c[1])
+	}
+
+	// A pool that was made an instant before its claim is found, whatever the caches have.
+	for i := range 10 {
+		name := fmt.Sprint("quick", i)
+		s.pool(name, 0, `podTemplate: {spec: {hostPID: true, containers: [{CONTAINER}]}}`)
+		s.create("SandboxClaim", name, `{spec: {warmPoolRef: {name: `+name+`}}}`)
+		s.await("SandboxClaim", name, "Ready=False/InvalidConfiguration")
+		equal(t, "that something was not found", strings.Contains(s.events(name), "NotFound"), false)
 	}
 
 	// A claim neither takes over nor deletes a Sandbox that it has not made.
@@ -312,7 +339,7 @@ func checkpoints(s *space) {
 	s.await("SandboxClaim", "child", "Ready=True")
 	equal(t, "the child's parent", s.box("child").Parent, parent.ID)
 	s.wantCounting("child", count)
-	equal(t, "its commands", s.sh("child", "ps | grep -c 'sleep infinit[y]'"), "1")
+	equal(t, "its commands", s.sh("child", "ps | grep -c 'slee[p] infinity'"), "1")
 
 	s.claim("sleeper", `warmPoolRef: {name: p}, additionalPodMetadata: {annotations: {kilnvm.github.io/sleep-after: 1s}}`)
 	eventually(t, func() error { return is(s.box("sleeper").Asleep, true) })

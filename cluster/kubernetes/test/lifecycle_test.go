@@ -58,7 +58,7 @@ func restarts(s *space) {
 	awaitRuns("2")
 
 	// A VM that dies boots from its disk.
-	must(s.tenant.StartProcess(background, id, api.ExecRequest{Shell: "sync; sleep 1; poweroff -f"}))(t)
+	must(s.tenant.StartProcess(background, id, api.ExecRequest{Shell: "sync; sleep 1; reboot -f"}))(t)
 	s.awaitEvent("a", "Restarting: its VM has failed")
 	eventually(t, func() error { return is(s.box("a").StartedFrom, api.StartedFromBoot) })
 	s.ready("a")
@@ -68,6 +68,13 @@ func restarts(s *space) {
 	s.create("Sandbox", "shell", `{spec: {`+job("Always", "true")+`}}`)
 	s.awaitEvent("shell", "BackOff")
 	s.ready("shell")
+}
+
+func hangs(s *space) {
+	s.create("Sandbox", "a", `{spec: {podTemplate: {spec: {terminationGracePeriodSeconds: 1, containers: [{CONTAINER,
+		readinessProbe: {exec: {command: ["true"]}, periodSeconds: 1, timeoutSeconds: 10, failureThreshold: 1}}]}}}}`)
+	must(s.tenant.StartProcess(background, s.ready("a").ID, api.ExecRequest{Shell: "sleep 1; halt -f"}))(s.t)
+	s.awaitMessage("a", "the guest does not answer")
 }
 
 func expiry(s *space) {

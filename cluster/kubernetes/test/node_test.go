@@ -103,7 +103,7 @@ func (n *node) deleteAll(t testing.TB) {
 }
 
 // startFleet starts two nodes, of the machines a and b.
-func startFleet(t testing.TB, registry string) (nodes []*node) {
+func startFleet(t testing.TB, registry string) (nodes []*node, store string) {
 	store, first := t.TempDir(), ""
 	for _, machine := range []string{"a", "b"} {
 		gossip := local(freePort(t))
@@ -122,7 +122,7 @@ func startFleet(t testing.TB, registry string) (nodes []*node) {
 			return is(states, "[ready ready]")
 		})
 	}
-	return nodes
+	return nodes, store
 }
 
 // onFirecracker says that a lone node is to be the chart's own, in the lab.

@@ -4,12 +4,19 @@ import (
 	"bytes"
 	"fmt"
 	"net/http"
+	"os/exec"
 	"strings"
 
+	"github.com/gorilla/websocket"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	health "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
 	"k8s.io/client-go/transport"
 	upstream "sigs.k8s.io/agent-sandbox/clients/go/sandbox"
 
 	"github.com/kilnvm/kiln/api"
+	"github.com/kilnvm/kiln/test/testimage"
 )
 
 func gate(s *space) {
@@ -46,7 +53,7 @@ func gate(s *space) {
 		}
 		// Nor does a stranger reach a port, or learn which names exist.
 		for _, name := range []string{"a", "absent"} {
-			status, _ = s.route(name, "GET /healthz", "", map[string]string{"Authorization": c.header, "X-Sandbox-Port": "80"})
+			status, _ = s.route(name, "GET /", "", map[string]string{"Authorization": c.header, "X-Sandbox-Port": "80"})
 			equal(t, who+", at a port of "+name, status, c.status)
 		}
 	}
@@ -98,6 +105,38 @@ func routes(s *space) {
 			t.Errorf("%s gave the guest the caller's token", c.request)
 		}
 	}
+}
+
+func streams(s *space) {
+	t := s.t
+	program, image := t.TempDir()+"/server", busybox(t)
+	must(output(exec.Command("go", "build", "-ldflags=-s -w", "-o", program, "./server")))(t)
+	image.Layers = []testimage.Layer{{testimage.HostFile("server", program)}}
+	image.Entrypoint, image.Cmd = nil, []string{"/server"}
+	s.pool("p", 0, fmt.Sprintf(`podTemplate: {spec: {containers: [{name: main, image: %q, %s, readinessProbe: {tcpSocket: {port: 9090}}}]}}`, image.Push(t, s.registry, "server:1"), small))
+	s.claim("a", `warmPoolRef: {name: p}`)
+	status, answer := s.route("a", "POST /execute", `{"command": "true"}`, nil)
+	contains(t, fmt.Sprint(status, answer), "200", `"exit_code":127`, "/bin/sh")
+
+	secure := s.trusting(t).Transport.(*http.Transport).TLSClientConfig
+	address := strings.TrimPrefix(s.controller.router, "https://")
+	conn := must(grpc.NewClient(address, grpc.WithTransportCredentials(credentials.NewTLS(secure))))(t)
+	defer conn.Close()
+	ctx := metadata.AppendToOutgoingContext(t.Context(), "x-sandbox-id", "a", "x-sandbox-namespace", s.name, "x-sandbox-port", "9090", "authorization", "Bearer "+s.token)
+	stream := must(health.NewHealthClient(conn).Watch(ctx, &health.HealthCheckRequest{}))(t)
+	equal(t, "a stream's first message", must(stream.Recv())(t).Status, health.HealthCheckResponse_SERVING)
+	_, err := health.NewHealthClient(conn).Check(ctx, &health.HealthCheckRequest{Service: "absent"})
+	contains(t, fmt.Sprint(err), "NotFound")
+
+	socket, response, err := (&websocket.Dialer{TLSClientConfig: secure}).Dial("wss://"+address, http.Header{
+		"X-Sandbox-Id": {"a"}, "X-Sandbox-Namespace": {s.name}, "X-Sandbox-Port": {"8080"}, "Authorization": {"Bearer " + s.token},
+	})
+	check(t, err)
+	defer response.Body.Close()
+	defer socket.Close()
+	check(t, socket.WriteMessage(websocket.TextMessage, []byte("there and back")))
+	_, echo, err := socket.ReadMessage()
+	equal(t, "a WebSocket's echo", fmt.Sprint(string(echo), err), "there and back<nil>")
 }
 
 func useFromGo(s *space) {

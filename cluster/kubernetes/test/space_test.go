@@ -1,6 +1,7 @@
 package test
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -100,7 +101,7 @@ func (s *space) awaitGone(kind, name string) {
 	eventually(s.t, func() error {
 		o := s.object(kind, name, "{}")
 		if err := s.Get(background, s.key(name), o); !errors.IsNotFound(err) {
-			return fmt.Errorf("the %s %s is still there: %v %v", kind, name, o.Object["status"], err)
+			return cmp.Or(err, fmt.Errorf("the %s %s is still there: %v", kind, name, o.Object["status"]))
 		}
 		return nil
 	})

@@ -2,7 +2,7 @@
 - {apiGroups: [agents.x-k8s.io], resources: [sandboxes], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [agents.x-k8s.io], resources: [sandboxes/status], verbs: [update]}
 - {apiGroups: [extensions.agents.x-k8s.io], resources: [sandboxclaims], verbs: [list, watch, delete]}
-- {apiGroups: [extensions.agents.x-k8s.io], resources: [sandboxtemplates, sandboxwarmpools], verbs: [list, watch]}
+- {apiGroups: [extensions.agents.x-k8s.io], resources: [sandboxtemplates, sandboxwarmpools], verbs: [get, list, watch]}
 - {apiGroups: [extensions.agents.x-k8s.io], resources: [sandboxclaims/status, sandboxclaims/finalizers, sandboxwarmpools/status], verbs: [update]}
 - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [configmaps], verbs: [get]}

@@ -34,6 +34,7 @@ const ready, finished = agents.SandboxConditionReady, agents.SandboxConditionFin
 
 type reconciler struct {
 	cluster      client.Client
+	live         client.Reader
 	events       report.Events
 	labelDomains []string
 	waiting      stopwatches
@@ -41,7 +42,7 @@ type reconciler struct {
 
 // Setup adds the controller of claims, which may give their Pods labels of the given domains.
 func Setup(m manager.Manager, events report.Events, labelDomains []string) error {
-	r := &reconciler{cluster: m.GetClient(), events: events, labelDomains: labelDomains}
+	r := &reconciler{cluster: m.GetClient(), live: m.GetAPIReader(), events: events, labelDomains: labelDomains}
 	unmet, changed := handler.EnqueueRequestsFromMapFunc(r.unmet), builder.WithPredicates(predicate.GenerationChangedPredicate{})
 	return builder.ControllerManagedBy(m).For(&extensions.SandboxClaim{}).Owns(&agents.Sandbox{}).WithOptions(backend.Options(64)).
 		Watches(&extensions.SandboxWarmPool{}, unmet, changed).Watches(&extensions.SandboxTemplate{}, unmet, changed).
@@ -149,13 +150,18 @@ func (r *reconciler) meet(ctx context.Context, c *extensions.SandboxClaim, s *ag
 
 func (r *reconciler) template(ctx context.Context, c *extensions.SandboxClaim) (*extensions.SandboxTemplate, error) {
 	pool, template := &extensions.SandboxWarmPool{}, &extensions.SandboxTemplate{}
-	if err := r.cluster.Get(ctx, client.ObjectKey{Namespace: c.Namespace, Name: c.Spec.WarmPoolRef.Name}, pool); err != nil {
-		return nil, report.Problemf("WarmPoolNotFound", "%v", err)
+	// Clients give up at these reasons, so a cache that is behind must not cause one.
+	get := func(name string, into client.Object, reason string) error {
+		err := backend.Find(ctx, r.cluster, r.live, client.ObjectKey{Namespace: c.Namespace, Name: name}, into)
+		if errors.IsNotFound(err) {
+			return report.Problemf(reason, "%v", err)
+		}
+		return err
 	}
-	if err := r.cluster.Get(ctx, client.ObjectKey{Namespace: c.Namespace, Name: pool.Spec.TemplateRef.Name}, template); err != nil {
-		return nil, report.Problemf("TemplateNotFound", "%v", err)
+	if err := get(c.Spec.WarmPoolRef.Name, pool, "WarmPoolNotFound"); err != nil {
+		return nil, err
 	}
-	return template, nil
+	return template, get(pool.Spec.TemplateRef.Name, template, "TemplateNotFound")
 }
 
 // expiry is zero for a claim that does not expire.

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	authentication "k8s.io/api/authentication/v1"
 	authorization "k8s.io/api/authorization/v1"
 	"k8s.io/apimachinery/pkg/util/cache"
@@ -28,10 +29,12 @@ type gate struct {
 	backend  *backend.Backend
 	cluster  client.Writer
 	admitted *cache.LRUExpireCache
+	// asking keeps a flood of strangers from using up the controller's share of the API server.
+	asking *semaphore.Weighted
 }
 
 func newGate(b *backend.Backend, cluster client.Writer) *gate {
-	return &gate{b, cluster, cache.NewLRUExpireCache(1 << 14)}
+	return &gate{b, cluster, cache.NewLRUExpireCache(1 << 14), semaphore.NewWeighted(16)}
 }
 
 func (g *gate) admit(ctx context.Context, header string, sandbox client.ObjectKey) error {
@@ -43,6 +46,12 @@ func (g *gate) admit(ctx context.Context, header string, sandbox client.ObjectKe
 	if _, ok := g.admitted.Get(pass); ok {
 		return nil
 	}
+	if err := g.asking.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer g.asking.Release(1)
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
 	check := g.askKubernetes
 	if strings.HasPrefix(token, kilnKey) {
 		check = g.askKiln

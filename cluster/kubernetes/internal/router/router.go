@@ -62,7 +62,7 @@ type target struct {
 func (r *router) serve(w http.ResponseWriter, request *http.Request) error {
 	header := request.Header
 	key := client.ObjectKey{Namespace: cmp.Or(header.Get("X-Sandbox-Namespace"), "default"), Name: header.Get("X-Sandbox-ID")}
-	if request.URL.Path == "/healthz" && key.Name == "" {
+	if request.URL.Path == "/healthz" {
 		return answer(w, map[string]string{"status": "ok"})
 	}
 	port, err := strconv.ParseUint(cmp.Or(header.Get("X-Sandbox-Port"), strconv.Itoa(runtimePort)), 10, 16)
@@ -103,9 +103,12 @@ func (r *router) find(ctx context.Context, key client.ObjectKey, uid string, por
 	}
 	var template extensions.SandboxTemplate
 	name := sandbox.TemplateName(s)
-	if err := r.cache.Get(ctx, client.ObjectKey{Namespace: key.Namespace, Name: name}, &template); client.IgnoreNotFound(err) != nil {
-		return nil, err
-	} else if !netpolicy.Admits(&template, r.backend.Home, port) {
+	if name != "" {
+		if err := backend.Find(ctx, r.cache, r.live, client.ObjectKey{Namespace: key.Namespace, Name: name}, &template); client.IgnoreNotFound(err) != nil {
+			return nil, err
+		}
+	}
+	if !netpolicy.Admits(&template, r.backend.Home, port) {
 		return nil, refuse(http.StatusForbidden, "the networkPolicy of the SandboxTemplate %s has no ingress rule for port %d", name, port)
 	}
 	return &target{r.backend.For(key.Namespace), backend.SandboxID(s), port, s}, nil

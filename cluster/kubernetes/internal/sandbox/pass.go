@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -83,9 +84,12 @@ func (p *pass) find(ctx context.Context) (*api.Sandbox, error) {
 		return nil, nil
 	}
 	box, err := p.kiln.GetSandbox(ctx, id)
-	if backend.Ignore(err, api.CodeSandboxNotFound, api.CodeTenantNotFound) != nil {
+	if api.CodeOf(err) == api.CodeSandboxNotFound {
+		box, err = p.search(ctx, id)
+	}
+	if backend.Ignore(err, api.CodeTenantNotFound) != nil {
 		return nil, &unknownError{err}
-	} else if err != nil {
+	} else if box == nil {
 		return nil, nil
 	}
 	// A status may have been copied from another cluster, as by the restore of a backup.
@@ -94,6 +98,29 @@ func (p *pass) find(ctx context.Context) (*api.Sandbox, error) {
 	}
 	p.followers.follow(p.s.Namespace)
 	return box, nil
+}
+
+// search makes sure that a sandbox which is not found is gone. Its node may have died before the
+// store heard of it. Or the status may be from a time when the controller was given another fleet.
+func (p *pass) search(ctx context.Context, id string) (*api.Sandbox, error) {
+	history, err := p.kiln.History(ctx, id)
+	if backend.Ignore(err, api.CodeSandboxNotFound) != nil || err == nil && history.Deletion() != nil {
+		return nil, err
+	}
+	list, err := p.kiln.ListSandboxes(ctx, api.ListOptions{Labels: map[string]string{backend.UIDLabel: string(p.s.UID)}})
+	if err != nil {
+		return nil, err
+	}
+	for _, box := range list.Sandboxes {
+		if p.Backend.Made(&box) {
+			backend.SetSandboxID(p.s, box.ID)
+			return &box, nil
+		}
+	}
+	if node := p.s.Status.NodeName; slices.Contains(list.Unanswered, node) {
+		return nil, api.Errorf(api.CodeNodeUnreachable, "its node, %s, does not answer", node)
+	}
+	return nil, nil
 }
 
 // isFinal reports that the command has ended, and is not to run again.

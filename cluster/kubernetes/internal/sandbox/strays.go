@@ -74,9 +74,10 @@ func (t *strays) Reconcile(ctx context.Context, r reconcile.Request) (result rec
 		return result, err
 	}
 	if recorded := backend.SandboxID(&s); string(s.UID) == box.Labels[backend.UIDLabel] && s.UID != "" {
-		if recorded == box.ID {
+		switch recorded {
+		case box.ID:
 			return result, nil
-		} else if recorded == "" {
+		case "":
 			backend.SetSandboxID(&s, box.ID)
 			if err = t.cluster.Status().Update(ctx, &s); err == nil {
 				straysFound.WithLabelValues("adopted").Inc()

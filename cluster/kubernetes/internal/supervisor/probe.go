@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -71,6 +72,9 @@ func (s *supervisor) repeat(ctx context.Context, p *corev1.Probe, began time.Tim
 	delay := seconds(p.InitialDelaySeconds)
 	for wait := min(delay, time.Until(began.Add(delay))); backend.Sleep(ctx, wait); wait = seconds(p.PeriodSeconds) {
 		failure, err := s.try(ctx, p)
+		if errors.Is(err, context.DeadlineExceeded) && s.hasNoExcuse(ctx) {
+			failure, err = "the guest does not answer", nil
+		}
 		if err != nil || ctx.Err() != nil {
 			continue // Kiln's trouble says nothing of the command
 		}
@@ -85,8 +89,19 @@ func (s *supervisor) repeat(ctx context.Context, p *corev1.Probe, began time.Tim
 	}
 }
 
+// hasNoExcuse reports that the sandbox's node answers, and is not holding it up.
+func (s *supervisor) hasNoExcuse(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, wayThere)
+	defer cancel()
+	box, err := s.Kiln.GetSandbox(ctx, s.Sandbox)
+	return err == nil && box.State == api.StateRunning && !box.Asleep && box.Pressure == nil && box.Fetching == nil
+}
+
+// wayThere is what a probe gets beyond its own timeout, to reach the guest through Kiln.
+const wayThere = 20 * time.Second
+
 func (s *supervisor) try(ctx context.Context, p *corev1.Probe) (failure string, _ error) {
-	ctx, cancel := context.WithTimeout(ctx, seconds(p.TimeoutSeconds)+time.Minute)
+	ctx, cancel := context.WithTimeout(ctx, seconds(p.TimeoutSeconds)+wayThere)
 	defer cancel()
 	if p.Exec != nil {
 		result, err := s.Kiln.Exec(ctx, s.Sandbox, api.ExecRequest{Command: p.Exec.Command, TimeoutSeconds: float64(p.TimeoutSeconds)})
