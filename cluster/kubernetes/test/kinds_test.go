@@ -153,8 +153,12 @@ func additions(s *space) {
 	s.await("SandboxClaim", "over", "Ready=False/EnvVarsInjectionRejected")
 
 	equal(t, "its labels", warm.Labels["team"]+warm.Labels["sandbox.users.io/job"], "a7")
-	must(s.tenant.UpdateSandbox(background, warm.ID, api.UpdateRequest{Labels: map[string]string{"billing": "x"}}))(t)
+	// Each of these has the controller put its labels back, in a race with the next.
+	for i := 100; i >= 0; i-- {
+		must(s.tenant.UpdateSandbox(background, warm.ID, api.UpdateRequest{Labels: map[string]string{"billing": "x" + strings.Repeat("y", i)}}))(t)
+	}
 	eventually(t, func() error { return is(s.box("warm").Labels["team"], "a") })
+	equal(t, "that a lost race was taken for a fault", strings.Contains(s.events("warm"), "ReconcilerError"), false)
 	s.patch("SandboxClaim", "warm", `{spec: {additionalPodMetadata: {labels: {sandbox.users.io/job: null, sandbox.users.io/step: "2"}}}}`)
 	eventually(t, func() error {
 		labels := s.box("warm").Labels

@@ -157,6 +157,8 @@ func (p *pass) explain(err error) error {
 		p.warnOnce(ready, unknown, agents.SandboxReasonSuspendedPodStateUnknown, err)
 		p.Set(scheduled, unknown, agents.SandboxReasonPodSchedulingUnknown, "")
 		return err
+	case api.CodeOf(err) == api.CodeRevisionMismatch:
+		return err // another client's update came first, which says nothing of the sandbox's health
 	case errors.Is(err, bake.ErrBaking):
 		// A failure stays on show while it is tried again.
 		if last := p.Get(ready); last.Reason != reason || last.ObservedGeneration != p.Generation {
