@@ -14,7 +14,7 @@ import (
 func TestEachSuiteInstallsTheProgramsThatItRuns(t *testing.T) {
 	// Part of every system, of the toolchain or of test/tools.sh, or else a name
 	// that a test expects not to find.
-	given := strings.Fields("bash cmp cp dd dpkg git go grep kiln ldd make mount nonesuch promtool setarch setpriv sh sha256sum systemd-analyze tar unshare vault weed")
+	given := strings.Fields("bash cmp cp dd dpkg etcd git go grep kiln kube-apiserver kube-controller-manager ldd make mount nonesuch promtool setarch setpriv sh sha256sum systemd-analyze tar unshare vault weed")
 	packageOf := map[string]string{
 		"busybox": "busybox-static", "debugfs": "e2fsprogs", "mke2fs": "e2fsprogs",
 		"mkfs.xfs": "xfsprogs", "setcap": "libcap2-bin", "ssh": "openssh-client", "xz": "xz-utils",
@@ -56,6 +56,8 @@ func needOf(path string, source []byte) Need {
 		return NeedTestInstall
 	case strings.HasPrefix(path, "test/lab/"):
 		return NeedLab
+	case strings.HasPrefix(path, "cluster/kubernetes/test/"):
+		return NeedTestAll
 	case notQuick.Match(source), path == "test/testimage/registry.go": // only slow tests start a registry
 		return NeedTestAll
 	}
